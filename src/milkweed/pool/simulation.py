@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from milkweed.layout import NOBODY
-from milkweed.pool.placement import Message, Outbox, Placement
+from milkweed.pool.placement import Placement
 from milkweed.pool.room import Room
 
 
@@ -25,6 +25,34 @@ def make_pool(unit_sizes: Sequence[int], capacities: Sequence[int]) -> list[Plac
     ]
 
 
+class SimulatedPool:
+    """Every message arrives, and at once."""
+
+    def __init__(self, unit_sizes: Sequence[int], capacities: Sequence[int]) -> None:
+        self.nodes = make_pool(unit_sizes, capacities)
+        self.messages = [0] * len(capacities)  # sent to other nodes, by node
+        self._unit_sizes = unit_sizes
+        self._filled: set[int] = set()
+
+    def locate(self, node: int, unit: int) -> int:
+        """The unit's holder, or NOBODY. The first to ask has it placed."""
+        post = deque((node, *letter) for letter in self.nodes[node].ask(unit))
+        while post:
+            sender, receiver, message = post.popleft()
+            self.messages[sender] += sender != receiver
+            post += ((receiver, *reply) for reply in self.nodes[receiver].receive(sender, message))
+        holder = self.nodes[node].holder(unit)
+        assert holder is not None
+        return holder
+
+    def read_pinned(self, unit: int) -> int:
+        """The bytes that leave the source: the whole unit at its first read, as prefetch makes it."""
+        if unit in self._filled:
+            return 0
+        self._filled.add(unit)
+        return self._unit_sizes[unit]
+
+
 @dataclass
 class Outcome:
     bytes_asked: int
@@ -41,35 +69,21 @@ def replay(
 ) -> Outcome:
     """Play reads of (node, unit, size of one whole file of that unit), in order.
 
-    A pinned unit leaves the source whole, at its first read, as prefetch makes it. The window is left
-    out: what has no room in the pool is read from the source each time.
+    The window is left out: what has no room in the pool is read from the source each time.
     """
-    pool = make_pool(unit_sizes, capacities)
-    outcome = Outcome(0, 0, 0, [0] * len(pool), [0] * len(pool))
-    filled: set[int] = set()
+    pool = SimulatedPool(unit_sizes, capacities)
+    outcome = Outcome(0, 0, 0, [0] * len(capacities), pool.messages)
     spare_bytes: dict[tuple[int, int], int] = {}
-
-    def deliver(sender: int, outbox: Outbox) -> None:
-        post: deque[tuple[int, int, Message]] = deque((sender, *letter) for letter in outbox)
-        while post:
-            sender, receiver, message = post.popleft()
-            outcome.messages[sender] += sender != receiver
-            post += ((receiver, *letter) for letter in pool[receiver].receive(sender, message))
-
     for node, unit, size in reads:
         outcome.bytes_asked += size
-        deliver(node, pool[node].ask(unit))
-        holder = pool[node].holder(unit)
-        assert holder is not None
+        holder = pool.locate(node, unit)
         if holder == NOBODY:
             outcome.bytes_from_source += size
             continue
-        if unit not in filled:
-            filled.add(unit)
-            outcome.bytes_from_source += unit_sizes[unit]
+        outcome.bytes_from_source += pool.read_pinned(unit)
         if holder == node:
             continue
-        if pool[node].room.keep_spare(unit):
+        if pool.nodes[node].room.keep_spare(unit):
             fetched = spare_bytes.get((node, unit), 0)
             size = min(size, unit_sizes[unit] - fetched)
             spare_bytes[node, unit] = fetched + size

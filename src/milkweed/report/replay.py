@@ -6,8 +6,7 @@ from functools import cache
 
 from milkweed.agent.reads import WINDOW_PAYS, WINDOW_TRIAL
 from milkweed.layout import NOBODY, SMALL_FILE, WINDOW_SAMPLE
-from milkweed.pool.placement import Message
-from milkweed.pool.simulation import make_pool
+from milkweed.pool.simulation import SimulatedPool
 
 
 class _Window:
@@ -31,46 +30,33 @@ class Replay:
     def __init__(
         self, costs: Sequence[int], nodes: int, cache_bytes: int, window: int, most_copies: int
     ) -> None:
-        self._costs, self._window = costs, window
-        self._pool = make_pool(costs, [cache_bytes] * nodes)
-        self._arbiters = cache(self._pool[0].arbiters)
+        self._window = window
+        self._pool = SimulatedPool(costs, [cache_bytes] * nodes)
+        self._arbiters = cache(self._pool.nodes[0].arbiters)
         self._windows = [_Window(window, most_copies) for _ in range(nodes)]
         self._hits: deque[bool] = deque(maxlen=WINDOW_TRIAL)
         self._holders: list[dict[int, int]] = [{} for _ in range(nodes)]
-        self._filled: set[int] = set()
 
     def read(self, node: int, unit: int, piece: int, size: int, wanted: int) -> int:
         """The bytes that leave the source. `size` is the piece's, or 0 if it isn't fetched whole."""
         is_first = unit not in self._holders[node]
         if is_first:
-            self._holders[node][unit] = self._locate(node, unit)
+            self._holders[node][unit] = self._pool.locate(node, unit)
         holder = self._holders[node][unit]
         if holder == NOBODY:
             return self._unpinned(node, unit, piece, size, wanted)
         # A peer's copy that finds no room on disk crowds the window, but for relayed small files.
         crowds = holder != node and (is_first or size >= SMALL_FILE) and 0 < size <= self._window
-        if crowds and not self._pool[node].room.keep_spare(unit):
+        if crowds and not self._pool.nodes[node].room.keep_spare(unit):
             self._windows[node].take(piece, size)
-        if unit in self._filled:
-            return 0
-        self._filled.add(unit)  # whole, as prefetch makes it
-        return self._costs[unit]
-
-    def _locate(self, node: int, unit: int) -> int:
-        post: deque[tuple[int, int, Message]]
-        post = deque((node, *letter) for letter in self._pool[node].ask(unit))
-        while post:
-            sender, receiver, message = post.popleft()
-            post += ((receiver, *reply) for reply in self._pool[receiver].receive(sender, message))
-        holder = self._pool[node].holder(unit)
-        assert holder is not None
-        return holder
+        return self._pool.read_pinned(unit)
 
     def _unpinned(self, node: int, unit: int, piece: int, size: int, wanted: int) -> int:
         sampled = piece % WINDOW_SAMPLE == 0
         if not 0 < size <= self._window:
             return wanted
-        if size < SMALL_FILE and (len(self._pool) == 1 or not (sampled or self._window_pays())):
+        alone = len(self._pool.nodes) == 1
+        if size < SMALL_FILE and (alone or not (sampled or self._window_pays())):
             return wanted
         arbiter = self._arbiters(unit)[0]
         if arbiter != node and self._windows[node].take(piece, size):
