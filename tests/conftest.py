@@ -1,9 +1,8 @@
 import shutil
-import subprocess
 
 import pytest
 from hypothesis import settings
-from testbed import KIB, MIB, Cluster, make_dataset
+from testbed import KIB, MIB, Cluster, make_dataset, unshare
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -32,7 +31,4 @@ def small_files(tmp_path):
 @pytest.fixture
 def unshared():
     """The words that give a command mounts of its own, and the right to change them."""
-    words = ["unshare", "--map-root-user", "--mount"]
-    if not shutil.which("unshare") or subprocess.run([*words, "true"]).returncode:
-        pytest.skip("user namespaces are not available")
-    return words
+    return unshare("--mount")

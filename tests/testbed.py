@@ -5,6 +5,7 @@ import json
 import os
 import random
 import runpy
+import shutil
 import signal
 import subprocess
 import sys
@@ -47,6 +48,21 @@ def make_dataset(root, count, size, per_folder=100):
 
 def workload(dataset, *options):
     return [sys.executable, HERE / "workload.py", dataset, *options]
+
+
+def workloads(dataset, nodes, *options):
+    """A command for each rank."""
+    return [workload(dataset, "--rank", rank, "--nodes", nodes, *options) for rank in range(nodes)]
+
+
+def unshare(*flags):
+    """The words that run a command in new namespaces; skips the test where that is not allowed."""
+    words = ["unshare", "--map-root-user", *flags]
+    if not shutil.which("unshare") or subprocess.run([*words, "true"]).returncode:
+        import pytest  # the benchmarks use this module without it
+
+        pytest.skip("user namespaces are not available")
+    return words
 
 
 def python(code, *arguments):
@@ -187,11 +203,8 @@ class Cluster:
     def job(self, dataset, nodes, size, *options, together=True):
         """Start workload.py on every node."""
         barriers = ["--barriers", tempfile.mkdtemp(dir=self.folder)] if together else []
-        common = ["--nodes", nodes, *barriers, *options]
-        return [
-            self.node(dataset, workload(dataset, "--rank", rank, *common), rank, nodes, size)
-            for rank in range(nodes)
-        ]
+        commands = workloads(dataset, nodes, *barriers, *options)
+        return [self.node(dataset, words, rank, nodes, size) for rank, words in enumerate(commands)]
 
     def puppet(self, dataset, *arguments, **options):
         puppet = Puppet(

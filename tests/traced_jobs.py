@@ -1,24 +1,22 @@
 """What the tests of the tracer and of the report share."""
 
-import json
 import os
 import shutil
 import subprocess
-import sys
 import tempfile
+from contextlib import closing
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from testbed import HERE, MILKWEED, Cluster, finish_all, unshare, workloads
 
 from milkweed.settings import Dataset, Settings
 from milkweed.sizes import parse_size
 from milkweed.trace.layout import CALLS, ORIGINS
 from milkweed.trace.recording import Recording
 
-HERE = Path(__file__).parent
-MILKWEED = [sys.executable, "-m", "milkweed"]
 QUIET_FRAMEWORKS = {
     "NO_GCE_CHECK": "true",
     "AWS_EC2_METADATA_DISABLED": "true",
@@ -54,18 +52,10 @@ def slow_source(microseconds):
     return {"LD_PRELOAD": str(library), "SLOW_MICROSECONDS": str(microseconds)}
 
 
-def unshared(*flags):
-    """The words that run a command in new namespaces; skips the test where that is not allowed."""
-    words = ["unshare", "--map-root-user", *flags]
-    if not shutil.which("unshare") or subprocess.run([*words, "true"]).returncode:
-        pytest.skip("user namespaces are not available")
-    return words
-
-
 def on_loopback():
     if not shutil.which("ip"):
         pytest.skip("ip not installed")
-    return [*unshared("--net"), "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+    return [*unshare("--net"), "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 
 
 def record(dataset, output, *commands, env=None, status=0, **options):
@@ -117,44 +107,17 @@ def calls_in(directory):
 
 def workload_commands(dataset, scratch, order, nodes, epochs=3):
     barriers = tempfile.mkdtemp(dir=scratch)
-    common = [
-        dataset,
-        "--order",
-        order,
-        "--epochs",
-        epochs,
-        "--nodes",
-        nodes,
-        "--barriers",
-        barriers,
-    ]
-    return [[sys.executable, HERE / "workload.py", *common, "--rank", n] for n in range(nodes)]
+    return workloads(dataset, nodes, "--order", order, "--epochs", epochs, "--barriers", barriers)
 
 
 def run_cached(dataset, scratch, commands, cache, window):
     """Run each command as a node of one pool, traced into scratch/cached; give their counters."""
-    nodes = []
-    for node, command in enumerate(commands):
-        options = [
-            *(
-                "--cache",
-                f"{scratch}/node{node}:{cache}",
-                "--memory",
-                window,
-                "--quiet",
-                "--strict",
-            ),
-            *("--pool", scratch / "pool", "--nodes", len(commands), "--listen", "127.0.0.1"),
-            *("--stats", scratch / f"stats{node}.json", "--trace", scratch / "cached"),
-        ]
-        words = [str(word) for word in (*MILKWEED, "run", *options, dataset, "--", *command)]
-        nodes.append(subprocess.Popen(words, stdout=subprocess.DEVNULL))
-    try:
-        assert [node.wait(120) for node in nodes] == [0] * len(nodes)
-    finally:
-        for node in nodes:
-            node.terminate()
-    return [json.loads((scratch / f"stats{node}.json").read_text()) for node in range(len(nodes))]
+    options = ["--memory", window, "--strict", "--trace", scratch / "cached"]
+    with closing(Cluster(scratch)) as cluster:
+        for node, command in enumerate(commands):
+            cluster.node(dataset, command, node, len(commands), cache, options)
+        finish_all(cluster.processes)
+    return [cluster.stats(node) for node in range(len(commands))]
 
 
 def predicted_and_measured(dataset, scratch, order, nodes, cache, window):

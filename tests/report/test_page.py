@@ -6,8 +6,8 @@ import shutil
 import subprocess
 
 import pytest
-from testbed import make_dataset, python
-from traced_jobs import HERE, milkweed, needs, record, workload_commands
+from testbed import HERE, make_dataset, python
+from traced_jobs import milkweed, needs, record, workload_commands
 
 pytestmark = needs("polars", "plotly", "jinja2")
 STORED = HERE / "trace" / "version-1"

@@ -7,8 +7,8 @@ import subprocess
 import time
 
 import pytest
-from testbed import python
-from traced_jobs import MILKWEED, built, calls_in, milkweed, needs, unshared
+from testbed import MILKWEED, python
+from traced_jobs import built, calls_in, milkweed, needs
 
 pytestmark = needs("polars", programs=["cc"])
 READ_OFTEN = """
@@ -64,14 +64,14 @@ def test_the_limit_holds_and_every_dropped_call_is_counted(data, output):
 
 
 @pytest.mark.parametrize("fills", ["before", "during"])
-def test_a_full_disk_costs_records_and_not_the_job(data, output, tmp_path, fills):
+def test_a_full_disk_costs_records_and_not_the_job(data, output, tmp_path, unshared, fills):
     (disk := tmp_path / "disk").mkdir()
     fill = f"cat /dev/zero > {disk}/filler 2> /dev/null"
     before, during = (fill, ":") if fills == "before" else (":", fill)
     mount = f'mount -t tmpfs -o size=8m none {disk} && {{ {before}; exec "$@"; }}'
     command = ["sh", "-c", f'{during}; exec "$@"', "-", *python(READ_OFTEN, data / "file")]
 
-    in_namespace = [*unshared("--mount"), "sh", "-c", mount, "-"]
+    in_namespace = [*unshared, "sh", "-c", mount, "-"]
     done = milkweed(
         "trace", "-o", output, "--buffer", disk, data, "--", *command, before=in_namespace
     )
