@@ -15,6 +15,10 @@ sys.path.insert(0, str(HERE.parent / "tests"))
 from testbed import MIB, Cluster, wait_until  # noqa: E402
 
 
+class NoSlowSourceError(SystemExit):
+    """Ends the benchmark with its reason, unless that can go on without."""
+
+
 class Load(NamedTuple):
     opens: int
     reads: int
@@ -33,19 +37,27 @@ def new_cluster():
 
 
 @contextmanager
-def slow_source(backing, latency_us=1000, mib_per_s=200):
-    """Gives a FUSE mirror of a directory, and a function that says what it has served."""
+def slow_source(backing, latency_us=1000, mib_per_s=200, paged=False):
+    """Gives a FUSE mirror of a directory, and a function that says what it has served.
+
+    A rate of 0 is no cap. Only a `paged` mirror's files can be mapped.
+    """
     program = RESULTS / "slowfs"
     if not program.exists():
         RESULTS.mkdir(parents=True, exist_ok=True)
         build = 'cc -O2 -o "$1" "$2" $(pkg-config --cflags --libs fuse3)'
         if subprocess.call(["sh", "-c", build, "-", program, HERE / "slowfs.c"]):
-            sys.exit("the simulated source needs cc, pkg-config, fuse3 and libfuse3-dev")
+            raise NoSlowSourceError("the slow source needs cc, pkg-config, fuse3 and libfuse3-dev")
     with new_cluster() as cluster:
         mount, counters = cluster.folder / "data", cluster.folder / "counters"
         mount.mkdir()
         counters.write_bytes(bytes(40))
-        cluster.start([program, backing, mount, counters, latency_us, mib_per_s * MIB, "direct"])
+        behaviour = [latency_us, mib_per_s * MIB, "paged" if paged else "direct"]
+        server = cluster.start([program, backing, mount, counters, *behaviour])
+        wait_until(lambda: mount.is_mount() or server.popen.poll() is not None, "slowfs", 20)
+        if not mount.is_mount():
+            reason = server.stderr.strip().partition("\n")[0]
+            raise NoSlowSourceError(f"cannot mount the slow source: {reason}")
         with mounted(mount):
             yield mount, lambda: Load(*struct.unpack("5Q", counters.read_bytes()))
 

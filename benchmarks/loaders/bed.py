@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -18,7 +17,8 @@ from environments import UnavailableError, environment_for, run_or_explain
 from images import CLASSES, write_images
 
 HERE = Path(__file__).resolve().parent
-sys.path.insert(0, str(HERE.parent.parent / "tests"))
+sys.path[1:1] = [str(HERE.parent), str(HERE.parent.parent / "tests")]
+from rig import NoSlowSourceError, slow_source  # noqa: E402
 from s3.minio import HOW_TO_GET_IT, Minio, aws_variables, find_minio  # noqa: E402
 from s3.proxy import Proxy  # noqa: E402
 
@@ -117,21 +117,13 @@ class Bed(ExitStack):
 
     @cached_property
     def _slow_mirror(self):
-        program, mount = self._scratch / "slow_mirror", self._scratch / "slow"
-        build = 'cc -O2 "$1" -o "$2" $(pkg-config --cflags --libs fuse3)'
+        latency_us = round(self._slow_delay * 1e6)
+        # Paged, since FFCV maps its file.
+        mirror = slow_source(self._work / "data", latency_us, mib_per_s=0, paged=True)
         try:
-            run_or_explain(["sh", "-c", build, "-", HERE / "slow_mirror.c", program], 60)
-        except UnavailableError:
-            raise UnavailableError("needs cc, pkg-config and libfuse3-dev 3.12 or later") from None
-        mount.mkdir(exist_ok=True)
-        microseconds = str(round(self._slow_delay * 1e6))
-        server = subprocess.Popen([program, self._work / "data", mount, microseconds])
-        self.callback(server.wait)
-        self.callback(server.terminate)
-        while not mount.is_mount():
-            if server.poll() is not None:
-                raise UnavailableError("cannot mount a FUSE file system here")
-            time.sleep(0.01)
+            mount, _ = self.enter_context(mirror)
+        except NoSlowSourceError as error:
+            raise UnavailableError(str(error)) from None
         return mount
 
 
