@@ -5,25 +5,18 @@ command runs with small stand-ins for the cluster's paths, its launcher and the 
 """
 
 import json
-import os
 import re
 import shlex
 
 import pytest
-from testbed import HERE, MILKWEED, workload
+from manual import PAGES, S3_PAGE, fenced, path_with
+from testbed import workload
 
-ROOT = HERE.parent
-PAGES = [
-    ROOT / "README.md",
-    *sorted(ROOT.glob("docs/*.md")),
-    *sorted(ROOT.glob("examples/**/README.md")),
-]
+WITHOUT_S3 = [page for page in PAGES if page != S3_PAGE]  # tests/s3 runs that one
 
 
-def blocks(language):
-    for page in PAGES:
-        for block in re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S):
-            yield pytest.param(block, id=page.stem)
+def blocks(language, pages=PAGES):
+    return [pytest.param(block, id=page.stem) for page in pages for block in fenced(page, language)]
 
 
 @pytest.fixture
@@ -33,27 +26,20 @@ def shell(cluster):
     (home / "data/a").write_text("alpha\n")
     (home / "data/sub/b").write_text("bravo\n")
     (home / "data/a").chmod(0o644)
-    (program := cluster.folder / "milkweed").write_text(
-        f'#!/bin/sh\nexec {shlex.join(MILKWEED)} "$@"\n'
-    )
-    program.chmod(0o755)
-    env = {
-        "PATH": f"{cluster.folder}:{os.environ['PATH']}",
-        "MILKWEED_CACHE": f"{cluster.cache()}:1G",
-    }
+    env = {"PATH": path_with(cluster.folder), "MILKWEED_CACHE": f"{cluster.cache()}:1G"}
     return lambda line: cluster.start(
         ["bash", "-eo", "pipefail", "-c", line], env, cwd=home
     ).finish()
 
 
-@pytest.mark.parametrize("block", list(blocks("console")))
+@pytest.mark.parametrize("block", blocks("console"))
 def test_an_example_prints_what_it_shows(shell, block):
     for line, shown in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", block, re.M):
         assert shell(line) == shown.strip()
 
 
 @pytest.mark.parametrize(
-    "block", [block for block in blocks("sh") if "milkweed " in block.values[0]]
+    "block", [block for block in blocks("sh", WITHOUT_S3) if "milkweed " in block.values[0]]
 )
 def test_a_command_runs(shell, shards, block):
     train = shlex.join(map(str, workload(shards)))
@@ -65,7 +51,8 @@ def test_a_command_runs(shell, shards, block):
         ):
             continue
         words, _, command = found[0].partition(" -- ")
-        if "s3://" in words or "$" in words:  # tests/s3 and tests/launchers run these for real
+        assert "s3://" not in words, "there is no server here for it to reach"
+        if "$" in words:  # tests/launchers runs these for real
             words = re.sub(r"\$\w+|\$\{\w+\}", "2", words) + " --dry-run"
         words = re.sub(r"(--cache|--pool|--stats|--log)[ =]/", r"\1 ", words)
         words = re.sub(r"(?<= )/[\w/.-]+", str(shards), words)
