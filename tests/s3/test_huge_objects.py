@@ -1,0 +1,113 @@
+"""Objects in chunks. Their descriptor is a stand-in, which to the kernel is one long hole."""
+
+import random
+import zlib
+
+import pytest
+from testbed import MIB, close_all, python
+
+SIZE = 21 * MIB + 5
+SMALL_CACHE = "10M"
+ABOVE_ANY_WHOLE_FILE = 257 * MIB + 5
+STDIO = """
+    import ctypes, errno
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.fopen.restype = libc.freopen.restype = ctypes.c_void_p
+
+    def reopen(path):
+        stream = ctypes.c_void_p(libc.fopen(os.devnull.encode(), b"r"))
+        if not libc.freopen(path.encode(), b"r", stream):
+            raise OSError(ctypes.get_errno(), "freopen")
+        return stream
+
+    def checksum_of(stream):
+        block, checksum = ctypes.create_string_buffer(1 << 20), 0
+        while count := libc.fread(block, 1, len(block), stream):
+            checksum = zlib.crc32(block[:count], checksum)
+        return checksum
+"""
+
+
+def noise(size):
+    """Its period divides no chunk's size, so a misplaced chunk shows."""
+    period = random.Random(0).randbytes(MIB + 1)
+    return (period * (size // MIB + 1))[:size]
+
+
+@pytest.fixture
+def huge(bucket):
+    return bucket.put({"a/huge": noise(SIZE)})["a/huge"]
+
+
+def test_it_is_data_from_end_to_end(huge, reader):
+    puppet = reader(size=SMALL_CACHE)
+    puppet("file = os.open(D + '/a/huge', os.O_RDONLY)")
+    for offset in (0, 4 * MIB - 3, SIZE - 1):
+        assert puppet(f"os.lseek(file, {offset}, os.SEEK_HOLE)") == SIZE
+        assert puppet("os.read(file, 8).hex()") == ""
+        assert puppet(f"os.lseek(file, {offset}, os.SEEK_DATA)") == offset
+        assert puppet("os.read(file, 8).hex()") == huge[offset : offset + 8].hex()
+    close_all([puppet])
+
+
+@pytest.mark.parametrize("whence", ["os.SEEK_DATA", "os.SEEK_HOLE"])
+def test_a_search_outside_it_fails_and_leaves_the_offset(huge, reader, whence):
+    puppet = reader(size=SMALL_CACHE)
+    puppet("file = os.open(D + '/a/huge', os.O_RDONLY); os.lseek(file, 7, os.SEEK_SET)")
+    errors = [puppet(f"os.lseek(file, {offset}, {whence})") for offset in (SIZE, SIZE + MIB, -1)]
+    assert errors == ["ENXIO"] * 3
+    assert puppet("os.lseek(file, 0, os.SEEK_CUR)") == 7
+    close_all([puppet])
+
+
+def test_a_descriptor_that_came_through_exec_has_no_hole_either(huge, bucket, cluster):
+    code = "import os; print(os.lseek(3, 0, os.SEEK_HOLE), os.lseek(3, 5, os.SEEK_DATA))"
+    command = ["sh", "-c", 'exec "$@" 3< "$0"', bucket.path / "a/huge", *python(code)]
+    assert cluster.node(bucket.word, command, size=SMALL_CACHE).finish() == f"{SIZE} 5"
+
+
+def test_freopen_gets_a_whole_copy_where_there_is_room(bucket, reader):
+    content = bucket.put({"huge": noise(ABOVE_ANY_WHOLE_FILE)})["huge"]
+    puppet = reader()
+    puppet(STDIO)
+    assert puppet("checksum_of(reopen(D + '/huge'))") == zlib.crc32(content)
+    close_all([puppet])
+
+
+def test_freopen_fails_where_there_is_none(huge, reader):
+    puppet = reader(size=SMALL_CACHE)
+    puppet(STDIO)
+    assert puppet("reopen(D + '/a/huge')") == "ENOSPC"
+    assert puppet("zlib.crc32(Path(D, 'a/huge').read_bytes())") == zlib.crc32(huge)
+    close_all([puppet])
+
+
+@pytest.mark.parametrize("option", ["--sparse=auto", "--sparse=always", "--reflink=never", "-a"])
+def test_cp_copies_every_byte(huge, bucket, cluster, option):
+    copy = cluster.folder / "copy"
+    command = ["cp", option, bucket.path / "a/huge", copy]
+    cluster.node(bucket.word, command, size=SMALL_CACHE).finish()
+    assert zlib.crc32(copy.read_bytes()) == zlib.crc32(huge)
+
+
+@pytest.mark.parametrize(
+    ("target", "rest"),
+    [("{dataset}/a/huge", ""), ("mount/data/a/huge", ""), ("{dataset}/a", "/huge")],
+    ids=["absolute", "relative", "to-its-directory"],
+)
+def test_a_link_from_outside_leads_to_it(huge, bucket, cluster, reader, target, rest):
+    (link := cluster.folder / "link").symlink_to(target.format(dataset=bucket.path))
+    puppet = reader(size=SMALL_CACHE)
+    puppet(f"path = Path({f'{link}{rest}'!r})")
+    assert puppet("path.stat().st_size") == SIZE
+    assert puppet("zlib.crc32(path.read_bytes())") == zlib.crc32(huge)
+    assert puppet("os.path.realpath(path, strict=True)") == str(bucket.path / "a/huge")
+    assert puppet("path.open('w')") == "EROFS"
+    close_all([puppet])
+
+
+def test_cp_follows_a_link_from_outside(huge, bucket, cluster):
+    link, copy = cluster.folder / "link", cluster.folder / "copy"
+    link.symlink_to(bucket.path / "a/huge")
+    cluster.node(bucket.word, ["cp", link, copy], size=SMALL_CACHE).finish()
+    assert zlib.crc32(copy.read_bytes()) == zlib.crc32(huge)
