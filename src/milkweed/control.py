@@ -13,9 +13,9 @@ class Kind(StrEnum):
     WELCOME = "welcome"  # pid
     BEAT = "beat"
     SCANNING = "scanning"  # found, described
-    STAGING = "staging"  # done, total, homeless, finished
-    WARNING = "warning"  # text, uncached
-    READY = "ready"  # nodes, files
+    STAGING = "staging"  # done, total, failed, homeless, finished
+    WARNING = "warning"  # text, fallback
+    READY = "ready"
     GOODBYE = "goodbye"  # last
     # From `run`
     STAGE = "stage"

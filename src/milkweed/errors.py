@@ -1,5 +1,18 @@
 """Failures that have a cause a user can read, and so need no traceback."""
 
+from collections.abc import Hashable
+from typing import Protocol
+
+from milkweed.layout import Status
+
+UNCACHED = "running uncached"
+
+
+class Warn(Protocol):
+    def __call__(self, text: str, topic: Hashable = None, fallback: str | None = None) -> None:
+        """Tell the user, once for each topic. A `fallback` says how the job goes on without a part
+        of its cache, and makes this a failure under --strict."""
+
 
 class MilkweedError(Exception):
     """Printed as one line. The status is the one `env` and `timeout` use for their own failures."""
@@ -23,3 +36,11 @@ class TransferError(Exception):
     def __init__(self, status: int) -> None:
         super().__init__(status)
         self.status = status
+
+
+class SourceError(TransferError):
+    """The source itself failed, and has had its retries."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(Status.REFUSED)
+        self.cause = cause

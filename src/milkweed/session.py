@@ -205,7 +205,7 @@ def running_sessions() -> Iterator[SessionDirectory]:
 
 def _initial_state(settings: Settings) -> Session:
     state = Session(version=LAYOUT_VERSION, window_pays=settings.nodes > 1)
-    state.has_buckets = any(dataset.url for dataset in settings.datasets)
+    state.has_buckets = settings.has_buckets
     spellings = {
         bytes([Root.BUCKET if dataset.url else Root.DIRECTORY]) + os.fsencode(path) + b"\0"
         for dataset in settings.datasets

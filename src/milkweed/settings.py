@@ -37,3 +37,7 @@ class Settings:
     trace: Path | None = None
     quiet: bool = False
     strict: bool = False
+
+    @property
+    def has_buckets(self) -> bool:
+        return any(dataset.url for dataset in self.datasets)

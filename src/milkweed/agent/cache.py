@@ -1,7 +1,6 @@
 """Everything that needs the catalog, put together."""
 
 import resource
-from collections.abc import Callable
 from typing import cast
 
 import numpy as np
@@ -14,7 +13,7 @@ from milkweed.agent.reads import Reads
 from milkweed.agent.throttle import Throttle
 from milkweed.agent.whole import WholeCopies
 from milkweed.catalog.mapped import Catalog
-from milkweed.errors import TransferError
+from milkweed.errors import TransferError, Warn
 from milkweed.layout import NOBODY, Status
 from milkweed.pool.fence import Fences
 from milkweed.pool.messages import AboutCatalog, Changed, HasCopies, Placing
@@ -43,7 +42,7 @@ class Cache:
         shelves: list[Shelf],
         peers: Peers,
         fences: Fences | None,
-        warn: Callable[..., None],
+        warn: Warn,
     ) -> None:
         self.catalog, self.peers = catalog, peers
         catalog.routes[:] = 0

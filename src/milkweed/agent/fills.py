@@ -9,7 +9,7 @@ from typing import NamedTuple
 from milkweed import pump
 from milkweed.agent.throttle import Throttle
 from milkweed.catalog.mapped import Catalog
-from milkweed.errors import TransferError
+from milkweed.errors import TransferError, Warn
 from milkweed.layout import Counter, Mark, Origin, Request, Status, Want
 from milkweed.pool.peers import PeerLostError, Peers
 from milkweed.pool.placer import Placer
@@ -55,7 +55,7 @@ class Fills:
         window: Window,
         peers: Peers,
         placer: Placer,
-        warn: Callable[..., None],
+        warn: Warn,
     ) -> None:
         self._catalog, self._source, self._throttle = catalog, source, throttle
         self._copies, self._lenders, self._window = copies, lenders, window

@@ -3,7 +3,6 @@
 import ctypes
 import logging
 import time
-from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -15,7 +14,7 @@ from milkweed.catalog.local_view import describe_mounts, sees_the_same_files
 from milkweed.catalog.mapped import Catalog
 from milkweed.catalog.scan import Scanner
 from milkweed.catalog.tree import Tree
-from milkweed.errors import CannotCacheError
+from milkweed.errors import CannotCacheError, Warn
 from milkweed.pool.handout import Handout
 from milkweed.pool.peers import Peers
 from milkweed.private import private_paths
@@ -28,9 +27,7 @@ log = logging.getLogger(__name__)
 
 
 class Indexing:
-    def __init__(
-        self, session: SessionDirectory, settings: Settings, warn: Callable[[str], None]
-    ) -> None:
+    def __init__(self, session: SessionDirectory, settings: Settings, warn: Warn) -> None:
         self._session, self._settings, self._warn = session, settings, warn
         self._path = session.path / "catalog"
         self.handout = Handout()

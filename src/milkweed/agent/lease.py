@@ -2,9 +2,9 @@
 
 import os
 import time
-from collections.abc import Callable
 from pathlib import Path
 
+from milkweed.errors import Warn
 from milkweed.layout import LEASE_MS
 from milkweed.pool.fence import Fences, make_mark
 from milkweed.session import SessionDirectory, now_ms
@@ -13,9 +13,7 @@ RENEW_SECONDS = 1.0
 
 
 class Lease:
-    def __init__(
-        self, session: SessionDirectory, fences: Fences | None, warn: Callable[..., None]
-    ) -> None:
+    def __init__(self, session: SessionDirectory, fences: Fences | None, warn: Warn) -> None:
         self._session, self._fences, self._warn = session, fences, warn
 
     def keep(self) -> None:
@@ -38,7 +36,7 @@ class Lease:
 
     def _end(self, reason: str) -> bool:
         self._session.state.lease_until = 0
-        self._warn(f"{reason}; this node reads from the source from now on", uncached=True)
+        self._warn(reason, fallback="this node reads from the source from now on")
         return False
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from milkweed import pump
-from milkweed.errors import CannotCacheError
+from milkweed.errors import CannotCacheError, Warn
 from milkweed.pool.fence import Fences, fences_in, make_mark
 from milkweed.pool.meeting import Meeting
 from milkweed.pool.messages import Address, Member, Roster, TooLate
@@ -38,7 +38,7 @@ class Membership:
         session: SessionDirectory,
         settings: Settings,
         most_waiting: int,
-        warn: Callable[..., None],
+        warn: Warn,
     ) -> None:
         self._session, self._settings, self._warn = session, settings, warn
         self._most_waiting = most_waiting
@@ -100,7 +100,7 @@ class Membership:
         except OSError as error:
             reason = f"cannot meet the other nodes in {settings.pool}: {error.strerror}"
         blind = "" if self._directory else ", and will not see what others change in the dataset"
-        self._warn(f"{reason}; this node caches alone{blind}", uncached=True)
+        self._warn(reason, fallback=f"this node caches alone{blind}")
         return alone
 
     def _meet(self, me: Member, alone: _Seat, on_leading: Callable[[], None]) -> _Seat:

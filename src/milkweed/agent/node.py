@@ -3,13 +3,10 @@
 import logging
 import os
 import socket
-import stat
 import threading
 import time
 from contextlib import suppress
 from dataclasses import asdict
-
-import numpy as np
 
 from milkweed import pump
 from milkweed.agent import staging, warm
@@ -21,13 +18,12 @@ from milkweed.agent.membership import Membership
 from milkweed.agent.requests import Requests
 from milkweed.agent.runs import Runs
 from milkweed.control import BEAT_SECONDS, Kind
-from milkweed.errors import CannotCacheError, TransferError
+from milkweed.errors import UNCACHED, CannotCacheError, TransferError
 from milkweed.layout import MAX_TIERS, Counter, Phase, Status
 from milkweed.pool.barrier import Barrier, Stage
 from milkweed.pool.messages import AboutCatalog, Answer, GetCatalog, Join, Message, Reach
 from milkweed.session import SessionDirectory, digest
 from milkweed.sizes import format_size
-from milkweed.sources.folder import known_as
 from milkweed.store.shelf import Shelf
 from milkweed.threads import start_thread
 
@@ -70,7 +66,7 @@ class Node:
                 log.exception("failed to start")
             self._session.state.phase = Phase.OVER if self._indexing.hopeless else Phase.BROKEN
             self._fence_if_changes_are_untold()
-            self._warn(f"{error}; running uncached", uncached=True)
+            self._warn(str(error), fallback=UNCACHED)
             self._indexing.handout.give_up()
             for stage in (Stage.WHOLE_UNITS_CLAIMED, Stage.READY, Stage.PLACED):
                 self._barrier.set(stage, 1)
@@ -122,8 +118,7 @@ class Node:
             state.phase = Phase.LIVE
         self._live.set()
         log.info("serving")
-        files = int(np.count_nonzero(known_as(catalog.entries, stat.S_IFREG)))
-        self._runs.tell_ready(nodes=peers.count, files=files)
+        self._runs.tell_ready()
 
     def _open_shelves(self) -> list[Shelf]:
         settings, shelves = self._settings, []
@@ -134,7 +129,7 @@ class Node:
                 shelves.append(shelf := Shelf(tier, key, datasets))
             except (OSError, CannotCacheError) as error:
                 cause = error.strerror if isinstance(error, OSError) and error.strerror else error
-                self._warn(f"cannot cache in {tier.path}: {cause}", uncached=True)
+                self._warn(f"cannot cache in {tier.path}: {cause}", fallback="going on without it")
                 continue
             if shelf.limit < 0.9 * tier.size:
                 room = f"{format_size(shelf.limit)} of the {format_size(tier.size)} asked for"

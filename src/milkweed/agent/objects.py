@@ -11,7 +11,7 @@ from milkweed.agent.fills import SOURCE, Fills, Served
 from milkweed.agent.reads import Reads
 from milkweed.agent.whole import WholeCopies
 from milkweed.catalog.mapped import Catalog
-from milkweed.errors import TransferError
+from milkweed.errors import SourceError, TransferError
 from milkweed.layout import Counter, Flag, Origin, Request, Status
 from milkweed.settings import Dataset
 from milkweed.sources import Source
@@ -24,7 +24,7 @@ def _unless_the_bucket_failed() -> Iterator[None]:
     try:
         yield
     except TransferError as error:
-        if error.status == Status.CHANGED or error.__cause__:
+        if error.status == Status.CHANGED or isinstance(error, SourceError):
             raise
     except OSError:
         pass
@@ -49,12 +49,12 @@ class Objects:
         self._catalog, self._source, self._fills = catalog, source.buckets, fills
         self._reads, self._whole = reads, whole
 
-    def open(self, piece: int, time_lost: float) -> Served:
+    def open(self, piece: int, after_silence: bool) -> Served:
         if self._catalog.is_whole_of_chunks(piece):
             return self._fills.open_copy(piece) or self._stand_in(piece)
         if self._is_cached(piece):
             with _unless_the_bucket_failed():
-                return self._reads.open(piece, time_lost)
+                return self._reads.open(piece, after_silence)
         with open(pump.checked(pump.create_transit(0)), "rb", buffering=0) as file:
             self._fills.write(piece, SOURCE, file.fileno())
             copy = pump.finish_transit(self._catalog.view, piece, file.fileno())

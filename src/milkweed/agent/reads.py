@@ -14,6 +14,7 @@ from milkweed.errors import TransferError
 from milkweed.layout import NOBODY, SMALL_FILE, WINDOW_SAMPLE, Origin, Request, Status, Want
 from milkweed.pool.peers import PeerLostError, Peers
 from milkweed.pool.placer import Placer
+from milkweed.pool.wire import SILENCE
 
 PATIENCE_SECONDS = 4.5  # with lost nodes, in all; time spent waiting for the source does not count
 CHUNKS_AHEAD = 4
@@ -39,7 +40,7 @@ class Reads:
 
     # For this node's shims
 
-    def open(self, piece: int, time_lost: float = 0.0) -> Served:
+    def open(self, piece: int, after_silence: bool = False) -> Served:
         if served := self._already_here(piece):
             return served
         if self._catalog.is_whole_of_chunks(piece):
@@ -52,7 +53,7 @@ class Reads:
                 raise TransferError(Status.STREAM)
             return self._whole(piece, holder)
 
-        return self.with_holder(piece, from_holder, time_lost)
+        return self.with_holder(piece, from_holder, after_silence)
 
     def open_whole(self, piece: int) -> Served:
         """For a streamed shard that the program turns out to map, or to read through stdio."""
@@ -106,22 +107,26 @@ class Reads:
         return self._fills.open_copy(piece, recheck)
 
     def with_holder(
-        self, piece: int, action: Callable[[int], Result], time_lost: float = 0.0
+        self, piece: int, action: Callable[[int], Result], after_silence: bool = False
     ) -> Result:
-        """Repeats the action with a new holder if that one is lost, or no longer has the unit."""
+        """Repeats the action with a new holder if that one is lost, or no longer has the unit.
+
+        `after_silence` says that this read has already waited in vain for one holder.
+        """
         unit = self._catalog.unit_of(piece)
-        deadline = time.monotonic() + PATIENCE_SECONDS - time_lost
+        deadline = time.monotonic() + PATIENCE_SECONDS - (SILENCE if after_silence else 0)
+        has_lost_one = after_silence
         for _ in range(4):
             [holder] = self._placer.locate([unit], deadline - time.monotonic())
             if holder is None:
                 break
-            if time_lost and holder != NOBODY:
+            if has_lost_one and holder != NOBODY:
                 self._peers.check(holder)  # quicker than a second full silence
             self._set_route(unit, holder)
             try:
                 return action(holder)
             except PeerLostError:
-                time_lost = PATIENCE_SECONDS - (deadline - time.monotonic())
+                has_lost_one = True
                 if time.monotonic() > deadline - 1:
                     break
             except TransferError as error:

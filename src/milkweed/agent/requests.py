@@ -13,8 +13,8 @@ import msgspec
 from milkweed import pump
 from milkweed.agent.cache import Cache
 from milkweed.agent.fills import Served
-from milkweed.errors import TransferError
-from milkweed.layout import SILENCE_MS, Op, Reply, Status
+from milkweed.errors import SourceError, TransferError, Warn
+from milkweed.layout import Op, Reply, Status
 from milkweed.pool.messages import Answer, Message, decode_message, encode
 from milkweed.pool.peers import PeerLostError
 from milkweed.store.copies import OUT_OF_DESCRIPTORS
@@ -30,7 +30,7 @@ class Requests:
         shims: socket.socket,
         cache: Callable[[], Cache],
         answer: Callable[[Message], Answer],
-        warn: Callable[..., None],
+        warn: Warn,
     ) -> None:
         """`cache` waits until there is one."""
         self._shims, self._cache, self._answer, self._warn = shims, cache, answer, warn
@@ -54,8 +54,8 @@ class Requests:
             try:
                 self._handle(exchange)
             except TransferError as error:
-                if error.__cause__:
-                    self._warn(f"cannot read the source: {error.__cause__}", "source")
+                if isinstance(error, SourceError):
+                    self._warn(f"cannot read the source: {error.cause}", "source")
                 status = error.status if error.status < Status.CLOSED else Status.REFUSED
                 pump.reply_with_bytes(exchange, Reply(status=status), None)
             except OSError as error:
@@ -82,13 +82,11 @@ class Requests:
         is_object = request.op != Op.CHANGE and cache.catalog.is_in_a_bucket(request.piece)
         reads = cache.objects if is_object else cache.reads
         if request.op == Op.OPEN:
-            time_lost = 0.0
-            if incoming.relay_failure == Status.SILENT:
+            if after_silence := incoming.relay_failure == Status.SILENT:
                 cache.lose_holder_of(request.piece)
-                time_lost = SILENCE_MS / 1000
             if not is_object:
                 cache.whole_copies.stream_while_verifying(request.piece)
-            self._hand_over(exchange, reads.open(request.piece, time_lost))
+            self._hand_over(exchange, reads.open(request.piece, after_silence))
         elif request.op == Op.READ:
             self._hand_over(exchange, reads.read(request))
         elif request.op == Op.COPY_WHOLE:

@@ -22,8 +22,7 @@ class Runs:
         self.lingering: Channel | None = None  # the last to finish, if its command succeeded
         self._leaving: Channel | None = None
         self._topics: set[Hashable] = set()
-        self._ready: dict[str, object] | None = None
-        self._closed = False
+        self._ready = self._closed = False
         self._admit(listener.accept()[0])  # whoever starts an agent has connected already
         start_thread(self._accept)
 
@@ -43,7 +42,7 @@ class Runs:
             self.working.append(channel)
             channel.send(Kind.WELCOME, pid=os.getpid())
             if self._ready:
-                channel.send(Kind.READY, **self._ready)
+                channel.send(Kind.READY)
             if self._leaving:
                 self._leaving.send(Kind.GOODBYE, last=False)
             self._leaving = self.lingering = None
@@ -83,19 +82,18 @@ class Runs:
             if channel := next(iter(self.working), self._leaving):
                 channel.send(kind, **fields)
 
-    def tell_ready(self, **fields: object) -> None:
+    def tell_ready(self) -> None:
         with self.changed:
-            self._ready = fields
-            self.tell_all(Kind.READY, **fields)
+            self._ready = True
+            self.tell_all(Kind.READY)
 
-    def warn(self, text: str, topic: Hashable = None, uncached: bool = False) -> None:
-        """Once for each topic."""
+    def warn(self, text: str, topic: Hashable = None, fallback: str | None = None) -> None:
         with self.changed:
             if (topic or text) in self._topics:
                 return
             self._topics.add(topic or text)
-        log.warning("%s", text)
-        (self.tell_all if uncached else self.tell_one)(Kind.WARNING, text=text, uncached=uncached)
+        log.warning("%s", f"{text}; {fallback}" if fallback else text)
+        (self.tell_all if fallback else self.tell_one)(Kind.WARNING, text=text, fallback=fallback)
 
     def close(self) -> None:
         """Needs `changed` held, so that no new run slips in between deciding and closing."""

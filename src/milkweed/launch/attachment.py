@@ -15,7 +15,7 @@ from types import TracebackType
 from typing import Self
 
 from milkweed.control import BEAT_SECONDS, Channel, Event, Kind
-from milkweed.errors import CannotCacheError
+from milkweed.errors import UNCACHED, CannotCacheError
 from milkweed.launch.progress import Progress, say
 from milkweed.layout import Phase
 from milkweed.libraries import library, preloads_for
@@ -30,10 +30,8 @@ RESTARTS_A_MINUTE = 5
 class Attachment:
     def __init__(self, settings: Settings, session_name: str | None = None) -> None:
         self.settings, self._session_name = settings, session_name
-        self.pool: Event | None = None  # the agent's word that it is ready
         self.trouble: str | None = None  # why the job runs uncached, wholly or in part
         self.was_last = True
-        self._has_buckets = any(dataset.url for dataset in settings.datasets)
         self.listeners: list[Callable[[Event], None]] = []
         self.holds_warnings = False
         self._agent: subprocess.Popen[bytes] | None = None
@@ -43,10 +41,10 @@ class Attachment:
         self._progress = Progress("scanning the dataset", "files")
 
     def __enter__(self) -> Self:
-        """Raises CannotCacheError."""
+        """Raises CannotCacheError, or another MilkweedError for a bucket that cannot be used."""
         library("pump")
         with ExitStack() as stack:
-            if self._has_buckets:
+            if self.settings.has_buckets:
                 from milkweed.launch.stand_in import stand_ins
 
                 stack.enter_context(stand_ins(self.settings))
@@ -78,7 +76,9 @@ class Attachment:
         self._stand_ins.close()
 
     def environment(self, base: Mapping[str, str]) -> dict[str, str]:
-        ours = [self._preloadable(library(name)) for name in preloads_for(self._has_buckets)]
+        ours = [
+            self._preloadable(library(name)) for name in preloads_for(self.settings.has_buckets)
+        ]
         earlier = base.get("LD_PRELOAD", "").replace(":", " ").split()
         others = [
             entry for entry in earlier if Path(entry).name not in [path.name for path in ours]
@@ -106,7 +106,9 @@ class Attachment:
     def has_ended(self) -> bool:
         return self._ended.is_set()
 
-    def finish(self, succeeded: bool, interrupted: Callable[[], bool] = bool) -> dict[str, int]:
+    def finish(
+        self, succeeded: bool, interrupted: Callable[[], bool] = lambda: False
+    ) -> dict[str, int]:
         """Lingers if this is the node's last command. Returns the node's counters."""
         self._succeeded = succeeded
         self.send(Kind.DONE, succeeded=succeeded)
@@ -188,9 +190,7 @@ class Attachment:
                     say(f"the agent died{cause}; restarting it")
         except (CannotCacheError, OSError) as error:
             self.session.state.phase = max(self.session.state.phase, Phase.BROKEN)
-            self._handle(
-                {"kind": Kind.WARNING, "text": f"{error}; running uncached", "uncached": True}
-            )
+            self._handle({"kind": Kind.WARNING, "text": str(error), "fallback": UNCACHED})
         finally:
             self._progress.close()
             self._settled.set()
@@ -198,28 +198,40 @@ class Attachment:
 
     def _follow_agent(self) -> bool:
         """Returns whether it said goodbye."""
-        missed = 0
         while True:
             try:
-                event, missed = self._channel.receive(), 0
+                event = self._await_event()
             except TimeoutError:
-                missed += 1
-                limit = HUNG_AT_THE_END if self._succeeded is not None else HUNG
-                if missed < (limit if self._agent_pid else NEVER_STARTED):
-                    continue
-                # It still holds our connection open, so the number is still its own.
-                with suppress(ProcessLookupError):
-                    if pid := self._agent_pid or (self._agent and self._agent.pid):
-                        os.kill(pid, signal.SIGKILL)
-                        self._agent_pid = pid
-                if missed < 2 * max(limit, NEVER_STARTED * (not self._agent_pid)):
-                    continue
-                event = None
+                self._kill_agent()
+                return False
             if event is None:
                 return False
             self._handle(event)
             if event["kind"] == Kind.GOODBYE:
                 return True
+
+    def _await_event(self) -> Event | None:
+        """Raises TimeoutError if the agent has hung."""
+        missed = 0
+        while missed < self._patience():
+            with suppress(TimeoutError):
+                return self._channel.receive()
+            missed += 1
+        raise TimeoutError
+
+    def _patience(self) -> int:
+        if not self._agent_pid:
+            return NEVER_STARTED
+        return HUNG if self._succeeded is None else HUNG_AT_THE_END
+
+    def _kill_agent(self) -> None:
+        # It still holds our connection open, so the number is still its own.
+        if pid := self._agent_pid or (self._agent and self._agent.pid):
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        with suppress(TimeoutError):  # it may be stuck in the kernel
+            while self._await_event():
+                pass
 
     def _last_words(self) -> str:
         if self._agent:
@@ -238,15 +250,15 @@ class Attachment:
                 self._agent_pid = event["pid"]
             case Kind.SCANNING if not self.settings.quiet:
                 self._progress.show(event["described"], event["found"])
+            case Kind.WARNING if event["fallback"]:
+                if not self.holds_warnings:
+                    say(f"{event['text']}; {event['fallback']}")
+                self.trouble = self.trouble or event["text"]
+                self._settled.set()
             case Kind.WARNING:
-                if not (self.holds_warnings and event["uncached"]):
-                    say(event["text"])
-                if event["uncached"]:
-                    self.trouble = self.trouble or event["text"]
-                    self._settled.set()
+                say(event["text"])
             case Kind.READY:
                 self._progress.close()
-                self.pool = event
                 self._settled.set()
             case Kind.GOODBYE:
                 self.was_last = event["last"]

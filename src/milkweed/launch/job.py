@@ -7,7 +7,7 @@ import time
 from contextlib import ExitStack, suppress
 
 from milkweed.control import Event, Kind
-from milkweed.errors import CannotCacheError
+from milkweed.errors import UNCACHED, CannotCacheError
 from milkweed.launch.attachment import Attachment
 from milkweed.launch.command import (
     is_interrupted,
@@ -60,11 +60,10 @@ def _attach(settings: Settings, stack: ExitStack) -> Attachment | None:
             attachment.wait_until_ready()
     except CannotCacheError as error:
         if settings.strict:
-            cause = str(error).removesuffix("; running uncached")
-            raise CannotCacheError(f"{cause} (not starting, because of --strict)") from None
-        if any(dataset.url for dataset in settings.datasets):
+            raise CannotCacheError(f"{error} (not starting, because of --strict)") from None
+        if settings.has_buckets:
             raise  # a bucket cannot be read uncached
-        say(f"{error}; running uncached")
+        say(f"{error}; {UNCACHED}")
         return None
     attachment.holds_warnings = False
     return attachment

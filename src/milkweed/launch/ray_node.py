@@ -14,7 +14,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from milkweed.errors import CannotCacheError
+from milkweed.errors import UNCACHED, CannotCacheError
 from milkweed.launch.attachment import Attachment
 from milkweed.launch.given import Flags
 from milkweed.launch.job import finish, refresh_stats
@@ -61,7 +61,6 @@ class RayNode:
             say(note)
         self._settings = dataclasses.replace(resolution.settings, job=name)
         self._name, self._variables = name, variables
-        self._buckets = any(dataset.url for dataset in self._settings.datasets)
         self._peers = [node for identity, node in nodes.items() if identity != self._identity]
         self._meeting, descriptor = make_private(Path(pool), meeting_topic(self._settings))
         os.close(descriptor)
@@ -77,9 +76,11 @@ class RayNode:
             self._attachment = self._stack.enter_context(attachment)
             self._check_paths(attachment)
         except CannotCacheError as error:
-            if self._settings.strict or self._buckets:  # a bucket cannot be read uncached
+            if (
+                self._settings.strict or self._settings.has_buckets
+            ):  # a bucket cannot be read uncached
                 raise
-            say(f"{error}; running uncached")
+            say(f"{error}; {UNCACHED}")
         if self._attachment is None or self._settings.nodes == 1:
             return {}
         threading.Thread(target=self._relay_marks, daemon=True).start()
@@ -106,7 +107,7 @@ class RayNode:
         return [f"{os.uname().nodename}: {line}" for line in lines]
 
     def _check_paths(self, attachment: Attachment) -> None:
-        here = worker_variables(self._name, self._buckets)
+        here = worker_variables(self._name, self._settings.has_buckets)
         here["MILKWEED_SESSION"] = str(attachment.session.path)
         if any(here[name] != self._variables.get(name) for name in here):
             raise CannotCacheError(

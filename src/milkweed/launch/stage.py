@@ -50,8 +50,8 @@ def _follow(attachment: Attachment, events: queue.SimpleQueue[Event]) -> Event:
                 if attachment.has_ended():
                     raise CannotCacheError("the agent ended before the staging did") from None
                 continue
-            if event["kind"] == Kind.WARNING and event["uncached"]:
-                raise CannotCacheError(event["text"].removesuffix("; running uncached"))
+            if event["kind"] == Kind.WARNING and event["fallback"]:
+                raise CannotCacheError(event["text"])
             if event["kind"] == Kind.READY:  # again after a restart
                 attachment.send(Kind.STAGE)
             elif event["kind"] == Kind.STAGING and event["finished"]:

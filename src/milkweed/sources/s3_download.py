@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from obstore import exceptions
 from obstore.store import S3Store
 
-from milkweed.errors import TransferError
+from milkweed.errors import SourceError, TransferError
 from milkweed.layout import Status
 from milkweed.sources.s3_client import (
     ATTEMPTS,
@@ -91,7 +91,7 @@ class Downloader:
                 denials += setback.is_denial
                 if attempt >= self._attempts or denials >= DENIALS:
                     log.error("cannot download %r from %s: %s", version.name, self._url, setback)
-                    raise TransferError(Status.REFUSED) from setback
+                    raise SourceError(str(setback)) from None
                 log.info("asking again for %r: %s", version.name, setback)
                 if setback.is_denial:
                     time.sleep(RECONNECT_SECONDS)

@@ -14,7 +14,7 @@ from contextlib import suppress
 from milkweed import pump
 from milkweed.catalog.mapped import Catalog
 from milkweed.catalog.units import cost_of
-from milkweed.errors import TransferError
+from milkweed.errors import TransferError, Warn
 from milkweed.layout import COPY_NAME_SIZE, Flag, Place, Record, Status
 from milkweed.sources.directory import checksum_of_file
 from milkweed.store.ledger import open_ledger
@@ -27,7 +27,7 @@ OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 class Copies:
-    def __init__(self, shelves: list[Shelf], catalog: Catalog, warn: Callable[..., None]) -> None:
+    def __init__(self, shelves: list[Shelf], catalog: Catalog, warn: Warn) -> None:
         self.shelves, self.catalog, self._warn = shelves, catalog, warn
         self._places = catalog.places.data  # quicker to index than an array
         self.ledgers: dict[int, int] = {}
