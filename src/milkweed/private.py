@@ -28,8 +28,14 @@ def open_if_private(path: Path) -> int | None:
     return None
 
 
-def make_private(parent: Path, topic: str = "") -> tuple[Path, int]:
-    """Return the directory, and a descriptor that stays true if somebody moves it."""
+def make_private(parent: Path, topic: str = "") -> Path:
+    path, descriptor = open_private(parent, topic)
+    os.close(descriptor)
+    return path
+
+
+def open_private(parent: Path, topic: str = "") -> tuple[Path, int]:
+    """Make the directory, and return it with a descriptor that stays true if somebody moves it."""
     try:
         parent.mkdir(parents=True, exist_ok=True)
     except FileExistsError:

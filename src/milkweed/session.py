@@ -34,6 +34,7 @@ from milkweed.layout import (
     Request,
     Root,
     Session,
+    Status,
 )
 from milkweed.private import make_private, open_if_private, private_paths
 from milkweed.settings import Settings
@@ -83,8 +84,7 @@ class SessionDirectory:
         failures = []
         for home in HOMES:
             try:
-                base, descriptor = make_private(home)
-                os.close(descriptor)
+                base = make_private(home)
                 with _locked(base):
                     _sweep(base)
                     return cls._join_or_create(
@@ -134,8 +134,7 @@ class SessionDirectory:
         return path
 
     def _annex(self) -> Path:
-        base, descriptor = make_private(HOMES[-1])
-        os.close(descriptor)
+        base = make_private(HOMES[-1])
         path = base / f"job-{os.urandom(8).hex()}"
         with _locked(base):
             _sweep(base)
@@ -165,7 +164,8 @@ class SessionDirectory:
                 agent.settimeout(SILENCE_MS / 1000)
                 agent.connect(str(self.path / "agent"))
                 agent.sendall(bytes(Request(op=Op.CHANGE, length=len(note))) + note)
-                agent.recv(ctypes.sizeof(Reply))
+                while agent.recv(ctypes.sizeof(Reply)) == bytes(Reply(Status.WAIT)):
+                    pass
 
     def counter(self, counter: Counter) -> int:
         return sum(stripe[counter] for stripe in self.state.counters)
@@ -218,8 +218,7 @@ def _initial_state(settings: Settings) -> Session:
     if settings.pool and settings.nodes > 1:
         # The agent says what is wrong with the pool's directory.
         with suppress(OSError, ValueError):
-            meeting, descriptor = make_private(settings.pool, meeting_topic(settings))
-            os.close(descriptor)
+            meeting = make_private(settings.pool, meeting_topic(settings))
             state.fence = os.fsencode(meeting / f"fence.all.{os.urandom(8).hex()}")
     return state
 

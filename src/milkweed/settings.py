@@ -14,9 +14,7 @@ class Dataset:
 class Tier:
     path: Path  # absolute; need not exist yet
     size: int
-    share: float = (
-        0.0  # if `size` is this share of the free room, what earlier jobs left counts too
-    )
+    share: float = 0.0  # if `size` is this share of the free room, old copies count as free
 
 
 @dataclass(frozen=True)

@@ -30,8 +30,7 @@ class Ring:
         assert settings.pool
         self._files, self._barrier, self._workers = files, Barrier(), Workers(4096)
         self._made = [path for path in (settings.pool, *settings.pool.parents) if not path.exists()]
-        directory, descriptor = make_private(settings.pool, meeting_topic(settings) + "-bench")
-        os.close(descriptor)
+        directory = make_private(settings.pool, meeting_topic(settings) + "-bench")
         self._gate = Gate(settings.listen, 0, 1024, lambda fd: start_thread(self._serve, fd))
         token, sizes = os.urandom(8).hex(), [tier.size for tier in settings.tiers]
         me = Member(token, token, self._gate.address, sum(sizes), max(sizes, default=0))

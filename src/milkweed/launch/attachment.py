@@ -16,6 +16,7 @@ from typing import Self
 
 from milkweed.control import BEAT_SECONDS, Channel, Event, Kind
 from milkweed.errors import UNCACHED, CannotCacheError
+from milkweed.launch.command import is_interrupted
 from milkweed.launch.progress import Progress, say
 from milkweed.layout import Phase
 from milkweed.libraries import library, preloads_for
@@ -106,14 +107,12 @@ class Attachment:
     def has_ended(self) -> bool:
         return self._ended.is_set()
 
-    def finish(
-        self, succeeded: bool, interrupted: Callable[[], bool] = lambda: False
-    ) -> dict[str, int]:
+    def finish(self, succeeded: bool) -> dict[str, int]:
         """Lingers if this is the node's last command. Returns the node's counters."""
         self._succeeded = succeeded
         self.send(Kind.DONE, succeeded=succeeded)
         while not self._ended.wait(0.1):
-            if self._succeeded and interrupted():
+            if self._succeeded and is_interrupted():
                 self._succeeded = False
                 self.send(Kind.DONE, succeeded=False)
         if self._agent and self.was_last:

@@ -10,7 +10,6 @@ from milkweed.control import Event, Kind
 from milkweed.errors import UNCACHED, CannotCacheError
 from milkweed.launch.attachment import Attachment
 from milkweed.launch.command import (
-    is_interrupted,
     leave_tidily_on_signals,
     original_environment,
     run_command,
@@ -89,7 +88,7 @@ def finish(attachment: Attachment, succeeded: bool) -> None:
     if settings.stats and not settings.stats.is_relative_to("/dev"):
         with suppress(OSError):
             write_stats(settings, attachment.session.counters())
-    counters = attachment.finish(succeeded, is_interrupted)
+    counters = attachment.finish(succeeded)
     try:
         if attachment.was_last:
             write_stats(settings, counters)

@@ -62,8 +62,7 @@ class RayNode:
         self._settings = dataclasses.replace(resolution.settings, job=name)
         self._name, self._variables = name, variables
         self._peers = [node for identity, node in nodes.items() if identity != self._identity]
-        self._meeting, descriptor = make_private(Path(pool), meeting_topic(self._settings))
-        os.close(descriptor)
+        self._meeting = make_private(Path(pool), meeting_topic(self._settings))
 
     def start(self, invitation: Mapping[str, bytes]) -> dict[str, bytes]:
         """Without an invitation, lead. Returns the invitation for the others, if there is one."""

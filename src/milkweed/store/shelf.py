@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from milkweed.errors import CannotCacheError
 from milkweed.layout import COPY_NAME_SIZE, PATH_SIZE
-from milkweed.private import make_private
+from milkweed.private import open_private
 from milkweed.settings import Tier
 from milkweed.store.slot import LABEL, Slot, slots_in
 
@@ -41,7 +41,7 @@ class Shelf:
         self._freed = threading.Condition()
 
     def claim_slot(self) -> None:
-        self._home_path, self._home = make_private(self.tier.path)
+        self._home_path, self._home = open_private(self.tier.path)
         self.slot = Slot.claim(self._home, self._home_path, self._key, self._datasets)
 
     def _check_timestamps(self) -> None:
