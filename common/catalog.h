@@ -124,6 +124,11 @@ static inline uint64_t piece_size(const View *view, uint32_t piece) {
     return part ? SMALLER(CHUNK_SIZE, size - (part - 1) * CHUNK_SIZE) : size;
 }
 
+static inline bool is_ready(const View *view, uint32_t piece) {
+    uint8_t place = LOAD(view->places[piece]);
+    return place && !(place & PLACE_UNVERIFIED);
+}
+
 static inline CopyName copy_name(const View *view, uint32_t piece) {
     const Entry *entry = entry_of(view, piece);
     uint64_t version = mix(mix(mix(mix(entry->hash, entry->size), entry->mtime), entry->ctime), part_of(view, piece));

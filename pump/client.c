@@ -78,20 +78,26 @@ int begin_fetch(const View *view, int connection, Request *request) {
     return send_request(connection, request, NULL);
 }
 
+static int receive_content(int connection, uint64_t length, int to, uint64_t to_offset, Checksum *sum) {
+    char *buffer = take_buffer();
+    int status = buffer ? STATUS_OK : STATUS_UNWRITABLE;
+    for (uint64_t done = 0, size; done < length && status == STATUS_OK; done += size) {
+        size = SMALLER(length - done, TRANSFER_BUFFER);
+        if ((status = receive_fully(connection, buffer, size)) != STATUS_OK) break;
+        checksum_add(sum, buffer, size);
+        if (!write_fully(to, buffer, size, to_offset + done)) status = STATUS_UNWRITABLE;
+    }
+    return_buffer(buffer);
+    return status;
+}
+
 /* The connection can be used again after any Status below STATUS_CLOSED. */
 int complete_fetch(const View *view, int connection, const Request *request, int to, uint64_t to_offset, Reply *reply) {
-    static __thread char *buffer;
-    if (!buffer && !(buffer = malloc(TRANSFER_BUFFER))) return STATUS_UNWRITABLE;
     int status = await_reply(connection, reply);
     if (status != STATUS_OK) return status;
     if (reply->length != request->length) return STATUS_CLOSED;
     Checksum sum = {0};
-    for (uint64_t done = 0, size; done < reply->length; done += size) {
-        size = SMALLER(reply->length - done, TRANSFER_BUFFER);
-        if ((status = receive_fully(connection, buffer, size)) != STATUS_OK) return status;
-        checksum_add(&sum, buffer, size);
-        if (!write_fully(to, buffer, size, to_offset + done)) return STATUS_UNWRITABLE;
-    }
+    if ((status = receive_content(connection, reply->length, to, to_offset, &sum)) != STATUS_OK) return status;
     count(view->session, COUNTER_BYTES_FROM_PEERS, reply->length);
     return checksum_value(&sum) == reply->checksum ? STATUS_OK : STATUS_DAMAGED;
 }

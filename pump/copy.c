@@ -1,4 +1,4 @@
-/* Making copies, on disk and in memory. */
+/* Reading the source, and writing and sealing copies. */
 #include <stdio.h>
 #include <sys/mman.h>
 #include <kernel.h>
@@ -25,13 +25,13 @@ static int read_fully(int fd, char *data, size_t size, uint64_t offset) {
 static char *spare_buffers[32];
 #define EACH_SPARE(spare) for (char **spare = spare_buffers; spare < spare_buffers + 32; spare++)
 
-static char *take_buffer(void) {
+char *take_buffer(void) {
     void *buffer = NULL;
     EACH_SPARE(spare) if (LOAD(*spare) && (buffer = __atomic_exchange_n(spare, NULL, __ATOMIC_ACQ_REL))) return buffer;
     return posix_memalign(&buffer, sysconf(_SC_PAGESIZE), SOURCE_BUFFER) ? NULL : buffer;
 }
 
-static void return_buffer(char *buffer) {
+void return_buffer(char *buffer) {
     int error = errno;
     EACH_SPARE(spare) if (!LOAD(*spare) && !(buffer = __atomic_exchange_n(spare, buffer, __ATOMIC_ACQ_REL))) return;
     free(buffer);
@@ -43,8 +43,7 @@ static bool is_a_database_with_a_log(const char *start, size_t size) {
     return size > 18 && !memcmp(start, "SQLite format 3", 16) && start[18] == 2;
 }
 
-/* With `to` negative, only the checksum is taken. */
-EXPORT int copy_range(int from, uint64_t offset, uint64_t length, int to, uint64_t to_offset, uint64_t *checksum) {
+static int transfer(int from, uint64_t offset, uint64_t length, int to, uint64_t to_offset, uint64_t *checksum, bool is_source) {
     size_t room = SMALLER(length, to < 0 ? TRANSFER_BUFFER : SOURCE_BUFFER);
     char *buffer = take_buffer();
     int status = buffer ? STATUS_OK : STATUS_REFUSED;
@@ -52,13 +51,22 @@ EXPORT int copy_range(int from, uint64_t offset, uint64_t length, int to, uint64
     for (uint64_t done = 0, size; done < length && status == STATUS_OK; done += size) {
         size = SMALLER(room, length - done);
         if ((status = read_fully(from, buffer, size, offset + done)) != STATUS_OK) break;
-        if (to >= 0 && offset + done == 0 && is_a_database_with_a_log(buffer, size)) status = STATUS_CHANGED;
+        if (is_source && offset + done == 0 && is_a_database_with_a_log(buffer, size)) status = STATUS_CHANGED;
         checksum_add(&sum, buffer, size);
         if (to >= 0 && !write_fully(to, buffer, size, to_offset + done)) status = STATUS_UNWRITABLE;
     }
     return_buffer(buffer);
     *checksum = checksum_value(&sum);
     return status;
+}
+
+/* With `to` negative, only the checksum is taken. */
+EXPORT int copy_range(int from, uint64_t offset, uint64_t length, int to, uint64_t to_offset, uint64_t *checksum) {
+    return transfer(from, offset, length, to, to_offset, checksum, false);
+}
+
+EXPORT int copy_source_range(int from, uint64_t offset, uint64_t length, int to, uint64_t to_offset) {
+    return transfer(from, offset, length, to, to_offset, &(uint64_t){0}, true);
 }
 
 EXPORT int check_source(const View *view, uint32_t piece, int fd) {
@@ -86,7 +94,7 @@ EXPORT int copy_from_source(const View *view, uint32_t piece, int to, uint64_t t
     int from = open_source(view, piece);
     if (from < 0) return -from;
     uint64_t part = part_of(view, piece), start = part ? (part - 1) * CHUNK_SIZE : 0;
-    int status = copy_range(from, start, piece_size(view, piece), to, to_offset, checksum);
+    int status = transfer(from, start, piece_size(view, piece), to, to_offset, checksum, true);
     if (status == STATUS_OK) status = check_source(view, piece, from);
     int error = errno;
     close(from);
@@ -98,29 +106,6 @@ EXPORT int copy_from_source(const View *view, uint32_t piece, int to, uint64_t t
 EXPORT int seal_copy(const View *view, uint32_t piece, int fd) {
     struct timespec times[] = {{0, UTIME_NOW}, tag_as_time(entry_of(view, piece)->hash)};
     return fchmod(fd, COPY_MODE & ~S_IFMT) < 0 ? -1 : futimens(fd, times);
-}
-
-/* Seals and closes the draft, and gives it its name. Returns 0 or -1. */
-EXPORT int publish_copy(const View *view, uint32_t piece, int fd, int directory, const char *draft, const char *name) {
-    int sealed = seal_copy(view, piece, fd), error = errno;
-    if (close(fd) < 0) return -1;
-    errno = error;
-    return sealed < 0 ? -1 : renameat(directory, draft, directory, name);
-}
-
-/* Returns a descriptor of the piece's copy on disk, verified or not, or -1. */
-EXPORT int open_copy(const View *view, uint32_t piece) {
-    uint8_t tier = LOAD(view->places[piece]) & ~PLACE_UNVERIFIED;
-    errno = ENOENT;
-    if (!tier) return -1;
-    char path[PATH_SIZE + COPY_NAME_SIZE];
-    spell_copy(stpcpy(path, view->session->tiers[tier - 1]), copy_name(view, piece));
-    int fd = open(path, O_RDONLY | O_CLOEXEC);
-    struct stat status;
-    if (fd < 0 || (fstat(fd, &status) == 0 && is_intact_copy(view, piece, &status, geteuid()))) return fd;
-    close(fd);
-    errno = EBADMSG;
-    return -1;
 }
 
 /* Allocating, reading and freeing small pages costs several times the transfer itself. Since Linux

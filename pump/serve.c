@@ -109,9 +109,8 @@ EXPORT void reply_with_content(Exchange *exchange, Reply *reply, int fd) {
 
 static bool serve_ready_copy(Exchange *exchange) {
     const Request *request = &exchange->incoming.request;
-    uint8_t place = LOAD(view->places[request->piece]);
-    if (!place || place & PLACE_UNVERIFIED || request->flags & WANT_RECHECKED) return false;
-    int fd = open_copy(view, request->piece);
+    if (!is_ready(view, request->piece) || request->flags & WANT_RECHECKED) return false;
+    int fd = open_any_copy(view, request->piece);
     if (fd < 0) return false;
     Reply reply = {.window_pays = true, .checksum = view->checksums[request->piece]};
     reply_with_content(exchange, &reply, fd);
@@ -119,49 +118,11 @@ static bool serve_ready_copy(Exchange *exchange) {
     return true;
 }
 
-/* Where a disk's page cache has large pages, a file that lives for a moment is cheaper there than in
- * memory, and is gone before it would be written out. Python measures whether that is so. */
-#define WORTH_AN_INODE (32 << 10)
-static int quick_directory = -1;
-
-EXPORT void relay_through(int directory) { STORE(quick_directory, directory); }
-
-static int create_short_lived(uint64_t size) {
-    int directory = size >= WORTH_AN_INODE ? LOAD(quick_directory) : -1;
-    int fd = directory < 0 ? -1 : openat(directory, ".", O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
-    return fd < 0 ? create_transit(size) : fd;
-}
-
-/* The last to close a file pays for freeing it. That should be us, while we wait for a peer. */
-static void keep_until_next(int fd) {
-    static int kept = -1;
-    int earlier = __atomic_exchange_n(&kept, fd, __ATOMIC_ACQ_REL);
-    if (earlier >= 0) close(earlier);
-}
-
 static bool relay_small_file(Exchange *exchange) {
-    uint32_t piece = exchange->incoming.request.piece;
-    uint16_t route = LOAD(view->routes[view->pieces[piece].unit]);
-    Request request = {.piece = piece, .length = piece_size(view, piece)};
-    if (!route || route == NOBODY || request.length >= SMALL_FILE) return false;
-    int connection = take_connection(route - 1);
-    if (connection < 0) return false;
-    Reply reply;
-    int status = begin_fetch(view, connection, &request);
-    keep_until_next(-1);
-    int transit = create_short_lived(request.length);
-    status = status ?: transit < 0 ? STATUS_UNWRITABLE : complete_fetch(view, connection, &request, transit, 0, &reply);
-    if (status == STATUS_UNWRITABLE) relay_through(-1);
-    int copy = status == STATUS_OK ? finish_transit(view, piece, transit) : -1;
-    if (status < STATUS_CLOSED)
-        keep_connection(route - 1, connection);
-    else
-        close(connection);
-    if (transit >= 0) close(transit);
-    exchange->incoming.relay_failure = status;
+    int copy = fetch_for_a_shim(exchange->incoming.request.piece, &exchange->incoming.relay_failure);
     if (copy < 0) return false;
     reply_with_descriptor(exchange, &(Reply){.origin = ORIGIN_PEER}, copy);
-    keep_until_next(copy);
+    close_later(copy);
     return true;
 }
 

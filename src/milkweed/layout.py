@@ -6,7 +6,7 @@ Only `CopyName` and `Record` outlive a job; changing either needs a new `STORE_F
 import ctypes as c
 from enum import IntEnum
 
-LAYOUT_VERSION = 1
+LAYOUT_VERSION = 2
 STORE_FORMAT = 1
 
 NO_ENTRY = 0xFFFF_FFFF
@@ -24,6 +24,10 @@ SMALL_FILE = 1 << 20  # below this, files are grouped into units; from here on t
 CHUNK_SIZE = 4 << 20
 WINDOW_SAMPLE = 16  # one small file in this many always tries the window, to see if it pays
 MAX_MESSAGE = 8 << 20
+
+DISK_BLOCK = 4096
+BOOKKEEPING = 128  # a directory entry and a ledger record; only small copies make it matter
+LASTING = 0x80  # in `Store.rooms`: the unit does not give way
 
 FIRST_ACCESS_MS = 10_000
 SILENCE_MS = 3_000  # a busy agent says so twice a second, so this much silence means a lost one
@@ -73,15 +77,15 @@ class Place(IntEnum):
 
 
 class Change(IntEnum):
-    ALTER = 1
-    REPLACE = 2
-    REMOVE = 3
+    ALTER = 1  # the content or attributes of what the name leads to
+    REPLACE = 2  # the name appears, or comes to lead elsewhere
+    REMOVE = 3  # the same, by a call that fails on a directory unless it is empty
 
 
 class Op(IntEnum):
     OPEN = 1  # shim to agent: a descriptor for a whole file
     READ = 2  # shim to agent: a descriptor that holds a range
-    COPY_WHOLE = 3  # shim to agent: this chunked file is read in ways that we cannot serve
+    COPY_WHOLE = 3  # shim to agent: this streamed file is read in ways that we cannot serve
     CHANGE = 4  # shim to agent, followed by a Note
     FETCH = 5  # agent to agent: a piece, or a range of it
     MESSAGE = 6  # agent to agent, followed by a message
@@ -104,11 +108,13 @@ class Status(IntEnum):
     MOVED = 4  # not pinned here
     CHANGED = 5
     FULL = 6
+    STRANGER = 7  # this agent has another catalog, or none
     # The rest never travel: they tell the caller how a transfer failed.
-    CLOSED = 7
-    SILENT = 8
-    DAMAGED = 9
-    UNWRITABLE = 10
+    CLOSED = 8
+    SILENT = 9
+    DAMAGED = 10
+    UNWRITABLE = 11
+    NO_DESCRIPTORS = 12  # the asking process has none left
 
 
 class Origin(IntEnum):
@@ -122,7 +128,7 @@ class Counter(IntEnum):
     BYTES_FROM_PEERS = 1
     BYTES_FROM_NODE = 2
     BYTES_TO_PEERS = 3
-    READS_FROM_NODE = 4  # the next three are in the order of Origin
+    READS_FROM_NODE = 4  # this and the next two are in the order of Origin
     READS_FROM_PEERS = 5
     READS_FROM_SOURCE = 6
     STATS_FROM_CATALOG = 7
@@ -153,7 +159,7 @@ class Entry(c.Structure):
         ("ctime", c.c_int64),
         ("blocks", c.c_uint32),  # saturates
         ("parent", c.c_uint32),
-        ("name_at", c.c_uint32),  # a link's target follows its name and a NUL
+        ("name_at", c.c_uint32),  # a link's target, or an object's ETag, follows its name and a NUL
         ("link", c.c_uint32),  # a directory's first child, a file's first piece
         ("uid", c.c_uint32),
         ("gid", c.c_uint32),
@@ -286,12 +292,42 @@ class View(c.Structure):
         ("slots", c.POINTER(c.c_uint32)),
         ("names", c.POINTER(c.c_char)),
         ("checksums", c.POINTER(c.c_uint64)),  # by piece
-        ("routes", c.POINTER(c.c_uint16)),  # by unit: the peer to read it from, counted from 1
+        ("routes", c.POINTER(c.c_uint16)),  # by unit: 0, NOBODY, or its holder counted from 1
         ("holders", c.POINTER(c.c_uint16)),  # by unit: placement's memory, kept for a restart
         ("places", c.POINTER(c.c_uint8)),  # by piece
         ("marks", c.POINTER(c.c_uint8)),  # by entry
         ("tables_size", c.c_uint64),
     )
+
+
+class Shelving(c.Structure):
+    """What the pump knows of a Shelf."""
+
+    _fields_ = (
+        ("directory", c.c_int32),
+        ("ledger", c.c_int32),  # or -1
+        ("used", c.c_int64),  # by copies, and by fills under way
+        ("vacant", c.c_int64),  # how much can be used before an earlier job's copies must give way
+    )
+
+
+class Store(c.Structure):
+    """What the pump needs to make and delete copies by itself."""
+
+    _fields_ = (
+        ("view", c.POINTER(View)),
+        ("shelves", c.POINTER(Shelving) * MAX_TIERS),
+        ("locked", c.POINTER(c.c_uint8)),  # by piece
+        ("rooms", c.POINTER(c.c_uint8)),  # by unit: 0, or its tier counted from 1, perhaps LASTING
+        ("lenders", c.POINTER(c.c_uint8)),  # by piece: not 0 if another slot on the node has it
+        ("lenders_known_until", c.c_int64),
+    )
+
+
+class Work(c.Structure):
+    """Of reading the source."""
+
+    _fields_ = (("files", c.c_uint64), ("bytes", c.c_uint64))
 
 
 class Incoming(c.Structure):

@@ -1,10 +1,22 @@
-"""The functions of pump/, the agent's C library. pump/pump.h says what they return."""
+"""The functions of pump/, the agent's C library. Each is described where it is defined."""
 
 import ctypes as c
 import os
 from typing import Any
 
-from milkweed.layout import Incoming, Record, Reply, Request, Session, View
+from milkweed.errors import TransferError
+from milkweed.layout import (
+    Incoming,
+    Record,
+    Reply,
+    Request,
+    Session,
+    Shelving,
+    Status,
+    Store,
+    View,
+    Work,
+)
 from milkweed.libraries import library
 
 _PATH = os.fspath(library("pump"))
@@ -21,6 +33,7 @@ def _bind(source: c.CDLL, name: str, result: Any, *arguments: Any) -> Any:
 _int, _u32, _u64, _size = c.c_int, c.c_uint32, c.c_uint64, c.c_size_t
 _text, _memory = c.c_char_p, c.c_void_p
 _view, _reply, _request = c.POINTER(View), c.POINTER(Reply), c.POINTER(Request)
+_store, _shelf, _i64 = c.POINTER(Store), c.POINTER(Shelving), c.c_int64
 _exchange, _out = c.POINTER(Incoming), c.POINTER(c.c_uint64)
 
 checksum_of = _bind(_blocking, "checksum_of", _u64, _memory, _size)
@@ -44,15 +57,29 @@ make_record = _bind(_quick, "make_record", None, _view, _u32, _u64, c.POINTER(Re
 match_records = _bind(_blocking, "match_records", None, _view, _memory, _size, _memory)
 
 copy_range = _bind(_blocking, "copy_range", _int, _int, _u64, _u64, _int, _u64, _out)
+copy_source_range = _bind(_blocking, "copy_source_range", _int, _int, _u64, _u64, _int, _u64)
 check_source = _bind(_blocking, "check_source", _int, _view, _u32, _int)
 open_source = _bind(_blocking, "open_source", _int, _view, _u32)
 copy_from_source = _bind(_blocking, "copy_from_source", _int, _view, _u32, _int, _u64, _out)
 seal_copy = _bind(_blocking, "seal_copy", _int, _view, _u32, _int)
-publish_copy = _bind(_blocking, "publish_copy", _int, _view, _u32, _int, _int, _text, _text)
-open_copy = _bind(_blocking, "open_copy", _int, _view, _u32)
 create_transit = _bind(_blocking, "create_transit", _int, _u64)
 reopen = _bind(_blocking, "reopen", _int, _int)
 finish_transit = _bind(_blocking, "finish_transit", _int, _view, _u32, _int)
+
+try_lock_piece = _bind(_quick, "try_lock_piece", c.c_bool, _store, _u32)
+lock_piece = _bind(_blocking, "lock_piece", None, _store, _u32)
+unlock_piece = _bind(_quick, "unlock_piece", None, _store, _u32)
+cost_of_copy = _bind(_quick, "cost_of_copy", _i64, _view, _u32)
+take_room = _bind(_quick, "take_room", c.c_bool, _shelf, _i64, _i64)
+return_room = _bind(_quick, "return_room", None, _shelf, _i64)
+begin_draft = _bind(_blocking, "begin_draft", _int, _store, _u32, _int)
+discard_draft = _bind(_blocking, "discard_draft", None, _store, _u32, _int, _int)
+publish_draft = _bind(_blocking, "publish_draft", _int, _store, _u32, _int, _int, _u64)
+record_copy = _bind(_blocking, "record_copy", None, _store, _u32, _u64, c.c_uint8)
+mark_verified = _bind(_quick, "mark_verified", c.c_bool, _store, _u32)
+delete_copy = _bind(_blocking, "delete_copy", c.c_bool, _store, _u32)
+open_any_copy = _bind(_blocking, "open_any_copy", _int, _view, _u32)
+fill_pinned = _bind(_blocking, "fill_pinned", _u32, _store, _u32, _u32, c.POINTER(Work))
 
 limit_idle_connections = _bind(_quick, "limit_idle_connections", None, c.c_long)
 take_connection = _bind(_quick, "take_connection", _int, _u32)
@@ -63,7 +90,7 @@ fetch = _bind(_blocking, "fetch", _int, _view, _int, _request, _int, _u64, _repl
 
 start_serving = _bind(_blocking, "start_serving", c.c_bool, _int)
 serve_from = _bind(_quick, "serve_from", None, _view)
-relay_through = _bind(_quick, "relay_through", None, _int)
+start_relaying = _bind(_quick, "start_relaying", None, _store, _int)
 admit_peer = _bind(_quick, "admit_peer", None, _int)
 await_shortage = _bind(_blocking, "await_shortage", None)
 new_exchange = _bind(_quick, "new_exchange", _exchange)
@@ -85,3 +112,22 @@ def checked(result: int) -> int:
     if result < 0:
         raise last_error()
     return result
+
+
+def raise_for(status: int) -> None:
+    """For the functions that return a Status."""
+    if status == Status.UNWRITABLE:
+        raise last_error()
+    if status != Status.OK:
+        raise TransferError(status)
+
+
+def checksum_of_file(descriptor: int, size: int, offset: int = 0) -> int:
+    checksum = c.c_uint64()
+    raise_for(copy_range(descriptor, offset, size, -1, 0, checksum))
+    return checksum.value
+
+
+def as_bytes(table: Any) -> Any:
+    """A pointer into a writable buffer, which it keeps alive."""
+    return c.cast((c.c_uint8 * len(table)).from_buffer(table), c.POINTER(c.c_uint8))

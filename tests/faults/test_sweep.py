@@ -21,7 +21,7 @@ if "milkweed.agent" in sys.orig_argv and "LD_PRELOAD" not in os.environ:
     os.environ["LD_PRELOAD"] = os.environ["TRIPWIRE"] + ".so"
     os.execv(sys.executable, sys.orig_argv)
 """
-PUBLISHING = {"openat64", "pwrite", "fchmod", "futimens", "renameat", "write", "sendmsg"}
+PUBLISHING = {"openat", "pwrite", "fchmod", "futimens", "renameat", "write", "sendmsg"}
 # The victim, the reader's room, the size of a file, and the functions that make up its steps.
 SCENARIOS = {
     "filling": (0, None, MIB, PUBLISHING | {"open", "fstat", "pread"}),

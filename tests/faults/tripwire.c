@@ -38,7 +38,7 @@ static int trips(const char *name) {
 #define IS_A_FILE(fd) (lseek(fd, 0, SEEK_CUR) >= 0)
 
 STEP(open, 1)
-STEP(openat64, 1)
+STEP(openat, 1)
 STEP(fstat, 1)
 STEP(pread, 1)
 STEP(pwrite, 1)

@@ -1,20 +1,20 @@
 """Everything that needs the catalog, put together."""
 
 import resource
-from typing import cast
+from typing import Protocol, cast
 
 import numpy as np
 
 from milkweed import pump
 from milkweed.agent import warm
 from milkweed.agent.changes import Changes
-from milkweed.agent.fills import Fills
+from milkweed.agent.fills import Fills, Served
 from milkweed.agent.reads import Reads
+from milkweed.agent.supply import Supply
 from milkweed.agent.throttle import Throttle
-from milkweed.agent.whole import WholeCopies
 from milkweed.catalog.mapped import Catalog
 from milkweed.errors import TransferError, Warn
-from milkweed.layout import NOBODY, Status
+from milkweed.layout import Request, Status
 from milkweed.pool.fence import Fences
 from milkweed.pool.messages import AboutCatalog, Changed, HasCopies, Placing
 from milkweed.pool.peers import Peers
@@ -27,11 +27,19 @@ from milkweed.sources.directory import DirectorySource
 from milkweed.store.copies import Copies
 from milkweed.store.recovery import Lenders, recover
 from milkweed.store.shelf import Shelf
-from milkweed.store.window import Window
+from milkweed.store.window import MOST_COPIES, Window
 
 
 def descriptors_allowed() -> int:
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+class Reader(Protocol):
+    """What a shim can ask of a file, or of an object."""
+
+    def open(self, piece: int, after_silence: bool) -> Served: ...
+    def read(self, request: Request) -> Served: ...
+    def copy_whole(self, piece: int) -> Served: ...
 
 
 class Cache:
@@ -45,7 +53,6 @@ class Cache:
         warn: Warn,
     ) -> None:
         self.catalog, self.peers = catalog, peers
-        catalog.routes[:] = 0
         self.copies = Copies(shelves, catalog, warn)
         recover(self.copies)
         lenders = Lenders(self.copies)
@@ -63,33 +70,34 @@ class Cache:
         self.whole_units, self.partial_units = warm.adopt(
             catalog, self.copies, lenders, self.placer
         )
-        peers.on_change = self._peers_changed
-        self._peers_changed()
+        self.copies.store.rooms = pump.as_bytes(placement.room.table)
 
         # Each of these may use an eighth of the descriptors.
         share = max(descriptors_allowed() // 8, 2)
         pump.limit_idle_connections(share)
-        window = Window(catalog, settings.memory, min(share, 1024))
-        if peers.others and shelves and shelves[0].is_quicker_than_memory():
-            pump.relay_through(shelves[0].slot.descriptor)
-        self.throttle = Throttle(share // 2)
+        window = Window(catalog, settings.memory, min(share, MOST_COPIES))
         source: Source = DirectorySource(catalog.view)
-        if has_buckets := any(dataset.url for dataset in settings.datasets):
+        if settings.has_buckets:
             from milkweed.agent.objects import EitherSource, Objects
 
             source = either = EitherSource(catalog, settings.datasets, source)
-        self.fills = Fills(
-            catalog, source, self.throttle, self.copies, lenders, window, peers, self.placer, warn
-        )
-        self.reads = Reads(catalog, self.fills, peers, self.placer, self.throttle)
-        self.whole_copies = WholeCopies(catalog, self.fills, self.reads, peers, self.placer)
+        self.supply = Supply(catalog, source, Throttle(share // 2), peers)
+        self.fills = Fills(self.supply, self.copies, lenders, window, self.placer, warn)
+        self.reads = Reads(catalog, self.fills, peers, self.placer)
+        self._objects: Reader = self.reads
+        if settings.has_buckets:
+            self._objects = Objects(catalog, either, self.fills, self.reads)
         self.changes = Changes(catalog, peers, fences)
-        if has_buckets:
-            self.objects = Objects(catalog, either, self.fills, self.reads, self.whole_copies)
+
+        is_quick = peers.others and shelves and shelves[0].is_quicker_than_memory()
+        pump.start_relaying(self.copies.store, shelves[0].slot.descriptor if is_quick else -1)
+
+    def reader_of(self, piece: int) -> Reader:
+        return self._objects if self.catalog.is_in_a_bucket(piece) else self.reads
 
     def hear(self, message: AboutCatalog) -> None:
         if message.catalog != self.catalog.id or message.sender >= self.peers.count:
-            raise TransferError(Status.REFUSED)
+            raise TransferError(Status.STRANGER)
         if isinstance(message, Placing):
             self.placer.hear(message, len(self.catalog.units))
         elif isinstance(message, Changed):
@@ -97,21 +105,12 @@ class Cache:
         elif isinstance(message, HasCopies):
             for unit in set(message.units):
                 if unit in self.placer.placement.pinned:
-                    self.fills.donors.setdefault(unit, []).append(message.sender)
+                    self.supply.donors.setdefault(unit, []).append(message.sender)
 
     def catch_up(self) -> None:
         """After a restart: pins made meanwhile could not be reported to this arbiter."""
         with self.placer.deciding() as outbox:
             outbox += [(node, Remind()) for node in self.peers.others]
-
-    def lose_holder_of(self, piece: int) -> None:
-        route = int(self.catalog.routes[self.catalog.unit_of(piece)])
-        if route not in (0, NOBODY):
-            self.peers.lose(route - 1, "it has gone silent")
-
-    def _peers_changed(self) -> None:
-        self.placer.update_lost()
-        self.catalog.routes[:] = 0
 
     def _evict(self, unit: int) -> None:
         for piece in self.catalog.pieces_of(unit):

@@ -1,25 +1,18 @@
-"""Gets a piece from where it is, a peer or the source, to where it is to be: a tier or the window."""
+"""Puts a piece where it is to be, on a tier or in the window, and opens it there."""
 
-import logging
 import os
-from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from milkweed import pump
-from milkweed.agent.throttle import Throttle
-from milkweed.catalog.mapped import Catalog
+from milkweed.agent.supply import SOURCE, Supplier, Supply
 from milkweed.errors import TransferError, Warn
-from milkweed.layout import Counter, Mark, Origin, Request, Status, Want
-from milkweed.pool.peers import PeerLostError, Peers
+from milkweed.layout import Origin, Request, Status, Work
 from milkweed.pool.placer import Placer
-from milkweed.sources import Source
-from milkweed.store.copies import OUT_OF_DESCRIPTORS, Copies
+from milkweed.store.copies import OUT_OF_DESCRIPTORS, Copies, Writer
 from milkweed.store.recovery import Lenders
 from milkweed.store.window import Window
-from milkweed.threads import KeyedLock
-
-log = logging.getLogger(__name__)
 
 
 class Served(NamedTuple):
@@ -32,43 +25,54 @@ class Served(NamedTuple):
     status: int = Status.OK
 
 
-class Supplier(NamedTuple):
-    node: int | None = None  # None for the source
-    flags: int = 0
-
-    @property
-    def origin(self) -> Origin:
-        return Origin.SOURCE if self.node is None else Origin.PEER
-
-
-SOURCE = Supplier()
-
-
 class Fills:
     def __init__(
         self,
-        catalog: Catalog,
-        source: Source,
-        throttle: Throttle,
+        supply: Supply,
         copies: Copies,
         lenders: Lenders,
         window: Window,
-        peers: Peers,
         placer: Placer,
         warn: Warn,
     ) -> None:
-        self._catalog, self._source, self._throttle = catalog, source, throttle
+        self.supply, self._catalog = supply, copies.catalog
         self._copies, self._lenders, self._window = copies, lenders, window
-        self._peers, self._placer, self._warn = peers, placer, warn
-        self.in_flight = KeyedLock()
-        self.awaited: set[int] = set()  # pieces that we are asking a peer for
-        self.donors: dict[int, list[int]] = {}  # by unit: nodes with copies from an earlier job
+        self._placer, self._warn = placer, warn
 
-    def open_copy(self, piece: int, recheck: bool = False) -> Served | None:
+    def tier_for(self, piece: int) -> int | None:
+        """Where its unit has room."""
+        return self._placer.placement.room.tier_of(self._catalog.unit_of(piece))
+
+    def from_disk(self, piece: int, recheck: bool = False) -> Served | None:
         if self._copies.tier_of(piece) is None:
             return None
-        with self.in_flight(piece):
+        with self._copies.locked(piece):
             return self._open(piece, Origin.NODE, recheck)
+
+    def to_disk(self, piece: int, supplier: Supplier) -> Served | None:
+        """Returns None if the unit has no room there, or has lost it."""
+        with self._copies.locked(piece):
+            if served := self._open(piece, Origin.NODE) or self._borrow(piece):
+                return served
+            made = self.make(piece, partial(self.supply.write, piece, supplier))
+            return self._open(piece, supplier.origin) if made else None
+
+    def ahead_of_need(self, pieces: range) -> None:
+        """Fill pinned pieces of one unit, which nobody is waiting for."""
+        piece = pieces.start
+        while piece < pieces.stop:
+            if self.supply.is_plain(piece):
+                with self.supply.throttle.reading(work := Work()):
+                    piece = pump.fill_pinned(self._copies.store, piece, pieces.stop, work)
+            if piece < pieces.stop and self._is_missing(piece):
+                with suppress(TransferError, OSError):
+                    if served := self.to_disk(piece, SOURCE):
+                        os.close(served.descriptor)
+            piece += 1
+
+    def _is_missing(self, piece: int) -> bool:
+        is_here = self._copies.is_ready(piece) or self._copies.is_locked(piece)
+        return not is_here and not self._catalog.has_changed(piece)
 
     def _open(self, piece: int, origin: int, recheck: bool = False) -> Served | None:
         descriptor = self._copies.open(piece, recheck)
@@ -76,46 +80,15 @@ class Fills:
             return None
         return Served(descriptor, origin, self._catalog.view.checksums[piece])
 
-    def to_disk(self, piece: int, supplier: Supplier) -> Served | None:
-        """Returns None if the unit has no room there, or has lost it."""
-        with self.in_flight(piece):
-            return self._open(piece, Origin.NODE) or (
-                self._borrow(piece)
-                or (self._make(piece, supplier) and self._open(piece, supplier.origin))
-                or None
-            )
-
-    def ahead_of_need(self, piece: int) -> None:
-        """The same, for a pinned piece that nobody is waiting for."""
-        if (
-            piece in self.in_flight
-            or self._copies.is_ready(piece)
-            or self._catalog.has_changed(piece)
-        ):
-            return
-        with suppress(TransferError, OSError), self.in_flight(piece):
-            if served := self._open(piece, Origin.NODE) or self._borrow(piece):
-                os.close(served.descriptor)
-            else:
-                self._make(piece, SOURCE)
-
-    def _tier_for(self, piece: int) -> int | None:
-        return self._placer.placement.room.tier_of(self._catalog.unit_of(piece))
-
     def _borrow(self, piece: int) -> Served | None:
         self._lenders.look()
-        if self._lenders.tier_of(piece) is None:
-            return None
-        tier = self._tier_for(piece)
+        tier = self.tier_for(piece)
         if tier is None or not self._lenders.borrow(piece, tier) or not self._is_kept(piece, tier):
             return None
         return self._open(piece, Origin.NODE)
 
-    def _make(self, piece: int, supplier: Supplier) -> bool:
-        return self.make(piece, lambda to: self.write(piece, supplier, to))
-
-    def make(self, piece: int, write: Callable[[int], int]) -> bool:
-        if (tier := self._tier_for(piece)) is None:
+    def make(self, piece: int, write: Writer) -> bool:
+        if (tier := self.tier_for(piece)) is None:
             return False
         try:
             self._copies.make(piece, tier, write)
@@ -128,7 +101,7 @@ class Fills:
 
     def _is_kept(self, piece: int, tier: int) -> bool:
         """The unit may have been evicted while this piece was on its way."""
-        if self._tier_for(piece) != tier:
+        if self.tier_for(piece) != tier:
             self._copies.delete(piece)
         return self._copies.tier_of(piece) is not None
 
@@ -142,65 +115,25 @@ class Fills:
             placement.room.drop(unit)
             placement.room.close_tier(tier)
 
-    def to_window(self, piece: int, supplier: Supplier) -> Served | None:
-        """Returns None if there is no room."""
-        with self.in_flight(piece):
-            if copy := self._window.open(piece):
-                return Served(copy.descriptor, Origin.NODE, copy.checksum)
-            copy = self._window.load(piece, lambda to: self.write(piece, supplier, to))
-            return copy and Served(copy.descriptor, supplier.origin, copy.checksum)
-
     def from_window(self, piece: int) -> Served | None:
         copy = self._window.open(piece)
         return copy and Served(copy.descriptor, Origin.NODE, copy.checksum)
 
-    def range_from_peer(self, piece: int, supplier: Supplier, start: int, size: int) -> Served:
-        descriptor = pump.checked(pump.create_transit(size))
+    def to_window(self, piece: int, supplier: Supplier) -> Served | None:
+        """Returns None if there is no room."""
+        with self._copies.locked(piece):
+            if served := self.from_window(piece):
+                return served
+            copy = self._window.load(piece, partial(self.supply.write, piece, supplier))
+            return copy and Served(copy.descriptor, supplier.origin, copy.checksum)
+
+    def range_from_peer(self, request: Request, node: int) -> Served:
+        """Into a nameless file that is not kept."""
+        wanted = Request(piece=request.piece, offset=request.offset, length=request.length)
+        descriptor = pump.checked(pump.create_transit(request.length))
         try:
-            self._fetch(supplier, Request(piece=piece, offset=start, length=size), descriptor, 0)
+            self.supply.fetch(Supplier(node), wanted, descriptor)
         except BaseException:
             os.close(descriptor)
             raise
-        return Served(descriptor, Origin.PEER, starts_at=start)
-
-    def write(self, piece: int, supplier: Supplier, to: int, offset: int = 0) -> int:
-        """Write the piece into a descriptor, and return its checksum."""
-        request = Request(piece=piece, length=self._catalog.size_of(piece))
-        try:
-            if supplier.node is not None:
-                self.awaited.add(piece)
-                try:
-                    return self._fetch(supplier, request, to, offset)
-                finally:
-                    self.awaited.discard(piece)
-            for donor in self.donors.get(self._catalog.unit_of(piece), ()):
-                self._peers.check(
-                    donor
-                )  # the holder's own asker is waiting, and its patience is short
-                with suppress(TransferError, PeerLostError):
-                    return self._fetch(Supplier(donor, Want.IF_PRESENT), request, to, offset)
-            with self._throttle.reading(request.length):
-                checksum = self._source.read(piece, to, offset)
-        except TransferError as error:
-            if error.status == Status.CHANGED:
-                entry = self._catalog.entry_of(piece)
-                log.info("%r has changed since the scan", self._catalog.path_of(entry))
-                self._catalog.mark(entry, Mark.ALTERED)
-            raise
-        pump.add_to_counter(self._catalog.view.session, Counter.BYTES_FROM_SOURCE, request.length)
-        return checksum
-
-    def _fetch(self, supplier: Supplier, request: Request, to: int, offset: int) -> int:
-        assert supplier.node is not None
-        request.flags = supplier.flags
-        try:
-            reply = self._peers.fetch(supplier.node, self._catalog.view, request, to, offset)
-        except TransferError as error:
-            if error.status != Status.DAMAGED:
-                raise
-            log.warning("piece %d came damaged from node %d", request.piece, supplier.node)
-            request.flags |= Want.RECHECKED
-            reply = self._peers.fetch(supplier.node, self._catalog.view, request, to, offset)
-        if supplier.flags & Want.UNPINNED:
-            self._catalog.view.session.contents.window_pays = reply.window_pays
-        return int(reply.checksum)
+        return Served(descriptor, Origin.PEER, starts_at=request.offset)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from milkweed.errors import Warn
 from milkweed.layout import LEASE_MS
-from milkweed.pool.fence import Fences, make_mark
+from milkweed.pool.fence import Fences, leave_sign
 from milkweed.session import SessionDirectory, now_ms
 
 RENEW_SECONDS = 1.0
@@ -42,4 +42,4 @@ class Lease:
 
 def fence_everyone(session: SessionDirectory) -> None:
     if session.state.fence:
-        make_mark(Path(os.fsdecode(session.state.fence)))
+        leave_sign(Path(os.fsdecode(session.state.fence)))

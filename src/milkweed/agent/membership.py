@@ -9,7 +9,7 @@ import msgspec
 
 from milkweed import pump
 from milkweed.errors import CannotCacheError, Warn
-from milkweed.pool.fence import Fences, fences_in, make_mark
+from milkweed.pool.fence import Fences, fences_in, leave_sign
 from milkweed.pool.meeting import Meeting
 from milkweed.pool.messages import Address, Member, Roster, TooLate
 from milkweed.pool.peers import Peers
@@ -116,7 +116,7 @@ class Membership:
         self.open_gate()
         answer = self.meeting.attend(on_leading, unique=settings.job is not None)
         if isinstance(answer, TooLate):
-            make_mark(self._directory / f"late.{answer.pool}")
+            leave_sign(self._directory / f"late.{answer.pool}")
             alone.earlier_fences = earlier - {f"fence.{answer.pool}.others"}
             self._warn("the pool had formed before this node came; it caches alone")
             return alone

@@ -20,8 +20,8 @@ from milkweed.agent.runs import Runs
 from milkweed.control import BEAT_SECONDS, Kind
 from milkweed.errors import UNCACHED, CannotCacheError, TransferError
 from milkweed.layout import MAX_TIERS, Counter, Phase, Status
-from milkweed.pool.barrier import Barrier, Stage
-from milkweed.pool.messages import AboutCatalog, Answer, GetCatalog, Join, Message, Reach
+from milkweed.pool.barrier import Barrier
+from milkweed.pool.messages import AboutCatalog, Answer, GetCatalog, Join, Message, Milestone, Reach
 from milkweed.session import SessionDirectory, digest
 from milkweed.sizes import format_size
 from milkweed.store.shelf import Shelf
@@ -68,8 +68,8 @@ class Node:
             self._fence_if_changes_are_untold()
             self._warn(str(error), fallback=UNCACHED)
             self._indexing.handout.give_up()
-            for stage in (Stage.WHOLE_UNITS_CLAIMED, Stage.READY, Stage.PLACED):
-                self._barrier.set(stage, 1)
+            for milestone in (Milestone.WHOLE_UNITS_CLAIMED, Milestone.READY, Milestone.PLACED):
+                self._barrier.set(milestone, 1)
         finally:
             for event in (self._shelved, self._met, self._assembled):
                 event.set()
@@ -106,12 +106,12 @@ class Node:
             cache.changes.announce((self._session.path / "notes").read_bytes())
         self._notes_announced = True
         # Whole units first, so that a node with a few files of one does not take it from them.
-        for stage, units in (
-            (Stage.WHOLE_UNITS_CLAIMED, cache.whole_units),
-            (Stage.READY, cache.partial_units),
+        for milestone, units in (
+            (Milestone.WHOLE_UNITS_CLAIMED, cache.whole_units),
+            (Milestone.READY, cache.partial_units),
         ):
             warm.claim(units, catalog, cache.placer, peers)
-            self._barrier.wait(peers, stage, 0 if was_live else START_BARRIER_SECONDS)
+            self._barrier.wait(peers, milestone, 0 if was_live else START_BARRIER_SECONDS)
         lease.renew()
         start_thread(lease.keep)
         if state.phase == Phase.INDEXED:
@@ -141,12 +141,12 @@ class Node:
     def _await_cache(self) -> Cache:
         self._assembled.wait()
         if not self._cache:
-            raise TransferError(Status.REFUSED)
+            raise TransferError(Status.STRANGER)
         return self._cache
 
     def _answer(self, message: Message) -> Answer:
         if isinstance(message, Reach):
-            return self._barrier.answer(Stage(message.stage))
+            return self._barrier.answer(message.milestone)
         if isinstance(message, Join) and self._membership.meeting:
             return self._membership.meeting.welcome(message.member)
         if isinstance(message, GetCatalog | AboutCatalog):
@@ -209,7 +209,7 @@ class Node:
     def _await_the_others(self) -> None:
         self._met.wait()
         if peers := self._membership.peers:
-            self._barrier.wait(peers, Stage.FINISHED)
+            self._barrier.wait(peers, Milestone.FINISHED)
         with self._runs.changed:
             self._all_finished = True
             self._runs.changed.notify_all()

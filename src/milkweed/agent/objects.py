@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from milkweed import pump
-from milkweed.agent.fills import SOURCE, Fills, Served
+from milkweed.agent.fills import Fills, Served
 from milkweed.agent.reads import Reads
-from milkweed.agent.whole import WholeCopies
+from milkweed.agent.supply import SOURCE
 from milkweed.catalog.mapped import Catalog
 from milkweed.errors import SourceError, TransferError
 from milkweed.layout import Counter, Flag, Origin, Request, Status
@@ -43,20 +43,18 @@ class EitherSource:
 class Objects:
     """Tries the cache as for a file, and then fetches a copy that is not kept, or counted."""
 
-    def __init__(
-        self, catalog: Catalog, source: EitherSource, fills: Fills, reads: Reads, whole: WholeCopies
-    ) -> None:
+    def __init__(self, catalog: Catalog, source: EitherSource, fills: Fills, reads: Reads) -> None:
         self._catalog, self._source, self._fills = catalog, source.buckets, fills
-        self._reads, self._whole = reads, whole
+        self._reads = reads
 
     def open(self, piece: int, after_silence: bool) -> Served:
         if self._catalog.is_whole_of_chunks(piece):
-            return self._fills.open_copy(piece) or self._stand_in(piece)
+            return self._fills.from_disk(piece) or self._stand_in(piece)
         if self._is_cached(piece):
             with _unless_the_bucket_failed():
                 return self._reads.open(piece, after_silence)
         with open(pump.checked(pump.create_transit(0)), "rb", buffering=0) as file:
-            self._fills.write(piece, SOURCE, file.fileno())
+            self._fills.supply.write(piece, SOURCE, file.fileno())
             copy = pump.finish_transit(self._catalog.view, piece, file.fileno())
             return Served(pump.checked(copy), Origin.SOURCE)
 
@@ -72,10 +70,10 @@ class Objects:
         pump.add_to_counter(self._catalog.view.session, Counter.BYTES_FROM_SOURCE, request.length)
         return Served(descriptor, Origin.SOURCE, starts_at=request.offset)
 
-    def whole(self, piece: int) -> Served:
-        if making := self._whole.queue(piece):
+    def copy_whole(self, piece: int) -> Served:
+        if making := self._reads.whole_copies.queue(piece):
             making.result()
-        if served := self._fills.open_copy(piece):
+        if served := self._fills.from_disk(piece):
             return served._replace(origin=Origin.SOURCE)
         raise TransferError(Status.REFUSED if making else Status.FULL)
 

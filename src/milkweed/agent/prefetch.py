@@ -1,25 +1,67 @@
 """Fills pieces that are likely to be read soon, behind all demand reads."""
 
+import logging
 import threading
 from collections import deque
 from collections.abc import Callable
 
+from milkweed.agent.fills import Fills
+from milkweed.agent.holders import PATIENCE_SECONDS
 from milkweed.agent.throttle import Throttle
+from milkweed.catalog.mapped import Catalog
+from milkweed.pool.placer import Placer
 from milkweed.threads import start_thread
 
+CHUNKS_AHEAD = 4
 INTERLEAVED = 8
+LONGEST_TURN = 8  # pieces
+log = logging.getLogger(__name__)
 
 
-class Prefetcher:
-    def __init__(self, throttle: Throttle, fill: Callable[[int], None]) -> None:
+class Prefetch:
+    """What a read says of those to come. Each unit is queued once, and fills only pinned room."""
+
+    def __init__(self, catalog: Catalog, fills: Fills, placer: Placer) -> None:
+        self._catalog, self._fills, self._placer = catalog, fills, placer
+        self._pinned = placer.placement.pinned
+        self._backlog = Backlog(fills.supply.throttle, self._fill)
+        self._queued = bytearray(len(catalog.units))
+
+    def rest_of_unit(self, piece: int) -> None:
+        unit = self._catalog.unit_of(piece)
+        if not self._queued[unit] and unit in self._pinned:
+            self._queued[unit] = True
+            pieces = self._catalog.pieces_of(unit)
+            self._backlog.add(range(piece + 1, pieces.stop))
+            self._backlog.add(range(pieces.start, piece))
+
+    def next_chunks(self, chunk: int) -> None:
+        for piece in self._catalog.chunks_from(chunk)[1 : 1 + CHUNKS_AHEAD]:
+            if not self._queued[unit := self._catalog.unit_of(piece)]:
+                self._queued[unit] = True
+                self._backlog.add(range(piece, piece + 1))
+
+    def _fill(self, pieces: range) -> None:
+        unit = self._catalog.unit_of(pieces.start)
+        if unit not in self._pinned:
+            self._placer.locate([unit], PATIENCE_SECONDS)
+        if unit in self._pinned:
+            self._fills.ahead_of_need(pieces)
+
+
+class Backlog:
+    """Works off runs of pieces, in as many threads as the throttle allows."""
+
+    def __init__(self, throttle: Throttle, fill: Callable[[range], None]) -> None:
         self._throttle, self._fill = throttle, fill
-        self._queue: deque[range] = deque()
+        self._runs: deque[range] = deque()
         self._lock = threading.Lock()
-        self._threads = 0
+        self._threads = self._pieces = 0
 
     def add(self, pieces: range) -> None:
         with self._lock:
-            self._queue.append(pieces)
+            self._runs.append(pieces)
+            self._pieces += len(pieces)
             self._grow(len(pieces))
 
     def _grow(self, wanted: int) -> None:
@@ -30,18 +72,24 @@ class Prefetcher:
                 return
             self._threads += 1
 
-    def _next(self) -> int | None:
+    def _next_turn(self) -> range | None:
         with self._lock:
-            while self._queue and self._threads <= self._throttle.limit:
-                if pieces := self._queue.popleft():
-                    # Units take turns: some file systems open one file at a time in a directory.
-                    self._queue.insert(INTERLEAVED, pieces[1:])
-                    self._grow(bool(self._queue))
-                    return pieces[0]
+            while self._runs and self._threads <= self._throttle.limit:
+                if pieces := self._runs.popleft():
+                    # Long turns spare Python, but only a long backlog keeps all threads busy then.
+                    turn = pieces[: min(self._pieces // self._throttle.limit, LONGEST_TURN) or 1]
+                    # Runs take turns: some file systems open one file at a time in a directory.
+                    self._runs.insert(INTERLEAVED, pieces[len(turn) :])
+                    self._pieces -= len(turn)
+                    self._grow(min(self._pieces, 1))
+                    return turn
             self._threads -= 1
             return None
 
     def _work(self) -> None:
-        while (piece := self._next()) is not None:
+        while turn := self._next_turn():
             self._throttle.await_room()
-            self._fill(piece)
+            try:
+                self._fill(turn)
+            except Exception:
+                log.exception("failed to prefetch")

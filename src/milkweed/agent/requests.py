@@ -78,23 +78,17 @@ class Requests:
             payload = encode(self._answer(message))
             pump.reply_with_bytes(exchange, Reply(length=len(payload)), payload)
             return
-        cache = self._cache()
-        is_object = request.op != Op.CHANGE and cache.catalog.is_in_a_bucket(request.piece)
-        reads = cache.objects if is_object else cache.reads
+        cache, piece = self._cache(), request.piece
         if request.op == Op.OPEN:
-            if after_silence := incoming.relay_failure == Status.SILENT:
-                cache.lose_holder_of(request.piece)
-            if not is_object:
-                cache.whole_copies.stream_while_verifying(request.piece)
-            self._hand_over(exchange, reads.open(request.piece, after_silence))
+            after_silence = incoming.relay_failure == Status.SILENT
+            self._hand_over(exchange, cache.reader_of(piece).open(piece, after_silence))
         elif request.op == Op.READ:
-            self._hand_over(exchange, reads.read(request))
+            self._hand_over(exchange, cache.reader_of(piece).read(request))
         elif request.op == Op.COPY_WHOLE:
-            whole = cache.objects.whole if is_object else cache.whole_copies.open
-            self._hand_over(exchange, whole(request.piece))
+            self._hand_over(exchange, cache.reader_of(piece).copy_whole(piece))
         elif request.op == Op.FETCH:
-            served = cache.reads.supply(request)
-            reply = Reply(window_pays=cache.reads.window_pays(), checksum=served.checksum)
+            served = cache.reads.serve_peer(request)
+            reply = Reply(window_pays=cache.reads.window_trial.pays(), checksum=served.checksum)
             pump.reply_with_content(exchange, reply, served.descriptor)
             os.close(served.descriptor)
         else:

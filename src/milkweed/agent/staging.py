@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from milkweed.agent.cache import Cache
-from milkweed.agent.prefetch import Prefetcher
+from milkweed.agent.prefetch import Backlog
 from milkweed.layout import NOBODY
-from milkweed.pool.barrier import Barrier, Stage
+from milkweed.pool.barrier import Barrier
+from milkweed.pool.messages import Milestone
 from milkweed.pool.placer import BATCH
 
 PLACING_SECONDS = 30.0
@@ -33,17 +34,17 @@ def stage(cache: Cache, barrier: Barrier, progress: Progress) -> None:
         for unit, holder in zip(units, cache.placer.locate(units, PLACING_SECONDS), strict=True):
             if holder in (None, NOBODY):
                 progress.homeless += sum(map(catalog.size_of, catalog.pieces_of(unit)))
-    barrier.wait(peers, Stage.PLACED)
+    barrier.wait(peers, Milestone.PLACED)
 
     with cache.placer.deciding():
         runs = [catalog.pieces_of(unit) for unit in sorted(cache.placer.placement.pinned)]
     progress.total = sum(catalog.size_of(piece) for run in runs for piece in run)
     left, counted = sum(map(len, runs)), threading.Condition()
 
-    def fill(piece: int) -> None:
+    def count(piece: int) -> None:
         nonlocal left
-        cache.fills.ahead_of_need(piece)
-        with counted:
+        # A reader may be filling it just now.
+        with cache.copies.locked(piece), counted:
             if cache.copies.is_ready(piece):
                 progress.done += catalog.size_of(piece)
             else:
@@ -52,9 +53,16 @@ def stage(cache: Cache, barrier: Barrier, progress: Progress) -> None:
             if not left:
                 counted.notify()
 
-    prefetcher = Prefetcher(cache.throttle, fill)
+    def fill(pieces: range) -> None:
+        try:
+            cache.fills.ahead_of_need(pieces)
+        finally:
+            for piece in pieces:
+                count(piece)
+
+    backlog = Backlog(cache.supply.throttle, fill)
     for run in runs:
-        prefetcher.add(run)
+        backlog.add(run)
     with counted:
         counted.wait_for(lambda: not left)
     progress.finished = True

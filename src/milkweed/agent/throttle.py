@@ -5,6 +5,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from milkweed.layout import Work
+
 FEWEST, AT_FIRST, MOST = 2, 16, 128
 STEP = 1.4
 WORTHWHILE = 1.08  # the gain in throughput that a step up must bring
@@ -31,7 +33,7 @@ class Climber:
 
 
 class Throttle:
-    def __init__(self, most: int = MOST) -> None:
+    def __init__(self, most: int) -> None:
         self._climber, self._most = Climber(), most
         self.limit = min(self._climber.limit, most)
         self._active = 0
@@ -40,7 +42,8 @@ class Throttle:
         self._start_trial()
 
     @contextmanager
-    def reading(self, size: int) -> Iterator[None]:
+    def reading(self, work: Work) -> Iterator[None]:
+        """The work is counted at the end, so it may be filled in meanwhile."""
         with self._lock:
             if not self._active:
                 self._start_trial()
@@ -49,7 +52,8 @@ class Throttle:
             yield
         finally:
             with self._lock:
-                self._count(size)
+                if work.files:
+                    self._count(work)
                 self._active -= 1
                 if self._active < self.limit:
                     self._room.notify(self.limit - self._active)
@@ -62,9 +66,9 @@ class Throttle:
     def _start_trial(self) -> None:
         self._started, self._reads, self._work, self._busiest = time.monotonic(), 0, 0, 0
 
-    def _count(self, size: int) -> None:
+    def _count(self, work: Work) -> None:
         self._reads += 1
-        self._work += size + REQUEST_COST
+        self._work += work.bytes + work.files * REQUEST_COST
         self._busiest = max(self._busiest, self._active)
         seconds = time.monotonic() - self._started
         if self._reads >= 4 * self.limit and seconds >= SHORTEST_TRIAL_SECONDS:

@@ -6,11 +6,10 @@ from contextlib import suppress
 import numpy as np
 
 from milkweed.catalog.mapped import Catalog
-from milkweed.layout import NOBODY, Place
+from milkweed.layout import LASTING, NOBODY, Place
 from milkweed.pool.messages import HasCopies
 from milkweed.pool.peers import PeerLostError, Peers
 from milkweed.pool.placer import BATCH, Placer
-from milkweed.pool.room import LASTING
 from milkweed.store.copies import Copies
 from milkweed.store.recovery import Lenders
 

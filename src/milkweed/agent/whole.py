@@ -6,44 +6,28 @@ import os
 from concurrent.futures import Future
 
 from milkweed import pump
-from milkweed.agent.fills import SOURCE, Fills, Served, Supplier
-from milkweed.agent.reads import Reads
+from milkweed.agent.fills import Fills, Served
+from milkweed.agent.holders import Holders
+from milkweed.agent.supply import SOURCE, Supplier
 from milkweed.catalog.mapped import Catalog
 from milkweed.errors import TransferError
-from milkweed.layout import CHUNK_SIZE, NOBODY, Place, Status
+from milkweed.layout import CHUNK_SIZE, NOBODY
 from milkweed.pool.peers import Peers
 from milkweed.pool.placement import Outbox
 from milkweed.pool.placer import Placer
-from milkweed.sources.directory import checksum_of_file, raise_for
 from milkweed.threads import Workers
 
-QUICKLY_VERIFIED = 4 << 30
 log = logging.getLogger(__name__)
 
 
 class WholeCopies:
     def __init__(
-        self, catalog: Catalog, fills: Fills, reads: Reads, peers: Peers, placer: Placer
+        self, catalog: Catalog, fills: Fills, holders: Holders, peers: Peers, placer: Placer
     ) -> None:
-        self._catalog, self._fills, self._reads = catalog, fills, reads
+        self._catalog, self._fills, self._holders = catalog, fills, holders
         self._peers, self._placer = peers, placer
         self._making: dict[int, Future[None]] = {}
         self._files, self._chunks = Workers(1), Workers(4)
-
-    def open(self, piece: int) -> Served:
-        """A shard's copy comes at once. A huge file's is only begun: the reader does not wait."""
-        if not self._catalog.is_whole_of_chunks(piece):
-            return self._reads.open_whole(piece)
-        self.queue(piece)
-        raise TransferError(Status.REFUSED)
-
-    def stream_while_verifying(self, piece: int) -> None:
-        if (
-            self._catalog.places[piece] & Place.UNVERIFIED
-            and self._catalog.size_of(piece) > QUICKLY_VERIFIED
-        ):
-            self.queue(piece)
-            raise TransferError(Status.STREAM)
 
     def queue(self, piece: int) -> Future[None] | None:
         """Returns None if there is no room for it."""
@@ -71,11 +55,11 @@ class WholeCopies:
         def write(to: int) -> int:
             chunks = self._catalog.chunks_from(piece)
             self._chunks.map(lambda c: self._copy(c, to, chunks.index(c) * CHUNK_SIZE), chunks)
-            return checksum_of_file(to, self._catalog.size_of(piece))
+            return pump.checksum_of_file(to, self._catalog.size_of(piece))
 
         try:
             # No reader waits for this: until it is there, they are given chunks.
-            if served := self._fills.open_copy(piece):
+            if served := self._fills.from_disk(piece):
                 os.close(served.descriptor)
             else:
                 self._fills.make(piece, write)
@@ -91,16 +75,16 @@ class WholeCopies:
             if holder == self._peers.me and (served := self._fills.to_disk(chunk, SOURCE)):
                 return served
             supplier = SOURCE if holder in (NOBODY, self._peers.me) else Supplier(holder)
-            self._fills.write(chunk, supplier, to, offset)
+            self._fills.supply.write(chunk, supplier, to, offset)
             return None
 
-        served = self._fills.open_copy(chunk)
+        served = self._fills.from_disk(chunk)
         if not served:
             alone = not self._peers.others
-            served = from_holder(NOBODY) if alone else self._reads.with_holder(chunk, from_holder)
+            served = from_holder(NOBODY) if alone else self._holders.ask(chunk, from_holder)
         if served:
             try:
                 size, checksum = self._catalog.size_of(chunk), ctypes.c_uint64()
-                raise_for(pump.copy_range(served.descriptor, 0, size, to, offset, checksum))
+                pump.raise_for(pump.copy_range(served.descriptor, 0, size, to, offset, checksum))
             finally:
                 os.close(served.descriptor)

@@ -11,9 +11,18 @@ from milkweed import pump
 from milkweed.bench.places import BLOCK, Timer, forget
 from milkweed.errors import MilkweedError, TransferError
 from milkweed.layout import MAX_MESSAGE, Op, Reply, Request, Status
-from milkweed.pool.barrier import Barrier, Stage
+from milkweed.pool.barrier import Barrier
 from milkweed.pool.meeting import Meeting
-from milkweed.pool.messages import Answer, Join, Member, Reach, Roster, decode_message, encode
+from milkweed.pool.messages import (
+    Answer,
+    Join,
+    Member,
+    Milestone,
+    Reach,
+    Roster,
+    decode_message,
+    encode,
+)
 from milkweed.pool.peers import Peers
 from milkweed.pool.wire import Gate, dial, set_patience
 from milkweed.private import make_private
@@ -62,8 +71,8 @@ class Ring:
 
         return timer
 
-    def wait_for_all(self, stage: Stage) -> None:
-        self._barrier.wait(self.peers, stage)
+    def wait_for_all(self, milestone: Milestone) -> None:
+        self._barrier.wait(self.peers, milestone)
 
     def tidy(self) -> None:
         self._meeting.tidy()
@@ -106,4 +115,4 @@ class Ring:
         message = decode_message(payload)
         if isinstance(message, Join):
             return self._meeting.welcome(message.member)
-        return self._barrier.answer(Stage(message.stage)) if isinstance(message, Reach) else None
+        return self._barrier.answer(message.milestone) if isinstance(message, Reach) else None

@@ -12,7 +12,7 @@ from milkweed.catalog.filters import Filter
 from milkweed.catalog.scan import Scanner
 from milkweed.catalog.tree import Tree
 from milkweed.errors import MilkweedError, TransferError, UsageError
-from milkweed.pool.barrier import Stage
+from milkweed.pool.messages import Milestone
 from milkweed.settings import Settings
 from milkweed.sources.folder import known_as
 
@@ -80,13 +80,13 @@ def _survey(settings: Settings, stack: ExitStack) -> Survey | None:
     source = source_timer([dataset.path for dataset in settings.datasets], me, len(capacities))
     found = Survey(*(_size_up(settings) if me == 0 else (1, SIZES[0])), capacities, tiers)
     if ring:
-        ring.wait_for_all(Stage.READY)
+        ring.wait_for_all(Milestone.READY)
     for place, timer in {SOURCE: source, **timers}.items():
         found.seconds[place] = {
             size: median_seconds(timer, size) for size in sorted({found.typical, *SIZES})
         }
     if ring:
-        ring.wait_for_all(Stage.FINISHED)
+        ring.wait_for_all(Milestone.FINISHED)
     return found if me == 0 else None
 
 

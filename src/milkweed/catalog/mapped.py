@@ -68,7 +68,7 @@ class Catalog:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
         try:
             os.posix_fallocate(descriptor, 0, self.view.tables_size)
-            tables = self._tables = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)
+            tables = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)
         finally:
             os.close(descriptor)
         pump.view_tables(self.view, tables.ctypes.data)

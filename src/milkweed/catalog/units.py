@@ -5,19 +5,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from milkweed.layout import CHUNK_SIZE, SMALL_FILE, Piece, Unit
+from milkweed.layout import BOOKKEEPING, CHUNK_SIZE, DISK_BLOCK, SMALL_FILE, Piece, Unit
 
 PIECE, UNIT = np.dtype(Piece), np.dtype(Unit)
 
 HUGE_FILE = 256 << 20
-BLOCK = 4096
-BOOKKEEPING = 128  # a directory entry and a ledger record; only small copies make it matter
 FILES_PER_RUN = 128
 
 
 def cost_of(size: Any) -> Any:
     """The room that a copy takes. Works on numbers and on arrays."""
-    return (size + BLOCK - 1) // BLOCK * BLOCK + (size < SMALL_FILE) * BOOKKEEPING
+    return (size + DISK_BLOCK - 1) // DISK_BLOCK * DISK_BLOCK + (size < SMALL_FILE) * BOOKKEEPING
 
 
 class Cut(NamedTuple):
@@ -56,7 +54,7 @@ def cut(
 
 def _run_size(total: int, largest_tier: int) -> int:
     """Large enough to keep messages few, and small enough to pack a tier well."""
-    size = min(max(total >> 14, 1 << 20), 16 << 20, max(largest_tier >> 5, BLOCK))
+    size = min(max(total >> 14, 1 << 20), 16 << 20, max(largest_tier >> 5, DISK_BLOCK))
     return 1 << (size.bit_length() - 1)
 
 

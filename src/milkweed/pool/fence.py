@@ -65,7 +65,7 @@ class Fences:
         time.sleep(max(effective_at - time.monotonic(), 0))
 
     def _make(self, name: str) -> None:
-        make_mark(self._directory / name)
+        leave_sign(self._directory / name)
         self._effective_at[name] = time.monotonic() + FENCE_MS / 1000
 
     def remove(self) -> None:
@@ -85,6 +85,6 @@ def fences_in(directory: Path) -> frozenset[str]:
     return frozenset(name for name in names if name.startswith("fence.") and name.count(".") >= 2)
 
 
-def make_mark(path: Path) -> None:
+def leave_sign(path: Path) -> None:
     path.parent.mkdir(mode=0o700, exist_ok=True)
     path.touch(mode=0o600)

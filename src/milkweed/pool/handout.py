@@ -65,14 +65,15 @@ class Handout:
             size = max(min(PART_SIZE, self._present - offset), 0)
             return CatalogPart(self._catalog, self._size, os.pread(self._descriptor, size, offset))
 
-    def receive(self, peers: Peers, fresh_file: Callable[[int], Path]) -> Path | None:
-        """Returns None if every node that could have it is lost: the scan is then ours to do."""
+    def receive(self, peers: Peers, fresh_file: Callable[[int], Path]) -> bool:
+        """Returns False if every node that could have it is lost: the scan is then ours to do."""
         for node in suppliers(peers.me):
             with suppress(PeerLostError):
-                return self._receive_from(peers, node, fresh_file)
-        return None
+                self._receive_from(peers, node, fresh_file)
+                return True
+        return False
 
-    def _receive_from(self, peers: Peers, node: int, fresh_file: Callable[[int], Path]) -> Path:
+    def _receive_from(self, peers: Peers, node: int, fresh_file: Callable[[int], Path]) -> None:
         first = part = self._await_part(peers, node, 0)
         with open(path := fresh_file(first.size), "wb") as file:
             while part.catalog == first.catalog:
@@ -80,10 +81,10 @@ class Handout:
                 file.flush()
                 self.offer(path, first.catalog, first.size, file.tell())
                 if file.tell() >= first.size:
-                    return path
+                    return
                 part = self._await_part(peers, node, file.tell())
         # The supplier lost its own supplier halfway, and now has another scan.
-        return self._receive_from(peers, node, fresh_file)
+        self._receive_from(peers, node, fresh_file)
 
     def _await_part(self, peers: Peers, node: int, offset: int) -> CatalogPart:
         while not isinstance(part := peers.call(node, GetCatalog(offset)), CatalogPart):

@@ -1,11 +1,12 @@
 """What agents say to each other, beside asking for content, and what each message is answered by."""
 
+from enum import IntEnum
 from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
 
-from milkweed.layout import NOBODY
+from milkweed.layout import NOBODY, Mark
 from milkweed.pool import placement
 
 Count = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
@@ -64,10 +65,17 @@ class NoCatalog(Struct, tag=True, frozen=True):
     reason: str
 
 
-class Reach(Struct, tag=True, frozen=True):
-    """Answered by how many nodes in a row, from the receiver on, have reached this stage."""
+class Milestone(IntEnum):
+    WHOLE_UNITS_CLAIMED = 0
+    READY = 1
+    PLACED = 2  # by `milkweed stage`
+    FINISHED = 3
 
-    stage: Annotated[int, Meta(ge=0, le=3)]
+
+class Reach(Struct, tag=True, frozen=True):
+    """Answered by how many nodes in a row, from the receiver on, have reached this milestone."""
+
+    milestone: Milestone
 
 
 class AboutCatalog(Struct, frozen=True):
@@ -89,7 +97,7 @@ class HasCopies(AboutCatalog, tag=True, frozen=True):
 
 
 class Changed(AboutCatalog, tag=True, frozen=True):
-    marks: list[tuple[Count, Annotated[int, Meta(ge=1, le=2)]]]
+    marks: list[tuple[Count, Annotated[int, Meta(ge=Mark.ALTERED.value, le=Mark.GONE.value)]]]
 
 
 Message = Join | Ping | GetCatalog | Reach | Placing | HasCopies | Changed

@@ -44,21 +44,19 @@ class Peers:
         """Unless `patient`, a node that is not listening is taken to have left, and is not lost."""
         try:
             return self._use(node, lambda connection: exchange(connection, message), patient)
-        except TransferError:
-            if isinstance(message, AboutCatalog):
+        except TransferError as error:
+            if error.status == Status.STRANGER:
                 self._strangers.add(node)
                 self.lose(node, "it does not share our catalog")
+            elif isinstance(message, AboutCatalog):  # it is told again when it is back
+                self.lose(node, "it has refused a message")
             raise PeerLostError from None
 
     def fetch(self, node: int, view: View, request: Request, to: int, offset: int = 0) -> Reply:
         reply = Reply()
 
         def transfer(connection: int) -> Reply:
-            status = pump.fetch(view, connection, request, to, offset, reply)
-            if status == Status.UNWRITABLE:
-                raise pump.last_error()
-            if status != Status.OK:
-                raise TransferError(status)
+            pump.raise_for(pump.fetch(view, connection, request, to, offset, reply))
             return reply
 
         return self._use(node, transfer, patient=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-LASTING = 0x80  # in the table, beside the tier counted from 1
+from milkweed.layout import LASTING
 
 
 class Room:
@@ -10,7 +10,7 @@ class Room:
         self.limits = list(limits)
         self.evicted: list[int] = []  # units whose copies must now be deleted
         self._costs = costs
-        self.table = bytearray(len(costs))
+        self.table = bytearray(len(costs))  # the pump reads it too, as `Store.rooms`
         self._lasting = [0] * len(limits)
         self._spare = [0] * len(limits)
         self._spares: list[dict[int, None]] = [{} for _ in limits]  # oldest first

@@ -1,11 +1,11 @@
 """Plays a job's reads against a pool: the real placement code, and a model of the agents' windows."""
 
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Sequence
 from functools import cache
 
-from milkweed.agent.reads import WINDOW_PAYS, WINDOW_TRIAL
-from milkweed.layout import NOBODY, SMALL_FILE, WINDOW_SAMPLE
+from milkweed.agent.trials import WindowTrial
+from milkweed.layout import NOBODY, SMALL_FILE
 from milkweed.pool.simulation import SimulatedPool
 
 
@@ -34,7 +34,7 @@ class Replay:
         self._pool = SimulatedPool(costs, [cache_bytes] * nodes)
         self._arbiters = cache(self._pool.nodes[0].arbiters)
         self._windows = [_Window(window, most_copies) for _ in range(nodes)]
-        self._hits: deque[bool] = deque(maxlen=WINDOW_TRIAL)
+        self._trial = WindowTrial()
         self._holders: list[dict[int, int]] = [{} for _ in range(nodes)]
 
     def read(self, node: int, unit: int, piece: int, size: int, wanted: int) -> int:
@@ -52,20 +52,16 @@ class Replay:
         return self._pool.read_pinned(unit)
 
     def _unpinned(self, node: int, unit: int, piece: int, size: int, wanted: int) -> int:
-        sampled = piece % WINDOW_SAMPLE == 0
+        sampled = WindowTrial.samples(piece)
         if not 0 < size <= self._window:
             return wanted
         alone = len(self._pool.nodes) == 1
-        if size < SMALL_FILE and (alone or not (sampled or self._window_pays())):
+        if size < SMALL_FILE and (alone or not (sampled or self._trial.pays())):
             return wanted
         arbiter = self._arbiters(unit)[0]
         if arbiter != node and self._windows[node].take(piece, size):
             return 0
         hit = self._windows[arbiter].take(piece, size)
         if sampled:
-            self._hits.append(hit)
+            self._trial.observe(hit)
         return 0 if hit else size
-
-    def _window_pays(self) -> bool:
-        trials = len(self._hits)
-        return trials < WINDOW_TRIAL // 8 or sum(self._hits) >= WINDOW_PAYS * trials

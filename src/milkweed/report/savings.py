@@ -13,11 +13,11 @@ from milkweed.catalog.units import cost_of, cut
 from milkweed.layout import CHUNK_SIZE
 from milkweed.report.job import BYTES, IS_READ, Job
 from milkweed.report.replay import Replay
+from milkweed.store.window import MOST_COPIES
 
 SHARES = [0.125, 0.25, 0.5, 0.75, 1, 1.1, 1.5]  # of the dataset, held by the nodes together
 MOST_READS = 100_000  # in one replay; beyond that, a sample of the units gets a share of the room
 UNITS_A_NODE = 32  # the fewest that a sample may leave, for them to pack as the whole would
-WINDOW_COPIES = 1024  # the most that an agent keeps in memory
 AS_GOOD = 0.005
 DEFAULT_WINDOW = 1 << 30  # for logs that do not say what --memory would be
 
@@ -97,7 +97,7 @@ class _Model:
             self.nodes,
             round(cache_bytes * share),
             window=max(round(self._window * share), least_window),
-            most_copies=max(round(WINDOW_COPIES * share), 2),
+            most_copies=max(round(MOST_COPIES * share), 2),
         )
         renumbered = (kept.cum_sum().gather(sample["unit"]) - 1).alias("unit")
         rows = sample.select("node", renumbered, "piece", "size", "wanted").iter_rows()

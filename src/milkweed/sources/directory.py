@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from milkweed import pump
 from milkweed.errors import TransferError
-from milkweed.layout import CHUNK_SIZE, Flag, Status, View
+from milkweed.layout import CHUNK_SIZE, Flag, View
 from milkweed.sources.folder import Folder, known_as
 from milkweed.threads import Workers
 
@@ -65,19 +65,6 @@ def describe(directory: int, folder: Folder, start: int, stop: int) -> NDArray[n
     return devices
 
 
-def raise_for(status: int) -> None:
-    if status == Status.UNWRITABLE:
-        raise pump.last_error()
-    if status != Status.OK:
-        raise TransferError(status)
-
-
-def checksum_of_file(descriptor: int, size: int) -> int:
-    checksum = ctypes.c_uint64()
-    raise_for(pump.copy_range(descriptor, 0, size, -1, 0, checksum))
-    return checksum.value
-
-
 class DirectorySource:
     def __init__(self, view: View) -> None:
         self._view = view
@@ -86,12 +73,12 @@ class DirectorySource:
     def read(self, piece: int, to: int, offset: int = 0) -> int:
         size = pump.size_of_piece(self._view, piece)
         if size > CHUNK_SIZE:
-            return self._read_in_parallel(piece, size, to)
+            return self._read_in_parallel(piece, size, to, offset)
         checksum = ctypes.c_uint64()
-        raise_for(pump.copy_from_source(self._view, piece, to, offset, checksum))
+        pump.raise_for(pump.copy_from_source(self._view, piece, to, offset, checksum))
         return checksum.value
 
-    def _read_in_parallel(self, piece: int, size: int, to: int) -> int:
+    def _read_in_parallel(self, piece: int, size: int, to: int, offset: int) -> int:
         source = pump.open_source(self._view, piece)
         if source < 0:
             raise TransferError(-source)
@@ -101,11 +88,11 @@ class DirectorySource:
 
         def copy(start: int) -> None:
             length = min(stride, size - start)
-            raise_for(pump.copy_range(source, start, length, to, start, ctypes.c_uint64()))
+            pump.raise_for(pump.copy_source_range(source, start, length, to, offset + start))
 
         try:
             self._workers.map(copy, range(0, size, stride))
-            raise_for(pump.check_source(self._view, piece, source))
+            pump.raise_for(pump.check_source(self._view, piece, source))
         finally:
             os.close(source)
-        return checksum_of_file(to, size)
+        return pump.checksum_of_file(to, size, offset)

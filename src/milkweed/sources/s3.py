@@ -8,7 +8,6 @@ from milkweed import pump
 from milkweed.errors import TransferError
 from milkweed.layout import CHUNK_SIZE, PATH_SIZE, Status, View
 from milkweed.settings import Dataset
-from milkweed.sources.directory import raise_for
 from milkweed.sources.s3_download import Downloader, Version
 from milkweed.threads import Workers
 
@@ -28,9 +27,7 @@ class S3Source:
     def read(self, piece: int, to: int, offset: int = 0) -> int:
         size = pump.size_of_piece(self._view, piece)
         self._download(piece, 0, size, to, offset)
-        checksum = ctypes.c_uint64()
-        raise_for(pump.copy_range(to, offset, size, -1, 0, checksum))
-        return checksum.value
+        return pump.checksum_of_file(to, size, offset)
 
     def read_range(self, piece: int, start: int, size: int, to: int) -> None:
         """Write a part of the piece at the descriptor's start."""

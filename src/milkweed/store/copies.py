@@ -1,22 +1,16 @@
-"""The job's copies: making, opening, verifying and deleting them.
-
-`places` is what the shims read without a lock, so it is set after a copy is whole and cleared before
-it is unlinked. Callers must not work on one piece from two threads at once.
-"""
+"""The job's copies: making, opening, verifying and deleting them, by the steps in pump/store.c."""
 
 import ctypes
 import errno
 import os
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from milkweed import pump
 from milkweed.catalog.mapped import Catalog
-from milkweed.catalog.units import cost_of
 from milkweed.errors import TransferError, Warn
-from milkweed.layout import COPY_NAME_SIZE, Flag, Place, Record, Status
-from milkweed.sources.directory import checksum_of_file
+from milkweed.layout import COPY_NAME_SIZE, Place, Status, Store
 from milkweed.store.ledger import open_ledger
 from milkweed.store.shelf import Shelf
 
@@ -30,14 +24,32 @@ class Copies:
     def __init__(self, shelves: list[Shelf], catalog: Catalog, warn: Warn) -> None:
         self.shelves, self.catalog, self._warn = shelves, catalog, warn
         self._places = catalog.places.data  # quicker to index than an array
-        self.ledgers: dict[int, int] = {}
-        self._lock = threading.Lock()
-        for tier in range(len(shelves)):
+        self._locked = bytearray(len(catalog.pieces))
+        self.store = Store(ctypes.pointer(catalog.view), locked=pump.as_bytes(self._locked))
+        self._mending = threading.Lock()
+        for tier, shelf in enumerate(shelves):
+            self.store.shelves[tier] = ctypes.pointer(shelf.shelving)
             self._show_to_shims(tier)
 
     def _show_to_shims(self, tier: int) -> None:
         path = os.fsencode(self.shelves[tier].slot.path)
         self.catalog.view.session.contents.tiers[tier].value = path
+
+    @contextmanager
+    def locked(self, piece: int) -> Iterator[None]:
+        """Needed to make or verify a piece's copy."""
+        if not pump.try_lock_piece(self.store, piece):
+            pump.lock_piece(self.store, piece)
+        try:
+            yield
+        finally:
+            pump.unlock_piece(self.store, piece)
+
+    def is_locked(self, piece: int) -> bool:
+        return bool(self._locked[piece])
+
+    def cost_of(self, piece: int) -> int:
+        return int(pump.cost_of_copy(self.catalog.view, piece))
 
     def name_of(self, piece: int) -> bytes:
         buffer = ctypes.create_string_buffer(COPY_NAME_SIZE)
@@ -55,7 +67,7 @@ class Copies:
         place = self._places[piece]
         if not place:
             return None
-        descriptor: int = pump.open_copy(self.catalog.view, piece)
+        descriptor: int = pump.open_any_copy(self.catalog.view, piece)
         if descriptor < 0 and (error := pump.last_error()).errno in OUT_OF_DESCRIPTORS:
             raise error
         if descriptor >= 0:
@@ -71,49 +83,36 @@ class Copies:
 
     def _verify(self, piece: int, descriptor: int) -> bool:
         try:
-            checksum = checksum_of_file(descriptor, self.catalog.size_of(piece))
+            checksum = pump.checksum_of_file(descriptor, self.catalog.size_of(piece))
         except TransferError:
             return False
-        if checksum != self.catalog.view.checksums[piece]:
-            return False
-        with self._lock:
-            self._places[piece] &= ~UNVERIFIED
-        return True
+        is_sound = checksum == self.catalog.view.checksums[piece]
+        return is_sound and bool(pump.mark_verified(self.store, piece))
 
     def make(self, piece: int, tier: int, write: Writer) -> None:
         """Raises OSError if the disk fails, and whatever `write` does."""
-        shelf, cost = self.shelves[tier], cost_of(self.catalog.size_of(piece))
+        shelf, cost = self.shelves[tier], self.cost_of(piece)
         if not shelf.reserve(cost):
             raise TransferError(Status.FULL)
         try:
             try:
-                checksum = self._write(piece, shelf, write)
+                self._write(piece, tier, write)
             except OSError as error:
                 if not self._mend(tier, error, cost):
                     raise
-                checksum = self._write(piece, shelf, write)
+                self._write(piece, tier, write)
         except BaseException:
             shelf.release(cost)
             raise
-        self.record(piece, tier, checksum, tier + 1)
 
-    def _write(self, piece: int, shelf: Shelf, write: Writer) -> int:
-        name, directory = self.name_of(piece), shelf.slot.descriptor
-        part = name + b".part"
-        descriptor = os.open(part, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=directory)
+    def _write(self, piece: int, tier: int, write: Writer) -> None:
+        draft = pump.checked(pump.begin_draft(self.store, piece, tier))
         try:
-            try:
-                checksum = write(descriptor)
-            except BaseException:
-                os.close(descriptor)
-                raise
-            view = self.catalog.view
-            pump.checked(pump.publish_copy(view, piece, descriptor, directory, part, name))
+            checksum = write(draft)
         except BaseException:
-            with suppress(OSError):
-                os.unlink(part, dir_fd=directory)
+            pump.discard_draft(self.store, piece, tier, draft)
             raise
-        return checksum
+        pump.checked(pump.publish_draft(self.store, piece, tier, draft, checksum))
 
     def _mend(self, tier: int, error: OSError, cost: int) -> bool:
         shelf = self.shelves[tier]
@@ -122,29 +121,15 @@ class Copies:
         if error.errno != errno.ENOENT:
             return False
         self._warn(f"copies in {shelf.tier.path} were deleted; fetching them again", "lost copies")
-        with self._lock:
+        with self._mending:
             if not shelf.slot.is_whole():
                 # Other threads may still be using the old descriptors, so those stay open.
                 shelf.slot.unlock()
                 shelf.claim_slot()
-                self.ledgers[tier] = open_ledger(shelf.slot)
+                shelf.shelving.ledger = open_ledger(shelf.slot)
                 self._show_to_shims(tier)
         return True
 
-    def record(self, piece: int, tier: int, checksum: int, place: int) -> None:
-        if tier in self.ledgers and not self.catalog.flags_of(piece) & Flag.FRESH:
-            record = Record()
-            pump.make_record(self.catalog.view, piece, checksum, record)
-            with suppress(OSError):  # it is only the next job that will miss this copy
-                os.write(self.ledgers[tier], bytes(record))
-        self.catalog.view.checksums[piece] = checksum
-        self._places[piece] = place
-
     def delete(self, piece: int) -> bool:
-        with self._lock:
-            if (tier := self.tier_of(piece)) is None:
-                return False
-            self._places[piece] = 0
-            self.shelves[tier].slot.unlink(os.fsdecode(self.name_of(piece)))
-        self.shelves[tier].release(cost_of(self.catalog.size_of(piece)))
-        return True
+        """Returns whether there was a copy."""
+        return bool(pump.delete_copy(self.store, piece))

@@ -5,19 +5,19 @@ Whatever is found here is unverified: its checksum is tested when it is first us
 
 import os
 import threading
-import time
 from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
 
-from milkweed.catalog.units import cost_of
+from milkweed import pump
 from milkweed.layout import Place
+from milkweed.session import now_ms
 from milkweed.store.copies import Copies
 from milkweed.store.ledger import LedgerReader, open_ledger, rewrite_ledger
 from milkweed.store.slot import FANS, Slot
 
-LOOK_AGAIN_SECONDS, LOOK_FOR_NEIGHBOURS_SECONDS = 0.02, 0.25
+LOOK_AGAIN_MS, LOOK_FOR_NEIGHBOURS_MS = 20, 250
 MAX_LENDERS = 255
 
 
@@ -31,10 +31,10 @@ def recover(copies: Copies) -> None:
         pieces, records = pieces[present], records[present]
         copies.catalog.checksums[pieces] = records["checksum"]
         copies.catalog.places[pieces] = tier + 1 | Place.UNVERIFIED
-        shelf.used = sum(cost_of(copies.catalog.size_of(piece)) for piece in pieces.tolist())
+        shelf.shelving.used = sum(map(copies.cost_of, pieces.tolist()))
         rewrite_ledger(shelf.slot, records)
         with suppress(OSError):
-            copies.ledgers[tier] = open_ledger(shelf.slot)
+            shelf.shelving.ledger = open_ledger(shelf.slot)
 
 
 def _delete_strays(slot: Slot, versions: NDArray[np.uint64]) -> NDArray[np.bool_]:
@@ -59,14 +59,14 @@ class Lenders:
         self._checksums = np.zeros(len(copies.catalog.pieces), np.uint64)
         self._readers: list[tuple[int, LedgerReader]] = []
         self._lock = threading.Lock()
-        self._looked_at = 0.0
+        copies.store.lenders = pump.as_bytes(self.by_piece)
 
     def look(self) -> None:
-        pause = LOOK_AGAIN_SECONDS if self._readers else LOOK_FOR_NEIGHBOURS_SECONDS
-        if time.monotonic() - self._looked_at < pause:
+        store = self._copies.store
+        if now_ms() < store.lenders_known_until:
             return
         with self._lock:
-            if time.monotonic() - self._looked_at < pause:
+            if now_ms() < store.lenders_known_until:
                 return
             for tier, shelf in enumerate(self._copies.shelves):
                 known = [reader.slot.path.name for t, reader in self._readers if t == tier]
@@ -78,7 +78,8 @@ class Lenders:
             for index, (_, reader) in enumerate(self._readers, 1):
                 pieces, records = reader.news()
                 self._checksums[pieces], self.by_piece[pieces] = records["checksum"], index
-            self._looked_at = time.monotonic()
+            pause = LOOK_AGAIN_MS if self._readers else LOOK_FOR_NEIGHBOURS_MS
+            store.lenders_known_until = now_ms() + pause
 
     def tier_of(self, piece: int) -> int | None:
         return self._readers[self.by_piece[piece] - 1][0] if self.by_piece[piece] else None
@@ -97,7 +98,7 @@ class Lenders:
         lender = self._readers[self.by_piece[piece] - 1][1].slot
         self.by_piece[piece] = 0
         shelf, name = self._copies.shelves[tier], self._copies.name_of(piece)
-        cost = cost_of(self._copies.catalog.size_of(piece))
+        cost = self._copies.cost_of(piece)
         if not shelf.reserve(cost):
             return False
         try:
@@ -111,5 +112,6 @@ class Lenders:
         except OSError:
             shelf.release(cost)
             return False
-        self._copies.record(piece, tier, int(self._checksums[piece]), tier + 1 | Place.UNVERIFIED)
+        place = tier + 1 | Place.UNVERIFIED
+        pump.record_copy(self._copies.store, piece, int(self._checksums[piece]), place)
         return True

@@ -8,14 +8,16 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from milkweed import pump
 from milkweed.errors import CannotCacheError
-from milkweed.layout import COPY_NAME_SIZE, PATH_SIZE
+from milkweed.layout import COPY_NAME_SIZE, PATH_SIZE, Shelving
 from milkweed.private import open_private
 from milkweed.settings import Tier
 from milkweed.store.slot import LABEL, Slot, slots_in
 
 DISK_RESERVE = 256 << 10  # for the ledger and the directories
 DOOMED_SECONDS = 2.0
+LARGEST_SLACK = 32 << 20
 TRIALS, TRIAL_CONTENT = 8, bytes(256 << 10)
 
 
@@ -31,18 +33,19 @@ class _Idle:
 class Shelf:
     def __init__(self, tier: Tier, key: str, datasets: Sequence[str]) -> None:
         self.tier, self._key, self._datasets = tier, key, datasets
+        self.shelving = Shelving(ledger=-1)
         self.claim_slot()
         if len(os.fsencode(self.slot.path)) + COPY_NAME_SIZE > PATH_SIZE:
             raise CannotCacheError("its path is too long")
         self._check_timestamps()
-        self.limit = self._room_on_disk()
-        self.used = 0  # by copies, and by fills under way
+        self.limit = self.shelving.vacant = self._room_on_disk()
         self._idle: deque[_Idle] = deque()
-        self._freed = threading.Condition()
+        self._lock = threading.RLock()
 
     def claim_slot(self) -> None:
         self._home_path, self._home = open_private(self.tier.path)
         self.slot = Slot.claim(self._home, self._home_path, self._key, self._datasets)
+        self.shelving.directory = self.slot.descriptor
 
     def _check_timestamps(self) -> None:
         """A copy's mtime is its identity, so every digit of it must be kept."""
@@ -96,27 +99,32 @@ class Shelf:
                     self._idle.append(_Idle(slot, slot.size(), slot.copies()))
                     continue
             slot.close()
+        self.make_way(0)
 
     def reserve(self, cost: int) -> bool:
-        with self._freed:
+        deadline = time.monotonic() + DOOMED_SECONDS
+        while not pump.take_room(self.shelving, cost, self.limit):
             # Room is promised before an evicted unit's last fills have ended and given theirs back.
-            if not self._freed.wait_for(lambda: self.used + cost <= self.limit, DOOMED_SECONDS):
+            if time.monotonic() > deadline:
                 return False
-            self.used += cost
-            self.make_way(self.used + sum(idle.size for idle in self._idle) - self.limit)
-            return True
+            time.sleep(0.005)
+        if self.shelving.used > self.shelving.vacant:
+            with self._lock:
+                if (excess := self.shelving.used - self.shelving.vacant) > 0:
+                    # With some slack, the next small fills need not come here.
+                    self.make_way(excess + min(self.limit >> 10, LARGEST_SLACK))
+        return True
 
     def release(self, cost: int) -> None:
-        with self._freed:
-            self.used -= cost
-            self._freed.notify_all()
+        pump.return_room(self.shelving, cost)
 
     def make_way(self, excess: int) -> bool:
         """Delete that much of the idle slots, oldest first. Returns whether there were any."""
-        with self._freed:
+        with self._lock:
             had_any = bool(self._idle)
             while excess > 0 and self._idle:
                 excess -= self._shrink_oldest(excess)
+            self.shelving.vacant = self.limit - sum(idle.size for idle in self._idle)
             return had_any
 
     def _shrink_oldest(self, excess: int) -> int:

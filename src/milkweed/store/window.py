@@ -11,6 +11,8 @@ from milkweed.catalog.mapped import Catalog
 from milkweed.catalog.units import cost_of
 from milkweed.store.copies import Writer
 
+MOST_COPIES = 1024
+
 
 class Transit(NamedTuple):
     descriptor: int
