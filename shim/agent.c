@@ -6,6 +6,8 @@
 
 #include "shim.h"
 
+#define REVIVAL_MS 20000 /* for `run` to notice a hung agent, and to start another */
+
 static int connect_to_agent(void) {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
     strcpy(stpcpy(address.sun_path, session_directory()), "/agent");
@@ -42,15 +44,16 @@ static bool receive_reply(int connection, Reply *reply, int *received) {
     if (syscall(SYS_recvmsg, connection, &message, MSG_CMSG_CLOEXEC) != sizeof *reply) return false;
     if (message.msg_controllen >= CMSG_LEN(sizeof(int)) && control.header.cmsg_type == SCM_RIGHTS)
         memcpy(received, CMSG_DATA(&control.header), sizeof(int));
+    if (message.msg_flags & MSG_CTRUNC) reply->status = STATUS_NO_DESCRIPTORS;
     return true;
 }
 
-int ask_agent(Request request, const Note *note, const char *path, Reply *reply, int cloexec) {
-    errno = 0;
+static int call(Request request, const Note *note, const char *path, Reply *reply, int cloexec) {
     int received = -1, connection = connect_to_agent();
+    int failure = connection < 0 && errno == EMFILE ? STATUS_NO_DESCRIPTORS : STATUS_CLOSED;
     bool answered = connection >= 0 && send_request(connection, request, note, path);
     while (answered && (answered = receive_reply(connection, reply, &received)) && reply->status == STATUS_WAIT) {}
-    if (!answered) reply->status = STATUS_CLOSED;
+    if (!answered) reply->status = failure;
     /* The connection took the lowest free number, which is the one that `open` must return. */
     if (received >= 0 && syscall(SYS_dup3, received, connection, cloexec) >= 0) {
         raw_close(received);
@@ -59,4 +62,20 @@ int ask_agent(Request request, const Note *note, const char *path, Reply *reply,
     if (received >= 0) raw_close(received);
     if (connection >= 0) raw_close(connection);
     return -1;
+}
+
+/* An object has no source to fall back on, so for one we wait until the agent is back. */
+int ask_agent(Request request, Reply *reply, int cloexec) {
+    for (int64_t deadline = 0;; pause_ms(20)) {
+        int fd = call(request, NULL, NULL, reply, cloexec);
+        if (reply->status != STATUS_CLOSED || !is_in_a_bucket(shared.pieces[request.piece].entry)) return fd;
+        deadline = deadline ?: now_ms() + REVIVAL_MS;
+        if (now_ms() > deadline || shared.session->closed || LOAD(shared.session->phase) == PHASE_BROKEN) return fd;
+    }
+}
+
+int tell_agent(const Note *note, const char *path) {
+    Reply reply;
+    call((Request){.op = OP_CHANGE}, note, path, &reply, 0);
+    return reply.status;
 }

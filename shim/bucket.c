@@ -2,19 +2,13 @@
  * for every file, and that must never reach the program as "not found". */
 #include "shim.h"
 
-#define REVIVAL_MS 20000 /* for `run` to notice a hung agent, and to start another */
-
-int ask_until_answered(Request request, Reply *reply, int cloexec) {
-    for (int64_t deadline = 0;; pause_ms(20)) {
-        int fd = ask_agent(request, NULL, NULL, reply, cloexec);
-        if (reply->status != STATUS_CLOSED || errno == EMFILE || shared.session->closed) return fd;
-        deadline = deadline ?: now_ms() + REVIVAL_MS;
-        if (now_ms() > deadline || LOAD(shared.session->phase) == PHASE_BROKEN) return fd;
-    }
-}
-
 int error_for(const Reply *reply) {
-    return reply->status == STATUS_CHANGED ? ESTALE : reply->status == STATUS_FULL ? ENOSPC : EIO;
+    switch (reply->status) {
+    case STATUS_CHANGED: return ESTALE;
+    case STATUS_FULL: return ENOSPC;
+    case STATUS_NO_DESCRIPTORS: return EMFILE;
+    default: return EIO;
+    }
 }
 
 /* *file says that the path comes to a file, and *beyond that it goes on from there. */

@@ -35,16 +35,14 @@ static bool write_down(const Note *note, const char *path) {
 typedef struct {
     const Note *note;
     const char *path;
-    Reply reply;
+    int status;
 } Telling;
 
-static int tell(Telling *telling) {
-    return ask_agent((Request){.op = OP_CHANGE}, telling->note, telling->path, &telling->reply, 0);
-}
-
-static int close_one_and_tell(void *telling) {
+static int close_one_and_tell(void *argument) {
+    Telling *telling = argument;
     raw_close(0);
-    return tell(telling), 0;
+    telling->status = tell_agent(telling->note, telling->path);
+    return 0;
 }
 
 /* A program with no descriptor left can still unlink. As after vfork, a child that shares our memory
@@ -61,12 +59,11 @@ static void tell_from_a_child(Telling *telling) {
     syscall(SYS_munmap, stack, size);
 }
 
-static bool tell_agent(const Note *note, const char *path) {
+static bool make_agent_hear(const Note *note, const char *path) {
     for (int64_t deadline = now_ms() + RESTART_MS; LOAD(shared.session->phase) < PHASE_BROKEN; pause_ms(20)) {
-        Telling telling = {note, path, {0}};
-        tell(&telling);
-        if (telling.reply.status != STATUS_OK && errno == EMFILE) tell_from_a_child(&telling);
-        if (telling.reply.status == STATUS_OK) return true;
+        Telling telling = {note, path, tell_agent(note, path)};
+        if (telling.status == STATUS_NO_DESCRIPTORS) tell_from_a_child(&telling);
+        if (telling.status == STATUS_OK) return true;
         if (now_ms() > deadline) break;
     }
     return false;
@@ -122,7 +119,7 @@ static void announce(int change, const Target *target, const struct stat *status
         LOAD(shared.session->phase) == PHASE_STARTING)
         return;
     if (!target->indexed && !has_catalog() && !root_of(target->path)) return;
-    if (!tell_agent(&note, target->path)) fence_everyone(target->path);
+    if (!make_agent_hear(&note, target->path)) fence_everyone(target->path);
 }
 
 static bool exists(const Target *target, struct stat *status) {

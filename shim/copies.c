@@ -4,7 +4,7 @@
 /* The flags that mean the same for a copy. */
 #define PLAIN_READ (O_CLOEXEC | O_NOCTTY | O_NONBLOCK | O_NOFOLLOW | O_DIRECT | O_NOATIME | O_SYNC | O_APPEND | 0100000)
 
-int open_copy(uint32_t piece, int flags) {
+int open_ready_copy(uint32_t piece, int flags) {
     uint8_t place = LOAD(shared.places[piece]);
     if (!place || place > MAX_TIERS) return -1;
     const char *tier = shared.session->tiers[place - 1];
@@ -23,35 +23,36 @@ static bool skips_the_window(uint32_t piece) {
            !LOAD(shared.session->window_pays) && piece % WINDOW_SAMPLE;
 }
 
-static int bypass(int reason, const char *path) {
+static const Opening source = {.way = USE_SOURCE};
+
+static Opening bypass(int reason, const char *path) {
     count_bypass(reason, path);
-    return -1;
+    return source;
 }
 
-static int with_flags(int fd, int flags) {
+static Opening answer(int fd) { return (Opening){.way = ANSWERED, .fd = fd}; }
+
+static Opening answer_with_flags(int fd, int flags) {
     if (flags & (O_NONBLOCK | O_APPEND | O_NOATIME)) syscall(SYS_fcntl, fd, F_SETFL, flags & ~O_DIRECT);
-    return fd;
+    return answer(fd);
 }
 
-static int open_file(uint32_t id, const char *path, int flags, uint32_t *streamed) {
+static Opening open_file(uint32_t id, const char *path, int flags) {
     const Entry *entry = &shared.entries[id];
     uint32_t piece = whole_piece(entry);
     Reply reply = {.status = STATUS_FULL};
-    int fd = -1;
-    if (!skips_the_window(piece))
-        fd = ask_agent((Request){.op = OP_OPEN, .piece = piece}, NULL, NULL, &reply, flags & O_CLOEXEC);
+    int fd = skips_the_window(piece) ? -1 : ask_agent((Request){.op = OP_OPEN, .piece = piece}, &reply, flags & O_CLOEXEC);
     if (fd >= 0) {
         count_read(reply.origin, entry->size);
-        return with_flags(fd, flags);
+        return answer_with_flags(fd, flags);
     }
     switch (reply.status) {
     case STATUS_STREAM:
-        *streamed = id;
-        return -1;
+        return (Opening){.way = STREAM_SOURCE, .entry = id};
     case STATUS_FULL:
-        *streamed = id | ONLY_CHECKED;
         count(shared.session, COUNTER_BYTES_FROM_SOURCE, entry->size);
-        return bypass(BYPASS_POOL_FULL, path);
+        count_bypass(BYPASS_POOL_FULL, path);
+        return (Opening){.way = CHECK_SOURCE, .entry = id};
     case STATUS_CHANGED:
         return bypass(BYPASS_CHANGED, path);
     default:
@@ -59,51 +60,49 @@ static int open_file(uint32_t id, const char *path, int flags, uint32_t *streame
     }
 }
 
-/* For a chunked object, the agent sends a stand-in: it has the size, and cannot be read. */
-static int open_object(uint32_t id, int flags, int *error) {
+/* For a chunked object, the agent sends a stand-in. */
+static Opening open_object(uint32_t id, int flags, int *error) {
     Reply reply;
-    Request request = {.op = OP_OPEN, .piece = whole_piece(&shared.entries[id])};
-    int fd = ask_until_answered(request, &reply, flags & O_CLOEXEC);
+    int fd = ask_agent((Request){.op = OP_OPEN, .piece = whole_piece(&shared.entries[id])}, &reply, flags & O_CLOEXEC);
     if (fd < 0) {
-        *error = reply.status == STATUS_OK || errno == EMFILE ? EMFILE : error_for(&reply);
-        return FAILED;
+        *error = error_for(&reply);
+        return answer(-1);
     }
     if (reply.status == STATUS_STREAM)
         start_streaming(fd, id);
     else
         count_read(reply.origin, shared.entries[id].size);
-    return with_flags(fd, flags);
+    return answer_with_flags(fd, flags);
 }
 
-static int find_and_open(int directory, const char *path, int flags, uint32_t *streamed, int *error) {
+static Opening find_and_open(int directory, const char *path, int flags, int *error) {
     if (flags & O_DIRECTORY) await_directories(directory, path);
-    if (flags & ~(PLAIN_READ | O_PATH)) return -1;
+    if (flags & ~(PLAIN_READ | O_PATH)) return source;
     uint32_t id = look_up(directory, path, (flags & O_PATH ? 0 : TO_OPEN) | (flags & O_NOFOLLOW ? 0 : FOLLOW));
-    if (id == NO_ENTRY || !S_ISREG(shared.entries[id].mode)) return -1;
+    if (id == NO_ENTRY || !S_ISREG(shared.entries[id].mode)) return source;
     const Entry *entry = &shared.entries[owner_of(id)];
     if (!is_in_a_bucket(id)) {
-        if (flags & O_PATH || (flags & O_NOATIME && entry->uid != geteuid())) return -1;
+        if (flags & O_PATH || (flags & O_NOATIME && entry->uid != geteuid())) return source;
         if (!is_as_catalogued(id)) return bypass(BYPASS_CHANGED, path);
         if (entry->flags & FLAG_UNCACHED) return bypass(BYPASS_JOURNALED, path);
     }
-    int fd = open_copy(whole_piece(entry), flags & ~O_PATH);
-    if (fd >= 0) count_read(ORIGIN_NODE, entry->size);
-    if (fd >= 0) return fd;
-    return is_in_a_bucket(id) ? open_object(id, flags, error) : open_file(owner_of(id), path, flags, streamed);
+    int fd = open_ready_copy(whole_piece(entry), flags & ~O_PATH);
+    if (fd < 0) return is_in_a_bucket(id) ? open_object(id, flags, error) : open_file(owner_of(id), path, flags);
+    count_read(ORIGIN_NODE, entry->size);
+    return answer(fd);
 }
 
-/* Returns -1 if the caller is to open the source; *streamed is then its entry, if its reads are ours. */
-int open_cached(int directory, const char *path, int flags, uint32_t *streamed) {
-    int error = errno, fd;
-    *streamed = NO_ENTRY;
+Opening open_cached(int directory, const char *path, int flags) {
+    int error = errno;
+    Opening opening;
     if (names_a_descriptor(path) && has_session() && shared.session->has_buckets) {
         BUFFER(buffer); /* a stand-in, reopened, would read as zeros */
-        fd = find_and_open(directory, source_behind(path, buffer), flags, streamed, &error);
+        opening = find_and_open(directory, source_behind(path, buffer), flags, &error);
     } else {
-        fd = find_and_open(directory, path, flags, streamed, &error);
+        opening = find_and_open(directory, path, flags, &error);
     }
     errno = error;
-    return fd;
+    return opening;
 }
 
 uint32_t entry_of_copy(mode_t mode, int64_t mtime_s, int64_t mtime_ns) {

@@ -5,8 +5,6 @@
 
 #include "shim.h"
 
-#define MAX_FD 65536
-
 typedef struct {
     DIR *stream;
     uint32_t directory, next;

@@ -12,10 +12,10 @@ static bool needs_mode(int flags) { return flags & O_CREAT || (flags & O_TMPFILE
         path = source_behind(path, buffer);                                  \
         return before_open_to_write(directory, path, flags) ? call : -1;     \
     }                                                                        \
-    uint32_t streamed;                                                       \
-    int fd = open_cached(directory, path, flags, &streamed);                 \
-    if (fd != -1) return fd == FAILED ? -1 : fd;                             \
-    if ((fd = call) >= 0) start_streaming(fd, streamed);                     \
+    Opening opening = open_cached(directory, path, flags);                   \
+    if (opening.way == ANSWERED) return opening.fd;                          \
+    int fd = call;                                                           \
+    if (fd >= 0) after_opening_source(fd, opening);                          \
     return fd >= 0 ? fd : explained(fd, directory, path, ENOTDIR)
 
 #define TAKE_MODE()                      \

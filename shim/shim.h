@@ -93,12 +93,12 @@ static inline bool is_as_catalogued(uint32_t id) {
 
 /* ---- agent.c ---- */
 
-/* Returns the descriptor that came with the reply, or -1; STATUS_CLOSED stands for any failure. */
-int ask_agent(Request request, const Note *note, const char *path, Reply *reply, int cloexec);
+/* Returns the descriptor that came with the reply, or -1. Neither of these keeps errno. */
+int ask_agent(Request request, Reply *reply, int cloexec);
+int tell_agent(const Note *note, const char *path); /* a Status */
 
 /* ---- bucket.c: S3 has no file to fall back on, so a failure is the program's to see ---- */
 
-int ask_until_answered(Request request, Reply *reply, int cloexec);
 int error_for(const Reply *reply);
 void await_directories(int directory, const char *path);
 bool is_in_a_lost_bucket(int directory, const char *path);
@@ -106,25 +106,62 @@ long explained(long result, int directory, const char *path, int error_for_a_fil
 
 /* ---- copies.c ---- */
 
-#define FAILED (-2) /* as a descriptor: with errno set, and no source to try */
+typedef struct {
+    enum {
+        USE_SOURCE,
+        CHECK_SOURCE,  /* use it, after comparing it with the entry */
+        STREAM_SOURCE, /* open it, and serve its reads */
+        ANSWERED,      /* by `fd`, which is -1, with errno set, if there is no source to try */
+    } way;
+    int fd;
+    uint32_t entry;
+} Opening;
 
 /* A stand-in has a copy's mode, less the right to read: reopened, it would give zeros. */
 static inline bool is_a_copys(mode_t mode) { return (mode | S_IRUSR) == COPY_MODE; }
 
-int open_copy(uint32_t piece, int flags);
-int open_cached(int directory, const char *path, int flags, uint32_t *streamed);
+int open_ready_copy(uint32_t piece, int flags);
+Opening open_cached(int directory, const char *path, int flags);
 uint32_t entry_of_copy(mode_t mode, int64_t mtime_s, int64_t mtime_ns);
 const char *source_of_descriptor(int fd, char *buffer);
 const char *source_behind(const char *path, char *buffer);
 bool names_a_descriptor(const char *path);
 
-/* ---- chunks.c ---- */
+/* ---- streams.c ---- */
 
-#define ONLY_CHECKED (1u << 31) /* with an entry: compare the descriptor with it, but leave its reads alone */
+#define MAX_FD 65536
 
+/* Only a hint: the number may have been closed and reused, so each use checks the descriptor. */
+typedef struct {
+    uint32_t entry; /* 0, the root, for none */
+    uint32_t run;   /* bytes read so far without a seek */
+    uint64_t ino, end_of_last_read;
+    bool counted_whole, reads_source; /* for escapes.c */
+} Stream;
+
+extern Stream streams[MAX_FD] __attribute__((visibility("hidden")));
+
+static inline bool may_be_streamed(int fd) { return (unsigned)fd < MAX_FD && streams[fd].entry; }
+
+Stream *stream_of(int fd); /* checked, or NULL; does not keep errno */
 void start_streaming(int fd, uint32_t id);
+void after_opening_source(int fd, Opening opening);
 void adopt_standard_input(void);
-bool reads_escape(int fd);
+
+/* ---- escapes.c ---- */
+
+enum { NO_COPY = -1, FAILED = -2 };
+
+int open_whole_copy(int fd);
+void put_in_place_of(int fd, int copy);
+bool hand_to_stdio(int fd);
+
+/* ---- stand_ins.c ---- */
+
+#define STALE_OFFSET (1L << 62) /* added to an offset that no longer says where the reading stopped */
+
+bool is_stand_in(int fd);
+bool replace_stand_in(int fd);
 
 /* ---- changes.c: each returns once no node can serve the old state; or false, with EROFS ---- */
 

@@ -17,25 +17,29 @@ static int flags_of(const char *mode) {
     return *mode == ',' && !opens_to_write(flags) ? UNUSUAL : flags;
 }
 
-static FILE *from_source(FILE *stream, const char *path, uint32_t streamed) {
-    if (!stream) explained(-1, AT_FDCWD, path, EINVAL);
-    if (stream && streamed != NO_ENTRY) {
-        start_streaming(fileno(stream), streamed);
-        reads_escape(fileno(stream));
-    }
+/* Nothing shares a descriptor that was opened just now, so a whole copy can take its place. */
+static bool make_readable_by_stdio(int fresh) {
+    int copy = open_whole_copy(fresh);
+    if (copy >= 0) put_in_place_of(fresh, copy);
+    return copy != FAILED;
+}
+
+static FILE *from_source(FILE *stream, const char *path, Opening opening) {
+    if (!stream) return explained(-1, AT_FDCWD, path, EINVAL), NULL;
+    after_opening_source(fileno(stream), opening);
+    if (opening.way == STREAM_SOURCE) make_readable_by_stdio(fileno(stream));
     return stream;
 }
 
-HOOK(FILE *, fdopen, (int fd, const char *mode)) {
-    return reads_escape(fd) ? NEXT(fdopen)(fd, mode) : NULL;
-}
+HOOK(FILE *, fdopen, (int fd, const char *mode)) { return hand_to_stdio(fd) ? NEXT(fdopen)(fd, mode) : NULL; }
 
-static int open_for_stdio(const char *path, int flags, uint32_t *streamed) {
-    *streamed = NO_ENTRY;
-    int fd = flags == UNUSUAL ? -1 : open_cached(AT_FDCWD, path, flags, streamed);
-    if (fd < 0 || reads_escape(fd)) return fd;
-    raw_close(fd);
-    return FAILED;
+static Opening open_for_stdio(const char *path, int flags) {
+    Opening opening = flags == UNUSUAL ? (Opening){.way = USE_SOURCE} : open_cached(AT_FDCWD, path, flags);
+    if (opening.way == ANSWERED && !make_readable_by_stdio(opening.fd)) {
+        raw_close(opening.fd);
+        opening.fd = -1;
+    }
+    return opening;
 }
 
 static FILE *open_stream(FILE *(*next)(const char *, const char *), const char *path, const char *mode) {
@@ -45,16 +49,15 @@ static FILE *open_stream(FILE *(*next)(const char *, const char *), const char *
         path = source_behind(path, buffer);
         return before_open_to_write(AT_FDCWD, path, flags) ? next(path, mode) : NULL;
     }
-    uint32_t streamed;
-    int fd = open_for_stdio(path, flags, &streamed);
-    if (fd == FAILED) return NULL;
-    if (fd >= 0) {
+    Opening opening = open_for_stdio(path, flags);
+    if (opening.way == ANSWERED) {
+        if (opening.fd < 0) return NULL;
         KEEP_ERRNO;
-        FILE *stream = NEXT(fdopen)(fd, mode);
+        FILE *stream = NEXT(fdopen)(opening.fd, mode);
         if (stream) return stream;
-        raw_close(fd);
+        raw_close(opening.fd);
     }
-    return from_source(next(path, mode), path, streamed);
+    return from_source(next(path, mode), path, opening);
 }
 
 /* A failed freopen closes the stream, so the copy is tried only when nothing can go wrong. */
@@ -76,11 +79,11 @@ static FILE *reopen_stream(FILE *(*next)(const char *, const char *, FILE *), co
         if (!before_open_to_write(AT_FDCWD, source, flags)) return NULL;
         return next(source == given ? path : source, mode, stream);
     }
-    if (!path && !reads_escape(fileno(stream))) return NULL;
-    uint32_t streamed;
-    int fd = open_for_stdio(path, flags, &streamed);
-    if (fd == FAILED) return NULL;
-    if (fd < 0) return from_source(next(path, mode, stream), path, streamed);
+    if (!path && !hand_to_stdio(fileno(stream))) return NULL;
+    Opening opening = open_for_stdio(path, flags);
+    if (opening.way != ANSWERED) return from_source(next(path, mode, stream), path, opening);
+    int fd = opening.fd;
+    if (fd < 0) return NULL;
     /* With the stream's descriptor closed already, ours has taken the number that it will get. */
     if (fd == fileno(stream) || !can_reopen(spell_descriptor(name, fd))) {
         raw_close(fd);

@@ -1,5 +1,6 @@
 """Objects in chunks. Their descriptor is a stand-in, which to the kernel is one long hole."""
 
+import hashlib
 import random
 import zlib
 
@@ -111,3 +112,28 @@ def test_cp_follows_a_link_from_outside(huge, bucket, cluster):
     link.symlink_to(bucket.path / "a/huge")
     cluster.node(bucket.word, ["cp", link, copy], size=SMALL_CACHE).finish()
     assert zlib.crc32(copy.read_bytes()) == zlib.crc32(huge)
+
+
+def test_commands_in_a_row_share_it_as_standard_input(bucket, cluster):
+    content = bucket.put({"huge": noise(ABOVE_ANY_WHOLE_FILE)})["huge"]
+    command = ["sh", "-c", '{ head -c 5 > /dev/null; md5sum; wc -c; } < "$0"', bucket.path / "huge"]
+    digest, _, left = cluster.node(bucket.word, command).finish().split()
+    assert (digest, left) == (hashlib.md5(content[5:]).hexdigest(), "0")
+
+
+def test_a_duplicate_never_reads_from_a_stale_offset(bucket, reader):
+    content = bucket.put({"huge": noise(ABOVE_ANY_WHOLE_FILE)})["huge"]
+    puppet = reader()
+    puppet(STDIO)
+    puppet("fd = os.open(D + '/huge', os.O_RDONLY); twin = os.dup(fd)")
+    assert puppet("len(mmap.mmap(fd, 0, prot=mmap.PROT_READ))") == len(content)
+    assert puppet("(os.read(fd, 4) + os.read(twin, 4)).hex()") == content[:8].hex()
+    assert puppet("libc.fdopen(twin, b'r') and os.read(twin, 4).hex()") == content[8:12].hex()
+    assert puppet("os.read(fd, 4)") == "EIO"
+    assert puppet("os.lseek(fd, 3, os.SEEK_SET) and os.read(fd, 4).hex()") == content[3:7].hex()
+    puppet("import numpy; file = open(D + '/huge', 'rb'); file.read(3)")
+    assert (
+        puppet("(numpy.fromfile(file, 'u1', 4).tobytes() + file.read(4)).hex()")
+        == content[3:11].hex()
+    )
+    close_all([puppet])

@@ -19,7 +19,7 @@ from milkweed.agent.requests import Requests
 from milkweed.agent.runs import Runs
 from milkweed.control import BEAT_SECONDS, Kind
 from milkweed.errors import UNCACHED, CannotCacheError, TransferError
-from milkweed.layout import MAX_TIERS, Counter, Phase, Status
+from milkweed.layout import Counter, Phase, Status
 from milkweed.pool.barrier import Barrier
 from milkweed.pool.messages import AboutCatalog, Answer, GetCatalog, Join, Message, Milestone, Reach
 from milkweed.session import SessionDirectory, digest
@@ -124,7 +124,7 @@ class Node:
         settings, shelves = self._settings, []
         datasets = [dataset.url or os.path.realpath(dataset.path) for dataset in settings.datasets]
         key = digest(sorted(datasets), settings.include, settings.exclude)
-        for tier in settings.tiers[:MAX_TIERS]:
+        for tier in settings.tiers:
             try:
                 shelves.append(shelf := Shelf(tier, key, datasets))
             except (OSError, CannotCacheError) as error:

@@ -1,50 +1,34 @@
 /* Files too large for a copy. The program holds the source's own descriptor, with its offset in the
  * kernel; `read` and `pread` are served from chunks, and anything else is still right without us.
- * For an object in a bucket it holds a stand-in, on which anything else fails. */
+ * For an object in a bucket it holds a stand-in: see stand_ins.c. */
 #include <stdarg.h>
-#include <sys/mman.h>
 #include <sys/uio.h>
 
 #include "shim.h"
 #include "statx.h"
 
-#define MAX_FD 65536
 #define MAX_READ 0x7ffff000 /* the most that Linux reads in one call */
 #define SCAN_START (128 << 10) /* a first read of this size is not after a header */
 #define NOT_OURS (-2)
 
-/* Only a hint: the number may have been closed and reused, so each use checks the descriptor. */
-typedef struct {
-    uint32_t entry; /* 0, the root, for none */
-    uint32_t run;   /* bytes read so far without a seek */
-    uint64_t ino, end_of_last_read;
-    bool escaped;
-} Stream;
+Stream streams[MAX_FD];
 
-static Stream streams[MAX_FD];
-
-static inline bool may_be_streamed(int fd) { return (unsigned)fd < MAX_FD && streams[fd].entry; }
-
-void start_streaming(int fd, uint32_t flagged_id) {
-    if (flagged_id == NO_ENTRY || fd >= MAX_FD) return;
+/* Marks the entry if the descriptor's file differs from it. */
+static bool check_source(int fd, uint32_t id, struct stat *status) {
     KEEP_ERRNO;
-    struct stat status;
-    uint32_t id = flagged_id & ~ONLY_CHECKED;
-    if (raw_fstat(fd, &status) < 0 || !(is_in_a_bucket(id) || is_unchanged(&shared.entries[id], &status)))
-        __atomic_fetch_or(&shared.marks[id], MARK_ALTERED, __ATOMIC_RELEASE);
-    else if (id == flagged_id)
-        streams[fd] = (Stream){.entry = id, .ino = status.st_ino};
+    if (raw_fstat(fd, status) == 0 && (is_in_a_bucket(id) || is_unchanged(&shared.entries[id], status))) return true;
+    __atomic_fetch_or(&shared.marks[id], MARK_ALTERED, __ATOMIC_RELEASE);
+    return false;
 }
 
-/* One that came through exec has no entry in `streams` yet. */
-static bool is_stand_in_or_becomes_one(int fd) {
-    KEEP_ERRNO;
+void start_streaming(int fd, uint32_t id) {
     struct stat status;
-    if ((unsigned)fd >= MAX_FD || raw_fstat(fd, &status) < 0) return false;
-    uint32_t id = entry_of_copy(status.st_mode, status.st_mtim.tv_sec, status.st_mtim.tv_nsec);
-    if (id == NO_ENTRY || !is_in_a_bucket(id) || !(syscall(SYS_fcntl, fd, F_GETFL) & O_ACCMODE)) return false;
-    if (streams[fd].entry != id || streams[fd].ino != status.st_ino) start_streaming(fd, id);
-    return true;
+    if (fd < MAX_FD && check_source(fd, id, &status)) streams[fd] = (Stream){.entry = id, .ino = status.st_ino};
+}
+
+void after_opening_source(int fd, Opening opening) {
+    if (opening.way == STREAM_SOURCE) start_streaming(fd, opening.entry);
+    if (opening.way == CHECK_SOURCE) check_source(fd, opening.entry, &(struct stat){0});
 }
 
 /* After `program < huge`, it is the shell that has opened the file. */
@@ -52,8 +36,7 @@ void adopt_standard_input(void) {
     struct stat status;
     if (raw_fstat(0, &status) < 0 || !S_ISREG(status.st_mode) || status.st_size < SMALL_FILE) return;
     bool writes = syscall(SYS_fcntl, 0, F_GETFL) & O_ACCMODE;
-    /* Standard input is mostly read through stdio, so a stand-in gives way to a copy if it can. */
-    if (writes && is_stand_in_or_becomes_one(0)) reads_escape(0);
+    if (writes && is_stand_in(0)) replace_stand_in(0); /* standard input is mostly read through stdio */
     if (is_a_copys(status.st_mode) || writes || !is_serving()) return;
     BUFFER(path);
     Resolved found;
@@ -74,7 +57,7 @@ static bool is_still(int fd, const Stream *stream) {
     return raw_fstat(fd, &status) == 0 && status.st_ino == stream->ino && is_unchanged(entry, &status);
 }
 
-static Stream *stream_of(int fd) {
+Stream *stream_of(int fd) {
     Stream *stream = &streams[fd];
     if (!is_still(fd, stream)) stream->entry = 0;
     return stream->entry && (is_serving() || is_in_a_bucket(stream->entry)) && is_as_catalogued(stream->entry) ? stream : NULL;
@@ -89,12 +72,8 @@ static bool read_fully(int fd, char *out, size_t size, uint64_t offset) {
 /* Returns 0, or an errno. */
 static int read_piece(uint32_t piece, char *out, size_t size, uint64_t offset, bool sequential) {
     Reply reply = {.origin = ORIGIN_NODE, .offset = offset};
-    int fd = open_copy(piece, O_CLOEXEC);
-    if (fd < 0) {
-        Request request = {OP_READ, sequential ? WANT_SEQUENTIAL : 0, piece, offset, size, 0};
-        fd = is_in_a_bucket(shared.pieces[piece].entry) ? ask_until_answered(request, &reply, O_CLOEXEC)
-                                                        : ask_agent(request, NULL, NULL, &reply, O_CLOEXEC);
-    }
+    int fd = open_ready_copy(piece, O_CLOEXEC);
+    if (fd < 0) fd = ask_agent((Request){OP_READ, sequential ? WANT_SEQUENTIAL : 0, piece, offset, size, 0}, &reply, O_CLOEXEC);
     bool served = fd >= 0 && read_fully(fd, out, size, reply.offset);
     if (fd >= 0) raw_close(fd);
     if (served)
@@ -111,8 +90,7 @@ static int read_range(int fd, Stream *stream, char *out, size_t size, uint64_t o
     /* One record read in two calls is not yet a scan; but S3 charges dearly for each small request. */
     bool sequential = stream->run >= (is_in_a_bucket(stream->entry) ? 1 : CHUNK_SIZE / 2);
     if (!(entry->flags & FLAG_CHUNKED)) sequential |= stream->run >= (offset == 0 ? SCAN_START : SMALL_FILE / 2);
-    uint8_t place = LOAD(shared.places[whole_piece(entry)]);
-    bool whole = !(entry->flags & FLAG_CHUNKED) || (place && !(place & PLACE_UNVERIFIED));
+    bool whole = !(entry->flags & FLAG_CHUNKED) || is_ready(&shared, whole_piece(entry));
     for (size_t part; size; out += part, offset += part, size -= part) {
         part = SMALLER(size, CHUNK_SIZE - offset % CHUNK_SIZE);
         uint32_t piece = whole ? whole_piece(entry) : entry->link + offset / CHUNK_SIZE;
@@ -138,6 +116,7 @@ static ssize_t serve(int fd, const struct iovec *parts, int part_count, off_t of
     if (seeks && (offset = syscall(SYS_lseek, fd, wanted, SEEK_CUR) - wanted) < 0) return NOT_OURS;
     uint64_t file_size = shared.entries[stream->entry].size;
     size_t total = (uint64_t)offset < file_size ? SMALLER(wanted, file_size - offset) : 0, done = 0;
+    if (seeks && offset >= STALE_OFFSET) *error = EIO;
     for (; done < total; parts++) {
         size_t size = SMALLER(parts->iov_len, total - done);
         if ((*error = read_range(fd, stream, parts->iov_base, size, offset + done))) break;
@@ -156,7 +135,7 @@ static ssize_t serve(int fd, const struct iovec *parts, int part_count, off_t of
         if (result == -1) errno = error;                                                     \
         if (result != NOT_OURS) return result;                                               \
         result = NEXT(name) arguments;                                                       \
-        if (result >= 0 || errno != EBADF || may_be_streamed(fd) || !is_stand_in_or_becomes_one(fd)) return result; \
+        if (result >= 0 || errno != EBADF || may_be_streamed(fd) || !is_stand_in(fd)) return result; \
         errno = before;                                                                      \
         return hook_##name arguments;                                                        \
     }
@@ -185,27 +164,22 @@ static int twin_of(int fd, int twin) {
 }
 
 HOOK(int, dup, (int fd)) { return twin_of(fd, NEXT(dup)(fd)); }
-HOOK(int, dup2, (int fd, int twin)) { return twin_of(fd, NEXT(dup2)(fd, twin)); }
-HOOK(int, dup3, (int fd, int twin, int flags)) { return twin_of(fd, NEXT(dup3)(fd, twin, flags)); }
 
-static bool is_stand_in(int fd) {
+/* Done while a shell redirects, so that all commands that it then starts share the copy's offset. */
+static void before_duplicating(int fd, int twin) {
     KEEP_ERRNO;
-    return may_be_streamed(fd) && is_in_a_bucket(streams[fd].entry) && stream_of(fd);
+    if (twin == STDIN_FILENO && may_be_streamed(fd) && is_stand_in(fd)) replace_stand_in(fd);
 }
 
-/* To the kernel, a stand-in is one long hole, which a sparse-aware reader would take for zeros. */
-#define LSEEK(name)                                                                            \
-    HOOK(off_t, name, (int fd, off_t at, int whence)) {                                        \
-        if ((whence != SEEK_DATA && whence != SEEK_HOLE) || !is_stand_in_or_becomes_one(fd))   \
-            return NEXT(name)(fd, at, whence);                                                 \
-        uint64_t size = shared.entries[streams[fd].entry].size;                                \
-        if ((uint64_t)at < size) return NEXT(name)(fd, whence == SEEK_DATA ? at : (off_t)size, SEEK_SET); \
-        errno = ENXIO;                                                                         \
-        return -1;                                                                             \
-    }
+HOOK(int, dup2, (int fd, int twin)) {
+    before_duplicating(fd, twin);
+    return twin_of(fd, NEXT(dup2)(fd, twin));
+}
 
-LSEEK(lseek)
-LSEEK(lseek64)
+HOOK(int, dup3, (int fd, int twin, int flags)) {
+    before_duplicating(fd, twin);
+    return twin_of(fd, NEXT(dup3)(fd, twin, flags));
+}
 
 #define FCNTL(name)                                                                        \
     HOOK(int, name, (int fd, int command, ...)) {                                          \
@@ -213,63 +187,9 @@ LSEEK(lseek64)
         va_start(rest, command);                                                           \
         int result = NEXT(name)(fd, command, va_arg(rest, void *));                        \
         va_end(rest);                                                                      \
-        if (command == F_GETFL && result >= 0 && is_stand_in(fd)) result &= ~O_ACCMODE;    \
+        if (command == F_GETFL && may_be_streamed(fd) && is_stand_in(fd)) result &= ~O_ACCMODE; \
         return command == F_DUPFD || command == F_DUPFD_CLOEXEC ? twin_of(fd, result) : result; \
     }
 
 FCNTL(fcntl)
 FCNTL(fcntl64)
-
-/* Returns 0, or an errno. */
-static int replace_with_a_copy(int fd, Request request) {
-    Reply reply;
-    int copy = is_in_a_bucket(streams[fd].entry) ? ask_until_answered(request, &reply, O_CLOEXEC)
-                                                 : ask_agent(request, NULL, NULL, &reply, O_CLOEXEC);
-    if (copy < 0) return error_for(&reply);
-    syscall(SYS_lseek, copy, syscall(SYS_lseek, fd, 0, SEEK_CUR), SEEK_SET);
-    syscall(SYS_dup3, copy, fd, syscall(SYS_fcntl, fd, F_GETFD) & FD_CLOEXEC ? O_CLOEXEC : 0);
-    raw_close(copy);
-    streams[fd].entry = 0;
-    count_read(reply.origin, entry_of(&shared, request.piece)->size);
-    return 0;
-}
-
-/* The program reads this file in a way that only a whole copy can serve. A huge file's is made for
- * later opens. An object's is needed now: without it, this returns false and sets errno. */
-bool reads_escape(int fd) {
-    if (!may_be_streamed(fd)) return true;
-    int before = errno, error = 0;
-    Stream *stream = stream_of(fd);
-    if (stream && !stream->escaped) {
-        Request request = {.op = OP_COPY_WHOLE, .piece = whole_piece(&shared.entries[stream->entry])};
-        error = replace_with_a_copy(fd, request);
-        if (error && !is_in_a_bucket(stream->entry)) {
-            BUFFER(buffer);
-            error = 0;
-            stream->escaped = true;
-            count_bypass(BYPASS_NOT_BY_READ, buffer ? spell_entry(&shared, stream->entry, buffer) : NULL);
-        }
-    }
-    errno = error ?: before;
-    return !error;
-}
-
-#define ESCAPE_FAMILY(suffix)                                                                          \
-    HOOK(void *, mmap##suffix, (void *address, size_t size, int protection, int flags, int fd, off_t at)) { \
-        /* Allocators call this while they start, when dlsym must not. */                              \
-        if (!next_mmap##suffix.address) return (void *)syscall(SYS_mmap, address, size, protection, flags, fd, at); \
-        if (!(flags & MAP_ANONYMOUS) && !reads_escape(fd)) return MAP_FAILED;                          \
-        return NEXT(mmap##suffix)(address, size, protection, flags, fd, at);                           \
-    }                                                                                                  \
-    HOOK(ssize_t, sendfile##suffix, (int to, int fd, off_t *at, size_t size)) {                        \
-        return reads_escape(fd) ? NEXT(sendfile##suffix)(to, fd, at, size) : (errno = EINVAL, -1);     \
-    }
-
-ESCAPE_FAMILY()
-ESCAPE_FAMILY(64)
-
-HOOK(ssize_t, copy_file_range, (int fd, off_t *at, int to, off_t *to_at, size_t size, unsigned flags)) {
-    if (is_stand_in(fd)) return errno = EXDEV, -1; /* at which callers fall back on read */
-    reads_escape(fd);
-    return NEXT(copy_file_range)(fd, at, to, to_at, size, flags);
-}
