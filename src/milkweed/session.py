@@ -186,12 +186,22 @@ class SessionDirectory:
                 _sweep(base)
 
 
+def _existing_bases() -> Iterator[Path]:
+    for base in (path for home in HOMES for path in private_paths(home)):
+        if (descriptor := open_if_private(base)) is not None:
+            os.close(descriptor)
+            yield base
+
+
+def sweep_dead_sessions() -> None:
+    for base in _existing_bases():
+        with _locked(base):
+            _sweep(base)
+
+
 def running_sessions() -> Iterator[SessionDirectory]:
     """This user's jobs on this node. Sweeps away what dead ones left."""
-    for base in (path for home in HOMES for path in private_paths(home)):
-        if (descriptor := open_if_private(base)) is None:
-            continue
-        os.close(descriptor)
+    for base in _existing_bases():
         with _locked(base):
             _sweep(base)
             paths = sorted(base.glob("job-*"))

@@ -166,6 +166,8 @@ def test_status_and_clean(cluster, shards, small_files):
     assert "50.0%" in run("status")
 
     assert run("clean", "--dry-run").endswith("would free 9.4 MiB")
+    dry = cluster.milkweed("clean", "--cache", cluster.cache(), env={"MILKWEED_DRY_RUN": "1"})
+    assert dry.finish().endswith("would free 9.4 MiB")
     assert run("clean", cluster.folder / "other") == "freed 0 B"
     assert len(copies_in(cluster.cache())) == 624
     assert run("clean").endswith("freed 9.4 MiB")

@@ -36,6 +36,12 @@ def test_a_dry_run_gives_each_choice_and_its_origin_and_does_nothing(data, tmp_p
     assert set(tmp_path.rglob("*")) == before
 
 
+@pytest.mark.parametrize("ending", [[], ["--"]])
+def test_a_dry_run_by_its_variable_needs_no_command_either(data, export, ending):
+    export(MILKWEED_DRY_RUN=1)
+    assert ("dataset", str(data), "the command line") in table(milkweed_run(data, *ending))
+
+
 def test_options_after_the_dashes_are_the_commands(data):
     rows = table(milkweed_run("--dry-run", data, "--", "train", "--nodes", "x", "--", "--help"))
     assert ("nodes", "1", "no launcher") in rows

@@ -6,8 +6,9 @@ from typing import Any
 import click
 
 from milkweed.cli.options import options
+from milkweed.launch.given import Given
 from milkweed.launch.resolve import tier_directories
-from milkweed.launch.running import running_jobs
+from milkweed.session import sweep_dead_sessions
 from milkweed.sizes import format_size
 from milkweed.store.inventory import remove
 
@@ -15,19 +16,19 @@ from milkweed.store.inventory import remove
 @click.command(short_help="Delete this node's copies, except those in use.")
 @click.argument("datasets", nargs=-1, metavar="[DATASET]...")
 @options("cache", "config")
-@click.option("--dry-run", "pretend", is_flag=True, help="Say what would go, and delete nothing.")
-def clean(datasets: tuple[str, ...], pretend: bool, **flags: Any) -> None:
+@options("dry_run", help="Say what would go, and delete nothing.")
+def clean(datasets: tuple[str, ...], **flags: Any) -> None:
     """Delete your copies of each DATASET on this node, or of all. Those in use stay.
 
     Only files that milkweed made are deleted. To clean several nodes: srun milkweed clean
     """
     names = [name if "://" in name else os.path.realpath(name) for name in datasets]
-    freed = 0
+    pretend, freed = Given(flags).get("dry_run", False), 0
     for holding in remove(tier_directories(flags), names, pretend):
         verb = "in use, kept" if holding.in_use else "would delete" if pretend else "deleted"
         what = f"{format_size(holding.bytes)} of {', '.join(holding.datasets) or 'unknown data'}"
         click.echo(click.format_filename(f"{verb}: {what} in {holding.path}"))
         freed += 0 if holding.in_use else holding.bytes
     if not pretend:
-        running_jobs()  # which sweeps away the tables of dead ones
+        sweep_dead_sessions()
     click.echo(f"{'would free' if pretend else 'freed'} {format_size(freed)}")

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import click
 
 from milkweed.errors import UsageError
-from milkweed.launch.given import Flags
+from milkweed.launch.given import Flags, Given
 from milkweed.launch.options import OPTIONS
 from milkweed.launch.progress import say
 from milkweed.launch.resolve import Resolution, resolve
@@ -17,7 +17,9 @@ from milkweed.sizes import format_size
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def options(*only: str, without: Sequence[str] = ()) -> Callable[[Function], Function]:
+def options(
+    *only: str, without: Sequence[str] = (), help: str | None = None
+) -> Callable[[Function], Function]:
     """Add the named options, or all. They arrive unparsed, as keywords to hand to `settle`."""
 
     def decorate(function: Function) -> Function:
@@ -26,7 +28,7 @@ def options(*only: str, without: Sequence[str] = ()) -> Callable[[Function], Fun
             kind: dict[str, Any] = {"metavar": option.metavar, "multiple": option.repeats}
             if option.metavar is None:
                 kind = {"is_flag": True, "default": None}
-            function = click.option(option.flag, name, help=option.help, **kind)(function)
+            function = click.option(option.flag, name, help=help or option.help, **kind)(function)
         return function
 
     return decorate
@@ -38,15 +40,20 @@ class WrappingCommand(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if ctx.resilient_parsing:  # the shell is completing an unfinished line
             return super().parse_args(ctx, args)
-        if "--" not in args and not {"-h", "--help", "--dry-run"} & set(args):
+        if not {"--", "-h", "--help", "--dry-run"} & set(args) and not self._is_dry_run(None):
             usage = " ".join([ctx.command_path, *self.collect_usage_pieces(ctx)])
             raise UsageError(f"the command to run comes after `--`: {usage}")
         split = args.index("--") if "--" in args else len(args)
         rest = super().parse_args(ctx, args[:split])
         ctx.params["command"] = args[split + 1 :]
-        if not ctx.params["command"] and not ctx.params.get("dry_run"):
+        if not ctx.params["command"] and not self._is_dry_run(ctx.params.get("dry_run")):
             raise UsageError("there is no command after `--`")
         return rest
+
+    def _is_dry_run(self, flag: bool | None) -> bool:
+        if not any(parameter.name == "dry_run" for parameter in self.params):
+            return False
+        return bool(Given({"dry_run": flag}, {"dry_run": OPTIONS["dry_run"]}).get("dry_run"))
 
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
         return [*super().collect_usage_pieces(ctx), "-- COMMAND [ARG]..."]

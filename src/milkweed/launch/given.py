@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from milkweed.errors import UsageError
-from milkweed.launch.options import OPTIONS
+from milkweed.launch.options import OPTIONS, Option
 
 SITE_FILE = Path("/etc/milkweed/config.toml")
 
@@ -29,9 +29,10 @@ class Layer(NamedTuple):
 class Given:
     """Each option comes whole from the highest layer that has it: lists are never merged."""
 
-    def __init__(self, flags: Flags) -> None:
-        self._layers = [_from_flags(flags), _from_variables()]
-        if files := _files(self.get("config")):
+    def __init__(self, flags: Flags, options: Mapping[str, Option] = OPTIONS) -> None:
+        self._options = options
+        self._layers = [_from_flags(flags, options), _from_variables(options)]
+        if "config" in options and (files := _files(self.get("config"))):
             from milkweed.launch.config import read_config
 
             self._layers += [read_config(file) for file in files]
@@ -45,7 +46,7 @@ class Given:
         return text.origin if text else "default"
 
     def get(self, name: str, default: Any = None) -> Any:
-        text, option = self.text(name), OPTIONS[name]
+        text, option = self.text(name), self._options[name]
         if text is None:
             return default
         try:
@@ -55,18 +56,18 @@ class Given:
         return values if option.repeats else values[0]
 
 
-def _from_flags(flags: Flags) -> Layer:
+def _from_flags(flags: Flags, options: Mapping[str, Option]) -> Layer:
     texts = {}
     for name, value in flags.items():
         words = [str(value)] if isinstance(value, str | bool) else value
         if words:
-            texts[name] = Text(words, OPTIONS[name].flag)
+            texts[name] = Text(words, options[name].flag)
     return Layer(texts)
 
 
-def _from_variables() -> Layer:
+def _from_variables(options: Mapping[str, Option]) -> Layer:
     texts = {}
-    for name, option in OPTIONS.items():
+    for name, option in options.items():
         if value := os.environ.get(option.variable):
             words = [word.strip() for word in value.split(",")] if option.repeats else [value]
             texts[name] = Text(words, option.variable)
