@@ -15,7 +15,7 @@ from milkweed.launch.command import (
     run_command,
 )
 from milkweed.launch.progress import say
-from milkweed.launch.stats import is_prometheus, write_stats
+from milkweed.launch.stats import is_prometheus, refresh_file, write_stats
 from milkweed.launch.summary import summary
 from milkweed.session import SessionDirectory
 from milkweed.settings import Settings
@@ -75,8 +75,7 @@ def refresh_stats(attachment: Attachment) -> None:
         nonlocal written_at
         if event["kind"] != Kind.GOODBYE and time.monotonic() - written_at >= STATS_SECONDS:
             written_at = time.monotonic()
-            with suppress(OSError):
-                write_stats(attachment.settings, attachment.session.counters())
+            refresh_file(attachment.settings, attachment.session.counters())
 
     if is_prometheus(attachment.settings):
         attachment.listeners.append(refresh)
@@ -85,9 +84,7 @@ def refresh_stats(attachment: Attachment) -> None:
 def finish(attachment: Attachment, succeeded: bool) -> None:
     """Of a node's ranks, the last to leave writes last, and so leaves the whole job's counters."""
     settings = attachment.settings
-    if settings.stats and not settings.stats.is_relative_to("/dev"):
-        with suppress(OSError):
-            write_stats(settings, attachment.session.counters())
+    refresh_file(settings, attachment.session.counters())
     counters = attachment.finish(succeeded)
     try:
         if attachment.was_last:

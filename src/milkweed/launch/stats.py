@@ -1,25 +1,80 @@
 """--stats: a node's counters as JSON, or as Prometheus text if the name ends in .prom."""
 
+import errno
 import json
 import os
+import select
 import socket
-import stat
+import time
+from contextlib import suppress
 from pathlib import Path
 
 from milkweed.settings import Settings
 
+STREAM_SECONDS = 5.0  # for a pipe's reader to come, and to take the text
+
+
+def refresh_file(settings: Settings, counters: dict[str, int]) -> None:
+    """For counters that are not yet final. A pipe or a device gets only the final ones."""
+    if settings.stats and not _is_stream(settings.stats):
+        with suppress(OSError):
+            _replace(settings.stats, _spelled(settings, counters))
+
 
 def write_stats(settings: Settings, counters: dict[str, int]) -> None:
-    path = settings.stats
-    if not path:
-        return
-    text = (
-        _as_prometheus(settings, counters)
-        if is_prometheus(settings)
-        else json.dumps(counters) + "\n"
-    )
-    if path.is_symlink() or (path.exists() and not stat.S_ISREG(path.stat().st_mode)):
-        path.write_text(text)  # such as /dev/stderr
+    if settings.stats:
+        write = _send if _is_stream(settings.stats) else _replace
+        write(settings.stats, _spelled(settings, counters))
+
+
+def _spelled(settings: Settings, counters: dict[str, int]) -> str:
+    if is_prometheus(settings):
+        return _as_prometheus(settings, counters)
+    return json.dumps(counters) + "\n"
+
+
+def _is_stream(path: Path) -> bool:
+    return os.path.exists(path) and (not os.path.isfile(path) or _own_output(path) is not None)
+
+
+def _own_output(path: Path) -> int | None:
+    """Opening /dev/stdout anew would write over what the command has put in its log."""
+    for descriptor in (1, 2):
+        with suppress(OSError):
+            if os.path.samestat(path.stat(), os.fstat(descriptor)):
+                return descriptor
+    return None
+
+
+def _send(path: Path, text: str) -> None:
+    """Signals are blocked by now, so a wait without a deadline could be ended only by SIGKILL."""
+    deadline, left = time.monotonic() + STREAM_SECONDS, text.encode()
+    with open(_open_stream(path, deadline), "wb", buffering=0) as stream:
+        room = select.poll()
+        room.register(stream, select.POLLOUT)
+        while left:
+            if not room.poll(max(deadline - time.monotonic(), 0) * 1000):
+                raise TimeoutError(errno.ETIMEDOUT, "its reader takes nothing")
+            left = left[stream.write(left[: select.PIPE_BUF]) or 0 :]
+
+
+def _open_stream(path: Path, deadline: float) -> int:
+    if (descriptor := _own_output(path)) is not None:
+        return os.dup(descriptor)
+    while True:
+        try:
+            return os.open(path, os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY)
+        except OSError as error:
+            if error.errno != errno.ENXIO or not path.is_fifo():
+                raise
+        if time.monotonic() > deadline:
+            raise TimeoutError(errno.ETIMEDOUT, "it has no reader")
+        time.sleep(0.02)
+
+
+def _replace(path: Path, text: str) -> None:
+    if path.is_symlink():
+        path.write_text(text)
         return
     # Replaced whole, since a collector or another rank may come at any moment.
     draft = path.with_name(f".milkweed-{os.urandom(6).hex()}")

@@ -1,0 +1,37 @@
+"""--stats, where it names something other than a plain file."""
+
+import json
+import os
+
+import pytest
+from testbed import MIB, workload
+
+
+@pytest.mark.parametrize("name", ["pipe", "pipe.prom"])
+def test_a_named_pipe_gets_the_final_counters_once(cluster, shards, name):
+    os.mkfifo(pipe := cluster.folder / name)
+    reader = cluster.start(["cat", pipe])
+    node = cluster.node(shards, workload(shards), options=["--stats", pipe])
+    node.finish(30)
+    [line] = [line for line in reader.finish(30).splitlines() if str(24 * MIB) in line]
+    assert "bytes_from_source" in line and "cannot write" not in node.stderr
+
+
+@pytest.mark.parametrize("stalled", [False, True])
+def test_a_pipe_that_is_not_read_costs_a_warning(cluster, shards, stalled):
+    os.mkfifo(pipe := cluster.folder / "pipe")
+    with open(os.open(pipe, os.O_RDWR | os.O_NONBLOCK), "wb", buffering=0) as held:
+        while held.write(bytes(4096)):
+            pass
+        if not stalled:
+            held.close()
+        node = cluster.node(shards, ["true"], options=["--stats", pipe])
+        node.finish(30)
+    cause = "its reader takes nothing" if stalled else "it has no reader"
+    assert f"cannot write {pipe}: {cause}" in node.stderr
+
+
+def test_counters_on_stdout_follow_the_command_s_output(cluster, shards):
+    node = cluster.node(shards, ["echo", "trained"], options=["--stats", "/dev/stdout"])
+    output, counters = node.finish().splitlines()
+    assert (output, json.loads(counters)["bytes_from_source"]) == ("trained", 0)
