@@ -8,8 +8,8 @@ import pytest
 from milkweed.launch.options import OPTIONS
 
 
-def milkweed_run(*words, python=()):
-    command = [sys.executable, *python, "-m", "milkweed", "run", *map(str, words)]
+def milkweed_run(*words, python=(), before=()):
+    command = [*before, sys.executable, *python, "-m", "milkweed", "run", *map(str, words)]
     return subprocess.run(command, capture_output=True, errors="surrogateescape", timeout=60)
 
 
@@ -73,6 +73,13 @@ def test_a_dry_run_warns_of_a_tier_that_cannot_be_made(data, tmp_path):
     (tmp_path / "file").touch()
     result = milkweed_run("--dry-run", "--cache=file/below:1G", data)
     assert result.stderr == f"milkweed: --cache: {tmp_path}/file is not a writable directory\n"
+
+
+def test_a_small_dev_shm_leaves_the_default_memory_alone(data, export, unshared):
+    export(SLURM_MEM_PER_NODE=160)
+    small = [*unshared, "sh", "-c", 'mount -t tmpfs -o size=1m none /dev/shm && exec "$@"', "-"]
+    rows = table(milkweed_run("--dry-run", data, before=small))
+    assert ("memory", "10 MiB", "a share of the job's 160 MiB") in rows
 
 
 def test_each_node_can_have_its_own_output_file(data, tmp_path):

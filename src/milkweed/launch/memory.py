@@ -8,8 +8,7 @@ from milkweed.launch.launchers.launch import number
 
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIPS = Path("/proc/self/cgroup")
-SHARED_MEMORY = Path("/dev/shm")
-SHARE = 16  # pages in tmpfs count against the job, whose own needs come first
+SHARE = 16  # the window's pages count against the job, whose own needs come first
 MOST = 4 << 30  # forty shards of 100 MiB: more in transit gains nothing
 
 
@@ -19,13 +18,7 @@ def memory_limit() -> int:
 
 
 def default_memory() -> int:
-    size = min(memory_limit() // SHARE, MOST)
-    try:
-        shared = os.statvfs(SHARED_MEMORY)
-    except OSError:
-        return size
-    # A container's /dev/shm may be 64 MiB, and PyTorch's loaders need it too.
-    return min(size, shared.f_blocks * shared.f_frsize // 4) if shared.f_blocks else size
+    return min(memory_limit() // SHARE, MOST)
 
 
 def _cgroup_limits() -> Iterator[int]:
