@@ -8,6 +8,7 @@ from pathlib import Path
 
 # Anyone can take a name in /tmp first; that must cost us neither safety nor the cache.
 _SUFFIXES = ("", ".1", ".2", ".3")
+_NOT_OURS = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES, errno.ENAMETOOLONG)
 
 
 def private_paths(parent: Path, topic: str = "") -> list[Path]:
@@ -18,7 +19,7 @@ def open_if_private(path: Path) -> int | None:
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     except OSError as error:
-        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES):
+        if error.errno in _NOT_OURS:
             return None
         raise
     status = os.fstat(descriptor)

@@ -189,3 +189,9 @@ def test_the_log_records_the_agents_events(cluster, shards):
     finish_all(cluster.job(shards, 2, "13M"))
     log = (cluster.folder / "log-0").read_text()
     assert " of 2 in pool " in log and "serving" in log and "bytes_from_source" in log
+
+
+@pytest.mark.parametrize(("command", "answer"), [("status", "Nothing is"), ("clean", "freed 0 B")])
+def test_a_name_too_long_for_a_directory_holds_nothing(cluster, command, answer):
+    cache = cluster.folder / ("x" * 300)
+    assert cluster.milkweed(command, "--cache", cache).finish().startswith(answer)

@@ -145,3 +145,10 @@ def test_a_shard_larger_than_memory_is_streamed_from_its_holder(cluster, tmp_pat
         0,
         24 * MIB,
     )
+
+
+def test_waits_may_be_as_good_as_endless(cluster, shards):
+    options = ["--strict", "--join-timeout", "1e10", "--linger", "1e300"]
+    commands = [["true"], ["sh", "-c", f"sleep 1; cat {shards}/*/* > /dev/null"]]
+    finish_all([cluster.node(shards, c, n, 2, options=options) for n, c in enumerate(commands)])
+    assert cluster.stats(1)["bytes_from_source"] == 24 * MIB

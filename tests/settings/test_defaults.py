@@ -92,6 +92,12 @@ def test_the_pool_is_on_a_network_mount(resolved, mount, export):
     assert resolved(nodes="2").settings.pool == home / ".cache/milkweed/pools"
 
 
+def test_of_many_disks_the_fastest_eight_are_taken(resolved, mount):
+    mount("a-spinning-disk", "xfs", "sda", rotational=1)
+    fast = [mount(f"fast{n}", "xfs", f"nvme{n}n1") for n in range(8)]
+    assert [tier.path for tier in resolved().settings.tiers] == fast
+
+
 @pytest.mark.parametrize(
     ("membership", "limit_file"),
     [

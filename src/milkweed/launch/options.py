@@ -10,6 +10,8 @@ from typing import NamedTuple
 from milkweed.errors import UsageError
 from milkweed.sizes import parse_size
 
+LONGEST_WAIT = 20 * 86400.0  # poll() counts milliseconds in 31 bits
+
 
 class Amount(NamedTuple):
     """A number of bytes, plus a share of whatever room there is."""
@@ -42,7 +44,7 @@ def parse_path(text: str) -> Path:
     if not path.is_absolute():
         path = _working_directory() / path
     # After a link, `..` does not undo the name before it.
-    return path.resolve() if ".." in path.parts else path
+    return Path(os.path.realpath(path)) if ".." in path.parts else path
 
 
 def parse_tier(text: str) -> WantedTier:
@@ -80,7 +82,7 @@ def parse_seconds(text: str) -> float:
     seconds = _number(text)
     if not 0 <= seconds < math.inf:
         raise UsageError(f"{text!r} is not a number of seconds")
-    return seconds
+    return min(seconds, LONGEST_WAIT)
 
 
 def parse_switch(text: str) -> bool:

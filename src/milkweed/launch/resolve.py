@@ -15,6 +15,7 @@ from milkweed.launch.meeting_place import default_pool
 from milkweed.launch.memory import default_memory, memory_limit
 from milkweed.launch.mounts import is_writable, nearest_existing
 from milkweed.launch.options import OPTIONS, Amount, WantedTier
+from milkweed.layout import MAX_TIERS
 from milkweed.settings import Dataset, Settings, Tier
 from milkweed.sizes import format_size
 
@@ -90,6 +91,8 @@ class _Resolver:
         self.origins["tiers"] = origin = self.given.origin("cache")
         if wanted is None:
             wanted = self._default_tiers(datasets)
+        if len(wanted) > MAX_TIERS:
+            raise UsageError(f"{origin}: a node can have {MAX_TIERS} tiers, not {len(wanted)}")
         for index, tier in enumerate(wanted):
             if holder := _dataset_holding(tier.path, datasets):
                 raise UsageError(f"{origin}: {tier.path} lies within the dataset {holder}")
@@ -102,6 +105,7 @@ class _Resolver:
 
     def _default_tiers(self, datasets: Sequence[Dataset]) -> list[WantedTier]:
         disks = [disk for disk in local_disks() if not _dataset_holding(disk.directory, datasets)]
+        del disks[MAX_TIERS:]
         if disks:
             found = ", ".join(f"{disk.kind} on {disk.speed} storage" for disk in disks)
             self.origins["tiers"] = f"{DEFAULT_TIER_SIZE.share:.0%} of the room on {found}"
