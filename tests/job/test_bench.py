@@ -1,7 +1,8 @@
+import os
 import re
 
 import pytest
-from testbed import finish_all
+from testbed import finish_all, opens_in
 
 from milkweed.bench.survey import PEER_DISK, SOURCE, Survey
 
@@ -22,6 +23,18 @@ def test_two_nodes_measure_every_place_and_leave_nothing(cluster, shards):
     ]
     assert table.count("256 KiB ") == table.count("100 MiB ") == 4 and "without milkweed" in table
     assert [path.name for path in cluster.folder.iterdir()] == ["shards"]
+
+
+def test_only_the_chosen_files_are_timed(cluster):
+    data = cluster.folder / "data"
+    for name in ("train/a.bin", "train/notes.txt", "train/old/b.bin", "test/c.bin"):
+        (data / name).parent.mkdir(parents=True, exist_ok=True)
+        (data / name).write_bytes(bytes(4 << 20))
+    chosen = ["--include", "train/**/*.bin", "--exclude", "old"]
+    with opens_in(data) as opens:
+        table = cluster.milkweed("bench", "--cache", cluster.cache(), *chosen, data).finish()
+    assert table.startswith("1 files, 4 MiB")
+    assert [os.path.basename(path) for path in opens] == ["a.bin"]
 
 
 def test_an_empty_dataset_is_a_clear_error(cluster):

@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
+from milkweed.catalog.filters import Filter
 from milkweed.errors import MilkweedError
 
 BLOCK = 4 << 20
@@ -39,19 +40,25 @@ def read_up_to(descriptor: int, size: int) -> int:
     return done
 
 
-def _files_below(root: Path) -> Iterator[Path]:
+def _files_below(root: Path, chosen: Filter) -> Iterator[Path]:
+    """Unlike a scan, this can stop early: every node takes a sample."""
     if root.is_file():
         yield root
-    for folder, _, names in os.walk(root, followlinks=True):
-        yield from (Path(folder, name) for name in names)
+    for folder, folders, files in os.walk(root, followlinks=True):
+        parts = Path(folder).relative_to(root).parts
+        for names, may_hold in ((folders, True), (files, False)):
+            wanted = chosen.choose(parts, [*map(os.fsencode, names)], [may_hold] * len(names))
+            names[:] = itertools.compress(names, wanted)
+        yield from (Path(folder, name) for name in files)
 
 
-def source_timer(roots: Sequence[Path], node: int, nodes: int) -> Timer:
+def source_timer(roots: Sequence[Path], chosen: Filter, node: int, nodes: int) -> Timer:
     """A read larger than a file goes on into the next ones, and pays for opening them.
 
     If that takes seconds, the rest is extrapolated.
     """
-    sample = list(itertools.islice((p for root in roots for p in _files_below(root)), SAMPLE_FILES))
+    files = (path for root in roots for path in _files_below(root, chosen))
+    sample = list(itertools.islice(files, SAMPLE_FILES))
     start = len(sample) * node // nodes
     paths = itertools.cycle(sample[start:] + sample[:start])
 

@@ -4,6 +4,7 @@ import os
 import stat
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import IO
 
 from milkweed.bench.places import fill, median_seconds, scratch_file, source_timer, tier_timer
@@ -77,8 +78,10 @@ def _survey(settings: Settings, stack: ExitStack) -> Survey | None:
         if capacities[(me + 1) % len(capacities)]:
             timers[PEER_DISK] = ring.timer(DISK)
         timers[PEER_MEMORY] = ring.timer(MEMORY)
-    source = source_timer([dataset.path for dataset in settings.datasets], me, len(capacities))
-    found = Survey(*(_size_up(settings) if me == 0 else (1, SIZES[0])), capacities, tiers)
+    roots = [dataset.path for dataset in settings.datasets]
+    chosen = Filter(settings.include, settings.exclude)
+    source = source_timer(roots, chosen, me, len(capacities))
+    found = Survey(*(_size_up(roots, chosen) if me == 0 else (1, SIZES[0])), capacities, tiers)
     if ring:
         ring.wait_for_all(Stage.READY)
     for place, timer in {SOURCE: source, **timers}.items():
@@ -90,12 +93,11 @@ def _survey(settings: Settings, stack: ExitStack) -> Survey | None:
     return found if me == 0 else None
 
 
-def _size_up(settings: Settings) -> tuple[int, int]:
+def _size_up(roots: list[Path], chosen: Filter) -> tuple[int, int]:
     tree = Tree()
-    chosen = Filter(settings.include, settings.exclude)
-    Scanner(tree, chosen, []).scan([dataset.path for dataset in settings.datasets])
+    Scanner(tree, chosen, []).scan(roots)
     folders = [*tree.listed.values(), *(part for parts in tree.loose.values() for part in parts)]
     sizes = [folder.entries["size"][known_as(folder.entries, stat.S_IFREG)] for folder in folders]
     if not any(each.any() for each in sizes):
-        raise MilkweedError(f"found no file to read in {settings.datasets[0].path}")
+        raise MilkweedError(f"found no file to read in {roots[0]}")
     return sum(map(len, sizes)), sum(int(each.sum()) for each in sizes)
