@@ -14,7 +14,7 @@ from testbed import HERE, MILKWEED, Cluster, finish_all, unshare, workloads
 
 from milkweed.settings import Dataset, Settings
 from milkweed.sizes import parse_size
-from milkweed.trace.layout import CALLS, ORIGINS
+from milkweed.trace.layout import CALL_NAMES, ORIGINS
 from milkweed.trace.recording import Recording
 
 QUIET_FRAMEWORKS = {
@@ -99,7 +99,7 @@ def calls_in(directory):
 
     trace = read_trace(directory)
     return trace.events.sort("start").with_columns(
-        pl.col("call").replace_strict({code: name for name, code in CALLS.items()}),
+        pl.col("call").replace_strict(CALL_NAMES),
         pl.col("origin").replace_strict({code: name for name, code in ORIGINS.items()}),
         path=pl.lit(trace.paths).gather(pl.col("file")),
     )
@@ -131,7 +131,7 @@ def predicted_and_measured(dataset, scratch, order, nodes, cache, window):
     return plain.savings.asked[0].saved, 1 - from_source / plain.traffic.bytes
 
 
-def analysed(directory, **request):
-    from milkweed.report.analysis import Request, analyse
+def analysed(directory, **options):
+    from milkweed.report.analysis import ReportOptions, analyse
 
-    return analyse(directory, Request(**request))
+    return analyse(directory, ReportOptions(**options))

@@ -10,7 +10,7 @@ import numpy as np
 
 from milkweed.catalog.filters import Filter, Parts
 from milkweed.catalog.soundness import NAME_MAX
-from milkweed.catalog.tree import Tree
+from milkweed.catalog.tree import SECOND, Tree
 from milkweed.errors import CannotCacheError
 from milkweed.layout import BUCKET_DEVICE, PATH_SIZE, Flag
 from milkweed.settings import Dataset
@@ -18,7 +18,6 @@ from milkweed.sources.folder import Folder
 from milkweed.sources.s3_client import NO_PATH, BucketError, Client, Object
 from milkweed.sources.s3_listing import list_objects
 
-SECOND = 1_000_000_000
 BLOCK_SIZE = 128 << 10  # stdio and Python read this much at a time
 DIRECTORY_SIZE = 4096
 DOTS = [b".", b".."]

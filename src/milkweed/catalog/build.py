@@ -11,7 +11,7 @@ from typing import BinaryIO
 import numpy as np
 
 from milkweed import pump
-from milkweed.catalog.tree import Tree
+from milkweed.catalog.tree import SECOND, Tree
 from milkweed.catalog.units import cut
 from milkweed.errors import CannotCacheError
 from milkweed.layout import BUCKET_DEVICE, LAYOUT_VERSION, TAG_SHIFT, CatalogHeader, Flag, View
@@ -20,7 +20,6 @@ from milkweed.sources.folder import ENTRY, Entries, Folder, known_as
 HEADER = ctypes.sizeof(CatalogHeader)
 MAX_NAMES = 1 << 32
 JOURNAL_SUFFIXES = (b"-journal", b"-wal")
-SECOND = 1_000_000_000
 # How long a file can go on changing without its ctime showing it.
 COARSE_TICK, FINE_TICK = 2 * SECOND, SECOND // 50
 

@@ -26,7 +26,7 @@ MAY_HOLD_FILES = (0, stat.S_IFDIR >> 12, stat.S_IFLNK >> 12)  # as d_type
 NOT_FILES = (Path("/proc"), Path("/sys"))
 
 
-class Lead(NamedTuple):
+class PendingPath(NamedTuple):
     """A path still to follow, and what the filters know it as."""
 
     path: bytes
@@ -45,7 +45,7 @@ class Scanner:
         self._failure: Exception | None = None
         self._roots: list[bytes] = []
         self._entered: dict[bytes, object] = {}
-        self._leads: list[Lead] = []
+        self._pending: list[PendingPath] = []
         self._followed: set[bytes] = set()
         self._resolved: dict[bytes, bytes | None] = {b"/": b"/"}
         self._wanted: defaultdict[bytes, dict[bytes, Parts | None]] = defaultdict(dict)
@@ -55,18 +55,18 @@ class Scanner:
         self._entered = dict.fromkeys(os.path.realpath(os.fsencode(path)) for path in stand_ins)
         roots = [*roots, *stand_ins]
         self._roots = [os.path.realpath(os.fsencode(root)) for root in roots]
-        self._leads = [Lead(os.fsencode(root), ()) for root in roots]
+        self._pending = [PendingPath(os.fsencode(root), ()) for root in roots]
         try:
-            while self._leads:
-                self._follow_leads()
+            while self._pending:
+                self._follow_pending()
         finally:
             self._workers.close()
 
-    def _follow_leads(self) -> None:
+    def _follow_pending(self) -> None:
         """Links are followed in rounds, when the listings have told us what we already have."""
-        leads, self._leads = self._leads, []
-        for lead in leads:
-            self._want(lead)
+        this_round, self._pending = self._pending, []
+        for pending in this_round:
+            self._want(pending)
         wanted, self._wanted = self._wanted, defaultdict(dict)
         for path, names in wanted.items():
             self._describe_missing(path, names)
@@ -76,14 +76,14 @@ class Scanner:
                 self._go_on_from(path, folder, names)
         self._await_tasks()
 
-    def _want(self, lead: Lead) -> None:
-        head, name = os.path.split(lead.path)
+    def _want(self, pending: PendingPath) -> None:
+        head, name = os.path.split(pending.path)
         if name in (b"", b".", b".."):
-            head, name = os.path.split(self._resolve(lead.path) or b"")
+            head, name = os.path.split(self._resolve(pending.path) or b"")
         if name and (directory := self._resolve(head)):
             names = self._wanted[directory]
             if names.get(name) is None:
-                names[name] = lead.parts
+                names[name] = pending.parts
 
     def _resolve(self, path: bytes, links: int = 0) -> bytes | None:
         """A directory's real path. Every name on the way is wanted, so that the shim can follow."""
@@ -130,7 +130,7 @@ class Scanner:
             link = os.path.join(path, name := folder.name(index))
             if (parts := names.get(name)) is not None and link not in self._followed:
                 self._followed.add(link)
-                self._leads.append(Lead(os.path.join(path, target), parts))
+                self._pending.append(PendingPath(os.path.join(path, target), parts))
 
     def _enter(self, path: bytes, parts: Parts) -> None:
         # A link to ".." or to a home directory would otherwise pull in all that lies around it.
@@ -207,7 +207,7 @@ class Scanner:
             self._enter(os.path.join(path, name), self._below(parts, name))
         for index in (start + np.flatnonzero(known_as(entries, stat.S_IFLNK))).tolist():
             target = os.path.join(path, folder.targets[index])
-            self._leads.append(Lead(target, self._below(parts, folder.name(index))))
+            self._pending.append(PendingPath(target, self._below(parts, folder.name(index))))
 
     def _below(self, parts: Parts, name: bytes) -> Parts:
         return (*parts, os.fsdecode(name)) if self._filter else ()

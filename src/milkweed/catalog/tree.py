@@ -9,6 +9,7 @@ from milkweed.layout import BUCKET_DEVICE, Flag
 from milkweed.sources.folder import Folder
 
 MAX_FILES = 50_000_000
+SECOND = 1_000_000_000  # an entry's times are in nanoseconds
 
 
 class Tree:

@@ -15,7 +15,7 @@ from milkweed.launch.progress import say
 from milkweed.sizes import parse_size
 
 if TYPE_CHECKING:
-    from milkweed.report.analysis import Request
+    from milkweed.report.analysis import ReportOptions
 
 EXTRA = ["jinja2", "plotly", "polars"]
 # Each format, and what it is called inside the trace's directory unless -o names another place.
@@ -92,9 +92,9 @@ def report(
         raise MilkweedError(
             f"reports need {', '.join(missing)}: install milkweed with its `report` extra"
         )
-    from milkweed.report.analysis import Request
+    from milkweed.report.analysis import ReportOptions
 
-    request = Request(
+    options = ReportOptions(
         timelines,
         tuple(parse_size(text) for text in cache_sizes),
         parse_size(memory) if memory else None,
@@ -104,19 +104,19 @@ def report(
     if form in ("html", "json"):
         if timelines and len(traces) > 1:
             raise UsageError("with several traces, put each one's timelines in TRACE/timelines")
-        _report(traces, request, output, form)
-    elif len(traces) > 1 or request != Request():
+        _report(traces, options, output, form)
+    elif len(traces) > 1 or options != ReportOptions():
         raise UsageError(f"--format {form} exports one whole trace, and takes no option but -o")
     else:
         _export(traces[0], output, form)
     _show(f"Wrote {click.format_filename(output)}")
 
 
-def _report(traces: Sequence[Path], request: "Request", output: Path, form: str) -> None:
+def _report(traces: Sequence[Path], options: "ReportOptions", output: Path, form: str) -> None:
     from milkweed.report import page, summary
     from milkweed.report.analysis import analyse
 
-    jobs = [analyse(trace, request) for trace in traces]
+    jobs = [analyse(trace, options) for trace in traces]
     if len({job.name for job in jobs}) < len(jobs):
         for job, trace in zip(jobs, traces, strict=True):
             job.name = click.format_filename(trace)

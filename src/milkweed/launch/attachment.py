@@ -22,6 +22,7 @@ from milkweed.layout import Phase
 from milkweed.libraries import library, preloads_for
 from milkweed.session import SessionDirectory
 from milkweed.settings import Settings
+from milkweed.signals import signals_blocked
 
 # In beats missed while we ourselves were running, so that suspending a whole job harms nothing.
 HUNG, HUNG_AT_THE_END, NEVER_STARTED = 20, 8, 240
@@ -64,10 +65,8 @@ class Attachment:
                 self.session.leave()
                 raise CannotCacheError(f"cannot start the agent: {error}") from None
             self.session.leave()
-        # The thread inherits this mask, and so leaves every signal to the main thread.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        threading.Thread(target=self._supervise, daemon=True).start()
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        with signals_blocked():
+            threading.Thread(target=self._supervise, daemon=True).start()
 
     def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
         if self._succeeded is None:
@@ -146,9 +145,7 @@ class Attachment:
             environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
             for variable in ("LD_PRELOAD", "MILKWEED_SESSION"):
                 environment.pop(variable, None)
-            # Blocked until the agent has arranged to ignore them.
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+            stack.enter_context(signals_blocked())  # until the agent has arranged to ignore them
             self._agent = subprocess.Popen(
                 [sys.executable, "-Pm", "milkweed.agent", directory, *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,

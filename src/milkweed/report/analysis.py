@@ -27,9 +27,7 @@ STACKING = {
 
 
 @dataclass(frozen=True)
-class Request:
-    """The user's options."""
-
+class ReportOptions:
     timelines: Sequence[Path] = ()
     cache_sizes: Sequence[int] = ()
     memory: int | None = None
@@ -69,11 +67,11 @@ class Analysis:
         return self.traffic.bytes_by_tier["source"] / (self.traffic.bytes or 1)
 
 
-def analyse(directory: Path, request: Request) -> Analysis:
+def analyse(directory: Path, options: ReportOptions) -> Analysis:
     trace = read_trace(directory)
     trace.events = trace.events.drop("descriptor", "flags")
-    split = _split(request.timelines, directory / "timelines", trace.warnings)
-    job = Job(trace, request.under)
+    split = _split(options.timelines, directory / "timelines", trace.warnings)
+    job = Job(trace, options.under)
     pattern, turns = find_pattern(job)
     return Analysis(
         name=trace.name,
@@ -89,7 +87,7 @@ def analyse(directory: Path, request: Request) -> Analysis:
         blocking=measure_blocking(job) if trace.timed else None,
         split=split,
         resources=measure_resources(job),
-        savings=predict_savings(job, request.cache_sizes, request.memory),
+        savings=predict_savings(job, options.cache_sizes, options.memory),
         warnings=trace.warnings,
         points=_points(job, pattern, turns),
     )

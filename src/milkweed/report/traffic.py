@@ -7,13 +7,12 @@ import polars as pl
 from polars import col
 
 from milkweed.report.job import BYTES, IS_MAP, IS_READ, TIER, Job
-from milkweed.trace.layout import CALLS, OPENS, READS, WRITES, codes
+from milkweed.trace.layout import CALL_NAMES, OPENS, READS, WRITES, codes
 from milkweed.trace.model import TIERS
 
 BINS = 120
 LISTED = 10
 PERCENTILES = [50, 90, 99, 100]
-CALL_NAMES = {code: name for name, code in CALLS.items()}
 MOVE_DATA = READS + WRITES + codes("mmap", "munmap")
 
 

@@ -11,11 +11,10 @@ import polars as pl
 from polars import col
 
 from milkweed.trace import sdlprof
-from milkweed.trace.layout import CALLS, NO_RANK, ORIGINS, PROTECTION_SHIFT, VERSION
+from milkweed.trace.layout import CALL_NAMES, CALLS, NO_RANK, ORIGINS, PROTECTION_SHIFT, VERSION
 from milkweed.trace.model import TIER_OF_ORIGIN, TIERS, Trace, printable
 
 ROWS_AT_ONCE = 250_000
-CALL_NAMES = {code: name for name, code in CALLS.items()}
 TIER_NAMES = {code: TIER_OF_ORIGIN[name] for name, code in ORIGINS.items()}
 
 # sdlprof's own lines for fopen have no descriptor, and it has none for fread. So that the reads can

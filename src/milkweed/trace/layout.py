@@ -42,6 +42,7 @@ PROTECTION_SHIFT = _define("PROTECTION_SHIFT")
 TAG_NAME = _define("TAG_NAME")
 TAG_NAME_GOES_ON = _define("TAG_NAME_GOES_ON")
 CALLS = _enum("call")
+CALL_NAMES = {code: name for name, code in CALLS.items()}
 ORIGINS = _enum("origin")
 
 

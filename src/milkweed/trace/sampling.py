@@ -1,6 +1,5 @@
 """Samples a node's load while the command runs."""
 
-import signal
 import threading
 import time
 from contextlib import suppress
@@ -8,6 +7,7 @@ from pathlib import Path
 
 import msgspec
 
+from milkweed.signals import signals_blocked
 from milkweed.trace.manifest import Sample
 
 INFINIBAND = Path("/sys/class/infiniband")
@@ -23,12 +23,8 @@ class Sampler:
         self._thread = threading.Thread(target=self._run, name="sampler", daemon=True)
 
     def start(self) -> None:
-        # A thread inherits its mask, and the command's signals must reach the main one.
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        try:
+        with signals_blocked():
             self._thread.start()
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
     def stop(self) -> None:
         self._stop.set()
