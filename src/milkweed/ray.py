@@ -15,11 +15,11 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from milkweed.console import say
 from milkweed.errors import MilkweedError, UsageError
 from milkweed.launch.datasets import REMOTE
 from milkweed.launch.given import Flags, Given
 from milkweed.launch.options import OPTIONS, parse_path
-from milkweed.launch.progress import say
 from milkweed.launch.ray_node import RayNode, worker_variables
 
 __all__ = ["Cache"]

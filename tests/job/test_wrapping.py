@@ -140,11 +140,13 @@ def test_long_work_shows_progress(cluster, on_a_terminal):
         shown.close()
     """
     streams = {"stderr": terminal} if on_a_terminal else {}
-    process = cluster.start(python(code), {"TERM": "xterm", "COLUMNS": "120"}, **streams)
+    process = cluster.start(python(code), {"PYTHONUTF8": "1"}, **streams)
     process.finish()
     if on_a_terminal:
         shown = os.read(screen, 1 << 16).decode()
-        assert "━" in shown and "2,000 of 5,000 files" in shown
+        *_, last, wiped, after = shown.split("\r")
+        assert "█" in last and "2,000 of 5,000 files" in last and len(last) < 80
+        assert (wiped, after) == (" " * len(last), "")
     else:
         assert (
             process.stderr == "milkweed: scanning the dataset: 1,000 of 5,000 files found so far\n"

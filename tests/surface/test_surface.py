@@ -85,4 +85,4 @@ def test_version_and_completion():
 def test_run_starts_without_the_heavy_imports():
     code = "import sys, milkweed.cli.run, milkweed.launch.job; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"numpy", "rich", "yaml", "psutil", "msgspec", "asyncio"} & set(loaded)
+    assert not {"numpy", "tqdm", "yaml", "psutil", "msgspec", "asyncio"} & set(loaded)

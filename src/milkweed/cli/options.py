@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 
 import click
 
+from milkweed.console import say
 from milkweed.errors import UsageError
 from milkweed.launch.given import Flags, Given
 from milkweed.launch.options import OPTIONS
-from milkweed.launch.progress import say
 from milkweed.launch.resolve import Resolution, resolve
 from milkweed.settings import Settings
 from milkweed.sizes import format_size

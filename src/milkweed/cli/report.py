@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 import click
 
+from milkweed.console import say
 from milkweed.errors import MilkweedError, UsageError
-from milkweed.launch.progress import say
 from milkweed.sizes import parse_size
 
 if TYPE_CHECKING:

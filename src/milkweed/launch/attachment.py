@@ -14,10 +14,11 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
+from milkweed.console import say
 from milkweed.control import BEAT_SECONDS, Channel, Event, Kind
 from milkweed.errors import UNCACHED, CannotCacheError
 from milkweed.launch.command import is_interrupted
-from milkweed.launch.progress import Progress, say
+from milkweed.launch.progress import Progress
 from milkweed.layout import Phase
 from milkweed.libraries import library, preloads_for
 from milkweed.session import SessionDirectory

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from milkweed.launch.progress import say
+from milkweed.console import say
 
 PASSED_ON = {
     signal.Signals[f"SIG{name}"]

@@ -6,6 +6,7 @@ import stat
 import time
 from contextlib import ExitStack, suppress
 
+from milkweed.console import say
 from milkweed.control import Event, Kind
 from milkweed.errors import UNCACHED, CannotCacheError
 from milkweed.launch.attachment import Attachment
@@ -14,7 +15,6 @@ from milkweed.launch.command import (
     original_environment,
     run_command,
 )
-from milkweed.launch.progress import say
 from milkweed.launch.stats import is_prometheus, refresh_file, write_stats
 from milkweed.launch.summary import summary
 from milkweed.session import SessionDirectory

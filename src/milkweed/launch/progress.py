@@ -1,21 +1,16 @@
-"""Speaking on stderr: a line, or progress as a bar on a terminal and an occasional line in a log."""
+"""Progress on stderr: a bar on a terminal, and an occasional line in a log."""
 
+import os
 import sys
 import time
 from contextlib import suppress
-from typing import Any
 
+from milkweed.console import say, write
 from milkweed.sizes import format_size
 
 QUIET_SECONDS = 1.0  # what ends sooner needs no progress
 FIRST_LINE_SECONDS, LINE_SECONDS = 4.0, 30.0
-
-
-def say(text: str) -> None:
-    """A closed or full stderr is no reason for a job to fail."""
-    with suppress(OSError, ValueError, AttributeError):
-        sys.stderr.write(f"milkweed: {text}\n")
-        sys.stderr.flush()
+USUAL_WIDTH = 80  # for a terminal that does not know its own
 
 
 class Progress:
@@ -23,7 +18,7 @@ class Progress:
         self._what, self._unit = what, unit
         self._started: float | None = None
         self._next_line = FIRST_LINE_SECONDS
-        self._bar: Any = None
+        self._drawn_width = 0
 
     def show(self, done: int, total: int) -> None:
         self._started = self._started or time.monotonic()
@@ -34,32 +29,33 @@ class Progress:
             count = f"{done:,} of {total:,} {self._unit} found so far"
         if sys.stderr and sys.stderr.isatty():
             if elapsed >= QUIET_SECONDS:
-                self._bar = self._bar or self._start_bar()
-                self._bar.update(0, completed=done, total=total or None, count=count, refresh=True)
+                self._draw(done, total, count, elapsed)
         elif elapsed >= self._next_line:
             self._next_line = elapsed + LINE_SECONDS
             say(f"{self._what}: {count}")
 
-    def _start_bar(self) -> Any:
-        from rich import progress
-        from rich.console import Console
+    def _draw(self, done: int, total: int, count: str, elapsed: float) -> None:
+        from tqdm import tqdm
 
-        bar = progress.Progress(
-            f"milkweed: {self._what}",
-            progress.BarColumn(),
-            "{task.fields[count]}",
-            progress.TimeElapsedColumn(),
-            console=Console(stderr=True),
-            auto_refresh=False,
-            transient=True,
-            redirect_stdout=False,
-            redirect_stderr=False,
+        self._drawn_width = _terminal_width() - 1  # the last column would wrap
+        # Only its formatting: a tqdm object starts a thread, which would take the job's signals.
+        line = tqdm.format_meter(
+            min(done, total),
+            total or 1,
+            elapsed,
+            ncols=self._drawn_width,
+            ascii=sys.stderr.encoding.lower() != "utf-8",
+            bar_format=f"milkweed: {self._what} |{{bar}}| {count} {{elapsed}}",
         )
-        bar.add_task("", count="")
-        bar.start()
-        return bar
+        write(f"\r{line}")
 
     def close(self) -> None:
-        if self._bar:
-            self._bar.stop()
-        self._bar = self._started = None
+        if self._drawn_width:
+            write(f"\r{' ' * self._drawn_width}\r")
+        self._drawn_width, self._started = 0, None
+
+
+def _terminal_width() -> int:
+    with suppress(OSError):
+        return os.get_terminal_size(sys.stderr.fileno()).columns or USUAL_WIDTH
+    return USUAL_WIDTH

@@ -14,11 +14,11 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+from milkweed.console import say
 from milkweed.errors import UNCACHED, CannotCacheError
 from milkweed.launch.attachment import Attachment
 from milkweed.launch.given import Flags
 from milkweed.launch.job import finish, refresh_stats
-from milkweed.launch.progress import say
 from milkweed.launch.resolve import resolve
 from milkweed.launch.summary import summary
 from milkweed.libraries import library, preloads_for

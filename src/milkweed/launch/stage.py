@@ -2,12 +2,13 @@
 
 import queue
 
+from milkweed.console import say
 from milkweed.control import Event, Kind
 from milkweed.errors import CannotCacheError
 from milkweed.launch.attachment import Attachment
 from milkweed.launch.command import leave_tidily_on_signals
 from milkweed.launch.job import finish, refresh_stats
-from milkweed.launch.progress import Progress, say
+from milkweed.launch.progress import Progress
 from milkweed.settings import Settings
 from milkweed.sizes import format_size
 
