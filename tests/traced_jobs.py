@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from testbed import HERE, MILKWEED, Cluster, finish_all, unshare, workloads
 
-from milkweed.settings import Dataset, Settings
+from milkweed.settings import Dataset, Settings, TraceSettings
 from milkweed.sizes import parse_size
 from milkweed.trace.layout import CALL_NAMES, ORIGINS
 from milkweed.trace.recording import Recording
@@ -58,14 +58,13 @@ def on_loopback():
     return [*unshare("--net"), "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 
 
-def record(dataset, output, *commands, env=None, status=0, **options):
+def record(dataset, output, *commands, env=None, status=0, everywhere=False):
     """Trace the commands at once, each as a node; give the output of the first."""
     settings = Settings((Dataset(dataset),), tiers=(), memory=0)
     base = {**os.environ, **QUIET_FRAMEWORKS, **(env or {})}
-    options = {"cached": False, "buffer": output.parent / "buffer", **options}
     recordings = [
-        Recording(settings, output, node=f"node{index}", **options).__enter__()
-        for index in range(len(commands))
+        Recording(settings, output, wanted, [output.parent / "buffer"], cached=False).__enter__()
+        for wanted in (TraceSettings(everywhere, node=f"node{n}") for n in range(len(commands)))
     ]
     processes = [
         subprocess.Popen(

@@ -39,3 +39,11 @@ class Settings:
     @property
     def has_buckets(self) -> bool:
         return any(dataset.url for dataset in self.datasets)
+
+
+@dataclass(frozen=True)
+class TraceSettings:
+    everywhere: bool = False
+    limit: int = 4 << 30
+    buffer: Path | None = None  # only if the user named it
+    node: str | None = None

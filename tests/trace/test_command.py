@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 import subprocess
 import time
@@ -9,6 +10,8 @@ import time
 import pytest
 from testbed import MILKWEED, python
 from traced_jobs import built, calls_in, milkweed, needs
+
+from milkweed.libraries import library
 
 pytestmark = needs("polars", programs=["cc"])
 READ_OFTEN = """
@@ -82,6 +85,69 @@ def test_a_full_disk_costs_records_and_not_the_job(data, output, tmp_path, unsha
     else:
         assert "no room" in done.stderr
         assert calls_in(output).height + dropped(done.stderr) == 20_001
+
+
+@pytest.mark.parametrize("tiers", [["bad", "good"], ["bad"], ["loop"]])
+def test_the_buffer_passes_over_a_bad_tier(data, output, tmp_path, tiers):
+    (tmp_path / "bad").touch()
+    (tmp_path / "loop").symlink_to("loop")
+    (temporary := tmp_path / "temporary").mkdir()
+    caches = [f"--cache={tmp_path / tier}/below:1M" for tier in tiers]
+    command = ["sh", "-c", f"head -c3 {data}/file; echo $MILKWEED_TRACE_FILE"]
+    variables = os.environ | {"TMPDIR": str(temporary)}
+    done = milkweed("run", *caches, "--trace", output, data, "--", *command, env=variables)
+
+    assert done.returncode == 0
+    assert done.stdout.startswith(f"123{tmp_path / 'good' if 'good' in tiers else temporary}/")
+    assert calls_in(output).filter(call="read")["result"].sum() == 3
+
+
+@pytest.mark.parametrize(
+    ("options", "status", "printed", "cause"),
+    [([], 0, "ran\n", "runs untraced"), (["--strict"], 125, "", "cannot trace")],
+)
+def test_with_no_place_for_the_buffer(
+    data, output, tmp_path, unshared, options, status, printed, cause
+):
+    (disk := tmp_path / "disk").mkdir()
+    (temporary := tmp_path / "temporary").mkdir()
+    mount = "mount -t tmpfs -o size=8k none $d; echo > $d/filler"
+    tiny = f'for d in {disk} {temporary}; do {mount}; done; exec "$@"'
+    words = ["run", *options, f"--cache={disk}:1M", "--trace", output, data, "--", "echo", "ran"]
+    variables = os.environ | {"TMPDIR": str(temporary)}
+    done = milkweed(*words, before=[*unshared, "sh", "-c", tiny, "-"], env=variables)
+
+    assert (done.returncode, done.stdout) == (status, printed)
+    assert f"{cause}: {disk}: No space left on device; {temporary}: No space" in done.stderr
+
+
+@pytest.mark.parametrize("words", [["trace", "-o"], ["run", "--cache=cache:1M", "--trace"]])
+def test_milkweed_may_be_installed_under_a_name_with_a_space(data, output, tmp_path, words):
+    home = tmp_path / "my packages"
+    shutil.copytree(library("tracer").parents[1], home / "milkweed")
+    variables = os.environ | {"PYTHONPATH": str(home)}
+    command = ["sh", "-c", f"head -c3 {data}/file; grep tracer /proc/self/maps"]
+    done = milkweed(*words, output, data, "--", *command, env=variables, cwd=tmp_path)
+
+    assert done.returncode == 0 and str(home) in done.stdout
+    assert calls_in(output).filter(call="read")["result"].sum() == 3
+
+
+@pytest.mark.parametrize("words", [["trace", "-o"], ["run", "--cache=cache:1M", "--trace"]])
+@pytest.mark.parametrize(
+    ("name", "value", "cause"),
+    [
+        ("ALL", "maybe", "MILKWEED_TRACE_ALL: 'maybe' is neither"),
+        ("LIMIT", "1K", "MILKWEED_TRACE_LIMIT: '1K' is not between"),
+        ("BUFFER", "data/file/below", "Not a directory"),
+    ],
+)
+def test_a_mistaken_variable_is_named(data, output, words, name, value, cause):
+    variables = os.environ | {f"MILKWEED_TRACE_{name}": value}
+    done = milkweed(*words, output, data, "--", "echo", "ran", env=variables, cwd=data.parent)
+
+    assert (done.returncode, done.stdout) == (2, "")
+    assert cause in done.stderr
 
 
 @pytest.mark.parametrize("limit", ["-v 1000000", "-f 100000"])

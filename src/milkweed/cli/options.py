@@ -1,7 +1,7 @@
 """The options that `run` has, for any command that shares some of them."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import click
@@ -9,7 +9,7 @@ import click
 from milkweed.console import say
 from milkweed.errors import UsageError
 from milkweed.launch.given import Flags, Given
-from milkweed.launch.options import OPTIONS
+from milkweed.launch.options import OPTIONS, Option
 from milkweed.launch.resolve import Resolution, resolve
 from milkweed.settings import Settings
 from milkweed.sizes import format_size
@@ -18,13 +18,16 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def options(
-    *only: str, without: Sequence[str] = (), help: str | None = None
+    *only: str,
+    without: Sequence[str] = (),
+    table: Mapping[str, Option] = OPTIONS,
+    help: str | None = None,
 ) -> Callable[[Function], Function]:
     """Add the named options, or all. They arrive unparsed, as keywords to hand to `settle`."""
 
     def decorate(function: Function) -> Function:
-        for name in reversed([name for name in only or OPTIONS if name not in without]):
-            option = OPTIONS[name]
+        for name in reversed([name for name in only or table if name not in without]):
+            option = table[name]
             kind: dict[str, Any] = {"metavar": option.metavar, "multiple": option.repeats}
             if option.metavar is None:
                 kind = {"is_flag": True, "default": None}

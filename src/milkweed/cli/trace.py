@@ -1,15 +1,17 @@
 """`milkweed trace`."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
-from milkweed.cli.options import WrappingCommand
+from milkweed.cli.options import WrappingCommand, options
 from milkweed.errors import UsageError
 from milkweed.launch.datasets import lies_within, parse_datasets
 from milkweed.launch.disks import local_disks
 from milkweed.launch.memory import default_memory
 from milkweed.launch.options import parse_directory
+from milkweed.launch.trace_options import TRACE_OPTIONS, resolve_trace
 from milkweed.settings import Settings
 
 
@@ -27,30 +29,8 @@ from milkweed.settings import Settings
     metavar="DIR",
     help="Where the trace goes: a directory that all nodes see.",
 )
-@click.option(
-    "--all",
-    "everywhere",
-    is_flag=True,
-    envvar="MILKWEED_TRACE_ALL",
-    help="Record outside the datasets too.",
-)
-@click.option("--limit", metavar="SIZE", help="The most to record for one command. Default: 4G.")
-@click.option(
-    "--buffer",
-    metavar="DIR",
-    envvar="MILKWEED_TRACE_BUFFER",
-    help="Where records wait until the command ends. Default: the node's fastest disk.",
-)
-@click.option("--node", metavar="NAME", help="This node's name in the trace. Default: the host's.")
-def trace(
-    datasets: tuple[str, ...],
-    command: list[str],
-    output: str,
-    everywhere: bool,
-    limit: str | None,
-    buffer: str | None,
-    node: str | None,
-) -> int:
+@options(table=TRACE_OPTIONS)
+def trace(datasets: tuple[str, ...], command: list[str], output: str, **flags: Any) -> int:
     """Run COMMAND, and record its calls on each DATASET and the node's load for `milkweed report`.
 
     \b
@@ -59,26 +39,21 @@ def trace(
     from milkweed.launch.command import original_environment, run_command
     from milkweed.trace.recording import Recording
 
-    if not datasets and not everywhere:
+    wanted = resolve_trace(flags)
+    if not datasets and not wanted.everywhere:
         raise UsageError("name a dataset, the directory that the job reads, or give --all")
     settings = Settings(parse_datasets(datasets), tiers=(), memory=default_memory())
     if url := next((data.url for data in settings.datasets if data.url), None):
         raise UsageError(f"{url} can be read only through the cache: use `milkweed run --trace`")
-    with Recording(
-        settings,
-        parse_directory(output),
-        cached=False,
-        everywhere=everywhere,
-        limit=limit,
-        node=node,
-        buffer=parse_directory(buffer) if buffer else _fastest_disk(settings),
-    ) as recording:
+    disks = _disks_outside_the_datasets(settings)
+    with Recording(settings, parse_directory(output), wanted, disks, cached=False) as recording:
         environment = original_environment()
         return run_command(command, environment | recording.environment(environment))
 
 
-def _fastest_disk(settings: Settings) -> Path | None:
-    for disk in local_disks():
-        if not any(lies_within(disk.directory, data.path) for data in settings.datasets):
-            return disk.directory
-    return None
+def _disks_outside_the_datasets(settings: Settings) -> list[Path]:
+    return [
+        disk.directory
+        for disk in local_disks()
+        if not any(lies_within(disk.directory, data.path) for data in settings.datasets)
+    ]

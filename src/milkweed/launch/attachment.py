@@ -20,7 +20,7 @@ from milkweed.errors import UNCACHED, CannotCacheError
 from milkweed.launch.command import is_interrupted
 from milkweed.launch.progress import Progress
 from milkweed.layout import Phase
-from milkweed.libraries import library, preloads_for
+from milkweed.libraries import library, preloadable, preloaded, preloads_for
 from milkweed.session import SessionDirectory
 from milkweed.settings import Settings
 from milkweed.signals import signals_blocked
@@ -77,23 +77,13 @@ class Attachment:
         self._stand_ins.close()
 
     def environment(self, base: Mapping[str, str]) -> dict[str, str]:
-        ours = [
-            self._preloadable(library(name)) for name in preloads_for(self.settings.has_buckets)
-        ]
-        earlier = base.get("LD_PRELOAD", "").replace(":", " ").split()
-        others = [
-            entry for entry in earlier if Path(entry).name not in [path.name for path in ours]
-        ]
+        names = preloads_for(self.settings.has_buckets)
+        ours = [preloadable(library(name), self.session.path) for name in names]
+        our_names = [path.name for path in ours]
+        others = [entry for entry in preloaded(base) if Path(entry).name not in our_names]
         # Last, so that a sanitizer or a tracer stays first and sees the program's own calls.
         preload = ":".join([*others, *map(str, ours)])
         return {"LD_PRELOAD": preload, "MILKWEED_SESSION": str(self.session.path)}
-
-    def _preloadable(self, path: Path) -> Path:
-        if not set(str(path)) & set(" :"):  # which separate the entries of LD_PRELOAD
-            return path
-        with suppress(FileExistsError):
-            (self.session.path / path.name).symlink_to(path)
-        return self.session.path / path.name
 
     def wait_until_ready(self) -> None:
         """Raises CannotCacheError if the job would run uncached, wholly or in part."""

@@ -4,7 +4,8 @@ import fcntl
 import os
 import stat
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
+from typing import TYPE_CHECKING
 
 from milkweed.console import say
 from milkweed.control import Event, Kind
@@ -20,11 +21,15 @@ from milkweed.launch.summary import summary
 from milkweed.session import SessionDirectory
 from milkweed.settings import Settings
 
+if TYPE_CHECKING:
+    from milkweed.trace.recording import Recording
+
 STATS_SECONDS = 1.0
 
 
 def run_job(settings: Settings, command: list[str]) -> int:
     environment = original_environment()
+    recording = _recording(settings)
     leave_tidily_on_signals()
     if os.path.isdir(environment.get("MILKWEED_SESSION", "")):
         say("this runs inside another `milkweed run`, which will not see what this command changes")
@@ -32,11 +37,8 @@ def run_job(settings: Settings, command: list[str]) -> int:
         attachment = _attach(settings, stack)
         if attachment:
             environment |= attachment.environment(environment)
-        with ExitStack() as tracing:
-            if settings.trace:
-                from milkweed.trace.recording import Recording
-
-                recording = tracing.enter_context(Recording(settings, settings.trace))
+        with recording or nullcontext():
+            if recording:
                 environment |= recording.environment(environment)
             status = run_command(command, environment)
         if attachment:
@@ -46,6 +48,16 @@ def run_job(settings: Settings, command: list[str]) -> int:
                 for line in summary(attachment.session, expects_reads):
                     say(line)
     return status
+
+
+def _recording(settings: Settings) -> "Recording | None":
+    if not settings.trace:
+        return None
+    from milkweed.launch.trace_options import resolve_trace
+    from milkweed.trace.recording import Recording
+
+    disks = [tier.path for tier in settings.tiers]
+    return Recording(settings, settings.trace, resolve_trace({}), disks)
 
 
 def _attach(settings: Settings, stack: ExitStack) -> Attachment | None:

@@ -122,6 +122,7 @@ class Option(NamedTuple):
     parse: Callable[[str], object]
     help: str
     repeats: bool = False
+    variable_prefix: str = "MILKWEED_"
 
     @property
     def flag(self) -> str:
@@ -129,7 +130,7 @@ class Option(NamedTuple):
 
     @property
     def variable(self) -> str:
-        return "MILKWEED_" + self.name.upper()
+        return self.variable_prefix + self.name.upper()
 
 
 _ALL = [
