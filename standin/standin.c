@@ -15,7 +15,15 @@
 #define HOOK(type, name, parameters)                                                   \
     __attribute__((visibility("default"))) type hook_##name parameters __asm__(#name); \
     type hook_##name parameters
-#define NEXT(name) ((__typeof__(&hook_##name))dlsym(RTLD_NEXT, #name))
+#define LOOK_UP_ONCE(name) ({ static void *address; look_up(&address, name); })
+#define NEXT(name) ((__typeof__(&hook_##name))LOOK_UP_ONCE(#name))
+
+/* On first use, since calls can come before a constructor. Threads that race store the same value. */
+static void *look_up(void **remembered, const char *name) {
+    void *address = __atomic_load_n(remembered, __ATOMIC_RELAXED);
+    if (!address) __atomic_store_n(remembered, address = dlsym(RTLD_NEXT, name), __ATOMIC_RELAXED);
+    return address;
+}
 
 /* The kernel has just said ENOENT. If the shim knows better, errno is as it was before that. */
 static int is_an_object(const char *path, int errno_before) {
@@ -64,7 +72,7 @@ static int glob_through_the_shim(const char *pattern, int flags, int (*on_error)
         found->gl_opendir = open_directory, found->gl_readdir = read_directory, found->gl_closedir = close_directory;
         found->gl_stat = stat, found->gl_lstat = lstat;
     }
-    int (*next)(const char *, int, int (*)(const char *, int), glob_t *) = dlsym(RTLD_NEXT, "glob");
+    int (*next)(const char *, int, int (*)(const char *, int), glob_t *) = LOOK_UP_ONCE("glob");
     return next(pattern, flags | GLOB_ALTDIRFUNC, on_error, found);
 }
 
