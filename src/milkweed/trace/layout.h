@@ -43,6 +43,7 @@ enum call {
     CALL_REMOVEXATTR = 21,
 };
 
+/* The shim reports the last three by the numbers of milkweed.layout.Origin. */
 enum origin {
     ORIGIN_DIRECT = 0,
     ORIGIN_LOCAL = 1,
