@@ -151,4 +151,4 @@ def test_waits_may_be_as_good_as_endless(cluster, shards):
     options = ["--strict", "--join-timeout", "1e10", "--linger", "1e300"]
     commands = [["true"], ["sh", "-c", f"sleep 1; cat {shards}/*/* > /dev/null"]]
     finish_all([cluster.node(shards, c, n, 2, options=options) for n, c in enumerate(commands)])
-    assert cluster.stats(1)["bytes_from_source"] == 24 * MIB
+    assert sum(cluster.stats(node)["bytes_from_source"] for node in (0, 1)) == 24 * MIB
