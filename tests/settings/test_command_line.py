@@ -82,6 +82,11 @@ def test_a_small_dev_shm_leaves_the_default_memory_alone(data, export, unshared)
     assert ("memory", "10 MiB", "a share of the job's 160 MiB") in rows
 
 
+def test_a_launcher_s_variable_with_endless_digits_is_ignored(data, export):
+    export(SLURM_MEM_PER_NODE="9" * 5000)
+    assert ("dataset", str(data), "the command line") in table(milkweed_run("--dry-run", data))
+
+
 def test_each_node_can_have_its_own_output_file(data, tmp_path):
     rows = table(milkweed_run("--dry-run", "--stats", "{host}.json", data))
     assert ("stats", f"{tmp_path}/{os.uname().nodename}.json", "--stats") in rows

@@ -3,7 +3,7 @@
 import os
 
 from milkweed.errors import UsageError
-from milkweed.launch.launchers.launch import Launch, digest, host_of, job_name
+from milkweed.launch.launchers.launch import Launch, digest, host_of, is_number, job_name
 
 
 def worker() -> Launch | None:
@@ -11,7 +11,7 @@ def worker() -> Launch | None:
     if not places:
         return None
     index = os.environ.get("TASK_ID", "").strip()
-    if not index.isdecimal() or int(index) >= len(places):
+    if not is_number(index) or int(index) >= len(places):
         raise UsageError(
             f"TASK_ID must be this node's place in WRKS_ADDRS, from 0 to {len(places) - 1}, "
             f"but it is {repr(index) if index else 'not set'}"

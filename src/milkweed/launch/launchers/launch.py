@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from milkweed.sizes import MOST_DIGITS
+
 
 class Launch(NamedTuple):
     launcher: str
@@ -17,9 +19,13 @@ class Launch(NamedTuple):
     advice: str | None = None  # for a user who gave no --nodes
 
 
+def is_number(text: str) -> bool:
+    return text.isdecimal() and len(text) <= MOST_DIGITS
+
+
 def number(variable: str) -> int | None:
     value = os.environ.get(variable, "")
-    return int(value) if value.isdecimal() else None
+    return int(value) if is_number(value) else None
 
 
 def job_name(launcher: str, *parts: object) -> str:

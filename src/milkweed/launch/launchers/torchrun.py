@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 
-from milkweed.launch.launchers.launch import Launch, job_name, number
+from milkweed.launch.launchers.launch import Launch, is_number, job_name, number
 
 MODULES = ("torch.distributed.run", "torch.distributed.launch")
 SWITCHES = ("standalone", "m", "module", "no_python", "run_path", "virtual_local_rank", "use_env")
@@ -36,11 +36,11 @@ def wrapped(command: Sequence[str]) -> Launch | None:
     }
     # Of an elastic job's MIN:MAX, only MIN are sure to come.
     fewest, elastic, _ = value["nnodes"].partition(":")
-    if not fewest.isdecimal() or (int(fewest) < 2 and not elastic):
+    if not is_number(fewest) or (int(fewest) < 2 and not elastic):
         return None
     endpoint = value["rdzv_endpoint"] or f"{value['master_addr']}:{value['master_port']}"
     job = job_name("torchrun", value["rdzv_id"], endpoint)
-    rank = int(value["node_rank"]) if value["node_rank"].isdecimal() else 0
+    rank = int(value["node_rank"]) if is_number(value["node_rank"]) else 0
     return Launch("torchrun's options", max(int(fewest), 1), job, rank, estimated=True)
 
 
