@@ -1,4 +1,3 @@
-import os
 import re
 
 import pytest
@@ -34,7 +33,7 @@ def test_only_the_chosen_files_are_timed(cluster):
     with opens_in(data) as opens:
         table = cluster.milkweed("bench", "--cache", cluster.cache(), *chosen, data).finish()
     assert table.startswith("1 files, 4 MiB")
-    assert [os.fsdecode(name) for _, name in opens] == ["a.bin"]
+    assert [name.rstrip(b"\0") for _, name in opens] == [b"a.bin"]
 
 
 def test_an_empty_dataset_is_a_clear_error(cluster):
