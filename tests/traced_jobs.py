@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 from testbed import HERE, MILKWEED, Cluster, finish_all, unshare, workloads
 
-from milkweed.settings import Dataset, Settings
+from milkweed.settings import Dataset, Settings, TraceSettings
 from milkweed.sizes import parse_size
-from milkweed.trace.layout import CALLS, ORIGINS
+from milkweed.trace.layout import CALL_NAMES, ORIGINS
 from milkweed.trace.recording import Recording
 
 QUIET_FRAMEWORKS = {
@@ -58,14 +58,13 @@ def on_loopback():
     return [*unshare("--net"), "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 
 
-def record(dataset, output, *commands, env=None, status=0, **options):
+def record(dataset, output, *commands, env=None, status=0, everywhere=False):
     """Trace the commands at once, each as a node; give the output of the first."""
     settings = Settings((Dataset(dataset),), tiers=(), memory=0)
     base = {**os.environ, **QUIET_FRAMEWORKS, **(env or {})}
-    options = {"cached": False, "buffer": output.parent / "buffer", **options}
     recordings = [
-        Recording(settings, output, node=f"node{index}", **options).__enter__()
-        for index in range(len(commands))
+        Recording(settings, output, wanted, [output.parent / "buffer"], cached=False).__enter__()
+        for wanted in (TraceSettings(everywhere, node=f"node{n}") for n in range(len(commands)))
     ]
     processes = [
         subprocess.Popen(
@@ -99,7 +98,7 @@ def calls_in(directory):
 
     trace = read_trace(directory)
     return trace.events.sort("start").with_columns(
-        pl.col("call").replace_strict({code: name for name, code in CALLS.items()}),
+        pl.col("call").replace_strict(CALL_NAMES),
         pl.col("origin").replace_strict({code: name for name, code in ORIGINS.items()}),
         path=pl.lit(trace.paths).gather(pl.col("file")),
     )
@@ -131,7 +130,7 @@ def predicted_and_measured(dataset, scratch, order, nodes, cache, window):
     return plain.savings.asked[0].saved, 1 - from_source / plain.traffic.bytes
 
 
-def analysed(directory, **request):
-    from milkweed.report.analysis import Request, analyse
+def analysed(directory, **options):
+    from milkweed.report.analysis import ReportOptions, analyse
 
-    return analyse(directory, Request(**request))
+    return analyse(directory, ReportOptions(**options))

@@ -166,6 +166,8 @@ def test_status_and_clean(cluster, shards, small_files):
     assert "50.0%" in run("status")
 
     assert run("clean", "--dry-run").endswith("would free 9.4 MiB")
+    dry = cluster.milkweed("clean", "--cache", cluster.cache(), env={"MILKWEED_DRY_RUN": "1"})
+    assert dry.finish().endswith("would free 9.4 MiB")
     assert run("clean", cluster.folder / "other") == "freed 0 B"
     assert len(copies_in(cluster.cache())) == 624
     assert run("clean").endswith("freed 9.4 MiB")
@@ -187,3 +189,9 @@ def test_the_log_records_the_agents_events(cluster, shards):
     finish_all(cluster.job(shards, 2, "13M"))
     log = (cluster.folder / "log-0").read_text()
     assert " of 2 in pool " in log and "serving" in log and "bytes_from_source" in log
+
+
+@pytest.mark.parametrize(("command", "answer"), [("status", "Nothing is"), ("clean", "freed 0 B")])
+def test_a_name_too_long_for_a_directory_holds_nothing(cluster, command, answer):
+    cache = cluster.folder / ("x" * 300)
+    assert cluster.milkweed(command, "--cache", cache).finish().startswith(answer)

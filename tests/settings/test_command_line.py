@@ -8,8 +8,8 @@ import pytest
 from milkweed.launch.options import OPTIONS
 
 
-def milkweed_run(*words, python=()):
-    command = [sys.executable, *python, "-m", "milkweed", "run", *map(str, words)]
+def milkweed_run(*words, python=(), before=()):
+    command = [*before, sys.executable, *python, "-m", "milkweed", "run", *map(str, words)]
     return subprocess.run(command, capture_output=True, errors="surrogateescape", timeout=60)
 
 
@@ -34,6 +34,12 @@ def test_a_dry_run_gives_each_choice_and_its_origin_and_does_nothing(data, tmp_p
         ("nodes", "1", "no launcher"),
     } <= set(rows)
     assert set(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.parametrize("ending", [[], ["--"]])
+def test_a_dry_run_by_its_variable_needs_no_command_either(data, export, ending):
+    export(MILKWEED_DRY_RUN=1)
+    assert ("dataset", str(data), "the command line") in table(milkweed_run(data, *ending))
 
 
 def test_options_after_the_dashes_are_the_commands(data):
@@ -69,6 +75,18 @@ def test_a_dry_run_warns_of_a_tier_that_cannot_be_made(data, tmp_path):
     assert result.stderr == f"milkweed: --cache: {tmp_path}/file is not a writable directory\n"
 
 
+def test_a_small_dev_shm_leaves_the_default_memory_alone(data, export, unshared):
+    export(SLURM_MEM_PER_NODE=160)
+    small = [*unshared, "sh", "-c", 'mount -t tmpfs -o size=1m none /dev/shm && exec "$@"', "-"]
+    rows = table(milkweed_run("--dry-run", data, before=small))
+    assert ("memory", "10 MiB", "a share of the job's 160 MiB") in rows
+
+
+def test_a_launcher_s_variable_with_endless_digits_is_ignored(data, export):
+    export(SLURM_MEM_PER_NODE="9" * 5000)
+    assert ("dataset", str(data), "the command line") in table(milkweed_run("--dry-run", data))
+
+
 def test_each_node_can_have_its_own_output_file(data, tmp_path):
     rows = table(milkweed_run("--dry-run", "--stats", "{host}.json", data))
     assert ("stats", f"{tmp_path}/{os.uname().nodename}.json", "--stats") in rows
@@ -95,6 +113,9 @@ def test_each_node_can_have_its_own_output_file(data, tmp_path):
         ("--nodes 0 data -- echo ran", "--nodes: '0'"),
         ("--nodes 99999999999999999999 data -- echo ran", "nine digits"),
         ("--linger nan data -- echo ran", "--linger: 'nan'"),
+        ("--join-timeout inf data -- echo ran", "--join-timeout: 'inf'"),
+        pytest.param(f"--memory {'9' * 5000} data -- echo ran", "too many digits", id="digits"),
+        (" ".join(f"--cache c{n}" for n in range(9)) + " data -- echo ran", "8 tiers, not 9"),
         ("--listen 0.0.0.0 data -- echo ran", "peers cannot connect"),
         ("--pool /etc/passwd data -- echo ran", "not a directory"),
         ("--stats no/such.json data -- echo ran", "there is no directory"),
@@ -119,4 +140,4 @@ def test_resolving_imports_nothing_heavy(data):
     log = milkweed_run("--dry-run", data, python=["-X", "importtime"]).stderr
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
     assert "click" in imported
-    assert not imported & {"asyncio", "numpy", "psutil", "rich", "tomllib", "yaml"}
+    assert not imported & {"asyncio", "numpy", "psutil", "tomllib", "tqdm", "yaml"}

@@ -14,14 +14,16 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
+from milkweed.console import say
 from milkweed.control import BEAT_SECONDS, Channel, Event, Kind
 from milkweed.errors import UNCACHED, CannotCacheError
 from milkweed.launch.command import is_interrupted
-from milkweed.launch.progress import Progress, say
+from milkweed.launch.progress import Progress
 from milkweed.layout import Phase
-from milkweed.libraries import library, preloads_for
+from milkweed.libraries import library, preloadable, preloaded, preloads_for
 from milkweed.session import SessionDirectory
 from milkweed.settings import Settings
+from milkweed.signals import signals_blocked
 
 # In beats missed while we ourselves were running, so that suspending a whole job harms nothing.
 HUNG, HUNG_AT_THE_END, NEVER_STARTED = 20, 8, 240
@@ -64,10 +66,8 @@ class Attachment:
                 self.session.leave()
                 raise CannotCacheError(f"cannot start the agent: {error}") from None
             self.session.leave()
-        # The thread inherits this mask, and so leaves every signal to the main thread.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        threading.Thread(target=self._supervise, daemon=True).start()
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        with signals_blocked():
+            threading.Thread(target=self._supervise, daemon=True).start()
 
     def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
         if self._succeeded is None:
@@ -77,23 +77,13 @@ class Attachment:
         self._stand_ins.close()
 
     def environment(self, base: Mapping[str, str]) -> dict[str, str]:
-        ours = [
-            self._preloadable(library(name)) for name in preloads_for(self.settings.has_buckets)
-        ]
-        earlier = base.get("LD_PRELOAD", "").replace(":", " ").split()
-        others = [
-            entry for entry in earlier if Path(entry).name not in [path.name for path in ours]
-        ]
+        names = preloads_for(self.settings.has_buckets)
+        ours = [preloadable(library(name), self.session.path) for name in names]
+        our_names = [path.name for path in ours]
+        others = [entry for entry in preloaded(base) if Path(entry).name not in our_names]
         # Last, so that a sanitizer or a tracer stays first and sees the program's own calls.
         preload = ":".join([*others, *map(str, ours)])
         return {"LD_PRELOAD": preload, "MILKWEED_SESSION": str(self.session.path)}
-
-    def _preloadable(self, path: Path) -> Path:
-        if not set(str(path)) & set(" :"):  # which separate the entries of LD_PRELOAD
-            return path
-        with suppress(FileExistsError):
-            (self.session.path / path.name).symlink_to(path)
-        return self.session.path / path.name
 
     def wait_until_ready(self) -> None:
         """Raises CannotCacheError if the job would run uncached, wholly or in part."""
@@ -146,9 +136,7 @@ class Attachment:
             environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
             for variable in ("LD_PRELOAD", "MILKWEED_SESSION"):
                 environment.pop(variable, None)
-            # Blocked until the agent has arranged to ignore them.
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+            stack.enter_context(signals_blocked())  # until the agent has arranged to ignore them
             self._agent = subprocess.Popen(
                 [sys.executable, "-Pm", "milkweed.agent", directory, *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,
