@@ -132,7 +132,8 @@ def test_an_unusable_cache_warns_or_under_strict_fails(cluster, shards):
     cluster.cache().write_text("a file")
     lenient = cluster.node(shards, workload(shards))
     lenient.finish()
-    assert warnings(lenient) == [f"milkweed: cannot cache in {cluster.cache()}: Not a directory"]
+    cause = f"cannot cache in {cluster.cache()}: Not a directory"
+    assert warnings(lenient) == [f"milkweed: {cause}; going on without it"]
     strict = cluster.node(shards, ["echo", "ran"], options=["--strict"])
     assert (strict.popen.wait(30), strict.stdout, strict.stderr.count("\n")) == (125, "", 1)
     assert cluster.cache().read_text() == "a file"

@@ -9,7 +9,7 @@ from testbed import MIB, close_all, write_checked
 
 CONTENT = random.Random(3).randbytes(3 * MIB)
 ESCAPES = {
-    "mmap": "zlib.crc32(mmap.mmap(fd, 0, prot=mmap.PROT_READ)[:100])",
+    "mmap": "kept = mmap.mmap(fd, 0, prot=mmap.PROT_READ); zlib.crc32(kept[:100])",
     "sendfile": "os.sendfile(out, fd, 0, 100); zlib.crc32(os.pread(out, 100, 0))",
     "fdopen": """
         import ctypes
