@@ -4,6 +4,7 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 
 from milkweed.agent.fills import Fills
 from milkweed.agent.holders import PATIENCE_SECONDS
@@ -13,6 +14,7 @@ from milkweed.pool.placer import Placer
 from milkweed.threads import start_thread
 
 CHUNKS_AHEAD = 4
+IDLE_SECONDS = 10.0
 INTERLEAVED = 8
 LONGEST_TURN = 8  # pieces
 log = logging.getLogger(__name__)
@@ -50,46 +52,59 @@ class Prefetch:
 
 
 class Backlog:
-    """Works off runs of pieces, in as many threads as the throttle allows."""
+    """Works off runs of pieces, as many at once as the throttle allows."""
 
     def __init__(self, throttle: Throttle, fill: Callable[[range], None]) -> None:
         self._throttle, self._fill = throttle, fill
         self._runs: deque[range] = deque()
-        self._lock = threading.Lock()
-        self._threads = self._pieces = 0
+        self._pieces = 0  # in all the runs
+        self._threads = self._working = 0
+        self._wanted = threading.Condition(threading.Lock())
 
     def add(self, pieces: range) -> None:
-        with self._lock:
-            self._runs.append(pieces)
-            self._pieces += len(pieces)
-            self._grow(len(pieces))
+        with self._wanted:
+            if pieces:
+                self._runs.append(pieces)
+                self._pieces += len(pieces)
+                self._call_one_more()
 
-    def _grow(self, wanted: int) -> None:
-        for _ in range(min(wanted, self._throttle.limit - self._threads)):
-            try:
-                start_thread(self._work)
-            except RuntimeError:
-                return
+    def _call_one_more(self) -> None:
+        """Which calls the next in turn, so that the reader who started it all does not wait."""
+        if not self._has_a_turn():
+            return
+        if self._threads > self._working:
+            self._wanted.notify()
+            return
+        with suppress(RuntimeError):  # the user's limit on processes
+            start_thread(self._work)
             self._threads += 1
 
-    def _next_turn(self) -> range | None:
-        with self._lock:
-            while self._runs and self._threads <= self._throttle.limit:
-                if pieces := self._runs.popleft():
-                    # Long turns spare Python, but only a long backlog keeps all threads busy then.
-                    turn = pieces[: min(self._pieces // self._throttle.limit, LONGEST_TURN) or 1]
-                    # Runs take turns: some file systems open one file at a time in a directory.
-                    self._runs.insert(INTERLEAVED, pieces[len(turn) :])
-                    self._pieces -= len(turn)
-                    self._grow(min(self._pieces, 1))
-                    return turn
-            self._threads -= 1
-            return None
+    def _has_a_turn(self) -> bool:
+        return bool(self._runs) and self._working < self._throttle.limit
+
+    def _take_turn(self) -> range:
+        pieces = self._runs.popleft()
+        # Long turns spare Python, but only a long backlog keeps all threads busy then.
+        turn = pieces[: min(self._pieces // self._throttle.limit, LONGEST_TURN) or 1]
+        if rest := pieces[len(turn) :]:
+            # Runs take turns: some file systems open one file at a time in a directory.
+            self._runs.insert(INTERLEAVED, rest)
+        self._pieces -= len(turn)
+        return turn
 
     def _work(self) -> None:
-        while turn := self._next_turn():
-            self._throttle.await_room()
-            try:
-                self._fill(turn)
-            except Exception:
-                log.exception("failed to prefetch")
+        with self._wanted:
+            while self._wanted.wait_for(self._has_a_turn, IDLE_SECONDS):
+                turn = self._take_turn()
+                self._working += 1
+                self._call_one_more()
+                self._wanted.release()
+                try:
+                    self._throttle.await_room()
+                    self._fill(turn)
+                except Exception:
+                    log.exception("failed to prefetch")
+                finally:
+                    self._wanted.acquire()
+                self._working -= 1
+            self._threads -= 1
