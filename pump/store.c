@@ -94,7 +94,7 @@ EXPORT int publish_draft(Store *store, uint32_t piece, int tier, int fd, uint64_
 
 /* Returns whether the copy is still there. */
 EXPORT bool mark_verified(Store *store, uint32_t piece) {
-    return __atomic_and_fetch(&store->view->places[piece], ~PLACE_UNVERIFIED, __ATOMIC_SEQ_CST);
+    return __atomic_and_fetch(&store->view->places[piece], (uint8_t)~PLACE_UNVERIFIED, __ATOMIC_SEQ_CST);
 }
 
 /* Returns whether there was one. */
