@@ -167,7 +167,7 @@ def frames(data: bytes) -> None:
             while connection.recv(1 << 16):
                 pass
     asker, answerer = socket.socketpair()
-    with asker, answerer, open(pump.create_transit(10), "rb") as copy:
+    with asker, answerer, open(pump.create_transit(), "rb") as copy:
         answerer.sendall(data)
         answerer.shutdown(socket.SHUT_WR)
         pump.fetch(sample().view, asker.fileno(), Request(length=10), copy.fileno(), 0, Reply())

@@ -78,7 +78,7 @@ int begin_fetch(const View *view, int connection, Request *request) {
     return send_request(connection, request, NULL);
 }
 
-static int receive_content(int connection, uint64_t length, int to, uint64_t to_offset, Checksum *sum) {
+static int receive_into_file(int connection, uint64_t length, int to, uint64_t to_offset, Checksum *sum) {
     char *buffer = take_buffer();
     int status = buffer ? STATUS_OK : STATUS_UNWRITABLE;
     for (uint64_t done = 0, size; done < length && status == STATUS_OK; done += size) {
@@ -89,6 +89,26 @@ static int receive_content(int connection, uint64_t length, int to, uint64_t to_
     }
     return_buffer(buffer);
     return status;
+}
+
+static int receive_into_page(int connection, char *page, Checksum *sum) {
+    for (char *part = page; part < page + HUGE_PAGE; part += TRANSFER_BUFFER) {
+        int status = receive_fully(connection, part, TRANSFER_BUFFER);
+        if (status != STATUS_OK) return status;
+        checksum_add(sum, part, TRANSFER_BUFFER);
+    }
+    return STATUS_OK;
+}
+
+/* Each huge page is made just before it is filled, while the peer goes on sending. */
+static int receive_content(int connection, uint64_t length, int to, uint64_t to_offset, Checksum *sum) {
+    HugeMapping mapping = map_huge(to, to_offset ? 0 : length);
+    int status = STATUS_OK;
+    uint64_t done = 0;
+    for (char *page; status == STATUS_OK && (page = make_huge_page(&mapping, done)); done += HUGE_PAGE)
+        status = receive_into_page(connection, page, sum);
+    unmap_huge(&mapping);
+    return status ?: receive_into_file(connection, length - done, to, to_offset + done, sum);
 }
 
 /* The connection can be used again after any Status below STATUS_CLOSED. */

@@ -1,11 +1,6 @@
 /* Reading the source, and writing and sealing copies. */
-#include <stdio.h>
-#include <sys/mman.h>
-#include <kernel.h>
-
 #include "pump.h"
 
-#define HUGE_PAGE (2 << 20)
 #define SOURCE_BUFFER (1 << 20) /* a parallel file system's usual request */
 
 bool write_fully(int fd, const char *data, size_t size, uint64_t offset) {
@@ -106,38 +101,4 @@ EXPORT int copy_from_source(const View *view, uint32_t piece, int to, uint64_t t
 EXPORT int seal_copy(const View *view, uint32_t piece, int fd) {
     struct timespec times[] = {{0, UTIME_NOW}, tag_as_time(entry_of(view, piece)->hash)};
     return fchmod(fd, COPY_MODE & ~S_IFMT) < 0 ? -1 : futimens(fd, times);
-}
-
-/* Allocating, reading and freeing small pages costs several times the transfer itself. Since Linux
- * 6.1 a file in memory can have huge ones, whatever the machine's setting. */
-static void give_huge_pages(int fd, uint64_t size) {
-    static bool unsupported;
-    const int collapse = 25; /* MADV_COLLAPSE */
-    size_t length = size / HUGE_PAGE * HUGE_PAGE;
-    if (!length || unsupported || ftruncate(fd, size) < 0) return;
-    char *space = mmap(NULL, length + HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (space == MAP_FAILED) return;
-    char *aligned = space + -(uintptr_t)space % HUGE_PAGE;
-    bool seeded = mmap(aligned, length, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) != MAP_FAILED;
-    for (size_t at = 0; at < length && seeded; at += HUGE_PAGE) seeded = pwrite(fd, "", 1, at) == 1;
-    if (seeded && madvise(aligned, length, collapse) < 0) unsupported = errno == EINVAL;
-    munmap(space, length + HUGE_PAGE);
-}
-
-/* A copy in transit is a file in memory, with no name: it cannot be left behind. */
-EXPORT int create_transit(uint64_t size) {
-    int fd = syscall(SYS_memfd_create, "milkweed", 1 /* MFD_CLOEXEC */);
-    if (fd >= 0) give_huge_pages(fd, size);
-    return fd;
-}
-
-/* Returns a read-only descriptor with an offset of its own, or -1. */
-EXPORT int reopen(int fd) {
-    char path[32];
-    snprintf(path, sizeof path, "/proc/self/fd/%d", fd);
-    return open(path, O_RDONLY | O_CLOEXEC);
-}
-
-EXPORT int finish_transit(const View *view, uint32_t piece, int fd) {
-    return seal_copy(view, piece, fd) < 0 ? -1 : reopen(fd);
 }

@@ -28,8 +28,21 @@ bool write_fully(int fd, const char *data, size_t size, uint64_t offset);
 int copy_range(int from, uint64_t offset, uint64_t length, int to, uint64_t to_offset, uint64_t *checksum);
 int copy_from_source(const View *view, uint32_t piece, int to, uint64_t to_offset, uint64_t *checksum);
 int seal_copy(const View *view, uint32_t piece, int fd);
-int create_transit(uint64_t size);
+
+/* transit.c */
+#define HUGE_PAGE (2 << 20)
+
+typedef struct {
+    int fd;
+    char *space, *start;
+    size_t length; /* 0 if the file cannot have huge pages */
+} HugeMapping;
+
+int create_transit(void);
 int finish_transit(const View *view, uint32_t piece, int fd);
+HugeMapping map_huge(int fd, uint64_t size);
+char *make_huge_page(const HugeMapping *mapping, uint64_t offset); /* its address, or NULL */
+void unmap_huge(const HugeMapping *mapping);
 
 /* index.c */
 void make_record(const View *view, uint32_t piece, uint64_t checksum, Record *record);

@@ -18,7 +18,7 @@ EXPORT void start_relaying(Store *new_store, int directory) {
 static int create_short_lived(uint64_t size) {
     int directory = size >= WORTH_AN_INODE ? LOAD(quick_directory) : -1;
     int fd = directory < 0 ? -1 : openat(directory, ".", O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
-    return fd < 0 ? create_transit(size) : fd;
+    return fd < 0 ? create_transit() : fd;
 }
 
 /* The last to close a file pays for freeing it. That should be us, while we wait for a peer. */

@@ -130,7 +130,7 @@ class Fills:
     def range_from_peer(self, request: Request, node: int) -> Served:
         """Into a nameless file that is not kept."""
         wanted = Request(piece=request.piece, offset=request.offset, length=request.length)
-        descriptor = pump.checked(pump.create_transit(request.length))
+        descriptor = pump.checked(pump.create_transit())
         try:
             self.supply.fetch(Supplier(node), wanted, descriptor)
         except BaseException:

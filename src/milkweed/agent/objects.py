@@ -53,7 +53,7 @@ class Objects:
         if self._is_cached(piece):
             with _unless_the_bucket_failed():
                 return self._reads.open(piece, after_silence)
-        with open(pump.checked(pump.create_transit(0)), "rb", buffering=0) as file:
+        with open(pump.checked(pump.create_transit()), "rb", buffering=0) as file:
             self._fills.supply.write(piece, SOURCE, file.fileno())
             copy = pump.finish_transit(self._catalog.view, piece, file.fileno())
             return Served(pump.checked(copy), Origin.SOURCE)
@@ -63,7 +63,7 @@ class Objects:
             with _unless_the_bucket_failed():
                 return self._reads.read(request)
         with ExitStack() as on_failure:
-            descriptor = pump.checked(pump.create_transit(0))
+            descriptor = pump.checked(pump.create_transit())
             on_failure.callback(os.close, descriptor)
             self._source.read_range(request.piece, request.offset, request.length, descriptor)
             on_failure.pop_all()

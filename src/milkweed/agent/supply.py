@@ -8,7 +8,7 @@ from milkweed import pump
 from milkweed.agent.throttle import Throttle
 from milkweed.catalog.mapped import Catalog
 from milkweed.errors import TransferError
-from milkweed.layout import Counter, Mark, Origin, Request, Status, Want, Work
+from milkweed.layout import SMALL_FILE, Counter, Mark, Origin, Request, Status, Want, Work
 from milkweed.pool.peers import PeerLostError, Peers
 from milkweed.sources import Source
 
@@ -61,6 +61,8 @@ class Supply:
             self._peers.check(donor)  # our own asker will not wait out a full silence
             with suppress(TransferError, PeerLostError):
                 return self.fetch(Supplier(donor, Want.IF_PRESENT), request, to, offset)
+        if request.length >= SMALL_FILE and not offset:
+            pump.give_huge_pages(to, request.length)
         with self.throttle.reading(Work(files=1, bytes=request.length)):
             checksum = self._source.read(request.piece, to, offset)
         pump.add_to_counter(self._catalog.view.session, Counter.BYTES_FROM_SOURCE, request.length)

@@ -41,7 +41,7 @@ class Window:
         if not self._reserve(cost_of(size)):
             return None
         try:
-            with open(pump.checked(pump.create_transit(size)), "rb", buffering=0) as file:
+            with open(pump.checked(pump.create_transit()), "rb", buffering=0) as file:
                 checksum = write(file.fileno())
                 kept = pump.checked(pump.finish_transit(self._catalog.view, piece, file.fileno()))
         except BaseException:
