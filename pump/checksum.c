@@ -3,12 +3,18 @@
  * Stored in ledgers: a change needs a new STORE_FORMAT. */
 #include "pump.h"
 
+static inline uint64_t word_at(const char *data, int index) {
+    uint64_t word;
+    memcpy(&word, data + 8 * index, sizeof word);
+    return word;
+}
+
+/* The lanes are kept in 64 bits, which spares an instruction at each step. */
 #define ADD_BLOCKS(step)                                                   \
-    uint32_t a = lanes[0], b = lanes[1], c = lanes[2], d = lanes[3];       \
-    for (uint64_t words[4]; blocks; blocks--, data += CHECKSUM_BLOCK) {    \
-        memcpy(words, data, CHECKSUM_BLOCK);                               \
-        a = step(a, words[0]), b = step(b, words[1]);                      \
-        c = step(c, words[2]), d = step(d, words[3]);                      \
+    uint64_t a = lanes[0], b = lanes[1], c = lanes[2], d = lanes[3];       \
+    for (; blocks; blocks--, data += CHECKSUM_BLOCK) {                     \
+        a = step(a, word_at(data, 0)), b = step(b, word_at(data, 1));      \
+        c = step(c, word_at(data, 2)), d = step(d, word_at(data, 3));      \
     }                                                                      \
     lanes[0] = a, lanes[1] = b, lanes[2] = c, lanes[3] = d
 
@@ -26,7 +32,7 @@ static void add_by_table(uint32_t *lanes, const char *data, size_t blocks) { ADD
 #if defined(__x86_64__)
 #include <cpuid.h>
 
-static inline uint32_t processor_step(uint64_t crc, uint64_t word) {
+static inline uint64_t processor_step(uint64_t crc, uint64_t word) {
     __asm__("crc32q %1, %0" : "+r"(crc) : "r"(word));
     return crc;
 }
@@ -38,7 +44,7 @@ static bool processor_has_crc(void) {
 #elif defined(__aarch64__)
 #include <sys/auxv.h>
 
-static inline uint32_t processor_step(uint32_t crc, uint64_t word) {
+static inline uint64_t processor_step(uint64_t crc, uint64_t word) {
     __asm__(".arch_extension crc\ncrc32cx %w0, %w0, %x1" : "+r"(crc) : "r"(word));
     return crc;
 }

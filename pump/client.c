@@ -91,22 +91,13 @@ static int receive_into_file(int connection, uint64_t length, int to, uint64_t t
     return status;
 }
 
-static int receive_into_page(int connection, char *page, Checksum *sum) {
-    for (char *part = page; part < page + HUGE_PAGE; part += TRANSFER_BUFFER) {
-        int status = receive_fully(connection, part, TRANSFER_BUFFER);
-        if (status != STATUS_OK) return status;
-        checksum_add(sum, part, TRANSFER_BUFFER);
-    }
-    return STATUS_OK;
-}
-
 /* Each huge page is made just before it is filled, while the peer goes on sending. */
 static int receive_content(int connection, uint64_t length, int to, uint64_t to_offset, Checksum *sum) {
     HugeMapping mapping = map_huge(to, to_offset ? 0 : length);
     int status = STATUS_OK;
     uint64_t done = 0;
     for (char *page; status == STATUS_OK && (page = make_huge_page(&mapping, done)); done += HUGE_PAGE)
-        status = receive_into_page(connection, page, sum);
+        if ((status = receive_fully(connection, page, HUGE_PAGE)) == STATUS_OK) checksum_add(sum, page, HUGE_PAGE);
     unmap_huge(&mapping);
     return status ?: receive_into_file(connection, length - done, to, to_offset + done, sum);
 }

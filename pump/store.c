@@ -14,6 +14,10 @@ static struct {
     pthread_cond_t released;
 } stripes[STRIPES] = {[0 ... STRIPES - 1] = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER}};
 
+static uid_t owner;
+
+__attribute__((constructor)) static void learn_owner(void) { owner = geteuid(); }
+
 EXPORT bool try_lock_piece(Store *store, uint32_t piece) {
     return !__atomic_exchange_n(&store->locked[piece], true, __ATOMIC_ACQUIRE);
 }
@@ -117,7 +121,7 @@ EXPORT int open_any_copy(const View *view, uint32_t piece) {
     spell_copy(stpcpy(path, view->session->tiers[place - 1]), copy_name(view, piece));
     int fd = open(path, O_RDONLY | O_CLOEXEC);
     struct stat status;
-    if (fd < 0 || (fstat(fd, &status) == 0 && is_intact_copy(view, piece, &status, geteuid()))) return fd;
+    if (fd < 0 || (fstat(fd, &status) == 0 && is_intact_copy(view, piece, &status, owner))) return fd;
     close(fd);
     errno = EBADMSG;
     return -1;
