@@ -72,5 +72,5 @@ int complete_fetch(const View *view, int connection, const Request *request, int
 int fetch(const View *view, int connection, Request *request, int to, uint64_t to_offset, Reply *reply);
 
 /* relay.c */
-int fetch_for_a_shim(uint32_t piece, uint32_t *failure);
+int fetch_for_a_shim(uint32_t piece, uint16_t *silent_route);
 void close_later(int fd);

@@ -49,15 +49,16 @@ static int fetch_spare(uint32_t piece, int connection, int *copy) {
     return status;
 }
 
-/* Returns a descriptor, or -1. If the peer was tried, *failure is the Status of that. */
-int fetch_for_a_shim(uint32_t piece, uint32_t *failure) {
+/* Returns a descriptor, or -1. A silent peer is named, since the unit may have another route by now. */
+int fetch_for_a_shim(uint32_t piece, uint16_t *silent_route) {
     if (!LOAD(store) || piece_size(store->view, piece) >= SMALL_FILE) return -1;
     uint32_t unit = store->view->pieces[piece].unit;
     uint16_t route = LOAD(store->view->routes[unit]);
     int copy = -1, connection = route && route != NOBODY ? take_connection(route - 1) : -1;
     if (connection < 0) return -1;
-    *failure = (LOAD(store->rooms[unit]) ? fetch_spare : fetch_nameless)(piece, connection, &copy);
-    if (*failure < STATUS_CLOSED)
+    int status = (LOAD(store->rooms[unit]) ? fetch_spare : fetch_nameless)(piece, connection, &copy);
+    if (status == STATUS_SILENT) *silent_route = route;
+    if (status < STATUS_CLOSED)
         keep_connection(route - 1, connection);
     else
         close(connection);

@@ -119,7 +119,7 @@ static bool serve_ready_copy(Exchange *exchange) {
 }
 
 static bool relay_small_file(Exchange *exchange) {
-    int copy = fetch_for_a_shim(exchange->incoming.request.piece, &exchange->incoming.relay_failure);
+    int copy = fetch_for_a_shim(exchange->incoming.request.piece, &exchange->incoming.silent_route);
     if (copy < 0) return false;
     reply_with_descriptor(exchange, &(Reply){.origin = ORIGIN_PEER}, copy);
     close_later(copy);

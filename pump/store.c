@@ -1,7 +1,7 @@
 /* Copies on disk: who is working on one, the room that it takes, and its way from a draft to its name.
  *
  * `places` is what the shims read without a lock, so it is set after a copy is whole and cleared
- * before it is unlinked. Only the holder of a piece's lock may make its copy. */
+ * before it is unlinked. One thread at a time may make a piece's copy, which its lock ensures. */
 #include <pthread.h>
 #include <stdio.h>
 

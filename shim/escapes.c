@@ -10,11 +10,11 @@ static void count_escape(Stream *stream) {
     count_bypass(BYPASS_NOT_BY_READ, buffer ? spell_entry(&shared, stream->entry, buffer) : NULL);
 }
 
-static int ask_for_whole(const Stream *stream, Reply *reply) {
+static int ask_for_whole(const Stream *stream, int wants, Reply *reply) {
     uint32_t piece = whole_piece(&shared.entries[stream->entry]);
     int copy = open_ready_copy(piece, O_CLOEXEC);
     *reply = (Reply){.origin = ORIGIN_NODE};
-    return copy >= 0 ? copy : ask_agent((Request){.op = OP_COPY_WHOLE, .piece = piece}, reply, O_CLOEXEC);
+    return copy >= 0 ? copy : ask_agent((Request){.op = OP_COPY_WHOLE, .flags = wants, .piece = piece}, reply, O_CLOEXEC);
 }
 
 /* Returns NO_COPY if the descriptor itself is to be read: a huge file's copy is only begun, for later
@@ -25,8 +25,11 @@ int open_whole_copy(int fd) {
     Stream *stream = stream_of(fd);
     if (stream && !stream->reads_source) {
         Reply reply;
-        if ((copy = ask_for_whole(stream, &reply)) >= 0) {
-            if (!stream->counted_whole) count_read(reply.origin, shared.entries[stream->entry].size);
+        if ((copy = ask_for_whole(stream, 0, &reply)) >= 0) {
+            if (!stream->counted_whole)
+                count_read(reply.origin, shared.entries[stream->entry].size);
+            else if (reply.origin != ORIGIN_NODE && !is_in_a_bucket(stream->entry))
+                count_escape(stream); /* the window does not keep it, and each call would load it again */
             stream->counted_whole = true;
         } else if (is_in_a_bucket(stream->entry)) {
             error = error_for(&reply), copy = FAILED;
@@ -38,11 +41,10 @@ int open_whole_copy(int fd) {
     return copy;
 }
 
-/* Closes the copy's own number. */
+/* Closes the copy's own number. Leaves `streams` alone, which after vfork is the parent's. */
 void put_in_place_of(int fd, int copy) {
     syscall(SYS_dup3, copy, fd, syscall(SYS_fcntl, fd, F_GETFD) & FD_CLOEXEC ? O_CLOEXEC : 0);
     raw_close(copy);
-    streams[fd].entry = 0;
 }
 
 /* For a descriptor that may have duplicates. Returns false, with errno set, if stdio cannot read it. */
@@ -52,7 +54,7 @@ bool hand_to_stdio(int fd) {
     KEEP_ERRNO;
     Stream *stream = stream_of(fd);
     if (!stream || stream->reads_source) return true;
-    int copy = ask_for_whole(stream, &(Reply){0}); /* so that later opens are not streamed */
+    int copy = ask_for_whole(stream, WANT_FOR_LATER, &(Reply){0});
     if (copy >= 0) raw_close(copy);
     count_escape(stream);
     return true;

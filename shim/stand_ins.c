@@ -19,7 +19,9 @@ bool replace_stand_in(int fd) {
     if (syscall(SYS_lseek, fd, 0, SEEK_CUR) >= STALE_OFFSET) return errno = EIO, false;
     int copy = open_whole_copy(fd);
     if (copy < 0) return false;
-    syscall(SYS_lseek, copy, syscall(SYS_lseek, fd, STALE_OFFSET, SEEK_CUR) - STALE_OFFSET, SEEK_SET);
+    /* One seek takes the offset and marks it. It overflows if a duplicate took it while we waited. */
+    off_t marked = syscall(SYS_lseek, fd, STALE_OFFSET, SEEK_CUR);
+    if (marked < 0 || syscall(SYS_lseek, copy, marked - STALE_OFFSET, SEEK_SET) < 0) return raw_close(copy), errno = EIO, false;
     put_in_place_of(fd, copy);
     return true;
 }

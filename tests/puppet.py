@@ -16,6 +16,7 @@ from pathlib import Path
 import workload
 
 from milkweed.layout import Phase, Session
+from milkweed.session import SessionDirectory
 
 NAMES = {"os": os, "mmap": mmap, "zlib": zlib, "Path": Path, "time": time}
 
@@ -30,6 +31,11 @@ def await_cache():
     path = Path(os.environ["MILKWEED_SESSION"], "session")
     while Session.from_buffer_copy(path.read_bytes()).phase < Phase.LIVE:
         time.sleep(0.01)
+
+
+@offer
+def counters():
+    return SessionDirectory(Path(os.environ["MILKWEED_SESSION"])).counters()
 
 
 @offer

@@ -98,6 +98,7 @@ class Want(IntEnum):
     UNPINNED = 2  # from the window
     IF_PRESENT = 4  # do not go to the source for it
     RECHECKED = 8  # the last transfer had the wrong checksum
+    FOR_LATER = 16  # the asker will read the source, but later opens should not be streamed
 
 
 class Status(IntEnum):
@@ -336,5 +337,5 @@ class Incoming(c.Structure):
     _fields_ = (
         ("request", Request),
         ("payload", c.POINTER(c.c_char)),
-        ("relay_failure", c.c_uint32),  # a Status, if the loop has already tried the peer
+        ("silent_route", c.c_uint16),  # of a peer that the loop has already waited for in vain
     )

@@ -73,9 +73,6 @@ class KeyedLock:
     def __init__(self) -> None:
         self._held: dict[Hashable, threading.Lock] = {}
 
-    def __contains__(self, key: Hashable) -> bool:
-        return key in self._held
-
     @contextmanager
     def __call__(self, key: Hashable) -> Iterator[None]:
         with (mine := threading.Lock()):

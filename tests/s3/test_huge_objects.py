@@ -137,3 +137,31 @@ def test_a_duplicate_never_reads_from_a_stale_offset(bucket, reader):
         == content[3:11].hex()
     )
     close_all([puppet])
+
+
+def test_of_two_duplicates_handed_to_stdio_at_once_one_gets_the_offset(bucket, reader):
+    content = bucket.put({"huge": noise(ABOVE_ANY_WHOLE_FILE)})["huge"]
+    puppet = reader()
+    puppet(STDIO)
+    outcomes = puppet("""
+        from concurrent.futures import ThreadPoolExecutor
+        def read_through_stdio(twin):
+            if libc.fdopen(twin, b"r"):
+                return os.read(twin, 4).hex()
+            return errno.errorcode[ctypes.get_errno()]
+        os.lseek(fd := os.open(D + "/huge", os.O_RDONLY), 1000, os.SEEK_SET)
+        list(ThreadPoolExecutor(2).map(read_through_stdio, [os.dup(fd), os.dup(fd)]))
+    """)
+    assert set(outcomes) == {content[1000:1004].hex(), "EIO"}
+    close_all([puppet])
+
+
+def test_a_parent_can_still_use_what_it_gave_a_child_as_standard_input(bucket, reader):
+    content = bucket.put({"huge": noise(ABOVE_ANY_WHOLE_FILE)})["huge"]
+    puppet = reader()
+    puppet("import subprocess; fd = os.open(D + '/huge', os.O_RDONLY)")
+    assert puppet("subprocess.check_output(['head', '-c4'], stdin=fd).hex()") == content[:4].hex()
+    assert puppet("mmap.mmap(fd, 0, prot=mmap.PROT_READ)[-4:].hex()") == content[-4:].hex()
+    assert puppet("os.sendfile(os.memfd_create('out'), fd, 0, 10)") == 10
+    assert puppet("os.lseek(fd, 3, os.SEEK_SET) and os.read(fd, 4).hex()") == content[3:7].hex()
+    close_all([puppet])

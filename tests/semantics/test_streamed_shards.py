@@ -64,3 +64,21 @@ def test_commands_in_a_row_share_standard_input(cluster, shard):
         cluster.node(shard.parent, ["sh", "-c", script], **more).finish()
     parts = [(cluster.folder / name).read_bytes() for name in ("first", "second", "third")]
     assert list(map(zlib.crc32, parts)) == list(map(zlib.crc32, [CONTENT[:5], CONTENT[5:], b""]))
+
+
+def test_fdopen_fetches_nothing_that_it_will_not_use(reader):
+    before = reader("counters()['bytes_from_peers']")
+    reader(ESCAPES["fdopen"].replace("100", "0"))
+    assert reader("counters()['bytes_from_peers']") == before
+
+
+def test_a_shard_that_the_window_does_not_keep_is_not_fetched_at_each_call(reader):
+    reader("os.sendfile(out, fd, None, 100)")
+    fetched = []
+    for _ in range(3):
+        reader("epoch(slice(8))")  # more than the window holds
+        before = reader("counters()['bytes_from_peers']")
+        reader("os.sendfile(out, fd, None, 100)")
+        fetched.append(reader("counters()['bytes_from_peers']") - before)
+    assert fetched == [len(CONTENT), 0, 0]
+    assert reader("os.pread(out, 999, 0).hex()") == CONTENT[:400].hex()

@@ -32,12 +32,10 @@ class Holders:
     ) -> Result:
         """Calls the action with the holder, and again if that one is lost or no longer has the unit.
 
-        `after_silence` says that the pump has already waited in vain for the one in `routes`.
+        `after_silence` says that the pump has already waited in vain for one.
         """
         unit = self._catalog.unit_of(piece)
         deadline = time.monotonic() + PATIENCE_SECONDS - (SILENCE if after_silence else 0)
-        if after_silence and (route := int(self._catalog.routes[unit])) not in (0, NOBODY):
-            self._peers.lose(route - 1, "it has gone silent")
         has_lost_one = after_silence
         for _ in range(MOST_TRIES):
             [holder] = self._placer.locate([unit], deadline - time.monotonic())

@@ -70,10 +70,10 @@ class Objects:
         pump.add_to_counter(self._catalog.view.session, Counter.BYTES_FROM_SOURCE, request.length)
         return Served(descriptor, Origin.SOURCE, starts_at=request.offset)
 
-    def copy_whole(self, piece: int) -> Served:
-        if making := self._reads.whole_copies.queue(piece):
+    def copy_whole(self, request: Request) -> Served:
+        if making := self._reads.whole_copies.queue(request.piece):
             making.result()
-        if served := self._fills.from_disk(piece):
+        if served := self._fills.from_disk(request.piece):
             return served._replace(origin=Origin.SOURCE)
         raise TransferError(Status.REFUSED if making else Status.FULL)
 

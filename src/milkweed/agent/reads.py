@@ -74,13 +74,16 @@ class Reads:
 
         return self._holders.ask(piece, from_holder)
 
-    def copy_whole(self, piece: int) -> Served:
+    def copy_whole(self, request: Request) -> Served:
         """For a streamed file that the program turns out to map, or to read through stdio. A shard's
         copy comes at once. A huge file's is only begun: the reader does not wait."""
+        piece = request.piece
         if self._catalog.is_whole_of_chunks(piece):
             self.whole_copies.queue(piece)
             raise TransferError(Status.REFUSED)
         self._shard_trust.renew()
+        if request.flags & Want.FOR_LATER:
+            raise TransferError(Status.REFUSED)
         return self._already_here(piece) or self._holders.ask(piece, partial(self._load, piece))
 
     # For peers

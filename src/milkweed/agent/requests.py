@@ -80,12 +80,13 @@ class Requests:
             return
         cache, piece = self._cache(), request.piece
         if request.op == Op.OPEN:
-            after_silence = incoming.relay_failure == Status.SILENT
+            if after_silence := bool(incoming.silent_route):
+                cache.peers.lose(incoming.silent_route - 1, "it has gone silent")
             self._hand_over(exchange, cache.reader_of(piece).open(piece, after_silence))
         elif request.op == Op.READ:
             self._hand_over(exchange, cache.reader_of(piece).read(request))
         elif request.op == Op.COPY_WHOLE:
-            self._hand_over(exchange, cache.reader_of(piece).copy_whole(piece))
+            self._hand_over(exchange, cache.reader_of(piece).copy_whole(request))
         elif request.op == Op.FETCH:
             served = cache.reads.serve_peer(request)
             reply = Reply(window_pays=cache.reads.window_trial.pays(), checksum=served.checksum)

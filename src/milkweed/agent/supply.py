@@ -1,7 +1,8 @@
 """Brings a piece's bytes, from a peer or from the source, into a descriptor."""
 
 import logging
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from milkweed import pump
@@ -31,7 +32,7 @@ class Supply:
     def __init__(self, catalog: Catalog, source: Source, throttle: Throttle, peers: Peers) -> None:
         self._catalog, self._source, self._peers = catalog, source, peers
         self.throttle = throttle
-        self.awaited: set[int] = set()  # pieces that we are asking a peer for
+        self.awaited: list[int] = []  # pieces that we are asking a peer for, once for each thread
         self.donors: dict[int, list[int]] = {}  # by unit: nodes with copies from an earlier job
 
     def write(self, piece: int, supplier: Supplier, to: int, offset: int = 0) -> int:
@@ -40,16 +41,22 @@ class Supply:
         try:
             if supplier.node is None:
                 return self._from_a_donor_or_the_source(request, to, offset)
-            self.awaited.add(piece)
-            return self.fetch(supplier, request, to, offset)
+            with self._awaiting(piece):
+                return self.fetch(supplier, request, to, offset)
         except TransferError as error:
             if error.status == Status.CHANGED:
                 entry = self._catalog.entry_of(piece)
                 log.info("%r has changed since the scan", self._catalog.path_of(entry))
                 self._catalog.mark(entry, Mark.ALTERED)
             raise
+
+    @contextmanager
+    def _awaiting(self, piece: int) -> Iterator[None]:
+        self.awaited.append(piece)
+        try:
+            yield
         finally:
-            self.awaited.discard(piece)
+            self.awaited.remove(piece)
 
     def is_plain(self, piece: int) -> bool:
         """Whether reading it from the source is no more than opening and copying a file."""

@@ -27,6 +27,8 @@ class WholeCopies:
         self._catalog, self._fills, self._holders = catalog, fills, holders
         self._peers, self._placer = peers, placer
         self._making: dict[int, Future[None]] = {}
+        # Being the only maker of these copies, the one thread needs no piece's lock, and readers of
+        # the file never wait behind it.
         self._files, self._chunks = Workers(1), Workers(4)
 
     def queue(self, piece: int) -> Future[None] | None:
