@@ -46,6 +46,15 @@ def test_a_file_costs_under_150_bytes_tables_included(small_files, tmp_path):
     assert (len(catalog.content) + catalog.view.tables_size) / 600 < 150
 
 
+def test_the_pump_takes_the_room_that_a_unit_is_promised(tmp_path):
+    (root := tmp_path / "data").mkdir()
+    for size in (0, 1, 4096, 4097, MIB - 1, MIB, MIB + 1):
+        (root / str(size)).write_bytes(bytes(size))
+    catalog = catalog_of(root, tmp_path / "catalog")
+    for unit, promised in enumerate(catalog.units["cost"]):
+        assert sum(pump.cost_of_copy(catalog.view, p) for p in catalog.pieces_of(unit)) == promised
+
+
 def test_a_copy_within_a_coarse_tick_of_a_change_does_not_last(shards, tmp_path):
     def with_whole_seconds(tree):
         [folder] = (f for path, f in tree.listed.items() if path.endswith(b"class-000"))

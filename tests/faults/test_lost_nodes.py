@@ -2,14 +2,24 @@
 
 import os
 import signal
+import textwrap
 
 import pytest
-from testbed import MIB, close_all, finish_all, opens_in, wait_until, workload
+from testbed import KIB, MIB, close_all, finish_all, make_dataset, opens_in, wait_until, workload
 
 
 def leader_of(cluster, nodes):
     logs = [(cluster.folder / f"log-{node}").read_text() for node in range(nodes)]
     return next(node for node, log in enumerate(logs) if "node 0 of" in log)
+
+
+def patching_the_agent(cluster, code):
+    """An environment in which the agent, and no other process, first runs this."""
+    body = textwrap.indent(textwrap.dedent(code), "    ")
+    (cluster.folder / "sitecustomize.py").write_text(
+        f'import sys, time\nif "milkweed.agent" in sys.orig_argv:\n{body}'
+    )
+    return {"PYTHONPATH": str(cluster.folder)}
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
@@ -82,6 +92,64 @@ def test_a_hung_agent_is_replaced(cluster, shards):
     assert cluster.stats()["reads_from_node"] == 24
 
 
+def test_an_agent_that_never_starts_does_not_hold_up_a_failed_job(cluster, shards):
+    environment = patching_the_agent(cluster, "time.sleep(600)")
+    assert cluster.node(shards, ["false"], env=environment).popen.wait(60) == 1
+
+
+def test_only_the_silent_peer_is_lost_when_two_reads_wait_for_it(cluster):
+    data = make_dataset(cluster.folder / "data", 40, 4 * KIB)
+    holder, _, reader = [
+        cluster.puppet(data, n, 3, size) for n, size in enumerate(["1G", "1G", "0"])
+    ]
+    holder("await_cache() or epoch()")
+    reader("""
+        from concurrent.futures import ThreadPoolExecutor
+        paths, threads = sorted(Path(D).rglob("*.bin")), ThreadPoolExecutor(40)
+        len(list(threads.map(Path.read_bytes, paths * 30)))  # leaves several idle connections
+    """)
+    holder.process.signal_all(signal.SIGSTOP)
+    reader("first = threads.submit(paths[1].read_bytes); time.sleep(2); paths[2].read_bytes()")
+    assert reader("len(first.result()), epoch()") == [4 * KIB, 40]
+    assert (cluster.folder / "log-2").read_text().count("lost node") == 1
+
+
+def test_a_peer_that_refused_a_message_once_is_taken_back(cluster, shards):
+    refuse_once = """
+    from milkweed.agent.cache import Cache
+    hear, refusals = Cache.hear, [OSError(24, "Too many open files")]
+    def refuse(*arguments):
+        if refusals:
+            raise refusals.pop()
+        hear(*arguments)
+    Cache.hear = refuse
+    """
+    refuser = cluster.puppet(shards, 0, 2, env=patching_the_agent(cluster, refuse_once))
+    reader = cluster.puppet(shards, 1, 2)
+    assert reader("await_cache() or epoch()") == 24
+    wait_until(lambda: "are back" in (cluster.folder / "log-1").read_text(), "the return")
+    assert "it has refused a message" in (cluster.folder / "log-1").read_text()
+    with opens_in(shards) as opens:
+        assert refuser("epoch()") == 24
+    assert opens.total() < 24
+
+
+def test_a_change_that_is_slow_to_pass_on_is_waited_for(cluster, shards):
+    dawdle = """
+    from milkweed.agent.changes import Changes
+    announce = Changes.announce
+    Changes.announce = lambda self, notes: time.sleep(4 if notes else 0) or announce(self, notes)
+    """
+    (shards / "note").write_text("old")
+    puppets = cluster.puppets(shards, 2, env=patching_the_agent(cluster, dawdle))
+    assert puppets[1]("read('note')") == "old"
+    puppets[0]("Path(D, 'note').write_text('new')")
+    assert puppets[1]("read('note'), epoch()") == ["new", 24]
+    close_all(puppets)
+    assert not any("out of touch" in puppet.process.stderr for puppet in puppets)
+    assert cluster.stats(1)["bytes_from_source"] + cluster.stats(1)["bytes_from_peers"] >= 24 * MIB
+
+
 def test_a_paused_node_rejoins(cluster, shards):
     paused, reader = cluster.puppets(shards, 2, "12M")
     paused("epoch(slice(0, 12))"), reader("epoch(slice(12, 24))")
@@ -113,15 +181,12 @@ def test_a_change_that_cannot_be_passed_on_is_never_missed(cluster, shards, sile
 
 
 def test_a_slow_source_is_waited_for(cluster, shards):
-    sitecustomize = """
-import sys, time
-if "milkweed.agent" in sys.orig_argv:
+    dawdle = """
     from milkweed.sources.directory import DirectorySource
     read = DirectorySource.read
     DirectorySource.read = lambda *arguments: time.sleep(6) or read(*arguments)
-"""
-    (cluster.folder / "sitecustomize.py").write_text(sitecustomize)
-    holder = cluster.puppet(shards, 0, 2, env={"PYTHONPATH": str(cluster.folder)})
+    """
+    holder = cluster.puppet(shards, 0, 2, env=patching_the_agent(cluster, dawdle))
     reader = cluster.puppet(shards, 1, 2, "0")
     assert reader("epoch(slice(1))") == 1
     close_all([holder, reader])

@@ -1,4 +1,4 @@
-"""--stats, where it names something other than a plain file."""
+"""--stats and --log, where they name something other than a plain file."""
 
 import json
 import os
@@ -35,3 +35,23 @@ def test_counters_on_stdout_follow_the_command_s_output(cluster, shards):
     node = cluster.node(shards, ["echo", "trained"], options=["--stats", "/dev/stdout"])
     output, counters = node.finish().splitlines()
     assert (output, json.loads(counters)["bytes_from_source"]) == ("trained", 0)
+
+
+def test_a_log_that_nobody_reads_stops_nothing(cluster, shards):
+    os.mkfifo(pipe := cluster.folder / "pipe")
+    cluster.node(shards, workload(shards), options=["--log", pipe]).finish(60)
+    assert cluster.stats()["bytes_from_source"] == 24 * MIB
+
+
+def test_a_log_can_be_a_named_pipe(cluster, shards):
+    os.mkfifo(pipe := cluster.folder / "pipe")
+    reader = cluster.start(["cat", pipe])
+    cluster.node(shards, workload(shards), options=["--log", pipe]).finish()
+    assert "INFO serving" in reader.finish(30)
+
+
+def test_a_log_that_cannot_be_written_costs_a_warning(cluster, shards):
+    (log := cluster.folder / "link").symlink_to("nowhere/log")
+    node = cluster.node(shards, workload(shards), options=["--log", log])
+    node.finish()
+    assert f"cannot write {log}: No such file or directory" in node.stderr

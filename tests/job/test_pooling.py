@@ -88,6 +88,19 @@ def test_spare_room_saves_the_network(cluster, shards):
     assert sum(cluster.stats(node)["bytes_from_peers"] for node in range(2)) == 24 * MIB
 
 
+def test_small_spare_copies_save_the_network_and_outlive_the_job(cluster, small_files):
+    holder, reader = cluster.puppets(small_files, 2)
+    holder("epoch()")
+    assert reader("epoch() + epoch()") == 1200
+    close_all([holder, reader])
+    assert (
+        cluster.stats(1)["bytes_from_peers"] + cluster.stats(1)["bytes_from_source"] == 9600 * KIB
+    )
+    with opens_in(small_files) as opens:
+        cluster.node(small_files, workload(small_files), 1).finish()
+    assert not opens
+
+
 def test_an_idle_node_lends_its_disk_until_the_end(cluster, shards):
     with opens_in(shards) as opens:
         reader = cluster.node(shards, workload(shards, "--epochs", 3), 0, 2, "13M")

@@ -44,11 +44,11 @@ class Node:
         self._staging: staging.Progress | None = None
         self._notes_announced = self._awaiting_the_others = self._all_finished = False
         self._runs = Runs(runs, self._start_staging)
-        self._warn = self._runs.warn
-        self._indexing = Indexing(session, self._settings, self._warn)
+        self.warn = self._runs.warn
+        self._indexing = Indexing(session, self._settings, self.warn)
         most_waiting = max(min(descriptors_allowed() // 8, 1024), 4)
-        self._membership = Membership(session, self._settings, most_waiting, self._warn)
-        self._requests = Requests(shims, self._await_cache, self._answer, self._warn)
+        self._membership = Membership(session, self._settings, most_waiting, self.warn)
+        self._requests = Requests(shims, self._await_cache, self._answer, self.warn)
 
     def live(self) -> None:
         start_thread(self._beat)
@@ -66,7 +66,7 @@ class Node:
                 log.exception("failed to start")
             self._session.state.phase = Phase.OVER if self._indexing.hopeless else Phase.BROKEN
             self._fence_if_changes_are_untold()
-            self._warn(str(error), fallback=UNCACHED)
+            self.warn(str(error), fallback=UNCACHED)
             self._indexing.handout.give_up()
             for milestone in (Milestone.WHOLE_UNITS_CLAIMED, Milestone.READY, Milestone.PLACED):
                 self._barrier.set(milestone, 1)
@@ -87,7 +87,7 @@ class Node:
             membership.open_gate()
         catalog = self._indexing.obtain(peers)
         if self._indexing.sees_other_files:
-            self._warn(
+            self.warn(
                 "the dataset's path leads to other files here than on the other nodes; caching alone"
             )
         pump.serve_from(catalog.view)
@@ -96,10 +96,10 @@ class Node:
             state.phase = Phase.INDEXED
 
         self._cache = cache = Cache(
-            self._settings, catalog, shelves, peers, membership.fences, self._warn
+            self._settings, catalog, shelves, peers, membership.fences, self.warn
         )
         self._assembled.set()
-        lease = Lease(self._session, membership.fences, self._warn)
+        lease = Lease(self._session, membership.fences, self.warn)
         if was_live:
             cache.catch_up()
         else:
@@ -129,11 +129,11 @@ class Node:
                 shelves.append(shelf := Shelf(tier, key, datasets))
             except (OSError, CannotCacheError) as error:
                 cause = error.strerror if isinstance(error, OSError) and error.strerror else error
-                self._warn(f"cannot cache in {tier.path}: {cause}", fallback="going on without it")
+                self.warn(f"cannot cache in {tier.path}: {cause}", fallback="going on without it")
                 continue
             if shelf.limit < 0.9 * tier.size:
                 room = f"{format_size(shelf.limit)} of the {format_size(tier.size)} asked for"
-                self._warn(f"{tier.path} has room for only {room}", tier.path)
+                self.warn(f"{tier.path} has room for only {room}", tier.path)
         return shelves
 
     # Serving

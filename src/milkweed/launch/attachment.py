@@ -207,7 +207,8 @@ class Attachment:
         raise TimeoutError
 
     def _patience(self) -> int:
-        if not self._agent_pid:
+        # An agent that is slow to start may yet lend its disk, unless the job has failed.
+        if not self._agent_pid and self._succeeded is not False:
             return NEVER_STARTED
         return HUNG if self._succeeded is None else HUNG_AT_THE_END
 
