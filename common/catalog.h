@@ -71,8 +71,7 @@ static inline uint32_t next_slot(const View *view, uint32_t slot) {
 }
 
 /* Slots hold entry numbers; 0, the root, is nobody's child and so means an empty slot. */
-static inline uint32_t find_child(const View *view, uint32_t parent, const char *name, size_t length) {
-    uint64_t hash = hash_name(view->entries[parent].hash, name, length);
+static inline uint32_t find_hashed_child(const View *view, uint32_t parent, const char *name, size_t length, uint64_t hash) {
     for (uint32_t slot = first_slot(view, hash), id; (id = view->slots[slot]); slot = next_slot(view, slot)) {
         const Entry *entry = &view->entries[id];
         if (entry->hash == hash && entry->parent == parent && entry->name_length == length &&
@@ -80,6 +79,10 @@ static inline uint32_t find_child(const View *view, uint32_t parent, const char 
             return id;
     }
     return NO_ENTRY;
+}
+
+static inline uint32_t find_child(const View *view, uint32_t parent, const char *name, size_t length) {
+    return find_hashed_child(view, parent, name, length, hash_name(view->entries[parent].hash, name, length));
 }
 
 static inline uint32_t find_tag(const View *view, uint64_t hash) {

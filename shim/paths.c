@@ -19,10 +19,16 @@ static bool is_trusted(uint32_t id) {
 
 static const char *target_of(const Entry *link) { return shared.names + link->name_at + link->name_length + 1; }
 
+typedef struct {
+    int links;
+    bool left_early; /* before the last component, so the whole directory is outside the catalog */
+} Trail;
+
 /* Returns NO_ENTRY where the path leaves the catalog. */
-static uint32_t walk(uint32_t at, const char *path, bool follow, int nesting, int *links) {
+static uint32_t walk(uint32_t at, const char *path, bool follow, int nesting, Trail *trail) {
     if (*path == '/') at = 0;
-    for (;;) {
+    /* The hash is carried along, so that the next name need not wait for this one's entry to load. */
+    for (uint64_t hash = shared.entries[at].hash;;) {
         const char *name = path;
         while (*name == '/') name++;
         if (name != path && !is_directory(at)) return DOUBT;
@@ -32,18 +38,20 @@ static uint32_t walk(uint32_t at, const char *path, bool follow, int nesting, in
         if (is_dot(name, length) || is_dot_dot(name, length)) {
             /* Both take the right to search the directory, which the scan proved for these. */
             if (!(shared.entries[at].flags & (FLAG_LISTED | FLAG_BRIDGE))) return DOUBT;
-            if (length == 2) at = shared.entries[at].parent;
+            if (length == 2) hash = shared.entries[at = shared.entries[at].parent].hash;
             continue;
         }
-        uint32_t child = find_child(&shared, at, name, length);
+        if (!nesting) trail->left_early = *path;
+        uint32_t child = find_hashed_child(&shared, at, name, length, hash = hash_name(hash, name, length));
         if (child != NO_ENTRY && shared.entries[child].flags & FLAG_KNOWN && !is_trusted(child))
             return shared.entries[at].flags & FLAG_LISTED || shared.entries[child].flags & FLAG_LISTED ? REPLACED : NO_ENTRY;
         if (child == NO_ENTRY || !is_trusted(child))
             return shared.entries[at].flags & FLAG_LISTED ? UNLISTED : NO_ENTRY;
         if (S_ISLNK(shared.entries[child].mode) && (follow || *path)) {
-            if (++*links > MAX_LINKS || nesting == MAX_NESTING) return DOUBT;
-            child = walk(at, target_of(&shared.entries[child]), true, nesting + 1, links);
+            if (++trail->links > MAX_LINKS || nesting == MAX_NESTING) return DOUBT;
+            child = walk(at, target_of(&shared.entries[child]), true, nesting + 1, trail);
             if (!is_entry(child)) return child;
+            hash = shared.entries[child].hash;
         }
         at = child;
     }
@@ -182,8 +190,7 @@ typedef struct {
 
 static Hint hints[HINTS];
 
-static Hint *hint_if_worth_a_look(const char *path, int how) {
-    uint64_t hash = hash_name(0, path, strrchr(path, '/') - path);
+static Hint *hint_if_worth_a_look(uint64_t hash, int how) {
     Hint *hint = &hints[hash % HINTS];
     if (hint->directory != hash >> 32) {
         *hint = (Hint){hash >> 32, 0, false};
@@ -193,8 +200,8 @@ static Hint *hint_if_worth_a_look(const char *path, int how) {
     return how & TO_OPEN && (++hint->uses < EARLY_LOOKS || hint->uses % LATER_ONE_IN == 0) ? hint : NULL;
 }
 
-static uint32_t look_through_links(const char *path, int how, int *root) {
-    Hint unused, *hint = shared.session->has_buckets ? &unused : hint_if_worth_a_look(path, how);
+static uint32_t look_through_links(const char *path, uint64_t directory, int how, int *root) {
+    Hint unused, *hint = shared.session->has_buckets ? &unused : hint_if_worth_a_look(directory, how);
     if (!hint) return NO_ENTRY;
     BUFFER(resolved_path);
     Resolved found;
@@ -209,16 +216,24 @@ static uint32_t look_through_links(const char *path, int how, int *root) {
     return in_a_dataset ? UNLISTED : NO_ENTRY;
 }
 
+/* Hashes of directories that a walk need not try again: the catalog only ever loses names. */
+static uint64_t outside[HINTS];
+
 static uint32_t look_up_absolute(const char *path, int how) {
     int root = 0;
+    uint64_t directory = hash_name(1, path, strrchr(path, '/') - path);
     if (LOAD(shared.session->phase) < PHASE_LIVE) {
-        if (!(root = root_of(path)) && look_through_links(path, how, &root) == NO_ENTRY) return NO_ENTRY;
+        if (!(root = root_of(path)) && look_through_links(path, directory, how, &root) == NO_ENTRY) return NO_ENTRY;
         await_catalog(root);
     }
     if (!has_catalog()) return NO_ENTRY;
-    int links = 0;
-    uint32_t id = walk(0, path, how & FOLLOW, 0, &links);
-    return id == NO_ENTRY ? look_through_links(path, how, &root) : id;
+    if (LOAD(outside[directory % HINTS]) != directory) {
+        Trail trail = {0};
+        uint32_t id = walk(0, path, how & FOLLOW, 0, &trail);
+        if (id != NO_ENTRY) return id;
+        if (trail.left_early) STORE(outside[directory % HINTS], directory);
+    }
+    return look_through_links(path, directory, how, &root);
 }
 
 static bool is_reported(const char *path, int how) {

@@ -280,3 +280,16 @@ def test_opening_a_shard_for_each_sample_does_not_fetch_it_each_time(cluster):
     assert puppet("epoch()") == 8
     puppet.close().finish()
     assert cluster.stats()["bytes_from_source"] < (8 + 64 + 64 + 8) * MIB
+
+
+def test_a_stranger_beside_a_link_s_target_does_not_hide_it(cluster):
+    data, elsewhere = cluster.folder / "data", cluster.folder / "elsewhere"
+    data.mkdir(), elsewhere.mkdir()
+    for name in ("target", "stranger"):
+        (elsewhere / name).write_text(name)
+    (data / "link").symlink_to(elsewhere / "target")
+    [puppet] = cluster.puppets(data, 1)
+    puppet(f"[Path('{elsewhere}/stranger').read_text() for _ in range(100)], read('link')")
+    with opens_in(elsewhere) as opens:
+        assert puppet(f"Path('{elsewhere}/target').read_text()") == "target"
+    assert not opens
