@@ -144,7 +144,7 @@ def sweep(data):
     cases = [(4, speed) for speed in (100, 1600)] + [(nodes, 400) for nodes in (1, 2, 4, 8)]
     rows = [
         {
-            "case": f"{nodes} nodes, {speed} MiB/s",
+            "case": f"a pool of {nodes}, {speed} MiB/s",
             "contender": named(contender),
             **measure(contender, data, nodes, 1.1 * SHARDS // nodes, "own-order", mib_per_s=speed),
         }
