@@ -8,7 +8,7 @@ LIB ?= src/milkweed/_lib
 COMPILE = $(CC) $(CFLAGS) -std=gnu11 -Wall -Wextra -Werror -D_GNU_SOURCE -U_FORTIFY_SOURCE \
 	-U_FILE_OFFSET_BITS -fPIC -fno-plt -fvisibility=hidden -shared -Ibuild -Icommon
 
-LIBRARIES = $(patsubst %/,$(LIB)/libmilkweed-%.so,$(sort $(dir $(wildcard shim/*.c standin/*.c pump/*.c tracer/*.c))))
+LIBRARIES = $(patsubst %/,$(LIB)/libmilkweed-%.so,$(sort $(dir $(wildcard shim/*.c s3shim/*.c pump/*.c tracer/*.c))))
 
 .PHONY: libraries demo test lint wheels
 libraries: $(LIBRARIES)
@@ -41,6 +41,8 @@ $(VENV)/.%: pyproject.toml | $(VENV)/bin/pip
 	@touch $@
 
 include launchers.mk
+
+$(filter-out %-pump.so,$(LIBRARIES)): common/hooks.c
 
 # Renamed into place, since a running job may have the old one mapped.
 .SECONDEXPANSION:

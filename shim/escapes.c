@@ -95,7 +95,7 @@ static ssize_t moved_on(int fd, ssize_t sent) {
 
 #define ESCAPE_FAMILY(suffix)                                                                               \
     HOOK(void *, mmap##suffix, (void *address, size_t size, int protection, int flags, int fd, off_t at)) { \
-        return map((Mapper *)next_mmap##suffix.address, address, size, protection, flags, fd, at);          \
+        return map(NEXT_IF_FOUND(mmap##suffix), address, size, protection, flags, fd, at);                  \
     }                                                                                                       \
     HOOK(ssize_t, sendfile##suffix, (int to, int fd, off_t *at, size_t size)) {                             \
         SEND(NEXT(sendfile##suffix)(to, from, at, size));                                                   \

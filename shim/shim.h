@@ -8,35 +8,13 @@
 #include <unistd.h>
 
 #include "catalog.h"
+#include "hooks.h"
 
 _Static_assert(sizeof(long) == 8, "the hooks take each 64-bit form to be the same as the plain one");
-
-/* ---- hooks.c: the functions that we stand in front of ---- */
-
-typedef struct {
-    const char *name;
-    void *address;
-} Next;
-
-void *find_next(Next *next);
-long missing_function(void);
-
-/* The assembler name keeps libc's prototypes, with their promises of non-null paths, out of it. */
-#define HOOK(type, name, parameters)                                                          \
-    static Next next_##name __attribute__((used, section("milkweed_next"))) = {#name, NULL}; \
-    EXPORT type hook_##name parameters __asm__(#name);                                        \
-    type hook_##name parameters
-#define NEXT(name) ((__typeof__(&hook_##name))(next_##name.address ?: find_next(&next_##name)))
-#define HAS_NEXT(name) ((void *)NEXT(name) != (void *)missing_function)
 
 #define ON_EXIT(function) __attribute__((cleanup(function)))
 static inline void restore_errno(const int *saved) { errno = *saved; }
 #define KEEP_ERRNO const int saved_errno ON_EXIT(restore_errno) = errno
-
-/* A path buffer that is not on the stack, which may be a signal handler's. It can be NULL. */
-char *take_buffer(void);
-void return_buffer(char *const *buffer);
-#define BUFFER(name) char *const name ON_EXIT(return_buffer) = take_buffer()
 
 static inline int raw_open(const char *path, int flags) { return syscall(SYS_openat, AT_FDCWD, path, flags, 0600); }
 static inline int raw_fstat(int fd, struct stat *status) { return syscall(SYS_fstat, fd, status); }
@@ -44,6 +22,13 @@ static inline void raw_close(int fd) { syscall(SYS_close, fd); }
 static inline int raw_stat(int directory, const char *path, struct stat *status, int flags) {
     return syscall(SYS_newfstatat, directory, path, status, flags);
 }
+
+/* ---- buffers.c ---- */
+
+/* A path buffer that is not on the stack, which may be a signal handler's. It can be NULL. */
+char *take_buffer(void);
+void return_buffer(char *const *buffer);
+#define BUFFER(name) char *const name ON_EXIT(return_buffer) = take_buffer()
 
 /* Writes "/proc/self/fd/N". */
 #define FD_PATH_SIZE 32
@@ -146,7 +131,6 @@ static inline bool may_be_streamed(int fd) { return (unsigned)fd < MAX_FD && str
 Stream *stream_of(int fd); /* checked, or NULL; does not keep errno */
 void start_streaming(int fd, uint32_t id);
 void after_opening_source(int fd, Opening opening);
-void adopt_standard_input(void);
 
 /* ---- escapes.c ---- */
 

@@ -198,7 +198,7 @@ static ssize_t read_link(int directory, const char *path, char *out, size_t size
 HOOK(ssize_t, readlink, (const char *path, char *out, size_t size)) {
     ssize_t length = read_link(AT_FDCWD, path, out, size);
     /* jemalloc calls this while it starts, when dlsym must not. */
-    if (!length && !next_readlink.address) return syscall(SYS_readlinkat, AT_FDCWD, path, out, size);
+    if (!length && !NEXT_IF_FOUND(readlink)) return syscall(SYS_readlinkat, AT_FDCWD, path, out, size);
     return length ?: explained(NEXT(readlink)(path, out, size), AT_FDCWD, path, EINVAL);
 }
 

@@ -32,9 +32,10 @@ void after_opening_source(int fd, Opening opening) {
 }
 
 /* After `program < huge`, it is the shell that has opened the file. */
-void adopt_standard_input(void) {
+__attribute__((constructor)) static void adopt_standard_input(void) {
+    KEEP_ERRNO;
     struct stat status;
-    if (raw_fstat(0, &status) < 0 || !S_ISREG(status.st_mode) || status.st_size < SMALL_FILE) return;
+    if (!has_session() || raw_fstat(0, &status) < 0 || !S_ISREG(status.st_mode) || status.st_size < SMALL_FILE) return;
     bool writes = syscall(SYS_fcntl, 0, F_GETFL) & O_ACCMODE;
     if (writes && is_stand_in(0)) replace_stand_in(0); /* standard input is mostly read through stdio */
     if (is_a_copys(status.st_mode) || writes || !is_serving()) return;

@@ -38,9 +38,9 @@ static void forget_range(unsigned first, unsigned last) {
     HOOK(int, name, (type handle)) {                                                               \
         struct traced call;                                                                        \
         if (!begin_on(&call, kind, number))                                                        \
-            return NEXT(name, -1, (handle));                                                       \
+            return CALL_NEXT(name, -1, (handle));                                                  \
         set_file(call.record.descriptor, (struct file){0});                                        \
-        int result = NEXT(name, -1, (handle));                                                     \
+        int result = CALL_NEXT(name, -1, (handle));                                                \
         end(&call, result);                                                                        \
         finish(&call);                                                                             \
         return result;                                                                             \
@@ -51,7 +51,7 @@ CLOSE(fclose, FILE *, CALL_FCLOSE, descriptor_of(handle))
 CLOSE(closedir, DIR *, CALL_CLOSE, handle ? dirfd(handle) : -1)
 
 HOOK(int, close_range, (unsigned first, unsigned last, int flags)) {
-    int result = NEXT(close_range, -1, (first, last, flags));
+    int result = CALL_NEXT(close_range, -1, (first, last, flags));
     if (result == 0 && !(flags & RANGE_ONLY_MARKS))
         forget_range(first, last);
     return result;
@@ -59,7 +59,7 @@ HOOK(int, close_range, (unsigned first, unsigned last, int flags)) {
 
 HOOK(void, closefrom, (int first)) {
     forget_range(first < 0 ? 0 : first, DESCRIPTORS);
-    NEXT(closefrom, (void)0, (first));
+    CALL_NEXT(closefrom, (void)0, (first));
 }
 
 static int copied(int original, int copy) {
@@ -67,10 +67,10 @@ static int copied(int original, int copy) {
     return copy;
 }
 
-HOOK(int, dup, (int old)) { return copied(old, NEXT(dup, -1, (old))); }
-HOOK(int, dup2, (int old, int new)) { return copied(old, NEXT(dup2, -1, (old, new))); }
+HOOK(int, dup, (int old)) { return copied(old, CALL_NEXT(dup, -1, (old))); }
+HOOK(int, dup2, (int old, int new)) { return copied(old, CALL_NEXT(dup2, -1, (old, new))); }
 HOOK(int, dup3, (int old, int new, int flags)) {
-    return copied(old, NEXT(dup3, -1, (old, new, flags)));
+    return copied(old, CALL_NEXT(dup3, -1, (old, new, flags)));
 }
 
 #define FCNTL(name)                                                                                \
@@ -79,7 +79,7 @@ HOOK(int, dup3, (int old, int new, int flags)) {
         va_start(rest, command);                                                                   \
         void *argument = va_arg(rest, void *);                                                     \
         va_end(rest);                                                                              \
-        int result = NEXT(name, -1, (descriptor, command, argument));                              \
+        int result = CALL_NEXT(name, -1, (descriptor, command, argument));                         \
         bool copies = command == F_DUPFD || command == F_DUPFD_CLOEXEC;                            \
         return copies ? copied(descriptor, result) : result;                                       \
     }

@@ -39,12 +39,12 @@ static void remember(uintptr_t address, struct file file) {
     HOOK(void *, symbol,                                                                           \
          (void *hint, size_t size, int protection, int flags, int file, off_t at)) {               \
         bool anonymous = flags & MAP_ANONYMOUS;                                                    \
-        if (anonymous && !LOAD(next_##symbol.function))                                            \
+        if (anonymous && !NEXT_IF_FOUND(symbol))                                                   \
             return (void *)syscall(SYS_mmap, hint, size, protection, flags, file, at);             \
         struct traced call;                                                                        \
         if (anonymous || !begin_on(&call, CALL_MMAP, file))                                        \
-            return NEXT(symbol, MAP_FAILED, (hint, size, protection, flags, file, at));            \
-        void *result = NEXT(symbol, MAP_FAILED, (hint, size, protection, flags, file, at));        \
+            return CALL_NEXT(symbol, MAP_FAILED, (hint, size, protection, flags, file, at));       \
+        void *result = CALL_NEXT(symbol, MAP_FAILED, (hint, size, protection, flags, file, at));   \
         end(&call, (intptr_t)result);                                                              \
         call.record.offset = at;                                                                   \
         call.record.size = size;                                                                   \
@@ -63,8 +63,8 @@ HOOK(int, munmap, (void *start, size_t size)) {
     uintptr_t address = (uintptr_t)start;
     struct mapping *mapping = address && LOAD(live) ? find(address, address) : NULL;
     if (!mapping)
-        return LOAD(next_munmap.function) ? NEXT(munmap, -1, (start, size))
-                                          : syscall(SYS_munmap, start, size);
+        return NEXT_IF_FOUND(munmap) ? CALL_NEXT(munmap, -1, (start, size))
+                                     : syscall(SYS_munmap, start, size);
     struct file file = mapping->file;
     STORE(mapping->address, 0);
     ADD(live, -1);
@@ -74,7 +74,7 @@ HOOK(int, munmap, (void *start, size_t size)) {
     call.record.origin = file.origin;
     call.record.offset = address;
     call.record.size = size;
-    int result = NEXT(munmap, -1, (start, size));
+    int result = CALL_NEXT(munmap, -1, (start, size));
     end(&call, result);
     finish(&call);
     return result;

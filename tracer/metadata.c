@@ -8,9 +8,9 @@
     HOOK(type, name, parameters) {                                                                 \
         struct traced call;                                                                        \
         if (!tracing())                                                                            \
-            return NEXT(name, -1, arguments);                                                      \
+            return CALL_NEXT(name, -1, arguments);                                                 \
         begin(&call, kind);                                                                        \
-        type result = NEXT(name, -1, arguments);                                                   \
+        type result = CALL_NEXT(name, -1, arguments);                                              \
         end(&call, result);                                                                        \
         if (kind == CALL_STAT && result == 0 && (!path || !*path))                                 \
             name_by_descriptor(&call, at);                                                         \
@@ -25,8 +25,8 @@
     HOOK(type, name, parameters) {                                                                 \
         struct traced call;                                                                        \
         if (!begin_on(&call, kind, file))                                                          \
-            return NEXT(name, -1, arguments);                                                      \
-        type result = NEXT(name, -1, arguments);                                                   \
+            return CALL_NEXT(name, -1, arguments);                                                 \
+        type result = CALL_NEXT(name, -1, arguments);                                              \
         end(&call, result);                                                                        \
         call.record.size = bytes;                                                                  \
         finish(&call);                                                                             \

@@ -15,10 +15,10 @@ static void opened(struct traced *call, int directory, const char *path, int fla
 
 #define PASS_OPEN(name, directory, flags, arguments)                                               \
     if (!tracing())                                                                                \
-        return NEXT(name, -1, arguments);                                                          \
+        return CALL_NEXT(name, -1, arguments);                                                     \
     struct traced call;                                                                            \
     begin(&call, CALL_OPEN);                                                                       \
-    int result = NEXT(name, -1, arguments);                                                        \
+    int result = CALL_NEXT(name, -1, arguments);                                                   \
     opened(&call, directory, path, flags, result);                                                 \
     return result;
 
@@ -59,10 +59,10 @@ static int flags_of(const char *mode) {
 
 #define PASS_FOPEN(name, arguments)                                                                \
     if (!tracing())                                                                                \
-        return NEXT(name, NULL, arguments);                                                        \
+        return CALL_NEXT(name, NULL, arguments);                                                   \
     struct traced call;                                                                            \
     begin(&call, CALL_FOPEN);                                                                      \
-    FILE *result = NEXT(name, NULL, arguments);                                                    \
+    FILE *result = CALL_NEXT(name, NULL, arguments);                                               \
     opened(&call, AT_FDCWD, path, flags_of(mode), descriptor_of(result));                          \
     return result;
 
@@ -72,7 +72,7 @@ static int flags_of(const char *mode) {
     }                                                                                              \
     HOOK(FILE *, freopen##bits, (const char *path, const char *mode, FILE *stream)) {              \
         if (!path) /* the same file, in another mode */                                            \
-            return NEXT(freopen##bits, NULL, (path, mode, stream));                                \
+            return CALL_NEXT(freopen##bits, NULL, (path, mode, stream));                           \
         set_file(descriptor_of(stream), (struct file){0});                                         \
         PASS_FOPEN(freopen##bits, (path, mode, stream))                                            \
     }
@@ -82,10 +82,10 @@ FOPEN_FAMILY(64)
 
 HOOK(DIR *, opendir, (const char *path)) {
     if (!tracing())
-        return NEXT(opendir, NULL, (path));
+        return CALL_NEXT(opendir, NULL, (path));
     struct traced call;
     begin(&call, CALL_OPENDIR);
-    DIR *result = NEXT(opendir, NULL, (path));
+    DIR *result = CALL_NEXT(opendir, NULL, (path));
     opened(&call, AT_FDCWD, path, O_DIRECTORY, result ? dirfd(result) : -1);
     return result;
 }

@@ -16,8 +16,8 @@ static void streamed(struct traced *call, FILE *stream, int64_t size, int64_t by
     HOOK(type, name, parameters) {                                                                 \
         struct traced call;                                                                        \
         if (!begin_on(&call, kind, descriptor_of(stream)))                                         \
-            return NEXT(name, failure, arguments);                                                 \
-        type result = NEXT(name, failure, arguments);                                              \
+            return CALL_NEXT(name, failure, arguments);                                            \
+        type result = CALL_NEXT(name, failure, arguments);                                         \
         streamed(&call, stream, size, bytes);                                                      \
         return result;                                                                             \
     }
@@ -74,9 +74,9 @@ static off_t position(FILE *stream) {
     HOOK(int, list_name, (FILE * stream, const char *format, va_list fields)) {                    \
         struct traced call;                                                                        \
         if (!begin_on(&call, CALL_FREAD, descriptor_of(stream)))                                   \
-            return NEXT(list_name, EOF, (stream, format, fields));                                 \
+            return CALL_NEXT(list_name, EOF, (stream, format, fields));                            \
         off_t before = position(stream);                                                           \
-        int result = NEXT(list_name, EOF, (stream, format, fields));                               \
+        int result = CALL_NEXT(list_name, EOF, (stream, format, fields));                          \
         off_t bytes = position(stream) - before;                                                   \
         streamed(&call, stream, bytes, bytes);                                                     \
         return result;                                                                             \

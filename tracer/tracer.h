@@ -14,37 +14,13 @@
 #include <unistd.h>
 
 #include "../src/milkweed/trace/layout.h"
+#include "hooks.h"
 
-#define EXPORT __attribute__((visibility("default")))
 /* The general model may allocate on a thread's first access. */
 #define PER_THREAD __thread __attribute__((tls_model("initial-exec")))
-#define LOAD(place) __atomic_load_n(&(place), __ATOMIC_ACQUIRE)
-#define STORE(place, value) __atomic_store_n(&(place), value, __ATOMIC_RELEASE)
-#define ADD(place, value) __atomic_fetch_add(&(place), value, __ATOMIC_RELAXED)
-
-/* next.c: the functions that the hooks stand in front of. */
-
-struct next {
-    const char *name;
-    void *function;
-};
-void *resolve(struct next *next);
-
-/* Begins the definition of a hook. Its C name differs from its symbol, so that no generation of
- * libc's headers can clash with it. It is resolved at load, since dlsym is not safe in a signal
- * handler or after vfork. */
-#define HOOK(type, name, parameters)                                                               \
-    static struct next next_##name = {#name, NULL};                                                \
-    __attribute__((constructor)) static void resolve_##name(void) { resolve(&next_##name); }       \
-    EXPORT type hook_##name parameters __asm__(#name);                                             \
-    EXPORT type hook_##name parameters
 
 /* Calls on; gives `failure` and ENOSYS where this libc is older than the function. */
-#define NEXT(name, failure, arguments)                                                             \
-    ({                                                                                             \
-        __typeof__(&hook_##name) function = LOAD(next_##name.function) ?: resolve(&next_##name);   \
-        function ? function arguments : (errno = ENOSYS, failure);                                 \
-    })
+#define CALL_NEXT(name, failure, arguments) (HAS_NEXT(name) ? NEXT(name) arguments : (errno = ENOSYS, failure))
 
 /* buffer.c: the shared file. */
 

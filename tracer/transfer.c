@@ -28,8 +28,8 @@ static void transferred(struct traced *call, int64_t size, int64_t offset) {
     HOOK(ssize_t, name, parameters) {                                                              \
         struct traced call;                                                                        \
         if (!begin_on(&call, kind, file))                                                          \
-            return NEXT(name, -1, arguments);                                                      \
-        ssize_t result = NEXT(name, -1, arguments);                                                \
+            return CALL_NEXT(name, -1, arguments);                                                 \
+        ssize_t result = CALL_NEXT(name, -1, arguments);                                           \
         end(&call, result);                                                                        \
         transferred(&call, size, offset);                                                          \
         return result;                                                                             \

@@ -19,7 +19,7 @@ def library(name: str) -> Path:
 
 
 def preloads_for(buckets: bool) -> list[str]:
-    return ["standin", "shim"] if buckets else ["shim"]
+    return ["s3shim", "shim"] if buckets else ["shim"]
 
 
 def preloaded(environment: Mapping[str, str]) -> list[str]:

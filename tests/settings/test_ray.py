@@ -20,9 +20,9 @@ def preloads(cache):
     return [Path(entry).stem.removeprefix("libmilkweed-") for entry in entries]
 
 
-def test_a_bucket_s_tasks_preload_the_stand_in_too(cache, data):
+def test_a_bucket_s_tasks_preload_the_s3_shim_too(cache, data):
     assert preloads(cache(data)) == ["${LD_PRELOAD}", "shim"]
-    assert preloads(cache(data, "/mnt/x=s3://bucket")) == ["${LD_PRELOAD}", "standin", "shim"]
+    assert preloads(cache(data, "/mnt/x=s3://bucket")) == ["${LD_PRELOAD}", "s3shim", "shim"]
 
 
 def test_relative_datasets_start_at_the_driver_s_directory(cache, tmp_path):

@@ -50,7 +50,7 @@ class Indexing:
             self._session.fresh_file("tables", catalog.view.tables_size)
         catalog.map_tables(self._session.path / "tables")
         if state.has_buckets:
-            from milkweed.agent.stand_in import make_directories
+            from milkweed.agent.bucket_directories import make_directories
 
             make_directories(catalog)
         state.indexed = True

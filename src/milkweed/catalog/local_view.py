@@ -37,8 +37,8 @@ def describe_mounts(catalog: Catalog, session: Session) -> None:
     on_disk = entries["device"] != BUCKET_DEVICE
     served = on_disk & (flags & (Flag.KNOWN | Flag.BRIDGE) == Flag.KNOWN)
     if not on_disk.all():
-        stand_in = _lstat(catalog, int(entries["parent"][np.argmin(on_disk)]))
-        session.devices[BUCKET_DEVICE] = stand_in.st_dev if stand_in else 0
+        mount_point = _lstat(catalog, int(entries["parent"][np.argmin(on_disk)]))
+        session.devices[BUCKET_DEVICE] = mount_point.st_dev if mount_point else 0
     for device in np.flatnonzero(np.bincount(entries["device"][served])).tolist():
         for entry in np.flatnonzero(served & (entries["device"] == device))[:SAMPLES].tolist():
             if status := _lstat(catalog, entry):

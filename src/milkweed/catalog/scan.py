@@ -50,10 +50,10 @@ class Scanner:
         self._resolved: dict[bytes, bytes | None] = {b"/": b"/"}
         self._wanted: defaultdict[bytes, dict[bytes, Parts | None]] = defaultdict(dict)
 
-    def scan(self, roots: Sequence[Path], stand_ins: Sequence[Path] = ()) -> None:
-        """Of the directories that stand in for buckets, only the way there is scanned."""
-        self._entered = dict.fromkeys(os.path.realpath(os.fsencode(path)) for path in stand_ins)
-        roots = [*roots, *stand_ins]
+    def scan(self, roots: Sequence[Path], mount_points: Sequence[Path] = ()) -> None:
+        """Of the directories where buckets appear, only the way there is scanned."""
+        self._entered = dict.fromkeys(os.path.realpath(os.fsencode(path)) for path in mount_points)
+        roots = [*roots, *mount_points]
         self._roots = [os.path.realpath(os.fsencode(root)) for root in roots]
         self._pending = [PendingPath(os.fsencode(root), ()) for root in roots]
         try:

@@ -48,11 +48,11 @@ class Attachment:
         library("pump")
         with ExitStack() as stack:
             if self.settings.has_buckets:
-                from milkweed.launch.stand_in import stand_ins
+                from milkweed.launch.mount_point import mount_points
 
-                stack.enter_context(stand_ins(self.settings))
+                stack.enter_context(mount_points(self.settings))
             self._join()
-            self._stand_ins = stack.pop_all()
+            self._mount_points = stack.pop_all()
         return self
 
     def _join(self) -> None:
@@ -74,7 +74,7 @@ class Attachment:
             self.finish(succeeded=False)
         self._channel.connection.close()
         self.session.leave()
-        self._stand_ins.close()
+        self._mount_points.close()
 
     def environment(self, base: Mapping[str, str]) -> dict[str, str]:
         names = preloads_for(self.settings.has_buckets)

@@ -5,7 +5,7 @@ import pytest
 from testbed import finish_all, python
 
 from milkweed.errors import UsageError
-from milkweed.launch.stand_in import standing_in
+from milkweed.launch.mount_point import mount_point
 
 
 @pytest.mark.parametrize("exists", [False, True])
@@ -14,20 +14,20 @@ def test_the_last_to_leave_puts_it_back(tmp_path, exists):
     if exists:
         directory.mkdir(parents=True)
     before = list(tmp_path.rglob("*"))
-    first = standing_in(directory)
+    first = mount_point(directory)
     first.__enter__()
     (directory / "x/y").mkdir(parents=True)
-    with standing_in(directory):
+    with mount_point(directory):
         first.__exit__(None, None, None)
         assert (directory / "x/y").is_dir()
     assert list(tmp_path.rglob("*")) == before
 
 
 def test_a_guest_from_another_host_is_not_taken_for_dead(tmp_path, monkeypatch):
-    with monkeypatch.context() as patch, standing_in(tmp_path):
+    with monkeypatch.context() as patch, mount_point(tmp_path):
         (tmp_path / "x").mkdir()
         patch.setattr(socket, "gethostname", lambda: "another")
-        with standing_in(tmp_path):
+        with mount_point(tmp_path):
             pass
         assert (tmp_path / "x").is_dir()
     assert not os.listdir(tmp_path)
@@ -36,19 +36,19 @@ def test_a_guest_from_another_host_is_not_taken_for_dead(tmp_path, monkeypatch):
 @pytest.mark.parametrize("make", ["touch", "mkdir"])
 def test_a_directory_in_use_is_refused_and_untouched(tmp_path, make):
     getattr(tmp_path / "mine", make)()
-    with pytest.raises(UsageError, match="not empty"), standing_in(tmp_path):
+    with pytest.raises(UsageError, match="not empty"), mount_point(tmp_path):
         pass
     assert os.listdir(tmp_path) == ["mine"]
 
 
 def test_a_file_is_refused(tmp_path):
     (tmp_path / "file").touch()
-    with pytest.raises(UsageError, match="Not a directory"), standing_in(tmp_path / "file"):
+    with pytest.raises(UsageError, match="Not a directory"), mount_point(tmp_path / "file"):
         pass
 
 
 def test_a_file_put_there_from_outside_survives(tmp_path):
-    with standing_in(tmp_path / "data"):
+    with mount_point(tmp_path / "data"):
         (tmp_path / "data/a").mkdir()
         (tmp_path / "data/a/notes").write_text("mine")
     assert (tmp_path / "data/a/notes").read_text() == "mine"
@@ -58,11 +58,11 @@ def test_guests_who_come_and_go_never_lose_their_directories(tmp_path, cluster):
     code = """
         import random, sys, time
         from pathlib import Path
-        from milkweed.launch.stand_in import standing_in
+        from milkweed.launch.mount_point import mount_point
 
         directory = Path(sys.argv[1])
         for _ in range(150):
-            with standing_in(directory):
+            with mount_point(directory):
                 (directory / "x/y").mkdir(parents=True, exist_ok=True)
                 time.sleep(random.random() / 1000)
                 assert (directory / "x/y").is_dir()

@@ -1,32 +1,7 @@
-/* What every hook needs: the function that it stands in front of, and room for a path. */
-#include <dlfcn.h>
+/* Room for a path, without malloc or stdio. */
 #include <sys/mman.h>
 
 #include "shim.h"
-
-/* Callers that probe for a newer function, as Rust does for statx, understand ENOSYS. */
-long missing_function(void) {
-    errno = ENOSYS;
-    return -1;
-}
-
-void *find_next(Next *next) {
-    KEEP_ERRNO;
-    void *address = dlsym(RTLD_NEXT, next->name);
-    if (!address) dlerror();
-    return next->address = address ?: (void *)missing_function;
-}
-
-extern Next __start_milkweed_next[] __attribute__((visibility("hidden")));
-extern Next __stop_milkweed_next[] __attribute__((visibility("hidden")));
-
-/* dlsym is not safe in a signal handler or after vfork, so all of it is done here. Hooks that run
- * earlier, from another library's constructor, look up their own. */
-__attribute__((constructor)) static void start(void) {
-    KEEP_ERRNO;
-    for (Next *next = __start_milkweed_next; next < __stop_milkweed_next; next++) find_next(next);
-    if (has_session()) adopt_standard_input();
-}
 
 #define BUFFERS 64
 static char buffers[BUFFERS][PATH_SIZE];

@@ -1,7 +1,6 @@
 /* Preloaded only for datasets in S3. These libc functions reach the kernel without passing the shim,
  * and so would find a bucket's directories empty. Here they are rebuilt on the functions that do. */
 #include <dirent.h>
-#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <glob.h>
@@ -12,18 +11,7 @@
 #include <kernel.h>
 #include <unistd.h>
 
-#define HOOK(type, name, parameters)                                                   \
-    __attribute__((visibility("default"))) type hook_##name parameters __asm__(#name); \
-    type hook_##name parameters
-#define LOOK_UP_ONCE(name) ({ static void *address; look_up(&address, name); })
-#define NEXT(name) ((__typeof__(&hook_##name))LOOK_UP_ONCE(#name))
-
-/* On first use, since calls can come before a constructor. Threads that race store the same value. */
-static void *look_up(void **remembered, const char *name) {
-    void *address = __atomic_load_n(remembered, __ATOMIC_RELAXED);
-    if (!address) __atomic_store_n(remembered, address = dlsym(RTLD_NEXT, name), __ATOMIC_RELAXED);
-    return address;
-}
+#include "hooks.h"
 
 /* The kernel has just said ENOENT. If the shim knows better, errno is as it was before that. */
 static int is_an_object(const char *path, int errno_before) {
@@ -67,12 +55,13 @@ static void *open_directory(const char *path) { return opendir(path); }
 static struct dirent *read_directory(void *stream) { return readdir(stream); }
 static void close_directory(void *stream) { closedir(stream); }
 
-static int glob_through_the_shim(const char *pattern, int flags, int (*on_error)(const char *, int), glob_t *found) {
+typedef int Glob(const char *, int, int (*)(const char *, int), glob_t *);
+
+static int glob_through_the_shim(Glob *next, const char *pattern, int flags, int (*on_error)(const char *, int), glob_t *found) {
     if (!(flags & GLOB_ALTDIRFUNC)) {
         found->gl_opendir = open_directory, found->gl_readdir = read_directory, found->gl_closedir = close_directory;
         found->gl_stat = stat, found->gl_lstat = lstat;
     }
-    int (*next)(const char *, int, int (*)(const char *, int), glob_t *) = LOOK_UP_ONCE("glob");
     return next(pattern, flags | GLOB_ALTDIRFUNC, on_error, found);
 }
 
@@ -108,7 +97,7 @@ static int scan_through_the_shim(int at, const char *path, struct dirent ***out,
 
 #define LISTING_FAMILY(suffix)                                                                             \
     HOOK(int, glob##suffix, (const char *pattern, int flags, int (*on_error)(const char *, int), glob_t *found)) { \
-        return glob_through_the_shim(pattern, flags, on_error, found);                                     \
+        return glob_through_the_shim(NEXT(glob##suffix), pattern, flags, on_error, found);                 \
     }                                                                                                      \
     HOOK(int, scandir##suffix, (const char *path, struct dirent ***out, Filter *filter, Order *order)) {   \
         return scan_through_the_shim(AT_FDCWD, path, out, filter, order);                                  \

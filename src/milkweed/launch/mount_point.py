@@ -27,12 +27,12 @@ CHECK_ATTEMPTS = 4
 
 
 @contextmanager
-def stand_ins(settings: Settings) -> Iterator[None]:
+def mount_points(settings: Settings) -> Iterator[None]:
     with ExitStack() as stack:
         for dataset in settings.datasets:
             if dataset.url:
                 _check_bucket(dataset.url)
-                stack.enter_context(standing_in(dataset.path))
+                stack.enter_context(mount_point(dataset.path))
         yield
 
 
@@ -51,7 +51,7 @@ def _check_bucket(url: str) -> None:
 
 
 @contextmanager
-def standing_in(given: Path) -> Iterator[None]:
+def mount_point(given: Path) -> Iterator[None]:
     directory = Path(os.path.realpath(given))
     try:
         signature, lock = _enter(directory)

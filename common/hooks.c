@@ -1,0 +1,42 @@
+#include "hooks.h"
+
+#include <dlfcn.h>
+#include <errno.h>
+
+#if defined(__x86_64__)
+#define OLDEST "GLIBC_2.2.5"
+#elif defined(__aarch64__)
+#define OLDEST "GLIBC_2.17"
+#else
+#error "milkweed runs on x86_64 and aarch64"
+#endif
+
+/* glibc 2.34 gave these new versions, which older systems lack. */
+__asm__(".symver dlsym,dlsym@" OLDEST);
+__asm__(".symver dlvsym,dlvsym@" OLDEST);
+__asm__(".symver dlerror,dlerror@" OLDEST);
+
+/* Callers that probe for a newer function, as Rust does for statx, understand ENOSYS. */
+long missing_function(void) {
+    errno = ENOSYS;
+    return -1;
+}
+
+void *find_next(Next *next) {
+    int error = errno;
+    /* dlsym passes over what libc keeps only for old programs, such as __xstat. */
+    void *address = dlsym(RTLD_NEXT, next->name) ?: dlvsym(RTLD_NEXT, next->name, OLDEST) ?: dlvsym(RTLD_NEXT, next->name, "GLIBC_2.4");
+    if (!address) dlerror(), address = (void *)missing_function;
+    STORE(next->address, address);
+    errno = error;
+    return address;
+}
+
+extern Next __start_milkweed_next[] __attribute__((visibility("hidden")));
+extern Next __stop_milkweed_next[] __attribute__((visibility("hidden")));
+
+/* dlsym is not safe in a signal handler or after vfork, so all of it is done here, before the
+ * library's other constructors. Hooks that run earlier, from another library's, look up their own. */
+__attribute__((constructor(101))) static void find_every_next(void) {
+    for (Next *next = __start_milkweed_next; next < __stop_milkweed_next; next++) find_next(next);
+}

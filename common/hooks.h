@@ -1,0 +1,22 @@
+/* How a preloaded library defines one of libc's functions, and calls the one that it stands before. */
+#pragma once
+#include "basics.h"
+
+typedef struct {
+    const char *name;
+    void *address;
+} Next;
+
+void *find_next(Next *next);
+long missing_function(void); /* is next where this libc is older than the function */
+
+/* The assembler name keeps libc's prototypes, with their promises of non-null paths, out of it. */
+#define HOOK(type, name, parameters)                                                          \
+    static Next next_##name __attribute__((used, section("milkweed_next"))) = {#name, NULL}; \
+    EXPORT type hook_##name parameters __asm__(#name);                                        \
+    type hook_##name parameters
+
+/* NULL until the library has been set up, for hooks that an allocator may call from inside dlsym. */
+#define NEXT_IF_FOUND(name) ((__typeof__(&hook_##name))LOAD(next_##name.address))
+#define NEXT(name) (NEXT_IF_FOUND(name) ?: (__typeof__(&hook_##name))find_next(&next_##name))
+#define HAS_NEXT(name) ((void *)NEXT(name) != (void *)missing_function)
