@@ -4,6 +4,7 @@ import pytest
 from hypothesis import settings
 from testbed import KIB, MIB, Cluster, make_dataset, unshare
 
+pytest.register_assert_rewrite("probing")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
