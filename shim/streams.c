@@ -50,7 +50,10 @@ __attribute__((constructor)) static void adopt_standard_input(void) {
 static bool is_still(int fd, const Stream *stream) {
     const Entry *entry = &shared.entries[stream->entry];
     struct stat status;
-    if (is_in_a_bucket(stream->entry)) return raw_fstat(fd, &status) == 0 && is_a_copys(status.st_mode) && status.st_ino == stream->ino;
+    /* A stand-in is in memory, and a copy on disk may have the same inode number: the tag decides. */
+    if (is_in_a_bucket(stream->entry))
+        return raw_fstat(fd, &status) == 0 && status.st_ino == stream->ino &&
+               entry_of_copy(status.st_mode, status.st_mtim.tv_sec, status.st_mtim.tv_nsec) == stream->entry;
     Statx cached;
     if (syscall(SYS_statx, fd, "", AT_EMPTY_PATH | DONT_SYNC, BASIC_STATS, &cached) == 0)
         return cached.ino == stream->ino && cached.size == entry->size &&

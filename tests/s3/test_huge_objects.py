@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+import subprocess
 import zlib
 
 import pytest
@@ -165,3 +166,27 @@ def test_a_parent_can_still_use_what_it_gave_a_child_as_standard_input(bucket, r
     assert puppet("os.sendfile(os.memfd_create('out'), fd, 0, 10)") == 10
     assert puppet("os.lseek(fd, 3, os.SEEK_SET) and os.read(fd, 4).hex()") == content[3:7].hex()
     close_all([puppet])
+
+
+ONE_INODE_NUMBER = """
+#include <dlfcn.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+long syscall(long number, long a, long b, long c, long d, long e, long f) {
+    long result = ((long (*)(long, ...))dlsym(RTLD_NEXT, "syscall"))(number, a, b, c, d, e, f);
+    if (number == SYS_fstat && result == 0) ((struct stat *)b)->st_ino = 1;
+    return result;
+}
+"""
+
+
+def test_a_copy_with_a_closed_stand_in_s_numbers_is_not_taken_for_it(huge, bucket, cluster):
+    """Inode numbers in memory and on disk meet only by chance, so here all are made the same."""
+    bucket.put({"small": b"small"})
+    library = cluster.folder / "one-inode.so"
+    cc = ["cc", "-D_GNU_SOURCE", "-shared", "-fPIC", "-xc", "-", "-o", library, "-ldl"]
+    subprocess.run(cc, input=ONE_INODE_NUMBER, text=True, check=True)
+    code = "import sys; print([open(path, 'rb').read(5) for path in sys.argv[1:]][1])"
+    command = python(code, bucket.path / "a/huge", bucket.path / "small")
+    node = cluster.node(bucket.word, command, size=SMALL_CACHE, env={"LD_PRELOAD": str(library)})
+    assert node.finish() == "b'small'"
