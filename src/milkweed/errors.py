@@ -8,6 +8,12 @@ from milkweed.layout import Status
 UNCACHED = "running uncached"
 
 
+def missing_extra(needer: str, extra: str) -> str:
+    return (
+        f"{needer} needs the {extra} extra: install milkweed again, as in pip install '.[{extra}]'"
+    )
+
+
 class Warn(Protocol):
     def __call__(self, text: str, topic: Hashable = None, fallback: str | None = None) -> None:
         """Tell the user, once for each topic. A `fallback` says how the job goes on without a part

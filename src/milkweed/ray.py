@@ -11,16 +11,21 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Self
 
-import ray
-from ray.exceptions import RayError, RayTaskError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
 from milkweed.console import say
-from milkweed.errors import MilkweedError, UsageError
+from milkweed.errors import MilkweedError, UsageError, missing_extra
 from milkweed.launch.datasets import REMOTE
 from milkweed.launch.given import Flags, Given
 from milkweed.launch.options import OPTIONS, parse_path
 from milkweed.launch.ray_node import RayNode, worker_variables
+
+try:
+    import ray
+except ModuleNotFoundError as error:
+    if error.name != "ray":
+        raise
+    raise ModuleNotFoundError(missing_extra("milkweed.ray", "ray"), name="ray") from None
+from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 __all__ = ["Cache"]
 

@@ -133,7 +133,7 @@ def test_an_unusable_cache_warns_or_under_strict_fails(cluster, shards):
     lenient = cluster.node(shards, workload(shards))
     lenient.finish()
     cause = f"cannot cache in {cluster.cache()}: Not a directory"
-    assert warnings(lenient) == [f"milkweed: {cause}; going on without it"]
+    assert warnings(lenient) == [f"milkweed: {cause}; going on without a disk on this node"]
     strict = cluster.node(shards, ["echo", "ran"], options=["--strict"])
     assert (strict.popen.wait(30), strict.stdout, strict.stderr.count("\n")) == (125, "", 1)
     assert cluster.cache().read_text() == "a file"

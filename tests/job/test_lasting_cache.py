@@ -195,3 +195,10 @@ def test_the_log_records_the_agents_events(cluster, shards):
 def test_a_name_too_long_for_a_directory_holds_nothing(cluster, command, answer):
     cache = cluster.folder / ("x" * 300)
     assert cluster.milkweed(command, "--cache", cache).finish().startswith(answer)
+
+
+def test_clean_says_when_a_dataset_is_not_cached(cluster, shards):
+    cluster.node(shards, workload(shards)).finish()
+    clean = cluster.milkweed("clean", "--cache", cluster.cache(), shards, f"{shards}x")
+    clean.finish()
+    assert clean.stderr == f"milkweed: nothing of {shards}x is cached on this node\n"

@@ -55,3 +55,9 @@ def test_a_log_that_cannot_be_written_costs_a_warning(cluster, shards):
     node = cluster.node(shards, workload(shards), options=["--log", log])
     node.finish()
     assert f"cannot write {log}: No such file or directory" in node.stderr
+
+
+def test_a_log_on_stdout_shares_it_with_the_command(cluster, shards):
+    command = ["sh", "-c", f"echo begun; cat {shards}/*/* > /dev/null; echo trained"]
+    lines = cluster.node(shards, command, options=["--log", "/dev/stdout"]).finish().splitlines()
+    assert {"begun", "trained"} < set(lines) and any(line.endswith("serving") for line in lines)

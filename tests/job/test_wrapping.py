@@ -151,3 +151,10 @@ def test_long_work_shows_progress(cluster, on_a_terminal):
         assert (
             process.stderr == "milkweed: scanning the dataset: 1,000 of 5,000 files found so far\n"
         )
+
+
+def test_a_misspelt_variable_is_pointed_out(cluster, shards):
+    variables = {"MILKWEED_CAHCE": "/local", "MILKWEED_SITE_NAME": "x", "MILKWEED_TRACE_ALL": "1"}
+    node = cluster.node(shards, ["true"], options=["--quiet"], env=variables)
+    node.finish()
+    assert node.stderr == "milkweed: MILKWEED_CAHCE is ignored; did you mean MILKWEED_CACHE?\n"

@@ -188,4 +188,4 @@ def test_a_missing_extra_is_named():
     done = subprocess.run(python(code, "report", STORED), capture_output=True, text=True)
 
     assert "polars" in done.stderr
-    assert "`report` extra" in done.stderr
+    assert "needs the report extra" in done.stderr

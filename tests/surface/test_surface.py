@@ -82,6 +82,24 @@ def test_version_and_completion():
     assert output(env=asked) == "plain,--join-timeout\n"
 
 
+@pytest.mark.parametrize(
+    "line", ["run da", "stage --cache da", "trace -o da", "run data -- cat da"]
+)
+def test_the_shell_is_left_to_complete_paths(line):
+    asked = {
+        "_MILKWEED_COMPLETE": "bash_complete",
+        "COMP_WORDS": f"milkweed {line}",
+        "COMP_CWORD": str(len(line.split())),
+    }
+    assert output(env=asked) == "file,da\n"
+
+
+def test_importing_the_ray_interface_without_ray_names_the_extra():
+    code = "import sys; sys.modules['ray'] = None; import milkweed.ray"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "ModuleNotFoundError: milkweed.ray needs the ray extra" in done.stderr
+
+
 def test_run_starts_without_the_heavy_imports():
     code = "import sys, milkweed.cli.run, milkweed.launch.job; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()

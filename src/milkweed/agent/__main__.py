@@ -1,4 +1,4 @@
-"""Started by `run` as: python -m milkweed.agent SESSION SHIMS_FD RUNS_FD"""
+"""Started by `run` as: python -m milkweed.agent SESSION SHIMS_FD RUNS_FD [LOG_FD]"""
 
 import gc
 import logging
@@ -10,7 +10,6 @@ import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
-from typing import TextIO
 
 from milkweed.agent.node import Node
 from milkweed.session import SessionDirectory
@@ -35,40 +34,24 @@ def _settle_in() -> None:
     gc.freeze()
 
 
-def _open_log(path: Path) -> TextIO:
-    """A pipe's reader may be late, slow or missing: lines are dropped rather than waited for."""
-    access = os.O_RDWR if path.is_fifo() else os.O_WRONLY
-    flags = access | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK | os.O_NOCTTY
-    return open(os.open(path, flags, 0o666), "w", errors="backslashreplace")
-
-
-def _start_log(path: Path | None) -> str | None:
-    """Returns what went wrong with it, if anything did."""
-    trouble = None
+def _start_log(descriptor: int | None = None) -> None:
     logging.raiseExceptions = False
     handlers: list[logging.Handler] = [logging.StreamHandler()]
     handlers[0].setLevel(logging.ERROR)
-    if path:
-        try:
-            handlers.append(logging.StreamHandler(_open_log(path)))
-        except OSError as error:
-            trouble = f"cannot write {path}: {error.strerror}"
+    if descriptor is not None:
+        stream = open(descriptor, "w", errors="backslashreplace")  # noqa: SIM115
+        handlers.append(logging.StreamHandler(stream))
     line = f"%(asctime)s {socket.gethostname()} %(process)d %(levelname)s %(message)s"
-    logging.basicConfig(
-        level=logging.INFO if path else logging.ERROR, format=line, handlers=handlers
-    )
-    return trouble
+    level = logging.ERROR if descriptor is None else logging.INFO
+    logging.basicConfig(level=level, format=line, handlers=handlers)
 
 
 def main() -> None:
     session = SessionDirectory(Path(sys.argv[1]))
-    shims, runs = (socket.socket(fileno=int(number)) for number in sys.argv[2:])
-    trouble = _start_log(session.settings.log)
+    shims, runs, *log = map(int, sys.argv[2:])
+    _start_log(*log)
     _settle_in()
-    node = Node(session, shims, runs)
-    if trouble:
-        node.warn(trouble)
-    node.live()
+    Node(session, socket.socket(fileno=shims), socket.socket(fileno=runs)).live()
     os._exit(0)  # other threads may be blocked on the source
 
 

@@ -44,11 +44,11 @@ class Node:
         self._staging: staging.Progress | None = None
         self._notes_announced = self._awaiting_the_others = self._all_finished = False
         self._runs = Runs(runs, self._start_staging)
-        self.warn = self._runs.warn
-        self._indexing = Indexing(session, self._settings, self.warn)
+        self._warn = self._runs.warn
+        self._indexing = Indexing(session, self._settings, self._warn)
         most_waiting = max(min(descriptors_allowed() // 8, 1024), 4)
-        self._membership = Membership(session, self._settings, most_waiting, self.warn)
-        self._requests = Requests(shims, self._await_cache, self._answer, self.warn)
+        self._membership = Membership(session, self._settings, most_waiting, self._warn)
+        self._requests = Requests(shims, self._await_cache, self._answer, self._warn)
 
     def live(self) -> None:
         start_thread(self._beat)
@@ -66,7 +66,7 @@ class Node:
                 log.exception("failed to start")
             self._session.state.phase = Phase.OVER if self._indexing.hopeless else Phase.BROKEN
             self._fence_if_changes_are_untold()
-            self.warn(str(error), fallback=UNCACHED)
+            self._warn(str(error), fallback=UNCACHED)
             self._indexing.handout.give_up()
             for milestone in (Milestone.WHOLE_UNITS_CLAIMED, Milestone.READY, Milestone.PLACED):
                 self._barrier.set(milestone, 1)
@@ -87,7 +87,7 @@ class Node:
             membership.open_gate()
         catalog = self._indexing.obtain(peers)
         if self._indexing.sees_other_files:
-            self.warn(
+            self._warn(
                 "the dataset's path leads to other files here than on the other nodes; caching alone"
             )
         pump.serve_from(catalog.view)
@@ -96,10 +96,10 @@ class Node:
             state.phase = Phase.INDEXED
 
         self._cache = cache = Cache(
-            self._settings, catalog, shelves, peers, membership.fences, self.warn
+            self._settings, catalog, shelves, peers, membership.fences, self._warn
         )
         self._assembled.set()
-        lease = Lease(self._session, membership.fences, self.warn)
+        lease = Lease(self._session, membership.fences, self._warn)
         if was_live:
             cache.catch_up()
         else:
@@ -124,16 +124,19 @@ class Node:
         settings, shelves = self._settings, []
         datasets = [dataset.url or os.path.realpath(dataset.path) for dataset in settings.datasets]
         key = digest(sorted(datasets), settings.include, settings.exclude)
+        fallback = "going on without " + (
+            "it" if len(settings.tiers) > 1 else "a disk on this node"
+        )
         for tier in settings.tiers:
             try:
                 shelves.append(shelf := Shelf(tier, key, datasets))
             except (OSError, CannotCacheError) as error:
                 cause = error.strerror if isinstance(error, OSError) and error.strerror else error
-                self.warn(f"cannot cache in {tier.path}: {cause}", fallback="going on without it")
+                self._warn(f"cannot cache in {tier.path}: {cause}", fallback=fallback)
                 continue
             if shelf.limit < 0.9 * tier.size:
                 room = f"{format_size(shelf.limit)} of the {format_size(tier.size)} asked for"
-                self.warn(f"{tier.path} has room for only {room}", tier.path)
+                self._warn(f"{tier.path} has room for only {room}", tier.path)
         return shelves
 
     # Serving

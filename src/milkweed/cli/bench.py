@@ -4,12 +4,12 @@ from typing import Any
 
 import click
 
-from milkweed.cli.options import options, settle
+from milkweed.cli.options import datasets_argument, options, settle
 from milkweed.sizes import format_size
 
 
 @click.command(short_help="Measure the source, the disks and the peers, and predict an epoch.")
-@click.argument("datasets", nargs=-1, metavar="DATASET...")
+@datasets_argument()
 @options(
     "cache", "pool", "nodes", "join_timeout", "listen", "include", "exclude", "config", "dry_run"
 )

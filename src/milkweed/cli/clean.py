@@ -5,7 +5,8 @@ from typing import Any
 
 import click
 
-from milkweed.cli.options import options
+from milkweed.cli.options import datasets_argument, options
+from milkweed.console import say
 from milkweed.launch.given import Given
 from milkweed.launch.resolve import tier_directories
 from milkweed.session import sweep_dead_sessions
@@ -14,7 +15,7 @@ from milkweed.store.inventory import remove
 
 
 @click.command(short_help="Delete this node's copies, except those in use.")
-@click.argument("datasets", nargs=-1, metavar="[DATASET]...")
+@datasets_argument("[DATASET]...")
 @options("cache", "config")
 @options("dry_run", help="Say what would go, and delete nothing.")
 def clean(datasets: tuple[str, ...], **flags: Any) -> None:
@@ -24,11 +25,15 @@ def clean(datasets: tuple[str, ...], **flags: Any) -> None:
     """
     names = [name if "://" in name else os.path.realpath(name) for name in datasets]
     pretend, freed = Given(flags).get("dry_run", False), 0
+    uncached = set(names)
     for holding in remove(tier_directories(flags), names, pretend):
+        uncached -= set(holding.datasets)
         verb = "in use, kept" if holding.in_use else "would delete" if pretend else "deleted"
         what = f"{format_size(holding.bytes)} of {', '.join(holding.datasets) or 'unknown data'}"
         click.echo(click.format_filename(f"{verb}: {what} in {holding.path}"))
         freed += 0 if holding.in_use else holding.bytes
+    for name in sorted(uncached):
+        say(f"nothing of {name} is cached on this node")
     if not pretend:
         sweep_dead_sessions()
     click.echo(f"{'would free' if pretend else 'freed'} {format_size(freed)}")

@@ -17,6 +17,16 @@ from milkweed.sizes import format_size
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+def complete_path(_context: click.Context, _parameter: click.Parameter, begun: str) -> list[Any]:
+    from click.shell_completion import CompletionItem
+
+    return [CompletionItem(begun, type="file")]  # the shell then lists them itself
+
+
+def datasets_argument(metavar: str = "DATASET...") -> Callable[[Function], Function]:
+    return click.argument("datasets", nargs=-1, metavar=metavar, shell_complete=complete_path)
+
+
 def options(
     *only: str,
     without: Sequence[str] = (),
@@ -31,6 +41,8 @@ def options(
             kind: dict[str, Any] = {"metavar": option.metavar, "multiple": option.repeats}
             if option.metavar is None:
                 kind = {"is_flag": True, "default": None}
+            elif option.metavar.startswith(("DIR", "FILE")):
+                kind["shell_complete"] = complete_path
             function = click.option(option.flag, name, help=help or option.help, **kind)(function)
         return function
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import click
 
 from milkweed.console import say
-from milkweed.errors import MilkweedError, UsageError
+from milkweed.errors import MilkweedError, UsageError, missing_extra
 from milkweed.sizes import parse_size
 
 if TYPE_CHECKING:
@@ -89,9 +89,7 @@ def report(
       milkweed report before after
     """
     if missing := [name for name in EXTRA if not find_spec(name)]:
-        raise MilkweedError(
-            f"reports need {', '.join(missing)}: install milkweed with its `report` extra"
-        )
+        raise MilkweedError(f"{missing_extra('a report', 'report')} (for {', '.join(missing)})")
     from milkweed.report.analysis import ReportOptions
 
     options = ReportOptions(

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from milkweed.cli.options import WrappingCommand, options, settle
+from milkweed.cli.options import WrappingCommand, datasets_argument, options, settle
 
 
 @click.command(
@@ -12,7 +12,7 @@ from milkweed.cli.options import WrappingCommand, options, settle
     short_help="Run a command, with its dataset cached on the job's nodes.",
     epilog="Each option also has a variable, such as MILKWEED_JOIN_TIMEOUT for --join-timeout.",
 )
-@click.argument("datasets", nargs=-1, metavar="DATASET...")
+@datasets_argument()
 @options()
 def run(datasets: tuple[str, ...], command: list[str], **flags: Any) -> int:
     """Run COMMAND, and serve what it reads of each DATASET from the disks of the job's nodes.

@@ -4,11 +4,11 @@ from typing import Any
 
 import click
 
-from milkweed.cli.options import options, settle
+from milkweed.cli.options import datasets_argument, options, settle
 
 
 @click.command(short_help="Fill the nodes' caches ahead of a job.")
-@click.argument("datasets", nargs=-1, metavar="DATASET...")
+@datasets_argument()
 @options(without=["trace"])
 def stage(datasets: tuple[str, ...], **flags: Any) -> int:
     """Copy each DATASET into the caches of the nodes, spread as `run` would spread it.

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from milkweed.cli.options import WrappingCommand, options
+from milkweed.cli.options import WrappingCommand, complete_path, datasets_argument, options
 from milkweed.errors import UsageError
 from milkweed.launch.datasets import lies_within, parse_datasets
 from milkweed.launch.disks import local_disks
@@ -20,13 +20,14 @@ from milkweed.settings import Settings
     short_help="Run a command, and record its file calls; with no caching.",
     epilog="MILKWEED_TRACE_ALL, _LIMIT, _BUFFER and _NODE set the same, also for `run --trace`.",
 )
-@click.argument("datasets", nargs=-1, metavar="DATASET...")
+@datasets_argument()
 @click.option(
     "-o",
     "--output",
     required=True,
     envvar="MILKWEED_TRACE",
     metavar="DIR",
+    shell_complete=complete_path,
     help="Where the trace goes: a directory that all nodes see.",
 )
 @options(table=TRACE_OPTIONS)

@@ -18,6 +18,7 @@ from milkweed.console import say
 from milkweed.control import BEAT_SECONDS, Channel, Event, Kind
 from milkweed.errors import UNCACHED, CannotCacheError
 from milkweed.launch.command import is_interrupted
+from milkweed.launch.outputs import open_log
 from milkweed.launch.progress import Progress
 from milkweed.layout import Phase
 from milkweed.libraries import library, preloadable, preloaded, preloads_for
@@ -133,6 +134,12 @@ class Attachment:
                 listener.listen(4096)
                 descriptors.append(_above_the_streams(listener.fileno(), stack))
             connection.connect(str(directory / "runs"))
+            if self.settings.log:
+                try:
+                    stack.callback(os.close, log := open_log(self.settings.log))
+                    descriptors.append(_above_the_streams(log, stack))
+                except OSError as error:
+                    say(f"cannot write {self.settings.log}: {error.strerror}")
             environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
             for variable in ("LD_PRELOAD", "MILKWEED_SESSION"):
                 environment.pop(variable, None)

@@ -1,7 +1,7 @@
 """What the user asked for: flags, over variables, over configuration files."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -71,7 +71,19 @@ def _from_variables(options: Mapping[str, Option]) -> Layer:
         if value := os.environ.get(option.variable):
             words = [word.strip() for word in value.split(",")] if option.repeats else [value]
             texts[name] = Text(words, option.variable)
-    return Layer(texts)
+    return Layer(texts, list(_misspelt_variables()) if options is OPTIONS else ())
+
+
+def _misspelt_variables() -> Iterator[str]:
+    """Only near misses: a site may have variables of its own under our prefix."""
+    known = {option.name.upper(): option.variable for option in OPTIONS.values()}
+    for variable in os.environ:
+        name = variable.removeprefix("MILKWEED_")
+        if name != variable and name not in (*known, "SESSION") and not name.startswith("TRACE_"):
+            from difflib import get_close_matches
+
+            for meant in get_close_matches(name.upper(), known, 1, 0.75):
+                yield f"{variable} is ignored; did you mean {known[meant]}?"
 
 
 def _files(named: Path | None) -> list[Path]:

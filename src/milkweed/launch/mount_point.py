@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 
-from milkweed.errors import MilkweedError, UsageError
+from milkweed.errors import MilkweedError, UsageError, missing_extra
 from milkweed.settings import Settings
 
 GUEST_BOOK = ".milkweed-guests"
@@ -38,7 +38,7 @@ def mount_points(settings: Settings) -> Iterator[None]:
 
 def _check_bucket(url: str) -> None:
     if not (find_spec("botocore") and find_spec("obstore")):
-        raise MilkweedError(f"{url} needs the s3 extra: install milkweed with `[s3]`")
+        raise MilkweedError(missing_extra(url, "s3"))
     from milkweed.sources.s3_client import Client
 
     client = Client(url, CHECK_ATTEMPTS)

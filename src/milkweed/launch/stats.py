@@ -9,6 +9,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from milkweed.launch.outputs import own_output
 from milkweed.settings import Settings
 
 STREAM_SECONDS = 5.0  # for a pipe's reader to come, and to take the text
@@ -34,16 +35,7 @@ def _spelled(settings: Settings, counters: dict[str, int]) -> str:
 
 
 def _is_stream(path: Path) -> bool:
-    return os.path.exists(path) and (not os.path.isfile(path) or _own_output(path) is not None)
-
-
-def _own_output(path: Path) -> int | None:
-    """Opening /dev/stdout anew would write over what the command has put in its log."""
-    for descriptor in (1, 2):
-        with suppress(OSError):
-            if os.path.samestat(path.stat(), os.fstat(descriptor)):
-                return descriptor
-    return None
+    return os.path.exists(path) and (not os.path.isfile(path) or own_output(path) is not None)
 
 
 def _send(path: Path, text: str) -> None:
@@ -59,7 +51,7 @@ def _send(path: Path, text: str) -> None:
 
 
 def _open_stream(path: Path, deadline: float) -> int:
-    if (descriptor := _own_output(path)) is not None:
+    if (descriptor := own_output(path)) is not None:
         return os.dup(descriptor)
     while True:
         try:
