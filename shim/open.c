@@ -12,6 +12,7 @@ static bool needs_mode(int flags) { return flags & O_CREAT || (flags & O_TMPFILE
         path = source_behind(path, buffer);                                  \
         return before_open_to_write(directory, path, flags) ? call : -1;     \
     }                                                                        \
+    if (is_plainly_outside(path)) return call;                               \
     Opening opening = open_cached(directory, path, flags);                   \
     if (opening.way == ANSWERED) return opening.fd;                          \
     int fd = call;                                                           \

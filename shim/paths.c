@@ -190,6 +190,8 @@ typedef struct {
 
 static Hint hints[HINTS];
 
+static bool is_due_a_look(uint32_t uses) { return uses < EARLY_LOOKS || uses % LATER_ONE_IN == 0; }
+
 static Hint *hint_if_worth_a_look(uint64_t hash, int how) {
     Hint *hint = &hints[hash % HINTS];
     if (hint->directory != hash >> 32) {
@@ -197,7 +199,7 @@ static Hint *hint_if_worth_a_look(uint64_t hash, int how) {
         return hint;
     }
     if (hint->leads_in) return hint;
-    return how & TO_OPEN && (++hint->uses < EARLY_LOOKS || hint->uses % LATER_ONE_IN == 0) ? hint : NULL;
+    return how & TO_OPEN && is_due_a_look(++hint->uses) ? hint : NULL;
 }
 
 static uint32_t look_through_links(const char *path, uint64_t directory, int how, int *root) {
@@ -219,9 +221,23 @@ static uint32_t look_through_links(const char *path, uint64_t directory, int how
 /* Hashes of directories that a walk need not try again: the catalog only ever loses names. */
 static uint64_t outside[HINTS];
 
+static uint64_t hash_directory(const char *path) { return hash_name(1, path, strrchr(path, '/') - path); }
+
+/* A short cut, for most of the files that a program opens outside its datasets: true where look_up
+ * would neither walk nor look for links. Never true with a bucket, since that keeps no hints. */
+bool is_plainly_outside(const char *path) {
+    if (!path || *path != '/') return false;
+    uint64_t directory = hash_directory(path);
+    Hint *hint = &hints[directory % HINTS];
+    if (LOAD(outside[directory % HINTS]) != directory || hint->directory != directory >> 32) return false;
+    if (hint->leads_in || is_due_a_look(hint->uses + 1)) return false;
+    hint->uses++;
+    return true;
+}
+
 static uint32_t look_up_absolute(const char *path, int how) {
     int root = 0;
-    uint64_t directory = hash_name(1, path, strrchr(path, '/') - path);
+    uint64_t directory = hash_directory(path);
     if (LOAD(shared.session->phase) < PHASE_LIVE) {
         if (!(root = root_of(path)) && look_through_links(path, directory, how, &root) == NO_ENTRY) return NO_ENTRY;
         await_catalog(root);

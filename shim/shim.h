@@ -51,6 +51,11 @@ void count_read(int origin, uint64_t bytes);
 void count_bypass(int reason, const char *path);
 void tell_tracer(int origin);
 
+static inline bool may_have_buckets(void) {
+    const Session *session = LOAD(shared.session);
+    return !session || session->has_buckets;
+}
+
 /* ---- paths.c: from a path to an entry ---- */
 
 typedef struct {
@@ -61,6 +66,7 @@ typedef struct {
 enum { FOLLOW = 1, TO_OPEN = 2 };
 
 bool resolve(int directory, const char *path, int how, char *resolved_path, Resolved *result);
+bool is_plainly_outside(const char *path);
 uint32_t look_up(int directory, const char *path, int how);
 
 static inline uint32_t owner_of(uint32_t id) {

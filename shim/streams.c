@@ -132,8 +132,13 @@ static ssize_t serve(int fd, const struct iovec *parts, int part_count, off_t of
     return done || !*error ? (ssize_t)done : -1;
 }
 
+/* Most reads are none of our business, and for them the hook is a test and a jump. */
 #define READS(name, parameters, arguments, usual, parts, part_count, offset)                 \
+    __attribute__((noinline)) static ssize_t attend_##name parameters;                       \
     HOOK(ssize_t, name, parameters) {                                                        \
+        return may_be_streamed(fd) || may_have_buckets() ? attend_##name arguments : NEXT(name) arguments; \
+    }                                                                                        \
+    static ssize_t attend_##name parameters {                                                \
         int error = 0, before = errno;                                                       \
         ssize_t result = may_be_streamed(fd) && (usual) ? serve(fd, parts, part_count, offset, &error) : NOT_OURS; \
         if (result == -1) errno = error;                                                     \
@@ -141,7 +146,7 @@ static ssize_t serve(int fd, const struct iovec *parts, int part_count, off_t of
         result = NEXT(name) arguments;                                                       \
         if (result >= 0 || errno != EBADF || may_be_streamed(fd) || !is_stand_in(fd)) return result; \
         errno = before;                                                                      \
-        return hook_##name arguments;                                                        \
+        return attend_##name arguments;                                                      \
     }
 
 #define ONE_PART (&(struct iovec){out, size})
