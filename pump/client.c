@@ -91,24 +91,19 @@ static int receive_into_file(int connection, uint64_t length, int to, uint64_t t
     return status;
 }
 
-/* Each huge page is made just before it is filled, while the peer goes on sending. */
-static int receive_content(int connection, uint64_t length, int to, uint64_t to_offset, Checksum *sum) {
-    HugeMapping mapping = map_huge(to, to_offset ? 0 : length);
-    int status = STATUS_OK;
-    uint64_t done = 0;
-    for (char *page; status == STATUS_OK && (page = make_huge_page(&mapping, done)); done += HUGE_PAGE)
-        if ((status = receive_fully(connection, page, HUGE_PAGE)) == STATUS_OK) checksum_add(sum, page, HUGE_PAGE);
-    unmap_huge(&mapping);
-    return status ?: receive_into_file(connection, length - done, to, to_offset + done, sum);
-}
-
 /* The connection can be used again after any Status below STATUS_CLOSED. */
 int complete_fetch(const View *view, int connection, const Request *request, int to, uint64_t to_offset, Reply *reply) {
+    HugePages pages;
+    char *page = first_huge_page(&pages, to, to_offset ? 0 : request->length); /* while the peer finds its copy */
     int status = await_reply(connection, reply);
-    if (status != STATUS_OK) return status;
-    if (reply->length != request->length) return STATUS_CLOSED;
+    if (status == STATUS_OK && reply->length != request->length) status = STATUS_CLOSED;
     Checksum sum = {0};
-    if ((status = receive_content(connection, reply->length, to, to_offset, &sum)) != STATUS_OK) return status;
+    uint64_t done = 0;
+    for (; status == STATUS_OK && page; page = next_huge_page(&pages), done += HUGE_PAGE)
+        if ((status = receive_fully(connection, page, HUGE_PAGE)) == STATUS_OK) checksum_add(&sum, page, HUGE_PAGE);
+    end_huge_pages(&pages);
+    if (status == STATUS_OK) status = receive_into_file(connection, request->length - done, to, to_offset + done, &sum);
+    if (status != STATUS_OK) return status;
     count(view->session, COUNTER_BYTES_FROM_PEERS, reply->length);
     return checksum_value(&sum) == reply->checksum ? STATUS_OK : STATUS_DAMAGED;
 }

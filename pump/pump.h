@@ -3,6 +3,8 @@
 #pragma once
 #include <errno.h>
 #include <fcntl.h>
+#include <pthread.h>
+#include <semaphore.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -30,19 +32,26 @@ int copy_from_source(const View *view, uint32_t piece, int to, uint64_t to_offse
 int seal_copy(const View *view, uint32_t piece, int fd);
 
 /* transit.c */
+int create_transit(void);
+int finish_transit(const View *view, uint32_t piece, int fd);
+
+/* huge_pages.c */
 #define HUGE_PAGE (2 << 20)
 
 typedef struct {
     int fd;
     char *space, *start;
-    size_t length; /* 0 if the file cannot have huge pages */
-} HugeMapping;
+    uint64_t length, offset, last_made;
+    bool has_helper, ended;
+    pthread_t helper;
+    sem_t progress;
+} HugePages;
 
-int create_transit(void);
-int finish_transit(const View *view, uint32_t piece, int fd);
-HugeMapping map_huge(int fd, uint64_t size);
-char *make_huge_page(const HugeMapping *mapping, uint64_t offset); /* its address, or NULL */
-void unmap_huge(const HugeMapping *mapping);
+/* Each gives a page's address, until one gives NULL. The rest of the file must be written only after
+ * end_huge_pages. */
+char *first_huge_page(HugePages *pages, int fd, uint64_t size);
+char *next_huge_page(HugePages *pages);
+void end_huge_pages(HugePages *pages);
 
 /* index.c */
 void make_record(const View *view, uint32_t piece, uint64_t checksum, Record *record);

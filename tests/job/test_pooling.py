@@ -1,6 +1,8 @@
 """The main job: what reaches the source, as the kernel counts it."""
 
+import os
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,7 @@ from testbed import (
     opens_in,
     wait_until,
     workload,
+    write_checked,
 )
 
 
@@ -158,6 +161,21 @@ def test_a_shard_larger_than_memory_is_streamed_from_its_holder(cluster, tmp_pat
         0,
         24 * MIB,
     )
+
+
+@pytest.mark.parametrize("one_core", [False, True])
+def test_shards_come_whole_into_the_window_at_any_size(cluster, one_core):
+    data, sizes = cluster.folder / "data", [2 * MIB - 1, 2 * MIB, 4 * MIB, 4 * MIB + 1, 11 * MIB]
+    for size in sizes:
+        write_checked(data, str(size), b"\xff" * size)  # a stray zero would show
+    holder, reader = cluster.puppet(data, 0, 2), cluster.puppet(data, 1, 2, "0")
+    reader("await_cache()")
+    for thread in Path(f"/proc/{reader.process.agent()}/task").iterdir() if one_core else ():
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread.name), [min(os.sched_getaffinity(0))])
+    assert reader("epoch()") == len(sizes)
+    close_all([holder, reader])
+    assert cluster.stats(1)["bytes_from_peers"] == sum(sizes)
 
 
 def test_waits_may_be_as_good_as_endless(cluster, shards):
