@@ -33,7 +33,7 @@ int seal_copy(const View *view, uint32_t piece, int fd);
 
 /* transit.c */
 int create_transit(void);
-int finish_transit(const View *view, uint32_t piece, int fd);
+int reopen(int fd);
 
 /* huge_pages.c */
 #define HUGE_PAGE (2 << 20)

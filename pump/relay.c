@@ -36,9 +36,13 @@ static int fetch_nameless(uint32_t piece, int connection, int *copy) {
     close_later(-1);
     int transit = create_short_lived(request.length);
     if (transit < 0) return STATUS_UNWRITABLE;
+    int readable = reopen(transit); /* now, while the peer is at work */
     status = complete_fetch(store->view, connection, &request, transit, 0, &reply);
     if (status == STATUS_UNWRITABLE) STORE(quick_directory, -1);
-    if (status == STATUS_OK) *copy = finish_transit(store->view, piece, transit);
+    if (status == STATUS_OK && seal_copy(store->view, piece, transit) == 0)
+        *copy = readable;
+    else if (readable >= 0)
+        close(readable);
     close(transit);
     return status;
 }
