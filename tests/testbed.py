@@ -77,6 +77,19 @@ def wait_until(condition, what, seconds=60):
     return result
 
 
+def pause(*pids):
+    """On a busy machine, other threads run on for a while after SIGSTOP has been sent."""
+
+    def is_running(thread):
+        with suppress(OSError):
+            return (thread / "stat").read_text().rpartition(") ")[2][0] not in "TZ"
+
+    for pid in pids:
+        os.kill(pid, signal.SIGSTOP)
+    threads = [Path(f"/proc/{pid}/task") for pid in pids]
+    wait_until(lambda: not any(is_running(t) for each in threads for t in each.iterdir()), "a stop")
+
+
 def copies_in(cache):
     return sorted(cache.glob("milkweed-*/store*/?/*"))
 

@@ -5,7 +5,17 @@ import signal
 import textwrap
 
 import pytest
-from testbed import KIB, MIB, close_all, finish_all, make_dataset, opens_in, wait_until, workload
+from testbed import (
+    KIB,
+    MIB,
+    close_all,
+    finish_all,
+    make_dataset,
+    opens_in,
+    pause,
+    wait_until,
+    workload,
+)
 
 
 def leader_of(cluster, nodes):
@@ -83,7 +93,7 @@ def test_a_killed_agent_is_restarted_with_all_that_it_held(cluster, shards):
 
 def test_a_hung_agent_is_replaced(cluster, shards):
     [puppet] = cluster.puppets(shards, 1)
-    os.kill(hung := puppet.process.agent(), signal.SIGSTOP)
+    pause(hung := puppet.process.agent())
     assert puppet("epoch()") == 24
     wait_until(lambda: puppet.process.agent() not in (hung, None), "a new agent")
     wait_until(lambda: (cluster.folder / "log-0").read_text().count("serving") == 2, "the restart")
@@ -108,7 +118,7 @@ def test_only_the_silent_peer_is_lost_when_two_reads_wait_for_it(cluster):
         paths, threads = sorted(Path(D).rglob("*.bin")), ThreadPoolExecutor(40)
         len(list(threads.map(Path.read_bytes, paths * 30)))  # leaves several idle connections
     """)
-    holder.process.signal_all(signal.SIGSTOP)
+    pause(*holder.process.pids())
     reader("first = threads.submit(paths[1].read_bytes); time.sleep(2); paths[2].read_bytes()")
     assert reader("len(first.result()), epoch()") == [4 * KIB, 40]
     assert (cluster.folder / "log-2").read_text().count("lost node") == 1
@@ -153,7 +163,7 @@ def test_a_change_that_is_slow_to_pass_on_is_waited_for(cluster, shards):
 def test_a_paused_node_rejoins(cluster, shards):
     paused, reader = cluster.puppets(shards, 2, "12M")
     paused("epoch(slice(0, 12))"), reader("epoch(slice(12, 24))")
-    paused.process.signal_all(signal.SIGSTOP)
+    pause(*paused.process.pids())
     assert reader("epoch()") == 24
     paused.process.signal_all(signal.SIGCONT)
     wait_until(lambda: "are back" in (cluster.folder / "log-1").read_text(), "the return")
@@ -169,9 +179,9 @@ def test_a_change_that_cannot_be_passed_on_is_never_missed(cluster, shards, sile
     writer, reader = cluster.puppets(shards, 2)
     assert reader("read('note')") == writer("read('note')") == "old"
     if silent == "the reader's node":
-        reader.process.signal_all(signal.SIGSTOP)
+        pause(*reader.process.pids())
     else:
-        os.kill(writer.process.popen.pid, signal.SIGSTOP)  # or it would start another
+        pause(writer.process.popen.pid)  # or it would start another
         os.kill(writer.process.agent(), signal.SIGKILL)
     writer("Path(D, 'note').write_text('new')")
     reader.process.signal_all(signal.SIGCONT)
