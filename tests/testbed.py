@@ -147,9 +147,13 @@ class Process:
         return Path(os.fsdecode(Path(f"/proc/{agent}/cmdline").read_bytes().split(b"\0")[3]))
 
     def signal_all(self, number=signal.SIGKILL):
-        for pid in self.pids():
-            with suppress(ProcessLookupError):
-                os.kill(pid, number)
+        """Looks again, since one of them may have started another meanwhile."""
+        signalled = set()
+        while pids := [pid for pid in self.pids() if pid not in signalled]:
+            signalled.update(pids)
+            for pid in pids:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, number)
 
     def finish(self, seconds=120):
         """Wait for success, and return the output."""

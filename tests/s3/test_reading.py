@@ -203,8 +203,7 @@ def test_the_same_command_works_after_kill_9(bucket, cluster):
     command = ["sh", "-c", f"cat {bucket.path}/a/b/file; sleep $PAUSE"]
     killed = cluster.node(bucket.word, command, env={"PAUSE": "100"})
     wait_until(lambda: killed.stdout, "the read")
-    killed.signal_all()
-    wait_until(lambda: not killed.pids(), "its end")
+    wait_until(lambda: killed.signal_all() or not killed.pids(), "its end")
     assert cluster.node(bucket.word, command, env={"PAUSE": "0"}).finish() == "content"
     assert not bucket.path.parent.exists()
 
