@@ -1,17 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= 2
-CFLAGS ?= -O2 -g
-LIB ?= src/milkweed/_lib
 
-# Fortified and 64-bit-offset headers rename the very functions that we define.
-COMPILE = $(CC) $(CFLAGS) -std=gnu11 -Wall -Wextra -Werror -D_GNU_SOURCE -U_FORTIFY_SOURCE \
-	-U_FILE_OFFSET_BITS -fPIC -fno-plt -fvisibility=hidden -shared -Ibuild -Icommon
+include native/native.mk
 
-LIBRARIES = $(patsubst %/,$(LIB)/libmilkweed-%.so,$(sort $(dir $(wildcard shim/*.c s3shim/*.c pump/*.c tracer/*.c))))
-
-.PHONY: libraries demo test lint wheels
-libraries: $(LIBRARIES)
+.PHONY: demo test lint wheels
 
 # Four nodes on this machine, with and without milkweed. DATA=DIR reads a directory of yours.
 demo: $(VENV)/.base libraries
@@ -21,11 +14,12 @@ demo: $(VENV)/.base libraries
 test: $(VENV)/.test libraries
 	PATH="$(abspath $(VENV))/bin:$$PATH" $(VENV)/bin/python -m pytest -q -n $(JOBS) --ignore tests/launchers $(TESTS)
 
-lint: $(VENV)/.test $(VENV)/.lint
+lint: $(VENV)/.test $(VENV)/.lint lint-native
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports --no-cache
+	$(VENV)/bin/python scripts/check_doors.py
 
 wheels: $(VENV)/.release
 	$(VENV)/bin/python -m build --sdist
@@ -41,18 +35,3 @@ $(VENV)/.%: pyproject.toml | $(VENV)/bin/pip
 	@touch $@
 
 include launchers.mk
-
-$(filter-out %-pump.so,$(LIBRARIES)): common/hooks.c
-
-# Renamed into place, since a running job may have the old one mapped.
-.SECONDEXPANSION:
-$(LIB)/libmilkweed-%.so: $$(wildcard %/*.c %/*.h common/*.h) build/layout.h
-	@mkdir -p $(LIB)
-	$(COMPILE) -o $@.new $(filter %.c,$^) $(LDFLAGS) -Wl,--version-script=common/exports.map \
-		-Wl,--as-needed -ldl -pthread
-	@mv $@.new $@
-
-build/layout.h: src/milkweed/layout.py scripts/layout_header.py
-	@mkdir -p build
-	$(PYTHON) scripts/layout_header.py > $@.new
-	@mv $@.new $@

@@ -17,12 +17,12 @@ import numpy as np
 from rig import new_cluster, publish
 from testbed import KIB, MIB, close_all, finish_all, make_dataset, opens_in, python
 
+from milkweed.abi.layout import Flag, Session
+from milkweed.agent.reading.simulation import Simulation
 from milkweed.catalog.build import write_catalog
 from milkweed.catalog.mapped import Catalog
-from milkweed.catalog.tree import Tree
-from milkweed.layout import Flag, Session
-from milkweed.pool.simulation import replay
 from milkweed.sources.folder import Folder
+from milkweed.sources.tree import Tree
 
 PER_FOLDER = 1000
 # Hits on files from all over the catalog, against the same in a plain folder, taking turns.
@@ -147,7 +147,9 @@ def simulated():
         units = 16 * nodes
         orders = (random.Random(epoch).sample(range(units), units) for epoch in range(3))
         reads = ((index % nodes, unit, MIB) for order in orders for index, unit in enumerate(order))
-        outcome = replay([MIB] * units, [16 * MIB] * nodes, reads)
+        outcome = Simulation([MIB] * units, [16 * MIB] * nodes)
+        for node, unit, size in reads:
+            outcome.read(node, unit, unit, size, size)
         rows.append(
             {
                 "nodes": nodes,

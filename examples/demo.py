@@ -18,7 +18,7 @@ from pathlib import Path
 
 from fashion_mnist.count_opens import count_opens
 
-from milkweed.sizes import format_size
+from milkweed.base.sizes import format_size
 
 NODES, EPOCHS = 4, 3
 

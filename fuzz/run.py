@@ -17,7 +17,7 @@ NAMES = ["sizes", "catalog", "records", "message", "frames"]
 
 
 def fuzz(name: str, seconds: str, build: Path) -> None:
-    from milkweed import libraries
+    from milkweed.abi import libraries
 
     libraries.library = lambda part: build / f"libmilkweed-{part}.so"
     with atheris.instrument_imports(include=["milkweed"]):

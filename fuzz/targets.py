@@ -7,27 +7,32 @@ import os
 import socket
 import tempfile
 import threading
+import types
 from pathlib import Path
 
 import msgspec
 
-from milkweed import pump
+from milkweed.abi import pump
+from milkweed.abi.layout import Mark, Op, Record, Reply, Request, Session
+from milkweed.abi.settings import Settings
+from milkweed.abi.transfer_errors import TransferError
 from milkweed.agent.cache import Cache
-from milkweed.agent.changes import parse_notes
+from milkweed.base.sizes import format_size, parse_size
 from milkweed.catalog.build import write_catalog
-from milkweed.catalog.filters import Filter
 from milkweed.catalog.mapped import Catalog
-from milkweed.catalog.scan import Scanner
-from milkweed.catalog.tree import Tree
-from milkweed.errors import CannotCacheError, TransferError, UsageError
-from milkweed.launch.options import parse_amount
-from milkweed.layout import Mark, Op, Record, Reply, Request, Session
-from milkweed.pool import messages, placement
+from milkweed.coherence.keeper import Keeper
+from milkweed.coherence.protocol import parse_notes
+from milkweed.config.options import parse_amount
+from milkweed.errors import CannotCacheError, UsageError
+from milkweed.pool import messages
 from milkweed.pool.peers import PeerLostError
-from milkweed.settings import Settings
-from milkweed.sizes import format_size, parse_size
+from milkweed.pool.placement import machine as placement
+from milkweed.sources.combined import Sources
+from milkweed.sources.directory.scan import Scanner
+from milkweed.sources.filters import Filter
+from milkweed.sources.tree import Tree
+from milkweed.store.directory import StoreDirectory
 from milkweed.store.ledger import LedgerReader
-from milkweed.store.slot import Slot
 
 SCRATCH = tempfile.TemporaryDirectory(prefix="milkweed-fuzz-", dir="/dev/shm")
 HOME = Path(SCRATCH.name)
@@ -86,16 +91,16 @@ def catalog(data: bytes) -> None:
 
 
 @functools.cache
-def slot() -> Slot:
-    return Slot.claim(os.open(HOME, os.O_RDONLY), HOME, "0" * 16, [])
+def directory() -> StoreDirectory:
+    return StoreDirectory.claim(os.open(HOME, os.O_RDONLY), HOME, "0" * 16, [])
 
 
 def records(data: bytes) -> None:
-    (slot().path / "ledger").write_bytes(data)
-    pieces, found = LedgerReader(slot(), sample().view).news()
+    (directory().path / "ledger").write_bytes(data)
+    pieces, found = LedgerReader(directory(), sample().view).news()
     assert len(pieces) == len(found) and (pieces < len(sample().pieces)).all()
-    (slot().path / "label.json").write_bytes(data)
-    assert all(isinstance(name, str) for name in slot().datasets())
+    (directory().path / "label.json").write_bytes(data)
+    assert all(isinstance(name, str) for name in directory().datasets())
     for note in parse_notes(data):
         sample().find(note.path)
 
@@ -107,20 +112,20 @@ class NoNetwork:
     roster = messages.Roster(
         "", [messages.Member("", "", messages.Address("", 0), 1 << 30, 1 << 30)] * 3, True
     )
-    workers = property(lambda self: self)
 
     def call(self, *_: object) -> None:
         raise PeerLostError
 
-    def map(self, *_: object) -> None:
+    def at_once(self, *_: object) -> None:
         pass
 
-    check = map
+    check = at_once
 
 
 @functools.cache
 def cache() -> Cache:
-    return Cache(Settings((), (), 0), sample(), [], NoNetwork(), None, print)
+    keeper = Keeper(types.SimpleNamespace(state=Session()), sample(), NoNetwork(), None, print)
+    return Cache(Settings((), (), 0), sample(), Sources([]), [], NoNetwork(), keeper, print)
 
 
 def message(data: bytes) -> None:
@@ -167,10 +172,10 @@ def frames(data: bytes) -> None:
             while connection.recv(1 << 16):
                 pass
     asker, answerer = socket.socketpair()
-    with asker, answerer, open(pump.create_transit(), "rb") as copy:
+    with asker, answerer, open(pump.create_nameless(), "rb") as copy:
         answerer.sendall(data)
         answerer.shutdown(socket.SHUT_WR)
-        pump.fetch(sample().view, asker.fileno(), Request(length=10), copy.fileno(), 0, Reply())
+        pump.fetch(sample().view, asker.fileno(), Request(length=10), copy.fileno(), Reply())
         assert os.fstat(copy.fileno()).st_size <= 10
 
 

@@ -1,4 +1,4 @@
-"""Prints src/milkweed/layout.py as a C header."""
+"""Prints src/milkweed/abi/layout.py as a C header."""
 
 import ctypes
 import enum
@@ -21,7 +21,7 @@ def declare(kind: type, name: str) -> str:
 
 def main() -> None:
     print("/* Written by the build from layout.py. */\n#pragma once\n#include <stdint.h>\n")
-    layout = runpy.run_path(str(Path(__file__).parent.parent / "src/milkweed/layout.py"))
+    layout = runpy.run_path(str(Path(__file__).parent.parent / "src/milkweed/abi/layout.py"))
     for name, value in layout.items():
         if isinstance(value, int):
             print(f"#define {name} {value}{'u' if value >> 31 else ''}")

@@ -1,4 +1,4 @@
-"""Runs semantics/probe.c, which calls each interposed function, with the shim and without it."""
+"""Runs native/shim/probe.c, which calls each interposed function, with the shim and without it."""
 
 import os
 import random
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from testbed import MIB
 
-HERE = Path(__file__).parent / "semantics"
+HERE = Path(__file__).parent / "native/shim"
 NATIVELY = 'LD_PRELOAD="{}" exec "$0"'
 CHANGES = """
     creat creat64 truncate truncate64 chmod lchmod fchmod fchmodat chown lchown fchown fchownat utime

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import workload
 
-from milkweed.layout import Phase, Session
-from milkweed.session import SessionDirectory
+from milkweed.abi.layout import Phase, Session
+from milkweed.abi.session import SessionDirectory
 
 NAMES = {"os": os, "mmap": mmap, "zlib": zlib, "Path": Path, "time": time}
 

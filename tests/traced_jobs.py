@@ -12,10 +12,11 @@ from pathlib import Path
 import pytest
 from testbed import HERE, MILKWEED, Cluster, finish_all, unshare, workloads
 
-from milkweed.settings import Dataset, Settings, TraceSettings
-from milkweed.sizes import parse_size
-from milkweed.trace.layout import CALL_NAMES, ORIGINS
-from milkweed.trace.recording import Recording
+from milkweed.abi.settings import Dataset, Settings
+from milkweed.base.sizes import parse_size
+from milkweed.tracing.format.layout import CALL_NAMES, ORIGINS
+from milkweed.tracing.record.recording import Recording
+from milkweed.tracing.record.settings import TraceSettings
 
 QUIET_FRAMEWORKS = {
     "NO_GCE_CHECK": "true",
@@ -40,7 +41,7 @@ def _builds():
 def built(source, *flags, name=None):
     """Compile a C file of tests/trace/programs."""
     target = Path(_builds().name) / (name or source.removesuffix(".c"))
-    code = HERE / "trace" / "programs" / source
+    code = HERE / "tracing/record/programs" / source
     strict = ["-Wall", "-Wextra", "-Werror", "-D_GNU_SOURCE", "-U_FORTIFY_SOURCE", "-fno-builtin"]
     subprocess.run(["cc", *strict, "-o", target, code, *flags, "-ldl", "-pthread"], check=True)
     return target
@@ -94,7 +95,7 @@ def calls_in(directory):
     """A trace's events in time order, with calls, origins and files by name."""
     import polars as pl
 
-    from milkweed.trace.reading import read_trace
+    from milkweed.tracing.report.reading import read_trace
 
     trace = read_trace(directory)
     return trace.events.sort("start").with_columns(
@@ -131,6 +132,6 @@ def predicted_and_measured(dataset, scratch, order, nodes, cache, window):
 
 
 def analysed(directory, **options):
-    from milkweed.report.analysis import ReportOptions, analyse
+    from milkweed.tracing.report.analysis import ReportOptions, analyse
 
     return analyse(directory, ReportOptions(**options))

@@ -19,8 +19,8 @@ from images import CLASSES, write_images
 HERE = Path(__file__).resolve().parent
 sys.path[1:1] = [str(HERE.parent), str(HERE.parent.parent / "tests")]
 from rig import NoSlowSourceError, slow_source  # noqa: E402
-from s3.minio import HOW_TO_GET_IT, Minio, aws_variables, find_minio  # noqa: E402
-from s3.proxy import Proxy  # noqa: E402
+from sources.objects.minio import HOW_TO_GET_IT, Minio, aws_variables, find_minio  # noqa: E402
+from sources.objects.proxy import Proxy  # noqa: E402
 
 READ_IMAGE_FILES = ("pytorch", "torchdata", "tfdata")
 BUCKET = "datasets"

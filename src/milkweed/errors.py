@@ -1,11 +1,11 @@
 """Failures that have a cause a user can read, and so need no traceback."""
 
+import errno
 from collections.abc import Hashable
 from typing import Protocol
 
-from milkweed.layout import Status
-
 UNCACHED = "running uncached"
+OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 def missing_extra(needer: str, extra: str) -> str:
@@ -18,6 +18,11 @@ class Warn(Protocol):
     def __call__(self, text: str, topic: Hashable = None, fallback: str | None = None) -> None:
         """Tell the user, once for each topic. A `fallback` says how the job goes on without a part
         of its cache, and makes this a failure under --strict."""
+
+
+def warn_of_fault(warn: Warn, error: OSError) -> None:
+    advice = "; raise `ulimit -n`" if error.errno in OUT_OF_DESCRIPTORS else ""
+    warn(f"some reads go to the source: {error.strerror}{advice}", error.errno)
 
 
 class MilkweedError(Exception):
@@ -34,19 +39,3 @@ class UsageError(MilkweedError):
 
 class CannotCacheError(MilkweedError):
     """The job can run, but uncached: a warning, or a failure under --strict."""
-
-
-class TransferError(Exception):
-    """A piece could not be had. The status tells the shim, or the peer, what to do instead."""
-
-    def __init__(self, status: int) -> None:
-        super().__init__(status)
-        self.status = status
-
-
-class SourceError(TransferError):
-    """The source itself failed, and has had its retries."""
-
-    def __init__(self, cause: str) -> None:
-        super().__init__(Status.REFUSED)
-        self.cause = cause

@@ -11,12 +11,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Self
 
-from milkweed.console import say
+from milkweed.base.console import say
+from milkweed.config import OPTIONS, Flags, Given
 from milkweed.errors import MilkweedError, UsageError, missing_extra
-from milkweed.launch.datasets import REMOTE
-from milkweed.launch.given import Flags, Given
-from milkweed.launch.options import OPTIONS, parse_path
-from milkweed.launch.ray_node import RayNode, worker_variables
+from milkweed.run.ray_node import RayNode, worker_variables
 
 try:
     import ray
@@ -26,6 +24,8 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError(missing_extra("milkweed.ray", "ray"), name="ray") from None
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from milkweed.config import made_absolute, split_dataset
 
 __all__ = ["Cache"]
 
@@ -43,13 +43,15 @@ class Cache:
     def __init__(
         self, *datasets: str | os.PathLike[str], **options: _Value | Sequence[_Value]
     ) -> None:
-        self._datasets = [_absolute(os.fspath(dataset)) for dataset in datasets]
-        self._buckets = any(REMOTE.fullmatch(word) for word in self._datasets)
+        self._datasets = [made_absolute(os.fspath(dataset)) for dataset in datasets]
+        self._has_virtual_datasets = any(split_dataset(word)[1] for word in self._datasets)
         self._flags = _as_flags(options)
         self._name = f"ray-{os.urandom(8).hex()}"
         self._nodes: dict[str, Any] = {}
         self._used = False
-        self.runtime_env: dict[str, Any] = {"env_vars": worker_variables(self._name, self._buckets)}
+        self.runtime_env: dict[str, Any] = {
+            "env_vars": worker_variables(self._name, self._has_virtual_datasets)
+        }
 
     def __enter__(self) -> Self:
         if self._used:
@@ -99,18 +101,11 @@ class Cache:
             except RayError as error:
                 if isinstance(error, RayTaskError) and isinstance(error.cause, MilkweedError):
                     raise error.cause from None
-                if self._buckets or Given(self._flags).get("strict"):
+                if self._has_virtual_datasets or Given(self._flags).get("strict"):
                     raise
                 say(f"Ray node {node[:8]} runs uncached: {str(error).splitlines()[-1]}")
                 ray.kill(self._nodes.pop(node))
         return answers
-
-
-def _absolute(dataset: str) -> str:
-    """The nodes have working directories of their own."""
-    if not (remote := REMOTE.fullmatch(dataset)):
-        return str(parse_path(dataset))
-    return f"{parse_path(remote['directory'])}={remote['url']}" if remote["directory"] else dataset
 
 
 def _actor_on(node: dict[str, Any]) -> Any:

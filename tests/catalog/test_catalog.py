@@ -9,18 +9,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 from testbed import MIB
 
-from milkweed import pump
-from milkweed.agent.throttle import FEWEST, MOST, Climber
+from milkweed.abi import pump
+from milkweed.abi.layout import CHUNK_SIZE, NO_ENTRY, Flag, Session
+from milkweed.agent.reading.throttle import FEWEST, MOST, Climber
 from milkweed.catalog.build import write_catalog
-from milkweed.catalog.filters import Filter
 from milkweed.catalog.mapped import Catalog
-from milkweed.catalog.scan import Scanner
-from milkweed.catalog.tree import Tree
 from milkweed.catalog.units import cost_of, cut
 from milkweed.errors import CannotCacheError
-from milkweed.layout import CHUNK_SIZE, NO_ENTRY, Flag, Session
-from milkweed.pool.handout import suppliers
+from milkweed.pool.catalog_relay import nodes_to_ask
+from milkweed.sources.directory.scan import Scanner
+from milkweed.sources.filters import Filter
 from milkweed.sources.folder import known_as
+from milkweed.sources.tree import Tree
 
 
 def catalog_of(root, path, change=lambda tree: None):
@@ -147,9 +147,9 @@ def test_the_checksum_is_four_lanes_of_crc32c_and_sees_every_bit():
 
 
 def test_no_node_hands_the_catalog_to_more_than_two():
-    firsts = [next(suppliers(node)) for node in range(1, 1024)]
+    firsts = [next(nodes_to_ask(node)) for node in range(1, 1024)]
     assert max(map(firsts.count, set(firsts))) == 2
-    assert sorted(suppliers(1000)) == list(range(1000))
+    assert sorted(nodes_to_ask(1000)) == list(range(1000))
 
 
 @pytest.mark.parametrize("knee", [1, 6, 50, 500])

@@ -146,9 +146,9 @@ def test_a_peer_that_refused_a_message_once_is_taken_back(cluster, shards):
 
 def test_a_change_that_is_slow_to_pass_on_is_waited_for(cluster, shards):
     dawdle = """
-    from milkweed.agent.changes import Changes
-    announce = Changes.announce
-    Changes.announce = lambda self, notes: time.sleep(4 if notes else 0) or announce(self, notes)
+    from milkweed.coherence.keeper import Keeper
+    announce = Keeper.announce
+    Keeper.announce = lambda self, notes: time.sleep(4 if notes else 0) or announce(self, notes)
     """
     (shards / "note").write_text("old")
     puppets = cluster.puppets(shards, 2, env=patching_the_agent(cluster, dawdle))
@@ -192,7 +192,7 @@ def test_a_change_that_cannot_be_passed_on_is_never_missed(cluster, shards, sile
 
 def test_a_slow_source_is_waited_for(cluster, shards):
     dawdle = """
-    from milkweed.sources.directory import DirectorySource
+    from milkweed.sources.directory.source import DirectorySource
     read = DirectorySource.read
     DirectorySource.read = lambda *arguments: time.sleep(6) or read(*arguments)
     """

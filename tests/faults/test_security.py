@@ -12,7 +12,7 @@ import msgspec
 import pytest
 from testbed import MIB, close_all, copies_in, workload
 
-from milkweed.layout import Op, Reply, Request, Status
+from milkweed.abi.layout import Op, Reply, Request, Status
 from milkweed.pool.meeting import Lead
 from milkweed.pool.wire import dial
 

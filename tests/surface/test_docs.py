@@ -12,7 +12,7 @@ import pytest
 from manual import PAGES, S3_PAGE, fenced, path_with
 from testbed import workload
 
-WITHOUT_S3 = [page for page in PAGES if page != S3_PAGE]  # tests/s3 runs that one
+WITHOUT_S3 = [page for page in PAGES if page != S3_PAGE]  # tests/sources/objects runs that one
 
 
 def blocks(language, pages=PAGES):

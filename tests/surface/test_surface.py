@@ -10,7 +10,7 @@ from testbed import MILKWEED, workload
 
 from milkweed import __version__
 from milkweed.cli import milkweed
-from milkweed.launch.options import OPTIONS
+from milkweed.config.options import OPTIONS
 
 POOL = "--cache --pool --nodes --join-timeout --listen --include --exclude --config --dry-run"
 JOB = f"{POOL} --memory --linger --stats --log --quiet --strict"
@@ -101,6 +101,15 @@ def test_importing_the_ray_interface_without_ray_names_the_extra():
 
 
 def test_run_starts_without_the_heavy_imports():
-    code = "import sys, milkweed.cli.run, milkweed.launch.job; print(*sys.modules)"
+    code = "import sys, milkweed.cli.run, milkweed.run.job; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"numpy", "tqdm", "yaml", "psutil", "msgspec", "asyncio"} & set(loaded)
+
+
+def test_neither_run_nor_its_agent_loads_what_only_other_commands_need():
+    code = (
+        "import sys, milkweed.cli.run, milkweed.run.job, milkweed.agent.node; print(*sys.modules)"
+    )
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    others = ("trac", "stag", "bench", "objects", "simulation", "inventory")
+    assert not [name for name in loaded if "milkweed" in name and any(w in name for w in others)]

@@ -1,1 +1,1 @@
-"""The process that serves one job on one node."""
+"""The process that serves one job on one node. node.py has its life, from start to end."""

@@ -1,4 +1,4 @@
-"""Started by `run` as: python -m milkweed.agent SESSION SHIMS_FD RUNS_FD [LOG_FD]"""
+"""Started by `run` as: python -m milkweed.agent SESSION SHIMS_FD WRAPPERS_FD [LOG_FD]"""
 
 import gc
 import logging
@@ -11,8 +11,8 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
+from milkweed.abi.session import SessionDirectory
 from milkweed.agent.node import Node
-from milkweed.session import SessionDirectory
 
 # A scheduler sends these to every process of a job. They are for the command: we end when it does.
 IGNORED = ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "XCPU", "IO", "TSTP", "PWR")
@@ -48,10 +48,10 @@ def _start_log(descriptor: int | None = None) -> None:
 
 def main() -> None:
     session = SessionDirectory(Path(sys.argv[1]))
-    shims, runs, *log = map(int, sys.argv[2:])
+    shims, wrappers, *log = map(int, sys.argv[2:])
     _start_log(*log)
     _settle_in()
-    Node(session, socket.socket(fileno=shims), socket.socket(fileno=runs)).live()
+    Node(session, socket.socket(fileno=shims), socket.socket(fileno=wrappers)).live()
     os._exit(0)  # other threads may be blocked on the source
 
 

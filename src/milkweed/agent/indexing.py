@@ -8,31 +8,37 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from milkweed.catalog.build import write_catalog
-from milkweed.catalog.filters import Filter
-from milkweed.catalog.local_view import describe_mounts, sees_the_same_files
-from milkweed.catalog.mapped import Catalog
-from milkweed.catalog.scan import Scanner
-from milkweed.catalog.tree import Tree
+from milkweed.abi.session import SessionDirectory, meeting_topic
+from milkweed.abi.settings import Settings
+from milkweed.base.files import private_paths
+from milkweed.base.threads import Workers
+from milkweed.catalog import (
+    Catalog,
+    describe_mounts,
+    make_virtual_directories,
+    sees_the_same_files,
+    write_catalog,
+)
 from milkweed.errors import CannotCacheError, Warn
-from milkweed.pool.handout import Handout
-from milkweed.pool.peers import Peers
-from milkweed.private import private_paths
-from milkweed.session import SessionDirectory, meeting_topic
-from milkweed.settings import Settings
-from milkweed.threads import Workers
+from milkweed.pool import CatalogRelay, Peers
+from milkweed.sources import Filter
+from milkweed.sources.combined import Sources
+from milkweed.sources.tree import Tree
 
 BYTES_A_NAME = 150
 log = logging.getLogger(__name__)
 
 
 class Indexing:
-    def __init__(self, session: SessionDirectory, settings: Settings, warn: Warn) -> None:
+    def __init__(
+        self, session: SessionDirectory, settings: Settings, sources: Sources, warn: Warn
+    ) -> None:
+        self._sources = sources
         self._session, self._settings, self._warn = session, settings, warn
         self._path = session.path / "catalog"
-        self.handout = Handout()
+        self.relay = CatalogRelay()
         self.tree: Tree | None = None  # while this node scans
-        self.hopeless = False  # for every node, not only this one
+        self.fails_everywhere = False  # no node can have a catalog
         self.sees_other_files = False
         self._scan: Future[Tree] | None = None
 
@@ -47,25 +53,22 @@ class Indexing:
         else:
             catalog = self._from_a_peer(peers) or self._by_scanning(peers)
             describe_mounts(catalog, state)
-            self._session.fresh_file("tables", catalog.view.tables_size)
+            self._session.fresh_file("tables", catalog.tables_size)
         catalog.map_tables(self._session.path / "tables")
-        if state.has_buckets:
-            from milkweed.agent.bucket_directories import make_directories
-
-            make_directories(catalog)
+        make_virtual_directories(catalog)
         state.indexed = True
         log.info("catalog of %d names in %d units", len(catalog.entries), len(catalog.units))
         return catalog
 
     def _from_a_peer(self, peers: Peers) -> Catalog | None:
         try:
-            if not self.handout.receive(peers, partial(self._session.fresh_file, "catalog")):
+            if not self.relay.receive(peers, partial(self._session.fresh_file, "catalog")):
                 return None
         except CannotCacheError:
-            self.hopeless = True
+            self.fails_everywhere = True
             raise
         catalog = Catalog(self._path, self._session.state)
-        self.sees_other_files = not sees_the_same_files(catalog)
+        self.sees_other_files = not sees_the_same_files(catalog, self._sources)
         return None if self.sees_other_files else catalog
 
     def _by_scanning(self, peers: Peers) -> Catalog:
@@ -77,34 +80,24 @@ class Indexing:
             largest_tier = max(member.largest_tier for member in peers.roster.members)
             write_catalog(tree, self._path, largest_tier)
         except CannotCacheError as error:
-            self.hopeless = True
-            self.handout.fail(str(error))
+            self.fails_everywhere = True
+            self.relay.fail(str(error))
             raise
         _return_free_memory()
         return self._offer(Catalog(self._path, self._session.state))
 
     def _offer(self, catalog: Catalog) -> Catalog:
         if not self.sees_other_files:
-            self.handout.offer(self._path, catalog.id, len(catalog.content), len(catalog.content))
+            self.relay.offer(self._path, catalog.id, len(catalog.content), len(catalog.content))
         return catalog
 
     def _walk(self) -> Tree:
         settings, started = self._settings, time.monotonic()
         self.tree = tree = Tree()
         try:
-            scanner = Scanner(
-                tree, Filter(settings.include, settings.exclude), self._our_own_files()
-            )
-            buckets = [dataset for dataset in settings.datasets if dataset.url]
-            directories = [dataset.path for dataset in settings.datasets if not dataset.url]
-            scanner.scan(directories, [dataset.path for dataset in buckets])
-            for dataset in buckets:
-                from milkweed.catalog.bucket import list_bucket
-
-                for remark in list_bucket(
-                    tree, dataset, Filter(settings.include, settings.exclude)
-                ):
-                    self._warn(remark)
+            chosen = Filter(settings.include, settings.exclude)
+            for warning in self._sources.list(tree, chosen, self._our_own_files()):
+                self._warn(warning)
         finally:
             self.tree = None
         log.info("scanned %d names in %.2f s", tree.found, time.monotonic() - started)

@@ -1,4 +1,4 @@
-"""This node's place in its pool: meeting the others, or finding its place again after a restart."""
+"""This node as a member of its pool: meeting the others, or coming back after a restart."""
 
 import logging
 import os
@@ -7,22 +7,21 @@ from pathlib import Path
 
 import msgspec
 
-from milkweed import pump
+from milkweed.abi import pump
+from milkweed.abi.session import SessionDirectory, digest
+from milkweed.abi.settings import Settings
+from milkweed.base.files import make_private, publish
+from milkweed.coherence.fences import Fences, fences_in
+from milkweed.coherence.writes import leave_sign
 from milkweed.errors import CannotCacheError, Warn
-from milkweed.pool.fence import Fences, fences_in, leave_sign
-from milkweed.pool.meeting import Meeting
+from milkweed.pool import Listener, Meeting, Peers
 from milkweed.pool.messages import Address, Member, Roster, TooLate
-from milkweed.pool.peers import Peers
-from milkweed.pool.wire import Gate
-from milkweed.private import make_private
-from milkweed.session import SessionDirectory, digest
-from milkweed.settings import Settings
-from milkweed.store.shelf import Shelf
+from milkweed.store import OpenTier
 
 log = logging.getLogger(__name__)
 
 
-class _Seat(msgspec.Struct):
+class _Standing(msgspec.Struct):
     """Kept in the session's directory, for a restarted agent."""
 
     roster: Roster
@@ -47,50 +46,58 @@ class Membership:
         self.peers: Peers | None = None
         self.meeting: Meeting | None = None
         self.fences: Fences | None = None
-        self._gate: Gate | None = None
+        self._listener: Listener | None = None
 
-    def establish(self, shelves: list[Shelf], on_leading: Callable[[], None]) -> Peers:
-        path = self._session.path / "seat"
+    def establish(self, tiers: list[OpenTier], on_leading: Callable[[], None]) -> Peers:
+        path = self._session.path / "standing"
         if path.exists():
-            seat = msgspec.msgpack.decode(path.read_bytes(), type=_Seat)
-            self._take_seat_again(seat)
+            standing = msgspec.msgpack.decode(path.read_bytes(), type=_Standing)
+            self._listen_again(standing)
         else:
-            seat = self._find_seat(shelves, on_leading)
-            path.with_suffix(".new").write_bytes(msgspec.msgpack.encode(seat))
-            path.with_suffix(".new").rename(path)
-        log.info("node %d of %d in pool %s", seat.me, len(seat.roster.members), seat.roster.pool)
-        self.peers = Peers(seat.roster, seat.me, seat.key)
+            standing = self._join(tiers, on_leading)
+            publish(path, msgspec.msgpack.encode(standing))
+        log.info(
+            "node %d of %d in pool %s",
+            standing.me,
+            len(standing.roster.members),
+            standing.roster.pool,
+        )
+        self.peers = Peers(standing.roster, standing.me, standing.key)
         if self._directory:
-            self._session.state.outsider = seat.outsider
-            everyone = self._session.state.fence if seat.outsider else None
+            self._session.state.outsider = standing.outsider
+            everyone = self._session.state.fence if standing.outsider else None
             self.fences = Fences(
-                self._directory, seat.roster, seat.me, seat.earlier_fences, everyone
+                self._directory, standing.roster, standing.me, standing.earlier_fences, everyone
             )
         return self.peers
 
-    def open_gate(self) -> None:
+    def admit_peers(self) -> None:
         """A restarted agent calls this only once it can serve; until then, callers queue."""
-        if self._gate:
-            gate, self._gate = self._gate, None
-            gate.open()
+        if self._listener:
+            listener, self._listener = self._listener, None
+            listener.open()
 
-    def _take_seat_again(self, seat: _Seat) -> None:
-        if len(seat.roster.members) > 1:
-            self._listen(seat.roster.members[seat.me].address).key = seat.key
+    def _listen_again(self, standing: _Standing) -> None:
+        if len(standing.roster.members) > 1:
+            self._listen(standing.roster.members[standing.me].address).key = standing.key
 
-    def _listen(self, address: Address) -> Gate:
+    def _listen(self, address: Address) -> Listener:
         try:
-            self._gate = Gate(address.host, address.port, self._most_waiting, pump.admit_peer)
+            self._listener = Listener(
+                address.host, address.port, self._most_waiting, pump.admit_peer
+            )
         except OSError as error:
             raise CannotCacheError(f"cannot listen on {address.host}: {error.strerror}") from None
-        return self._gate
+        return self._listener
 
-    def _find_seat(self, shelves: list[Shelf], on_leading: Callable[[], None]) -> _Seat:
-        settings, limits = self._settings, [shelf.limit for shelf in shelves]
-        place = digest(os.uname().nodename, [tier.path for tier in settings.tiers[:1]])
+    def _join(self, tiers: list[OpenTier], on_leading: Callable[[], None]) -> _Standing:
+        settings, limits = self._settings, [tier.limit for tier in tiers]
+        machine = digest(os.uname().nodename, [tier.path for tier in settings.tiers[:1]])
         address = Address(settings.listen, 0)
-        me = Member(self._token(), place, address, sum(limits), max(limits, default=0))
-        alone = _Seat(Roster(os.urandom(8).hex(), [me], False), 0, b"", frozenset(), outsider=True)
+        me = Member(self._token(), machine, address, sum(limits), max(limits, default=0))
+        alone = _Standing(
+            Roster(os.urandom(8).hex(), [me], False), 0, b"", frozenset(), outsider=True
+        )
         if settings.nodes == 1:
             return alone
         try:
@@ -103,17 +110,17 @@ class Membership:
         self._warn(reason, fallback=f"this node caches alone{blind}")
         return alone
 
-    def _meet(self, me: Member, alone: _Seat, on_leading: Callable[[], None]) -> _Seat:
+    def _meet(self, me: Member, alone: _Standing, on_leading: Callable[[], None]) -> _Standing:
         settings = self._settings
         if not self._directory:
             assert settings.pool
             make_private(settings.pool)  # fails as it did for `run`, with the cause
             raise CannotCacheError(f"cannot meet the other nodes in {settings.pool}")
         alone.earlier_fences = earlier = fences_in(self._directory)
-        gate = self._listen(me.address)
-        me = msgspec.structs.replace(me, address=gate.address)
-        self.meeting = Meeting(self._directory, settings.nodes, settings.join_timeout, gate, me)
-        self.open_gate()
+        listener = self._listen(me.address)
+        me = msgspec.structs.replace(me, address=listener.address)
+        self.meeting = Meeting(self._directory, settings.nodes, settings.join_timeout, listener, me)
+        self.admit_peers()
         answer = self.meeting.attend(on_leading, unique=settings.job is not None)
         if isinstance(answer, TooLate):
             leave_sign(self._directory / f"late.{answer.pool}")
@@ -123,13 +130,12 @@ class Membership:
         if not answer.complete:
             came = f"only {len(answer.members)} of {settings.nodes} nodes came"
             self._warn(f"{came} within {settings.join_timeout:g} s; going on with those")
-        return _Seat(answer, answer.members.index(me), gate.key, earlier)
+        return _Standing(answer, answer.members.index(me), listener.key, earlier)
 
     def _token(self) -> str:
         """The same after a restart, so that a node that joins twice counts once."""
         path = self._session.path / "token"
-        if not path.exists() or not path.read_text():
-            path.write_text(os.urandom(8).hex())
+        publish(path, os.urandom(8).hex().encode(), replace=False)
         return path.read_text()
 
     def leave(self, all_finished: bool) -> None:

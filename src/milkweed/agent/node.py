@@ -1,31 +1,34 @@
 """The agent's life: start-up in order, serving, lingering, and the end."""
 
 import logging
-import os
 import socket
 import threading
 import time
-from contextlib import suppress
 from dataclasses import asdict
+from typing import TYPE_CHECKING
 
-from milkweed import pump
-from milkweed.agent import staging, warm
+from milkweed.abi import pump
+from milkweed.abi.control import BEAT_SECONDS, Kind
+from milkweed.abi.layout import Counter, Phase, Status
+from milkweed.abi.session import SessionDirectory
+from milkweed.abi.transfer_errors import TransferError
 from milkweed.agent.cache import Cache, descriptors_allowed
-from milkweed.agent.changes import parse_notes
 from milkweed.agent.indexing import Indexing
-from milkweed.agent.lease import Lease, fence_everyone
 from milkweed.agent.membership import Membership
-from milkweed.agent.requests import Requests
-from milkweed.agent.runs import Runs
-from milkweed.control import BEAT_SECONDS, Kind
-from milkweed.errors import UNCACHED, CannotCacheError, TransferError
-from milkweed.layout import Counter, Phase, Status
-from milkweed.pool.barrier import Barrier
+from milkweed.agent.warm import claim_units
+from milkweed.agent.wrappers import Wrappers
+from milkweed.base.threads import start_thread
+from milkweed.coherence.keeper import Keeper
+from milkweed.coherence.protocol import Happening, advance
+from milkweed.coherence.writes import fence_if_noted
+from milkweed.errors import UNCACHED, CannotCacheError
+from milkweed.pool import Barrier, Server
 from milkweed.pool.messages import AboutCatalog, Answer, GetCatalog, Join, Message, Milestone, Reach
-from milkweed.session import SessionDirectory, digest
-from milkweed.sizes import format_size
-from milkweed.store.shelf import Shelf
-from milkweed.threads import start_thread
+from milkweed.sources.combined import Sources
+from milkweed.store import open_tiers
+
+if TYPE_CHECKING:
+    from milkweed.agent.staging import Progress
 
 START_BARRIER_SECONDS = 120.0
 log = logging.getLogger(__name__)
@@ -33,22 +36,29 @@ log = logging.getLogger(__name__)
 
 class Node:
     def __init__(
-        self, session: SessionDirectory, shims: socket.socket, runs: socket.socket
+        self, session: SessionDirectory, shims: socket.socket, wrappers: socket.socket
     ) -> None:
-        self._session, self._settings = session, session.settings
+        self._session, self._state, self._settings = session, session.state, session.settings
         self._cache: Cache | None = None
-        self._shelved, self._met, self._assembled, self._live = (
+        self._tiers_opened, self._met, self._assembled, self._live = (
             threading.Event() for _ in range(4)
         )
         self._barrier = Barrier()
-        self._staging: staging.Progress | None = None
+        self._staging: Progress | None = None
         self._notes_announced = self._awaiting_the_others = self._all_finished = False
-        self._runs = Runs(runs, self._start_staging)
-        self._warn = self._runs.warn
-        self._indexing = Indexing(session, self._settings, self._warn)
+        self._wrappers = Wrappers(wrappers, self._start_staging)
+        self._warn = self._wrappers.warn
+        self._sources = Sources(self._settings.datasets)
+        self._indexing = Indexing(session, self._settings, self._sources, self._warn)
         most_waiting = max(min(descriptors_allowed() // 8, 1024), 4)
         self._membership = Membership(session, self._settings, most_waiting, self._warn)
-        self._requests = Requests(shims, self._await_cache, self._answer, self._warn)
+        self._server = Server(
+            shims,
+            on_read=lambda *request: self._await_cache().executor.serve(*request),
+            on_change=lambda notes: self._await_cache().keeper.announce(notes),
+            on_message=self._answer,
+            warn=self._warn,
+        )
 
     def live(self) -> None:
         start_thread(self._beat)
@@ -64,80 +74,58 @@ class Node:
         except Exception as error:
             if not isinstance(error, CannotCacheError | OSError):
                 log.exception("failed to start")
-            self._session.state.phase = Phase.OVER if self._indexing.hopeless else Phase.BROKEN
+            everywhere = self._indexing.fails_everywhere
+            advance(self._state, Happening.NO_CATALOG if everywhere else Happening.AGENT_FAILED)
             self._fence_if_changes_are_untold()
             self._warn(str(error), fallback=UNCACHED)
-            self._indexing.handout.give_up()
+            self._indexing.relay.give_up()
             for milestone in (Milestone.WHOLE_UNITS_CLAIMED, Milestone.READY, Milestone.PLACED):
                 self._barrier.set(milestone, 1)
         finally:
-            for event in (self._shelved, self._met, self._assembled):
+            for event in (self._tiers_opened, self._met, self._assembled):
                 event.set()
 
     def _start_up(self) -> None:
-        state, membership = self._session.state, self._membership
+        state, membership = self._state, self._membership
         was_live = state.phase == Phase.LIVE
         if self._settings.nodes == 1 and state.phase == Phase.STARTING:
             self._indexing.start_scan()
-        shelves = self._open_shelves()
-        self._shelved.set()
-        peers = membership.establish(shelves, on_leading=self._indexing.start_scan)
+        tiers = open_tiers(self._settings, self._warn)
+        self._tiers_opened.set()
+        peers = membership.establish(tiers, on_leading=self._indexing.start_scan)
         self._met.set()
         if state.phase == Phase.STARTING:
-            membership.open_gate()
+            membership.admit_peers()
         catalog = self._indexing.obtain(peers)
         if self._indexing.sees_other_files:
             self._warn(
                 "the dataset's path leads to other files here than on the other nodes; caching alone"
             )
-        pump.serve_from(catalog.view)
-        membership.open_gate()
-        if state.phase == Phase.STARTING:
-            state.phase = Phase.INDEXED
+        self._server.serve_from(catalog)
+        membership.admit_peers()
+        advance(state, Happening.CATALOG_MAPPED)
 
-        self._cache = cache = Cache(
-            self._settings, catalog, shelves, peers, membership.fences, self._warn
-        )
+        keeper = Keeper(self._session, catalog, peers, membership.fences, self._warn)
+        cache = Cache(self._settings, catalog, self._sources, tiers, peers, keeper, self._warn)
+        self._cache = cache
         self._assembled.set()
-        lease = Lease(self._session, membership.fences, self._warn)
         if was_live:
-            cache.catch_up()
+            cache.placer.ask_for_reminders()
         else:
-            cache.changes.announce((self._session.path / "notes").read_bytes())
+            keeper.announce(self._session.notes.read_bytes())
         self._notes_announced = True
         # Whole units first, so that a node with a few files of one does not take it from them.
         for milestone, units in (
             (Milestone.WHOLE_UNITS_CLAIMED, cache.whole_units),
             (Milestone.READY, cache.partial_units),
         ):
-            warm.claim(units, catalog, cache.placer, peers)
+            claim_units(units, catalog, cache.placer, peers)
             self._barrier.wait(peers, milestone, 0 if was_live else START_BARRIER_SECONDS)
-        lease.renew()
-        start_thread(lease.keep)
-        if state.phase == Phase.INDEXED:
-            state.phase = Phase.LIVE
+        keeper.start_lease()
+        advance(state, Happening.POOL_READY)
         self._live.set()
         log.info("serving")
-        self._runs.tell_ready()
-
-    def _open_shelves(self) -> list[Shelf]:
-        settings, shelves = self._settings, []
-        datasets = [dataset.url or os.path.realpath(dataset.path) for dataset in settings.datasets]
-        key = digest(sorted(datasets), settings.include, settings.exclude)
-        fallback = "going on without " + (
-            "it" if len(settings.tiers) > 1 else "a disk on this node"
-        )
-        for tier in settings.tiers:
-            try:
-                shelves.append(shelf := Shelf(tier, key, datasets))
-            except (OSError, CannotCacheError) as error:
-                cause = error.strerror if isinstance(error, OSError) and error.strerror else error
-                self._warn(f"cannot cache in {tier.path}: {cause}", fallback=fallback)
-                continue
-            if shelf.limit < 0.9 * tier.size:
-                room = f"{format_size(shelf.limit)} of the {format_size(tier.size)} asked for"
-                self._warn(f"{tier.path} has room for only {room}", tier.path)
-        return shelves
+        self._wrappers.tell_ready()
 
     # Serving
 
@@ -153,9 +141,9 @@ class Node:
         if isinstance(message, Join) and self._membership.meeting:
             return self._membership.meeting.welcome(message.member)
         if isinstance(message, GetCatalog | AboutCatalog):
-            pump.add_to_counter(self._session.state, Counter.REQUESTS_FROM_PEERS, 1)
+            pump.add_to_counter(self._state, Counter.REQUESTS_FROM_PEERS, 1)
         if isinstance(message, GetCatalog):
-            return self._indexing.handout.answer(message.offset)
+            return self._indexing.relay.answer(message.offset)
         if isinstance(message, AboutCatalog):
             self._await_cache().hear(message)
         return None
@@ -163,18 +151,19 @@ class Node:
     def _beat(self) -> None:
         while True:
             time.sleep(BEAT_SECONDS)
-            pump.reassure_askers()
-            self._runs.tell_all(Kind.BEAT)
+            self._wrappers.tell_all(Kind.BEAT)
             if tree := self._indexing.tree:
-                self._runs.tell_one(Kind.SCANNING, found=tree.found, described=tree.described)
+                self._wrappers.tell_one(Kind.SCANNING, found=tree.found, described=tree.described)
             if self._staging:
-                self._runs.tell_all(Kind.STAGING, **asdict(self._staging))
+                self._wrappers.tell_all(Kind.STAGING, **asdict(self._staging))
 
     def _start_staging(self) -> None:
+        from milkweed.agent import staging
+
         def stage(progress: staging.Progress) -> None:
             self._live.wait()
             staging.stage(self._await_cache(), self._barrier, progress)
-            self._runs.tell_all(Kind.STAGING, **asdict(progress))
+            self._wrappers.tell_all(Kind.STAGING, **asdict(progress))
 
         if not self._staging:
             self._staging = staging.Progress()
@@ -183,54 +172,49 @@ class Node:
     # The end
 
     def _serve_until_done(self) -> None:
-        """Returns when no command runs here, and no other node seems to need this one."""
-        runs, alone = self._runs, self._settings.nodes == 1
-        self._shelved.wait(5)  # so that even the shortest command hears of a bad tier
-        with runs.changed:
+        """Returns when no command wrappers here, and no other node seems to need this one."""
+        wrappers, alone = self._wrappers, self._settings.nodes == 1
+        self._tiers_opened.wait(5)  # so that even the shortest command hears of a bad tier
+        with wrappers.changed:
             while True:
-                runs.changed.wait_for(lambda: not runs.working)
+                wrappers.changed.wait_for(lambda: not wrappers.working)
                 if not alone:
                     self._linger()
-                if not runs.working:
+                if not wrappers.working:
                     break
-            self._session.state.closed = True
-            runs.close()
+            self._state.closed = True
+            wrappers.close()
 
     def _linger(self) -> None:
         """Ends early if another rank comes, or if the lingering one goes."""
-        if self._runs.lingering and not self._awaiting_the_others:
+        if self._wrappers.lingering and not self._awaiting_the_others:
             self._awaiting_the_others = True
             start_thread(self._await_the_others)
         requests, deadline = None, 0.0
-        while self._runs.lingering and not self._all_finished:
+        while self._wrappers.lingering and not self._all_finished:
             if requests != (requests := self._session.counter(Counter.REQUESTS_FROM_PEERS)):
                 deadline = time.monotonic() + self._settings.linger
             if time.monotonic() >= deadline:
                 return
-            self._runs.changed.wait(0.1)
+            self._wrappers.changed.wait(0.1)
 
     def _await_the_others(self) -> None:
         self._met.wait()
         if peers := self._membership.peers:
             self._barrier.wait(peers, Milestone.FINISHED)
-        with self._runs.changed:
+        with self._wrappers.changed:
             self._all_finished = True
-            self._runs.changed.notify_all()
+            self._wrappers.changed.notify_all()
 
     def _leave(self) -> None:
         if not self._all_finished:
             self._fence_if_changes_are_untold()
-        self._session.state.lease_until, self._session.state.phase = 0, Phase.OVER
+        advance(self._state, Happening.JOB_ENDED)
         self._membership.leave(self._all_finished)
         log.info("done: %s", self._session.counters())
-        self._runs.say_goodbye()
+        self._wrappers.say_goodbye()
         self._session.leave()
 
     def _fence_if_changes_are_untold(self) -> None:
-        if self._notes_announced or self._indexing.hopeless:
-            return
-        with suppress(OSError):
-            roots = [os.path.realpath(os.fsencode(d.path)) + b"/" for d in self._settings.datasets]
-            notes = parse_notes((self._session.path / "notes").read_bytes())
-            if any((note.path + b"/").startswith(tuple(roots)) for note in notes):
-                fence_everyone(self._session)
+        if not self._notes_announced and not self._indexing.fails_everywhere:
+            fence_if_noted(self._session, self._settings)

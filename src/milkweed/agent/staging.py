@@ -5,12 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from milkweed.abi.layout import NOBODY
 from milkweed.agent.cache import Cache
-from milkweed.agent.prefetch import Backlog
-from milkweed.layout import NOBODY
-from milkweed.pool.barrier import Barrier
+from milkweed.agent.reading import Backlog
+from milkweed.pool import BATCH, Barrier
 from milkweed.pool.messages import Milestone
-from milkweed.pool.placer import BATCH
 
 PLACING_SECONDS = 30.0
 
@@ -22,7 +21,7 @@ class Progress:
     total: int = 0
     done: int = 0
     failed: int = 0
-    homeless: int = 0
+    without_room: int = 0
     finished: bool = False
 
 
@@ -33,13 +32,12 @@ def stage(cache: Cache, barrier: Barrier, progress: Progress) -> None:
         units = mine[start : start + BATCH]
         for unit, holder in zip(units, cache.placer.locate(units, PLACING_SECONDS), strict=True):
             if holder in (None, NOBODY):
-                progress.homeless += sum(map(catalog.size_of, catalog.pieces_of(unit)))
+                progress.without_room += sum(map(catalog.size_of, catalog.pieces_of(unit)))
     barrier.wait(peers, Milestone.PLACED)
 
-    with cache.placer.deciding():
-        runs = [catalog.pieces_of(unit) for unit in sorted(cache.placer.placement.pinned)]
-    progress.total = sum(catalog.size_of(piece) for run in runs for piece in run)
-    left, counted = sum(map(len, runs)), threading.Condition()
+    pinned = [catalog.pieces_of(unit) for unit in cache.placer.pinned_units()]
+    progress.total = sum(catalog.size_of(piece) for pieces in pinned for piece in pieces)
+    left, counted = sum(map(len, pinned)), threading.Condition()
 
     def count(piece: int) -> None:
         nonlocal left
@@ -55,14 +53,14 @@ def stage(cache: Cache, barrier: Barrier, progress: Progress) -> None:
 
     def fill(pieces: range) -> None:
         try:
-            cache.fills.ahead_of_need(pieces)
+            cache.executor.fill_ahead(pieces)
         finally:
             for piece in pieces:
                 count(piece)
 
-    backlog = Backlog(cache.supply.throttle, fill)
-    for run in runs:
-        backlog.add(run)
+    backlog = Backlog(cache.throttle, fill)
+    for pieces in pinned:
+        backlog.add(pieces)
     with counted:
         counted.wait_for(lambda: not left)
     progress.finished = True

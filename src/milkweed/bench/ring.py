@@ -1,78 +1,84 @@
-"""The nodes of a benchmark meet as a job's do, and each reads from the next."""
+"""The nodes of a benchmark meet and serve as a job's do, and each reads from the next."""
 
-import ctypes
 import os
-import socket
+import stat
+import tempfile
 import time
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from typing import IO
 
-from milkweed import pump
-from milkweed.bench.places import BLOCK, Timer, forget
-from milkweed.errors import MilkweedError, TransferError
-from milkweed.layout import MAX_MESSAGE, Op, Reply, Request, Status
-from milkweed.pool.barrier import Barrier
-from milkweed.pool.meeting import Meeting
-from milkweed.pool.messages import (
-    Answer,
-    Join,
-    Member,
-    Milestone,
-    Reach,
-    Roster,
-    decode_message,
-    encode,
-)
-from milkweed.pool.peers import Peers
-from milkweed.pool.wire import Gate, dial, set_patience
-from milkweed.private import make_private
-from milkweed.session import meeting_topic
-from milkweed.settings import Settings
-from milkweed.threads import Workers, start_thread
+from milkweed.abi import pump
+from milkweed.abi.layout import Flag, Request, Session, Status
+from milkweed.abi.session import meeting_topic
+from milkweed.abi.settings import Settings
+from milkweed.base.console import say
+from milkweed.base.files import make_private
+from milkweed.bench.timers import Timer, forget
+from milkweed.catalog import Catalog, write_catalog
+from milkweed.errors import MilkweedError
+from milkweed.pool import Barrier, Listener, Meeting, Peers, Served, Server
+from milkweed.pool.messages import Answer, Join, Member, Message, Milestone, Reach, Roster
+from milkweed.sources.folder import Folder
+from milkweed.sources.tree import Tree
+from milkweed.store import unkept_copy
 
-DISK, MEMORY = 0, 1  # as the piece of a request
-PATIENCE_SECONDS = 600
+DISK, MEMORY = "disk", "memory"
 
 
 class Ring:
-    def __init__(self, settings: Settings, files: dict[int, IO[bytes]]) -> None:
+    """Serves the first bytes of each of its files as pieces of the given sizes."""
+
+    def __init__(
+        self, settings: Settings, files: Mapping[str, IO[bytes]], sizes: Sequence[int]
+    ) -> None:
         assert settings.pool
-        self._files, self._barrier, self._workers = files, Barrier(), Workers(4096)
+        self._barrier, self._sizes = Barrier(), sizes
+        self._catalog = _made_up_catalog(
+            {f"{kind}-{n}": n for kind in (DISK, MEMORY) for n in sizes}
+        )
+        self._pieces = {
+            self._piece(kind, size): (file, pump.checksum_of_file(file.fileno(), size))
+            for kind, file in files.items()
+            for size in sizes
+        }
         self._made = [path for path in (settings.pool, *settings.pool.parents) if not path.exists()]
         directory = make_private(settings.pool, meeting_topic(settings) + "-bench")
-        self._gate = Gate(settings.listen, 0, 1024, lambda fd: start_thread(self._serve, fd))
-        token, sizes = os.urandom(8).hex(), [tier.size for tier in settings.tiers]
-        me = Member(token, token, self._gate.address, sum(sizes), max(sizes, default=0))
-        self._meeting = Meeting(directory, settings.nodes, settings.join_timeout, self._gate, me)
-        self._me = me
+        server = Server(None, on_read=self._serve, on_message=self._answer, warn=_print_warning)
+        server.serve_from(self._catalog)
+        self._listener = Listener(settings.listen, 0, 1024, pump.admit_peer)
+        token, limits = os.urandom(8).hex(), [tier.size for tier in settings.tiers]
+        self._me = Member(token, token, self._listener.address, sum(limits), max(limits, default=0))
+        self._meeting = Meeting(
+            directory, settings.nodes, settings.join_timeout, self._listener, self._me
+        )
 
-    def meet(self) -> None:
-        self._gate.open()
+    def meet(self) -> Roster:
+        self._listener.open()
         roster = self._meeting.attend(lambda: None, unique=False)
         if not isinstance(roster, Roster):
             raise MilkweedError("the other nodes went on without this one: raise --join-timeout")
-        self.peers = Peers(roster, roster.members.index(self._me), self._gate.key)
+        self.me = roster.members.index(self._me)
+        self._peers = Peers(roster, self.me, self._listener.key)
+        return roster
 
-    def timer(self, place: int) -> Timer:
-        address = self.peers.roster.members[(self.peers.me + 1) % self.peers.count].address
-        connection, buffer = dial(address, self._gate.key), ctypes.create_string_buffer(BLOCK)
-        set_patience(connection, PATIENCE_SECONDS)
+    def timer(self, kind: str) -> Timer:
+        next_node = (self.me + 1) % self._peers.count
 
         def timer(size: int) -> float:
+            piece = self._piece(kind, min(each for each in self._sizes if each >= size))
+            request = Request(piece=piece, length=size)
+            write = partial(self._peers.fetch, next_node, self._catalog.view, request)
             started = time.perf_counter()
-            status = pump.call(
-                connection, Request(Op.FETCH, piece=place, length=size), None, Reply()
-            )
-            for start in range(0, size, BLOCK):
-                status = status or pump.receive_fully(connection, buffer, min(BLOCK, size - start))
-            if status:
-                raise TransferError(status)
+            os.close(unkept_copy(self._catalog, piece, write).descriptor)
             return time.perf_counter() - started
 
         return timer
 
     def wait_for_all(self, milestone: Milestone) -> None:
-        self._barrier.wait(self.peers, milestone)
+        self._barrier.wait(self._peers, milestone)
 
     def tidy(self) -> None:
         self._meeting.tidy()
@@ -80,39 +86,34 @@ class Ring:
             with suppress(OSError):
                 directory.rmdir()
 
-    def _serve(self, descriptor: int) -> None:
-        with socket.socket(fileno=descriptor) as connection, suppress(OSError, ValueError):
-            set_patience(descriptor, 0)
-            while frame := connection.recv(ctypes.sizeof(Request), socket.MSG_WAITALL):
-                request = Request.from_buffer_copy(frame)
-                if request.op == Op.MESSAGE:
-                    self._reply(
-                        connection,
-                        connection.recv(min(request.length, MAX_MESSAGE), socket.MSG_WAITALL),
-                    )
-                elif file := self._files.get(request.piece):
-                    connection.sendall(bytes(Reply(length=request.length)), socket.MSG_MORE)
-                    sent = 0
-                    while sent < request.length and (
-                        more := os.sendfile(descriptor, file.fileno(), sent, request.length - sent)
-                    ):
-                        sent += more
-                    forget(file.fileno())
-                else:
-                    connection.sendall(bytes(Reply(Status.REFUSED)))
+    def _piece(self, kind: str, size: int) -> int:
+        entry, _ = self._catalog.find(f"/{kind}-{size}".encode())
+        return int(self._catalog.entries["link"][entry])
 
-    def _reply(self, connection: socket.socket, payload: bytes) -> None:
-        answer = self._workers.submit(self._answer, payload)
-        while True:
-            try:
-                content = encode(answer.result(timeout=0.5))
-            except TimeoutError:
-                connection.sendall(bytes(Reply(Status.WAIT)))
-            else:
-                return connection.sendall(bytes(Reply(length=len(content))) + content)
+    def _serve(self, request: Request, _silent_peer: int | None) -> Served:
+        if request.piece not in self._pieces:
+            return Served(Status.REFUSED)
+        file, checksum = self._pieces[request.piece]
+        forget(file.fileno())
+        return Served(Status.OK, os.dup(file.fileno()), checksum=checksum)
 
-    def _answer(self, payload: bytes) -> Answer:
-        message = decode_message(payload)
+    def _answer(self, message: Message) -> Answer:
         if isinstance(message, Join):
             return self._meeting.welcome(message.member)
         return self._barrier.answer(message.milestone) if isinstance(message, Reach) else None
+
+
+def _made_up_catalog(sizes: Mapping[str, int]) -> Catalog:
+    tree = Tree()
+    tree.listed[b"/"] = folder = Folder.of_names("".join(f"{name}\0" for name in sizes).encode())
+    folder.entries["size"] = list(sizes.values())
+    folder.entries["mode"], folder.entries["flags"] = stat.S_IFREG, Flag.KNOWN
+    with tempfile.TemporaryDirectory() as scratch:
+        write_catalog(tree, Path(scratch, "catalog"), max(sizes.values()))
+        catalog = Catalog(Path(scratch, "catalog"), Session())
+        catalog.map_tables(Path(scratch, "tables"))
+    return catalog
+
+
+def _print_warning(text: str, topic: object = None, fallback: str | None = None) -> None:
+    say(text)

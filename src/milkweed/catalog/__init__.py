@@ -1,1 +1,20 @@
-"""The job's snapshot of its datasets: scanned into a tree, cut into units, and mapped as a file."""
+"""The job's snapshot of its datasets, cut into units and mapped as a file. Knows no kind of source."""
+
+from milkweed.catalog.build import write_catalog
+from milkweed.catalog.local_view import (
+    describe_mounts,
+    make_virtual_directories,
+    sees_the_same_files,
+)
+from milkweed.catalog.mapped import Catalog
+from milkweed.catalog.units import cost_of, cut
+
+__all__ = [
+    "Catalog",
+    "cost_of",
+    "cut",
+    "describe_mounts",
+    "make_virtual_directories",
+    "sees_the_same_files",
+    "write_catalog",
+]

@@ -10,22 +10,22 @@ from typing import BinaryIO
 
 import numpy as np
 
-from milkweed import pump
-from milkweed.catalog.tree import SECOND, Tree
+from milkweed.abi import pump
+from milkweed.abi.layout import LAYOUT_VERSION, TAG_SHIFT, CatalogHeader, Flag, View
 from milkweed.catalog.units import cut
 from milkweed.errors import CannotCacheError
-from milkweed.layout import BUCKET_DEVICE, LAYOUT_VERSION, TAG_SHIFT, CatalogHeader, Flag, View
 from milkweed.sources.folder import ENTRY, Entries, Folder, known_as
+from milkweed.sources.tree import SECOND, Tree
 
 HEADER = ctypes.sizeof(CatalogHeader)
 MAX_NAMES = 1 << 32
-JOURNAL_SUFFIXES = (b"-journal", b"-wal")
 # How long a file can go on changing without its ctime showing it.
 COARSE_TICK, FINE_TICK = 2 * SECOND, SECOND // 50
 
 
 def write_catalog(tree: Tree, path: Path, largest_tier: int) -> None:
     """Empties the tree as it goes, so that memory holds the entries only once."""
+    tree.gather_loose()
     with open(path, "w+b") as file:
         file.write(bytes(HEADER))
         names, directories = _write_entries(tree, file)
@@ -35,7 +35,7 @@ def write_catalog(tree: Tree, path: Path, largest_tier: int) -> None:
             entries["link"][index] = first_child
             entries["flags"][index] |= flag.value
         header = _write_units(entries, names, tree.started_ns, largest_tier, file)
-        file.write(bytes(4 * header.slot_count))
+        file.write(bytes(4 * header.hash_table_size))
         file.write(names)
         file.flush()
         _index(mmap.mmap(file.fileno(), 0), header)
@@ -56,7 +56,6 @@ def _write_entries(tree: Tree, file: BinaryIO) -> tuple[bytearray, list[tuple[in
         directories.append((parent, count, flag))
         for index in np.flatnonzero(known_as(folder.entries, stat.S_IFDIR)).tolist():
             waiting.append((os.path.join(path, folder.name(index)), count + index))
-        _flag_journaled(folder)
         text = _with_targets(folder)
         if len(names) + len(text) >= MAX_NAMES:
             raise CannotCacheError("the dataset's names take over 4 GiB; try --include")
@@ -66,17 +65,6 @@ def _write_entries(tree: Tree, file: BinaryIO) -> tuple[bytearray, list[tuple[in
         names += text
         count += len(folder.entries)
     return names, directories
-
-
-def _flag_journaled(folder: Folder) -> None:
-    """Locks on a copy exclude no writer, so a SQLite file that shows signs of one is left alone."""
-    in_a_bucket = len(folder.entries) and folder.entries["device"][0] == BUCKET_DEVICE
-    if not in_a_bucket and any(suffix + b"\0" in folder.names for suffix in JOURNAL_SUFFIXES):
-        names = folder.all_names()
-        journals = {name for name in names if name.endswith(JOURNAL_SUFFIXES)}
-        for index, name in enumerate(names):
-            if any(name + suffix in journals for suffix in JOURNAL_SUFFIXES):
-                folder.entries["flags"][index] |= Flag.UNCACHED.value
 
 
 def _with_targets(folder: Folder) -> bytes:
@@ -120,7 +108,7 @@ def _write_units(
         entry_count=len(entries),
         unit_count=len(units),
         piece_count=len(pieces),
-        slot_count=len(entries) * 3 // 2 + 1,
+        hash_table_size=len(entries) * 3 // 2 + 1,
         names_size=len(names),
     )
 
@@ -154,7 +142,7 @@ def _index(mapping: mmap.mmap, header: CatalogHeader) -> None:
     mapping[:HEADER] = bytes(header)
     mapped, view = CatalogHeader.from_buffer(mapping), View()
     pump.view_catalog(view, ctypes.addressof(mapped))
-    pump.fill_slots(view)
+    pump.fill_hash_table(view)
     mapped.checksum = checksum_of_catalog(mapping)
 
 

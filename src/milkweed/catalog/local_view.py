@@ -2,11 +2,14 @@
 
 import os
 import stat
+from contextlib import suppress
 
 import numpy as np
 
+from milkweed.abi.layout import VIRTUAL_DEVICE, Flag, Session
 from milkweed.catalog.mapped import Catalog
-from milkweed.layout import BUCKET_DEVICE, Flag, Session
+from milkweed.errors import CannotCacheError
+from milkweed.sources.combined import Sources
 from milkweed.sources.folder import known_as
 
 SAMPLES = 3
@@ -19,26 +22,46 @@ def _lstat(catalog: Catalog, entry: int) -> os.stat_result | None:
         return None
 
 
-def sees_the_same_files(catalog: Catalog) -> bool:
+def sees_the_same_files(catalog: Catalog, sources: Sources) -> bool:
     """The dataset's path may be a different disk on each node. One sample that agrees settles it,
     since the job may have changed others already."""
-    on_disk = catalog.entries["device"] != BUCKET_DEVICE
-    files = np.flatnonzero(known_as(catalog.entries, stat.S_IFREG) & on_disk)
-    for entry in files[:: len(files) // SAMPLES + 1].tolist():
-        status, scanned = _lstat(catalog, entry), catalog.view.entries[entry]
-        if status and (status.st_size, status.st_ctime_ns) == (scanned.size, scanned.ctime):
-            return True
-    return not len(files)
+    is_file = known_as(catalog.entries, stat.S_IFREG)
+    is_virtual = catalog.entries["device"] == VIRTUAL_DEVICE
+    groups = (np.flatnonzero(is_file & group) for group in (~is_virtual, is_virtual))
+
+    def agrees(entry: int) -> bool:
+        listed = catalog.identity_of(entry)
+        now = sources.of(listed.path).identify(listed.path)
+        return now is not None and (now.size, now.ctime) == (listed.size, listed.ctime)
+
+    return all(
+        any(map(agrees, files[:: len(files) // SAMPLES + 1].tolist()))
+        for files in groups
+        if len(files)
+    )
+
+
+def make_virtual_directories(catalog: Catalog) -> None:
+    """Real and empty, for `chdir` and for descriptors. Other nodes may be making the same ones."""
+    entries = catalog.entries
+    wanted = known_as(entries, stat.S_IFDIR) & (entries["device"] == VIRTUAL_DEVICE)
+    for entry in np.flatnonzero(wanted).tolist():  # parents come first
+        path = catalog.path_of(entry)
+        try:
+            with suppress(FileExistsError):
+                os.mkdir(path)
+        except OSError as error:
+            raise CannotCacheError(f"cannot create {os.fsdecode(path)}: {error.strerror}") from None
 
 
 def describe_mounts(catalog: Catalog, session: Session) -> None:
     entries = catalog.entries
     flags = entries["flags"]
-    on_disk = entries["device"] != BUCKET_DEVICE
+    on_disk = entries["device"] != VIRTUAL_DEVICE
     served = on_disk & (flags & (Flag.KNOWN | Flag.BRIDGE) == Flag.KNOWN)
     if not on_disk.all():
         mount_point = _lstat(catalog, int(entries["parent"][np.argmin(on_disk)]))
-        session.devices[BUCKET_DEVICE] = mount_point.st_dev if mount_point else 0
+        session.devices[VIRTUAL_DEVICE] = mount_point.st_dev if mount_point else 0
     for device in np.flatnonzero(np.bincount(entries["device"][served])).tolist():
         for entry in np.flatnonzero(served & (entries["device"] == device))[:SAMPLES].tolist():
             if status := _lstat(catalog, entry):

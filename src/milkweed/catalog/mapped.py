@@ -12,23 +12,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from milkweed import pump
-from milkweed.catalog.build import HEADER, checksum_of_catalog
-from milkweed.catalog.soundness import is_sound
-from milkweed.catalog.units import PIECE, UNIT
-from milkweed.errors import CannotCacheError
-from milkweed.layout import (
-    BUCKET_DEVICE,
+from milkweed.abi import pump
+from milkweed.abi.layout import (
     CHUNK_SIZE,
     LAYOUT_VERSION,
     NO_ENTRY,
     PATH_SIZE,
+    VIRTUAL_DEVICE,
     CatalogHeader,
+    Counter,
     Flag,
     Mark,
     Session,
     View,
 )
+from milkweed.catalog.build import HEADER, checksum_of_catalog
+from milkweed.catalog.soundness import is_sound
+from milkweed.catalog.units import PIECE, UNIT
+from milkweed.errors import CannotCacheError
+from milkweed.sources import Identity
 from milkweed.sources.folder import ENTRY, FILE_TYPE, Indices
 
 
@@ -43,7 +45,7 @@ class Catalog:
         size = HEADER + sum(kind.itemsize * count for kind, count in parts)
         if (
             header.version != LAYOUT_VERSION
-            or len(self.content) != size + 4 * header.slot_count + header.names_size
+            or len(self.content) != size + 4 * header.hash_table_size + header.names_size
             or header.checksum != checksum_of_catalog(self.content)
         ):
             raise CannotCacheError("the catalog is damaged")
@@ -53,15 +55,26 @@ class Catalog:
         self.units = np.frombuffer(self.content, UNIT, header.unit_count, units_at)
         pieces_at = units_at + self.units.nbytes
         self.pieces = np.frombuffer(self.content, PIECE, header.piece_count, pieces_at)
-        slots_at = pieces_at + self.pieces.nbytes
-        slots = np.frombuffer(self.content, np.uint32, header.slot_count, slots_at)
-        names = np.frombuffer(self.content, np.uint8, offset=slots_at + slots.nbytes)
-        if not is_sound(self.entries, self.units, self.pieces, slots, names):
+        hash_table_at = pieces_at + self.pieces.nbytes
+        hash_table = np.frombuffer(self.content, np.uint32, header.hash_table_size, hash_table_at)
+        self._names_at = hash_table_at + hash_table.nbytes
+        names = np.frombuffer(self.content, np.uint8, offset=self._names_at)
+        if not is_sound(self.entries, self.units, self.pieces, hash_table, names):
             raise CannotCacheError("the catalog is damaged")
         # Several times quicker to index than an array or a ctypes pointer.
         self._piece_words = self.pieces.view(np.uint32).data
         self.view = View(session=ctypes.pointer(session))
         pump.view_catalog(self.view, np.frombuffer(self.content, np.uint8).ctypes.data)
+
+    @property
+    def tables_size(self) -> int:
+        return int(self.view.tables_size)
+
+    def count(self, counter: Counter, amount: int) -> None:
+        pump.add_to_counter(self.view.session, counter, amount)
+
+    def show_tier_to_shims(self, tier: int, path: Path) -> None:
+        self.view.session.contents.tiers[tier].value = os.fsencode(path)
 
     def map_tables(self, path: Path) -> None:
         """Makes the file, or finds it as a dead agent left it."""
@@ -78,9 +91,9 @@ class Catalog:
             return np.frombuffer(tables, np.dtype(pointer._type_), length, start)
 
         self.checksums = table(self.view.checksums, len(self.pieces))
-        self.routes = table(self.view.routes, len(self.units))
+        self.shortcuts = table(self.view.shortcuts, len(self.units))
         self.holders = table(self.view.holders, len(self.units))
-        self.places = table(self.view.places, len(self.pieces))
+        self.copy_tiers = table(self.view.copy_tiers, len(self.pieces))
         self.marks = table(self.view.marks, len(self.entries))
 
     def size_of(self, piece: int) -> int:
@@ -95,8 +108,22 @@ class Catalog:
     def flags_of(self, piece: int) -> int:
         return int(self.view.entries[self.entry_of(piece)].flags)
 
-    def is_in_a_bucket(self, piece: int) -> bool:
-        return bool(self.view.entries[self.entry_of(piece)].device == BUCKET_DEVICE)
+    def is_cacheable(self, piece: int) -> bool:
+        return not self.flags_of(piece) & Flag.UNCACHED
+
+    def is_virtual(self, piece: int) -> bool:
+        return bool(self.view.entries[self.entry_of(piece)].device == VIRTUAL_DEVICE)
+
+    def identity_of(self, entry: int) -> Identity:
+        it, version = self.view.entries[entry], b""
+        if it.device == VIRTUAL_DEVICE:
+            start = self._names_at + it.name_at + it.name_length + 1
+            version = self.content[start : self.content.find(b"\0", start)]
+        return Identity(self.path_of(entry), it.size, it.mode, it.ino, it.mtime, it.ctime, version)
+
+    def start_of(self, piece: int) -> int:
+        """Where in its file."""
+        return max(int(pump.part_of_piece(self.view, piece)) - 1, 0) * CHUNK_SIZE
 
     def pieces_of(self, unit: int) -> range:
         record = self.view.units[unit]
@@ -146,6 +173,18 @@ class Catalog:
 
     def is_directory(self, entry: int) -> bool:
         return stat.S_ISDIR(self.view.entries[entry].mode)
+
+    def is_bridge(self, entry: int) -> bool:
+        return bool(self.view.entries[entry].flags & Flag.BRIDGE)
+
+    def has_children(self, entry: int) -> bool:
+        """Other than those that the job has removed."""
+        if not self.is_directory(entry):
+            return False
+        children = self.children(range(entry, entry + 1))
+        rows = slice(children.start, children.stop)
+        is_name = self.entries["flags"][rows] & Flag.DOT == 0
+        return bool((is_name & (self.marks[rows] & Mark.GONE == 0)).any())
 
     def names_of_inode(self, ino: int) -> list[int]:
         linked, inos = self._linked

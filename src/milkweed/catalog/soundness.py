@@ -7,18 +7,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from milkweed.layout import CHUNK_SIZE, MAX_DEVICES, Flag
+from milkweed.abi.layout import CHUNK_SIZE, LONGEST_NAME, MAX_DEVICES, Flag
 from milkweed.sources.folder import FILE_TYPE, Entries, known_as
 
 Array = NDArray[Any]
-NAME_MAX = 255
 STRETCH = 1 << 16  # entries at a time, which stay in the processor's cache
 
 
-def is_sound(entries: Entries, units: Array, pieces: Array, slots: Array, names: Array) -> bool:
-    if not (len(entries) and len(slots) and len(names)) or names[-1] or entries["parent"][0]:
+def is_sound(
+    entries: Entries, units: Array, pieces: Array, hash_table: Array, names: Array
+) -> bool:
+    if not (len(entries) and len(hash_table) and len(names)) or names[-1] or entries["parent"][0]:
         return False
-    if slots.min() or slots.max() >= len(entries) or not stat.S_ISDIR(int(entries["mode"][0])):
+    if (
+        hash_table.min()
+        or hash_table.max() >= len(entries)
+        or not stat.S_ISDIR(int(entries["mode"][0]))
+    ):
         return False
     covered = 0
     for start in range(0, len(entries), STRETCH):
@@ -46,7 +51,7 @@ def _are_in_a_tree(entries: Entries, some: Entries, start: int) -> bool:
 def _have_names(some: Entries, names: Array) -> bool:
     ends = some["name_at"].astype(np.int64) + some["name_length"]
     is_link = some["mode"] & FILE_TYPE == stat.S_IFLNK
-    fit = (some["name_length"] <= NAME_MAX).all() and (ends + is_link < len(names)).all()
+    fit = (some["name_length"] <= LONGEST_NAME).all() and (ends + is_link < len(names)).all()
     return bool(fit and not names[ends].any())
 
 

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from milkweed.layout import BOOKKEEPING, CHUNK_SIZE, DISK_BLOCK, SMALL_FILE, Piece, Unit
+from milkweed.abi.layout import BOOKKEEPING, CHUNK_SIZE, DISK_BLOCK, SMALL_FILE, Piece, Unit
 
 PIECE, UNIT = np.dtype(Piece), np.dtype(Unit)
 
 HUGE_FILE = 256 << 20
-FILES_PER_RUN = 128
+FILES_PER_UNIT = 128
 
 
 def cost_of(size: Any) -> Any:
@@ -42,7 +42,7 @@ def cut(
     piece_sizes[wholes[chunked] - 1] = (sizes[chunked] - 1) % CHUNK_SIZE + 1
 
     starts = np.ones(len(pieces), bool)
-    starts[first_pieces] = _starts_of_runs(sizes, directories, hashes, largest_tier)
+    starts[first_pieces] = _starts_of_units(sizes, directories, hashes, largest_tier)
     pieces["unit"] = np.cumsum(starts) - 1
     firsts = np.flatnonzero(starts)
     units = np.zeros(len(firsts), UNIT)
@@ -52,25 +52,25 @@ def cut(
     return Cut(pieces, units, first_pieces, chunked)
 
 
-def _run_size(total: int, largest_tier: int) -> int:
+def _usual_unit_size(total: int, largest_tier: int) -> int:
     """Large enough to keep messages few, and small enough to pack a tier well."""
     size = min(max(total >> 14, 1 << 20), 16 << 20, max(largest_tier >> 5, DISK_BLOCK))
     return 1 << (size.bit_length() - 1)
 
 
-def _starts_of_runs(
+def _starts_of_units(
     sizes: NDArray[np.int64], directories: NDArray[Any], hashes: NDArray[Any], largest_tier: int
 ) -> NDArray[np.bool_]:
-    """A file's own hash decides whether it starts a run. So a file that is added or removed
-    disturbs one run, and the next job finds the others whole on the nodes that had them."""
-    run_size = _run_size(int(sizes.sum()), largest_tier)
-    weights = np.maximum(cost_of(sizes), run_size // FILES_PER_RUN)
+    """A file's own hash decides whether it starts a unit. So a file that is added or removed
+    disturbs one unit, and the next job finds the others whole on the nodes that had them."""
+    unit_size = _usual_unit_size(int(sizes.sum()), largest_tier)
+    weights = np.maximum(cost_of(sizes), unit_size // FILES_PER_UNIT)
     alone = sizes >= SMALL_FILE
-    starts: NDArray[np.bool_] = alone | ((hashes & (run_size - 1)).astype(np.int64) < weights)
+    starts: NDArray[np.bool_] = alone | ((hashes & (unit_size - 1)).astype(np.int64) < weights)
     starts[1:] |= alone[:-1] | (directories[1:] != directories[:-1])
     starts[:1] = True
-    # Chance leaves some runs long; those are cut again.
+    # Chance leaves some units long; those are cut again.
     before = np.cumsum(weights) - weights
-    lap = (before - np.maximum.accumulate(np.where(starts, before, 0))) // (2 * run_size)
+    lap = (before - np.maximum.accumulate(np.where(starts, before, 0))) // (2 * unit_size)
     starts[1:] |= lap[1:] != lap[:-1]
     return starts

@@ -11,6 +11,8 @@ import click
 from milkweed import __version__
 from milkweed.errors import MilkweedError
 
+__all__ = ["main"]
+
 COMMANDS = ["run", "stage", "status", "clean", "trace", "report", "bench"]
 
 

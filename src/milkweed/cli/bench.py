@@ -4,8 +4,8 @@ from typing import Any
 
 import click
 
+from milkweed.base.sizes import format_size
 from milkweed.cli.options import datasets_argument, options, settle
-from milkweed.sizes import format_size
 
 
 @click.command(short_help="Measure the source, the disks and the peers, and predict an epoch.")
@@ -21,15 +21,15 @@ def bench(datasets: tuple[str, ...], **flags: Any) -> None:
     """
     settings = settle(flags, datasets)
 
-    from milkweed.bench.survey import survey
+    from milkweed.bench import survey
 
     if not (found := survey(settings)):
         return
     nodes, pooled = len(found.capacities), format_size(sum(found.capacities))
     pool = f"{nodes} node{'s' * (nodes > 1)} with {pooled} of cache"
     click.echo(f"{found.files:,} files, {format_size(found.bytes)}; {pool}")
-    for place, times in found.seconds.items():
-        click.echo(click.format_filename(f"\n{place}"))
+    for origin, times in found.seconds.items():
+        click.echo(click.format_filename(f"\n{origin}"))
         for size, seconds in times.items():
             rate, note = (
                 format_size(int(size / seconds)),

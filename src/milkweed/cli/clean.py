@@ -5,13 +5,11 @@ from typing import Any
 
 import click
 
+from milkweed.abi.session import sweep_dead_sessions
+from milkweed.base.console import say
+from milkweed.base.sizes import format_size
 from milkweed.cli.options import datasets_argument, options
-from milkweed.console import say
-from milkweed.launch.given import Given
-from milkweed.launch.resolve import tier_directories
-from milkweed.session import sweep_dead_sessions
-from milkweed.sizes import format_size
-from milkweed.store.inventory import remove
+from milkweed.config import Given, split_dataset, tier_directories
 
 
 @click.command(short_help="Delete this node's copies, except those in use.")
@@ -23,7 +21,9 @@ def clean(datasets: tuple[str, ...], **flags: Any) -> None:
 
     Only files that milkweed made are deleted. To clean several nodes: srun milkweed clean
     """
-    names = [name if "://" in name else os.path.realpath(name) for name in datasets]
+    from milkweed.store.inventory import remove
+
+    names = [split_dataset(name)[1] or os.path.realpath(name) for name in datasets]
     pretend, freed = Given(flags).get("dry_run", False), 0
     uncached = set(names)
     for holding in remove(tier_directories(flags), names, pretend):

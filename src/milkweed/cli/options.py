@@ -6,13 +6,11 @@ from typing import Any, TypeVar
 
 import click
 
-from milkweed.console import say
+from milkweed.abi.settings import Settings
+from milkweed.base.console import say
+from milkweed.base.sizes import format_size
+from milkweed.config import OPTIONS, Flags, Given, Option, Resolution, resolve
 from milkweed.errors import UsageError
-from milkweed.launch.given import Flags, Given
-from milkweed.launch.options import OPTIONS, Option
-from milkweed.launch.resolve import Resolution, resolve
-from milkweed.settings import Settings
-from milkweed.sizes import format_size
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -96,11 +94,8 @@ def _table(resolution: Resolution) -> str:
 
 
 def _choices(settings: Settings) -> list[tuple[str, str, list[str]]]:
-    datasets = [
-        f"{data.path}={data.url}" if data.url else f"{data.path}" for data in settings.datasets
-    ]
     choices = [
-        ("datasets", "dataset", datasets),
+        ("datasets", "dataset", list(map(str, settings.datasets))),
         ("tiers", "cache", [f"{tier.path}:{format_size(tier.size)}" for tier in settings.tiers]),
         ("memory", "memory", [format_size(settings.memory)]),
     ]

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 
 import click
 
-from milkweed.console import say
+from milkweed.base.console import say
+from milkweed.base.sizes import parse_size
 from milkweed.errors import MilkweedError, UsageError, missing_extra
-from milkweed.sizes import parse_size
 
 if TYPE_CHECKING:
-    from milkweed.report.analysis import ReportOptions
+    from milkweed.tracing.report.analysis import ReportOptions
 
 EXTRA = ["jinja2", "plotly", "polars"]
 # Each format, and what it is called inside the trace's directory unless -o names another place.
@@ -90,7 +90,7 @@ def report(
     """
     if missing := [name for name in EXTRA if not find_spec(name)]:
         raise MilkweedError(f"{missing_extra('a report', 'report')} (for {', '.join(missing)})")
-    from milkweed.report.analysis import ReportOptions
+    from milkweed.tracing.report.analysis import ReportOptions
 
     options = ReportOptions(
         timelines,
@@ -111,8 +111,8 @@ def report(
 
 
 def _report(traces: Sequence[Path], options: "ReportOptions", output: Path, form: str) -> None:
-    from milkweed.report import page, summary
-    from milkweed.report.analysis import analyse
+    from milkweed.tracing.report import page, summary
+    from milkweed.tracing.report.analysis import analyse
 
     jobs = [analyse(trace, options) for trace in traces]
     if len({job.name for job in jobs}) < len(jobs):
@@ -126,8 +126,8 @@ def _report(traces: Sequence[Path], options: "ReportOptions", output: Path, form
 
 
 def _export(directory: Path, output: Path, form: str) -> None:
-    from milkweed.trace.exports import WRITERS
-    from milkweed.trace.reading import read_trace
+    from milkweed.tracing.report.exports import WRITERS
+    from milkweed.tracing.report.reading import read_trace
 
     trace = read_trace(directory)
     _warn(trace.warnings)
@@ -136,7 +136,7 @@ def _export(directory: Path, output: Path, form: str) -> None:
 
 
 def _warn(warnings: Sequence[str]) -> None:
-    from milkweed.trace.model import printable
+    from milkweed.tracing.report.model import printable
 
     for warning in warnings:
         say(printable(warning))

@@ -25,6 +25,6 @@ def run(datasets: tuple[str, ...], command: list[str], **flags: Any) -> int:
     """
     settings = settle(flags, datasets, command)
 
-    from milkweed.launch.job import run_job
+    from milkweed.run.job import run_job
 
     return run_job(settings, command)

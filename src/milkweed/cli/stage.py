@@ -20,6 +20,6 @@ def stage(datasets: tuple[str, ...], **flags: Any) -> int:
     """
     settings = settle(flags, datasets)
 
-    from milkweed.launch.stage import stage_datasets
+    from milkweed.run.stage import stage_datasets
 
     return stage_datasets(settings)

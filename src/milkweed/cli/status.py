@@ -8,12 +8,10 @@ from typing import Any
 
 import click
 
+from milkweed.base.sizes import format_size
 from milkweed.cli.options import options
-from milkweed.launch.given import Given
-from milkweed.launch.resolve import tier_directories
-from milkweed.launch.running import running_jobs
-from milkweed.sizes import format_size
-from milkweed.store.inventory import holdings
+from milkweed.config import Given, tier_directories
+from milkweed.run.running import running_jobs
 
 
 @click.command(short_help="Show this node's cached datasets and running jobs.")
@@ -21,6 +19,8 @@ from milkweed.store.inventory import holdings
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def status(as_json: bool, **flags: Any) -> None:
     """Show your cached datasets on this node, and your running jobs with their hit rates."""
+    from milkweed.store.inventory import holdings
+
     jobs = running_jobs()
     tiers = tier_directories(flags)
     if Given(flags).get("cache"):
@@ -56,8 +56,8 @@ def status(as_json: bool, **flags: Any) -> None:
                 str(job.nodes),
                 "-" if job.hit_rate is None else f"{job.hit_rate:.1%}",
                 *(
-                    format_size(job.counters[f"bytes_from_{p}"])
-                    for p in ("node", "peers", "source")
+                    format_size(job.counters[f"bytes_from_{origin}"])
+                    for origin in ("node", "peers", "source")
                 ),
             ]
             for job in jobs

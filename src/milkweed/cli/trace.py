@@ -5,14 +5,12 @@ from typing import Any
 
 import click
 
+from milkweed.abi.settings import Settings
 from milkweed.cli.options import WrappingCommand, complete_path, datasets_argument, options
+from milkweed.config import lies_within, parse_datasets, parse_directory
+from milkweed.config.host import default_memory, local_disks
+from milkweed.config.trace_options import TRACE_OPTIONS, resolve_trace
 from milkweed.errors import UsageError
-from milkweed.launch.datasets import lies_within, parse_datasets
-from milkweed.launch.disks import local_disks
-from milkweed.launch.memory import default_memory
-from milkweed.launch.options import parse_directory
-from milkweed.launch.trace_options import TRACE_OPTIONS, resolve_trace
-from milkweed.settings import Settings
 
 
 @click.command(
@@ -37,14 +35,14 @@ def trace(datasets: tuple[str, ...], command: list[str], output: str, **flags: A
     \b
       srun milkweed trace -o before /lustre/imagenet -- python train.py
     """
-    from milkweed.launch.command import original_environment, run_command
-    from milkweed.trace.recording import Recording
+    from milkweed.run.command import original_environment, run_command
+    from milkweed.tracing.record.recording import Recording
 
     wanted = resolve_trace(flags)
     if not datasets and not wanted.everywhere:
         raise UsageError("name a dataset, the directory that the job reads, or give --all")
     settings = Settings(parse_datasets(datasets), tiers=(), memory=default_memory())
-    if url := next((data.url for data in settings.datasets if data.url), None):
+    if url := next((data.url for data in settings.datasets if data.is_virtual), None):
         raise UsageError(f"{url} can be read only through the cache: use `milkweed run --trace`")
     disks = _disks_outside_the_datasets(settings)
     with Recording(settings, parse_directory(output), wanted, disks, cached=False) as recording:

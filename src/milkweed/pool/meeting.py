@@ -14,10 +14,11 @@ from pathlib import Path
 
 import msgspec
 
-from milkweed.errors import TransferError
-from milkweed.layout import Status
+from milkweed.abi.layout import Status
+from milkweed.abi.transfer_errors import TransferError
+from milkweed.base.files import publish
 from milkweed.pool.messages import Address, Join, Member, Roster, TooLate
-from milkweed.pool.wire import Gate, dial, exchange
+from milkweed.pool.wire import Listener, dial, exchange
 
 LEAD_NAME = re.compile(r"lead\.(\d+)")
 JOIN_ATTEMPTS = 3
@@ -30,9 +31,11 @@ class Lead(msgspec.Struct):
 
 
 class Meeting:
-    def __init__(self, directory: Path, nodes: int, timeout: float, gate: Gate, me: Member) -> None:
+    def __init__(
+        self, directory: Path, nodes: int, timeout: float, listener: Listener, me: Member
+    ) -> None:
         self.directory = directory
-        self._nodes, self._timeout, self._gate, self._me = nodes, timeout, gate, me
+        self._nodes, self._timeout, self._listener, self._me = nodes, timeout, listener, me
         self._members = {me.token: me}
         self._roster: Roster | None = None
         self._leading = False
@@ -52,7 +55,7 @@ class Meeting:
             if not untried and self._try_to_lead(path):
                 self._files_to_remove = [*dead, path]
                 on_leading()
-                return self._seal()
+                return self._close_roster()
             tried.add(generation)
             answer = self._join(path)
             if answer is None:
@@ -64,20 +67,13 @@ class Meeting:
                 return answer
 
     def _try_to_lead(self, path: Path) -> bool:
-        """A hard link is atomic on NFS too, and shows the file only when it is whole."""
-        self._gate.key = os.urandom(32)
-        draft = self.directory / f"draft.{self._me.token}"
+        self._listener.key = os.urandom(32)
+        lead = msgspec.json.encode(Lead(self._me.address, self._listener.key))
+        self._leading = True  # others may call as soon as the file is there
         try:
-            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-                file.write(msgspec.json.encode(Lead(self._me.address, self._gate.key)))
-            self._leading = True
-            with suppress(FileExistsError):  # which NFS can also say of a link that it did make
-                os.link(draft, path)
-            self._leading = os.path.samefile(draft, path)
+            self._leading = publish(path, lead, replace=False)
         except FileNotFoundError:  # the last job is tidying up
             self._leading = False
-        finally:
-            draft.unlink(missing_ok=True)
         return self._leading
 
     def _join(self, path: Path) -> Roster | TooLate | None:
@@ -86,7 +82,7 @@ class Meeting:
             try:
                 with open(path, "rb") as file:
                     lead = msgspec.json.decode(file.read(4096), type=Lead)
-                self._gate.key = lead.key
+                self._listener.key = lead.key
                 connection = dial(lead.address, lead.key)
                 try:
                     answer = exchange(connection, Join(self._me))
@@ -102,7 +98,7 @@ class Meeting:
                 return answer
         return None
 
-    def _seal(self) -> Roster:
+    def _close_roster(self) -> Roster:
         with self._arrival:
             complete = self._arrival.wait_for(
                 lambda: len(self._members) >= self._nodes, self._timeout
@@ -112,7 +108,7 @@ class Meeting:
             return self._roster
 
     def welcome(self, member: Member) -> Roster | TooLate:
-        """The leader's answer to a Join, given when the roster is sealed."""
+        """The leader's answer to a Join, given when the roster is closed."""
         if not self._leading:
             raise TransferError(Status.REFUSED)
         with self._arrival:
@@ -125,7 +121,7 @@ class Meeting:
                 self._arrival.wait()
         if member in self._roster.members:
             return self._roster
-        again = any(member.place == earlier.place for earlier in self._roster.members)
+        again = any(member.machine == earlier.machine for earlier in self._roster.members)
         return TooLate(self._roster.pool, self._roster.complete, again)
 
     def tidy(self) -> None:

@@ -6,8 +6,8 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from milkweed.layout import NOBODY, Mark
-from milkweed.pool import placement
+from milkweed.abi.layout import NOBODY, Mark
+from milkweed.pool.placement import Message as PlacementMessage
 
 Count = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
 Node = Annotated[int, Meta(ge=0, lt=NOBODY)]
@@ -21,7 +21,7 @@ class Address(Struct, frozen=True):
 
 class Member(Struct, frozen=True):
     token: Text  # the same after a restart
-    place: Text  # the same for the node's next job
+    machine: Text  # the same for the node's next job
     address: Address
     capacity: Count
     largest_tier: Count
@@ -87,7 +87,7 @@ class AboutCatalog(Struct, frozen=True):
 
 class Placing(AboutCatalog, tag=True, frozen=True):
     lost: list[Node]
-    letters: list[placement.Message]
+    messages: list[PlacementMessage]
 
 
 class HasCopies(AboutCatalog, tag=True, frozen=True):

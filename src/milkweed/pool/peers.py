@@ -4,15 +4,15 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from milkweed import pump
-from milkweed.errors import TransferError
-from milkweed.layout import Reply, Request, Status, View
-from milkweed.pool.messages import AboutCatalog, Answer, Message, Ping, Roster
+from milkweed.abi import pump
+from milkweed.abi.layout import Reply, Request, Status, View, Want
+from milkweed.abi.transfer_errors import TransferError
+from milkweed.base.threads import KeyedLock, Workers, start_thread
+from milkweed.pool.messages import AboutCatalog, Address, Answer, Message, Ping, Roster
 from milkweed.pool.wire import SILENCE, dial, exchange, set_patience
-from milkweed.threads import KeyedLock, Workers, start_thread
 
 RESTART_SECONDS = 2.0  # a dead agent is usually back by then, with all that it held
 PROBE_SECONDS = 1.0
@@ -33,7 +33,9 @@ class Peers:
         self.others = [node for node in range(self.count) if node != me]
         self.lost: frozenset[int] = frozenset()
         self.on_change: Callable[[], None] = lambda: None
-        self.workers = Workers(32)
+        self.on_window_verdict: Callable[[bool], None] = lambda pays: None  # an arbiter's
+        self._workers = Workers(32)
+        self._awaited: list[int] = []  # pieces that we are fetching, once for each thread
         self._strangers: set[int] = set()  # alive, but with another catalog or none
         self._heard_at: dict[int, float] = {}
         self._lock, self._probing = threading.Lock(), KeyedLock()
@@ -52,14 +54,39 @@ class Peers:
                 self.lose(node, "it has refused a message")
             raise PeerLostError from None
 
-    def fetch(self, node: int, view: View, request: Request, to: int, offset: int = 0) -> Reply:
+    def fetch(self, node: int, view: View, request: Request, to: int) -> int:
+        """Write a piece, or a range of it, into a descriptor, and return its checksum.
+
+        Raises PeerLostError, or TransferError with the peer's answer.
+        """
         reply = Reply()
 
-        def transfer(connection: int) -> Reply:
-            pump.raise_for(pump.fetch(view, connection, request, to, offset, reply))
-            return reply
+        def transfer(connection: int) -> None:
+            pump.raise_for(pump.fetch(view, connection, request, to, reply))
 
-        return self._use(node, transfer, patient=True)
+        self._awaited.append(request.piece)
+        try:
+            self._use(node, transfer, patient=True)
+        except TransferError as error:
+            if error.status != Status.DAMAGED:
+                raise
+            log.warning("piece %d came damaged from node %d", request.piece, node)
+            request.flags |= Want.RECHECKED
+            self._use(node, transfer, patient=True)
+        finally:
+            self._awaited.remove(request.piece)
+        if request.flags & Want.UNPINNED:
+            self.on_window_verdict(bool(reply.window_pays))
+        return int(reply.checksum)
+
+    def is_fetching(self, piece: int) -> bool:
+        return piece in self._awaited
+
+    def at_once(self, work: Callable[[int], Result], nodes: Iterable[int]) -> list[Result]:
+        return self._workers.map(work, nodes)
+
+    def _address_of(self, node: int) -> Address:
+        return self.roster.members[node].address
 
     def _use(self, node: int, action: Callable[[int], Result], patient: bool) -> Result:
         give_up_at = None
@@ -68,7 +95,7 @@ class Peers:
             was_idle = connection >= 0
             try:
                 if not was_idle:
-                    connection = dial(self.roster.members[node].address, self._key)
+                    connection = dial(self._address_of(node), self._key)
                 return self._use_connection(node, connection, action)
             except TransferError as error:
                 if error.status == Status.SILENT:
@@ -116,7 +143,7 @@ class Peers:
 
     def _ping(self, node: int) -> bool:
         try:
-            connection = dial(self.roster.members[node].address, self._key, PROBE_SECONDS)
+            connection = dial(self._address_of(node), self._key, PROBE_SECONDS)
 
             def ping(connection: int) -> None:
                 set_patience(connection, PROBE_SECONDS)
@@ -135,7 +162,7 @@ class Peers:
             if node in self.lost:
                 return
             self.lost |= {node}
-        log.warning("lost node %d at %s: %s", node, self.roster.members[node].address.host, why)
+        log.warning("lost node %d at %s: %s", node, self._address_of(node).host, why)
         while (connection := pump.take_connection(node)) >= 0:
             os.close(connection)
         self.on_change()
@@ -144,7 +171,7 @@ class Peers:
         while True:
             time.sleep(REVIVE_SECONDS)
             candidates = sorted(self.lost - self._strangers)
-            answers = self.workers.map(self._ping, candidates)
+            answers = self.at_once(self._ping, candidates)
             if back := {node for node, alive in zip(candidates, answers, strict=True) if alive}:
                 with self._lock:
                     self.lost -= back

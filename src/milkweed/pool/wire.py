@@ -17,11 +17,11 @@ from dataclasses import dataclass
 
 import msgspec
 
-from milkweed import pump
-from milkweed.errors import TransferError
-from milkweed.layout import LAYOUT_VERSION, MAX_MESSAGE, SILENCE_MS, Op, Reply, Request, Status
+from milkweed.abi import pump
+from milkweed.abi.layout import LAYOUT_VERSION, MAX_MESSAGE, SILENCE_MS, Op, Reply, Request, Status
+from milkweed.abi.transfer_errors import TransferError
+from milkweed.base.threads import start_thread
 from milkweed.pool.messages import Address, Answer, Message, decode_answer, encode
-from milkweed.threads import start_thread
 
 SILENCE = SILENCE_MS / 1000
 GREETING = b"milkweed %7d" % LAYOUT_VERSION
@@ -114,7 +114,7 @@ class _Caller:
     received: bytes = b""
 
 
-class Gate:
+class Listener:
     """Listens, and passes on the connections that prove the key."""
 
     def __init__(

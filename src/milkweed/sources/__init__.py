@@ -1,11 +1,10 @@
-"""Where datasets live: how to list them, and how to read a piece."""
+"""Where datasets live. interface.py says what a source does, and kinds.py how to add one.
 
-from typing import Protocol
+The modules that need numpy, which `run` does without, are imported by their own names.
+"""
 
+from milkweed.sources.filters import Filter
+from milkweed.sources.interface import Identity, Source
+from milkweed.sources.kinds import KINDS, prepared
 
-class Source(Protocol):
-    def read(self, piece: int, to: int, offset: int = 0) -> int:
-        """Write the piece into a descriptor, and return its checksum.
-
-        Raises TransferError if the source fails or has changed, and OSError if the writing does.
-        """
+__all__ = ["KINDS", "Filter", "Identity", "Source", "combined", "folder", "prepared", "tree"]

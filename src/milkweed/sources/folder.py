@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from milkweed.layout import Entry, Flag
+from milkweed.abi.layout import Entry, Flag
 
 ENTRY = np.dtype(Entry)
 Entries = NDArray[Any]
@@ -23,7 +23,9 @@ def known_as(entries: Entries, file_type: int) -> NDArray[np.bool_]:
 class Folder:
     names: bytes  # each ends in NUL
     entries: Entries  # `name_at` counts from the start of `names`
-    targets: dict[int, bytes] = field(default_factory=dict)  # of the links, by index
+    targets: dict[int, bytes] = field(
+        default_factory=dict
+    )  # by index: a link's, or a file's version
 
     @classmethod
     def of_names(cls, names: bytes) -> "Folder":

@@ -1,1 +1,20 @@
-"""Copies on a node's disks. docs/architecture.md gives the format."""
+"""Copies, on a node's disks and in its memory. docs/architecture.md gives the format."""
+
+from milkweed.store.copies import Copies, Copy, TierFailedError, Writer
+from milkweed.store.stand_ins import stand_in
+from milkweed.store.tier import OpenTier, open_tiers
+from milkweed.store.window import MOST_COPIES, Window, unkept_copy
+
+__all__ = [
+    "MOST_COPIES",
+    "Copies",
+    "Copy",
+    "OpenTier",
+    "TierFailedError",
+    "Window",
+    "Writer",
+    "inventory",
+    "open_tiers",
+    "stand_in",
+    "unkept_copy",
+]

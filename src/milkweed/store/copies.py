@@ -1,135 +1,251 @@
-"""The job's copies: making, opening, verifying and deleting them, by the steps in pump/store.c."""
+"""The job's copies on disk: making, opening, verifying and deleting them.
+
+Invariants, which native/pump/store.c and fill.c keep too:
+- Shims read `copy_tiers` with no lock. It is set after a copy is whole, and cleared before the copy
+  is unlinked.
+- Only the thread that has a piece's lock makes or verifies its copy.
+- A copy lies on the tier where placement has reserved room for its unit. Placement may take that
+  room back at any time, so whoever makes a copy looks again afterwards.
+"""
 
 import ctypes
 import errno
 import os
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
-from milkweed import pump
-from milkweed.catalog.mapped import Catalog
-from milkweed.errors import TransferError, Warn
-from milkweed.layout import COPY_NAME_SIZE, Place, Status, Store
-from milkweed.store.ledger import open_ledger
-from milkweed.store.shelf import Shelf
+import numpy as np
+from numpy.typing import NDArray
+
+from milkweed.abi import pump
+from milkweed.abi.layout import COPY_NAME_SIZE, UNVERIFIED, Status, Store, Work
+from milkweed.abi.transfer_errors import TransferError
+from milkweed.catalog import Catalog
+from milkweed.errors import OUT_OF_DESCRIPTORS, Warn
+from milkweed.store.neighbours import Neighbours
+from milkweed.store.recovery import recover
+from milkweed.store.tier import OpenTier
 
 Writer = Callable[[int], int]  # fills a descriptor, and returns the checksum
-UNVERIFIED = Place.UNVERIFIED.value
 OUT_OF_ROOM = (errno.ENOSPC, errno.EDQUOT)
-OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+
+
+class Copy(NamedTuple):
+    descriptor: int  # which whoever gets it must close
+    checksum: int
+    is_new: bool = False  # written just now, rather than found on this node
+
+
+class TierFailedError(Exception):
+    """The disk takes no more, whatever its limit says."""
+
+    def __init__(self, tier: int) -> None:
+        self.tier = tier
 
 
 class Copies:
-    def __init__(self, shelves: list[Shelf], catalog: Catalog, warn: Warn) -> None:
-        self.shelves, self.catalog, self._warn = shelves, catalog, warn
-        self._places = catalog.places.data  # quicker to index than an array
+    def __init__(
+        self, tiers: Sequence[OpenTier], catalog: Catalog, reserved: bytearray, warn: Warn
+    ) -> None:
+        """`reserved` is placement's table, as `Store.reserved`; it is only read here."""
+        self._tiers, self._catalog, self._reserved, self._warn = tiers, catalog, reserved, warn
+        self._copy_tiers = catalog.copy_tiers.data  # quicker to index than an array
         self._locked = bytearray(len(catalog.pieces))
-        self.store = Store(ctypes.pointer(catalog.view), locked=pump.as_bytes(self._locked))
-        self._mending = threading.Lock()
-        for tier, shelf in enumerate(shelves):
-            self.store.shelves[tier] = ctypes.pointer(shelf.shelving)
-            self._show_to_shims(tier)
+        self._store = Store(ctypes.pointer(catalog.view))
+        self._store.locked, self._store.reserved = map(pump.as_bytes, (self._locked, reserved))
+        for index, tier in enumerate(tiers):
+            self._store.tiers[index] = ctypes.pointer(tier.state)
+            catalog.show_tier_to_shims(index, tier.directory.path)
+        recover(tiers, catalog)
+        self._neighbours = Neighbours(tiers, catalog, self._store)
 
-    def _show_to_shims(self, tier: int) -> None:
-        path = os.fsencode(self.shelves[tier].slot.path)
-        self.catalog.view.session.contents.tiers[tier].value = path
+    # Start-up
 
-    @contextmanager
-    def locked(self, piece: int) -> Iterator[None]:
-        """Needed to make or verify a piece's copy."""
-        if not pump.try_lock_piece(self.store, piece):
-            pump.lock_piece(self.store, piece)
-        try:
-            yield
-        finally:
-            pump.unlock_piece(self.store, piece)
+    def tiers_at_hand(self) -> NDArray[np.uint8]:
+        """By piece: the tier where this job or another has a copy, counted from 1; or 0."""
+        self._neighbours.look()
+        ours = self._catalog.copy_tiers % UNVERIFIED
+        return np.where(ours, ours, self._neighbours.tiers_by_piece())
+
+    def fit_reservations(self) -> None:
+        """Delete what has no room, and link what ended jobs have before their copies give way."""
+        reserved = np.frombuffer(self._reserved, np.uint8)[self._catalog.pieces["unit"]]
+        ours = self._catalog.copy_tiers % UNVERIFIED
+        for piece in np.flatnonzero((ours != 0) & (ours != reserved)).tolist():
+            self.delete(piece)
+        for piece in self._neighbours.pieces_of_ended_jobs():
+            if (tier := self._reserved_tier(piece)) is not None and not self.has(piece):
+                self._link(piece, tier)
+        for each in self._tiers:
+            each.count_idle_directories()
+            each.reserve(0)
+
+    def start_shortcuts(self, has_peers: bool) -> None:
+        """From now on the pump may make copies too."""
+        is_quick = has_peers and self._tiers and self._tiers[0].is_quicker_than_memory()
+        pump.start_shortcuts(self._store, self._tiers[0].directory.descriptor if is_quick else -1)
+
+    # Questions
+
+    def has(self, piece: int) -> bool:
+        return bool(self._copy_tiers[piece])
+
+    def is_ready(self, piece: int) -> bool:
+        return 0 < self._copy_tiers[piece] < UNVERIFIED
 
     def is_locked(self, piece: int) -> bool:
         return bool(self._locked[piece])
 
-    def cost_of(self, piece: int) -> int:
-        return int(pump.cost_of_copy(self.catalog.view, piece))
+    def _tier_of(self, piece: int) -> int | None:
+        number = self._copy_tiers[piece] % UNVERIFIED
+        return number - 1 if number else None
 
-    def name_of(self, piece: int) -> bytes:
-        buffer = ctypes.create_string_buffer(COPY_NAME_SIZE)
-        return bytes(pump.name_of_copy(self.catalog.view, piece, buffer))
+    def _reserved_tier(self, piece: int) -> int | None:
+        number = self._reserved[self._catalog.unit_of(piece)]
+        return number - 1 if number else None
 
-    def tier_of(self, piece: int) -> int | None:
-        place = self._places[piece]
-        return place % UNVERIFIED - 1 if place else None
+    # Opening
 
-    def is_ready(self, piece: int) -> bool:
-        return 0 < self._places[piece] < UNVERIFIED
+    @contextmanager
+    def locked(self, piece: int) -> Iterator[None]:
+        if not pump.try_lock_piece(self._store, piece):
+            pump.lock_piece(self._store, piece)
+        try:
+            yield
+        finally:
+            pump.unlock_piece(self._store, piece)
 
-    def open(self, piece: int, recheck: bool = False) -> int | None:
-        """A descriptor of a copy that is known to be good. A bad one is deleted."""
-        place = self._places[piece]
-        if not place:
+    def open(self, piece: int, recheck: bool = False) -> Copy | None:
+        """A copy that is known to be good. A bad one is deleted."""
+        if not self.has(piece):
             return None
-        descriptor: int = pump.open_any_copy(self.catalog.view, piece)
+        with self.locked(piece):
+            return self._open(piece, recheck)
+
+    def _open(self, piece: int, recheck: bool = False, is_new: bool = False) -> Copy | None:
+        if (tier := self._tier_of(piece)) is None:
+            return None
+        was_ready = self.is_ready(piece)
+        descriptor: int = pump.open_any_copy(self._catalog.view, piece)
         if descriptor < 0 and (error := pump.last_error()).errno in OUT_OF_DESCRIPTORS:
             raise error
         if descriptor >= 0:
-            if (self.is_ready(piece) and not recheck) or self._verify(piece, descriptor):
-                return descriptor
+            if (was_ready and not recheck) or self._verify(piece, descriptor):
+                return Copy(descriptor, int(self._catalog.checksums[piece]), is_new)
             os.close(descriptor)
-        if self.delete(piece) and not place & UNVERIFIED:
-            tier = self.shelves[place - 1].tier.path
+        if self.delete(piece) and was_ready:
+            where = self._tiers[tier].path
             self._warn(
-                f"copies in {tier} were deleted or damaged; fetching them again", "lost copies"
+                f"copies in {where} were deleted or damaged; fetching them again", "lost copies"
             )
         return None
 
     def _verify(self, piece: int, descriptor: int) -> bool:
         try:
-            checksum = pump.checksum_of_file(descriptor, self.catalog.size_of(piece))
+            checksum = pump.checksum_of_file(descriptor, self._catalog.size_of(piece))
         except TransferError:
             return False
-        is_sound = checksum == self.catalog.view.checksums[piece]
-        return is_sound and bool(pump.mark_verified(self.store, piece))
+        is_sound = checksum == int(self._catalog.checksums[piece])
+        return is_sound and bool(pump.set_verified(self._store, piece))
 
-    def make(self, piece: int, tier: int, write: Writer) -> None:
-        """Raises OSError if the disk fails, and whatever `write` does."""
-        shelf, cost = self.shelves[tier], self.cost_of(piece)
-        if not shelf.reserve(cost):
+    # Making
+
+    def fill(self, piece: int, write: Writer) -> Copy | None:
+        """Open the copy, first linking or writing it if need be. None if the unit has lost its room.
+
+        Raises TierFailedError, and whatever `write` does.
+        """
+        with self.locked(piece):
+            if copy := self._open(piece):
+                return copy
+            self._neighbours.look()
+            tier = self._reserved_tier(piece)
+            if tier is not None and self._link(piece, tier) and (copy := self._open(piece)):
+                return copy
+            self.make(piece, write)
+            return self._open(piece, is_new=True)
+
+    def fill_from_source(self, pieces: range, work: Work) -> int:
+        """For small files of a directory, which the pump copies with no return to Python between
+        them. Returns the first piece that it left to `fill`."""
+        return int(pump.fill_from_source(self._store, pieces.start, pieces.stop, work))
+
+    def make(self, piece: int, write: Writer) -> None:
+        """For a caller that has the piece's lock, or is the only one ever to make this piece."""
+        if (index := self._reserved_tier(piece)) is None:
+            return
+        tier, cost = self._tiers[index], pump.cost_of_copy(self._catalog.view, piece)
+        if not tier.reserve(cost):
             raise TransferError(Status.FULL)
         try:
             try:
-                self._write(piece, tier, write)
+                self._write(piece, index, write)
             except OSError as error:
-                if not self._mend(tier, error, cost):
+                if not self._mend(index, error, cost):
                     raise
-                self._write(piece, tier, write)
-        except BaseException:
-            shelf.release(cost)
-            raise
+                self._write(piece, index, write)
+        except BaseException as error:
+            tier.release(cost)
+            if not isinstance(error, OSError) or error.errno in OUT_OF_DESCRIPTORS:
+                raise
+            cause = f"cannot write to {tier.path} ({error.strerror})"
+            self._warn(f"{cause}: keeping what is there", tier.path)
+            raise TierFailedError(index) from None
+        self._delete_if_evicted(piece)
 
     def _write(self, piece: int, tier: int, write: Writer) -> None:
-        draft = pump.checked(pump.begin_draft(self.store, piece, tier))
+        draft = pump.checked(pump.begin_draft(self._store, piece, tier))
         try:
             checksum = write(draft)
         except BaseException:
-            pump.discard_draft(self.store, piece, tier, draft)
+            pump.discard_draft(self._store, piece, tier, draft)
             raise
-        pump.checked(pump.publish_draft(self.store, piece, tier, draft, checksum))
+        pump.checked(pump.publish_draft(self._store, piece, tier, draft, checksum))
 
-    def _mend(self, tier: int, error: OSError, cost: int) -> bool:
-        shelf = self.shelves[tier]
+    def _mend(self, index: int, error: OSError, cost: int) -> bool:
+        """Returns whether another try may succeed."""
+        tier = self._tiers[index]
         if error.errno in OUT_OF_ROOM:
-            return shelf.make_way(max(4 * cost, shelf.limit // 16))
+            return tier.make_way(max(4 * cost, tier.limit // 16))
         if error.errno != errno.ENOENT:
             return False
-        self._warn(f"copies in {shelf.tier.path} were deleted; fetching them again", "lost copies")
-        with self._mending:
-            if not shelf.slot.is_whole():
-                # Other threads may still be using the old descriptors, so those stay open.
-                shelf.slot.unlock()
-                shelf.claim_slot()
-                shelf.shelving.ledger = open_ledger(shelf.slot)
-                self._show_to_shims(tier)
+        self._warn(f"copies in {tier.path} were deleted; fetching them again", "lost copies")
+        tier.recreate()
+        self._catalog.show_tier_to_shims(index, tier.directory.path)
         return True
+
+    def _link(self, piece: int, index: int) -> bool:
+        """Take another job's copy, which costs the disk nothing."""
+        if not (found := self._neighbours.take(piece, index)):
+            return False
+        (theirs, checksum), tier, view = found, self._tiers[index], self._catalog.view
+        name = pump.name_of_copy(view, piece, ctypes.create_string_buffer(COPY_NAME_SIZE))
+        if not tier.reserve(cost := pump.cost_of_copy(view, piece)):
+            return False
+        try:
+            ours = tier.directory.descriptor
+            os.link(
+                name, name, src_dir_fd=theirs.descriptor, dst_dir_fd=ours, follow_symlinks=False
+            )
+        except OSError:
+            tier.release(cost)
+            return False
+        pump.record_copy(self._store, piece, checksum, index, False)
+        self._delete_if_evicted(piece)
+        return True
+
+    # Deleting
 
     def delete(self, piece: int) -> bool:
         """Returns whether there was a copy."""
-        return bool(pump.delete_copy(self.store, piece))
+        return bool(pump.delete_copy(self._store, piece))
+
+    def evict(self, unit: int) -> None:
+        """Placement has taken the unit's room back, though it may since have given it another."""
+        for piece in self._catalog.pieces_of(unit):
+            self._delete_if_evicted(piece)
+
+    def _delete_if_evicted(self, piece: int) -> None:
+        if self._tier_of(piece) != self._reserved_tier(piece):
+            self.delete(piece)

@@ -6,8 +6,8 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from milkweed.private import open_if_private, private_paths
-from milkweed.store.slot import Slot, slots_in
+from milkweed.base.files import open_if_private, private_paths
+from milkweed.store.directory import StoreDirectory, directories_in
 
 
 @dataclass(frozen=True)
@@ -20,38 +20,43 @@ class Holding:
     in_use: bool
 
 
-def _slots(tiers: Iterable[Path]) -> Iterator[Slot]:
+def _directories(tiers: Iterable[Path]) -> Iterator[StoreDirectory]:
     for path in (path for tier in tiers for path in private_paths(tier)):
         if (home := open_if_private(path)) is not None:
             try:
-                for slot in slots_in(home, path):
-                    with closing(slot):
-                        yield slot
+                for directory in directories_in(home, path):
+                    with closing(directory):
+                        yield directory
             finally:
                 os.close(home)
 
 
-def _describe(slot: Slot, in_use: bool) -> Holding:
-    sizes = [size for _, size in slot.copies()]
+def _describe(directory: StoreDirectory, in_use: bool) -> Holding:
+    sizes = [size for _, size in directory.copies()]
     return Holding(
-        str(slot.path), slot.datasets(), len(sizes), sum(sizes), slot.last_used(), in_use
+        str(directory.path),
+        directory.datasets(),
+        len(sizes),
+        sum(sizes),
+        directory.last_used(),
+        in_use,
     )
 
 
 def holdings(tiers: Iterable[Path]) -> Iterator[Holding]:
-    for slot in _slots(tiers):
-        with slot.if_idle() as idle:
+    for directory in _directories(tiers):
+        with directory.if_idle() as idle:
             pass
-        yield _describe(slot, not idle)
+        yield _describe(directory, not idle)
 
 
 def remove(tiers: Iterable[Path], datasets: Iterable[str], pretend: bool) -> Iterator[Holding]:
     """Delete the copies of these datasets, or of all. Those in use are listed too, but stay."""
     wanted = set(datasets)
-    for slot in _slots(tiers):
-        if not wanted or wanted & set(slot.datasets()):
-            with slot.if_idle() as idle:
-                holding = _describe(slot, not idle)
+    for directory in _directories(tiers):
+        if not wanted or wanted & set(directory.datasets()):
+            with directory.if_idle() as idle:
+                holding = _describe(directory, not idle)
                 if idle and not pretend:
-                    slot.remove()
+                    directory.remove()
             yield holding

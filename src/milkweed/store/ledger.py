@@ -1,18 +1,21 @@
-"""A slot's checksums: fixed records, appended as copies are published.
+"""The checksums of a job's copies: fixed records, appended as copies are published.
 
 Nothing is synced. After a crash, a record without its copy is dropped, a copy without its record is
 deleted, and a copy that never reached the disk fails its checksum.
 """
 
 import os
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from milkweed import pump
-from milkweed.layout import NO_ENTRY, Record, View
-from milkweed.store.slot import LEDGER, NEW_LEDGER, Slot
+from milkweed.abi import pump
+from milkweed.abi.layout import NO_ENTRY, Record, View
+from milkweed.base.files import publish
+from milkweed.store.directory import LEDGER, StoreDirectory
 
 RECORD = np.dtype(Record)
 Records = NDArray[Any]
@@ -21,8 +24,8 @@ Records = NDArray[Any]
 class LedgerReader:
     """Follows a ledger as it grows."""
 
-    def __init__(self, slot: Slot, view: View) -> None:
-        self.slot, self._view = slot, view
+    def __init__(self, directory: StoreDirectory, view: View) -> None:
+        self.directory, self._view = directory, view
         self._inode = self._offset = 0
 
     def news(self) -> tuple[NDArray[np.uint32], Records]:
@@ -35,7 +38,7 @@ class LedgerReader:
 
     def _unread(self) -> bytes:
         try:
-            with open(self.slot.open(LEDGER, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            with open(self.directory.open(LEDGER, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
                 if (inode := os.fstat(file.fileno()).st_ino) != self._inode:
                     self._inode, self._offset = inode, 0
                 file.seek(self._offset)
@@ -47,14 +50,10 @@ class LedgerReader:
         return content[:whole]
 
 
-def rewrite_ledger(slot: Slot, records: Records) -> None:
-    try:
-        with open(slot.open(NEW_LEDGER, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), "wb") as file:
-            file.write(records.tobytes())
-        os.rename(NEW_LEDGER, LEDGER, src_dir_fd=slot.descriptor, dst_dir_fd=slot.descriptor)
-    except OSError:
-        slot.unlink(NEW_LEDGER)  # on a full disk, the old one will do
+def rewrite_ledger(directory: StoreDirectory, records: Records) -> None:
+    with suppress(OSError):  # on a full disk, the old one will do
+        publish(Path(LEDGER), records.tobytes(), at=directory.descriptor)
 
 
-def open_ledger(slot: Slot) -> int:
-    return slot.open(LEDGER, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+def open_ledger(directory: StoreDirectory) -> int:
+    return directory.open(LEDGER, os.O_WRONLY | os.O_CREAT | os.O_APPEND)

@@ -4,53 +4,57 @@ import fcntl
 import os
 import threading
 from collections import OrderedDict
-from typing import NamedTuple
 
-from milkweed import pump
-from milkweed.catalog.mapped import Catalog
-from milkweed.catalog.units import cost_of
-from milkweed.store.copies import Writer
+from milkweed.abi import pump
+from milkweed.catalog import Catalog, cost_of
+from milkweed.store.copies import Copy, Writer
 
 MOST_COPIES = 1024
 
 
-class Transit(NamedTuple):
-    descriptor: int
-    checksum: int
+def unkept_copy(catalog: Catalog, piece: int, write: Writer) -> Copy:
+    """A nameless file in memory, which lasts while somebody has it open."""
+    with open(pump.checked(pump.create_nameless()), "rb", buffering=0) as file:
+        checksum = write(file.fileno())
+        descriptor = pump.checked(pump.finish_nameless(catalog.view, piece, file.fileno()))
+        return Copy(descriptor, checksum, is_new=True)
 
 
 class Window:
-    """Callers must not work on one piece from two threads at once, and close what they get."""
-
     def __init__(self, catalog: Catalog, limit: int, most_copies: int) -> None:
         self._catalog, self.limit, self._most_copies = catalog, limit, most_copies
-        self._copies: OrderedDict[int, Transit] = OrderedDict()  # least recently used first
+        self._copies: OrderedDict[int, Copy] = OrderedDict()  # least recently used first
         self.used = 0
         self._lock = threading.Lock()
 
-    def open(self, piece: int) -> Transit | None:
+    def has(self, piece: int) -> bool:
+        return piece in self._copies
+
+    def open(self, piece: int) -> Copy | None:
         with self._lock:
             if (copy := self._copies.get(piece)) is None:
                 return None
             self._copies.move_to_end(piece)
-            return Transit(pump.checked(pump.reopen(copy.descriptor)), copy.checksum)
+            return Copy(pump.checked(pump.reopen(copy.descriptor)), copy.checksum)
 
-    def load(self, piece: int, write: Writer) -> Transit | None:
-        """Returns None if there is no room."""
-        size = self._catalog.size_of(piece)
-        if not self._reserve(cost_of(size)):
+    def fill(self, piece: int, write: Writer) -> Copy | None:
+        """Open the copy, first writing it if need be. None if there is no room.
+
+        Needs the piece's lock.
+        """
+        if copy := self.open(piece):
+            return copy
+        if not self._reserve(cost := cost_of(self._catalog.size_of(piece))):
             return None
         try:
-            with open(pump.checked(pump.create_transit()), "rb", buffering=0) as file:
-                checksum = write(file.fileno())
-                kept = pump.checked(pump.finish_transit(self._catalog.view, piece, file.fileno()))
+            kept = unkept_copy(self._catalog, piece, write)
         except BaseException:
             with self._lock:
-                self.used -= cost_of(size)
+                self.used -= cost
             raise
         with self._lock:
-            self._copies[piece] = Transit(kept, checksum)
-            return Transit(pump.checked(pump.reopen(kept)), checksum)
+            self._copies[piece] = kept
+            return kept._replace(descriptor=pump.checked(pump.reopen(kept.descriptor)))
 
     def _reserve(self, cost: int) -> bool:
         if cost > self.limit:
@@ -71,7 +75,8 @@ class Window:
 
 
 def _is_open_elsewhere(descriptor: int) -> bool:
-    """A copy that a program has open or mapped keeps its memory. Only then is a lease refused."""
+    """Closing a copy that a program has open or mapped would free nothing. The kernel tells us
+    of such a one by refusing F_SETLEASE."""
     try:
         fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_WRLCK)
     except OSError as error:

@@ -1,0 +1,182 @@
+/* Reading the catalog and the tables beside it. Nothing here takes a lock or calls the kernel. */
+#pragma once
+#include <stdbool.h>
+#include <stddef.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <time.h>
+
+#include "basics.h"
+#include "layout.h"
+
+#define SMALLER(a, b) ((a) < (b) ? (a) : (b))
+#define NS_PER_S 1000000000LL
+
+static inline void point_at_catalog(View *view, void *catalog) {
+    CatalogHeader *header = view->catalog = catalog;
+    view->entries = (Entry *)(header + 1);
+    view->units = (Unit *)(view->entries + header->entry_count);
+    view->pieces = (Piece *)(view->units + header->unit_count);
+    view->hash_table = (uint32_t *)(view->pieces + header->piece_count);
+    view->names = (char *)(view->hash_table + header->hash_table_size);
+    view->tables_size = 9ull * header->piece_count + 6ull * header->unit_count + header->entry_count;
+}
+
+static inline void point_at_tables(View *view, void *tables) {
+    view->checksums = tables;
+    view->shortcuts = (uint32_t *)(view->checksums + view->catalog->piece_count);
+    view->holders = (uint16_t *)(view->shortcuts + view->catalog->unit_count);
+    view->copy_tiers = (uint8_t *)(view->holders + view->catalog->unit_count);
+    view->marks = view->copy_tiers + view->catalog->piece_count;
+}
+
+static inline int64_t now_ms(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+    return now.tv_sec * 1000LL + now.tv_nsec / 1000000;
+}
+
+/* Phases only rise, so that of two processes that race, neither undoes the other. */
+static inline void raise_phase(Session *session, uint32_t phase) {
+    for (uint32_t now = LOAD(session->phase); now < phase;)
+        if (__atomic_compare_exchange_n(&session->phase, &now, phase, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST)) break;
+}
+
+int sched_getcpu(void);
+
+static inline void count(Session *session, int counter, uint64_t amount) {
+    ADD(session->counters[(unsigned)sched_getcpu() % COUNTER_STRIPES][counter], amount);
+}
+
+/* Hashes name the copies on disk: changing one needs a new STORE_FORMAT. */
+static inline uint64_t mix(uint64_t state, uint64_t word) {
+    state = (state ^ word) * 0x9e3779b97f4a7c15;
+    state = (state ^ state >> 32) * 0xd6e8feb86659fd93;
+    return state ^ state >> 29;
+}
+
+static inline uint64_t hash_name(uint64_t parent, const char *name, size_t length) {
+    uint64_t state = mix(parent, length), word;
+    for (; length >= 8; name += 8, length -= 8) {
+        memcpy(&word, name, 8);
+        state = mix(state, word);
+    }
+    for (word = 0; length; length--) word = word << 8 | (uint8_t)name[length - 1];
+    return mix(state, word);
+}
+
+static inline uint32_t first_cell(const View *view, uint64_t hash) {
+    return (hash >> 32) * view->catalog->hash_table_size >> 32;
+}
+
+static inline uint32_t next_cell(const View *view, uint32_t cell) {
+    return cell + 1 < view->catalog->hash_table_size ? cell + 1 : 0;
+}
+
+/* The hash table holds entry numbers; 0, the root, is nobody's child and so means an empty cell. */
+static inline uint32_t find_hashed_child(const View *view, uint32_t parent, const char *name, size_t length, uint64_t hash) {
+    for (uint32_t cell = first_cell(view, hash), id; (id = view->hash_table[cell]); cell = next_cell(view, cell)) {
+        const Entry *entry = &view->entries[id];
+        if (entry->hash == hash && entry->parent == parent && entry->name_length == length &&
+            !memcmp(view->names + entry->name_at, name, length))
+            return id;
+    }
+    return NO_ENTRY;
+}
+
+static inline uint32_t find_child(const View *view, uint32_t parent, const char *name, size_t length) {
+    return find_hashed_child(view, parent, name, length, hash_name(view->entries[parent].hash, name, length));
+}
+
+static inline uint32_t find_tag(const View *view, uint64_t hash) {
+    for (uint32_t cell = first_cell(view, hash), id; (id = view->hash_table[cell]); cell = next_cell(view, cell))
+        if (view->entries[id].hash >> TAG_SHIFT == hash >> TAG_SHIFT) return id;
+    return NO_ENTRY;
+}
+
+/* A copy says what it is a copy of: it has this mode, and its mtime spells its entry's tag. That
+ * holds for any descriptor of it, in any process, even once it is unlinked. The time lies in the
+ * past, or the kernel would update the atime at every read. */
+#define COPY_MODE (S_IFREG | S_ISVTX | S_IRUSR)
+#define TAG_EPOCH (1 << 30)
+#define TAG_HALF 29
+
+static inline struct timespec tag_as_time(uint64_t hash) {
+    uint64_t tag = hash >> TAG_SHIFT;
+    return (struct timespec){TAG_EPOCH + (tag >> TAG_HALF), tag & ((1 << TAG_HALF) - 1)};
+}
+
+static inline uint64_t time_as_tag(int64_t seconds, int64_t nanoseconds) {
+    return ((uint64_t)(seconds - TAG_EPOCH) << TAG_HALF | nanoseconds) << TAG_SHIFT;
+}
+
+static inline uint32_t chunk_count(const Entry *entry) {
+    return entry->flags & FLAG_CHUNKED ? (entry->size + CHUNK_SIZE - 1) / CHUNK_SIZE : 0;
+}
+
+static inline uint32_t whole_piece(const Entry *entry) { return entry->link + chunk_count(entry); }
+
+static inline const Entry *entry_of(const View *view, uint32_t piece) {
+    return &view->entries[view->pieces[piece].entry];
+}
+
+static inline uint32_t part_of(const View *view, uint32_t piece) {
+    const Entry *entry = entry_of(view, piece);
+    return piece == whole_piece(entry) ? 0 : piece - entry->link + 1;
+}
+
+static inline uint64_t piece_size(const View *view, uint32_t piece) {
+    uint64_t size = entry_of(view, piece)->size, part = part_of(view, piece);
+    return part ? SMALLER(CHUNK_SIZE, size - (part - 1) * CHUNK_SIZE) : size;
+}
+
+static inline bool is_ready(const View *view, uint32_t piece) {
+    uint8_t tier = LOAD(view->copy_tiers[piece]);
+    return tier && !(tier & UNVERIFIED);
+}
+
+static inline CopyName copy_name(const View *view, uint32_t piece) {
+    const Entry *entry = entry_of(view, piece);
+    uint64_t version = mix(mix(mix(mix(entry->hash, entry->size), entry->mtime), entry->ctime), part_of(view, piece));
+    return (CopyName){entry->hash, version};
+}
+
+static inline void spell_copy(char *path, CopyName name) {
+    static const char digits[] = "0123456789abcdef";
+    for (int i = 0; i < 16; i++) {
+        path[3 + i] = digits[name.path >> (60 - 4 * i) & 15];
+        path[19 + i] = digits[name.version >> (60 - 4 * i) & 15];
+    }
+    path[0] = path[2] = '/';
+    path[1] = path[19];
+    path[35] = '\0';
+}
+
+/* A write or a truncation moves the mtime, and another user's file has another owner. */
+static inline bool is_intact_copy(const View *view, uint32_t piece, const struct stat *status, uid_t owner) {
+    struct timespec tag = tag_as_time(entry_of(view, piece)->hash);
+    return status->st_mode == COPY_MODE && status->st_uid == owner &&
+           (uint64_t)status->st_size == piece_size(view, piece) &&
+           status->st_mtim.tv_sec == tag.tv_sec && status->st_mtim.tv_nsec == tag.tv_nsec;
+}
+
+static inline int64_t as_ns(struct timespec time) { return (uint64_t)time.tv_sec * NS_PER_S + time.tv_nsec; }
+
+static inline bool is_unchanged(const Entry *entry, const struct stat *status) {
+    return status->st_mode == entry->mode && (uint64_t)status->st_size == entry->size &&
+           as_ns(status->st_mtim) == entry->mtime && as_ns(status->st_ctim) == entry->ctime;
+}
+
+/* Returns a pointer into the buffer, which holds PATH_SIZE bytes, or NULL if it is too small. */
+static inline const char *spell_entry(const View *view, uint32_t id, char *buffer) {
+    char *start = buffer + PATH_SIZE - 1;
+    *start = '\0';
+    for (; id; id = view->entries[id].parent) {
+        const Entry *entry = &view->entries[id];
+        if (start - buffer <= entry->name_length) return NULL;
+        start -= entry->name_length;
+        memcpy(start, view->names + entry->name_at, entry->name_length);
+        *--start = '/';
+    }
+    return *start ? start : "/";
+}

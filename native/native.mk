@@ -1,0 +1,39 @@
+# Builds and checks the C. The Makefile at the top includes this.
+CFLAGS ?= -O2 -g
+LIB ?= src/milkweed/_lib
+
+# Fortified and 64-bit-offset headers rename the very functions that we define.
+COMPILE = $(CC) $(CFLAGS) -std=gnu11 -Wall -Wextra -Werror -D_GNU_SOURCE -U_FORTIFY_SOURCE \
+	-U_FILE_OFFSET_BITS -fPIC -fno-plt -fvisibility=hidden -shared -Ibuild -Inative/include
+
+# The hooks that only virtual datasets need are a library of their own, so other jobs lack them.
+SOURCES_shim = $(filter-out $(SOURCES_virtual),$(wildcard native/shim/*.c native/shim/*/*.c))
+SOURCES_virtual = native/shim/virtual/libc.c
+SOURCES_pump = $(wildcard native/pump/*.c)
+SOURCES_tracer = $(wildcard native/tracer/*.c)
+HEADERS = $(wildcard native/*/*.h native/*/*/*.h) src/milkweed/tracing/format/layout.h build/layout.h
+LIBRARIES = $(patsubst %,$(LIB)/libmilkweed-%.so,shim virtual pump tracer)
+
+.PHONY: libraries lint-native
+libraries: $(LIBRARIES)
+
+$(filter-out %-pump.so,$(LIBRARIES)): native/include/hooks.c
+$(LIB)/libmilkweed-pump.so: build/pump_exports.h
+
+# Renamed into place, since a running job may have the old one mapped.
+.SECONDEXPANSION:
+$(LIB)/libmilkweed-%.so: $$(SOURCES_%) $(HEADERS)
+	@mkdir -p $(LIB)
+	$(COMPILE) -o $@.new $(filter %.c,$^) $(LDFLAGS) -Wl,--version-script=native/include/exports.map \
+		-Wl,--as-needed -ldl -pthread
+	@mv $@.new $@
+
+build/layout.h: src/milkweed/abi/layout.py scripts/layout_header.py
+	@mkdir -p build
+	$(PYTHON) scripts/layout_header.py > $@.new
+	@mv $@.new $@
+
+build/pump_exports.h: $(SOURCES_pump) scripts/pump_exports.py
+	@mkdir -p build
+	$(PYTHON) scripts/pump_exports.py $(SOURCES_pump) > $@.new
+	@mv $@.new $@

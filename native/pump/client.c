@@ -1,0 +1,112 @@
+/* The asking end of a peer connection, and the idle connections. Python dials and authenticates
+ * them, and gives them timeouts. */
+#include <sys/socket.h>
+
+#include "pump.h"
+
+#define MAX_PEERS NOBODY
+#define IDLE_PER_PEER 16
+
+static struct {
+    int count, connections[IDLE_PER_PEER];
+} idle[MAX_PEERS];
+static long idle_allowed = 256;
+static pthread_mutex_t idle_lock = PTHREAD_MUTEX_INITIALIZER;
+
+QUICK void limit_idle_connections(long most) { idle_allowed = most; }
+
+/* Returns a descriptor, or -1. */
+QUICK int take_connection(uint32_t peer) {
+    pthread_mutex_lock(&idle_lock);
+    int connection = idle[peer].count ? idle[peer].connections[--idle[peer].count] : -1;
+    idle_allowed += connection >= 0;
+    pthread_mutex_unlock(&idle_lock);
+    return connection;
+}
+
+QUICK void keep_connection(uint32_t peer, int connection) {
+    pthread_mutex_lock(&idle_lock);
+    bool kept = idle[peer].count < IDLE_PER_PEER && idle_allowed > 0;
+    if (kept) idle[peer].connections[idle[peer].count++] = connection;
+    idle_allowed -= kept;
+    pthread_mutex_unlock(&idle_lock);
+    if (!kept) close(connection);
+}
+
+bool send_fully(int connection, const void *data, size_t size, int flags) {
+    for (const char *rest = data; size;) {
+        ssize_t sent = send(connection, rest, size, flags | MSG_NOSIGNAL);
+        if (sent < 0 && errno != EINTR) return false;
+        if (sent > 0) rest += sent, size -= sent;
+    }
+    return true;
+}
+
+BLOCKING int receive_fully(int connection, void *data, size_t size) {
+    for (char *rest = data; size;) {
+        ssize_t received = recv(connection, rest, size, 0);
+        if (received < 0 && errno == EINTR) continue;
+        if (received <= 0) return received && errno == EAGAIN ? STATUS_SILENT : STATUS_CLOSED;
+        rest += received, size -= received;
+    }
+    return STATUS_OK;
+}
+
+static int send_request(int connection, const Request *request, const void *payload) {
+    if (send_fully(connection, request, sizeof *request, payload ? MSG_MORE : 0) &&
+        (!payload || send_fully(connection, payload, request->length, 0)))
+        return STATUS_OK;
+    return errno == EAGAIN ? STATUS_SILENT : STATUS_CLOSED;
+}
+
+/* Waits for as long as the peer says that it is working on it. */
+static int await_reply(int connection, Reply *reply) {
+    int status;
+    while ((status = receive_fully(connection, reply, sizeof *reply)) == STATUS_OK && reply->status == STATUS_WAIT) {}
+    if (status != STATUS_OK) return status;
+    return reply->status >= STATUS_CLOSED || (reply->status != STATUS_OK && reply->length) ? STATUS_CLOSED : reply->status;
+}
+
+BLOCKING int call(int connection, const Request *request, const void *payload, Reply *reply) {
+    return send_request(connection, request, payload) ?: await_reply(connection, reply);
+}
+
+int begin_fetch(const View *view, int connection, Request *request) {
+    request->op = OP_FETCH;
+    request->version = copy_name(view, request->piece).version;
+    return send_request(connection, request, NULL);
+}
+
+static int receive_into_file(int connection, uint64_t length, int to, uint64_t to_offset, Checksum *sum) {
+    char *buffer = take_buffer();
+    int status = buffer ? STATUS_OK : STATUS_UNWRITABLE;
+    for (uint64_t done = 0, size; done < length && status == STATUS_OK; done += size) {
+        size = SMALLER(length - done, TRANSFER_BUFFER);
+        if ((status = receive_fully(connection, buffer, size)) != STATUS_OK) break;
+        checksum_add(sum, buffer, size);
+        if (!write_fully(to, buffer, size, to_offset + done)) status = STATUS_UNWRITABLE;
+    }
+    return_buffer(buffer);
+    return status;
+}
+
+/* The connection can be used again after any Status below STATUS_CLOSED. */
+int complete_fetch(const View *view, int connection, const Request *request, int to, Reply *reply) {
+    HugePages pages;
+    char *page = first_huge_page(&pages, to, request->length); /* while the peer finds its copy */
+    int status = await_reply(connection, reply);
+    if (status == STATUS_OK && reply->length != request->length) status = STATUS_CLOSED;
+    Checksum sum = {0};
+    uint64_t done = 0;
+    for (; status == STATUS_OK && page; page = next_huge_page(&pages), done += HUGE_PAGE)
+        if ((status = receive_fully(connection, page, HUGE_PAGE)) == STATUS_OK) checksum_add(&sum, page, HUGE_PAGE);
+    end_huge_pages(&pages);
+    if (status == STATUS_OK) status = receive_into_file(connection, request->length - done, to, done, &sum);
+    if (status != STATUS_OK) return status;
+    count(view->session, COUNTER_BYTES_FROM_PEERS, reply->length);
+    return checksum_value(&sum) == reply->checksum ? STATUS_OK : STATUS_DAMAGED;
+}
+
+BLOCKING int fetch(const View *view, int connection, Request *request, int to, Reply *reply) {
+    return begin_fetch(view, connection, request) ?: complete_fetch(view, connection, request, to, reply);
+}

@@ -1,0 +1,100 @@
+/* Reading the source, and writing and stamping copies. */
+#include "pump.h"
+
+#define SOURCE_BUFFER (1 << 20) /* a parallel file system's usual request */
+
+bool write_fully(int fd, const char *data, size_t size, uint64_t offset) {
+    for (ssize_t done; size; data += done, offset += done, size -= done)
+        if ((done = pwrite(fd, data, size, offset)) < 0) return false;
+    return true;
+}
+
+static int read_fully(int fd, char *data, size_t size, uint64_t offset) {
+    for (ssize_t done; size; data += done, offset += done, size -= done)
+        if ((done = pread(fd, data, size, offset)) <= 0) return done ? STATUS_REFUSED : STATUS_CHANGED;
+    return STATUS_OK;
+}
+
+/* Buffers are kept, since fresh memory costs a fault a page; and aligned, or a file system that reads
+ * straight into them splits each request in two. */
+static char *idle_buffers[32];
+#define EACH_IDLE(idle) for (char **idle = idle_buffers; idle < idle_buffers + 32; idle++)
+
+char *take_buffer(void) {
+    void *buffer = NULL;
+    EACH_IDLE(idle) if (LOAD(*idle) && (buffer = __atomic_exchange_n(idle, NULL, __ATOMIC_ACQ_REL))) return buffer;
+    return posix_memalign(&buffer, sysconf(_SC_PAGESIZE), SOURCE_BUFFER) ? NULL : buffer;
+}
+
+void return_buffer(char *buffer) {
+    int error = errno;
+    EACH_IDLE(idle) if (!LOAD(*idle) && !(buffer = __atomic_exchange_n(idle, buffer, __ATOMIC_ACQ_REL))) return;
+    free(buffer);
+    errno = error;
+}
+
+/* A reader of a SQLite file in WAL mode would mix the copy's pages with the live log's. */
+static bool is_a_database_with_a_log(const char *start, size_t size) {
+    return size > 18 && !memcmp(start, "SQLite format 3", 16) && start[18] == 2;
+}
+
+static int transfer(int from, uint64_t offset, uint64_t length, int to, uint64_t to_offset, uint64_t *checksum, bool is_source) {
+    size_t capacity = SMALLER(length, to < 0 ? TRANSFER_BUFFER : SOURCE_BUFFER);
+    char *buffer = take_buffer();
+    int status = buffer ? STATUS_OK : STATUS_REFUSED;
+    Checksum sum = {0};
+    for (uint64_t done = 0, size; done < length && status == STATUS_OK; done += size) {
+        size = SMALLER(capacity, length - done);
+        if ((status = read_fully(from, buffer, size, offset + done)) != STATUS_OK) break;
+        if (is_source && offset + done == 0 && is_a_database_with_a_log(buffer, size)) status = STATUS_CHANGED;
+        checksum_add(&sum, buffer, size);
+        if (to >= 0 && !write_fully(to, buffer, size, to_offset + done)) status = STATUS_UNWRITABLE;
+    }
+    return_buffer(buffer);
+    *checksum = checksum_value(&sum);
+    return status;
+}
+
+/* With `to` negative, only the checksum is taken. */
+BLOCKING int copy_range(int from, uint64_t offset, uint64_t length, int to, uint64_t to_offset, uint64_t *checksum) {
+    return transfer(from, offset, length, to, to_offset, checksum, false);
+}
+
+BLOCKING int copy_source_range(int from, uint64_t offset, uint64_t length, int to, uint64_t to_offset) {
+    return transfer(from, offset, length, to, to_offset, &(uint64_t){0}, true);
+}
+
+BLOCKING int check_source(const Entry *entry, int fd) {
+    struct stat status;
+    if (fstat(fd, &status) < 0) return errno == ESTALE || errno == ENOENT ? STATUS_CHANGED : STATUS_REFUSED;
+    return is_unchanged(entry, &status) ? STATUS_OK : STATUS_CHANGED;
+}
+
+/* Returns a descriptor, or a negated Status. */
+BLOCKING int open_source(const char *path, const Entry *entry) {
+    /* It may have become a FIFO, which would block. */
+    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
+    if (fd < 0) return errno == ENOENT || errno == ENOTDIR || errno == EACCES ? -STATUS_CHANGED : -STATUS_REFUSED;
+    int status = check_source(entry, fd);
+    if (status == STATUS_OK) return fd;
+    close(fd);
+    return -status;
+}
+
+/* The three steps above in one call, since each return to Python waits for the GIL. */
+BLOCKING int copy_from_source(const char *path, const Entry *entry, uint64_t offset, uint64_t length, int to, uint64_t *checksum) {
+    int from = open_source(path, entry);
+    if (from < 0) return -from;
+    int status = transfer(from, offset, length, to, 0, checksum, true);
+    if (status == STATUS_OK) status = check_source(entry, from);
+    int error = errno;
+    close(from);
+    errno = error;
+    return status;
+}
+
+/* Gives a copy the mode and mtime by which it is known. Returns 0 or -1. */
+BLOCKING int stamp_copy(const View *view, uint32_t piece, int fd) {
+    struct timespec times[] = {{0, UTIME_NOW}, tag_as_time(entry_of(view, piece)->hash)};
+    return fchmod(fd, COPY_MODE & ~S_IFMT) < 0 ? -1 : futimens(fd, times);
+}

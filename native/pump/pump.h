@@ -1,0 +1,67 @@
+/* The agent's loops over bytes and over catalog entries, called through ctypes without the GIL.
+ * Policy is Python's. Unless it says otherwise, an `int` result is a Status.
+ *
+ * Python can call whatever is defined as BLOCKING or QUICK; the build finds those definitions, and
+ * declares them in pump_exports.h. A QUICK one runs with the GIL held, and does not report errno.
+ * A parameter written `Type name[]` takes an address, and `Type *name` a structure of layout.py. */
+#pragma once
+#include <errno.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <semaphore.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "catalog.h"
+
+#define BLOCKING EXPORT
+#define QUICK EXPORT
+#include "pump_exports.h"
+
+#define TRANSFER_BUFFER (256 << 10) /* stays in the core's cache between receiving and writing */
+
+typedef struct {
+    uint32_t lanes[4];
+    uint64_t length;
+} Checksum;
+
+#define CHECKSUM_BLOCK 32
+
+/* Every call but the last must add whole blocks. */
+void checksum_add(Checksum *sum, const void *data, size_t size);
+uint64_t checksum_value(const Checksum *sum);
+
+/* copy.c */
+char *take_buffer(void); /* of at least TRANSFER_BUFFER bytes, or NULL */
+void return_buffer(char *buffer);
+bool write_fully(int fd, const char *data, size_t size, uint64_t offset);
+
+/* huge_pages.c */
+#define HUGE_PAGE (2 << 20)
+
+typedef struct {
+    int fd;
+    char *space, *start;
+    uint64_t length, offset, last_made;
+    bool has_helper, ended;
+    pthread_t helper;
+    sem_t progress;
+} HugePages;
+
+/* Each gives a page's address, until one gives NULL. The rest of the file must be written only after
+ * end_huge_pages. */
+char *first_huge_page(HugePages *pages, int fd, uint64_t size);
+char *next_huge_page(HugePages *pages);
+void end_huge_pages(HugePages *pages);
+
+/* fill.c */
+int fill_spare(Store *store, uint32_t piece, int connection);
+
+/* client.c */
+bool send_fully(int connection, const void *data, size_t size, int flags);
+int begin_fetch(const View *view, int connection, Request *request);
+int complete_fetch(const View *view, int connection, const Request *request, int to, Reply *reply);
+
+/* shortcuts.c */
+int follow_shortcut(uint32_t piece, uint16_t *silent_peer);
+void close_later(int fd);

@@ -1,0 +1,217 @@
+/* The serving loop. Each of the agent's threads waits in next_request, which answers the two
+ * requests that need no decision, and returns the rest to Python:
+ *   - a peer asks for a copy that is ready here;
+ *   - a shim asks for a small file whose plan Python has published (shortcuts.c).
+ *
+ * A connection belongs to one thread at a time, which EPOLLONESHOT ensures. Only the exchange's lock
+ * lets another thread write to it, and only a WAIT.
+ */
+#include <sys/epoll.h>
+#include <sys/sendfile.h>
+#include <sys/socket.h>
+
+#include "pump.h"
+
+#define MOST_STAYING 32
+
+/* One thread's current request. */
+typedef struct Exchange {
+    Incoming incoming;
+    int connection;
+    bool from_peer, broken;
+    bool unanswered; /* guarded by the lock, so that no WAIT lands inside a reply */
+    pthread_mutex_t lock;
+    struct Exchange *next;
+} Exchange;
+
+static int events, listener;
+static const View *view; /* NULL until there is a catalog */
+static Exchange *exchanges;
+static int waiting_threads;
+static sem_t shortage;
+
+static bool watch(int operation, int fd) {
+    return epoll_ctl(events, operation, fd, &(struct epoll_event){EPOLLIN | EPOLLONESHOT, {.fd = fd}}) == 0;
+}
+
+/* `shims` is a listening socket, or -1 to serve only peers. */
+BLOCKING bool start_serving(int shims) {
+    sem_init(&shortage, 0, 0);
+    listener = shims;
+    return (events = epoll_create1(EPOLL_CLOEXEC)) >= 0 && (shims < 0 || watch(EPOLL_CTL_ADD, shims));
+}
+
+QUICK void serve_from(const View *new_view) { STORE(view, new_view); }
+
+QUICK void admit_peer(int connection) {
+    if (!watch(EPOLL_CTL_ADD, connection)) close(connection);
+}
+
+/* Returns when the last free thread has taken a request. */
+BLOCKING void await_shortage(void) {
+    while (sem_wait(&shortage) < 0 || LOAD(waiting_threads) > 0) {}
+}
+
+/* Python knows an exchange by its first member. */
+static Exchange *exchange_of(Incoming *incoming) { return (Exchange *)incoming; }
+
+QUICK Incoming *new_exchange(void) {
+    Exchange *exchange = calloc(1, sizeof *exchange);
+    if (!exchange) return NULL;
+    pthread_mutex_init(&exchange->lock, NULL);
+    exchange->next = LOAD(exchanges);
+    while (!__atomic_compare_exchange_n(&exchanges, &exchange->next, exchange, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE)) {}
+    return &exchange->incoming;
+}
+
+static void set_unanswered(Exchange *exchange, bool unanswered) {
+    pthread_mutex_lock(&exchange->lock);
+    exchange->unanswered = unanswered;
+    pthread_mutex_unlock(&exchange->lock);
+}
+
+/* Lets those who wait tell a slow source from a lost agent. */
+BLOCKING void reassure_askers(void) {
+    static const Reply wait = {.status = STATUS_WAIT};
+    for (Exchange *exchange = LOAD(exchanges); exchange; exchange = exchange->next) {
+        pthread_mutex_lock(&exchange->lock);
+        if (exchange->unanswered) send(exchange->connection, &wait, sizeof wait, MSG_DONTWAIT | MSG_NOSIGNAL);
+        pthread_mutex_unlock(&exchange->lock);
+    }
+}
+
+BLOCKING void reply_with_bytes(Incoming *incoming, const Reply *reply, const void *payload) {
+    Exchange *exchange = exchange_of(incoming);
+    set_unanswered(exchange, false);
+    exchange->broken = !send_fully(exchange->connection, reply, sizeof *reply, reply->length ? MSG_MORE : 0) ||
+                       (payload && !send_fully(exchange->connection, payload, reply->length, 0));
+}
+
+BLOCKING void reply_with_descriptor(Incoming *incoming, Reply *reply, int fd) {
+    Exchange *exchange = exchange_of(incoming);
+    union {
+        struct cmsghdr header;
+        char space[CMSG_SPACE(sizeof fd)];
+    } control = {.header = {.cmsg_len = CMSG_LEN(sizeof fd), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS}};
+    memcpy(CMSG_DATA(&control.header), &fd, sizeof fd);
+    struct iovec part = {reply, sizeof *reply};
+    struct msghdr message = {.msg_iov = &part, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = sizeof control};
+    set_unanswered(exchange, false);
+    sendmsg(exchange->connection, &message, MSG_NOSIGNAL);
+}
+
+/* Sends the range that was asked for. `reply` comes with the checksum of the whole piece. */
+BLOCKING void reply_with_content(Incoming *incoming, Reply *reply, int fd) {
+    Exchange *exchange = exchange_of(incoming);
+    const Request *request = &exchange->incoming.request;
+    reply->length = request->length;
+    if (request->length != piece_size(view, request->piece) &&
+        copy_range(fd, request->offset, request->length, -1, 0, &reply->checksum) != STATUS_OK)
+        *reply = (Reply){.status = STATUS_REFUSED};
+    reply_with_bytes(&exchange->incoming, reply, NULL);
+    for (off_t at = request->offset, end = at + reply->length; at < end && !exchange->broken;) {
+        ssize_t sent = sendfile(exchange->connection, fd, &at, end - at);
+        exchange->broken = !sent || (sent < 0 && errno != EINTR);
+    }
+    if (!exchange->broken) count(view->session, COUNTER_BYTES_TO_PEERS, reply->length);
+}
+
+static bool serve_ready_copy(Exchange *exchange) {
+    const Request *request = &exchange->incoming.request;
+    if (!is_ready(view, request->piece) || request->flags & WANT_RECHECKED) return false;
+    int fd = open_any_copy(view, request->piece);
+    if (fd < 0) return false;
+    Reply reply = {.window_pays = true, .checksum = view->checksums[request->piece]};
+    reply_with_content(&exchange->incoming, &reply, fd);
+    close(fd);
+    return true;
+}
+
+static bool serve_by_shortcut(Exchange *exchange) {
+    int copy = follow_shortcut(exchange->incoming.request.piece, &exchange->incoming.silent_peer);
+    if (copy < 0) return false;
+    reply_with_descriptor(&exchange->incoming, &(Reply){.origin = ORIGIN_PEER}, copy);
+    close_later(copy);
+    return true;
+}
+
+static bool names_a_range(const Request *request) {
+    if (!LOAD(view) || request->piece >= view->catalog->piece_count) return false;
+    uint64_t size = piece_size(view, request->piece);
+    return request->offset <= size && request->length <= size - request->offset;
+}
+
+static bool receive_payload(Exchange *exchange, size_t most) {
+    Incoming *incoming = &exchange->incoming;
+    return incoming->request.length <= most && (incoming->payload = malloc(incoming->request.length + 1)) &&
+           receive_fully(exchange->connection, incoming->payload, incoming->request.length) == STATUS_OK;
+}
+
+/* Peers may only fetch and send messages, and shims only do the rest. */
+static bool receive_request(Exchange *exchange, size_t received) {
+    Request *request = &exchange->incoming.request;
+    if (receive_fully(exchange->connection, (char *)request + received, sizeof *request - received) != STATUS_OK) return false;
+    if (exchange->from_peer != (request->op == OP_FETCH || request->op == OP_MESSAGE)) return false;
+    switch (request->op) {
+    case OP_MESSAGE:
+        return receive_payload(exchange, MAX_MESSAGE);
+    case OP_CHANGE:
+        return receive_payload(exchange, sizeof(Note) + PATH_SIZE);
+    case OP_FETCH:
+        return names_a_range(request) && request->version == copy_name(view, request->piece).version;
+    default:
+        return request->op >= OP_OPEN && request->op <= OP_COPY_WHOLE && names_a_range(request);
+    }
+}
+
+BLOCKING void finish_request(Incoming *incoming) {
+    Exchange *exchange = exchange_of(incoming);
+    if (exchange->unanswered) reply_with_bytes(&exchange->incoming, &(Reply){.status = STATUS_REFUSED}, NULL);
+    free(exchange->incoming.payload);
+    if (!exchange->from_peer || exchange->broken || !watch(EPOLL_CTL_MOD, exchange->connection))
+        close(exchange->connection);
+}
+
+static int accept_shim(void) {
+    static const struct timeval patience = {SILENCE_MS / 1000, 0};
+    int connection = accept4(listener, NULL, NULL, SOCK_CLOEXEC);
+    /* Out of descriptors, the listener stays readable: do not spin on it. */
+    if (connection < 0 && errno != EAGAIN) usleep(10000);
+    watch(EPOLL_CTL_MOD, listener);
+    if (connection >= 0) setsockopt(connection, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
+    return connection;
+}
+
+static bool await_connection(Exchange *exchange) {
+    struct epoll_event event;
+    __atomic_add_fetch(&waiting_threads, 1, __ATOMIC_SEQ_CST);
+    while (epoll_wait(events, &event, 1, -1) != 1) {}
+    if (!__atomic_sub_fetch(&waiting_threads, 1, __ATOMIC_SEQ_CST)) sem_post(&shortage);
+    exchange->from_peer = event.data.fd != listener;
+    return (exchange->connection = exchange->from_peer ? event.data.fd : accept_shim()) >= 0;
+}
+
+/* A peer that has fetched one file will soon fetch another, and waiting for that on its connection
+ * costs less than going back to epoll. Returns how much of a request came. */
+static size_t stay_with_peer(Exchange *exchange) {
+    static int staying;
+    bool stays = ADD(staying, 1) < MOST_STAYING && exchange->from_peer && !exchange->broken;
+    ssize_t received = stays ? recv(exchange->connection, &exchange->incoming.request, sizeof(Request), 0) : 0;
+    ADD(staying, -1);
+    return received > 0 ? received : 0;
+}
+
+BLOCKING void next_request(Incoming *incoming) {
+    Exchange *exchange = exchange_of(incoming);
+    for (size_t received = 0;;) {
+        if (!received && !await_connection(exchange)) continue;
+        exchange->incoming = (Incoming){.request = exchange->incoming.request};
+        if (!(exchange->broken = !receive_request(exchange, received))) {
+            int op = exchange->incoming.request.op;
+            set_unanswered(exchange, true);
+            if (op == OP_FETCH) count(view->session, COUNTER_REQUESTS_FROM_PEERS, 1);
+            if (!(op == OP_FETCH && serve_ready_copy(exchange)) && !(op == OP_OPEN && serve_by_shortcut(exchange))) return;
+        }
+        if (!(received = stay_with_peer(exchange))) finish_request(&exchange->incoming);
+    }
+}

@@ -1,0 +1,127 @@
+/* Copies on disk: who is working on one, the space that it takes, and its way from a draft to its name.
+ *
+ * `copy_tiers` is what the shims read without a lock, so it is set after a copy is whole and cleared
+ * before it is unlinked. One thread at a time may make a piece's copy, which its lock ensures. */
+#include <stdio.h>
+
+#include "pump.h"
+
+#define STRIPES 64
+
+static struct {
+    pthread_mutex_t lock;
+    pthread_cond_t released;
+} stripes[STRIPES] = {[0 ... STRIPES - 1] = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER}};
+
+static uid_t owner;
+
+__attribute__((constructor)) static void learn_owner(void) { owner = geteuid(); }
+
+QUICK bool try_lock_piece(Store *store, uint32_t piece) {
+    return !__atomic_exchange_n(&store->locked[piece], true, __ATOMIC_ACQUIRE);
+}
+
+BLOCKING void lock_piece(Store *store, uint32_t piece) {
+    pthread_mutex_lock(&stripes[piece % STRIPES].lock);
+    while (!try_lock_piece(store, piece)) pthread_cond_wait(&stripes[piece % STRIPES].released, &stripes[piece % STRIPES].lock);
+    pthread_mutex_unlock(&stripes[piece % STRIPES].lock);
+}
+
+QUICK void unlock_piece(Store *store, uint32_t piece) {
+    pthread_mutex_lock(&stripes[piece % STRIPES].lock);
+    STORE(store->locked[piece], false);
+    pthread_cond_broadcast(&stripes[piece % STRIPES].released);
+    pthread_mutex_unlock(&stripes[piece % STRIPES].lock);
+}
+
+QUICK bool take_space(TierState *state, int64_t cost, int64_t limit) {
+    for (int64_t used = LOAD(state->used); used + cost <= limit;)
+        if (__atomic_compare_exchange_n(&state->used, &used, used + cost, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE)) return true;
+    return false;
+}
+
+QUICK void return_space(TierState *state, int64_t cost) { ADD(state->used, -cost); }
+
+QUICK int64_t cost_of_copy(const View *view, uint32_t piece) {
+    uint64_t size = piece_size(view, piece);
+    return (size + DISK_BLOCK - 1) / DISK_BLOCK * DISK_BLOCK + (size < SMALL_FILE ? BOOKKEEPING : 0);
+}
+
+/* Both are relative to the job's directory in the tier. */
+typedef struct {
+    char copy[COPY_NAME_SIZE], draft[COPY_NAME_SIZE + sizeof ".part"];
+} Names;
+
+static Names names_of(const Store *store, uint32_t piece) {
+    char absolute[COPY_NAME_SIZE];
+    Names names;
+    spell_copy(absolute, copy_name(store->view, piece));
+    strcpy(stpcpy(names.draft, strcpy(names.copy, absolute + 1)), ".part");
+    return names;
+}
+
+/* Returns a descriptor, or -1. */
+BLOCKING int begin_draft(Store *store, uint32_t piece, int tier) {
+    return openat(LOAD(store->tiers[tier]->directory), names_of(store, piece).draft, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+}
+
+/* Closes the descriptor, unless it is negative. Keeps errno. */
+BLOCKING void discard_draft(Store *store, uint32_t piece, int tier, int fd) {
+    int error = errno;
+    if (fd >= 0) close(fd);
+    unlinkat(LOAD(store->tiers[tier]->directory), names_of(store, piece).draft, 0);
+    errno = error;
+}
+
+BLOCKING void record_copy(Store *store, uint32_t piece, uint64_t checksum, int tier, bool is_verified) {
+    int ledger = LOAD(store->tiers[tier]->ledger);
+    if (ledger >= 0 && !(entry_of(store->view, piece)->flags & FLAG_FRESH)) {
+        Record record;
+        make_record(store->view, piece, checksum, &record);
+        if (write(ledger, &record, sizeof record) < 0) {} /* it is only the next job that will miss this copy */
+    }
+    STORE(store->view->checksums[piece], checksum);
+    __atomic_store_n(&store->view->copy_tiers[piece], (tier + 1) | (is_verified ? 0 : UNVERIFIED), __ATOMIC_SEQ_CST);
+}
+
+/* Closes the descriptor, and leaves no draft either way. Returns 0 or -1. */
+BLOCKING int publish_draft(Store *store, uint32_t piece, int tier, int fd, uint64_t checksum) {
+    if (stamp_copy(store->view, piece, fd) < 0) return discard_draft(store, piece, tier, fd), -1;
+    int directory = LOAD(store->tiers[tier]->directory);
+    Names names = names_of(store, piece);
+    if (close(fd) < 0 || renameat(directory, names.draft, directory, names.copy) < 0)
+        return discard_draft(store, piece, tier, -1), -1;
+    record_copy(store, piece, checksum, tier, true);
+    return 0;
+}
+
+/* Returns whether the copy is still there. */
+QUICK bool set_verified(Store *store, uint32_t piece) {
+    return __atomic_and_fetch(&store->view->copy_tiers[piece], (uint8_t)~UNVERIFIED, __ATOMIC_SEQ_CST);
+}
+
+/* Returns whether there was one. */
+BLOCKING bool delete_copy(Store *store, uint32_t piece) {
+    int tier = (__atomic_exchange_n(&store->view->copy_tiers[piece], 0, __ATOMIC_SEQ_CST) & ~UNVERIFIED) - 1;
+    if (tier < 0) return false;
+    TierState *state = store->tiers[tier];
+    unlinkat(LOAD(state->directory), names_of(store, piece).copy, 0);
+    return_space(state, cost_of_copy(store->view, piece));
+    return true;
+}
+
+/* Returns a descriptor of the piece's copy on disk, verified or not, or -1. */
+BLOCKING int open_any_copy(const View *view, uint32_t piece) {
+    int tier = (LOAD(view->copy_tiers[piece]) & ~UNVERIFIED) - 1;
+    errno = ENOENT;
+    if (tier < 0) return -1;
+    /* By the shims' own path: a copy that they cannot reach is lost. */
+    char path[PATH_SIZE + COPY_NAME_SIZE];
+    spell_copy(stpcpy(path, view->session->tiers[tier]), copy_name(view, piece));
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    struct stat status;
+    if (fd < 0 || (fstat(fd, &status) == 0 && is_intact_copy(view, piece, &status, owner))) return fd;
+    close(fd);
+    errno = EBADMSG;
+    return -1;
+}

@@ -1,0 +1,286 @@
+/* Follows a path as the kernel would. `walk` uses the catalog alone and serves nearly every call;
+ * `resolve` also reads links that the catalog lacks, which costs a system call a component. */
+#include "shim.h"
+
+#define MAX_LINKS 40 /* the kernel's limit */
+#define MAX_NESTING 8
+#define DOUBT (NO_ENTRY - 1) /* inside the catalog's part of the tree, but only the source can tell */
+#define UNLISTED (NO_ENTRY - 2) /* in a dataset's directory, under a name that we lack */
+#define REPLACED (NO_ENTRY - 3)
+
+static bool is_entry(uint32_t id) { return id < REPLACED; }
+static bool is_directory(uint32_t id) { return S_ISDIR(shared.entries[id].mode); }
+static bool is_dot(const char *name, size_t length) { return length == 1 && name[0] == '.'; }
+static bool is_dot_dot(const char *name, size_t length) { return length == 2 && name[0] == '.' && name[1] == '.'; }
+
+static bool is_trusted(uint32_t id) {
+    return shared.entries[id].flags & FLAG_KNOWN && !(LOAD(shared.marks[id]) & MARK_GONE);
+}
+
+static const char *target_of(const Entry *link) { return shared.names + link->name_at + link->name_length + 1; }
+
+typedef struct {
+    int links;
+    bool left_early; /* before the last component, so the whole directory is outside the catalog */
+} Trail;
+
+/* Returns NO_ENTRY where the path leaves the catalog. */
+static uint32_t walk(uint32_t at, const char *path, bool follow, int nesting, Trail *trail) {
+    if (*path == '/') at = 0;
+    /* The hash is carried along, so that the next name need not wait for this one's entry to load. */
+    for (uint64_t hash = shared.entries[at].hash;;) {
+        const char *name = path;
+        while (*name == '/') name++;
+        if (name != path && !is_directory(at)) return DOUBT;
+        if (!*name) return at;
+        path = strchrnul(name, '/');
+        size_t length = path - name;
+        if (is_dot(name, length) || is_dot_dot(name, length)) {
+            /* Both take the right to search the directory, which the scan proved for these. */
+            if (!(shared.entries[at].flags & (FLAG_LISTED | FLAG_BRIDGE))) return DOUBT;
+            if (length == 2) hash = shared.entries[at = shared.entries[at].parent].hash;
+            continue;
+        }
+        if (!nesting) trail->left_early = *path;
+        uint32_t child = find_hashed_child(&shared, at, name, length, hash = hash_name(hash, name, length));
+        if (child != NO_ENTRY && shared.entries[child].flags & FLAG_KNOWN && !is_trusted(child))
+            return shared.entries[at].flags & FLAG_LISTED || shared.entries[child].flags & FLAG_LISTED ? REPLACED : NO_ENTRY;
+        if (child == NO_ENTRY || !is_trusted(child))
+            return shared.entries[at].flags & FLAG_LISTED ? UNLISTED : NO_ENTRY;
+        if (S_ISLNK(shared.entries[child].mode) && (follow || *path)) {
+            if (++trail->links > MAX_LINKS || nesting == MAX_NESTING) return DOUBT;
+            child = walk(at, target_of(&shared.entries[child]), true, nesting + 1, trail);
+            if (!is_entry(child)) return child;
+            hash = shared.entries[child].hash;
+        }
+        at = child;
+    }
+}
+
+/* Returns the length of the directory's path, which is 0 for the root, or -1. */
+static long spell_directory(int directory, char *buffer) {
+    char link[FD_PATH_SIZE];
+    long length = directory == AT_FDCWD
+                      ? syscall(SYS_getcwd, buffer, PATH_SIZE) - 1
+                      : syscall(SYS_readlinkat, AT_FDCWD, spell_descriptor(link, directory), buffer, PATH_SIZE);
+    static const char deleted[] = " (deleted)";
+    const long suffix = sizeof deleted - 1;
+    if (length <= 0 || length >= PATH_SIZE - 1 || buffer[0] != '/') return -1;
+    struct stat status;
+    if (length > suffix && !memcmp(buffer + length - suffix, deleted, suffix) &&
+        (raw_stat(directory, "", &status, AT_EMPTY_PATH) < 0 || !status.st_nlink))
+        return -1;
+    if (length == 1) length = 0;
+    buffer[length] = '\0';
+    return length;
+}
+
+/* The state of `resolve`: a path without links, and how much of it the catalog has. */
+typedef struct {
+    char *path;
+    size_t length;
+    uint32_t deepest; /* the last entry on the way */
+    unsigned beyond;  /* components after that */
+} Position;
+
+static void go_up(Position *at) {
+    while (at->length && at->path[--at->length] != '/') {}
+    at->path[at->length] = '\0';
+    if (at->beyond)
+        at->beyond--;
+    else if (at->deepest != NO_ENTRY)
+        at->deepest = shared.entries[at->deepest].parent;
+}
+
+/* Returns the entry of that name, trusted or not. */
+static uint32_t go_down(Position *at, const char *name, size_t length) {
+    at->path[at->length++] = '/';
+    memmove(at->path + at->length, name, length);
+    at->path[at->length += length] = '\0';
+    uint32_t child = at->deepest == NO_ENTRY || at->beyond ? NO_ENTRY : find_child(&shared, at->deepest, name, length);
+    if (child != NO_ENTRY && is_trusted(child))
+        at->deepest = child;
+    else
+        at->beyond++;
+    return child;
+}
+
+static uint32_t entry_at(const Position *at) { return at->beyond ? NO_ENTRY : at->deepest; }
+
+/* Puts text in front of *rest, which ends its buffer. */
+static bool prepend(const char *buffer, char **rest, const char *text, size_t length) {
+    if ((size_t)(*rest - buffer) < length) return false;
+    *rest = memmove(*rest - length, text, length);
+    return true;
+}
+
+/* Fails where the call itself would, or where the path is too long. Its last name need not exist. */
+bool resolve(int directory, const char *path, int how, char *resolved_path, Resolved *result) {
+    BUFFER(buffer);
+    if (!buffer || !resolved_path) return false;
+    char *rest = buffer + PATH_SIZE - 1;
+    *rest = '\0';
+    if (!prepend(buffer, &rest, path, strlen(path))) return false;
+    if (*path != '/') {
+        long length = spell_directory(directory, resolved_path);
+        if (length < 0 || (*path && !prepend(buffer, &rest, "/", 1))) return false;
+        if (!prepend(buffer, &rest, resolved_path, length)) return false;
+    }
+    const Position root = {resolved_path, 0, has_catalog() ? 0 : NO_ENTRY, 0};
+    Position at = root;
+    *resolved_path = '\0';
+    *result = (Resolved){root.deepest, NO_ENTRY, false};
+    for (int links = 0;;) {
+        while (*rest == '/') rest++;
+        if (!*rest) return true;
+        const char *name = rest;
+        rest = strchrnul(rest, '/');
+        size_t length = rest - name;
+        bool last = !rest[strspn(rest, "/")];
+        if (at.length + length + 2 > PATH_SIZE) return false;
+        if (is_dot(name, length) || is_dot_dot(name, length)) {
+            struct stat status;
+            strcpy(at.path + at.length, "/.");
+            if (raw_stat(AT_FDCWD, at.path, &status, 0) < 0) return false;
+            at.path[at.length] = '\0';
+            if (length == 2) go_up(&at);
+            result->entry = entry_at(&at);
+            result->parent = NO_ENTRY;
+            continue;
+        }
+        result->parent = entry_at(&at);
+        result->entry = go_down(&at, name, length);
+        if (!*rest && !(how & FOLLOW)) return true;
+
+        const char *target = buffer;
+        long target_length;
+        if (entry_at(&at) != NO_ENTRY) {
+            const Entry *entry = &shared.entries[at.deepest];
+            if (!S_ISLNK(entry->mode)) {
+                if (*rest && !S_ISDIR(entry->mode)) return false;
+                continue;
+            }
+            target_length = strlen(target = target_of(entry));
+        } else {
+            target_length = syscall(SYS_readlinkat, AT_FDCWD, at.path, buffer, rest - buffer);
+            if (target_length < 0 && (errno == EINVAL || (errno == ENOENT && last))) continue;
+            if (target_length < 0 || target_length == rest - buffer) return false;
+            result->through_a_link = true;
+        }
+        if (++links > MAX_LINKS || !prepend(buffer, &rest, target, target_length)) return false;
+        go_up(&at);
+        if (*rest == '/') at = root;
+        at.path[at.length] = '\0';
+        result->entry = entry_at(&at);
+        result->parent = NO_ENTRY;
+    }
+}
+
+/* A path outside the catalog may still reach a dataset through a link. Looking costs too much to
+ * do for every file that a program touches, so each directory remembers whether it was worth it.
+ * A wrong guess only sends a read to the source; with a bucket there is none, so we always look. */
+#define HINTS 1024
+#define EARLY_LOOKS 32
+#define LATER_ONE_IN 256
+
+typedef struct {
+    uint32_t directory, uses;
+    bool leads_in;
+} Hint;
+
+static Hint hints[HINTS];
+
+static bool is_due_a_look(uint32_t uses) { return uses < EARLY_LOOKS || uses % LATER_ONE_IN == 0; }
+
+static Hint *hint_if_worth_a_look(uint64_t hash, int how) {
+    Hint *hint = &hints[hash % HINTS];
+    if (hint->directory != hash >> 32) {
+        *hint = (Hint){hash >> 32, 0, false};
+        return hint;
+    }
+    if (hint->leads_in) return hint;
+    return how & TO_OPEN && is_due_a_look(++hint->uses) ? hint : NULL;
+}
+
+static uint32_t look_through_links(const char *path, uint64_t directory, int how, int *root) {
+    Hint unused, *hint = shared.session->has_virtual_datasets ? &unused : hint_if_worth_a_look(directory, how);
+    if (!hint) return NO_ENTRY;
+    BUFFER(resolved_path);
+    Resolved found;
+    /* These links lead to whatever a process has open, under names that may be out of date. */
+    if (names_a_descriptor(path) || !resolved_path) return NO_ENTRY;
+    *resolved_path = '\0';
+    bool resolved = resolve(AT_FDCWD, path, how, resolved_path, &found);
+    bool in_a_dataset = (*root = root_of(resolved_path));
+    if (!resolved) return in_a_dataset ? DOUBT : NO_ENTRY;
+    if (in_a_dataset || (found.through_a_link && found.parent != NO_ENTRY)) hint->leads_in = true;
+    if (found.entry != NO_ENTRY && is_trusted(found.entry)) return found.entry;
+    return in_a_dataset ? UNLISTED : NO_ENTRY;
+}
+
+/* Hashes of directories that a walk need not try again: the catalog only ever loses names. */
+static uint64_t outside[HINTS];
+
+static uint64_t hash_directory(const char *path) { return hash_name(1, path, strrchr(path, '/') - path); }
+
+/* A short cut, for most of the files that a program opens outside its datasets: true where look_up
+ * would neither walk nor look for links. Never true with a bucket, since that keeps no hints. */
+bool is_plainly_outside(const char *path) {
+    if (!path || *path != '/') return false;
+    uint64_t directory = hash_directory(path);
+    Hint *hint = &hints[directory % HINTS];
+    if (LOAD(outside[directory % HINTS]) != directory || hint->directory != directory >> 32) return false;
+    if (hint->leads_in || is_due_a_look(hint->uses + 1)) return false;
+    hint->uses++;
+    return true;
+}
+
+static uint32_t look_up_absolute(const char *path, int how) {
+    int root = 0;
+    uint64_t directory = hash_directory(path);
+    if (LOAD(shared.session->phase) < PHASE_LIVE) {
+        if (!(root = root_of(path)) && look_through_links(path, directory, how, &root) == NO_ENTRY) return NO_ENTRY;
+        await_catalog(root);
+    }
+    if (!has_catalog()) return NO_ENTRY;
+    if (LOAD(outside[directory % HINTS]) != directory) {
+        Trail trail = {0};
+        uint32_t id = walk(0, path, how & FOLLOW, 0, &trail);
+        if (id != NO_ENTRY) return id;
+        if (trail.left_early) STORE(outside[directory % HINTS], directory);
+    }
+    return look_through_links(path, directory, how, &root);
+}
+
+static bool is_reported(const char *path, int how) {
+    struct stat status;
+    return how & TO_OPEN && raw_stat(AT_FDCWD, path, &status, 0) == 0 && S_ISREG(status.st_mode);
+}
+
+static uint32_t look_up_and_count(const char *path, int how) {
+    uint32_t id = look_up_absolute(path, how);
+    if (is_entry(id) && shared.entries[id].flags & FLAG_BRIDGE) return NO_ENTRY;
+    if (is_entry(id) && (is_serving() || is_virtual(id))) return id;
+    if ((id == UNLISTED || id == REPLACED) && is_serving()) {
+        if (is_reported(path, how)) count_bypass(id == REPLACED ? BYPASS_CHANGED : BYPASS_NOT_IN_CATALOG, path);
+    } else if (how & TO_OPEN && (id != NO_ENTRY || (!has_catalog() && root_of(path))) && !is_serving()) {
+        count_bypass(LOAD(shared.session->phase) < PHASE_LIVE ? BYPASS_NOT_READY : BYPASS_FAULT, path);
+    }
+    return NO_ENTRY;
+}
+
+/* Returns a known entry that the path leads to, if the cache may be used at all. */
+uint32_t look_up(int directory, const char *path, int how) {
+    if (!path || !*path || !has_session()) return NO_ENTRY;
+    if (LOAD(shared.session->phase) == PHASE_OVER && !shared.session->has_virtual_datasets) return NO_ENTRY;
+    size_t length = strlen(path);
+    if (length >= PATH_SIZE) return NO_ENTRY;
+    if (*path == '/') return look_up_and_count(path, how);
+    /* The working directory is asked for each time: libc changes it in ways that we cannot see. */
+    BUFFER(absolute);
+    long base = absolute ? spell_directory(directory, absolute) : -1;
+    if (base < 0 || base + length + 2 > PATH_SIZE) return NO_ENTRY;
+    absolute[base] = '/';
+    memcpy(absolute + base + 1, path, length + 1);
+    return look_up_and_count(absolute, how);
+}

@@ -1,0 +1,142 @@
+/* Maps the files in the node's session directory, and says whether they may be believed. */
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/un.h>
+
+#include "shim.h"
+
+View shared;
+uid_t cache_owner;
+
+static char directory[sizeof ((struct sockaddr_un *)0)->sun_path];
+static bool no_session, catalog_mapped;
+static enum { UNCHECKED, SAME_MOUNTS, OTHER_MOUNTS } mounts;
+
+const char *session_directory(void) { return directory; }
+
+int open_in_session(const char *name, int flags) {
+    char path[sizeof directory + 16];
+    strcpy(stpcpy(stpcpy(path, directory), "/"), name);
+    return raw_open(path, flags | O_CLOEXEC);
+}
+
+static void *map(const char *name, bool writable, struct stat *status) {
+    int fd = open_in_session(name, writable ? O_RDWR : O_RDONLY);
+    if (fd < 0) return NULL;
+    long address = -1;
+    if (raw_fstat(fd, status) == 0 && status->st_uid == geteuid())
+        address = syscall(SYS_mmap, NULL, status->st_size, PROT_READ | (writable ? PROT_WRITE : 0), MAP_SHARED, fd, 0);
+    raw_close(fd);
+    return address == -1 ? NULL : (void *)address;
+}
+
+/* Threads and signal handlers may race to map a file. All go on with the first mapping. */
+static void *map_once(void **winner, const char *name, bool writable, size_t least_size) {
+    struct stat status;
+    void *none = NULL, *mapping = LOAD(*winner) ? NULL : map(name, writable, &status);
+    if (mapping && ((size_t)status.st_size < least_size ||
+                    !__atomic_compare_exchange_n(winner, &none, mapping, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE)))
+        syscall(SYS_munmap, mapping, status.st_size);
+    return LOAD(*winner);
+}
+
+bool has_session(void) {
+    static void *mapping;
+    if (LOAD(shared.session)) return true;
+    if (no_session || !environ) return false;
+    const char *name = getenv("MILKWEED_SESSION");
+    if (name && strlen(name) < sizeof directory - sizeof "/agent") {
+        strcpy(directory, name);
+        Session *session = map_once(&mapping, "session", true, sizeof *session);
+        if (session && session->version == LAYOUT_VERSION) {
+            cache_owner = geteuid();
+            STORE(shared.session, session);
+            return true;
+        }
+        if (!session && (errno == EMFILE || errno == ENFILE || errno == ENOMEM)) return false;
+    }
+    no_session = true;
+    return false;
+}
+
+bool has_catalog(void) {
+    static void *catalog, *tables;
+    if (LOAD(catalog_mapped)) return true;
+    if (!has_session() || !LOAD(shared.session->indexed)) return false;
+    if (!map_once(&catalog, "catalog", false, sizeof(CatalogHeader))) return false;
+    point_at_catalog(&shared, catalog);
+    if (!map_once(&tables, "tables", true, shared.tables_size)) return false;
+    point_at_tables(&shared, tables);
+    STORE(catalog_mapped, true);
+    return true;
+}
+
+/* In a container, the dataset's path may lead to other files than it does for the agent. */
+static bool sees_the_same_mounts(void) {
+    if (mounts == UNCHECKED) {
+        BUFFER(buffer);
+        struct stat status;
+        if (LOAD(shared.marks[shared.session->landmark]) & MARK_GONE) return true; /* the job moved it */
+        if (!buffer) return false;
+        const char *path = spell_entry(&shared, shared.session->landmark, buffer);
+        bool same = path && raw_stat(AT_FDCWD, path, &status, 0) == 0 &&
+                    status.st_dev == shared.session->landmark_dev && status.st_ino == shared.session->landmark_ino;
+        mounts = same ? SAME_MOUNTS : OTHER_MOUNTS;
+    }
+    return mounts == SAME_MOUNTS;
+}
+
+bool is_serving(void) {
+    return has_catalog() && LOAD(shared.session->phase) == PHASE_LIVE &&
+           now_ms() < LOAD(shared.session->lease_until) && sees_the_same_mounts();
+}
+
+void pause_ms(int64_t milliseconds) {
+    struct timespec left = {milliseconds / 1000, milliseconds % 1000 * 1000000};
+    while (milliseconds > 0 && syscall(SYS_nanosleep, &left, &left) < 0 && errno == EINTR) {}
+}
+
+static bool is_in_place(void) {
+    struct stat status;
+    return raw_stat(AT_FDCWD, directory, &status, 0) == 0;
+}
+
+/* The deadline is the node's, so a script of many short programs waits once. A bucket cannot be
+ * read without us, so there the wait lasts until `run` or the agent gives up. */
+void await_catalog(int root) {
+    Session *session = shared.session;
+    while (root == ROOT_VIRTUAL && LOAD(session->phase) < PHASE_LIVE && is_in_place()) pause_ms(5);
+    if (LOAD(session->phase) >= PHASE_LIVE) return;
+    int64_t unset = 0;
+    __atomic_compare_exchange_n(&session->patient_until, &unset, now_ms() + FIRST_ACCESS_MS, false,
+                                __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE);
+    while (LOAD(session->phase) < PHASE_LIVE && now_ms() < LOAD(session->patient_until)) pause_ms(2);
+}
+
+int root_of(const char *path) {
+    for (const char *root = (char *)shared.session->roots; *root; root += strlen(root) + 1) {
+        size_t length = strlen(root + 1);
+        if (!strncmp(path, root + 1, length) && (path[length] == '/' || !path[length])) return *root;
+    }
+    return 0;
+}
+
+void milkweed_trace_served(int origin) __attribute__((weak, visibility("default")));
+
+void tell_tracer(int origin) {
+    if (milkweed_trace_served) milkweed_trace_served(origin);
+}
+
+/* The agent counts the bytes that it fetches. */
+void count_read(int origin, uint64_t bytes) {
+    count(shared.session, COUNTER_READS_FROM_NODE + origin - ORIGIN_NODE, 1);
+    if (origin == ORIGIN_NODE) count(shared.session, COUNTER_BYTES_FROM_NODE, bytes);
+    tell_tracer(origin);
+}
+
+void count_bypass(int reason, const char *path) {
+    ADD(shared.session->bypasses[reason], 1);
+    Example *example = &shared.session->examples[reason];
+    if (path && !LOAD(example->taken) && !ADD(example->taken, 1))
+        memcpy(example->path, path, strnlen(path, sizeof example->path - 1));
+}

@@ -1,0 +1,165 @@
+/* The shim lives in other people's processes. Outside stdio and listings it allocates nothing and
+ * takes no lock; it keeps no descriptor between calls; and its own I/O goes straight to the kernel.
+ * What a hook calls keeps errno, by KEEP_ERRNO, unless it says otherwise. */
+#pragma once
+#include <errno.h>
+#include <fcntl.h>
+#include <kernel.h>
+#include <unistd.h>
+
+#include "catalog.h"
+#include "hooks.h"
+
+_Static_assert(sizeof(long) == 8, "the hooks take each 64-bit form to be the same as the plain one");
+
+#define ON_EXIT(function) __attribute__((cleanup(function)))
+static inline void restore_errno(const int *saved) { errno = *saved; }
+#define KEEP_ERRNO const int saved_errno ON_EXIT(restore_errno) = errno
+
+static inline int raw_open(const char *path, int flags) { return syscall(SYS_openat, AT_FDCWD, path, flags, 0600); }
+static inline int raw_fstat(int fd, struct stat *status) { return syscall(SYS_fstat, fd, status); }
+static inline void raw_close(int fd) { syscall(SYS_close, fd); }
+static inline int raw_stat(int directory, const char *path, struct stat *status, int flags) {
+    return syscall(SYS_newfstatat, directory, path, status, flags);
+}
+
+/* ---- buffers.c ---- */
+
+/* A path buffer that is not on the stack, which may be a signal handler's. It can be NULL. */
+char *take_buffer(void);
+void return_buffer(char *const *buffer);
+#define BUFFER(name) char *const name ON_EXIT(return_buffer) = take_buffer()
+
+/* Writes "/proc/self/fd/N". */
+#define FD_PATH_SIZE 32
+const char *spell_descriptor(char *buffer, int fd);
+
+/* ---- session.c: what this node's agent shares with us ---- */
+
+extern View shared; /* all but `session` is valid only once has_catalog() has said so */
+extern uid_t cache_owner;
+
+bool has_session(void);
+bool has_catalog(void);
+bool is_serving(void);
+void await_catalog(int root);
+int root_of(const char *path); /* a Root, or 0 */
+int open_in_session(const char *name, int flags);
+const char *session_directory(void);
+void pause_ms(int64_t milliseconds);
+void count_read(int origin, uint64_t bytes);
+void count_bypass(int reason, const char *path);
+void tell_tracer(int origin);
+
+static inline bool may_have_virtual_datasets(void) {
+    const Session *session = LOAD(shared.session);
+    return !session || session->has_virtual_datasets;
+}
+
+/* ---- paths.c: from a path to an entry ---- */
+
+typedef struct {
+    uint32_t entry, parent; /* either can be NO_ENTRY */
+    bool through_a_link;    /* one that the catalog does not have */
+} Resolved;
+
+enum { FOLLOW = 1, TO_OPEN = 2 };
+
+bool resolve(int directory, const char *path, int how, char *resolved_path, Resolved *result);
+bool is_plainly_outside(const char *path);
+uint32_t look_up(int directory, const char *path, int how);
+
+static inline uint32_t owner_of(uint32_t id) {
+    return shared.entries[id].flags & FLAG_ALIAS ? shared.entries[id].link : id;
+}
+
+static inline bool is_virtual(uint32_t id) {
+    const Entry *entry = &shared.entries[id];
+    return (entry->flags & FLAG_LISTED ? &shared.entries[entry->link] : entry)->device == VIRTUAL_DEVICE;
+}
+
+static inline bool is_as_catalogued(uint32_t id) {
+    return (!LOAD(shared.marks[id]) && !LOAD(shared.marks[owner_of(id)])) || is_virtual(id);
+}
+
+/* ---- agent.c ---- */
+
+/* Returns the descriptor that came with the reply, or -1. Neither of these keeps errno. */
+int ask_agent(Request request, Reply *reply, int cloexec);
+int tell_agent(const Note *note, const char *path); /* a Status */
+
+/* ---- bucket.c: S3 has no file to fall back on, so a failure is the program's to see ---- */
+
+int error_for(const Reply *reply);
+void await_directories(int directory, const char *path);
+bool is_in_a_lost_bucket(int directory, const char *path);
+long explained(long result, int directory, const char *path, int error_for_a_file);
+
+/* ---- copies.c ---- */
+
+typedef struct {
+    enum {
+        USE_SOURCE,
+        CHECK_SOURCE,  /* use it, after comparing it with the entry */
+        STREAM_SOURCE, /* open it, and serve its reads */
+        ANSWERED,      /* by `fd`, which is -1, with errno set, if there is no source to try */
+    } way;
+    int fd;
+    uint32_t entry;
+} Opening;
+
+/* A stand-in has a copy's mode, less the right to read: reopened, it would give zeros. */
+static inline bool is_a_copys(mode_t mode) { return (mode | S_IRUSR) == COPY_MODE; }
+
+int open_ready_copy(uint32_t piece, int flags);
+Opening open_cached(int directory, const char *path, int flags);
+uint32_t entry_of_copy(mode_t mode, int64_t mtime_s, int64_t mtime_ns);
+const char *source_of_descriptor(int fd, char *buffer);
+const char *source_behind(const char *path, char *buffer);
+bool names_a_descriptor(const char *path);
+
+/* ---- streams.c ---- */
+
+#define MAX_FD 65536
+
+/* Only a hint: the number may have been closed and reused, so each use checks the descriptor. */
+typedef struct {
+    uint32_t entry; /* 0, the root, for none */
+    uint32_t run;   /* bytes read so far without a seek */
+    uint64_t ino, end_of_last_read;
+    bool counted_whole, reads_source; /* for escapes.c */
+} Stream;
+
+extern Stream streams[MAX_FD] __attribute__((visibility("hidden")));
+
+static inline bool may_be_streamed(int fd) { return (unsigned)fd < MAX_FD && streams[fd].entry; }
+
+Stream *stream_of(int fd); /* checked, or NULL; does not keep errno */
+void start_streaming(int fd, uint32_t id);
+void after_opening_source(int fd, Opening opening);
+
+/* ---- escapes.c ---- */
+
+enum { NO_COPY = -1, FAILED = -2 };
+
+int open_whole_copy(int fd);
+void put_in_place_of(int fd, int copy);
+bool hand_to_stdio(int fd);
+
+/* ---- stand_ins.c ---- */
+
+#define STALE_OFFSET (1L << 62) /* added to an offset that no longer says where the reading stopped */
+
+bool is_stand_in(int fd);
+bool replace_stand_in(int fd);
+
+/* ---- changes.c: each returns once no node can serve the old state; or false, with EROFS ---- */
+
+bool before_open_to_write(int directory, const char *path, int flags);
+bool before_create(int directory, const char *path);
+bool before_change(int change, int directory, const char *path, int how);
+bool is_writable_place(int directory, const char *path, int how);
+
+static inline bool opens_to_write(int flags) {
+    return !(flags & O_PATH) && (flags & O_TMPFILE) != O_TMPFILE && flags & (O_ACCMODE | O_CREAT | O_TRUNC);
+}

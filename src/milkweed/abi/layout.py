@@ -1,0 +1,348 @@
+"""Every structure and number that Python and C both read. The build writes layout.h from this.
+
+Only `CopyName` and `Record` outlive a job; changing either needs a new `STORE_FORMAT`.
+"""
+
+import ctypes as c
+from enum import IntEnum
+
+LAYOUT_VERSION = 3
+STORE_FORMAT = 1
+
+NO_ENTRY = 0xFFFF_FFFF
+NOBODY = 0xFFFF  # as a holder: the pool has no room for the unit
+COPY_NAME_SIZE = 36  # a slash, a digit, a slash, 32 digits and a NUL
+TAG_SHIFT = 6  # an entry's tag is its hash without these low bits; no two known entries share one
+MAX_TIERS = 8
+MAX_DEVICES = 1024
+VIRTUAL_DEVICE = MAX_DEVICES - 1  # of entries that are on no file system, such as a bucket's
+PATH_SIZE = 4096
+LONGEST_NAME = 255
+ROOTS_SIZE = 1 << 16
+COUNTER_STRIPES = 32  # so that loaders on different cores do not share a cache line
+
+SMALL_FILE = 1 << 20  # below this, files are grouped into units; from here on they are shards
+CHUNK_SIZE = 4 << 20
+WINDOW_SAMPLE = 16  # one small file in this many always tries the window, to see if it pays
+PEER_SHIFT = 16
+MAX_MESSAGE = 8 << 20
+
+DISK_BLOCK = 4096
+BOOKKEEPING = 128  # a directory entry and a ledger record; only small copies make it matter
+UNVERIFIED = 0x80  # in `View.copy_tiers`: an earlier job made the copy, and we have yet to check it
+
+FIRST_ACCESS_MS = 10_000
+SILENCE_MS = 3_000  # a busy agent says so twice a second, so this much silence means a lost one
+LEASE_MS = 4_000
+FENCE_MS = LEASE_MS + 1_000  # after this, whoever has not seen a fence has lost their lease
+
+
+class Phase(IntEnum):
+    """A session only ever moves down this list. coherence/protocol.py says when."""
+
+    STARTING = 0  # no catalog yet; changes are written down for later
+    INDEXED = 1  # changes go to the agent; reads still go to the source
+    LIVE = 2
+    BROKEN = 3  # there will be no agent; a change must fence the other nodes
+    OVER = 4  # nobody uses a cache any more, so nobody needs to hear of changes
+
+
+class Root(IntEnum):
+    REAL = 1
+    VIRTUAL = 2  # its files exist only through milkweed, so a read has nothing to fall back on
+
+
+class Flag(IntEnum):
+    """Bits of `Entry.flags`."""
+
+    KNOWN = 1  # has attributes; without this an entry is only a name in a listing
+    LISTED = 2  # a directory whose children are complete, adjacent, and in the source's order
+    BRIDGE = 4  # a directory that is only on the way to a dataset
+    ALIAS = 8  # a hard link; `link` is the entry that owns the pieces
+    CHUNKED = 16  # its pieces are its chunks, followed by one for a whole copy
+    FRESH = 32  # changed within a clock tick of the scan, so its copy must not outlive the job
+    DOT = 64  # "." or ".."
+    UNCACHED = (
+        128  # a database that somebody may be writing, or a virtual file that is filtered out
+    )
+
+
+class Mark(IntEnum):
+    """Bits of the `marks` table: how an entry differs from the catalog."""
+
+    ALTERED = 1  # its content, attributes or listing
+    GONE = 2  # the name may lead elsewhere
+    ALTERED_EVERYWHERE = 4  # every node knows
+    GONE_EVERYWHERE = 8
+
+
+class Shortcut(IntEnum):
+    """The plan for a unit's small files, published so that C can follow it without asking."""
+
+    PEER_TO_TIER = 1
+    PEER_UNKEPT = 2
+    POOL_FULL = 3  # open the source
+
+
+class Change(IntEnum):
+    ALTER = 1  # the content or attributes of what the name leads to
+    REPLACE = 2  # the name appears, or comes to lead elsewhere
+    REMOVE = 3  # the same, by a call that fails on a directory unless it is empty
+
+
+class Op(IntEnum):
+    OPEN = 1  # shim to agent: a descriptor for a whole file
+    READ = 2  # shim to agent: a descriptor that holds a range
+    COPY_WHOLE = 3  # shim to agent: this streamed file is read in ways that we cannot serve
+    CHANGE = 4  # shim to agent, followed by a Note
+    FETCH = 5  # agent to agent: a piece, or a range of it
+    MESSAGE = 6  # agent to agent, followed by a message
+
+
+class Want(IntEnum):
+    """Bits of `Request.flags`."""
+
+    SEQUENTIAL = 1
+    UNPINNED = 2  # from the window
+    IF_PRESENT = 4  # do not go to the source for it
+    RECHECKED = 8  # the last transfer had the wrong checksum
+    FOR_LATER = 16  # the asker will read the source, but later opens should not be streamed
+
+
+class Status(IntEnum):
+    OK = 0
+    WAIT = 1  # still working on it
+    REFUSED = 2  # use the source
+    STREAM = 3  # open the source, and ask for ranges
+    MOVED = 4  # not pinned here
+    CHANGED = 5
+    FULL = 6
+    STRANGER = 7  # this agent has another catalog, or none
+    # The rest never travel: they tell the caller how a transfer failed.
+    CLOSED = 8
+    SILENT = 9
+    DAMAGED = 10
+    UNWRITABLE = 11
+    NO_DESCRIPTORS = 12  # the asking process has none left
+
+
+class Origin(IntEnum):
+    NODE = 1
+    PEER = 2
+    SOURCE = 3
+
+
+class Counter(IntEnum):
+    BYTES_FROM_SOURCE = 0
+    BYTES_FROM_PEERS = 1
+    BYTES_FROM_NODE = 2
+    BYTES_TO_PEERS = 3
+    READS_FROM_NODE = 4  # this and the next two are in the order of Origin
+    READS_FROM_PEERS = 5
+    READS_FROM_SOURCE = 6
+    STATS_FROM_CATALOG = 7
+    LISTINGS_FROM_CATALOG = 8
+    REQUESTS_FROM_PEERS = 9
+
+
+class Bypass(IntEnum):
+    OPENED_FOR_WRITING = 0
+    CHANGED = 1
+    NOT_IN_CATALOG = 2
+    NOT_READY = 3
+    FAULT = 4
+    POOL_FULL = 5
+    NOT_BY_READ = 6
+    JOURNALED = 7
+
+
+class Entry(c.Structure):
+    """One name in the catalog, which mirrors the file system from "/" (entry 0) down."""
+
+    _fields_ = (
+        ("hash", c.c_uint64),  # of the whole path
+        ("ino", c.c_uint64),
+        ("size", c.c_uint64),
+        ("atime", c.c_int64),
+        ("mtime", c.c_int64),
+        ("ctime", c.c_int64),
+        ("blocks", c.c_uint32),  # saturates
+        ("parent", c.c_uint32),
+        ("name_at", c.c_uint32),  # after the name and a NUL: a link's target, or a file's version
+        ("link", c.c_uint32),  # a directory's first child, a file's first piece
+        ("uid", c.c_uint32),
+        ("gid", c.c_uint32),
+        ("nlink", c.c_uint32),
+        ("blksize", c.c_uint32),
+        ("mode", c.c_uint16),
+        ("device", c.c_uint16),  # an index, since each node numbers its mounts differently
+        ("name_length", c.c_uint16),
+        ("type", c.c_uint8),  # d_type
+        ("flags", c.c_uint8),
+    )
+
+
+class Piece(c.Structure):
+    """What is stored as one copy: a file, or a chunk of one."""
+
+    _fields_ = (("entry", c.c_uint32), ("unit", c.c_uint32))
+
+
+class Unit(c.Structure):
+    _fields_ = (("cost", c.c_uint64), ("first", c.c_uint32), ("count", c.c_uint32))
+
+
+class CatalogHeader(c.Structure):
+    """Followed by the entries, units, pieces, hash table and names, in that order."""
+
+    _fields_ = (
+        ("checksum", c.c_uint64),  # of all that follows it; also names the catalog in messages
+        ("version", c.c_uint32),
+        ("has_hard_links", c.c_uint32),
+        ("entry_count", c.c_uint32),
+        ("unit_count", c.c_uint32),
+        ("piece_count", c.c_uint32),
+        ("hash_table_size", c.c_uint32),
+        ("names_size", c.c_uint64),
+    )
+
+
+class Example(c.Structure):
+    _fields_ = (("taken", c.c_uint32), ("path", c.c_char * 508))
+
+
+class Session(c.Structure):
+    """What the agent, `run` and the shims of one node share from the first moment."""
+
+    _fields_ = (
+        ("counters", (c.c_uint64 * 16) * COUNTER_STRIPES),
+        ("bypasses", c.c_uint64 * len(Bypass)),
+        ("version", c.c_uint32),
+        ("phase", c.c_uint32),
+        ("has_virtual_datasets", c.c_uint32),
+        ("outsider", c.c_uint32),  # the job has other nodes, which know nothing of this one
+        ("indexed", c.c_uint32),  # the catalog and the tables are there to be mapped
+        ("closed", c.c_uint32),  # the agent has ended the job here; a new `run` starts afresh
+        ("lease_until", c.c_int64),  # all times are milliseconds on the monotonic clock
+        ("patient_until", c.c_int64),  # set by the first access
+        ("fenced_at", c.c_int64),
+        ("inodes_differ", c.c_uint32),  # this node numbers inodes unlike the one that scanned
+        ("landmark", c.c_uint32),  # an entry by which a process checks that it sees our mounts
+        ("landmark_ino", c.c_uint64),
+        ("landmark_dev", c.c_uint64),
+        ("devices", c.c_uint64 * MAX_DEVICES),
+        ("tiers", (c.c_char * PATH_SIZE) * MAX_TIERS),
+        ("fence", c.c_char * PATH_SIZE),  # creating this file stops all nodes' caches
+        ("roots", c.c_uint8 * ROOTS_SIZE),  # each a Root and a NUL-terminated path; then 0
+        ("examples", Example * len(Bypass)),
+    )
+
+
+class CopyName(c.Structure):
+    _fields_ = (
+        ("path", c.c_uint64),
+        ("version", c.c_uint64),  # a hash of the size, mtime, ctime and part
+    )
+
+
+class Record(c.Structure):
+    """One line of a store's ledger."""
+
+    _fields_ = (
+        ("name", CopyName),
+        ("checksum", c.c_uint64),
+        ("part", c.c_uint32),  # 0 for a whole file, else the chunk counted from 1
+        ("check", c.c_uint32),  # a hash of the above
+    )
+
+
+class Request(c.Structure):
+    _fields_ = (
+        ("op", c.c_uint16),
+        ("flags", c.c_uint16),
+        ("piece", c.c_uint32),
+        ("offset", c.c_uint64),
+        ("length", c.c_uint64),  # of the range, or of what follows
+        ("version", c.c_uint64),  # of the copy: both ends must mean the same bytes
+    )
+
+
+class Reply(c.Structure):
+    _fields_ = (
+        ("status", c.c_uint32),
+        ("origin", c.c_uint16),
+        ("window_pays", c.c_uint16),
+        ("offset", c.c_uint64),  # where the range starts in the descriptor that comes with this
+        ("length", c.c_uint64),  # of what follows
+        ("checksum", c.c_uint64),
+    )
+
+
+class Note(c.Structure):
+    """A change that the job is about to make, followed by its resolved path and a NUL."""
+
+    _fields_ = (
+        ("change", c.c_uint32),
+        ("path_size", c.c_uint32),
+        ("shared_ino", c.c_uint64),  # set if the file has other names
+    )
+
+
+class View(c.Structure):
+    """One process's pointers into the shared files."""
+
+    _fields_ = (
+        ("session", c.POINTER(Session)),
+        ("catalog", c.POINTER(CatalogHeader)),
+        ("entries", c.POINTER(Entry)),
+        ("units", c.POINTER(Unit)),
+        ("pieces", c.POINTER(Piece)),
+        ("hash_table", c.POINTER(c.c_uint32)),
+        ("names", c.POINTER(c.c_char)),
+        ("checksums", c.POINTER(c.c_uint64)),  # by piece
+        ("shortcuts", c.POINTER(c.c_uint32)),  # by unit: 0, or a Shortcut | its peer << PEER_SHIFT
+        ("holders", c.POINTER(c.c_uint16)),  # by unit: placement's memory, kept for a restart
+        ("copy_tiers", c.POINTER(c.c_uint8)),  # by piece: 0, or its copy's tier counted from 1
+        ("marks", c.POINTER(c.c_uint8)),  # by entry
+        ("tables_size", c.c_uint64),
+    )
+
+
+class TierState(c.Structure):
+    """What the pump knows of a tier."""
+
+    _fields_ = (
+        ("directory", c.c_int32),
+        ("ledger", c.c_int32),  # or -1
+        ("used", c.c_int64),  # by copies, and by fills under way
+        ("vacant", c.c_int64),  # how much can be used before an earlier job's copies must give way
+    )
+
+
+class Store(c.Structure):
+    """What the pump needs to make and delete copies by itself."""
+
+    _fields_ = (
+        ("view", c.POINTER(View)),
+        ("tiers", c.POINTER(TierState) * MAX_TIERS),
+        ("locked", c.POINTER(c.c_uint8)),  # by piece
+        ("reserved", c.POINTER(c.c_uint8)),  # by unit: 0, or the tier with room for it, from 1
+        ("neighbours", c.POINTER(c.c_uint8)),  # by piece: not 0 if another job on the node has it
+        ("neighbours_known_until", c.c_int64),
+    )
+
+
+class Work(c.Structure):
+    """How much has been read from the source."""
+
+    _fields_ = (("files", c.c_uint64), ("bytes", c.c_uint64))
+
+
+class Incoming(c.Structure):
+    """A request that the serving loop hands to Python."""
+
+    _fields_ = (
+        ("request", Request),
+        ("payload", c.POINTER(c.c_char)),
+        ("silent_peer", c.c_uint16),  # 0, or a peer that the loop waited for in vain, from 1
+    )

@@ -1,0 +1,38 @@
+"""Where the build put the compiled parts."""
+
+import errno
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from milkweed.errors import MilkweedError
+
+_SEPARATOR = re.compile("[ :]")
+
+
+def library(name: str) -> Path:
+    path = Path(__file__).parents[1] / "_lib" / f"libmilkweed-{name}.so"
+    if not path.exists():
+        raise MilkweedError(f"{path} is missing: reinstall milkweed, or run `make` in its checkout")
+    return path
+
+
+def preloads_for(virtual_datasets: bool) -> list[str]:
+    return ["virtual", "shim"] if virtual_datasets else ["shim"]
+
+
+def preloaded(environment: Mapping[str, str]) -> list[str]:
+    return [entry for entry in _SEPARATOR.split(environment.get("LD_PRELOAD", "")) if entry]
+
+
+def preloadable(path: Path, place_for_a_link: Path) -> Path:
+    """LD_PRELOAD has no quoting, so a path that holds one of its separators goes by a link."""
+    if not _SEPARATOR.search(str(path)):
+        return path
+    link = place_for_a_link / path.name
+    if _SEPARATOR.search(str(link)):
+        raise OSError(errno.EINVAL, "LD_PRELOAD cannot hold a space or a colon", str(link))
+    with suppress(FileExistsError):
+        link.symlink_to(path)
+    return link

@@ -1,0 +1,246 @@
+"""The directory where a job's `run`s, agent and shims find each other on one node.
+
+It lives in memory, apart from the cache: its files are mapped, and must survive a cache that is
+wiped or full. Whoever uses it holds a shared lock on it, so one without a lock is a leftover.
+"""
+
+import ctypes
+import errno
+import fcntl
+import hashlib
+import mmap
+import os
+import pickle
+import shutil
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
+
+from milkweed.abi.layout import (
+    LAYOUT_VERSION,
+    ROOTS_SIZE,
+    Bypass,
+    Counter,
+    Root,
+    Session,
+)
+from milkweed.abi.settings import Settings
+from milkweed.base.files import make_private, open_if_private, private_paths
+from milkweed.errors import CannotCacheError
+
+# Not TMPDIR: a socket's path must be short, and all ranks must agree on it.
+HOMES = (Path("/dev/shm"), Path("/tmp"))
+LOCK_SECONDS = 5.0
+LEAST_ROOM = 1 << 20
+
+
+def now_ms() -> int:
+    return time.monotonic_ns() // 1_000_000
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
+
+
+def meeting_topic(settings: Settings) -> str:
+    what = settings.datasets, settings.include, settings.exclude
+    return "-" + digest(LAYOUT_VERSION, settings.job, settings.nodes, *what)
+
+
+def _name_for(settings: Settings) -> str:
+    if settings.job is None and settings.nodes == 1:
+        return os.urandom(8).hex()
+    return digest(meeting_topic(settings), settings.pool, [t.path for t in settings.tiers[:1]])
+
+
+class SessionDirectory:
+    def __init__(self, path: Path) -> None:
+        self.path, self.notes = path, path / "notes"
+        self._overflow_locks: defaultdict[Path, list[int]] = defaultdict(list)
+        self._lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            with open(path / "session", "r+b") as file:
+                mapping = mmap.mmap(file.fileno(), ctypes.sizeof(Session))
+        except (OSError, ValueError) as error:
+            os.close(self._lock)
+            raise FileNotFoundError(f"{path} holds no session") from error
+        self.state = Session.from_buffer(mapping)
+
+    @classmethod
+    def enter(cls, settings: Settings, name: str | None = None) -> "SessionDirectory":
+        """Join the session of this job's other ranks on the node, or start it."""
+        failures = []
+        for home in HOMES:
+            try:
+                base = make_private(home)
+                with _locked(base):
+                    _sweep(base)
+                    return cls._join_or_create(
+                        base / f"job-{name or _name_for(settings)}", settings
+                    )
+            except OSError as error:
+                failures.append(f"{home}: {error.strerror or error}")
+        raise CannotCacheError(f"no place for the agent's tables ({'; '.join(failures)})")
+
+    @classmethod
+    def _join_or_create(cls, path: Path, settings: Settings) -> "SessionDirectory":
+        if path.exists():
+            with suppress(FileNotFoundError):
+                session = cls(path)
+                if not session.state.closed:
+                    return session
+                os.close(session._lock)
+            path.rename(path.with_name(f"job-{os.urandom(8).hex()}"))
+        disk = os.statvfs(path.parent)
+        if disk.f_blocks and disk.f_bavail * disk.f_frsize < LEAST_ROOM:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        path.mkdir(mode=0o700)
+        try:
+            (path / "settings").write_bytes(pickle.dumps(settings))
+            (path / "notes").touch()
+            # Written out in full: touching a hole in a mapped file on a full disk is SIGBUS.
+            (path / "session").write_bytes(bytes(_initial_state(settings)))
+            return cls(path)
+        except OSError:
+            shutil.rmtree(path, ignore_errors=True)
+            raise
+
+    @property
+    def settings(self) -> Settings:
+        settings: Settings = pickle.loads((self.path / "settings").read_bytes())
+        return settings
+
+    def fresh_file(self, name: str, size: int) -> Path:
+        """Where to write a large table. In a container's small /dev/shm, which data loaders need
+        too, the name is a link to the disk."""
+        path = self.path / name
+        path.unlink(missing_ok=True)
+        memory = os.statvfs(self.path)
+        if 4 * size > memory.f_bavail * memory.f_frsize:
+            with suppress(OSError):
+                path.symlink_to(self._overflow_directory() / f"{name}.{os.urandom(4).hex()}")
+        return path
+
+    def _overflow_directory(self) -> Path:
+        base = make_private(HOMES[-1])
+        path = base / f"job-{os.urandom(8).hex()}"
+        with _locked(base):
+            _sweep(base)
+            path.mkdir(mode=0o700)
+            self._overflow_locks[base].append(lock := os.open(path, os.O_RDONLY))
+            fcntl.flock(lock, fcntl.LOCK_SH)
+        return path
+
+    def exclusively(self) -> AbstractContextManager[None]:
+        return _locked(self.path.parent)
+
+    def is_in_place(self) -> bool:
+        """False once something has wiped it, after which new processes cannot report changes."""
+        try:
+            here = os.path.samestat(os.fstat(self._lock), os.stat(self.path))
+        except OSError:
+            return False
+        return here and (self.path / "session").exists()
+
+    def counter(self, counter: Counter) -> int:
+        return sum(stripe[counter] for stripe in self.state.counters)
+
+    def counters(self) -> dict[str, int]:
+        counts = {counter.name.lower(): self.counter(counter) for counter in Counter}
+        return counts | {f"bypassed_{why.name.lower()}": self.state.bypasses[why] for why in Bypass}
+
+    def reads_seen(self) -> int:
+        counts = self.counters().items()
+        return sum(count for name, count in counts if name.startswith(("reads_", "bypassed_")))
+
+    def leave(self) -> None:
+        for base, locks in [(self.path.parent, [self._lock]), *self._overflow_locks.items()]:
+            for lock in locks:
+                os.close(lock)
+            with suppress(OSError), _locked(base):
+                _sweep(base)
+
+
+def _existing_bases() -> Iterator[Path]:
+    for base in (path for home in HOMES for path in private_paths(home)):
+        if (descriptor := open_if_private(base)) is not None:
+            os.close(descriptor)
+            yield base
+
+
+def sweep_dead_sessions() -> None:
+    for base in _existing_bases():
+        with _locked(base):
+            _sweep(base)
+
+
+def running_sessions() -> Iterator[SessionDirectory]:
+    """This user's jobs on this node. Sweeps away what dead ones left."""
+    for base in _existing_bases():
+        with _locked(base):
+            _sweep(base)
+            paths = sorted(base.glob("job-*"))
+        for path in paths:
+            with suppress(FileNotFoundError):
+                session = SessionDirectory(path)
+                if session.state.version == LAYOUT_VERSION and not session.state.closed:
+                    yield session
+                session.leave()
+
+
+def _initial_state(settings: Settings) -> Session:
+    state = Session(version=LAYOUT_VERSION)
+    state.has_virtual_datasets = settings.has_virtual_datasets
+    spellings = {
+        bytes([Root.VIRTUAL if dataset.is_virtual else Root.REAL]) + os.fsencode(path) + b"\0"
+        for dataset in settings.datasets
+        for path in (dataset.path, os.path.realpath(dataset.path))
+    }
+    roots = b"".join(sorted(spellings, reverse=True))  # the inner one first, if nested
+    if len(roots) >= ROOTS_SIZE:
+        raise CannotCacheError("too many datasets: name a directory that holds them instead")
+    ctypes.memmove(state.roots, roots, len(roots))
+    if settings.pool and settings.nodes > 1:
+        # The agent says what is wrong with the pool's directory.
+        with suppress(OSError, ValueError):
+            meeting = make_private(settings.pool, meeting_topic(settings))
+            state.fence = os.fsencode(meeting / f"fence.all.{os.urandom(8).hex()}")
+    return state
+
+
+@contextmanager
+def _locked(base: Path) -> Iterator[None]:
+    descriptor = os.open(base, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        deadline = time.monotonic() + LOCK_SECONDS
+        while not _try_lock(descriptor):
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"another process keeps {base} locked")
+            time.sleep(0.002)
+        yield
+    finally:
+        # Unlocked by hand, since a child between fork and exec shares the lock.
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _sweep(base: Path) -> None:
+    for path in base.glob("job-*"):
+        with suppress(OSError):
+            descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            try:
+                if _try_lock(descriptor):
+                    shutil.rmtree(path)
+            finally:
+                os.close(descriptor)

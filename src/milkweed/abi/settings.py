@@ -1,0 +1,55 @@
+"""What one node of a job is to do, with every default already filled in."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Dataset:
+    path: Path  # absolute, with its links unresolved: programs spell it this way
+    url: str | None = None  # what is shown at the path, given as DIR=URL
+
+    @property
+    def is_virtual(self) -> bool:
+        """Its files exist only through milkweed, so a read has no descriptor to fall back on."""
+        return self.url is not None
+
+    @property
+    def name(self) -> str:
+        """The same however the user reached it."""
+        return self.url or os.path.realpath(self.path)
+
+    def __str__(self) -> str:
+        return f"{self.path}={self.url}" if self.url else str(self.path)
+
+
+@dataclass(frozen=True)
+class Tier:
+    path: Path  # absolute; need not exist yet
+    size: int
+    share: float = 0.0  # if `size` is this share of the free room, old copies count as free
+
+
+@dataclass(frozen=True)
+class Settings:
+    datasets: tuple[Dataset, ...]
+    tiers: tuple[Tier, ...]  # fastest first; with none, the node only reads from its peers
+    memory: int
+    nodes: int = 1
+    pool: Path | None = None  # set whenever nodes > 1
+    job: str | None = None  # the same for all ranks of one launch, and for no other launch
+    listen: str = "127.0.0.1"  # an IPv4 or IPv6 address that peers can reach
+    join_timeout: float = 60.0
+    linger: float = 30.0
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    stats: Path | None = None
+    log: Path | None = None
+    trace: Path | None = None
+    quiet: bool = False
+    strict: bool = False
+
+    @property
+    def has_virtual_datasets(self) -> bool:
+        return any(dataset.is_virtual for dataset in self.datasets)

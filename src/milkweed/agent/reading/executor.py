@@ -1,0 +1,325 @@
+"""Carries out the plan of a read. It decides nothing: a failure is a new fact, and it plans again.
+
+Invariants:
+- No lock is held from one step to the next.
+- A step is in `tried` once it has begun. Only a new search for the holder takes any out, and a read
+  has MOST_SEARCHES of those, within PATIENCE_SECONDS.
+"""
+
+import logging
+import os
+import time
+from dataclasses import dataclass
+from functools import partial
+
+from milkweed.abi.layout import (
+    NOBODY,
+    PEER_SHIFT,
+    SMALL_FILE,
+    Mark,
+    Op,
+    Origin,
+    Request,
+    Shortcut,
+    Status,
+    Want,
+)
+from milkweed.abi.transfer_errors import SourceError, TransferError
+from milkweed.agent.reading.plan import Facts, Fault, Holder, Need, Step, plan_read, plan_shortcut
+from milkweed.agent.reading.prefetch import Prefetch
+from milkweed.agent.reading.source_reader import SourceReader
+from milkweed.agent.reading.trials import ShardTrial, WindowTrial
+from milkweed.agent.reading.whole_copies import WholeCopies
+from milkweed.catalog import Catalog
+from milkweed.errors import Warn, warn_of_fault
+from milkweed.pool import SILENCE, PeerLostError, Peers, Placer, Served
+from milkweed.store import Copy, TierFailedError, Window, Writer, stand_in, unkept_copy
+
+PATIENCE_SECONDS = 4.5  # with lost nodes, in all; time spent waiting for the source does not count
+MOST_SEARCHES = 4
+ENDINGS = {
+    Step.STREAM: Status.STREAM,
+    Step.POOL_FULL: Status.FULL,
+    Step.PASS_THROUGH: Status.REFUSED,
+    Step.CHANGED: Status.CHANGED,
+    Step.NOT_THE_HOLDER: Status.MOVED,
+}
+log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class _Read:
+    request: Request
+    piece: int
+    unit: int
+    facts: Facts
+    deadline: float
+    holder: int = NOBODY  # the node, once `facts.holder` is known
+    searches: int = 0
+    has_lost_a_peer: bool = False
+
+
+class Executor:
+    def __init__(
+        self,
+        catalog: Catalog,
+        placer: Placer,
+        peers: Peers,
+        window: Window,
+        source: SourceReader,
+        warn: Warn,
+    ) -> None:
+        self._catalog, self._placer, self._peers, self._warn = catalog, placer, peers, warn
+        self._copies, self._window, self._source = placer.copies, window, source
+        self._shard_trial, self._window_trial = ShardTrial(), WindowTrial()
+        self._window_pays = bool(peers.others)
+        peers.on_window_verdict = self._follow_window_verdict
+        self._prefetch = Prefetch(catalog, source.throttle, self._prefetch_pinned, placer)
+        self._whole_copies = WholeCopies(catalog, placer, partial(self._read_piece, Need.CHUNK))
+
+    def serve(self, request: Request, silent_peer: int | None = None) -> Served:
+        """For a shim or a peer."""
+        need = _need_of(request)
+        self._foresee(need, request.piece)
+        read = self._begin(need, request)
+        if silent_peer is not None:
+            self._peers.lose(silent_peer, "it has gone silent")
+            read.has_lost_a_peer, read.deadline = True, read.deadline - SILENCE
+        served = self._carry_out(read)
+        if request.op == Op.FETCH:
+            return served._replace(window_pays=self._window_trial.pays())
+        return served
+
+    def fill_ahead(self, pieces: range) -> None:
+        """For pieces of one unit, which nobody is waiting for."""
+        piece = pieces.start
+        while (piece := self._source.fill_plain_files(range(piece, pieces.stop))) < pieces.stop:
+            if not self._copies.is_ready(piece) and not self._copies.is_locked(piece):
+                served = self._read_piece(Need.AHEAD, piece)
+                if served.descriptor >= 0:
+                    os.close(served.descriptor)
+            piece += 1
+
+    def _foresee(self, need: Need, piece: int) -> None:
+        """What this read says of those to come."""
+        reads_it_all = need in (Need.SCAN, Need.WHOLE_NOW, Need.WHOLE_LATER)
+        if reads_it_all and self._catalog.is_chunk(piece):
+            self._prefetch.next_chunks(piece)
+        elif reads_it_all and not self._catalog.is_whole_of_chunks(piece):
+            self._shard_trial.saw_one_read_whole()
+        self._prefetch.rest_of_unit(piece)
+
+    def _prefetch_pinned(self, pieces: range) -> None:
+        unit = self._catalog.unit_of(pieces.start)
+        if self._placer.is_pinned(unit) or self._placer.locate([unit], PATIENCE_SECONDS) == [
+            self._peers.me
+        ]:
+            self.fill_ahead(pieces)
+
+    def _read_piece(self, need: Need, piece: int) -> Served:
+        return self._carry_out(self._begin(need, Request(piece=piece)))
+
+    # The loop
+
+    def _begin(self, need: Need, request: Request) -> _Read:
+        catalog, piece = self._catalog, request.piece
+        unit = catalog.unit_of(piece)
+        facts = Facts(
+            need,
+            catalog.size_of(piece),
+            is_huge=catalog.is_whole_of_chunks(piece),
+            is_virtual=catalog.is_virtual(piece),
+            is_cacheable=catalog.is_cacheable(piece),
+            has_peers=bool(self._peers.others),
+            is_fetching=self._peers.is_fetching(piece),
+            is_sample=WindowTrial.samples(piece),
+        )
+        return _Read(request, piece, unit, facts, time.monotonic() + PATIENCE_SECONDS)
+
+    def _carry_out(self, read: _Read) -> Served:
+        while (step := plan_read(self._look_again(read))) not in ENDINGS:
+            read.facts.tried.add(step)
+            try:
+                if served := self._do(step, read):
+                    return served
+            except (PeerLostError, TransferError, TierFailedError, OSError) as failure:
+                self._learn_from(failure, step, read)
+        if step == Step.NOT_THE_HOLDER and not read.facts.is_fetching:
+            self._placer.disown(read.unit)
+        return Served(ENDINGS[step])
+
+    def _look_again(self, read: _Read) -> Facts:
+        """At what other threads can change."""
+        facts, piece = read.facts, read.piece
+        facts.has_changed = self._catalog.has_changed(piece)
+        facts.has_copy, facts.is_verified = self._copies.has(piece), self._copies.is_ready(piece)
+        facts.is_in_window, facts.window_pays = self._window.has(piece), self._window_pays
+        facts.has_room = self._placer.has_room(read.unit)
+        facts.reads_shards_whole = self._shard_trial.may_load()
+        if facts.need >= Need.FROM_HOLDER or facts.holder == Holder.HERE:
+            facts.holder = Holder.HERE if self._placer.is_pinned(read.unit) else Holder.UNKNOWN
+        return facts
+
+    def _do(self, step: Step, read: _Read) -> Served | None:
+        piece = read.piece
+        match step:
+            case Step.FIND_HOLDER:
+                self._find_holder(read)
+            case Step.OPEN_COPY:
+                return _served(self._copies.open(piece, bool(read.request.flags & Want.RECHECKED)))
+            case Step.OPEN_WINDOW:
+                return _served(self._window.open(piece))
+            case Step.SOURCE_TO_TIER:
+                return _served(self._copies.fill(piece, self._from_source(read)), Origin.SOURCE)
+            case Step.PEER_TO_TIER:
+                return _served(self._copies.fill(piece, self._from_peer(read)), Origin.PEER)
+            case Step.PEER_TO_WINDOW:
+                return _served(self._fill_window(read, self._from_peer(read)), Origin.PEER)
+            case Step.ARBITER_TO_WINDOW:
+                return _served(self._fill_window(read, self._from_arbiter(read)), Origin.PEER)
+            case Step.SOURCE_TO_WINDOW:
+                copy = self._fill_window(read, self._from_source(read))
+                self._count_in_window_trial(read, copy)
+                return _served(copy, Origin.SOURCE)
+            case Step.SOURCE_UNKEPT | Step.PEER_UNKEPT:
+                return self._read_unkept(read, from_peer=step == Step.PEER_UNKEPT)
+            case Step.START_WHOLE_COPY:
+                self._whole_copies.start(piece)
+            case Step.AWAIT_WHOLE_COPY:
+                return _served(self._whole_copies.wait_for(piece), Origin.SOURCE)
+            case Step.STAND_IN:
+                return Served(Status.STREAM, stand_in(self._catalog, piece), Origin.SOURCE)
+        return None
+
+    def _learn_from(self, failure: Exception, step: Step, read: _Read) -> None:
+        facts = read.facts
+        match failure:
+            case PeerLostError():
+                read.has_lost_a_peer = True
+                self._search_again(read, has_time=time.monotonic() < read.deadline - 1)
+            case TransferError(status=Status.MOVED):
+                self._placer.forget_holder(read.unit, read.holder)
+                self._search_again(read)
+            case TransferError(status=Status.CHANGED):
+                entry = self._catalog.entry_of(read.piece)
+                log.info("%r has changed since the scan", self._catalog.path_of(entry))
+                self._catalog.mark(entry, Mark.ALTERED)
+            case TransferError(status=Status.FULL):
+                pass  # the step is tried, which says it all
+            case TierFailedError(tier=tier):
+                self._placer.drop(read.unit, failed_tier=tier)
+            case SourceError(cause=cause):
+                self._warn(f"cannot read the source: {cause}", "source")
+                facts.fault = Fault.SOURCE
+            case _:
+                if isinstance(failure, OSError) and facts.need != Need.AHEAD:
+                    warn_of_fault(self._warn, failure)
+                log.info("%s failed for piece %d: %r", step.name, read.piece, failure)
+                facts.fault = Fault.CACHE
+
+    def _search_again(self, read: _Read, has_time: bool = True) -> None:
+        read.facts.holder = Holder.UNKNOWN
+        read.facts.tried.clear()
+        if not has_time:
+            read.facts.fault = Fault.CACHE
+
+    # The steps
+
+    def _find_holder(self, read: _Read) -> None:
+        facts, unit, me = read.facts, read.unit, self._peers.me
+        read.searches += 1
+        [holder] = self._placer.locate([unit], read.deadline - time.monotonic())
+        if holder is None or read.searches > MOST_SEARCHES:
+            facts.fault = Fault.CACHE
+            return
+        read.holder = holder
+        if holder == me:
+            facts.holder = Holder.HERE
+            self._prefetch.rest_of_unit(read.piece)
+        elif holder == NOBODY:
+            facts.holder, facts.is_arbiter = Holder.NOBODY, self._placer.arbiter(unit) == me
+        else:
+            facts.holder = Holder.PEER
+            if read.has_lost_a_peer:
+                self._peers.check(holder)  # quicker than a second full silence
+            self._placer.reserve_spare(unit)
+        if facts.need == Need.FILE and facts.size < SMALL_FILE:
+            shortcut = holder != me and plan_shortcut(self._look_again(read))
+            peer = holder if facts.holder == Holder.PEER else 0
+            self._catalog.shortcuts[unit] = shortcut | peer << PEER_SHIFT if shortcut else 0
+
+    def _from_source(self, read: _Read) -> Writer:
+        return partial(self._source.read_piece, read.piece)
+
+    def _from_peer(self, read: _Read) -> Writer:
+        wanted = Request(piece=read.piece, length=read.facts.size)
+        return partial(self._peers.fetch, read.holder, self._catalog.view, wanted)
+
+    def _from_arbiter(self, read: _Read) -> Writer:
+        wanted = Request(flags=Want.UNPINNED, piece=read.piece, length=read.facts.size)
+        return partial(
+            self._peers.fetch, self._placer.arbiter(read.unit), self._catalog.view, wanted
+        )
+
+    def _fill_window(self, read: _Read, write: Writer) -> Copy | None:
+        with self._copies.locked(read.piece):
+            copy = self._window.fill(read.piece, write)
+        if (
+            read.facts.need == Need.FILE
+            and read.facts.size >= SMALL_FILE
+            and not read.facts.is_virtual
+        ):
+            self._shard_trial.count_load(read.facts.size)
+        return copy
+
+    def _read_unkept(self, read: _Read, from_peer: bool) -> Served:
+        piece, start, write = (
+            read.piece,
+            0,
+            self._from_peer(read) if from_peer else self._from_source(read),
+        )
+        if read.facts.need in (Need.RANGE, Need.SCAN):
+            start, size = read.request.offset, read.request.length
+            wanted = Request(piece=piece, offset=start, length=size)
+            if from_peer:
+                write = partial(self._peers.fetch, read.holder, self._catalog.view, wanted)
+            else:
+                write = partial(self._source.read_range, piece, start, size)
+        copy = unkept_copy(self._catalog, piece, write)
+        origin = Origin.PEER if from_peer else Origin.SOURCE
+        return Served(Status.OK, copy.descriptor, origin, copy.checksum, start)
+
+    # Whether the window pays
+
+    def _count_in_window_trial(self, read: _Read, copy: Copy | None) -> None:
+        facts = read.facts
+        is_arbiter = facts.is_arbiter or facts.need == Need.FROM_ARBITER
+        if copy and is_arbiter and facts.is_sample and facts.has_peers:
+            self._window_trial.observe(hit=not copy.is_new)
+            self._follow_window_verdict(self._window_trial.pays())
+
+    def _follow_window_verdict(self, pays: bool) -> None:
+        paid, self._window_pays = self._window_pays, pays
+        if pays and not paid:
+            shortcuts = self._catalog.shortcuts
+            shortcuts[shortcuts == Shortcut.POOL_FULL] = 0
+
+
+def _need_of(request: Request) -> Need:
+    op, flags = request.op, request.flags
+    if op == Op.OPEN:
+        return Need.FILE
+    if op == Op.READ:
+        return Need.SCAN if flags & Want.SEQUENTIAL else Need.RANGE
+    if op == Op.COPY_WHOLE:
+        return Need.WHOLE_LATER if flags & Want.FOR_LATER else Need.WHOLE_NOW
+    if flags & Want.IF_PRESENT:
+        return Need.FROM_SPARE
+    return Need.FROM_ARBITER if flags & Want.UNPINNED else Need.FROM_HOLDER
+
+
+def _served(copy: Copy | None, origin_if_new: Origin = Origin.NODE) -> Served | None:
+    if not copy:
+        return None
+    origin = origin_if_new if copy.is_new else Origin.NODE
+    return Served(Status.OK, copy.descriptor, origin, copy.checksum)

@@ -1,0 +1,243 @@
+"""The plan of a read: from what is known, the next step. Every such decision is made here.
+
+`plan_read` is pure. Whoever carries a step out either has the answer, or adds what it has learnt to
+the facts and plans again. The agent, the simulator and the report's prediction all do so.
+
+Invariants:
+- Every read ends: no step in `Facts.tried` is planned again, except the search for a holder that has
+  become unknown, which the executor limits.
+- A read for a peer never waits for a peer: two nodes would wait for each other.
+- A program's read of a virtual file never ends in a step that sends it to the source's descriptor.
+"""
+
+from dataclasses import dataclass, field, replace
+from enum import IntEnum, auto
+
+from milkweed.abi.layout import SMALL_FILE, Shortcut
+
+QUICKLY_VERIFIED = 4 << 30
+
+
+class Need(IntEnum):
+    """Who asks, and for what."""
+
+    # A program, through its shim
+    FILE = auto()  # it opens the file
+    RANGE = auto()  # a part of a streamed file, which it reads here and there
+    SCAN = auto()  # the same, but it reads in order
+    WHOLE_NOW = auto()  # it maps a streamed file, or reads it through stdio
+    WHOLE_LATER = auto()  # the same, where only later opens can gain
+    # This agent
+    CHUNK = auto()  # for the whole copy of a huge file
+    AHEAD = auto()  # nobody waits for it yet
+    # A peer, which takes this node for
+    FROM_HOLDER = auto()
+    FROM_ARBITER = auto()  # of a unit that has no room in the pool
+    FROM_SPARE = auto()  # one that may have a copy from an earlier job
+
+
+class Holder(IntEnum):
+    UNKNOWN = auto()
+    HERE = auto()
+    PEER = auto()
+    NOBODY = auto()  # the pool has no room for the unit
+
+
+class Fault(IntEnum):
+    NONE = 0
+    CACHE = auto()  # a peer, placement or this node has failed; the source may still work
+    SOURCE = auto()  # it has failed, and has had its retries
+
+
+class Step(IntEnum):
+    # These find something out, or set something going.
+    FIND_HOLDER = auto()
+    START_WHOLE_COPY = auto()
+    # These give a descriptor, if they work.
+    OPEN_COPY = auto()
+    OPEN_WINDOW = auto()
+    SOURCE_TO_TIER = auto()
+    PEER_TO_TIER = auto()
+    SOURCE_TO_WINDOW = auto()
+    PEER_TO_WINDOW = auto()
+    ARBITER_TO_WINDOW = auto()
+    SOURCE_UNKEPT = auto()  # into a nameless file, which lasts while it is open
+    PEER_UNKEPT = auto()
+    AWAIT_WHOLE_COPY = auto()
+    STAND_IN = auto()  # for a huge virtual file: a descriptor whose reads the shim serves
+    # These end the read without one.
+    STREAM = auto()  # the program opens the source, and asks us for ranges
+    POOL_FULL = auto()  # it reads the source, for lack of room
+    PASS_THROUGH = auto()  # it reads the source, for any other reason
+    CHANGED = auto()
+    NOT_THE_HOLDER = auto()
+
+
+@dataclass(slots=True)
+class Facts:
+    need: Need
+    size: int  # of the piece
+    is_huge: bool = False  # the piece is the whole of a file that the pool holds in chunks
+    is_virtual: bool = False
+    is_cacheable: bool = True
+    has_changed: bool = False
+    has_copy: bool = False  # on a tier
+    is_verified: bool = True  # if it has one
+    is_in_window: bool = False
+    has_room: bool = False  # on a tier
+    holder: Holder = Holder.UNKNOWN
+    is_arbiter: bool = False
+    has_peers: bool = False
+    is_fetching: bool = False  # this node is waiting for the same piece from a peer
+    # What the trials say of how the job reads
+    reads_shards_whole: bool = True
+    window_pays: bool = False
+    is_sample: bool = False  # tries the window whether it pays or not
+    # What this read has met so far
+    fault: Fault = Fault.NONE
+    tried: set[Step] = field(default_factory=set)
+
+
+_TO_THE_SOURCE = (Step.STREAM, Step.POOL_FULL, Step.PASS_THROUGH)
+_SHORTCUTS = {Step[shortcut.name]: shortcut for shortcut in Shortcut}
+
+
+def plan_read(facts: Facts) -> Step:
+    if facts.need >= Need.FROM_HOLDER:
+        return _for_a_peer(facts)
+    if facts.is_huge:
+        return _huge_virtual_file(facts) if facts.is_virtual else _huge_file(facts)
+    step = _through_the_cache(facts)
+    if facts.is_virtual and facts.need < Need.CHUNK and step in _TO_THE_SOURCE:
+        return _without_the_cache(facts)
+    return step
+
+
+def plan_shortcut(facts: Facts) -> Shortcut | None:
+    """What C may do for the other files of this one's unit, without asking."""
+    if facts.size >= SMALL_FILE or (facts.holder == Holder.NOBODY and facts.has_room):
+        return None  # with room, it has earlier copies here, which are still worth asking for
+    typical = replace(facts, has_changed=False, has_copy=False, is_sample=False, tried=set())
+    return _SHORTCUTS.get(plan_read(typical))
+
+
+def _first(facts: Facts, *steps: Step | bool, otherwise: Step) -> Step:
+    """The first that applies, and has not been tried. Each is written `condition and step`."""
+    for step in steps:
+        if isinstance(step, Step) and step not in facts.tried:
+            return step
+    return otherwise
+
+
+def _through_the_cache(facts: Facts) -> Step:
+    need = facts.need
+    if facts.has_changed:
+        return Step.CHANGED
+    if facts.fault or need == Need.WHOLE_LATER or (facts.is_virtual and not facts.is_cacheable):
+        return Step.PASS_THROUGH
+    if facts.has_copy and Step.OPEN_COPY not in facts.tried:
+        return Step.OPEN_COPY
+    if need == Need.AHEAD:
+        return _first(facts, facts.has_room and Step.SOURCE_TO_TIER, otherwise=Step.PASS_THROUGH)
+    if need == Need.CHUNK:
+        return _chunk(facts)
+    is_range = need in (Need.RANGE, Need.SCAN)
+    if is_range and facts.is_in_window and Step.OPEN_WINDOW not in facts.tried:
+        return Step.OPEN_WINDOW
+    if facts.holder == Holder.UNKNOWN:
+        return Step.FIND_HOLDER
+    if _is_worth_loading(facts):
+        step = _load(facts)
+        if step != Step.STREAM or not is_range:
+            return step
+    if is_range:
+        from_peer = facts.holder == Holder.PEER and Step.PEER_UNKEPT
+        return _first(facts, from_peer, otherwise=Step.POOL_FULL)
+    return _first(facts, facts.is_in_window and Step.OPEN_WINDOW, otherwise=Step.STREAM)
+
+
+def _is_worth_loading(facts: Facts) -> bool:
+    """The whole piece, that is. With no room to keep it, the program must be about to read it all."""
+    if facts.need == Need.FILE and not facts.has_room:
+        return facts.size < SMALL_FILE or facts.is_virtual or facts.reads_shards_whole
+    return facts.has_room or facts.need != Need.RANGE
+
+
+def _load(facts: Facts) -> Step:
+    is_small = facts.size < SMALL_FILE
+    if facts.holder == Holder.HERE:
+        return _first(facts, Step.SOURCE_TO_TIER, otherwise=Step.POOL_FULL)
+    if facts.holder == Holder.PEER:
+        # The next read of a small file is an epoch away, so it would only crowd the window.
+        in_memory = (
+            Step.PEER_UNKEPT if is_small and facts.need == Need.FILE else Step.PEER_TO_WINDOW
+        )
+        return _first(facts, facts.has_room and Step.PEER_TO_TIER, in_memory, otherwise=Step.STREAM)
+    # With no holder, nodes that read in step share one source read, through the arbiter's window.
+    if is_small and not (facts.has_peers and (facts.window_pays or facts.is_sample)):
+        return Step.POOL_FULL
+    from_arbiter = not facts.is_arbiter and Step.ARBITER_TO_WINDOW
+    return _first(facts, from_arbiter, Step.SOURCE_TO_WINDOW, otherwise=Step.POOL_FULL)
+
+
+def _chunk(facts: Facts) -> Step:
+    """Through the pool, so that nodes that all map the file still read it once."""
+    if facts.has_peers and facts.holder == Holder.UNKNOWN:
+        return Step.FIND_HOLDER
+    return _first(
+        facts,
+        facts.holder == Holder.HERE and Step.SOURCE_TO_TIER,
+        facts.holder == Holder.PEER and Step.PEER_UNKEPT,
+        Step.SOURCE_UNKEPT,
+        otherwise=Step.PASS_THROUGH,
+    )
+
+
+def _huge_file(facts: Facts) -> Step:
+    """The program never waits for a whole copy: that is for later opens."""
+    if facts.need in (Need.WHOLE_NOW, Need.WHOLE_LATER):
+        return _first(facts, Step.START_WHOLE_COPY, otherwise=Step.PASS_THROUGH)
+    is_open = facts.need == Need.FILE
+    if is_open and facts.has_copy and not facts.is_verified and facts.size > QUICKLY_VERIFIED:
+        return _first(facts, Step.START_WHOLE_COPY, otherwise=Step.STREAM)
+    if facts.has_changed:
+        return Step.CHANGED
+    without = Step.STREAM if is_open and not facts.fault else Step.PASS_THROUGH
+    return _first(facts, facts.has_copy and Step.OPEN_COPY, otherwise=without)
+
+
+def _huge_virtual_file(facts: Facts) -> Step:
+    if facts.need in (Need.WHOLE_NOW, Need.WHOLE_LATER):
+        without = Step.PASS_THROUGH if facts.fault else Step.POOL_FULL
+        return _first(facts, Step.AWAIT_WHOLE_COPY, otherwise=without)
+    if facts.has_copy and Step.OPEN_COPY not in facts.tried:
+        return Step.OPEN_COPY
+    if facts.need == Need.FILE:
+        return _first(facts, Step.STAND_IN, otherwise=Step.PASS_THROUGH)
+    return Step.CHANGED if facts.has_changed else _without_the_cache(facts)
+
+
+def _without_the_cache(facts: Facts) -> Step:
+    """For a virtual file. If even this fails, the program gets an error."""
+    may_work = facts.fault != Fault.SOURCE
+    return _first(facts, may_work and Step.SOURCE_UNKEPT, otherwise=Step.PASS_THROUGH)
+
+
+def _for_a_peer(facts: Facts) -> Step:
+    is_holder = facts.holder == Holder.HERE
+    without = Step.NOT_THE_HOLDER if facts.need == Need.FROM_HOLDER else Step.PASS_THROUGH
+    if facts.is_fetching and not is_holder:
+        return without  # our own reader has the piece's lock, and may be waiting for this very peer
+    if facts.has_changed:
+        return Step.CHANGED
+    if facts.fault:
+        return Step.PASS_THROUGH
+    if facts.has_copy and Step.OPEN_COPY not in facts.tried:
+        return Step.OPEN_COPY
+    if facts.need == Need.FROM_SPARE:
+        return Step.PASS_THROUGH
+    if is_holder:
+        return _first(facts, Step.SOURCE_TO_TIER, otherwise=Step.POOL_FULL)
+    if facts.need == Need.FROM_ARBITER:
+        return _first(facts, Step.SOURCE_TO_WINDOW, otherwise=Step.POOL_FULL)
+    return Step.NOT_THE_HOLDER

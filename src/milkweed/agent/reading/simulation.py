@@ -1,0 +1,129 @@
+"""Plays reads against a whole pool in one process, with the real plan and the real placement.
+
+Steps move no bytes here, and never fail but for lack of room. The shard trial is left out: a shard
+that is opened is taken to be read whole.
+"""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from functools import cache
+
+from milkweed.abi.layout import NOBODY
+from milkweed.agent.reading.plan import Facts, Holder, Need, Step, plan_read
+from milkweed.agent.reading.trials import WindowTrial
+from milkweed.pool.placement.simulation import SimulatedPool
+from milkweed.store import MOST_COPIES
+
+
+class _Window:
+    def __init__(self, limit: int, most_copies: int) -> None:
+        self._limit, self._most_copies, self._used = limit, most_copies, 0
+        self._copies: OrderedDict[int, int] = OrderedDict()
+
+    def has(self, piece: int) -> bool:
+        return piece in self._copies
+
+    def fill(self, piece: int, size: int) -> bool:
+        """Returns False if there is no room."""
+        if self.has(piece):
+            self._copies.move_to_end(piece)
+        elif size <= self._limit:
+            self._copies[piece] = size
+            self._used += size
+            while self._used > self._limit or len(self._copies) > self._most_copies:
+                self._used -= self._copies.popitem(last=False)[1]
+        return self.has(piece)
+
+
+class Simulation:
+    def __init__(
+        self,
+        unit_costs: Sequence[int],
+        capacities: Sequence[int],
+        window: int = 0,
+        most_copies: int = MOST_COPIES,
+    ) -> None:
+        self._costs, self._pool = unit_costs, SimulatedPool(unit_costs, capacities)
+        self._arbiter = cache(self._pool.arbiter)
+        self._windows = [_Window(window, most_copies) for _ in capacities]
+        self._spare_pieces: list[set[int]] = [set() for _ in capacities]
+        self._filled_units: set[int] = set()
+        self._trial = WindowTrial()
+        self.bytes_from_source = 0
+        self.bytes_served = [0] * len(capacities)  # to peers, by node
+        self.messages = self._pool.messages  # of placement, by the node that sent them
+
+    def read(self, node: int, unit: int, piece: int, size: int, wanted: int) -> None:
+        """`size` is the piece's, or 0 if the program reads only `wanted` bytes here and there."""
+        holder = self._pool.locate(node, unit)
+        if holder == node:
+            self._fill_pinned(unit)
+            return
+        has_room = holder != NOBODY and self._pool.reserve_spare(node, unit)
+        facts = self._facts(Need.FILE if size else Need.RANGE, node, piece, size or wanted)
+        facts.holder = Holder.NOBODY if holder == NOBODY else Holder.PEER
+        facts.has_room, facts.has_copy = has_room, has_room and piece in self._spare_pieces[node]
+        facts.is_arbiter = holder == NOBODY and self._arbiter(unit) == node
+        while not self._do(step := plan_read(facts), facts, node, holder, unit, piece, wanted):
+            facts.tried.add(step)
+
+    def _facts(self, need: Need, node: int, piece: int, size: int) -> Facts:
+        return Facts(
+            need,
+            size,
+            is_in_window=self._windows[node].has(piece),
+            has_peers=len(self._windows) > 1,
+            window_pays=self._trial.pays(),
+            is_sample=WindowTrial.samples(piece),
+        )
+
+    def _do(
+        self, step: Step, facts: Facts, node: int, holder: int, unit: int, piece: int, wanted: int
+    ) -> bool:
+        """Returns whether that ends the read."""
+        window, size = self._windows[node], facts.size
+        if step == Step.OPEN_COPY:
+            return True
+        if step in (
+            Step.OPEN_WINDOW,
+            Step.PEER_TO_WINDOW,
+            Step.ARBITER_TO_WINDOW,
+            Step.SOURCE_TO_WINDOW,
+        ):
+            return self._through_window(step, facts, window, holder, unit, piece)
+        if step == Step.PEER_TO_TIER:
+            self._spare_pieces[node].add(piece)
+        if holder == NOBODY:
+            self.bytes_from_source += wanted
+        else:
+            self._fetch(holder, unit, size if step == Step.PEER_TO_TIER else wanted)
+        return True
+
+    def _through_window(
+        self, step: Step, facts: Facts, window: _Window, holder: int, unit: int, piece: int
+    ) -> bool:
+        hit = window.has(piece)
+        if not window.fill(piece, facts.size):
+            return False
+        if step == Step.SOURCE_TO_WINDOW:
+            self.bytes_from_source += 0 if hit else facts.size
+            if facts.is_sample and facts.has_peers:
+                self._trial.observe(hit)
+        elif step == Step.PEER_TO_WINDOW and not hit:
+            self._fetch(holder, unit, facts.size)
+        elif step == Step.ARBITER_TO_WINDOW and not hit:
+            arbiter = self._arbiter(unit)
+            theirs = self._facts(Need.FROM_ARBITER, arbiter, piece, facts.size)
+            self._do(plan_read(theirs), theirs, arbiter, holder, unit, piece, facts.size)
+            self.bytes_served[arbiter] += facts.size
+        return True
+
+    def _fetch(self, holder: int, unit: int, size: int) -> None:
+        self._fill_pinned(unit)
+        self.bytes_served[holder] += size
+
+    def _fill_pinned(self, unit: int) -> None:
+        """All of it at its first read, as prefetch does."""
+        if unit not in self._filled_units:
+            self._filled_units.add(unit)
+            self.bytes_from_source += self._costs[unit]

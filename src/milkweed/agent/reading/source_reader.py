@@ -1,0 +1,54 @@
+"""Reads pieces from their sources, and counts that for the throttle and the summary."""
+
+from contextlib import suppress
+
+from milkweed.abi import pump
+from milkweed.abi.layout import SMALL_FILE, Counter, Request, Want, Work
+from milkweed.abi.transfer_errors import TransferError
+from milkweed.agent.reading.throttle import Throttle
+from milkweed.catalog import Catalog
+from milkweed.pool import PeerLostError, Peers, Placer
+from milkweed.sources.combined import Sources
+
+
+class SourceReader:
+    def __init__(
+        self, catalog: Catalog, sources: Sources, placer: Placer, peers: Peers, most_at_once: int
+    ) -> None:
+        self._catalog, self._sources, self._placer, self._peers = catalog, sources, placer, peers
+        self._copies = placer.copies
+        self.throttle = Throttle(most_at_once)
+
+    def read_piece(self, piece: int, to: int) -> int:
+        """Returns the checksum. A copy that an earlier job left on a peer spares the source."""
+        size = self._catalog.size_of(piece)
+        for node in self._placer.spare_holders(self._catalog.unit_of(piece)):
+            self._peers.check(node)  # our own asker will not wait out a full silence
+            with suppress(TransferError, PeerLostError):
+                wanted = Request(flags=Want.IF_PRESENT, piece=piece, length=size)
+                return self._peers.fetch(node, self._catalog.view, wanted, to)
+        if size >= SMALL_FILE:
+            pump.give_huge_pages(to, size)
+        return self.read_range(piece, 0, size, to)
+
+    def read_range(self, piece: int, start: int, size: int, to: int) -> int:
+        file = self._catalog.identity_of(self._catalog.entry_of(piece))
+        source, start = self._sources.of(file.path), start + self._catalog.start_of(piece)
+        with self.throttle.reading(Work(files=1, bytes=size)):
+            checksum = source.read(file, start, size, to)
+        self._catalog.count(Counter.BYTES_FROM_SOURCE, size)
+        return checksum
+
+    def fill_plain_files(self, pieces: range) -> int:
+        """Of one unit. Returns the first piece that takes more than opening and copying a file."""
+        catalog, first = self._catalog, pieces.start
+        if (
+            not pieces
+            or catalog.size_of(first) >= SMALL_FILE
+            or catalog.is_chunk(first)
+            or catalog.is_virtual(first)
+            or self._placer.spare_holders(catalog.unit_of(first))
+        ):
+            return first
+        with self.throttle.reading(work := Work()):
+            return self._copies.fill_from_source(pieces, work)

@@ -1,0 +1,103 @@
+"""The agent's connections to the `run` processes of its node, which keep it alive."""
+
+import logging
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+
+from milkweed.abi.control import Channel, Kind
+from milkweed.base.threads import start_thread
+
+log = logging.getLogger(__name__)
+
+
+class Wrappers:
+    def __init__(self, listener: socket.socket, on_stage: Callable[[], None]) -> None:
+        self._listener, self._on_stage = listener, on_stage
+        self.changed = threading.Condition()
+        self.working: list[Channel] = []
+        self.lingering: Channel | None = None  # the last to finish, if its command succeeded
+        self._leaving: Channel | None = None
+        self._topics: set[Hashable] = set()
+        self._ready = self._closed = False
+        self._admit(listener.accept()[0])  # whoever starts an agent has connected already
+        start_thread(self._accept)
+
+    def _accept(self) -> None:
+        while True:
+            try:
+                self._admit(self._listener.accept()[0])
+            except OSError:
+                time.sleep(0.05)
+
+    def _admit(self, connection: socket.socket) -> None:
+        channel = Channel(connection)
+        with self.changed:
+            if self._closed:
+                connection.close()
+                return
+            self.working.append(channel)
+            channel.send(Kind.WELCOME, pid=os.getpid())
+            if self._ready:
+                channel.send(Kind.READY)
+            if self._leaving:
+                self._leaving.send(Kind.GOODBYE, last=False)
+            self._leaving = self.lingering = None
+            self.changed.notify_all()
+        start_thread(self._listen, channel)
+
+    def _listen(self, channel: Channel) -> None:
+        with suppress(OSError, ValueError):
+            while event := channel.receive():
+                if event["kind"] == Kind.STAGE:
+                    self._on_stage()
+                elif event["kind"] == Kind.DONE:
+                    self._finish(channel, event["succeeded"])
+        self._finish(channel, succeeded=False)
+        channel.connection.close()
+
+    def _finish(self, channel: Channel, succeeded: bool) -> None:
+        with self.changed:
+            if channel in self.working:
+                self.working.remove(channel)
+                if self.working:
+                    channel.send(Kind.GOODBYE, last=False)
+                else:
+                    self._leaving = channel
+            if channel is self._leaving:
+                self.lingering = channel if succeeded else None
+            self.changed.notify_all()
+
+    def tell_all(self, kind: Kind, **fields: object) -> None:
+        with self.changed:
+            for channel in filter(None, (*self.working, self._leaving)):
+                channel.send(kind, **fields)
+
+    def tell_one(self, kind: Kind, **fields: object) -> None:
+        """For what a user should read once, however many ranks the node has."""
+        with self.changed:
+            if channel := next(iter(self.working), self._leaving):
+                channel.send(kind, **fields)
+
+    def tell_ready(self) -> None:
+        with self.changed:
+            self._ready = True
+            self.tell_all(Kind.READY)
+
+    def warn(self, text: str, topic: Hashable = None, fallback: str | None = None) -> None:
+        with self.changed:
+            if (topic or text) in self._topics:
+                return
+            self._topics.add(topic or text)
+        log.warning("%s", f"{text}; {fallback}" if fallback else text)
+        (self.tell_all if fallback else self.tell_one)(Kind.WARNING, text=text, fallback=fallback)
+
+    def close(self) -> None:
+        """Needs `changed` held, so that no new `run` slips in between deciding and closing."""
+        self._closed = True
+
+    def say_goodbye(self) -> None:
+        self.tell_all(Kind.GOODBYE, last=True)

@@ -1,0 +1,3 @@
+"""Small tools that know nothing of caching. Each module is imported by its own name."""
+
+__all__ = ["console", "files", "signals", "sizes", "threads"]

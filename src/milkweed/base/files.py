@@ -1,0 +1,74 @@
+"""Files that appear whole, and directories that only this user can enter."""
+
+import errno
+import os
+import stat
+from contextlib import suppress
+from pathlib import Path
+
+DRAFT_PREFIX = ".milkweed-"
+# Anyone can take a name in /tmp first; that must cost us neither safety nor the cache.
+_SUFFIXES = ("", ".1", ".2", ".3")
+_NOT_OURS = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES, errno.ENAMETOOLONG)
+
+
+def publish(
+    path: Path, content: bytes, *, mode: int = 0o600, at: int | None = None, replace: bool = True
+) -> bool:
+    """Readers see the old file or all of the new one. Nothing is synced, so a crash may lose it.
+
+    A relative path starts `at` that directory. Unless told to `replace`, the first of several
+    writers wins, on NFS too. Returns whether the file is ours.
+    """
+    draft = path.with_name(f"{DRAFT_PREFIX}{os.urandom(6).hex()}")
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+    try:
+        with open(os.open(draft, flags, mode, dir_fd=at), "wb") as file:
+            file.write(content)
+        if replace:
+            os.rename(draft, path, src_dir_fd=at, dst_dir_fd=at)
+            return True
+        with suppress(FileExistsError):  # which NFS can also say of a link that it did make
+            os.link(draft, path, src_dir_fd=at, dst_dir_fd=at)
+        return os.path.samestat(os.stat(draft, dir_fd=at), os.stat(path, dir_fd=at))
+    finally:
+        with suppress(OSError):
+            os.unlink(draft, dir_fd=at)
+
+
+def private_paths(parent: Path, topic: str = "") -> list[Path]:
+    return [parent / f"milkweed-{os.geteuid()}{topic}{suffix}" for suffix in _SUFFIXES]
+
+
+def open_if_private(path: Path) -> int | None:
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    except OSError as error:
+        if error.errno in _NOT_OURS:
+            return None
+        raise
+    status = os.fstat(descriptor)
+    if status.st_uid == os.geteuid() and not stat.S_IMODE(status.st_mode) & 0o077:
+        return descriptor
+    os.close(descriptor)
+    return None
+
+
+def make_private(parent: Path, topic: str = "") -> Path:
+    path, descriptor = open_private(parent, topic)
+    os.close(descriptor)
+    return path
+
+
+def open_private(parent: Path, topic: str = "") -> tuple[Path, int]:
+    """Make the directory, and return it with a descriptor that stays true if somebody moves it."""
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+    except FileExistsError:
+        raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), str(parent)) from None
+    for path in private_paths(parent, topic):
+        with suppress(FileExistsError):
+            path.mkdir(mode=0o700)
+        if (descriptor := open_if_private(path)) is not None:
+            return path, descriptor
+    raise PermissionError(errno.EPERM, "no directory there can be made private", str(parent))

@@ -1,0 +1,107 @@
+"""Measures every origin that a read can come from, and predicts an epoch from that."""
+
+import os
+import stat
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import IO
+
+from milkweed.abi.settings import Dataset, Settings
+from milkweed.abi.transfer_errors import TransferError
+from milkweed.bench.ring import DISK, MEMORY, Ring
+from milkweed.bench.timers import fill, median_seconds, scratch_file, source_timer, tier_timer
+from milkweed.errors import MilkweedError, UsageError
+from milkweed.pool import PeerLostError
+from milkweed.pool.messages import Milestone
+from milkweed.sources import Filter
+from milkweed.sources.combined import Sources
+from milkweed.sources.folder import known_as
+from milkweed.sources.tree import Tree
+
+SIZES = [256 << 10, 1 << 20, 4 << 20, 16 << 20, 100 << 20]
+SOURCE, PEER_DISK, PEER_MEMORY = "source", "a peer's disk", "a peer's memory"
+
+
+@dataclass
+class Survey:
+    """Seconds are one reader's on one node, while every other node reads too."""
+
+    files: int
+    bytes: int
+    capacities: list[int]
+    tiers: dict[str, int]
+    seconds: dict[str, dict[int, float]] = field(default_factory=dict)  # by origin and size
+
+    @property
+    def typical(self) -> int:
+        return max(min(self.bytes // max(self.files, 1), SIZES[-1]), 1)
+
+    def epoch_seconds(self, cached: bool) -> float:
+        """Each node reads a new share each epoch, a file at a time. Not the first epoch."""
+        left, seconds = 1.0, 0.0
+        rooms = {**self.tiers, PEER_DISK: sum(self.capacities[1:])} if cached else {}
+        for origin, room in [*rooms.items(), (SOURCE, self.bytes)]:
+            if origin in self.seconds:
+                share = min(left, room / max(self.bytes, 1))
+                left, seconds = left - share, seconds + share * self.seconds[origin][self.typical]
+        return seconds * self.bytes / self.typical / len(self.capacities)
+
+
+def survey(settings: Settings) -> Survey | None:
+    """All nodes read, so that they compete as in a job; the first one returns its figures."""
+    if url := next((dataset.url for dataset in settings.datasets if dataset.is_virtual), None):
+        raise UsageError(f"`milkweed bench` measures directories, and {url} is not one")
+    try:
+        with ExitStack() as stack:
+            return _survey(settings, stack)
+    except OSError as error:
+        raise MilkweedError(f"cannot measure: {error}") from None
+    except (TransferError, PeerLostError):
+        raise MilkweedError("lost the peer that this node was reading from") from None
+
+
+def _survey(settings: Settings, stack: ExitStack) -> Survey | None:
+    disks = [stack.enter_context(scratch_file(tier.path, SIZES[-1])) for tier in settings.tiers]
+    timers = {
+        f"tier {tier.path}": tier_timer(disk)
+        for tier, disk in zip(settings.tiers, disks, strict=True)
+    }
+    tiers = {origin: tier.size for origin, tier in zip(timers, settings.tiers, strict=True)}
+    me, capacities, ring = 0, [sum(tiers.values())], None
+    if settings.nodes > 1:
+        memory: IO[bytes] = stack.enter_context(os.fdopen(os.memfd_create("milkweed"), "w+b"))
+        fill(memory, SIZES[-1])
+        ring = Ring(settings, {MEMORY: memory, **({DISK: disks[0]} if disks else {})}, SIZES)
+        stack.callback(ring.tidy)
+        capacities = [member.capacity for member in ring.meet().members]
+        me = ring.me
+    if ring and len(capacities) > 1:
+        if capacities[(me + 1) % len(capacities)]:
+            timers[PEER_DISK] = ring.timer(DISK)
+        timers[PEER_MEMORY] = ring.timer(MEMORY)
+    roots = [dataset.path for dataset in settings.datasets]
+    chosen = Filter(settings.include, settings.exclude)
+    source = source_timer(roots, chosen, me, len(capacities))
+    found = Survey(
+        *(_size_up(settings.datasets, chosen) if me == 0 else (1, SIZES[0])), capacities, tiers
+    )
+    if ring:
+        ring.wait_for_all(Milestone.READY)
+    for origin, timer in {SOURCE: source, **timers}.items():
+        found.seconds[origin] = {
+            size: median_seconds(timer, size) for size in sorted({found.typical, *SIZES})
+        }
+    if ring:
+        ring.wait_for_all(Milestone.FINISHED)
+    return found if me == 0 else None
+
+
+def _size_up(datasets: Sequence[Dataset], chosen: Filter) -> tuple[int, int]:
+    tree = Tree()
+    Sources(datasets).list(tree, chosen)
+    folders = tree.folders()
+    sizes = [folder.entries["size"][known_as(folder.entries, stat.S_IFREG)] for folder in folders]
+    if not any(each.any() for each in sizes):
+        raise MilkweedError(f"found no file to read in {datasets[0].path}")
+    return sum(map(len, sizes)), sum(int(each.sum()) for each in sizes)

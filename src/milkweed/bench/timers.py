@@ -1,0 +1,108 @@
+"""Timed reads of the source and of a tier, with the page cache kept out of it."""
+
+import itertools
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+from milkweed.errors import MilkweedError
+from milkweed.sources import Filter
+
+BLOCK = 4 << 20
+SECONDS_A_SIZE = 0.5
+SAMPLE_FILES = 20_000
+
+Timer = Callable[[int], float]  # reads that many bytes, and returns the seconds that it took
+_buffer = memoryview(bytearray(BLOCK))
+
+
+def median_seconds(timer: Timer, size: int) -> float:
+    times, deadline = [timer(size)], time.monotonic() + SECONDS_A_SIZE
+    while time.monotonic() < deadline and len(times) < 100:
+        times.append(timer(size))
+    return statistics.median(times)
+
+
+def forget(descriptor: int) -> None:
+    with suppress(OSError):
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def read_up_to(descriptor: int, size: int) -> int:
+    done = 0
+    while done < size and (got := os.preadv(descriptor, [_buffer[: size - done]], done)):
+        done += got
+    return done
+
+
+def _files_below(root: Path, chosen: Filter) -> Iterator[Path]:
+    """Unlike a scan, this can stop early: every node takes a sample."""
+    if root.is_file():
+        yield root
+    for folder, folders, files in os.walk(root, followlinks=True):
+        parts = Path(folder).relative_to(root).parts
+        for names, may_hold in ((folders, True), (files, False)):
+            wanted = chosen.choose(parts, [*map(os.fsencode, names)], [may_hold] * len(names))
+            names[:] = itertools.compress(names, wanted)
+        yield from (Path(folder, name) for name in files)
+
+
+def source_timer(roots: Sequence[Path], chosen: Filter, node: int, nodes: int) -> Timer:
+    """A read larger than a file goes on into the next ones, and pays for opening them.
+
+    If that takes seconds, the rest is extrapolated.
+    """
+    files = (path for root in roots for path in _files_below(root, chosen))
+    sample = list(itertools.islice(files, SAMPLE_FILES))
+    start = len(sample) * node // nodes
+    paths = itertools.cycle(sample[start:] + sample[:start])
+
+    def timer(size: int) -> float:
+        wanted, seconds, useless = size, 0.0, 0
+        while size > 0 and (size == wanted or seconds < 4 * SECONDS_A_SIZE):
+            if useless >= len(sample):
+                raise MilkweedError(f"found no file to read in {roots[0]}")
+            useless += 1
+            with suppress(OSError):
+                started = time.perf_counter()
+                with open(
+                    os.open(next(paths), os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0
+                ) as file:
+                    forget(file.fileno())
+                    if got := read_up_to(file.fileno(), size):
+                        size, useless = size - got, 0
+                seconds += time.perf_counter() - started
+        return seconds * wanted / (wanted - size)
+
+    return timer
+
+
+def scratch_file(directory: Path, size: int) -> IO[bytes]:
+    """It has no name, so nothing is left behind, even by kill -9."""
+    directory = next(path for path in (directory, *directory.parents) if path.exists())
+    file = tempfile.TemporaryFile(dir=directory)  # noqa: SIM115
+    fill(file, size)
+    os.fsync(file.fileno())
+    return file
+
+
+def fill(file: IO[bytes], size: int) -> None:
+    noise = os.urandom(BLOCK)
+    for start in range(0, size, BLOCK):
+        file.write(noise[: size - start])
+    file.flush()
+
+
+def tier_timer(file: IO[bytes]) -> Timer:
+    def timer(size: int) -> float:
+        forget(file.fileno())
+        started = time.perf_counter()
+        read_up_to(file.fileno(), size)
+        return time.perf_counter() - started
+
+    return timer

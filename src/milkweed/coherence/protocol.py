@@ -1,0 +1,117 @@
+"""The protocol for the job's own changes: its states, and its rules. No I/O.
+
+The promise: once a call that changes a dataset returns, no node serves what was there before.
+
+A shim sends its agent a *note* before the call (native/shim/changes.c). The agent turns the note
+into *marks* on catalog entries, and answers when every node either has those marks or is known to
+have stopped using its cache. Shims use the cache only under a *lease* from their agent, and a *fence*
+stops an agent from renewing it.
+
+An entry's marks, on each node:
+
+    state              how it gets there                     reads go to   a shim's next change
+    -----------------  ------------------------------------  ------------  --------------------
+    none               the catalog                           the cache     sends a note
+    ALTERED, GONE      a note here, or a peer's `Changed`    the source    sends a note
+    ..._EVERYWHERE     every other node is told or fenced    the source    just goes ahead
+
+Invariants that an edit must keep:
+- Marks are only ever added, and the phase only rises. So a race between two writers of either is
+  harmless, and neither needs a lock.
+- The phase leaves STARTING before the agent reads the notes file. A shim that has written there looks
+  at the phase again, and if it has moved on, tells the agent too. So no note is lost.
+- No node goes LIVE before all have sent out their early notes.
+- A lease is counted from before the look for fences began, and a writer waits longer than a lease
+  after its fence is in place. By then the other node has seen the fence or lost its lease.
+"""
+
+import ctypes
+from collections.abc import Iterator
+from enum import Enum, auto
+from typing import TYPE_CHECKING, NamedTuple
+
+from milkweed.abi import pump
+from milkweed.abi.layout import NO_ENTRY, Change, Mark, Note, Phase, Session
+
+if TYPE_CHECKING:
+    from milkweed.catalog import Catalog
+
+
+class Happening(Enum):
+    CATALOG_MAPPED = auto()
+    POOL_READY = auto()
+    AGENT_FAILED = auto()  # this node will have none, but the others may go on
+    NO_CATALOG = auto()  # no node can have one
+    JOB_ENDED = auto()
+
+
+# What is not listed leaves the phase as it is; a restarted agent, for one, finds it LIVE. A shim that
+# cannot reach any agent fences all nodes, and then moves the phase to OVER itself.
+PHASES: dict[Phase, dict[Happening, Phase]] = {
+    Phase.STARTING: {  # reads wait a while, then use the source; notes go into a file
+        Happening.CATALOG_MAPPED: Phase.INDEXED,
+        Happening.AGENT_FAILED: Phase.BROKEN,
+        Happening.NO_CATALOG: Phase.OVER,
+        Happening.JOB_ENDED: Phase.OVER,
+    },
+    Phase.INDEXED: {  # reads as before; notes go to the agent
+        Happening.POOL_READY: Phase.LIVE,
+        Happening.AGENT_FAILED: Phase.BROKEN,
+        Happening.JOB_ENDED: Phase.OVER,
+    },
+    Phase.LIVE: {  # reads use the cache while the lease runs; notes go to the agent
+        Happening.AGENT_FAILED: Phase.BROKEN,
+        Happening.JOB_ENDED: Phase.OVER,
+    },
+    Phase.BROKEN: {  # reads use the source; a change fences all nodes
+        Happening.JOB_ENDED: Phase.OVER,
+    },
+    Phase.OVER: {},  # reads use the source; nobody needs to hear of a change
+}
+
+EVERYWHERE: dict[int, int] = {
+    Mark.ALTERED: Mark.ALTERED_EVERYWHERE,
+    Mark.GONE: Mark.GONE_EVERYWHERE,
+}
+
+
+def advance(session: Session, happening: Happening) -> None:
+    """The only way in which Python changes the phase."""
+    phase = Phase(session.phase)
+    pump.enter_phase(session, PHASES[phase].get(happening, phase))
+
+
+class ParsedNote(NamedTuple):
+    change: int
+    path: bytes
+    shared_ino: int = 0
+
+    def __bytes__(self) -> bytes:
+        return bytes(Note(self.change, len(self.path) + 1, self.shared_ino)) + self.path + b"\0"
+
+
+def parse_notes(content: bytes) -> Iterator[ParsedNote]:
+    at = 0
+    while (start := at + ctypes.sizeof(Note)) <= len(content):
+        note = Note.from_buffer_copy(content, at)
+        at = start + note.path_size
+        yield ParsedNote(note.change, content[start:at].split(b"\0")[0], note.shared_ino)
+
+
+def marks_for(note: ParsedNote, catalog: "Catalog") -> Iterator[tuple[int, int]]:
+    """Each entry that the change may make untrue, with its mark."""
+    entry, parent = catalog.find(note.path)
+    if note.change == Change.REMOVE and entry != NO_ENTRY and catalog.has_children(entry):
+        return  # it will fail, as os.removedirs expects of the parents that it tries
+    if note.shared_ino:
+        for name in catalog.names_of_inode(note.shared_ino):
+            yield name, Mark.ALTERED
+    if entry != NO_ENTRY and note.change != Change.ALTER:
+        yield entry, Mark.GONE
+    altered = entry if note.change == Change.ALTER else parent
+    if altered != NO_ENTRY and not catalog.is_bridge(altered):
+        yield altered, Mark.ALTERED
+
+
+def is_known_everywhere(marks: int, mark: int) -> bool:
+    return bool(marks & (EVERYWHERE[mark] | Mark.GONE_EVERYWHERE))

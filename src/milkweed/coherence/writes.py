@@ -1,0 +1,45 @@
+"""Notes of changes that no shim has seen, or that no agent has passed on."""
+
+import ctypes
+import os
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+from milkweed.abi.layout import SILENCE_MS, Change, Op, Phase, Reply, Request, Status
+from milkweed.abi.session import SessionDirectory
+from milkweed.abi.settings import Settings
+from milkweed.coherence.protocol import ParsedNote, parse_notes
+
+
+def announce_write(session: SessionDirectory, path: bytes) -> None:
+    """As the shim does before it writes a file, but without its last resorts."""
+    note = bytes(ParsedNote(Change.ALTER, path))
+    with open(session.notes, "ab") as notes:
+        notes.write(note)
+    if session.state.phase in (Phase.INDEXED, Phase.LIVE):
+        with socket.socket(socket.AF_UNIX) as agent:
+            agent.settimeout(SILENCE_MS / 1000)
+            agent.connect(str(session.path / "agent"))
+            agent.sendall(bytes(Request(op=Op.CHANGE, length=len(note))) + note)
+            while agent.recv(ctypes.sizeof(Reply)) == bytes(Reply(Status.WAIT)):
+                pass
+
+
+def fence_if_noted(session: SessionDirectory, settings: Settings) -> None:
+    """For an agent that ends before it has sent out the early notes."""
+    with suppress(OSError):
+        roots = tuple(os.path.realpath(os.fsencode(each.path)) + b"/" for each in settings.datasets)
+        notes = parse_notes(session.notes.read_bytes())
+        if any((note.path + b"/").startswith(roots) for note in notes):
+            fence_everyone(session)
+
+
+def fence_everyone(session: SessionDirectory) -> None:
+    if session.state.fence:
+        leave_sign(Path(os.fsdecode(session.state.fence)))
+
+
+def leave_sign(path: Path) -> None:
+    path.parent.mkdir(mode=0o700, exist_ok=True)
+    path.touch(mode=0o600)

@@ -1,0 +1,22 @@
+"""From flags, variables, files and the launcher to Settings."""
+
+from milkweed.config.datasets import lies_within, made_absolute, parse_datasets, split_dataset
+from milkweed.config.given import Flags, Given
+from milkweed.config.options import OPTIONS, Option, parse_directory
+from milkweed.config.resolution import Resolution, resolve, tier_directories
+
+__all__ = [
+    "OPTIONS",
+    "Flags",
+    "Given",
+    "Option",
+    "Resolution",
+    "lies_within",
+    "made_absolute",
+    "parse_datasets",
+    "parse_directory",
+    "resolve",
+    "split_dataset",
+    "tier_directories",
+    "trace_options",
+]

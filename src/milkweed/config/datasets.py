@@ -1,0 +1,62 @@
+"""Turns DATASET arguments into datasets, or names what is wrong with them."""
+
+import os
+import re
+import stat
+from collections.abc import Sequence
+from pathlib import Path
+
+from milkweed.abi.settings import Dataset
+from milkweed.config.options import parse_path
+from milkweed.errors import UsageError
+from milkweed.sources import KINDS
+
+ANY_URL = re.compile(r"(?:.*?=)?[a-z][a-z0-9]*://.*")
+
+
+def parse_datasets(words: Sequence[str]) -> tuple[Dataset, ...]:
+    datasets = tuple(dict.fromkeys(_parse(word) for word in words))
+    for index, inner in enumerate(datasets):
+        for outer in datasets[:index] + datasets[index + 1 :]:
+            if lies_within(inner.path, outer.path):
+                raise UsageError(f"the dataset {inner.path} lies within {outer.path}: give one")
+    return datasets
+
+
+def lies_within(inner: Path, outer: Path) -> bool:
+    return Path(os.path.realpath(inner)).is_relative_to(os.path.realpath(outer))
+
+
+def split_dataset(word: str) -> tuple[str, str | None]:
+    """The path, and the URL of a virtual dataset."""
+    for kind in KINDS:
+        if found := re.fullmatch(f"(?:(.*?)=)?({kind.pattern})", word):
+            return found[1] or "", found[2]
+    return word, None
+
+
+def made_absolute(word: str) -> str:
+    """For a process with another working directory. Mistakes are left for that one to name."""
+    path, url = split_dataset(word)
+    return str(Dataset(parse_path(path), url)) if path and not ANY_URL.fullmatch(path) else word
+
+
+def _parse(word: str) -> Dataset:
+    directory, url = split_dataset(word)
+    if url:
+        if not directory:
+            raise UsageError(f"{word}: name the directory where it is to appear: DIR={url}")
+        if re.match(r"\w+://(/|$)", url):
+            raise UsageError(f"{word}: the bucket's name is missing")
+        return Dataset(parse_path(directory), url)
+    if ANY_URL.fullmatch(word):
+        forms = " or ".join(f"DIR={kind.example}" for kind in KINDS)
+        raise UsageError(f"{word}: a dataset is a path, or {forms}")
+    path = parse_path(word)
+    try:
+        mode = path.stat().st_mode
+    except OSError as error:
+        raise UsageError(f"dataset {word}: {error.strerror}") from None
+    if not stat.S_ISDIR(mode) and not stat.S_ISREG(mode):
+        raise UsageError(f"dataset {word}: neither a directory nor a regular file")
+    return Dataset(path)

@@ -1,0 +1,87 @@
+"""Configuration files: our TOML, with a key for each option, or Monarch's YAML."""
+
+import codecs
+import difflib
+import os
+import re
+import tomllib
+from pathlib import Path
+
+from milkweed.config.layer import Layer, Text
+from milkweed.config.options import OPTIONS
+from milkweed.errors import UsageError
+
+KEYS = [name for name in OPTIONS if name not in ("config", "dry_run")]
+LARGEST_FILE = 1 << 20
+MONARCH_SECTION = re.compile(r"""^[^#=\n]*\b(data|control)_plane["']?\s*:""", re.MULTILINE)
+# Text from a web page has no-break spaces in its indentation, and between keys and values.
+PASTED_SPACES = re.compile(r"(?:^|(?<=[:=]))[ \xa0]+", re.MULTILINE)
+VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)\})")
+
+
+def read_config(file: Path) -> Layer:
+    try:
+        content = _decode(file)
+        if file.suffix.lower() in (".yaml", ".yml") or MONARCH_SECTION.search(content):
+            from milkweed.config.monarch import read_monarch
+
+            return read_monarch(content, file)
+        return _read_toml(content, file)
+    except UsageError as error:
+        raise UsageError(f"{file}: {error}") from None
+
+
+def _decode(file: Path) -> str:
+    try:
+        with file.open("rb") as stream:
+            raw = stream.read(LARGEST_FILE + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read this configuration file: {error.strerror}") from None
+    if len(raw) > LARGEST_FILE:
+        raise UsageError("this is too large to be a configuration file")
+    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        content = raw.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"line {line} is not UTF-8 text: save the file as UTF-8") from None
+    content = re.sub(r"\r\n?", "\n", content)
+    return PASTED_SPACES.sub(lambda spaces: " " * len(spaces[0]), content)
+
+
+def _read_toml(content: str, file: Path) -> Layer:
+    try:
+        table = tomllib.loads(content)
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"not valid TOML: {error}") from None
+    except (RecursionError, ValueError):
+        raise UsageError("not valid TOML: a value is too long, or nested too deeply") from None
+    texts = {}
+    for key, value in table.items():
+        name = key.replace("-", "_")
+        if name not in KEYS:
+            close = difflib.get_close_matches(name.lower(), KEYS, 1)
+            hint = f"did you mean {close[0]}?" if close else f"the keys are {', '.join(KEYS)}"
+            raise UsageError(f"unknown key {key!r}: {hint}")
+        if name in texts:
+            raise UsageError(f"{key} is given twice")
+        values = value if OPTIONS[name].repeats and isinstance(value, list) else [value]
+        if not all(isinstance(item, str | int | float) for item in values):
+            wanted = "a list of strings" if OPTIONS[name].repeats else "a single value"
+            raise UsageError(f"{key} takes {wanted}")
+        if OPTIONS[name].metavar and any(isinstance(item, bool) for item in values):
+            raise UsageError(f"{key} takes {OPTIONS[name].metavar}, not true or false")
+        texts[name] = Text([str(item) for item in values], f"{key} in {file}")
+    return _expand_variables(texts)
+
+
+def _expand_variables(texts: dict[str, Text]) -> Layer:
+    """A site's `$SLURM_TMPDIR` must not break the command outside a job, so that key is skipped."""
+    expanded, notes = {}, []
+    for name, (words, origin) in texts.items():
+        used = [match[1] or match[2] for word in words for match in VARIABLE.finditer(word)]
+        if unset := [variable for variable in used if not os.environ.get(variable)]:
+            notes.append(f"ignoring {origin}, since ${unset[0]} is not set")
+        else:
+            expanded[name] = Text([os.path.expandvars(word) for word in words], origin)
+    return Layer(expanded, notes)

@@ -1,0 +1,17 @@
+"""What this machine offers: disks, memory, a network, and a directory that others see."""
+
+from milkweed.config.host.disks import local_disks, room_in
+from milkweed.config.host.memory import default_memory, memory_limit
+from milkweed.config.host.mounts import is_writable, nearest_existing
+from milkweed.config.host.shared_directory import default_pool
+
+__all__ = [
+    "default_memory",
+    "default_pool",
+    "is_writable",
+    "local_disks",
+    "memory_limit",
+    "nearest_existing",
+    "network",
+    "room_in",
+]

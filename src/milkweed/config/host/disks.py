@@ -1,0 +1,98 @@
+"""Finds the node's local disks, and how much of each a cache may take."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from milkweed.config.host.mounts import (
+    DISK_TYPES,
+    Mount,
+    is_writable,
+    mount_of,
+    nearest_existing,
+    read_mounts,
+)
+
+BLOCK_DEVICES = Path("/sys/dev/block")
+SCRATCH_VARIABLES = ["SLURM_TMPDIR", "LOCAL_SCRATCH", "TMPDIR"]
+SCRATCH_DIRECTORIES = ["/local", "/localscratch", "/local_scratch", "/scratch", "/raid"]
+TEMPORARY_DIRECTORIES = ["/tmp", "/var/tmp"]
+SYSTEM_DIRECTORIES = {"boot", "efi", "etc", "home", "nix", "opt", "root", "run", "usr", "var"}
+SPEEDS = ["NVMe", "solid-state", "unidentified", "spinning"]
+# Block devices that are really across a network, or in memory.
+NOT_DISKS = ("rbd", "nbd", "drbd", "zram", "ram")
+
+
+class Disk(NamedTuple):
+    directory: Path
+    speed: str
+    kind: str
+    holds_system: bool
+
+
+def local_disks() -> list[Disk]:
+    """A writable directory on each disk, fastest first. The system's disk is the last resort."""
+    mounts = read_mounts()
+    system = mount_of(Path("/"), mounts)
+    disks: dict[str, Disk] = {}
+    for directory in _candidates(mounts):
+        mount = mount_of(directory, mounts)
+        if mount is None or mount.kind not in DISK_TYPES or mount.device in disks:
+            continue
+        if is_writable(directory) and (speed := _speed(BLOCK_DEVICES / mount.device)):
+            holds_system = system is not None and mount.device == system.device
+            disks[mount.device] = Disk(directory, speed, mount.kind, holds_system)
+    chosen = [disk for disk in disks.values() if not disk.holds_system] or disks.values()
+    # Nothing that changes may decide the order: ranks find their agent by the first tier.
+    return sorted(chosen, key=lambda disk: SPEEDS.index(disk.speed))
+
+
+def room_in(directory: Path) -> int:
+    try:
+        space = os.statvfs(nearest_existing(directory))
+    except OSError:
+        return 0
+    return space.f_bavail * space.f_frsize
+
+
+def _candidates(mounts: Sequence[Mount]) -> Iterator[Path]:
+    for variable in SCRATCH_VARIABLES:
+        if os.path.isabs(value := os.environ.get(variable, "")):
+            yield Path(value)
+    user = os.environ.get("USER")
+    data_disks = [mount.point for mount in mounts if _is_data_disk(mount)]
+    for place in (*map(Path, SCRATCH_DIRECTORIES), *sorted(data_disks)):
+        if user:
+            yield place / user
+        yield from (place / "scratch", place / "tmp", place)
+    yield from map(Path, TEMPORARY_DIRECTORIES)
+
+
+def _is_data_disk(mount: Mount) -> bool:
+    top = mount.point.parts[1:2]
+    return mount.kind in DISK_TYPES and mount.whole and bool(set(top) - SYSTEM_DIRECTORIES)
+
+
+def _speed(device: Path) -> str | None:
+    """One of SPEEDS, or None for what is no local disk. A RAID is as slow as its slowest member."""
+    device = Path(os.path.realpath(device))
+    if (device / "partition").exists():
+        device = device.parent
+    if members := [_speed(member) for member in device.glob("slaves/*")]:
+        return None if None in members else max(filter(None, members), key=SPEEDS.index)
+    over_network = any(
+        part.startswith(("session", "rport-", "nvme-fabrics")) for part in device.parts
+    )
+    if over_network or device.name.startswith(NOT_DISKS):
+        return None
+    if device.name.startswith("nvme"):
+        return "NVMe"
+    try:
+        rotational = (device / "queue" / "rotational").read_text().strip() == "1"
+    except OSError:
+        return "unidentified"
+    # A virtual disk claims to spin whatever is behind it.
+    if rotational and device.name.startswith(("vd", "xvd")):
+        return "unidentified"
+    return "spinning" if rotational else "solid-state"

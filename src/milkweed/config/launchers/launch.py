@@ -1,0 +1,55 @@
+"""What a launcher says about the processes that it started."""
+
+import os
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from milkweed.base.sizes import MOST_DIGITS
+
+
+class Launch(NamedTuple):
+    launcher: str
+    nodes: int = 1
+    job: str | None = None  # the same in all of this launch's processes, and in no others
+    rank: int = 0  # only rank 0 prints notes
+    estimated: bool = False  # a larger --nodes corrects the count, rather than adding launches
+    address: str | None = None  # this node's, where the launcher names one for us
+    advice: str | None = None  # for a user who gave no --nodes
+
+
+def is_number(text: str) -> bool:
+    return text.isdecimal() and len(text) <= MOST_DIGITS
+
+
+def number(variable: str) -> int | None:
+    value = os.environ.get(variable, "")
+    return int(value) if is_number(value) else None
+
+
+def job_name(launcher: str, *parts: object) -> str:
+    return "-".join([launcher, *(str(part) for part in parts if part not in (None, ""))])
+
+
+def digest(value: object) -> str:
+    return f"{zlib.crc32(ascii(value).encode()):08x}"
+
+
+def host_of(endpoint: str) -> str:
+    """Of `host`, `host:port`, `[v6]:port` or a bare IPv6 address."""
+    if endpoint.startswith("["):
+        return endpoint[1:].partition("]")[0]
+    return endpoint.partition(":")[0] if endpoint.count(":") == 1 else endpoint
+
+
+def ancestors() -> Iterator[list[str]]:
+    """The command lines above this process, nearest first, as far as they can be seen."""
+    pid = os.getppid()
+    while pid:
+        try:
+            command_line = Path(f"/proc/{pid}/cmdline").read_bytes()
+            pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+        except OSError:
+            return
+        yield os.fsdecode(command_line).split("\0")

@@ -1,0 +1,192 @@
+"""The options, defined once for the command line, the variables and configuration files."""
+
+import math
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from milkweed.base.sizes import parse_size
+from milkweed.errors import UsageError
+
+LONGEST_WAIT = 20 * 86400.0  # poll() counts milliseconds in 31 bits
+
+
+class Amount(NamedTuple):
+    """A number of bytes, plus a share of whatever room there is."""
+
+    fixed: int = 0
+    share: float = 0.0
+
+    def of(self, room: Callable[[], int]) -> int:
+        return self.fixed + (int(self.share * room()) if self.share else 0)
+
+
+class WantedTier(NamedTuple):
+    path: Path
+    size: Amount | None
+
+
+def parse_amount(text: str) -> Amount:
+    if not text.endswith("%"):
+        return Amount(fixed=parse_size(text))
+    percent = _number(text[:-1])
+    if not 0 <= percent <= 100:
+        raise UsageError(f"{text!r} is not a share between 0% and 100%")
+    return Amount(share=percent / 100)
+
+
+def parse_path(text: str) -> Path:
+    if not text or "\0" in text:
+        raise UsageError(f"{text!r} is not a path")
+    path = Path(os.path.expanduser(text))
+    if not path.is_absolute():
+        path = _working_directory() / path
+    # After a link, `..` does not undo the name before it.
+    return Path(os.path.realpath(path)) if ".." in path.parts else path
+
+
+def parse_tier(text: str) -> WantedTier:
+    if re.fullmatch(r"[\d.]+ ?([KMGT]i?B?|%)", text, re.IGNORECASE):
+        raise UsageError(f"{text} is only a size: name the directory too, as in DIR:{text}")
+    directory, colon, size = text.rpartition(":")
+    if not colon or "/" in size:
+        return WantedTier(parse_path(text), None)
+    return WantedTier(parse_path(directory), parse_amount(size.strip()))
+
+
+def parse_output_file(text: str) -> Path:
+    path = parse_path(text.replace("{host}", os.uname().nodename))
+    if os.path.isdir(path):
+        raise UsageError(f"{path} is a directory, not a file")
+    if not os.path.isdir(path.parent):
+        raise UsageError(f"there is no directory {path.parent}")
+    return path
+
+
+def parse_directory(text: str) -> Path:
+    path = parse_path(text)
+    if os.path.exists(path) and not os.path.isdir(path):
+        raise UsageError(f"{path} is not a directory")
+    return path
+
+
+def parse_count(text: str) -> int:
+    if not re.fullmatch(r"\d{1,9}", text.strip()) or int(text) < 1:
+        raise UsageError(f"{text!r} is not a whole number above 0, of up to nine digits")
+    return int(text)
+
+
+def parse_seconds(text: str) -> float:
+    seconds = _number(text)
+    if not 0 <= seconds < math.inf:
+        raise UsageError(f"{text!r} is not a number of seconds")
+    return min(seconds, LONGEST_WAIT)
+
+
+def parse_switch(text: str) -> bool:
+    word = text.strip().lower()
+    if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise UsageError(f"{text!r} is neither true nor false")
+    return word in ("1", "true", "yes", "on")
+
+
+def parse_text(text: str) -> str:
+    if not text.strip():
+        raise UsageError("the value is empty")
+    return text
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
+
+
+def _working_directory() -> Path:
+    """As the shell spells it, links and all, since that is how the user's programs will."""
+    try:
+        spelled = os.environ.get("PWD", "")
+        if os.path.isabs(spelled) and os.path.exists(spelled) and os.path.samefile(spelled, "."):
+            return Path(spelled)
+        return Path.cwd()
+    except OSError as error:
+        raise UsageError(f"cannot find the working directory: {error.strerror}") from error
+
+
+class Option(NamedTuple):
+    name: str
+    metavar: str | None  # a switch has none
+    parse: Callable[[str], object]
+    help: str
+    repeats: bool = False
+    variable_prefix: str = "MILKWEED_"
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+    @property
+    def variable(self) -> str:
+        return self.variable_prefix + self.name.upper()
+
+
+_ALL = [
+    Option(
+        "cache",
+        "DIR[:SIZE]",
+        parse_tier,
+        "A node-local directory for copies; repeat it, fastest first. SIZE as in 110G, 64M, "
+        "1.5TiB or 80%. Default: the node's local disks.",
+        repeats=True,
+    ),
+    Option(
+        "memory",
+        "SIZE",
+        parse_amount,
+        "The most RAM, per node, for copies that have no room on disk. Default: a sixteenth of "
+        "the job's limit, up to 4G.",
+    ),
+    Option(
+        "pool",
+        "DIR",
+        parse_directory,
+        "Where the nodes meet: a directory that all of them see. Default: under your home.",
+    ),
+    Option("nodes", "N", parse_count, "How many nodes meet. Default: what the launcher says."),
+    Option(
+        "join_timeout",
+        "SECS",
+        parse_seconds,
+        "After this long, go on with the nodes that came. Default: 60.",
+    ),
+    Option(
+        "linger",
+        "SECS",
+        parse_seconds,
+        "A finished node serves on until all end, or none has asked it for this long. Default: 30.",
+    ),
+    Option(
+        "listen",
+        "ADDRESS",
+        parse_text,
+        "An address, interface or host name for peer traffic. Default: the fastest interface.",
+    ),
+    Option("include", "GLOB", parse_text, "Cache only what matches; repeatable.", repeats=True),
+    Option("exclude", "GLOB", parse_text, "Leave out what matches; repeatable.", repeats=True),
+    Option(
+        "stats",
+        "FILE",
+        parse_output_file,
+        "Write this node's counters as JSON. {host} stands for the node's name.",
+    ),
+    Option("log", "FILE", parse_output_file, "Record the agent's events. {host} works here too."),
+    Option("trace", "DIR", parse_directory, "Record the job's I/O, for `milkweed report`."),
+    Option("config", "FILE", parse_path, "Take defaults from a TOML file, or Monarch's YAML."),
+    Option("quiet", None, parse_switch, "Print no summary at the end."),
+    Option("strict", None, parse_switch, "Fail where milkweed would warn and run uncached."),
+    Option("dry_run", None, parse_switch, "Print each choice and its origin, and run nothing."),
+]
+OPTIONS = {option.name: option for option in _ALL}

@@ -1,0 +1,123 @@
+"""The threads that take requests from the pump's serving loop, and answer those it leaves to us."""
+
+import ctypes
+import logging
+import os
+import socket
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import msgspec
+
+from milkweed.abi import pump
+from milkweed.abi.layout import Op, Reply, Request, Status
+from milkweed.abi.transfer_errors import TransferError
+from milkweed.base.threads import start_thread
+from milkweed.catalog import Catalog
+from milkweed.errors import Warn, warn_of_fault
+from milkweed.pool.messages import Answer, Message, decode_message, encode
+from milkweed.pool.peers import PeerLostError
+
+MOST_THREADS = 4096  # a leader has one waiting for each node that joins
+REASSURE_SECONDS = 0.5
+log = logging.getLogger(__name__)
+
+
+class Served(NamedTuple):
+    """The answer to a request for content."""
+
+    status: int
+    descriptor: int = -1  # which whoever gets it must close
+    origin: int = 0
+    checksum: int = 0
+    starts_at: int = 0  # where in the piece the descriptor's first byte lies
+    window_pays: bool = True
+
+
+class Server:
+    """One for a process. The handlers may wait, and raise TransferError to refuse."""
+
+    def __init__(
+        self,
+        shims: socket.socket | None,
+        *,
+        on_read: Callable[[Request, int | None], Served],
+        on_message: Callable[[Message], Answer],
+        on_change: Callable[[bytes], None] = lambda notes: None,
+        warn: Warn,
+    ) -> None:
+        """`on_read` is also given the peer, if any, that the pump has waited for in vain."""
+        self._shims, self._warn = shims, warn
+        self._on_read, self._on_message, self._on_change = on_read, on_message, on_change
+        if shims:
+            shims.setblocking(False)
+        if not pump.start_serving(shims.fileno() if shims else -1):
+            raise pump.last_error()
+        start_thread(self._keep_a_thread_free)
+        start_thread(self._reassure_askers)
+
+    def serve_from(self, catalog: Catalog) -> None:
+        """Until then, only messages are taken."""
+        self._catalog = catalog  # the pump keeps a pointer into it
+        pump.serve_from(catalog.view)
+
+    def _reassure_askers(self) -> None:
+        while True:
+            time.sleep(REASSURE_SECONDS)
+            pump.reassure_askers()
+
+    def _keep_a_thread_free(self) -> None:
+        for _ in range(MOST_THREADS):
+            try:
+                start_thread(self._serve)
+            except RuntimeError:
+                time.sleep(0.1)
+            pump.await_shortage()
+
+    def _serve(self) -> None:
+        exchange = pump.new_exchange()
+        while True:
+            pump.next_request(exchange)
+            try:
+                self._handle(exchange)
+            except TransferError as error:
+                status = error.status if error.status < Status.CLOSED else Status.REFUSED
+                pump.reply_with_bytes(exchange, Reply(status=status), None)
+            except OSError as error:
+                warn_of_fault(self._warn, error)
+            except (PeerLostError, msgspec.DecodeError, UnicodeError, RecursionError) as error:
+                log.info("refused a request: %r", error)
+            except Exception as error:
+                log.exception("failed to answer a request")
+                self._warn(f"some reads go to the source after a fault of ours: {error!r}", "bug")
+            finally:
+                pump.finish_request(exchange)  # which refuses whatever is still unanswered
+
+    def _handle(self, exchange: Any) -> None:
+        incoming = exchange.contents
+        request = incoming.request
+        if request.op == Op.MESSAGE:
+            message = decode_message(ctypes.string_at(incoming.payload, request.length))
+            payload = encode(self._on_message(message))
+            pump.reply_with_bytes(exchange, Reply(length=len(payload)), payload)
+        elif request.op == Op.CHANGE:
+            self._on_change(ctypes.string_at(incoming.payload, request.length))
+            pump.reply_with_bytes(exchange, Reply(), None)
+        else:
+            silent_peer = incoming.silent_peer - 1 if incoming.silent_peer else None
+            _reply(exchange, request, self._on_read(request, silent_peer))
+
+
+def _reply(exchange: Any, request: Request, served: Served) -> None:
+    """A peer gets the bytes, and a shim the descriptor."""
+    if served.descriptor < 0:
+        pump.reply_with_bytes(exchange, Reply(served.status), None)
+        return
+    if request.op == Op.FETCH:
+        reply = Reply(window_pays=served.window_pays, checksum=served.checksum)
+        pump.reply_with_content(exchange, reply, served.descriptor)
+    else:
+        reply = Reply(served.status, served.origin, offset=request.offset - served.starts_at)
+        pump.reply_with_descriptor(exchange, reply, served.descriptor)
+    os.close(served.descriptor)

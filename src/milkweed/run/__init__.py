@@ -1,0 +1,6 @@
+"""The wrapper: starts or joins the node's agent, runs the command, and prints the summary.
+
+Each module is imported by its own name, so that a command loads only what it needs.
+"""
+
+__all__ = ["command", "job", "ray_node", "running", "stage"]

@@ -1,0 +1,119 @@
+"""`milkweed run` on one node, from settings to exit status."""
+
+import fcntl
+import os
+import stat
+import time
+from contextlib import ExitStack, nullcontext, suppress
+from typing import TYPE_CHECKING
+
+from milkweed.abi.control import Event, Kind
+from milkweed.abi.session import SessionDirectory
+from milkweed.abi.settings import Settings
+from milkweed.base.console import say
+from milkweed.coherence.writes import announce_write
+from milkweed.errors import UNCACHED, CannotCacheError
+from milkweed.run.command import (
+    leave_tidily_on_signals,
+    original_environment,
+    run_command,
+)
+from milkweed.run.stats import is_prometheus, refresh_file, write_stats
+from milkweed.run.summary import summary
+from milkweed.run.supervisor import Supervisor
+
+if TYPE_CHECKING:
+    from milkweed.tracing.record.recording import Recording
+
+STATS_SECONDS = 1.0
+
+
+def run_job(settings: Settings, command: list[str]) -> int:
+    environment = original_environment()
+    recording = _recording(settings)
+    leave_tidily_on_signals()
+    if os.path.isdir(environment.get("MILKWEED_SESSION", "")):
+        say("this runs inside another `milkweed run`, which will not see what this command changes")
+    with ExitStack() as stack:
+        supervisor = _start_supervisor(settings, stack)
+        if supervisor:
+            environment |= supervisor.environment(environment)
+        with recording or nullcontext():
+            if recording:
+                environment |= recording.environment(environment)
+            status = run_command(command, environment)
+        if supervisor:
+            finish(supervisor, succeeded=status == 0)
+            if supervisor.was_last and not settings.quiet:
+                expects_reads = status == 0 and not supervisor.trouble
+                for line in summary(supervisor.session, expects_reads):
+                    say(line)
+    return status
+
+
+def _recording(settings: Settings) -> "Recording | None":
+    if not settings.trace:
+        return None
+    from milkweed.config.trace_options import resolve_trace
+    from milkweed.tracing.record.recording import Recording
+
+    disks = [tier.path for tier in settings.tiers]
+    return Recording(settings, settings.trace, resolve_trace({}), disks)
+
+
+def _start_supervisor(settings: Settings, stack: ExitStack) -> Supervisor | None:
+    supervisor = Supervisor(settings)
+    supervisor.holds_warnings = settings.strict
+    refresh_stats(supervisor)
+    try:
+        stack.enter_context(supervisor)
+        _note_inherited_outputs(supervisor.session)
+        if settings.strict:
+            supervisor.wait_until_ready()
+    except CannotCacheError as error:
+        if settings.strict:
+            raise CannotCacheError(f"{error} (not starting, because of --strict)") from None
+        if settings.has_virtual_datasets:
+            raise  # these cannot be read without the agent
+        say(f"{error}; {UNCACHED}")
+        return None
+    supervisor.holds_warnings = False
+    return supervisor
+
+
+def refresh_stats(supervisor: Supervisor) -> None:
+    written_at = 0.0
+
+    def refresh(event: Event) -> None:
+        nonlocal written_at
+        if event["kind"] != Kind.GOODBYE and time.monotonic() - written_at >= STATS_SECONDS:
+            written_at = time.monotonic()
+            refresh_file(supervisor.settings, supervisor.session.counters())
+
+    if is_prometheus(supervisor.settings):
+        supervisor.listeners.append(refresh)
+
+
+def finish(supervisor: Supervisor, succeeded: bool) -> None:
+    """Of a node's ranks, the last to leave writes last, and so leaves the whole job's counters."""
+    settings = supervisor.settings
+    refresh_file(settings, supervisor.session.counters())
+    counters = supervisor.finish(succeeded)
+    try:
+        if supervisor.was_last:
+            write_stats(settings, counters)
+    except OSError as error:
+        say(f"cannot write {settings.stats}: {error.strerror}")
+
+
+def _note_inherited_outputs(session: SessionDirectory) -> None:
+    """A log that the shell or the scheduler opened inside the dataset grows without any `open`."""
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with suppress(OSError):
+            writable = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
+            if (
+                writable
+                and os.get_inheritable(descriptor)
+                and stat.S_ISREG(os.fstat(descriptor).st_mode)
+            ):
+                announce_write(session, os.readlink(b"/proc/self/fd/%d" % descriptor))

@@ -1,0 +1,36 @@
+"""This user's jobs on this node, as their sessions show them."""
+
+from dataclasses import dataclass
+
+from milkweed.abi.layout import Phase
+from milkweed.abi.session import SessionDirectory, now_ms, running_sessions
+
+
+@dataclass(frozen=True)
+class RunningJob:
+    datasets: list[str]
+    tiers: list[str]
+    nodes: int
+    state: str  # starting, serving or uncached
+    hit_rate: float | None  # of the reads so far, the share that this node or a peer served
+    counters: dict[str, int]
+
+
+def running_jobs() -> list[RunningJob]:
+    return [_describe(session) for session in running_sessions()]
+
+
+def _describe(session: SessionDirectory) -> RunningJob:
+    settings, counters = session.settings, session.counters()
+    reads = session.reads_seen()
+    hits = counters["reads_from_node"] + counters["reads_from_peers"]
+    is_leased = session.state.phase == Phase.LIVE and now_ms() < session.state.lease_until
+    state = "serving" if is_leased else "uncached"
+    return RunningJob(
+        datasets=[dataset.url or str(dataset.path) for dataset in settings.datasets],
+        tiers=[str(tier.path) for tier in settings.tiers],
+        nodes=settings.nodes,
+        state="starting" if session.state.phase < Phase.LIVE else state,
+        hit_rate=hits / reads if reads else None,
+        counters=counters,
+    )

@@ -1,0 +1,63 @@
+"""`milkweed stage` on one node."""
+
+import queue
+
+from milkweed.abi.control import Event, Kind
+from milkweed.abi.settings import Settings
+from milkweed.base.console import say
+from milkweed.base.sizes import format_size
+from milkweed.errors import CannotCacheError
+from milkweed.run.command import leave_tidily_on_signals
+from milkweed.run.job import finish, refresh_stats
+from milkweed.run.progress import Progress
+from milkweed.run.supervisor import Supervisor
+
+
+def stage_datasets(settings: Settings) -> int:
+    """What does not fit is only a warning, as it is for a job; what cannot be read is a failure."""
+    leave_tidily_on_signals()
+    supervisor = Supervisor(settings)
+    supervisor.holds_warnings = True
+    events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+    supervisor.listeners.append(events.put)
+    refresh_stats(supervisor)
+    with supervisor:
+        outcome = _follow(supervisor, events)
+        finish(supervisor, succeeded=True)
+        fetched = format_size(supervisor.session.counters()["bytes_from_source"])
+    if supervisor.was_last and not settings.quiet:
+        say(f"this node holds {format_size(outcome['done'])}; it read {fetched} from the source")
+    if outcome["without_room"]:
+        shortfall = (
+            f"{format_size(outcome['without_room'])} of this node's share found no room in the pool"
+        )
+        if settings.strict:
+            raise CannotCacheError(shortfall)
+        say(shortfall)
+    if outcome["failed"]:
+        raise CannotCacheError(
+            f"{format_size(outcome['failed'])} could not be read, or not be stored"
+        )
+    return 0
+
+
+def _follow(supervisor: Supervisor, events: queue.SimpleQueue[Event]) -> Event:
+    progress = Progress("staging", "bytes")
+    try:
+        while True:
+            try:
+                event = events.get(timeout=1)
+            except queue.Empty:
+                if supervisor.has_ended():
+                    raise CannotCacheError("the agent ended before the staging did") from None
+                continue
+            if event["kind"] == Kind.WARNING and event["fallback"]:
+                raise CannotCacheError(event["text"])
+            if event["kind"] == Kind.READY:  # again after a restart
+                supervisor.send(Kind.STAGE)
+            elif event["kind"] == Kind.STAGING and event["finished"]:
+                return event
+            elif event["kind"] == Kind.STAGING and not supervisor.settings.quiet:
+                progress.show(event["done"], event["total"])
+    finally:
+        progress.close()

@@ -1,0 +1,267 @@
+"""Starts or joins the node's agent for one command, and restarts it if it dies or hangs."""
+
+import fcntl
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+from milkweed.abi.control import BEAT_SECONDS, Channel, Event, Kind
+from milkweed.abi.layout import Phase
+from milkweed.abi.libraries import library, preloadable, preloaded, preloads_for
+from milkweed.abi.session import SessionDirectory
+from milkweed.abi.settings import Settings
+from milkweed.base.console import say
+from milkweed.base.signals import signals_blocked
+from milkweed.coherence.protocol import Happening, advance
+from milkweed.errors import UNCACHED, CannotCacheError
+from milkweed.run.command import is_interrupted
+from milkweed.run.outputs import open_log
+from milkweed.run.progress import Progress
+from milkweed.sources import prepared
+
+# In beats missed while we ourselves were running, so that suspending a whole job harms nothing.
+HUNG, HUNG_AT_THE_END, NEVER_STARTED = 20, 8, 240
+RESTARTS_A_MINUTE = 5
+
+
+class Supervisor:
+    def __init__(self, settings: Settings, session_name: str | None = None) -> None:
+        self.settings, self._session_name = settings, session_name
+        self.trouble: str | None = None  # why the job runs uncached, wholly or in part
+        self.was_last = True
+        self.listeners: list[Callable[[Event], None]] = []
+        self.holds_warnings = False
+        self._agent: subprocess.Popen[bytes] | None = None
+        self._agent_pid: int | None = None
+        self._succeeded: bool | None = None
+        self._settled, self._ended = threading.Event(), threading.Event()
+        self._progress = Progress("scanning the dataset", "files")
+
+    def __enter__(self) -> Self:
+        """Raises CannotCacheError, or another MilkweedError for a source that cannot be used."""
+        library("pump")
+        with ExitStack() as stack:
+            stack.enter_context(prepared(self.settings.datasets))
+            self._join()
+            self._prepared_sources = stack.pop_all()
+        return self
+
+    def _join(self) -> None:
+        while True:
+            self.session = SessionDirectory.enter(self.settings, self._session_name)
+            try:
+                self._connect()
+                if self._agent or self._is_welcomed():
+                    break
+            except OSError as error:
+                self.session.leave()
+                raise CannotCacheError(f"cannot start the agent: {error}") from None
+            self.session.leave()
+        with signals_blocked():
+            threading.Thread(target=self._supervise, daemon=True).start()
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        if self._succeeded is None:
+            self.finish(succeeded=False)
+        self._channel.connection.close()
+        self.session.leave()
+        self._prepared_sources.close()
+
+    def environment(self, base: Mapping[str, str]) -> dict[str, str]:
+        names = preloads_for(self.settings.has_virtual_datasets)
+        ours = [preloadable(library(name), self.session.path) for name in names]
+        our_names = [path.name for path in ours]
+        others = [entry for entry in preloaded(base) if Path(entry).name not in our_names]
+        # Last, so that a sanitizer or a tracer stays first and sees the program's own calls.
+        preload = ":".join([*others, *map(str, ours)])
+        return {"LD_PRELOAD": preload, "MILKWEED_SESSION": str(self.session.path)}
+
+    def wait_until_ready(self) -> None:
+        """Raises CannotCacheError if the job would run uncached, wholly or in part."""
+        self._settled.wait()
+        if self.trouble:
+            raise CannotCacheError(self.trouble)
+
+    def send(self, kind: Kind, **fields: object) -> None:
+        self._channel.send(kind, **fields)
+
+    def has_ended(self) -> bool:
+        return self._ended.is_set()
+
+    def finish(self, succeeded: bool) -> dict[str, int]:
+        """Lingers if this is the node's last command. Returns the node's counters."""
+        self._succeeded = succeeded
+        self.send(Kind.DONE, succeeded=succeeded)
+        while not self._ended.wait(0.1):
+            if self._succeeded and is_interrupted():
+                self._succeeded = False
+                self.send(Kind.DONE, succeeded=False)
+        if self._agent and self.was_last:
+            with suppress(subprocess.TimeoutExpired):
+                self._agent.wait(1)
+        return self.session.counters()
+
+    def _connect(self) -> None:
+        with self.session.exclusively():
+            connection = socket.socket(socket.AF_UNIX)
+            connection.settimeout(BEAT_SECONDS)
+            self._channel, self._agent_pid = Channel(connection), None
+            try:
+                connection.connect(str(self.session.path / "wrappers"))
+            except (FileNotFoundError, ConnectionRefusedError):
+                if not self.session.state.closed:
+                    self._start_agent(connection)
+
+    def _start_agent(self, connection: socket.socket) -> None:
+        """Its sockets are ours to bind, so that the command need not wait for its imports."""
+        directory = self.session.path
+        with ExitStack() as stack:
+            descriptors = []
+            for name in ("agent", "wrappers"):
+                (directory / name).unlink(missing_ok=True)
+                listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+                listener.bind(str(directory / name))
+                listener.listen(4096)
+                descriptors.append(_above_the_streams(listener.fileno(), stack))
+            connection.connect(str(directory / "wrappers"))
+            if self.settings.log:
+                try:
+                    stack.callback(os.close, log := open_log(self.settings.log))
+                    descriptors.append(_above_the_streams(log, stack))
+                except OSError as error:
+                    say(f"cannot write {self.settings.log}: {error.strerror}")
+            environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
+            for variable in ("LD_PRELOAD", "MILKWEED_SESSION"):
+                environment.pop(variable, None)
+            stack.enter_context(signals_blocked())  # until the agent has arranged to ignore them
+            self._agent = subprocess.Popen(
+                [sys.executable, "-Pm", "milkweed.agent", directory, *map(str, descriptors)],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=stack.enter_context(open(directory / "errors", "wb")),
+                pass_fds=descriptors,
+                env=environment,
+                start_new_session=True,
+            )
+
+    def _is_welcomed(self) -> bool:
+        """False if the agent was just ending; a new session is then due."""
+        try:
+            event = self._channel.receive()
+        except TimeoutError:
+            return True  # still starting, or hung: either way it is the supervisor's business
+        except OSError:
+            event = None
+        if event:
+            self._handle(event)
+        else:
+            self._channel.connection.close()
+        return event is not None
+
+    def _supervise(self) -> None:
+        restarts: list[float] = []
+        try:
+            while not self._follow_agent():
+                if self._succeeded is not None or self.session.state.closed:
+                    return
+                cause = self._last_words()
+                restarts = [t for t in restarts if time.monotonic() - t < 60] + [time.monotonic()]
+                if len(restarts) > RESTARTS_A_MINUTE or self.session.state.phase >= Phase.BROKEN:
+                    raise CannotCacheError(f"the agent keeps dying{cause}")
+                self._channel.connection.close()
+                self._connect()
+                if self._agent and len(restarts) == 1:
+                    say(f"the agent died{cause}; restarting it")
+        except (CannotCacheError, OSError) as error:
+            advance(self.session.state, Happening.AGENT_FAILED)
+            self._handle({"kind": Kind.WARNING, "text": str(error), "fallback": UNCACHED})
+        finally:
+            self._progress.close()
+            self._settled.set()
+            self._ended.set()
+
+    def _follow_agent(self) -> bool:
+        """Returns whether it said goodbye."""
+        while True:
+            try:
+                event = self._await_event()
+            except TimeoutError:
+                self._kill_agent()
+                return False
+            if event is None:
+                return False
+            self._handle(event)
+            if event["kind"] == Kind.GOODBYE:
+                return True
+
+    def _await_event(self) -> Event | None:
+        """Raises TimeoutError if the agent has hung."""
+        missed = 0
+        while missed < self._patience():
+            with suppress(TimeoutError):
+                return self._channel.receive()
+            missed += 1
+        raise TimeoutError
+
+    def _patience(self) -> int:
+        # An agent that is slow to start may yet lend its disk, unless the job has failed.
+        if not self._agent_pid and self._succeeded is not False:
+            return NEVER_STARTED
+        return HUNG if self._succeeded is None else HUNG_AT_THE_END
+
+    def _kill_agent(self) -> None:
+        # It still holds our connection open, so the number is still its own.
+        if pid := self._agent_pid or (self._agent and self._agent.pid):
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        with suppress(TimeoutError):  # it may be stuck in the kernel
+            while self._await_event():
+                pass
+
+    def _last_words(self) -> str:
+        if self._agent:
+            with suppress(subprocess.TimeoutExpired):
+                self._agent.wait(1)  # its sockets close one by one
+            self._agent = None
+        with suppress(OSError, IndexError):
+            return (
+                f" ({(self.session.path / 'errors').read_text(errors='replace').splitlines()[-1]})"
+            )
+        return ""
+
+    def _handle(self, event: Event) -> None:
+        match event["kind"]:
+            case Kind.WELCOME:
+                self._agent_pid = event["pid"]
+            case Kind.SCANNING if not self.settings.quiet:
+                self._progress.show(event["described"], event["found"])
+            case Kind.WARNING if event["fallback"]:
+                if not self.holds_warnings:
+                    say(f"{event['text']}; {event['fallback']}")
+                self.trouble = self.trouble or event["text"]
+                self._settled.set()
+            case Kind.WARNING:
+                say(event["text"])
+            case Kind.READY:
+                self._progress.close()
+                self._settled.set()
+            case Kind.GOODBYE:
+                self.was_last = event["last"]
+        for listener in self.listeners:
+            listener(event)
+
+
+def _above_the_streams(descriptor: int, stack: ExitStack) -> int:
+    """If we were started without stdin, a socket may have the number that the agent's will take."""
+    duplicate: int = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, 3)
+    stack.callback(os.close, duplicate)
+    return duplicate

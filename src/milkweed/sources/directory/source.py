@@ -1,0 +1,88 @@
+"""Lists, identifies and reads files."""
+
+import ctypes
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from milkweed.abi import pump
+from milkweed.abi.layout import CHUNK_SIZE, Entry, Flag
+from milkweed.abi.settings import Dataset
+from milkweed.abi.transfer_errors import TransferError
+from milkweed.base.threads import Workers
+from milkweed.sources.directory.scan import Scanner
+from milkweed.sources.filters import Filter
+from milkweed.sources.folder import Folder
+from milkweed.sources.interface import Identity
+from milkweed.sources.tree import Tree
+
+PARALLEL_RANGES, SMALLEST_RANGE = 16, 1 << 20
+JOURNAL_SUFFIXES = (b"-journal", b"-wal")
+
+
+class DirectorySource:
+    """One for all the job's directories, since links may lead from one into another."""
+
+    is_virtual = False
+
+    def __init__(self, datasets: Sequence[Dataset]) -> None:
+        self._datasets = datasets
+        self._workers = Workers(PARALLEL_RANGES)
+
+    def list(self, tree: Tree, chosen: Filter, off_limits: Sequence[Path]) -> Sequence[str]:
+        roots = [dataset.path for dataset in self._datasets if not dataset.is_virtual]
+        mount_points = [dataset.path for dataset in self._datasets if dataset.is_virtual]
+        Scanner(tree, chosen, off_limits).scan(roots, mount_points)
+        tree.gather_loose()
+        for folder in tree.folders():
+            _flag_journaled(folder)
+        return []
+
+    def identify(self, path: bytes) -> Identity | None:
+        try:
+            now = os.lstat(path)
+        except OSError:
+            return None
+        return Identity(
+            path, now.st_size, now.st_mode, now.st_ino, now.st_mtime_ns, now.st_ctime_ns
+        )
+
+    def read(self, file: Identity, start: int, size: int, to: int) -> int:
+        expected = Entry(size=file.size, mode=file.mode, mtime=file.mtime, ctime=file.ctime)
+        if size > CHUNK_SIZE:
+            return self._read_in_parallel(file.path, expected, start, size, to)
+        checksum = ctypes.c_uint64()
+        status = pump.copy_from_source(file.path, expected, start, size, to, ctypes.byref(checksum))
+        pump.raise_for(status)
+        return checksum.value
+
+    def _read_in_parallel(
+        self, path: bytes, expected: Entry, start: int, size: int, to: int
+    ) -> int:
+        source = pump.open_source(path, expected)
+        if source < 0:
+            raise TransferError(-source)
+
+        # Small ranges keep all threads on one shard, so that its reader gets it sooner.
+        stride = SMALLEST_RANGE if size < PARALLEL_RANGES * CHUNK_SIZE else CHUNK_SIZE
+
+        def copy(at: int) -> None:
+            length = min(stride, size - at)
+            pump.raise_for(pump.copy_source_range(source, start + at, length, to, at))
+
+        try:
+            self._workers.map(copy, range(0, size, stride))
+            pump.raise_for(pump.check_source(expected, source))
+        finally:
+            os.close(source)
+        return pump.checksum_of_file(to, size)
+
+
+def _flag_journaled(folder: Folder) -> None:
+    """Locks on a copy exclude no writer, so a SQLite file that shows signs of one is left alone."""
+    if any(suffix + b"\0" in folder.names for suffix in JOURNAL_SUFFIXES):
+        names = folder.all_names()
+        journals = {name for name in names if name.endswith(JOURNAL_SUFFIXES)}
+        for index, name in enumerate(names):
+            if any(name + suffix in journals for suffix in JOURNAL_SUFFIXES):
+                folder.entries["flags"][index] |= Flag.UNCACHED.value

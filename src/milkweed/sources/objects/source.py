@@ -1,0 +1,81 @@
+"""Lists, identifies and reads the objects below a prefix."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from milkweed.abi import pump
+from milkweed.abi.layout import CHUNK_SIZE
+from milkweed.abi.settings import Dataset
+from milkweed.base.threads import Workers
+from milkweed.errors import CannotCacheError
+from milkweed.sources.filters import Filter
+from milkweed.sources.interface import Identity
+from milkweed.sources.objects.client import BucketError, Client, Object
+from milkweed.sources.objects.download import Downloader, Version
+from milkweed.sources.objects.listing import list_objects
+from milkweed.sources.tree import Tree
+from milkweed.sources.virtual import Member, VirtualListing, identity_of
+
+PARALLEL_RANGES = 16
+
+
+class ObjectSource:
+    is_virtual = True
+
+    def __init__(self, dataset: Dataset) -> None:
+        self._url, self._root = dataset.name, os.path.realpath(os.fsencode(dataset.path))
+        self._downloader = Downloader(self._url)
+        self._workers = Workers(PARALLEL_RANGES)
+
+    def list(self, tree: Tree, chosen: Filter, off_limits: Sequence[Path]) -> Sequence[str]:
+        listing = VirtualListing(tree, self._root)
+        try:
+            client = Client(self._url)
+            for objects in list_objects(client):
+                listing.add(_as_member(each, client.prefix) for each in objects)
+        except BucketError as error:
+            raise CannotCacheError(str(error)) from None
+        if not (left_out := listing.finish(chosen)):
+            return []
+        return [
+            f"{self._url}: left out {len(left_out):,} of its keys, such as {min(left_out)!r}, "
+            "since no file can have such a name there"
+        ]
+
+    def identify(self, path: bytes) -> Identity | None:
+        try:
+            client = Client(self._url)
+            key = client.prefix + self._name_of(path)
+            found = [each for each in client.page(key, size=1).objects if each.key == key]
+        except BucketError:
+            return None
+        return identity_of(self._root, _as_member(found[0], client.prefix)) if found else None
+
+    def read(self, file: Identity, start: int, size: int, to: int) -> int:
+        version = Version(self._name_of(file.path), file.version.decode(), file.size)
+        failures: list[Exception] = []
+
+        def copy(at: int) -> None:
+            try:
+                if not failures:  # or else each range would wait out its own retries
+                    self._downloader.copy(version, start + at, min(CHUNK_SIZE, size - at), to, at)
+            except Exception as error:
+                failures.append(error)
+
+        if size <= CHUNK_SIZE:
+            copy(0)
+        else:
+            self._workers.map(copy, range(0, size, CHUNK_SIZE))
+        if failures:
+            raise failures[0]
+        return pump.checksum_of_file(to, size)
+
+    def _name_of(self, path: bytes) -> str:
+        return path[len(self._root) + 1 :].decode()
+
+
+def _as_member(listed: Object, prefix: str) -> Member:
+    # A key from beside the prefix becomes absolute, which leaves it out.
+    name = listed.key[len(prefix) :] if listed.key.startswith(prefix) else f"/{listed.key}"
+    return Member(name.encode(), listed.size, listed.modified, listed.etag.encode())

@@ -1,0 +1,180 @@
+"""One job's directory in a tier. Its owner holds a lock on it, so a crash leaves it free.
+
+All writing and deleting is relative to descriptors, and only of names that we make.
+"""
+
+import fcntl
+import itertools
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from milkweed.abi.layout import STORE_FORMAT
+from milkweed.base.files import DRAFT_PREFIX
+
+DIRECTORY_NAME = re.compile(rf"store{STORE_FORMAT}-[0-9a-f]{{16}}-\d+")
+COPY_NAME = re.compile(r"[0-9a-f]{32}(\.part)?")
+SUBDIRECTORIES = "0123456789abcdef"
+AS_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+LEDGER, LABEL, LOCK = "ledger", "label.json", "lock"
+DRAFTS = (DRAFT_PREFIX, "ledger.new")  # that a crash can leave; earlier releases used the second
+
+
+class StoreDirectory:
+    def __init__(self, home: int, path: Path) -> None:
+        self.path = path
+        self._home = home
+        self.descriptor = os.open(path.name, AS_DIRECTORY, dir_fd=home)
+        self._lock: int | None = None
+
+    @classmethod
+    def claim(
+        cls, home: int, home_path: Path, key: str, datasets: Sequence[str]
+    ) -> "StoreDirectory":
+        """Take a free directory that an earlier job used for the same datasets, or else make one."""
+        prefix = f"store{STORE_FORMAT}-{key}-"
+        earlier = [name for name in directory_names(home) if name.startswith(prefix)]
+        for name in itertools.chain(earlier, (f"{prefix}{n}" for n in range(1 << 16))):
+            with suppress(FileExistsError):
+                os.mkdir(name, 0o700, dir_fd=home)
+            try:
+                directory = cls(home, home_path / name)
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            if directory.try_lock():
+                directory._set_up(datasets)
+                return directory
+            directory.close()
+        raise BlockingIOError("no directory there can be locked")
+
+    def _set_up(self, datasets: Sequence[str]) -> None:
+        self._remove_drafts()
+        for subdirectory in SUBDIRECTORIES:
+            with suppress(FileExistsError):
+                os.mkdir(subdirectory, 0o700, dir_fd=self.descriptor)
+        with open(self.open(LABEL, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), "w") as label:
+            json.dump({"format": STORE_FORMAT, "datasets": list(datasets)}, label)
+
+    def _remove_drafts(self) -> None:
+        for name in self._list("."):
+            if name.startswith(DRAFTS):
+                self.unlink(name)
+
+    def open(self, name: str, flags: int) -> int:
+        return os.open(name, flags | os.O_NOFOLLOW, 0o600, dir_fd=self.descriptor)
+
+    def unlink(self, name: str) -> None:
+        with suppress(OSError):
+            os.unlink(name, dir_fd=self.descriptor)
+
+    def try_lock(self) -> bool:
+        try:
+            lock = self.open(LOCK, os.O_RDWR | os.O_CREAT)
+        except FileNotFoundError:
+            return False
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # Its last owner may have been deleting it.
+            if os.fstat(lock).st_nlink:
+                self._lock = lock
+                return True
+        except BlockingIOError:
+            pass
+        os.close(lock)
+        return False
+
+    def unlock(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    @contextmanager
+    def if_idle(self) -> Iterator[bool]:
+        """Holds the directory meanwhile, if no job has it."""
+        try:
+            yield self.try_lock()
+        finally:
+            self.unlock()
+
+    def close(self) -> None:
+        self.unlock()
+        os.close(self.descriptor)
+
+    def is_whole(self) -> bool:
+        return all(
+            os.path.isdir(self.path / subdirectory) for subdirectory in SUBDIRECTORIES
+        ) and os.path.samestat(os.stat(self.path), os.fstat(self.descriptor))
+
+    def datasets(self) -> list[str]:
+        try:
+            with open(self.open(LABEL, os.O_RDONLY), "rb") as label:
+                return [str(name) for name in json.loads(label.read(1 << 20))["datasets"]]
+        except (OSError, ValueError, KeyError, TypeError, RecursionError):
+            return []
+
+    def last_used(self) -> float:
+        times = [0.0]
+        for name in (LABEL, LEDGER):
+            with suppress(OSError):
+                times.append(os.stat(name, dir_fd=self.descriptor).st_mtime)
+        return max(times)
+
+    def names_in(self, subdirectory: str) -> list[str]:
+        return list(filter(COPY_NAME.fullmatch, self._list(subdirectory)))
+
+    def _list(self, subdirectory: str) -> list[str]:
+        try:
+            directory = self.open(subdirectory, AS_DIRECTORY)
+        except OSError:
+            return []
+        try:
+            return os.listdir(directory)
+        finally:
+            os.close(directory)
+
+    def copies(self) -> Iterator[tuple[str, int]]:
+        """Each copy, with its share of the disk: jobs can have hard links to one file."""
+        for subdirectory in SUBDIRECTORIES:
+            for name in self.names_in(subdirectory):
+                try:
+                    status = os.lstat(f"{subdirectory}/{name}", dir_fd=self.descriptor)
+                except OSError:
+                    continue
+                yield f"{subdirectory}/{name}", status.st_blocks * 512 // max(status.st_nlink, 1)
+
+    def size(self) -> int:
+        return sum(size for _, size in self.copies())
+
+    def remove(self) -> None:
+        """Needs the lock. Anything in it that is not ours stays, and so do its directories."""
+        for subdirectory in SUBDIRECTORIES:
+            for name in self.names_in(subdirectory):
+                self.unlink(f"{subdirectory}/{name}")
+            with suppress(OSError):
+                os.rmdir(subdirectory, dir_fd=self.descriptor)
+        self._remove_drafts()
+        for name in (LEDGER, LABEL, LOCK):
+            self.unlink(name)
+        with suppress(OSError):
+            os.rmdir(self.path.name, dir_fd=self._home)
+
+
+def directory_names(home: int) -> list[str]:
+    # A descriptor of its own, since listing moves the offset.
+    directory = os.open(".", AS_DIRECTORY, dir_fd=home)
+    try:
+        return sorted(filter(DIRECTORY_NAME.fullmatch, os.listdir(directory)))
+    finally:
+        os.close(directory)
+
+
+def directories_in(home: int, home_path: Path, but: Sequence[str] = ()) -> Iterator[StoreDirectory]:
+    for name in directory_names(home):
+        if name not in but:
+            try:
+                yield StoreDirectory(home, home_path / name)
+            except OSError:
+                continue

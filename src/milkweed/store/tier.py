@@ -1,0 +1,176 @@
+"""This job's part of one tier, and the limit on it."""
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from milkweed.abi import pump
+from milkweed.abi.layout import COPY_NAME_SIZE, PATH_SIZE, TierState
+from milkweed.abi.session import digest
+from milkweed.abi.settings import Settings, Tier
+from milkweed.base.files import open_private
+from milkweed.base.sizes import format_size
+from milkweed.errors import CannotCacheError, Warn
+from milkweed.store.directory import LABEL, StoreDirectory, directories_in
+from milkweed.store.ledger import open_ledger
+
+DISK_RESERVE = 256 << 10  # for the ledger and the directories
+EVICTION_SECONDS = 2.0
+LARGEST_SLACK = 32 << 20
+TRIALS, TRIAL_CONTENT = 8, bytes(256 << 10)
+
+
+@dataclass
+class _Idle:
+    """What an earlier job left. It counts against the limit, and gives way."""
+
+    directory: StoreDirectory
+    size: int
+    copies: Iterator[tuple[str, int]]
+
+
+class OpenTier:
+    def __init__(self, tier: Tier, key: str, datasets: Sequence[str]) -> None:
+        self.path, self._wanted, self._key, self._datasets = tier.path, tier, key, datasets
+        self.state = TierState(ledger=-1)
+        self._claim_directory()
+        if len(os.fsencode(self.directory.path)) + COPY_NAME_SIZE > PATH_SIZE:
+            raise CannotCacheError("its path is too long")
+        self._check_timestamps()
+        self.limit = self.state.vacant = self._room_on_disk()
+        self._idle: deque[_Idle] = deque()
+        self._lock = threading.RLock()
+
+    def _claim_directory(self) -> None:
+        self._home_path, self._home = open_private(self.path)
+        self.directory = StoreDirectory.claim(
+            self._home, self._home_path, self._key, self._datasets
+        )
+        self.state.directory = self.directory.descriptor
+
+    def recreate(self) -> None:
+        """If somebody has deleted our directory, or a part of it."""
+        with self._lock:
+            if not self.directory.is_whole():
+                # Other threads may still be using the old descriptors, so those stay open.
+                self.directory.unlock()
+                self._claim_directory()
+                self.state.ledger = open_ledger(self.directory)
+
+    def _check_timestamps(self) -> None:
+        """A copy's mtime is its identity, so every digit of it must be kept."""
+        os.utime(LABEL, ns=(1, 1), dir_fd=self.directory.descriptor)
+        kept = os.stat(LABEL, dir_fd=self.directory.descriptor).st_mtime_ns
+        os.utime(LABEL, dir_fd=self.directory.descriptor)
+        if kept != 1:
+            raise CannotCacheError("its file system does not keep times to the nanosecond")
+
+    def _room_on_disk(self) -> int:
+        disk = os.statvfs(self._home)
+        free = disk.f_bavail * disk.f_frsize - DISK_RESERVE
+        if free >= self._wanted.size and not self._wanted.share:
+            return self._wanted.size
+        ours = self.directory.size()
+        for directory in self.neighbours():
+            with suppress(OSError), directory.if_idle() as idle:
+                ours += directory.size() if idle else 0
+            directory.close()
+        return max(min(self._wanted.size + int(self._wanted.share * ours), free + ours), 0)
+
+    def is_quicker_than_memory(self) -> bool:
+        """For a nameless file that is written, read and closed at once."""
+
+        def quickest(create: Callable[[], int]) -> float:
+            seconds = []
+            for _ in range(TRIALS):
+                started = time.thread_time()
+                with open(create(), "r+b", buffering=0) as file:
+                    file.write(TRIAL_CONTENT)
+                    os.pread(file.fileno(), len(TRIAL_CONTENT), 0)
+                seconds.append(time.thread_time() - started)
+            return min(seconds)
+
+        try:
+            on_disk = quickest(lambda: self.directory.open(".", os.O_TMPFILE | os.O_RDWR))
+            return on_disk < 0.85 * quickest(lambda: os.memfd_create("milkweed"))
+        except OSError:
+            return False
+
+    def neighbours(self, known: Sequence[str] = ()) -> list[StoreDirectory]:
+        try:
+            return list(
+                directories_in(self._home, self._home_path, but=[self.directory.path.name, *known])
+            )
+        except OSError:
+            return []
+
+    def count_idle_directories(self) -> None:
+        for directory in sorted(self.neighbours(), key=StoreDirectory.last_used):
+            with suppress(OSError), directory.if_idle() as idle:
+                if idle:
+                    self._idle.append(_Idle(directory, directory.size(), directory.copies()))
+                    continue
+            directory.close()
+        self.make_way(0)
+
+    def reserve(self, cost: int) -> bool:
+        deadline = time.monotonic() + EVICTION_SECONDS
+        while not pump.take_space(self.state, cost, self.limit):
+            # Room is promised before an evicted unit's last fills have ended and given theirs back.
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.005)
+        if self.state.used > self.state.vacant:
+            with self._lock:
+                if (excess := self.state.used - self.state.vacant) > 0:
+                    # With some slack, the next small fills need not come here.
+                    self.make_way(excess + min(self.limit >> 10, LARGEST_SLACK))
+        return True
+
+    def release(self, cost: int) -> None:
+        pump.return_space(self.state, cost)
+
+    def make_way(self, excess: int) -> bool:
+        """Delete that much of what ended jobs left, oldest first. Returns whether there was any."""
+        with self._lock:
+            had_any = bool(self._idle)
+            while excess > 0 and self._idle:
+                excess -= self._shrink_oldest(excess)
+            self.state.vacant = self.limit - sum(idle.size for idle in self._idle)
+            return had_any
+
+    def _shrink_oldest(self, excess: int) -> int:
+        oldest, freed = self._idle[0], 0
+        with suppress(OSError), oldest.directory.if_idle() as idle:
+            if idle:
+                for name, size in oldest.copies:
+                    oldest.directory.unlink(name)
+                    freed += size
+                    if excess <= freed < oldest.size:
+                        oldest.size -= freed
+                        return freed
+                oldest.directory.remove()
+        self._idle.popleft().directory.close()
+        return oldest.size
+
+
+def open_tiers(settings: Settings, warn: Warn) -> list[OpenTier]:
+    """Those that can be used."""
+    datasets, tiers = [dataset.name for dataset in settings.datasets], []
+    key = digest(sorted(datasets), settings.include, settings.exclude)
+    fallback = "going on without " + ("it" if len(settings.tiers) > 1 else "a disk on this node")
+    for wanted in settings.tiers:
+        try:
+            tiers.append(tier := OpenTier(wanted, key, datasets))
+        except (OSError, CannotCacheError) as error:
+            cause = error.strerror if isinstance(error, OSError) and error.strerror else error
+            warn(f"cannot cache in {wanted.path}: {cause}", fallback=fallback)
+            continue
+        if tier.limit < 0.9 * wanted.size:
+            room = f"{format_size(tier.limit)} of the {format_size(wanted.size)} asked for"
+            warn(f"{tier.path} has room for only {room}", tier.path)
+    return tiers

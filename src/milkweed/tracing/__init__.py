@@ -1,0 +1,1 @@
+"""Tracing. `record` and `report` meet only at `format`."""

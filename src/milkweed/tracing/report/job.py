@@ -1,0 +1,127 @@
+"""The job that a trace shows: its readers, its data files, and each reading of one of them."""
+
+from pathlib import Path
+
+import polars as pl
+from polars import col
+
+from milkweed.errors import UsageError
+from milkweed.tracing.format.layout import CALLS, NO_RANK, ORIGINS, READS, STATS
+from milkweed.tracing.report.model import TIER_OF_ORIGIN, TIERS, Trace
+
+IS_READ = col("call").is_in(READS)
+IS_MAP = (col("call") == CALLS["mmap"]) & (col("result") >= 0)
+# What a mapping goes on to touch cannot be seen, so it counts whole.
+BYTES = pl.when(IS_READ).then(col("result").clip(0)).when(IS_MAP).then("size").otherwise(0)
+END = col("start") + col("duration")
+TIER = col("origin").replace_strict(
+    {code: TIERS.index(TIER_OF_ORIGIN[name]) for name, code in ORIGINS.items()},
+    return_dtype=pl.UInt8,
+)
+NOT_DATA = r"^/(proc|sys|dev|etc|usr|lib|lib64)/|/(site|dist)-packages/|\.(py|pyc|so[.\d]*)$"
+GLANCE = 0.1  # of a file: an open that reads less only looked at its header
+NEARLY_ALL = 0.9
+
+
+class Job:
+    """Times are nanoseconds since 1970.
+
+    A *reader* is what takes a share of the data: a node; or, in a trace of one node, a rank, or
+    each of several processes that read everything. A *visit* is the reading that follows one open.
+    """
+
+    def __init__(self, trace: Trace, under: Path | None = None) -> None:
+        self.trace = trace
+        self.calls = _on_data(trace, under).with_columns(
+            node=pl.lit(trace.node_of_part).gather(col("part"))
+        )
+        first, last = self.calls.select(col("start").min(), END.max().alias("end")).collect().row(0)
+        if first is None:
+            reasons = "".join(f"; {warning}" for warning in trace.warnings)
+            raise UsageError(f"{trace.name} has no calls on {under or 'a dataset'}{reasons}")
+        self.began = min([first, *(part.started for part in trace.parts if part.started)])
+        self.ended = max([last + 1, *(part.ended for part in trace.parts if part.ended)])
+        self.visits, self.sizes = self._find_visits()
+        self.first_read = _number(self.visits["start"].min(), first)
+        self.last_read = max(_number(self.visits["end"].max(), last), self.first_read + 1)
+        self.noun, self._key, self._readers = self._choose_readers()
+        self.readers: list[str] = self._readers["name"].to_list()
+        self.visits = self.with_reader(self.visits.lazy()).collect()
+
+    def with_reader(self, rows: pl.LazyFrame) -> pl.LazyFrame:
+        """Leaves out the rows of what read nothing, such as a parameter server."""
+        readers = self._readers.lazy().select(*self._key, "reader")
+        return rows.join(readers, on=self._key, maintain_order="left")
+
+    def seconds(self, time: pl.Expr) -> pl.Expr:
+        return (time - self.began) / 1e9
+
+    def _find_visits(self) -> tuple[pl.DataFrame, pl.Series]:
+        """The visits in time order, and each file's size, by its number, as far as it shows."""
+        reach = (
+            pl.when(col("call").is_in(STATS)).then("size").otherwise(col("offset").clip(0) + BYTES)
+        )
+        extents = self.calls.filter((BYTES > 0) | col("call").is_in(STATS))
+        known = extents.group_by("file").agg(size=reach.max()).collect()
+        sizes = pl.zeros(len(self.trace.paths), pl.Int64, eager=True)
+        sizes = sizes.scatter(known["file"], known["size"])
+        visits = (
+            self.calls.filter(BYTES > 0)
+            .group_by("opening")
+            .agg(
+                col("file", "node", "part", "rank", "process", "start").min(),
+                end=END.max(),
+                bytes=BYTES.sum(),
+                tier=TIER.min(),
+            )
+            .collect()
+        )
+        return visits.sort("start").with_columns(size=pl.lit(sizes).gather(col("file"))), sizes
+
+    def _choose_readers(self) -> tuple[str, list[str], pl.DataFrame]:
+        rows = self.visits.lazy() if self.visits.height else self.calls
+
+        def distinct(*key: str) -> pl.DataFrame:
+            return rows.select(key).unique().sort(key).collect().with_row_index("reader")
+
+        nodes = distinct("node")
+        if nodes.height == 1:
+            ranks = distinct("rank")
+            if ranks.height > 1 and NO_RANK not in ranks["rank"]:
+                return "rank", ["rank"], ranks.with_columns(name=pl.format("rank {}", "rank"))
+            if (parts := distinct("part")).height > 1:
+                return "task", ["part"], parts.with_columns(name=pl.format("task {}", "reader"))
+            if self._processes_read_all():
+                named = distinct("process").with_columns(name=pl.format("process {}", "process"))
+                return "process", ["process"], named
+        names = pl.Series(self.trace.nodes, dtype=pl.String).gather(nodes["node"])
+        return "node", ["node"], nodes.with_columns(name=names)
+
+    def _processes_read_all(self) -> bool:
+        """As a sweep's trials do; a loader's lone worker reads all once, and is then replaced."""
+        whole = self.visits.filter(col("bytes") >= GLANCE * col("size"))
+        files = whole["file"].n_unique()
+        each = whole.group_by("process").agg(
+            col("start").min(), col("end").max(), files=col("file").n_unique(), visits=pl.len()
+        )
+        if each.height < 2 or (each["files"] < NEARLY_ALL * files).any():
+            return False
+        at_once = each.sort("start").select((col("start") < col("end").shift()).any()).item()
+        return bool(at_once or (each["visits"] >= 2 * files).all())
+
+
+def _on_data(trace: Trace, under: Path | None) -> pl.LazyFrame:
+    if not under and not any(part.everywhere for part in trace.parts):
+        return trace.events.lazy()
+    roots = (
+        {str(under)} if under else {root.given for part in trace.parts for root in part.datasets}
+    )
+    path = col("path")
+    inside = [path.str.starts_with(f"{root.rstrip('/')}/") | (path == root) for root in roots]
+    wanted = pl.any_horizontal(inside) if roots else ~path.str.contains(NOT_DATA)
+    is_data = trace.paths.to_frame().select(wanted).to_series()
+    return trace.events.lazy().filter(pl.lit(is_data).gather(col("file")))
+
+
+def _number(value: object, otherwise: int) -> int:
+    return value if isinstance(value, int) else otherwise

@@ -1,0 +1,67 @@
+"""The report as one HTML file, which holds its scripts and asks nothing of the network."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import jinja2
+import plotly.graph_objects as go
+from plotly.offline import get_plotlyjs
+
+from milkweed import __version__
+from milkweed.tracing.report import charts, wording
+from milkweed.tracing.report.analysis import MOST_POINTS, Analysis, stacking
+from milkweed.tracing.report.comparison import compare
+from milkweed.tracing.report.model import printable
+from milkweed.tracing.report.verdict import judge
+
+# A chart's title and unit, and its lines by the sample's field.
+RESOURCES = [
+    ("GPUs", "%", {"gpu_busy": "busy"}),
+    ("GPU memory", "GiB", {"gpu_memory": "used, a GPU"}),
+    ("CPU", "%", {"cpu": "busy", "io_wait": "waiting for a disk"}),
+    ("Memory", "GiB", {"memory": "used"}),
+    ("Network", "MiB/s", {"network_in": "received", "network_out": "sent"}),
+    ("Local disks", "MiB/s", {"disk_read": "read", "disk_written": "written"}),
+]
+
+
+def render(jobs: Sequence[Analysis]) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "bytes": wording.size,
+        "rate": wording.rate,
+        "percent": wording.percent,
+        "duration": wording.duration,
+        "counted": wording.counted,
+        "number": "{:,}".format,
+        "printable": printable,
+        "plain": _plain,
+        "stacking": stacking,
+    }
+    environment.globals |= {"charts": charts, "judge": judge, "resource_charts": _resource_charts}
+    return environment.get_template("page.html").render(
+        jobs=jobs,
+        comparison=compare(jobs) if len(jobs) > 1 else None,
+        most_points=MOST_POINTS,
+        plotly=get_plotlyjs(),
+        version=__version__,
+    )
+
+
+def _plain(figure: go.Figure) -> object:
+    return json.loads(figure.to_json())
+
+
+def _resource_charts(job: Analysis) -> list[tuple[str, go.Figure]]:
+    return [
+        (title, charts.resource({name: job.resources[key] for key, name in lines.items()}, unit))
+        for title, unit, lines in RESOURCES
+        if lines.keys() <= job.resources.keys()
+    ]

@@ -1,0 +1,140 @@
+"""Opens a trace. What is cut or damaged yields its readable part and a warning."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+import polars as pl
+
+from milkweed.errors import UsageError
+from milkweed.tracing.format.layout import VERSION
+from milkweed.tracing.format.manifest import CALLS_FILE, MANIFEST, SAMPLES_FILE, Manifest, Sample
+from milkweed.tracing.report import sdlprof
+from milkweed.tracing.report.decoding import Decoder, refuse_newer
+from milkweed.tracing.report.model import Trace
+
+Part = tuple[Path, Manifest]
+APART = 60 * 10**9  # more than lies between the starts of one run's nodes
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+def read_trace(path: Path) -> Trace:
+    try:
+        if path.is_dir():
+            found = [*path.glob(f"*/{MANIFEST}"), *path.glob(f"*/{CALLS_FILE}")]
+            if folders := sorted({file.parent for file in found}):
+                return _read_parts(path, folders)
+            if logs := sdlprof.find_logs(path):
+                return sdlprof.read_logs(path, logs)
+            if (path / MANIFEST).exists():
+                raise UsageError(f"{path} is one part of a trace: name the directory above it")
+            raise UsageError(f"{path} holds neither a milkweed trace nor sdlprof's logs")
+        return sdlprof.read_logs(path, [path])
+    except OSError as error:
+        raise UsageError(f"cannot read {error.filename or path}: {error.strerror}") from None
+
+
+def _read_parts(directory: Path, folders: list[Path]) -> Trace:
+    warnings: list[str] = []
+    parts = _last_run([(folder, _manifest(folder, warnings)) for folder in folders], warnings)
+    places = [_place_of_records(folder, manifest, warnings) for folder, manifest in parts]
+    decoder = Decoder([place / CALLS_FILE for place in places if place])
+    samples = {}
+    for index, (place, (_, manifest)) in enumerate(zip(places, parts, strict=True)):
+        if place:
+            decoder.add(place / CALLS_FILE, index, manifest)
+            if rows := _samples(place / SAMPLES_FILE, warnings):
+                samples[index] = _frame(rows)
+    events, paths = decoder.finish()
+    manifests = [manifest for _, manifest in parts]
+    trace = Trace(directory.resolve().name, events, paths, manifests, samples)
+    trace.warnings = warnings + decoder.warnings
+    _respell(trace)
+    return trace
+
+
+def _manifest(folder: Path, warnings: list[str]) -> Manifest:
+    try:
+        text = (folder / MANIFEST).read_bytes()
+        refuse_newer(msgspec.json.decode(text, type=_Versioned).version, folder)
+        return msgspec.json.decode(text, type=Manifest)
+    except (FileNotFoundError, msgspec.DecodeError, UnicodeError):
+        warnings.append(f"{folder / MANIFEST} is missing or damaged")
+        return Manifest(VERSION, node=folder.name.rpartition("-")[0] or folder.name)
+
+
+def _last_run(parts: list[Part], warnings: list[str]) -> list[Part]:
+    """A directory may have been used before: a run begins after all earlier parts have ended."""
+    undated = [part for part in parts if not part[1].started]
+    run: list[Part] = []
+    nodes: set[str] = set()
+    ended = 0
+    for part in sorted((part for part in parts if part[1].started), key=lambda p: p[1].started):
+        manifest = part[1]
+        if manifest.started > ended and (
+            manifest.node in nodes or manifest.started > ended + APART
+        ):
+            run, nodes = [], set()
+        run.append(part)
+        nodes.add(manifest.node)
+        ended = max(ended, manifest.ended or manifest.started + APART)
+    if earlier := len(parts) - len(run) - len(undated):
+        warnings.append(f"this is the directory's last run; {earlier} earlier parts are left out")
+    return run + undated
+
+
+def _place_of_records(folder: Path, manifest: Manifest, warnings: list[str]) -> Path | None:
+    moved = (folder / CALLS_FILE).exists()
+    if manifest.ended is None and manifest.buffer:
+        with suppress(OSError):
+            if (Path(manifest.buffer) / CALLS_FILE).exists():
+                warnings.append(f"{folder.name} has not ended: read from {manifest.buffer}")
+                return Path(manifest.buffer)
+        if not moved:
+            where = f"{manifest.host}:{manifest.buffer}"
+            warnings.append(f"{folder.name} has not ended: copy {where}/* into {folder}")
+    elif not moved:
+        warnings.append(f"{folder / CALLS_FILE} is missing")
+    return folder if moved else None
+
+
+def _samples(path: Path, warnings: list[str]) -> list[Sample]:
+    lines = path.read_bytes().splitlines() if path.exists() else []
+    decoder, samples = msgspec.json.Decoder(Sample), []
+    for line in lines:
+        with suppress(msgspec.DecodeError, UnicodeError):
+            samples.append(decoder.decode(line))
+    if len(samples) < len(lines):
+        warnings.append(f"{path} is damaged: {len(lines) - len(samples):,} samples are lost")
+    return samples
+
+
+def _frame(samples: list[Sample]) -> pl.DataFrame:
+    schema = dict.fromkeys(Sample.__struct_fields__, pl.Float64()) | {
+        "time": pl.Int64(),
+        "gpu_busy": pl.List(pl.Float64),
+        "gpu_memory": pl.List(pl.Int64),
+    }
+    columns = {name: [getattr(sample, name) for sample in samples] for name in schema}
+    return pl.DataFrame(columns, schema, strict=False)
+
+
+def _respell(trace: Trace) -> None:
+    """Gives a file one name, where the job reached its dataset both through a link and not."""
+    links = {root.resolved: root.given for part in trace.parts for root in part.datasets}
+    paths = trace.paths
+    for resolved, given in links.items():
+        if resolved != given:
+            name = pl.col("path")
+            inside = name.str.starts_with(f"{resolved}/") | (name == resolved)
+            respelled = (
+                pl.when(inside).then(given + name.str.strip_prefix(resolved)).otherwise(name)
+            )
+            paths = paths.to_frame().select(path=respelled).to_series()
+    if not paths.equals(trace.paths):
+        numbers = (paths.rank("dense") - 1).cast(pl.UInt32)
+        trace.events = trace.events.with_columns(file=numbers.gather(trace.events["file"]))
+        trace.paths = paths.unique().sort()

@@ -1,0 +1,93 @@
+"""A trace in plain words: a headline, a few sentences, and what to change."""
+
+from dataclasses import dataclass
+
+from milkweed.tracing.report.advice import CONSIDERABLE, NOTICEABLE, Advice, advise
+from milkweed.tracing.report.analysis import Analysis
+from milkweed.tracing.report.wording import counted, duration, percent, size
+
+
+@dataclass
+class Verdict:
+    headline: str
+    sentences: list[str]
+    advice: list[Advice]
+
+
+def judge(job: Analysis) -> Verdict:
+    sentences = [_reading(job), _pattern(job), _serving(job), *_asked(job), _caveat(job)]
+    return Verdict(_headline(job), [text for text in sentences if text], advise(job))
+
+
+def _headline(job: Analysis) -> str:
+    if job.split and job.split.sees_input:
+        waiting, talking = job.split.share("input"), job.split.share("communication")
+        if waiting >= NOTICEABLE:
+            return f"Training waits for input {percent(waiting)} of the time."
+        if talking >= CONSIDERABLE:
+            return f"Input keeps up, but communication takes {percent(talking)} of the time."
+        return f"Input keeps up: training waits for it {percent(waiting)} of the time."
+    if not job.blocking:
+        return f"The job read {size(job.traffic.bytes)}; this log has no durations."
+    if 2 * job.traffic.mapped_bytes > job.traffic.bytes:
+        return "The job maps its data, so its waits are page faults, which calls do not show."
+    who = "The job" if len(job.readers) == 1 else f"The average {job.noun}"
+    only = "only " if job.blocking.share < NOTICEABLE else ""
+    return f"{who} is blocked in I/O for {only}{percent(job.blocking.share)} of its reading time."
+
+
+def _reading(job: Analysis) -> str:
+    traffic = job.traffic
+    if not traffic.files:
+        return f"It made {counted(traffic.calls, 'call')} in {duration(job.seconds)}."
+    return (
+        f"{counted(len(job.readers), job.noun)} read {size(traffic.bytes)} from "
+        f"{counted(traffic.files, 'file')} ({size(traffic.dataset_bytes)}) in "
+        f"{counted(len(job.pattern.epochs), 'epoch')} and {duration(job.reading_seconds)}."
+    )
+
+
+def _pattern(job: Analysis) -> str:
+    return f"The pattern is “{job.pattern.name}”: {job.pattern.meaning}."
+
+
+def _serving(job: Analysis) -> str | None:
+    traffic = job.traffic
+    if job.cached and traffic.bytes:
+        local, peer, source = (
+            percent(traffic.bytes_by_tier[tier] / traffic.bytes)
+            for tier in ("local", "peer", "source")
+        )
+        return (
+            f"The node's own cache served {local} of the bytes, peers {peer}, and the source "
+            f"{source}, besides what was prefetched from it."
+        )
+    if job.savings and job.savings.enough.saved >= NOTICEABLE:
+        enough = job.savings.enough
+        return (
+            f"With {size(enough.cache_bytes)} of cache a node, the source would serve "
+            f"{percent(enough.saved)} less."
+        )
+    return None
+
+
+def _asked(job: Analysis) -> list[str]:
+    return [
+        f"{size(saving.cache_bytes)} a node would save {saving.saved:.1%}."
+        for saving in (job.savings.asked if job.savings else [])
+    ]
+
+
+def _caveat(job: Analysis) -> str | None:
+    if job.split and job.split.sees_input:
+        return None
+    if job.split:
+        talking = percent(job.split.share("communication"))
+        return (
+            f"Collectives take {talking} of the time; the timeline does not show waits for input."
+        )
+    if job.blocking and job.blocking.share >= NOTICEABLE:
+        return (
+            "A loader that reads ahead can hide blocked time: --timeline shows if training waits."
+        )
+    return None

@@ -1,0 +1,26 @@
+"""The threads behind prefetch."""
+
+import random
+from collections import Counter
+from itertools import pairwise
+
+from testbed import wait_until
+
+from milkweed.agent.reading.prefetch import Backlog
+from milkweed.agent.reading.throttle import Throttle
+
+
+def test_every_piece_is_filled_once_though_some_fills_fail():
+    filled = []
+
+    def fill(pieces):
+        filled.extend(pieces)
+        if pieces.start % 3 == 0:
+            raise ValueError
+
+    backlog = Backlog(Throttle(4), fill)
+    edges = [0, *sorted(random.Random(0).choices(range(500), k=40)), 500]
+    for start, stop in pairwise(edges):
+        backlog.add(range(start, stop))
+    wait_until(lambda: len(filled) >= 500, "the backlog")
+    assert Counter(filled) == Counter(range(500))

@@ -1,0 +1,141 @@
+"""The plan of a read, as a table: what is known, and the steps that follow if each one fails."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from testbed import KIB, MIB
+
+from milkweed.abi.layout import Shortcut
+from milkweed.agent.reading.plan import Facts, Fault, Holder, Need, Step, plan_read, plan_shortcut
+
+SIZES = {"small": 100 * KIB, "shard": 100 * MIB, "huge": 1024 * MIB, "vast": 8192 * MIB}
+WORDS = {
+    "here": {"holder": Holder.HERE},
+    "peer": {"holder": Holder.PEER},
+    "nobody": {"holder": Holder.NOBODY},
+    "alone": {"has_peers": False},
+    "room": {"has_room": True},
+    "copy": {"has_copy": True},
+    "unverified": {"has_copy": True, "is_verified": False},
+    "windowed": {"is_in_window": True},
+    "arbiter": {"is_arbiter": True},
+    "pays": {"window_pays": True},
+    "sample": {"is_sample": True},
+    "glances": {"reads_shards_whole": False},
+    "changed": {"has_changed": True},
+    "fetching": {"is_fetching": True},
+    "virtual": {"is_virtual": True},
+    "filtered": {"is_cacheable": False},
+    "fault": {"fault": Fault.CACHE},
+    "source-failed": {"fault": Fault.SOURCE},
+}
+TABLE = """
+FILE small                           : FIND_HOLDER
+FILE small copy                      : OPEN_COPY FIND_HOLDER
+FILE small copy changed              : CHANGED
+FILE small here room                 : SOURCE_TO_TIER POOL_FULL
+FILE small peer room                 : PEER_TO_TIER PEER_UNKEPT STREAM
+FILE small peer                      : PEER_UNKEPT STREAM
+FILE small peer fault                : PASS_THROUGH
+FILE small nobody                    : POOL_FULL
+FILE small nobody pays               : ARBITER_TO_WINDOW SOURCE_TO_WINDOW POOL_FULL
+FILE small nobody sample arbiter     : SOURCE_TO_WINDOW POOL_FULL
+FILE small nobody pays arbiter alone : POOL_FULL
+FILE shard peer room                 : PEER_TO_TIER PEER_TO_WINDOW STREAM
+FILE shard peer                      : PEER_TO_WINDOW STREAM
+FILE shard peer glances              : STREAM
+FILE shard peer glances windowed     : OPEN_WINDOW STREAM
+FILE shard peer glances room         : PEER_TO_TIER PEER_TO_WINDOW STREAM
+FILE shard nobody                    : ARBITER_TO_WINDOW SOURCE_TO_WINDOW POOL_FULL
+FILE shard nobody arbiter alone      : SOURCE_TO_WINDOW POOL_FULL
+FILE huge                            : STREAM
+FILE huge unverified                 : OPEN_COPY STREAM
+FILE vast unverified                 : START_WHOLE_COPY STREAM
+FILE huge copy changed               : CHANGED
+RANGE shard peer                     : PEER_UNKEPT POOL_FULL
+RANGE shard peer room                : PEER_TO_TIER PEER_TO_WINDOW PEER_UNKEPT POOL_FULL
+RANGE shard nobody                   : POOL_FULL
+RANGE shard windowed                 : OPEN_WINDOW FIND_HOLDER
+RANGE huge                           : PASS_THROUGH
+SCAN shard peer                      : PEER_TO_WINDOW PEER_UNKEPT POOL_FULL
+SCAN shard nobody                    : ARBITER_TO_WINDOW SOURCE_TO_WINDOW POOL_FULL
+WHOLE_NOW shard peer glances         : PEER_TO_WINDOW STREAM
+WHOLE_NOW huge                       : START_WHOLE_COPY PASS_THROUGH
+WHOLE_LATER shard peer room          : PASS_THROUGH
+CHUNK shard                          : FIND_HOLDER
+CHUNK shard alone                    : SOURCE_UNKEPT PASS_THROUGH
+CHUNK shard here room                : SOURCE_TO_TIER SOURCE_UNKEPT PASS_THROUGH
+CHUNK shard peer room                : PEER_UNKEPT SOURCE_UNKEPT PASS_THROUGH
+AHEAD small room                     : SOURCE_TO_TIER PASS_THROUGH
+AHEAD small virtual                  : PASS_THROUGH
+FROM_HOLDER small copy               : OPEN_COPY NOT_THE_HOLDER
+FROM_HOLDER small here room          : SOURCE_TO_TIER POOL_FULL
+FROM_HOLDER small copy fetching      : NOT_THE_HOLDER
+FROM_HOLDER small here virtual fault : PASS_THROUGH
+FROM_ARBITER shard                   : SOURCE_TO_WINDOW POOL_FULL
+FROM_ARBITER shard fetching          : PASS_THROUGH
+FROM_SPARE small here room copy      : OPEN_COPY PASS_THROUGH
+FILE small virtual nobody            : SOURCE_UNKEPT PASS_THROUGH
+FILE small virtual filtered          : SOURCE_UNKEPT PASS_THROUGH
+FILE small virtual fault             : SOURCE_UNKEPT PASS_THROUGH
+FILE small virtual source-failed     : PASS_THROUGH
+FILE small virtual changed           : CHANGED
+FILE shard virtual peer glances      : PEER_TO_WINDOW SOURCE_UNKEPT PASS_THROUGH
+FILE huge virtual copy               : OPEN_COPY STAND_IN PASS_THROUGH
+RANGE shard virtual nobody           : SOURCE_UNKEPT PASS_THROUGH
+WHOLE_NOW huge virtual               : AWAIT_WHOLE_COPY POOL_FULL
+"""
+# After FIND_HOLDER, the facts are those of another row.
+LAST = {Step.FIND_HOLDER, *(step for step in Step if step >= Step.STREAM)}
+
+
+def facts_from(text):
+    need, size, *words = text.split()
+    known = {"is_huge": size in ("huge", "vast"), "has_peers": True}
+    for word in words:
+        known |= WORDS[word]
+    return Facts(Need[need], SIZES[size], **known)
+
+
+def steps_for(facts):
+    while (step := plan_read(facts)) not in LAST:
+        assert step not in facts.tried
+        facts.tried.add(step)
+        yield step
+    yield step
+
+
+@pytest.mark.parametrize("row", [" ".join(row.split()) for row in TABLE.strip().splitlines()])
+def test_the_plan(row):
+    known, _, expected = row.partition(" : ")
+    assert [step.name for step in steps_for(facts_from(known))] == expected.split()
+
+
+@pytest.mark.parametrize(
+    ("known", "shortcut"),
+    [
+        ("FILE small peer room copy changed", Shortcut.PEER_TO_TIER),
+        ("FILE small peer", Shortcut.PEER_UNKEPT),
+        ("FILE small nobody sample", Shortcut.POOL_FULL),
+        ("FILE small nobody pays", None),
+        ("FILE small nobody room", None),
+        ("FILE small nobody virtual", None),
+        ("FILE small here room", None),
+        ("FILE shard peer room", None),
+    ],
+)
+def test_what_c_may_do_without_asking(known, shortcut):
+    assert plan_shortcut(facts_from(known)) == shortcut
+
+
+@settings(max_examples=1000)
+@given(st.sampled_from(Need), st.sampled_from(list(SIZES)), st.lists(st.sampled_from(list(WORDS))))
+def test_the_invariants(need, size, words):
+    facts = facts_from(" ".join([need.name, size, *words]))
+    steps = list(steps_for(facts))
+    if need >= Need.FROM_HOLDER:
+        assert not [step for step in steps if step.name.startswith(("PEER", "ARBITER", "FIND"))]
+    elif facts.is_virtual and need < Need.CHUNK:
+        assert steps[-1] != Step.STREAM
+    if facts.has_changed and not (facts.is_huge and facts.is_virtual):
+        assert Step.OPEN_COPY not in steps

@@ -1,0 +1,147 @@
+"""Disks, memory, pool and address, on nodes that are described by made-up kernel tables."""
+
+from pathlib import Path
+
+import pytest
+
+from milkweed.config.host import disks, memory, mounts, network
+from milkweed.config.host.network import Interface
+from milkweed.errors import CannotCacheError
+
+GIB = 1 << 30
+
+
+@pytest.fixture
+def mount(monkeypatch, tmp_path):
+    """Starts from a node that has only a root in memory."""
+    table = tmp_path / "mountinfo"
+    table.write_text("1 0 0:1 / / rw - tmpfs root rw\n")
+    (tmp_path / "block").mkdir()
+    monkeypatch.setattr(mounts, "MOUNT_TABLE", table)
+    monkeypatch.setattr(disks, "BLOCK_DEVICES", tmp_path / "block")
+    monkeypatch.setattr(disks, "SYSTEM_DIRECTORIES", set())
+
+    def mount(name, kind, *devices, rotational=0):
+        point = tmp_path / name
+        point.mkdir(exist_ok=True)
+        number = f"8:{len(table.read_text().splitlines())}"
+        escaped = str(point).replace(" ", r"\040")
+        with table.open("a") as file:
+            file.write(f"2 1 {number} / {escaped} rw shared:1 - {kind} source rw\n")
+        link = tmp_path / "block" / number
+        for device in (tmp_path / "devices" / device for device in devices):
+            (device / "queue").mkdir(parents=True)
+            (device / "queue" / "rotational").write_text(f"{rotational}\n")
+            link.symlink_to(device)
+            (device / "slaves").mkdir()
+            link = device / "slaves" / "member"
+        return point
+
+    return mount
+
+
+def tier_paths(resolution):
+    return [tier.path for tier in resolution.settings.tiers]
+
+
+def test_tiers_are_local_disks_fastest_first(resolved, mount, export):
+    spinning = mount("a", "xfs", "sda", rotational=1)
+    solid = mount("b disk", "ext4", "sdb")
+    raid = mount("c", "xfs", "md0", "nvme0n1")
+    mount("d", "ext4", "rbd0")
+    mount("e", "ext4", "dm-0", "host3/session1/sdc")
+    export(TMPDIR=mount("f", "tmpfs"), LOCAL_SCRATCH=mount("g", "lustre"))
+    assert tier_paths(resolved()) == [raid, solid, spinning]
+
+
+def test_a_disk_gives_one_tier_in_the_place_that_the_site_names(resolved, mount, export):
+    scratch = mount("disk", "xfs", "nvme0n1") / "job.7"
+    scratch.mkdir()
+    export(SLURM_TMPDIR=scratch)
+    assert tier_paths(resolved()) == [scratch]
+
+
+def test_the_systems_disk_is_the_last_resort(resolved, mount, export, tmp_path):
+    mount("/", "ext4", "nvme0n1")
+    export(TMPDIR=tmp_path / "home")
+    assert tier_paths(resolved()) == [tmp_path / "home"]
+    other = mount("other", "xfs", "sda")
+    assert tier_paths(resolved()) == [other]
+
+
+def test_a_node_without_a_disk_says_so_or_fails_if_strict(resolved, mount):
+    mount("data", "xfs", "sda")  # the dataset itself
+    resolution = resolved()
+    assert resolution.settings.tiers == ()
+    assert "give --cache" in resolution.notes[0]
+    with pytest.raises(CannotCacheError, match="give --cache"):
+        resolved(strict=True)
+
+
+def test_a_tier_leaves_room(resolved, monkeypatch):
+    monkeypatch.setattr("milkweed.config.resolution.room_in", lambda path: 100 * GIB)
+    tiers = resolved(cache=["a", "b:25%", "odd:name/c"]).settings.tiers
+    assert [tier.size for tier in tiers] == [80 * GIB, 25 * GIB, 80 * GIB]
+    assert [tier.share for tier in tiers] == [0.8, 0.25, 0.8]
+
+
+def test_the_pool_is_on_a_network_mount(resolved, mount, export):
+    export(SCRATCH=(scratch := mount("scratch", "lustre")))
+    assert resolved(nodes="2").settings.pool == scratch / ".milkweed-pools"
+    home = mount("home", "nfs4")
+    assert resolved(nodes="2").settings.pool == home / ".cache/milkweed/pools"
+
+
+def test_of_many_disks_the_fastest_eight_are_taken(resolved, mount):
+    mount("a-spinning-disk", "xfs", "sda", rotational=1)
+    fast = [mount(f"fast{n}", "xfs", f"nvme{n}n1") for n in range(8)]
+    assert [tier.path for tier in resolved().settings.tiers] == fast
+
+
+@pytest.mark.parametrize(
+    ("membership", "limit_file"),
+    [
+        ("0::/job/step", "job/memory.max"),
+        ("4:memory:/job/step", "memory/job/memory.limit_in_bytes"),
+    ],
+)
+def test_memory_is_a_share_of_the_tightest_cgroup(resolved, monkeypatch, membership, limit_file):
+    Path("cgroup").write_text(f"1:cpu:/\n{membership}\n")
+    Path(limit_file).with_name("step").mkdir(parents=True)
+    Path(limit_file).write_text(f"{160 << 20}\n")
+    (Path(limit_file).with_name("step") / Path(limit_file).name).write_text("max\n")
+    monkeypatch.setattr(memory, "MEMBERSHIPS", Path("cgroup"))
+    monkeypatch.setattr(memory, "CGROUPS", Path())
+    assert resolved().settings.memory == 10 << 20
+    assert resolved(memory="50%").settings.memory == 80 << 20
+
+
+@pytest.mark.parametrize(
+    "limit", [{"SLURM_MEM_PER_NODE": 160}, {"SLURM_MEM_PER_CPU": 40, "SLURM_CPUS_ON_NODE": 4}]
+)
+def test_slurm_s_limit_counts_without_a_cgroup(resolved, export, limit):
+    export(**limit)
+    assert resolved().settings.memory == 10 << 20
+
+
+def test_the_address_is_on_the_fastest_interface_that_leads_out(resolved, monkeypatch):
+    found = [
+        Interface("lo", "127.0.0.1", 0),
+        Interface("docker0", "172.17.0.1", 400_000),
+        Interface("eth0", "10.0.0.1", 25_000),
+        Interface("ib1", "10.2.0.1", 200_000),
+        Interface("ib0", "10.1.0.1", 200_000),
+    ]
+    monkeypatch.setattr(network, "interfaces", lambda: found)
+    monkeypatch.setattr(network, "ROUTES", Path("no-routes"))
+    assert resolved(nodes="2", listen=None).settings.listen == "10.1.0.1"
+    assert resolved(listen=None).settings.listen == "127.0.0.1"
+
+    del found[2:]
+    alone = resolved(nodes="2", listen=None, cache=["c"])
+    assert alone.settings.nodes == 1
+    assert "give --listen" in alone.notes[0]
+
+
+def test_listen_takes_an_interface(resolved):
+    assert resolved(listen="lo").settings.listen == "127.0.0.1"

@@ -1,0 +1,167 @@
+import json
+import subprocess
+import sys
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from sources.objects.minio import Minio, free_port
+from sources.objects.proxy import Answer
+from testbed import close_all
+
+
+@pytest.fixture
+def no_keys(bucket, minio, monkeypatch):
+    for name in minio.keys:
+        monkeypatch.delenv(name)
+
+
+def cat(cluster, bucket, **options):
+    return cluster.node(bucket.word, ["cat", bucket.path / "file"], **options)
+
+
+def profile(name, key, secret):
+    return f"[{name}]\naws_access_key_id = {key}\naws_secret_access_key = {secret}\n"
+
+
+def test_a_profile_gives_keys_and_endpoint(bucket, minio, cluster, no_keys, tmp_path):
+    bucket.put({"file": b"content"})
+    config = tmp_path / "config"
+    config.write_text(
+        profile("profile lab", minio.key, minio.secret) + f"endpoint_url = {minio.url}"
+    )
+    variables = {"AWS_CONFIG_FILE": str(config), "AWS_PROFILE": "lab", "AWS_ENDPOINT_URL": ""}
+    assert cat(cluster, bucket, env=variables).finish() == "content"
+
+
+def test_the_endpoint_for_s3_overrules_the_general_one(bucket, minio, cluster):
+    bucket.put({"file": b"content"})
+    nowhere = f"http://127.0.0.1:{free_port()}"
+    variables = {"AWS_ENDPOINT_URL_S3": minio.url, "AWS_ENDPOINT_URL": nowhere}
+    assert cat(cluster, bucket, env=variables).finish() == "content"
+
+
+def test_a_public_bucket_needs_no_keys(bucket, minio, proxy, cluster, no_keys):
+    bucket.put({"file": b"content"})
+    minio.make_public(bucket.name)
+    assert cat(cluster, bucket).finish() == "content"
+    wrong_keys = {**minio.keys, "AWS_SECRET_ACCESS_KEY": "wrong", "AWS_NO_SIGN_REQUEST": "true"}
+    assert cat(cluster, bucket, node=1, env=wrong_keys).finish() == "content"
+    assert not any(request.header("authorization") for request in proxy.requests)
+
+
+def test_another_region_behind_a_private_authority(bucket, cluster, tmp_path):
+    certificates = tmp_path / "certificates"
+    certificates.mkdir()
+    subprocess.run(
+        "openssl req -x509 -newkey rsa:2048 -nodes -keyout private.key -out public.crt -subj /CN=t"
+        " -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE",
+        shell=True,
+        cwd=certificates,
+        check=True,
+        capture_output=True,
+    )
+    server = Minio(tmp_path / "minio", "eu-west-3", certificates)
+    try:
+        server.put(bucket.name, {"set/file": b"content"})
+        variables = {"AWS_ENDPOINT_URL": server.url, **server.keys}
+        variables["AWS_CA_BUNDLE"] = str(certificates / "public.crt")
+        assert cat(cluster, bucket, env=variables).finish() == "content"
+    finally:
+        server.close()
+
+
+def test_expiring_credentials_are_renewed(bucket, minio, proxy, reader, no_keys, tmp_path):
+    bucket.put({"a/1": b"1", "b/2": b"2"})
+    current, config = tmp_path / "current.json", tmp_path / "config"
+    config.write_text(f"[default]\ncredential_process = cat {current}\n")
+
+    def issue():
+        role = {"RoleArn": "arn:aws:iam::0:role/reader", "RoleSessionName": "test"}
+        issued = minio.client("sts").assume_role(**role)["Credentials"]
+        expiry = (datetime.now(UTC) + timedelta(minutes=1)).isoformat()
+        current.write_text(json.dumps({**issued, "Version": 1, "Expiration": expiry}))
+        return issued["SessionToken"]
+
+    first = issue()
+    puppet = reader(env={"AWS_CONFIG_FILE": str(config)})
+    assert puppet("read('a/1')") == "1"
+    second, expired = issue(), Answer.error(400, "ExpiredToken")
+    proxy.fault = lambda r: expired if r.header("x-amz-security-token") == first else None
+    assert puppet("read('b/2')") == "2"
+    assert proxy.downloads()[-1].header("x-amz-security-token") == second
+    close_all([puppet])
+
+
+def test_keys_replaced_in_the_file_are_picked_up(bucket, minio, proxy, reader, no_keys, tmp_path):
+    bucket.put({"a/1": b"1", "b/2": b"2"})
+    role = {"RoleArn": "arn:aws:iam::0:role/reader", "RoleSessionName": "test"}
+    old, file = minio.client("sts").assume_role(**role)["Credentials"], tmp_path / "credentials"
+    text = profile("default", old["AccessKeyId"], old["SecretAccessKey"])
+    file.write_text(f"{text}aws_session_token = {old['SessionToken']}\n")
+    puppet = reader(env={"AWS_SHARED_CREDENTIALS_FILE": str(file)})
+    assert puppet("read('a/1')") == "1"
+    file.write_text(profile("default", minio.key, minio.secret))
+    expired = Answer.error(400, "ExpiredToken")
+    proxy.fault = lambda request: expired if request.header("x-amz-security-token") else None
+    assert puppet("read('b/2')") == "2"
+    close_all([puppet])
+
+
+def test_no_secret_is_written_anywhere(bucket, minio, proxy, cluster, reader):
+    bucket.put({"a/1": b"1", "b/2": b"2"})
+    puppet = reader(options=["--trace", cluster.folder / "trace"])
+    assert puppet("read('a/1')") == "1"
+    # S3 quotes the request, with its session token, when a signature is wrong.
+    quoting = Answer.error(403, "SignatureDoesNotMatch", f"<Request>{minio.secret}</Request>")
+    proxy.fault = lambda _: quoting
+    assert puppet("read('b/2')") == "EIO"
+    files = [*puppet.process.session().rglob("*")]
+    written = [path.read_bytes() for path in files if path.is_file()]
+    close_all([puppet])
+    written += [path.read_bytes() for path in cluster.folder.rglob("*") if path.is_file()]
+    everything = b"".join(written) + puppet.process.stderr.encode()
+    assert b"SignatureDoesNotMatch" in everything
+    assert minio.secret.encode() not in everything
+
+
+MISTAKES = {
+    "there is no such bucket": ("s3://no-such-bucket", {}),
+    "not a valid name": ("s3://no spaces/x", {}),
+    "there are no objects there": ("{url}/typo", {}),
+    "is one object": ("{url}/file", {}),
+    "an empty part": ("{url}//x", {}),
+    "the secret key is wrong": ("{url}", {"AWS_SECRET_ACCESS_KEY": "hunter2"}),
+    "does not know the access key": ("{url}", {"AWS_ACCESS_KEY_ID": "nobody"}),
+    "it is not public": ("{url}", {"AWS_NO_SIGN_REQUEST": "true"}),
+    "profile (absent) could not be found": ("{url}", {"AWS_PROFILE": "absent"}),
+    "Invalid endpoint": ("{url}", {"AWS_ENDPOINT_URL": "nonsense"}),
+    "no answer from": ("{url}", {"AWS_ENDPOINT_URL": "http://me:hunter2@127.0.0.1:{port}"}),
+}
+
+
+def refusal_of(node, bucket):
+    assert node.popen.wait(60) in (2, 125)
+    assert not node.stdout and not bucket.path.parent.exists()
+    [line] = node.stderr.splitlines()
+    return line
+
+
+@pytest.mark.parametrize("cause", MISTAKES)
+def test_a_mistake_is_one_line_before_the_command_starts(bucket, cluster, cause):
+    bucket.put({"file": b"content"})
+    url, variables = MISTAKES[cause]
+    variables = {name: value.format(port=free_port()) for name, value in variables.items()}
+    word = f"{bucket.path}={url.format(url=bucket.url)}"
+    line = refusal_of(cluster.node(word, ["echo", "started"], env=variables), bucket)
+    assert cause in line and "hunter2" not in line
+
+
+def test_an_endpoint_that_is_not_s3(bucket, proxy, cluster):
+    proxy.fault = lambda _: Answer(200, b"<html>Welcome</html>")
+    assert "does not answer as S3 does" in refusal_of(cat(cluster, bucket), bucket)
+
+
+def test_a_missing_extra_is_named(bucket, cluster):
+    without = "import sys; sys.modules['obstore'] = None; from milkweed.cli import main; main()"
+    words = [sys.executable, "-c", without, "run", *cluster.options(), bucket.word, "--", "true"]
+    assert "needs the s3 extra" in refusal_of(cluster.start(words), bucket)

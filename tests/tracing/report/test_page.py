@@ -1,0 +1,191 @@
+"""`milkweed report`, and its page in a real browser."""
+
+import json
+import os
+import shutil
+import subprocess
+
+import pytest
+from testbed import HERE, make_dataset, python
+from traced_jobs import milkweed, needs, record, workload_commands
+
+pytestmark = needs("polars", "plotly", "jinja2")
+STORED = HERE / "tracing/format/version-1"
+MARKUP = '<img src=x onerror="window.ran=1"><!--<script>&amp;'
+
+
+@pytest.fixture(scope="module")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("chromium not installed")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(
+            executable_path=chromium, args=["--disable-gpu", "--disable-quic"]
+        )
+
+
+@pytest.fixture
+def open_report(browser, tmp_path):
+    """Makes a report and opens it; afterwards, checks that it neither complained nor fetched."""
+    page, complaints = browser.new_page(offline=True), []
+    page.on("console", lambda message: complaints.append(message.text))
+    page.on("pageerror", complaints.append)
+    page.on("request", lambda sent: sent.url.startswith("http") and complaints.append(sent.url))
+
+    def open_it(*words):
+        done = milkweed("report", *words, "-o", tmp_path / "report.html")
+        assert done.returncode == 0, done.stderr
+        page.goto((tmp_path / "report.html").as_uri())
+        return page, done
+
+    yield open_it
+    page.close()
+    assert complaints == []
+
+
+def charts_are_drawn(page):
+    page.wait_for_selector("main:not([hidden]) .main-svg")
+    return page.locator("main:not([hidden]) .chart:not(:has(.main-svg))").count() == 0
+
+
+def test_the_page_leads_with_the_verdict_and_draws_every_read(open_report):
+    page, done = open_report(STORED)
+
+    assert charts_are_drawn(page)
+    assert page.locator("h1").inner_text() in done.stdout
+    assert page.locator("[aria-label^=Which] .scatterlayer .point").count() == 24
+    assert "stall" not in page.inner_text("main").lower()
+
+
+def test_names_are_shown_and_never_run(open_report, tmp_path):
+    (data := tmp_path / "data" / f"{MARKUP}<" / "script>").mkdir(parents=True)
+    (data / os.fsdecode(b"<b>\xe9\x1b[2J")).write_text("content")
+    command = python(
+        "import pathlib, sys; next(pathlib.Path(sys.argv[1]).iterdir()).read_text()", data
+    )
+    record(data, trace := tmp_path / MARKUP, command)
+
+    page, done = open_report(trace)
+
+    assert charts_are_drawn(page)
+    assert f"{MARKUP}</script>/<b>\\xe9\\x1b[2J" in page.inner_text("main")
+    page.locator("[aria-label^=Which] .scatterlayer .point").hover(force=True)
+    assert "</script>/<b>\\xe9\\x1b[2J" in page.locator(".hovertext").text_content()
+    assert page.evaluate("window.ran") is None
+    assert "\x1b" not in done.stdout
+
+
+def test_traces_are_compared_and_each_has_its_view(open_report, tmp_path):
+    data = make_dataset(tmp_path / "data", 40, 1000)
+    for nodes in (1, 10):
+        commands = workload_commands(data, tmp_path, "reshuffled-shard", nodes)
+        record(data, tmp_path / f"on-{nodes}", *commands)
+    (tmp_path / "on-10" / "timelines").mkdir()
+    for rank in (0, 1):
+        events = [
+            {"ph": "X", "cat": "user_annotation", "name": name, "ts": start, "dur": 100}
+            for name, start in [("enumerate(DataLoader)", 0), ("gloo:all_reduce", 300)]
+        ]
+        profile = json.dumps({"distributedInfo": {"rank": rank}, "traceEvents": events})
+        (tmp_path / "on-10" / "timelines" / f"{rank}.json").write_text(profile)
+
+    page, _ = open_report(tmp_path / "on-1", tmp_path / "on-10")
+
+    assert charts_are_drawn(page)
+    assert "scaling efficiency" in page.inner_text("#comparison h1")
+    page.click("nav a:text-is('on-10')")
+    page.wait_for_selector("#trace-2 .main-svg")
+    assert charts_are_drawn(page)
+    assert page.inner_text("#trace-2 h1") == "Training waits for input 25% of the time."
+
+
+def test_a_job_that_read_nothing_has_a_page(open_report, tmp_path):
+    record(HERE, tmp_path / "trace", ["ls", "-l", HERE])
+
+    page, _ = open_report(tmp_path / "trace")
+
+    assert "nothing was read" in page.inner_text(".lead >> nth=0")
+
+
+def test_a_damaged_trace_says_so_in_the_page_and_on_stderr(open_report, tmp_path):
+    shutil.copytree(STORED, tmp_path / "trace")
+    os.truncate(min(tmp_path.glob("trace/*/calls.bin")), 9000)
+
+    page, done = open_report(tmp_path / "trace")
+
+    assert "cut short" in done.stderr
+    assert "cut short" in page.inner_text(".warning")
+
+
+def test_the_findings_come_as_json(tmp_path):
+    milkweed("report", STORED, "--format", "json", "--cache-size", "1M", "-o", tmp_path / "out")
+
+    (found,) = json.loads((tmp_path / "out").read_text())["traces"]
+    assert found["traffic"]["bytes_by_tier"] == {"source": 24_000, "peer": 0, "local": 0}
+    assert found["savings"]["asked"] == [{"cache_bytes": 1 << 20, "saved": pytest.approx(0.75)}]
+
+
+def test_with_all_the_interpreter_s_own_files_are_not_judged(tmp_path):
+    data = make_dataset(tmp_path / "data", 5, 1000)
+    record(
+        data,
+        tmp_path / "trace",
+        *workload_commands(data, tmp_path, "own-order", 1),
+        everywhere=True,
+    )
+
+    assert "from 5 files" in milkweed("report", tmp_path / "trace").stdout
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["absent"], "does not exist"),
+        (["."], "neither a milkweed trace"),
+        ([next(STORED.glob("example-*"))], "one part of a trace"),
+        ([__file__], "nor a log"),
+        ([STORED, "-o", "absent/report.html"], "cannot write"),
+        ([STORED, "--format", "parquet", "-o", "absent/calls"], "cannot write"),
+        ([STORED, "--cache-size", "lots"], "not a size"),
+        ([STORED, "--under", "/elsewhere"], "no calls on /elsewhere"),
+        ([STORED, STORED, "--format", "parquet"], "one whole trace"),
+    ],
+)
+def test_mistakes_are_named(tmp_path, words, cause):
+    done = milkweed("report", *words, cwd=tmp_path)
+
+    assert done.returncode == 2
+    assert cause in done.stderr
+    assert done.stderr.count("\n") == 1
+
+
+def test_the_summary_fits_the_terminal_s_encoding(tmp_path):
+    latin = os.environ | {"PYTHONIOENCODING": "latin-1"}
+    done = milkweed("report", STORED, "-o", tmp_path / "page.html", env=latin)
+
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_timelines_that_were_never_written_cost_only_a_warning(tmp_path):
+    trace = shutil.copytree(STORED, tmp_path / "trace")
+    (trace / "timelines").mkdir()
+    done = milkweed("report", trace, "--format", "json")
+
+    assert done.returncode == 0
+    assert "the timelines are left out" in done.stderr
+
+
+def test_a_log_with_an_absurd_number_is_refused(tmp_path):
+    line = '{"sys_call_name": "open", "timestamp": 1e999, "path": "/a", "result": 3, "pid": 1}'
+    (tmp_path / "log.json").write_text(line)
+
+    assert "nor a log" in milkweed("report", tmp_path / "log.json").stderr
+
+
+def test_a_missing_extra_is_named():
+    code = "import sys; sys.modules['polars'] = None; from milkweed.cli import main; main()"
+    done = subprocess.run(python(code, "report", STORED), capture_output=True, text=True)
+
+    assert "polars" in done.stderr
+    assert "needs the report extra" in done.stderr
