@@ -36,10 +36,10 @@ static inline int64_t now_ms(void) {
     return now.tv_sec * 1000LL + now.tv_nsec / 1000000;
 }
 
-/* Phases only rise, so that of two processes that race, neither undoes the other. */
-static inline void raise_phase(Session *session, uint32_t phase) {
-    for (uint32_t now = LOAD(session->phase); now < phase;)
-        if (__atomic_compare_exchange_n(&session->phase, &now, phase, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST)) break;
+/* For the phase and the fencing, which only rise: of two processes that race, neither undoes the other. */
+static inline void raise_to(uint32_t *level, uint32_t least) {
+    for (uint32_t now = LOAD(*level); now < least;)
+        if (__atomic_compare_exchange_n(level, &now, least, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST)) break;
 }
 
 int sched_getcpu(void);
@@ -135,11 +135,14 @@ static inline bool is_ready(const View *view, uint32_t piece) {
     return tier && !(tier & UNVERIFIED);
 }
 
-static inline CopyName copy_name(const View *view, uint32_t piece) {
+/* Format 1 left the inode out. Its names are needed to take its copies over. */
+static inline CopyName copy_name_in(const View *view, uint32_t piece, int format) {
     const Entry *entry = entry_of(view, piece);
     uint64_t version = mix(mix(mix(mix(entry->hash, entry->size), entry->mtime), entry->ctime), part_of(view, piece));
-    return (CopyName){entry->hash, version};
+    return (CopyName){entry->hash, format == 1 ? version : mix(version, entry->ino)};
 }
+
+static inline CopyName copy_name(const View *view, uint32_t piece) { return copy_name_in(view, piece, STORE_FORMAT); }
 
 static inline void spell_copy(char *path, CopyName name) {
     static const char digits[] = "0123456789abcdef";
@@ -162,8 +165,13 @@ static inline bool is_intact_copy(const View *view, uint32_t piece, const struct
 
 static inline int64_t as_ns(struct timespec time) { return (uint64_t)time.tv_sec * NS_PER_S + time.tv_nsec; }
 
-static inline bool is_unchanged(const Entry *entry, const struct stat *status) {
-    return status->st_mode == entry->mode && (uint64_t)status->st_size == entry->size &&
+/* Returns 0 where this node numbers inodes unlike the one that scanned. */
+static inline uint64_t expected_ino(const View *view, const Entry *entry) {
+    return view->session->inodes_differ ? 0 : entry->ino;
+}
+
+static inline bool is_unchanged(const Entry *entry, uint64_t ino, const struct stat *status) {
+    return (!ino || status->st_ino == ino) && status->st_mode == entry->mode && (uint64_t)status->st_size == entry->size &&
            as_ns(status->st_mtim) == entry->mtime && as_ns(status->st_ctim) == entry->ctime;
 }
 

@@ -45,7 +45,8 @@ static int transfer(int from, uint64_t offset, uint64_t length, int to, uint64_t
     Checksum sum = {0};
     for (uint64_t done = 0, size; done < length && status == STATUS_OK; done += size) {
         size = SMALLER(capacity, length - done);
-        if ((status = read_fully(from, buffer, size, offset + done)) != STATUS_OK) break;
+        status = is_source ? ON_THE_SOURCE(read_fully(from, buffer, size, offset + done)) : read_fully(from, buffer, size, offset + done);
+        if (status != STATUS_OK) break;
         if (is_source && offset + done == 0 && is_a_database_with_a_log(buffer, size)) status = STATUS_CHANGED;
         checksum_add(&sum, buffer, size);
         if (to >= 0 && !write_fully(to, buffer, size, to_offset + done)) status = STATUS_UNWRITABLE;
@@ -64,16 +65,17 @@ BLOCKING int copy_source_range(int from, uint64_t offset, uint64_t length, int t
     return transfer(from, offset, length, to, to_offset, &(uint64_t){0}, true);
 }
 
+/* Here and below, an entry's inode is 0 if it is not to be compared. */
 BLOCKING int check_source(const Entry *entry, int fd) {
     struct stat status;
-    if (fstat(fd, &status) < 0) return errno == ESTALE || errno == ENOENT ? STATUS_CHANGED : STATUS_REFUSED;
-    return is_unchanged(entry, &status) ? STATUS_OK : STATUS_CHANGED;
+    if (ON_THE_SOURCE(fstat(fd, &status)) < 0) return errno == ESTALE || errno == ENOENT ? STATUS_CHANGED : STATUS_REFUSED;
+    return is_unchanged(entry, entry->ino, &status) ? STATUS_OK : STATUS_CHANGED;
 }
 
 /* Returns a descriptor, or a negated Status. */
 BLOCKING int open_source(const char *path, const Entry *entry) {
     /* It may have become a FIFO, which would block. */
-    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
+    int fd = ON_THE_SOURCE(open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY));
     if (fd < 0) return errno == ENOENT || errno == ENOTDIR || errno == EACCES ? -STATUS_CHANGED : -STATUS_REFUSED;
     int status = check_source(entry, fd);
     if (status == STATUS_OK) return fd;
@@ -88,7 +90,7 @@ BLOCKING int copy_from_source(const char *path, const Entry *entry, uint64_t off
     int status = transfer(from, offset, length, to, 0, checksum, true);
     if (status == STATUS_OK) status = check_source(entry, from);
     int error = errno;
-    close(from);
+    ON_THE_SOURCE(close(from));
     errno = error;
     return status;
 }

@@ -18,9 +18,10 @@ static bool needs_a_new_plan(const Store *store, uint32_t piece) {
 static int read_source(const View *view, uint32_t piece, int to, uint64_t *checksum) {
     char buffer[PATH_SIZE];
     const char *path = spell_entry(view, view->pieces[piece].entry, buffer);
-    const Entry *entry = entry_of(view, piece);
-    int status = path ? copy_from_source(path, entry, 0, entry->size, to, checksum) : STATUS_REFUSED;
-    if (status == STATUS_OK) count(view->session, COUNTER_BYTES_FROM_SOURCE, entry->size);
+    Entry entry = *entry_of(view, piece);
+    entry.ino = expected_ino(view, &entry);
+    int status = path ? copy_from_source(path, &entry, 0, entry.size, to, checksum) : STATUS_REFUSED;
+    if (status == STATUS_OK) count(view->session, COUNTER_BYTES_FROM_SOURCE, entry.size);
     return status;
 }
 

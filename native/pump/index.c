@@ -37,7 +37,8 @@ BLOCKING void sort_by_name(const Entry entries[], const char *names, uint32_t *i
 
 QUICK void view_catalog(View *view, void *catalog) { point_at_catalog(view, catalog); }
 QUICK void view_tables(View *view, void *tables) { point_at_tables(view, tables); }
-QUICK void enter_phase(Session *session, uint32_t phase) { raise_phase(session, phase); }
+QUICK void enter_phase(Session *session, uint32_t phase) { raise_to(&session->phase, phase); }
+QUICK void enter_fencing(Session *session, uint32_t fencing) { raise_to(&session->fencing, fencing); }
 QUICK void add_to_counter(Session *session, int counter, uint64_t amount) { count(session, counter, amount); }
 QUICK uint64_t size_of_piece(const View *view, uint32_t piece) { return piece_size(view, piece); }
 QUICK uint32_t part_of_piece(const View *view, uint32_t piece) { return part_of(view, piece); }
@@ -48,32 +49,32 @@ QUICK uint32_t child_named(const View *view, uint32_t parent, const char *name) 
     return find_child(view, parent, name, strlen(name));
 }
 
-QUICK const char *name_of_copy(const View *view, uint32_t piece, char *buffer) {
-    spell_copy(buffer, copy_name(view, piece));
+QUICK const char *name_of_copy(const View *view, uint32_t piece, int format, char *buffer) {
+    spell_copy(buffer, copy_name_in(view, piece, format));
     return buffer + 1;
 }
 
-static uint32_t check_of(const Record *record) {
-    return mix(mix(mix(mix(STORE_FORMAT, record->name.path), record->name.version), record->checksum), record->part);
+static uint32_t check_of(const Record *record, int format) {
+    return mix(mix(mix(mix(format, record->name.path), record->name.version), record->checksum), record->part);
 }
 
 QUICK void make_record(const View *view, uint32_t piece, uint64_t checksum, Record *record) {
     *record = (Record){copy_name(view, piece), checksum, part_of(view, piece), 0};
-    record->check = check_of(record);
+    record->check = check_of(record, STORE_FORMAT);
 }
 
-static uint32_t piece_of_record(const View *view, const Record *record) {
-    uint32_t id = record->check == check_of(record) ? find_tag(view, record->name.path) : NO_ENTRY;
+static uint32_t piece_of_record(const View *view, const Record *record, int format) {
+    uint32_t id = record->check == check_of(record, format) ? find_tag(view, record->name.path) : NO_ENTRY;
     if (id == NO_ENTRY) return NO_ENTRY;
     const Entry *entry = &view->entries[id];
     if (!S_ISREG(entry->mode) || (entry->flags & (FLAG_KNOWN | FLAG_ALIAS)) != FLAG_KNOWN) return NO_ENTRY;
     if (record->part > chunk_count(entry)) return NO_ENTRY;
     uint32_t piece = record->part ? entry->link + record->part - 1 : whole_piece(entry);
-    CopyName name = copy_name(view, piece);
+    CopyName name = copy_name_in(view, piece, format);
     return name.path == record->name.path && name.version == record->name.version ? piece : NO_ENTRY;
 }
 
 /* A record that is damaged, or is of a file that has changed since, matches NO_ENTRY. */
-BLOCKING void match_records(const View *view, const Record records[], size_t record_count, uint32_t *pieces) {
-    for (size_t i = 0; i < record_count; i++) pieces[i] = piece_of_record(view, &records[i]);
+BLOCKING void match_records(const View *view, int format, const Record records[], size_t record_count, uint32_t *pieces) {
+    for (size_t i = 0; i < record_count; i++) pieces[i] = piece_of_record(view, &records[i], format);
 }

@@ -54,6 +54,15 @@ char *first_huge_page(HugePages *pages, int fd, uint64_t size);
 char *next_huge_page(HugePages *pages);
 void end_huge_pages(HugePages *pages);
 
+/* stalls.c: gives the call's result, and keeps its errno. */
+#define ON_THE_SOURCE(call)                \
+    ({                                     \
+        int timer = begin_source_call();   \
+        __typeof__(call) result = (call);  \
+        end_source_call(timer);            \
+        result;                            \
+    })
+
 /* fill.c */
 int fill_spare(Store *store, uint32_t piece, int connection);
 

@@ -8,7 +8,7 @@
  * directory entries. Returns how many there were, or -1. */
 BLOCKING long list_some(int directory, size_t capacity, char *names, uint8_t *types, uint64_t *inos, size_t *names_size) {
     char *buffer = malloc(capacity), *end = names;
-    long size = buffer ? syscall(SYS_getdents64, directory, buffer, capacity) : -1, found = 0;
+    long size = buffer ? ON_THE_SOURCE(syscall(SYS_getdents64, directory, buffer, capacity)) : -1, found = 0;
     for (long at = 0; at < size; found++) {
         const struct dirent64 *entry = (void *)(buffer + at);
         end = stpcpy(end, buffer + at + offsetof(struct dirent64, d_name)) + 1;
@@ -29,7 +29,7 @@ BLOCKING void stat_entries(int directory, const char *names, Entry entries[], ui
         struct stat status;
         if (!(entry->flags & FLAG_KNOWN)) continue;
         entry->flags &= ~FLAG_KNOWN;
-        if (fstatat(directory, names + entry->name_at, &status, AT_SYMLINK_NOFOLLOW) < 0) continue;
+        if (ON_THE_SOURCE(fstatat(directory, names + entry->name_at, &status, AT_SYMLINK_NOFOLLOW)) < 0) continue;
         if (!S_ISREG(status.st_mode) && !S_ISDIR(status.st_mode) && !S_ISLNK(status.st_mode)) continue;
         if (!fits(status.st_atim) || !fits(status.st_mtim) || !fits(status.st_ctim)) continue;
         entry->flags |= FLAG_KNOWN;

@@ -70,12 +70,15 @@ static void set_unanswered(Exchange *exchange, bool unanswered) {
     pthread_mutex_unlock(&exchange->lock);
 }
 
-/* Lets those who wait tell a slow source from a lost agent. */
+/* Lets those who wait tell a slow source from a lost agent. While our own mount hangs, peers are left
+ * to take us for lost, since theirs may work. */
 BLOCKING void reassure_askers(void) {
     static const Reply wait = {.status = STATUS_WAIT};
+    bool is_stalled = is_source_stalled();
     for (Exchange *exchange = LOAD(exchanges); exchange; exchange = exchange->next) {
         pthread_mutex_lock(&exchange->lock);
-        if (exchange->unanswered) send(exchange->connection, &wait, sizeof wait, MSG_DONTWAIT | MSG_NOSIGNAL);
+        if (exchange->unanswered && !(is_stalled && exchange->from_peer && exchange->incoming.request.op == OP_FETCH))
+            send(exchange->connection, &wait, sizeof wait, MSG_DONTWAIT | MSG_NOSIGNAL);
         pthread_mutex_unlock(&exchange->lock);
     }
 }

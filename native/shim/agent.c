@@ -13,6 +13,7 @@ static int connect_to_agent(void) {
     strcpy(stpcpy(address.sun_path, session_directory()), "/agent");
     int fd = syscall(SYS_socket, AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     if (fd < 0 || syscall(SYS_connect, fd, &address, sizeof address) == 0) return fd;
+    if (have_session_restored() && syscall(SYS_connect, fd, &address, sizeof address) == 0) return fd;
     raw_close(fd);
     return -1;
 }

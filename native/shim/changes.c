@@ -69,21 +69,6 @@ static bool make_agent_hear(const Note *note, const char *path) {
     return false;
 }
 
-/* The last resort, with no agent to pass the word on: stop every node's cache. */
-static void fence_everyone(const char *path) {
-    Session *session = shared.session;
-    if (LOAD(session->phase) == PHASE_OVER) return;
-    count_bypass(BYPASS_FAULT, path);
-    if (*session->fence) {
-        if (!LOAD(session->fenced_at)) {
-            syscall(SYS_mknodat, AT_FDCWD, session->fence, S_IFREG | 0600, 0);
-            STORE(session->fenced_at, now_ms());
-        }
-        pause_ms(LOAD(session->fenced_at) + FENCE_MS - now_ms());
-    }
-    raise_phase(session, PHASE_OVER);
-}
-
 /* A path, resolved, and what is there now. */
 typedef struct {
     char *path;
@@ -108,41 +93,41 @@ static bool is_of_no_concern(const Target *target) {
            is_told_everywhere(target->found.parent, MARK_ALTERED_EVERYWHERE);
 }
 
-static void announce(int change, const Target *target, const struct stat *status) {
+static bool announce(int change, const Target *target, const struct stat *status) {
     bool shared_inode = status && !S_ISDIR(status->st_mode) && status->st_nlink > 1;
     Note note = {change, strlen(target->path) + 1, shared_inode ? status->st_ino : 0};
-    if (target->indexed && !is_news(&note, &target->found)) return;
+    if (target->indexed && !is_news(&note, &target->found)) return true;
     /* The other nodes may be serving already, and will not wait for this one's notes. */
     if (!target->indexed && LOAD(shared.session->outsider) && root_of(target->path)) return fence_everyone(target->path);
     /* The agent leaves this phase before it reads the notes, so none is missed. */
     if (LOAD(shared.session->phase) == PHASE_STARTING && write_down(&note, target->path) &&
         LOAD(shared.session->phase) == PHASE_STARTING)
-        return;
-    if (!target->indexed && !has_catalog() && !root_of(target->path)) return;
-    if (!make_agent_hear(&note, target->path)) fence_everyone(target->path);
+        return true;
+    if (!target->indexed && !has_catalog() && !root_of(target->path)) return true;
+    return make_agent_hear(&note, target->path) || fence_everyone(target->path);
 }
 
 static bool exists(const Target *target, struct stat *status) {
     return raw_stat(AT_FDCWD, *target->path ? target->path : "/", status, AT_SYMLINK_NOFOLLOW) == 0;
 }
 
-static void note_change(int change, int directory, const char *path, int how) {
+static bool note_change(int change, int directory, const char *path, int how) {
     KEEP_ERRNO;
     BUFFER(buffer);
     Target target = {.path = buffer};
     struct stat status;
-    if (!find_target(directory, path, how, &target) || is_of_no_concern(&target)) return;
-    announce(change, &target, exists(&target, &status) ? &status : NULL);
+    if (!find_target(directory, path, how, &target) || is_of_no_concern(&target)) return true;
+    return announce(change, &target, exists(&target, &status) ? &status : NULL);
 }
 
 /* zarr, LMDB and os.makedirs call mkdir on directories that exist. */
-static void note_creation(int directory, const char *path) {
+static bool note_creation(int directory, const char *path) {
     KEEP_ERRNO;
     BUFFER(buffer);
     Target target = {.path = buffer};
     struct stat status;
-    if (find_target(directory, path, 0, &target) && !is_of_no_concern(&target) && !exists(&target, &status))
-        announce(CHANGE_REPLACE, &target, NULL);
+    if (!find_target(directory, path, 0, &target) || is_of_no_concern(&target) || exists(&target, &status)) return true;
+    return announce(CHANGE_REPLACE, &target, NULL);
 }
 
 static bool looks_like_a_reader(const Target *target, int flags) {
@@ -157,21 +142,18 @@ static bool is_read_only(const char *path) {
            (errno == EROFS || errno == EACCES);
 }
 
-static void note_open_to_write(int directory, const char *path, int flags) {
+static bool note_open_to_write(int directory, const char *path, int flags) {
     KEEP_ERRNO;
     BUFFER(buffer);
     Target target = {.path = buffer};
     struct stat status;
     bool exclusive = (flags & (O_CREAT | O_EXCL)) == (O_CREAT | O_EXCL);
     int how = exclusive || flags & O_NOFOLLOW ? 0 : FOLLOW;
-    if (!path || !*path || !find_target(directory, path, how, &target) || is_of_no_concern(&target)) return;
-    if (!exists(&target, &status)) {
-        if (flags & O_CREAT) announce(CHANGE_REPLACE, &target, NULL);
-        return;
-    }
-    if (exclusive || !S_ISREG(status.st_mode) || (flags & O_ACCMODE && is_read_only(target.path))) return;
+    if (!path || !*path || !find_target(directory, path, how, &target) || is_of_no_concern(&target)) return true;
+    if (!exists(&target, &status)) return !(flags & O_CREAT) || announce(CHANGE_REPLACE, &target, NULL);
+    if (exclusive || !S_ISREG(status.st_mode) || (flags & O_ACCMODE && is_read_only(target.path))) return true;
     if (looks_like_a_reader(&target, flags)) count_bypass(BYPASS_OPENED_FOR_WRITING, target.path);
-    announce(CHANGE_ALTER, &target, &status);
+    return announce(CHANGE_ALTER, &target, &status);
 }
 
 /* Also true where the call is bound to fail by itself. */
@@ -188,19 +170,21 @@ bool is_writable_place(int directory, const char *path, int how) {
     return writable;
 }
 
+/* A change that some node might miss is refused. */
+static bool or_refuse(bool is_known) {
+    if (!is_known) errno = EIO;
+    return is_known;
+}
+
 bool before_change(int change, int directory, const char *path, int how) {
     if (!is_writable_place(directory, path, how)) return false;
-    note_change(change, directory, path, how);
-    return true;
+    return or_refuse(note_change(change, directory, path, how));
 }
 
 bool before_create(int directory, const char *path) {
     struct stat status;
     int error = errno;
-    if (is_writable_place(directory, path, 0)) {
-        note_creation(directory, path);
-        return true;
-    }
+    if (is_writable_place(directory, path, 0)) return or_refuse(note_creation(directory, path));
     /* As on any read-only file system, a name that exists gets EEXIST. */
     bool taken = raw_stat(directory, path, &status, AT_SYMLINK_NOFOLLOW) == 0;
     errno = taken ? error : EROFS;
@@ -209,6 +193,5 @@ bool before_create(int directory, const char *path) {
 
 bool before_open_to_write(int directory, const char *path, int flags) {
     if (!is_writable_place(directory, path, FOLLOW)) return false;
-    note_open_to_write(directory, path, flags);
-    return true;
+    return or_refuse(note_open_to_write(directory, path, flags));
 }

@@ -38,7 +38,7 @@ static DIR *serve(DIR *stream, int directory, const char *path) {
     /* With timestamps in whole seconds, a name added in the scan's second would not show. */
     if (!is_virtual(id) && shared.entries[id].flags & FLAG_FRESH && shared.entries[id].ctime % NS_PER_S == 0) return stream;
     struct stat status;
-    if (!is_virtual(id) && (raw_fstat(dirfd(stream), &status) < 0 || !is_unchanged(&shared.entries[id], &status))) {
+    if (!is_virtual(id) && (raw_fstat(dirfd(stream), &status) < 0 || !is_unchanged(&shared.entries[id], expected_ino(&shared, &shared.entries[id]), &status))) {
         __atomic_fetch_or(&shared.marks[id], MARK_ALTERED, __ATOMIC_RELEASE);
         return stream;
     }

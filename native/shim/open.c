@@ -56,6 +56,6 @@ OPEN_FAMILY(64)
 
 /* libc opens these in the child, out of our sight. */
 HOOK(int, posix_spawn_file_actions_addopen, (void *actions, int fd, const char *path, int flags, mode_t mode)) {
-    if (opens_to_write(flags) && !before_open_to_write(AT_FDCWD, path, flags)) return EROFS;
+    if (opens_to_write(flags) && !before_open_to_write(AT_FDCWD, path, flags)) return errno;
     return NEXT(posix_spawn_file_actions_addopen)(actions, fd, path, flags, mode);
 }

@@ -1,6 +1,8 @@
 /* Maps the files in the node's session directory, and says whether they may be believed. */
+#include <poll.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
 #include <sys/un.h>
 
 #include "shim.h"
@@ -14,10 +16,27 @@ static enum { UNCHECKED, SAME_MOUNTS, OTHER_MOUNTS } mounts;
 
 const char *session_directory(void) { return directory; }
 
+/* At a logout, systemd may delete all that a user has in /dev/shm. A living agent puts the session
+ * back when it is called on a socket that has the directory's name but is no file, and then hangs up. */
+bool have_session_restored(void) {
+    if (errno != ENOENT) return false;
+    KEEP_ERRNO;
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    size_t size = stpcpy(address.sun_path + 1, directory) - (char *)&address;
+    struct pollfd call = {syscall(SYS_socket, AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), POLLIN, 0};
+    if (call.fd < 0) return false;
+    bool is_heard = syscall(SYS_connect, call.fd, &address, size) == 0;
+    struct timespec left = {SILENCE_MS / 1000, 0};
+    while (is_heard && syscall(SYS_ppoll, &call, 1, &left, NULL, 0) < 0 && errno == EINTR) {}
+    raw_close(call.fd);
+    return is_heard;
+}
+
 int open_in_session(const char *name, int flags) {
     char path[sizeof directory + 16];
     strcpy(stpcpy(stpcpy(path, directory), "/"), name);
-    return raw_open(path, flags | O_CLOEXEC);
+    int fd = raw_open(path, flags | O_CLOEXEC);
+    return fd < 0 && have_session_restored() ? raw_open(path, flags | O_CLOEXEC) : fd;
 }
 
 static void *map(const char *name, bool writable, struct stat *status) {
@@ -45,7 +64,7 @@ bool has_session(void) {
     if (LOAD(shared.session)) return true;
     if (no_session || !environ) return false;
     const char *name = getenv("MILKWEED_SESSION");
-    if (name && strlen(name) < sizeof directory - sizeof "/agent") {
+    if (name && *name && strlen(name) < sizeof directory - sizeof "/agent") {
         strcpy(directory, name);
         Session *session = map_once(&mapping, "session", true, sizeof *session);
         if (session && session->version == LAYOUT_VERSION) {

@@ -46,6 +46,7 @@ void await_catalog(int root);
 int root_of(const char *path); /* a Root, or 0 */
 int open_in_session(const char *name, int flags);
 const char *session_directory(void);
+bool have_session_restored(void); /* after ENOENT: whether to try again. Keeps errno. */
 void pause_ms(int64_t milliseconds);
 void count_read(int origin, uint64_t bytes);
 void count_bypass(int reason, const char *path);
@@ -153,7 +154,11 @@ bool hand_to_stdio(int fd);
 bool is_stand_in(int fd);
 bool replace_stand_in(int fd);
 
-/* ---- changes.c: each returns once no node can serve the old state; or false, with EROFS ---- */
+/* ---- fences.c ---- */
+
+bool fence_everyone(const char *path);
+
+/* ---- changes.c: each returns once no node can serve the old state; or false, with errno set ---- */
 
 bool before_open_to_write(int directory, const char *path, int flags);
 bool before_create(int directory, const char *path);

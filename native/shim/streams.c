@@ -16,7 +16,7 @@ Stream streams[MAX_FD];
 /* Marks the entry if the descriptor's file differs from it. */
 static bool check_source(int fd, uint32_t id, struct stat *status) {
     KEEP_ERRNO;
-    if (raw_fstat(fd, status) == 0 && (is_virtual(id) || is_unchanged(&shared.entries[id], status))) return true;
+    if (raw_fstat(fd, status) == 0 && (is_virtual(id) || is_unchanged(&shared.entries[id], expected_ino(&shared, &shared.entries[id]), status))) return true;
     __atomic_fetch_or(&shared.marks[id], MARK_ALTERED, __ATOMIC_RELEASE);
     return false;
 }
@@ -58,7 +58,7 @@ static bool is_still(int fd, const Stream *stream) {
     if (syscall(SYS_statx, fd, "", AT_EMPTY_PATH | DONT_SYNC, BASIC_STATS, &cached) == 0)
         return cached.ino == stream->ino && cached.size == entry->size &&
                cached.ctime.seconds * NS_PER_S + cached.ctime.nanoseconds == entry->ctime;
-    return raw_fstat(fd, &status) == 0 && status.st_ino == stream->ino && is_unchanged(entry, &status);
+    return raw_fstat(fd, &status) == 0 && is_unchanged(entry, stream->ino, &status);
 }
 
 Stream *stream_of(int fd) {

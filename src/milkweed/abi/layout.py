@@ -7,7 +7,7 @@ import ctypes as c
 from enum import IntEnum
 
 LAYOUT_VERSION = 3
-STORE_FORMAT = 1
+STORE_FORMAT = 2
 
 NO_ENTRY = 0xFFFF_FFFF
 NOBODY = 0xFFFF  # as a holder: the pool has no room for the unit
@@ -33,6 +33,7 @@ UNVERIFIED = 0x80  # in `View.copy_tiers`: an earlier job made the copy, and we 
 
 FIRST_ACCESS_MS = 10_000
 SILENCE_MS = 3_000  # a busy agent says so twice a second, so this much silence means a lost one
+STALL_MS = 8_000  # a single call on the source that takes longer shows a sick mount
 LEASE_MS = 4_000
 FENCE_MS = LEASE_MS + 1_000  # after this, whoever has not seen a fence has lost their lease
 
@@ -45,6 +46,14 @@ class Phase(IntEnum):
     LIVE = 2
     BROKEN = 3  # there will be no agent; a change must fence the other nodes
     OVER = 4  # nobody uses a cache any more, so nobody needs to hear of changes
+
+
+class Fencing(IntEnum):
+    """Whom this node may change the dataset without telling. It only ever rises."""
+
+    NOBODY = 0
+    SOME = 1
+    EVERYONE = 2
 
 
 class Root(IntEnum):
@@ -225,14 +234,17 @@ class Session(c.Structure):
         ("closed", c.c_uint32),  # the agent has ended the job here; a new `run` starts afresh
         ("lease_until", c.c_int64),  # all times are milliseconds on the monotonic clock
         ("patient_until", c.c_int64),  # set by the first access
-        ("fenced_at", c.c_int64),
+        ("fenced_at", c.c_int64),  # when a shim had fenced all nodes
+        ("relayed_at", c.c_int64),  # under Ray: all fences made before this have come here
+        ("fencing", c.c_uint32),  # a Fencing
         ("inodes_differ", c.c_uint32),  # this node numbers inodes unlike the one that scanned
         ("landmark", c.c_uint32),  # an entry by which a process checks that it sees our mounts
         ("landmark_ino", c.c_uint64),
         ("landmark_dev", c.c_uint64),
         ("devices", c.c_uint64 * MAX_DEVICES),
         ("tiers", (c.c_char * PATH_SIZE) * MAX_TIERS),
-        ("fence", c.c_char * PATH_SIZE),  # creating this file stops all nodes' caches
+        ("fence", c.c_char * PATH_SIZE),  # to stop all nodes' caches, create this file
+        ("permit", c.c_char * PATH_SIZE),  # and remove this directory
         ("roots", c.c_uint8 * ROOTS_SIZE),  # each a Root and a NUL-terminated path; then 0
         ("examples", Example * len(Bypass)),
     )
@@ -241,7 +253,7 @@ class Session(c.Structure):
 class CopyName(c.Structure):
     _fields_ = (
         ("path", c.c_uint64),
-        ("version", c.c_uint64),  # a hash of the size, mtime, ctime and part
+        ("version", c.c_uint64),  # a hash of the size, mtime, ctime, part and inode
     )
 
 

@@ -62,13 +62,33 @@ def make_private(parent: Path, topic: str = "") -> Path:
 
 def open_private(parent: Path, topic: str = "") -> tuple[Path, int]:
     """Make the directory, and return it with a descriptor that stays true if somebody moves it."""
-    try:
-        parent.mkdir(parents=True, exist_ok=True)
-    except FileExistsError:
-        raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), str(parent)) from None
+    _make_like_its_parent(parent)
     for path in private_paths(parent, topic):
         with suppress(FileExistsError):
             path.mkdir(mode=0o700)
         if (descriptor := open_if_private(path)) is not None:
             return path, descriptor
     raise PermissionError(errno.EPERM, "no directory there can be made private", str(parent))
+
+
+def _make_like_its_parent(directory: Path) -> None:
+    """Whoever could have made it can then use it, but cannot remove what others put there."""
+    if directory.is_dir():
+        return
+    _make_like_its_parent(directory.parent)
+    above = directory.parent.stat()
+    mode = stat.S_IMODE(above.st_mode) | stat.S_IRWXU
+    try:
+        directory.mkdir(mode=0o700)
+    except FileExistsError:
+        if not directory.is_dir():
+            raise NotADirectoryError(
+                errno.ENOTDIR, os.strerror(errno.ENOTDIR), str(directory)
+            ) from None
+        return
+    descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    with suppress(OSError):
+        os.fchown(descriptor, -1, above.st_gid)
+    with suppress(OSError):
+        os.fchmod(descriptor, mode | (stat.S_ISVTX if mode & 0o022 else 0))
+    os.close(descriptor)

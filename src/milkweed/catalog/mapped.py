@@ -119,7 +119,8 @@ class Catalog:
         if it.device == VIRTUAL_DEVICE:
             start = self._names_at + it.name_at + it.name_length + 1
             version = self.content[start : self.content.find(b"\0", start)]
-        return Identity(self.path_of(entry), it.size, it.mode, it.ino, it.mtime, it.ctime, version)
+        ino = 0 if self.view.session.contents.inodes_differ else it.ino
+        return Identity(self.path_of(entry), it.size, it.mode, ino, it.mtime, it.ctime, version)
 
     def start_of(self, piece: int) -> int:
         """Where in its file."""

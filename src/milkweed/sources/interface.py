@@ -20,7 +20,7 @@ class Identity(NamedTuple):
     path: bytes  # as programs see it, without links
     size: int
     mode: int
-    ino: int
+    ino: int  # 0 if it is not known
     mtime: int  # in nanoseconds
     ctime: int
     version: bytes = b""  # whatever else the source needs to find these very bytes, such as an ETag

@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from milkweed.abi import pump
-from milkweed.abi.layout import COPY_NAME_SIZE, UNVERIFIED, Status, Store, Work
+from milkweed.abi.layout import COPY_NAME_SIZE, STORE_FORMAT, UNVERIFIED, Status, Store, Work
 from milkweed.abi.transfer_errors import TransferError
 from milkweed.catalog import Catalog
 from milkweed.errors import OUT_OF_DESCRIPTORS, Warn
@@ -220,14 +220,15 @@ class Copies:
         if not (found := self._neighbours.take(piece, index)):
             return False
         (theirs, checksum), tier, view = found, self._tiers[index], self._catalog.view
-        name = pump.name_of_copy(view, piece, ctypes.create_string_buffer(COPY_NAME_SIZE))
+        buffer = ctypes.create_string_buffer(COPY_NAME_SIZE)
+        old, new = (
+            pump.name_of_copy(view, piece, f, buffer) for f in (theirs.format, STORE_FORMAT)
+        )
         if not tier.reserve(cost := pump.cost_of_copy(view, piece)):
             return False
         try:
             ours = tier.directory.descriptor
-            os.link(
-                name, name, src_dir_fd=theirs.descriptor, dst_dir_fd=ours, follow_symlinks=False
-            )
+            os.link(old, new, src_dir_fd=theirs.descriptor, dst_dir_fd=ours, follow_symlinks=False)
         except OSError:
             tier.release(cost)
             return False

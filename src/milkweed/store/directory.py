@@ -15,7 +15,7 @@ from pathlib import Path
 from milkweed.abi.layout import STORE_FORMAT
 from milkweed.base.files import DRAFT_PREFIX
 
-DIRECTORY_NAME = re.compile(rf"store{STORE_FORMAT}-[0-9a-f]{{16}}-\d+")
+DIRECTORY_NAME = re.compile(rf"store([1-{STORE_FORMAT}])-([0-9a-f]{{16}})-\d+")
 COPY_NAME = re.compile(r"[0-9a-f]{32}(\.part)?")
 SUBDIRECTORIES = "0123456789abcdef"
 AS_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -27,6 +27,9 @@ class StoreDirectory:
     def __init__(self, home: int, path: Path) -> None:
         self.path = path
         self._home = home
+        named = DIRECTORY_NAME.fullmatch(path.name)
+        assert named
+        self.format, self.key = int(named[1]), named[2]
         self.descriptor = os.open(path.name, AS_DIRECTORY, dir_fd=home)
         self._lock: int | None = None
 
@@ -110,7 +113,7 @@ class StoreDirectory:
 
     def datasets(self) -> list[str]:
         try:
-            with open(self.open(LABEL, os.O_RDONLY), "rb") as label:
+            with open(self.open(LABEL, os.O_RDONLY | os.O_NONBLOCK), "rb") as label:
                 return [str(name) for name in json.loads(label.read(1 << 20))["datasets"]]
         except (OSError, ValueError, KeyError, TypeError, RecursionError):
             return []
@@ -144,6 +147,9 @@ class StoreDirectory:
                 except OSError:
                     continue
                 yield f"{subdirectory}/{name}", status.st_blocks * 512 // max(status.st_nlink, 1)
+
+    def is_empty(self) -> bool:
+        return not any(map(self.names_in, SUBDIRECTORIES))
 
     def size(self) -> int:
         return sum(size for _, size in self.copies())

@@ -5,6 +5,7 @@ deleted, and a copy that never reached the disk fails its checksum.
 """
 
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from milkweed.base.files import publish
 from milkweed.store.directory import LEDGER, StoreDirectory
 
 RECORD = np.dtype(Record)
+BLOCK_RECORDS = 1 << 15
 Records = NDArray[Any]
 
 
@@ -25,29 +27,42 @@ class LedgerReader:
     """Follows a ledger as it grows."""
 
     def __init__(self, directory: StoreDirectory, view: View) -> None:
-        self.directory, self._view = directory, view
+        self._directory, self._view = directory, view
         self._inode = self._offset = 0
 
     def news(self) -> tuple[NDArray[np.uint32], Records]:
         """The unread records that are of this catalog's pieces, the last for each, by piece."""
-        records = np.frombuffer(self._unread(), RECORD)[::-1].copy()
-        pieces = np.empty(len(records), np.uint32)
-        pump.match_records(self._view, records.ctypes.data, len(records), pieces.ctypes.data)
-        pieces, firsts = np.unique(pieces, return_index=True)
-        return pieces[pieces != NO_ENTRY], records[firsts[pieces != NO_ENTRY]]
+        pieces, records = [np.empty(0, np.uint32)], [np.empty(0, RECORD)]
+        for block in self._unread():
+            matched = np.empty(len(block), np.uint32)
+            format_, count = self._directory.format, len(block)
+            pump.match_records(self._view, format_, block.ctypes.data, count, matched.ctypes.data)
+            pieces.append(matched[matched != NO_ENTRY])
+            records.append(block[matched != NO_ENTRY])
+            if sum(map(len, pieces)) > 2 * self._view.catalog.contents.piece_count:
+                unique, lasts = _last_of_each(pieces, records)
+                pieces, records = [unique], [lasts]
+        return _last_of_each(pieces, records)
 
-    def _unread(self) -> bytes:
-        try:
-            with open(self.directory.open(LEDGER, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+    def _unread(self) -> Iterator[Records]:
+        """A block at a time and without its holes, since a damaged ledger may have any size."""
+        with suppress(OSError):  # which is also how SEEK_DATA says that there is no more
+            flags = os.O_RDONLY | os.O_NONBLOCK
+            with open(self._directory.open(LEDGER, flags), "rb", buffering=0) as file:
                 if (inode := os.fstat(file.fileno()).st_ino) != self._inode:
                     self._inode, self._offset = inode, 0
-                file.seek(self._offset)
-                content = file.read()
-        except OSError:
-            return b""
-        whole = len(content) - len(content) % RECORD.itemsize
-        self._offset += whole
-        return content[:whole]
+                while True:
+                    self._offset = file.seek(self._offset, os.SEEK_DATA)
+                    content = file.read(BLOCK_RECORDS * RECORD.itemsize)
+                    if not (count := len(content) // RECORD.itemsize):
+                        return
+                    self._offset += count * RECORD.itemsize
+                    yield np.frombuffer(content, RECORD, count)
+
+
+def _last_of_each(pieces: list[Any], records: list[Records]) -> tuple[NDArray[np.uint32], Records]:
+    unique, lasts = np.unique(np.concatenate(pieces)[::-1], return_index=True)
+    return unique, np.concatenate(records)[::-1][lasts]
 
 
 def rewrite_ledger(directory: StoreDirectory, records: Records) -> None:

@@ -1,4 +1,7 @@
-"""Follows the ledgers of the node's other jobs, whose copies can become ours by a hard link."""
+"""Follows the ledgers of the node's other jobs, whose copies can become ours by a hard link.
+
+The copies of an earlier format come the same way, and get their new names by that link.
+"""
 
 import threading
 from collections.abc import Sequence
@@ -13,6 +16,7 @@ from milkweed.abi.layout import Store
 from milkweed.abi.session import now_ms
 from milkweed.catalog import Catalog
 from milkweed.store.directory import StoreDirectory
+from milkweed.store.format_1 import may_be_swapped
 from milkweed.store.ledger import LedgerReader
 from milkweed.store.tier import OpenTier
 
@@ -44,6 +48,11 @@ class Neighbours:
             self._look_for_new_ones()
             for number, neighbour in enumerate(self._known, 1):
                 pieces, records = neighbour.ledger.news()
+                if neighbour.directory.format == 1 and len(pieces):
+                    is_sure = ~may_be_swapped(
+                        self._catalog, pieces, neighbour.directory.last_used()
+                    )
+                    pieces, records = pieces[is_sure], records[is_sure]
                 self._checksums[pieces], self._by_piece[pieces] = records["checksum"], number
             pause = LOOK_AGAIN_MS if self._known else LOOK_FOR_NEIGHBOURS_MS
             self._store.neighbours_known_until = now_ms() + pause

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from milkweed.abi import pump
-from milkweed.abi.layout import COPY_NAME_SIZE, PATH_SIZE, TierState
+from milkweed.abi.layout import COPY_NAME_SIZE, PATH_SIZE, STORE_FORMAT, TierState
 from milkweed.abi.session import digest
 from milkweed.abi.settings import Settings, Tier
 from milkweed.base.files import open_private
@@ -61,6 +61,11 @@ class OpenTier:
                 self._claim_directory()
                 self.state.ledger = open_ledger(self.directory)
 
+    def remove_if_empty(self) -> None:
+        """At the job's end."""
+        if self.directory.is_empty():
+            self.directory.remove()
+
     def _check_timestamps(self) -> None:
         """A copy's mtime is its identity, so every digit of it must be kept."""
         os.utime(LABEL, ns=(1, 1), dir_fd=self.directory.descriptor)
@@ -111,7 +116,11 @@ class OpenTier:
     def count_idle_directories(self) -> None:
         for directory in sorted(self.neighbours(), key=StoreDirectory.last_used):
             with suppress(OSError), directory.if_idle() as idle:
-                if idle:
+                # What was of use in an earlier format of our own datasets is ours by now.
+                is_outdated = directory.key == self._key and directory.format < STORE_FORMAT
+                if idle and (is_outdated or directory.is_empty()):
+                    directory.remove()
+                elif idle:
                     self._idle.append(_Idle(directory, directory.size(), directory.copies()))
                     continue
             directory.close()

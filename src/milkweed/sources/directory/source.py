@@ -48,7 +48,9 @@ class DirectorySource:
         )
 
     def read(self, file: Identity, start: int, size: int, to: int) -> int:
-        expected = Entry(size=file.size, mode=file.mode, mtime=file.mtime, ctime=file.ctime)
+        expected = Entry(
+            size=file.size, mode=file.mode, ino=file.ino, mtime=file.mtime, ctime=file.ctime
+        )
         if size > CHUNK_SIZE:
             return self._read_in_parallel(file.path, expected, start, size, to)
         checksum = ctypes.c_uint64()

@@ -1,0 +1,33 @@
+/* The last resort, with no agent to pass a change on: stop every node's cache. This is the shim's half
+ * of src/milkweed/coherence/fences.py, which says why it works. */
+#include "shim.h"
+
+static bool is_full(void) { return errno == ENOSPC || errno == EDQUOT; }
+
+/* A directory that stays full for this long has stopped the nodes that depend on such files. */
+static void make_fence(const char *path) {
+    int64_t deadline = now_ms() + FENCE_MS;
+    while (syscall(SYS_mknodat, AT_FDCWD, path, S_IFREG | 0600, 0) < 0 && is_full() && now_ms() < deadline) pause_ms(20);
+}
+
+static bool remove_permit(const char *path) {
+    return !*path || syscall(SYS_unlinkat, AT_FDCWD, path, AT_REMOVEDIR) == 0 || errno == ENOENT;
+}
+
+/* Returns false if some node may still be using its cache. Does not keep errno. */
+bool fence_everyone(const char *path) {
+    Session *session = shared.session;
+    if (LOAD(session->phase) == PHASE_OVER) return true;
+    count_bypass(BYPASS_FAULT, path);
+    if (*session->fence) {
+        if (!LOAD(session->fenced_at)) {
+            raise_to(&session->fencing, FENCING_EVERYONE);
+            if (!remove_permit(session->permit)) return false;
+            make_fence(session->fence);
+            STORE(session->fenced_at, now_ms());
+        }
+        pause_ms(LOAD(session->fenced_at) + FENCE_MS - now_ms());
+    }
+    raise_to(&session->phase, PHASE_OVER);
+    return true;
+}
