@@ -7,7 +7,6 @@ import os
 import socket
 import tempfile
 import threading
-import types
 from pathlib import Path
 
 import msgspec
@@ -20,7 +19,7 @@ from milkweed.agent.cache import Cache
 from milkweed.base.sizes import format_size, parse_size
 from milkweed.catalog.build import write_catalog
 from milkweed.catalog.mapped import Catalog
-from milkweed.coherence.keeper import Keeper
+from milkweed.coherence.changes import Changes
 from milkweed.coherence.protocol import parse_notes
 from milkweed.config.options import parse_amount
 from milkweed.errors import CannotCacheError, UsageError
@@ -124,8 +123,8 @@ class NoNetwork:
 
 @functools.cache
 def cache() -> Cache:
-    keeper = Keeper(types.SimpleNamespace(state=Session()), sample(), NoNetwork(), None, print)
-    return Cache(Settings((), (), 0), sample(), Sources([]), [], NoNetwork(), keeper, print)
+    changes = Changes(Session(), sample(), NoNetwork(), None)
+    return Cache(Settings((), (), 0), sample(), Sources([]), [], NoNetwork(), changes, print)
 
 
 def message(data: bytes) -> None:

@@ -223,9 +223,11 @@ class Cluster:
         commands = workloads(dataset, nodes, *barriers, *options)
         return [self.node(dataset, words, rank, nodes, size) for rank, words in enumerate(commands)]
 
-    def puppet(self, dataset, *arguments, **options):
+    def puppet(self, dataset, *arguments, inside=(), **options):
         puppet = Puppet(
-            lambda words, **pipes: self.node(dataset, words, *arguments, **options, **pipes)
+            lambda words, **pipes: self.node(
+                dataset, [*inside, *words], *arguments, **options, **pipes
+            )
         )
         puppet(f"D = {str(dataset)!r}")
         return puppet
@@ -256,3 +258,13 @@ def finish_all(processes, seconds=120):
 
 def close_all(puppets):
     finish_all([puppet.close() for puppet in puppets])
+
+
+def patching_the_agent(cluster, code):
+    """An environment in which the agent, and no other process, first runs this."""
+    body = textwrap.indent(textwrap.dedent(code), "    ")
+    (cluster.folder / "sitecustomize.py").write_text(
+        f'import os, sys, time\nif "milkweed.agent" in sys.orig_argv:\n  try:\n{body}\n'
+        "  except Exception as error:\n    sys.exit(repr(error))  # which Python would only print\n"
+    )
+    return {"PYTHONPATH": str(cluster.folder)}

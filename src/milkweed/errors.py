@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from typing import Protocol
 
 UNCACHED = "running uncached"
+OUT_OF_ROOM = (errno.ENOSPC, errno.EDQUOT)
 OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 

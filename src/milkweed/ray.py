@@ -26,6 +26,7 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from milkweed.config import made_absolute, split_dataset
+from milkweed.run.ray_relay import FenceRelay
 
 __all__ = ["Cache"]
 
@@ -48,6 +49,7 @@ class Cache:
         self._flags = _as_flags(options)
         self._name = f"ray-{os.urandom(8).hex()}"
         self._nodes: dict[str, Any] = {}
+        self._relay: FenceRelay | None = None
         self._used = False
         self.runtime_env: dict[str, Any] = {
             "env_vars": worker_variables(self._name, self._has_virtual_datasets)
@@ -73,18 +75,21 @@ class Cache:
             with suppress(RayError):
                 for line in ray.get(ending):
                     say(line)
+        if self._relay:
+            self._relay.stop()
         for node in self._nodes.values():
             ray.kill(node)
 
     def _start(self) -> None:
         nodes, variables = list(self._nodes), self.runtime_env["env_vars"]
-        self._call(
-            nodes, "prepare", self._flags, self._datasets, self._name, self._nodes, variables
-        )
+        has_peers = len(nodes) > 1
+        self._call(nodes, "prepare", self._flags, self._datasets, self._name, len(nodes), variables)
         invitation: dict[str, bytes] = {}
         while nodes and not invitation:
             invitation = next(iter(self._call([nodes.pop(0)], "start", {})), {})
         self._call(nodes, "start", invitation)
+        if has_peers:
+            self._relay = FenceRelay(self._nodes)
         self._call(list(self._nodes), "wait_if_strict")
 
     def _call(self, nodes: Sequence[str], method: str, *arguments: object) -> list[Any]:
@@ -112,10 +117,10 @@ def _actor_on(node: dict[str, Any]) -> Any:
     actor: Any = ray.remote(RayNode)
     return actor.options(
         num_cpus=0,
-        max_concurrency=2,  # it takes its peers' fences while it starts or lingers
+        max_concurrency=2,  # it takes the other nodes' fences while it lingers
         scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
         runtime_env={"env_vars": {"MILKWEED_SESSION": ""}},
-    ).remote(node["NodeID"])
+    ).remote()
 
 
 def _as_flags(options: dict[str, Any]) -> Flags:

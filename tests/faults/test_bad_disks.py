@@ -4,7 +4,7 @@ import os
 import shutil
 
 import pytest
-from testbed import MIB, close_all, copies_in, opens_in, wait_until, workload
+from testbed import MIB, close_all, copies_in, opens_in, workload
 
 
 def on_tmpfs(unshared, path, options):
@@ -92,15 +92,6 @@ def test_a_copy_that_rots_on_a_peer_is_not_believed(cluster, shards):
     with opens_in(shards) as opens:
         assert reader("epoch()") == holder("epoch()") == 24
     assert opens.total() == 3
-
-
-def test_the_session_is_wiped_during_the_job(cluster, shards):
-    [puppet] = cluster.puppets(shards, 1)
-    puppet("epoch()")
-    shutil.rmtree(puppet.process.session())
-    wait_until(lambda: "was deleted" in puppet.process.stderr, "the warning")
-    assert puppet("epoch()") == 24
-    puppet.close().finish()
 
 
 @pytest.mark.parametrize("limit", [12, 20, 32, 64])

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import textwrap
 
 import pytest
 from testbed import (
@@ -12,6 +11,7 @@ from testbed import (
     finish_all,
     make_dataset,
     opens_in,
+    patching_the_agent,
     pause,
     wait_until,
     workload,
@@ -21,15 +21,6 @@ from testbed import (
 def leader_of(cluster, nodes):
     logs = [(cluster.folder / f"log-{node}").read_text() for node in range(nodes)]
     return next(node for node, log in enumerate(logs) if "node 0 of" in log)
-
-
-def patching_the_agent(cluster, code):
-    """An environment in which the agent, and no other process, first runs this."""
-    body = textwrap.indent(textwrap.dedent(code), "    ")
-    (cluster.folder / "sitecustomize.py").write_text(
-        f'import sys, time\nif "milkweed.agent" in sys.orig_argv:\n{body}'
-    )
-    return {"PYTHONPATH": str(cluster.folder)}
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
@@ -146,9 +137,9 @@ def test_a_peer_that_refused_a_message_once_is_taken_back(cluster, shards):
 
 def test_a_change_that_is_slow_to_pass_on_is_waited_for(cluster, shards):
     dawdle = """
-    from milkweed.coherence.keeper import Keeper
-    announce = Keeper.announce
-    Keeper.announce = lambda self, notes: time.sleep(4 if notes else 0) or announce(self, notes)
+    from milkweed.coherence.changes import Changes
+    announce = Changes.announce
+    Changes.announce = lambda self, notes: time.sleep(4 if notes else 0) or announce(self, notes)
     """
     (shards / "note").write_text("old")
     puppets = cluster.puppets(shards, 2, env=patching_the_agent(cluster, dawdle))

@@ -71,6 +71,10 @@ def test_what_one_node_writes_the_other_reads(running, files):
     assert drive(running, "rewrite", files).stdout == "b'new'\n"
 
 
+def test_a_fence_is_relayed_and_stops_only_its_node(running, files):
+    assert drive(running, "rewrite_unheard", files).stdout == "b'new' b'new'\nTrue False\n"
+
+
 def test_a_mistake_is_raised_in_the_driver(running, files):
     assert drive(running, "mistake", files).stdout.startswith("--cache: '12Q' is not a size")
 

@@ -11,6 +11,7 @@ import hashlib
 import mmap
 import os
 import pickle
+import resource
 import shutil
 import time
 from collections import defaultdict
@@ -34,6 +35,7 @@ from milkweed.errors import CannotCacheError
 HOMES = (Path("/dev/shm"), Path("/tmp"))
 LOCK_SECONDS = 5.0
 LEAST_ROOM = 1 << 20
+PLENTY_OF_DESCRIPTORS = 256
 
 
 def now_ms() -> int:
@@ -59,11 +61,13 @@ class SessionDirectory:
     def __init__(self, path: Path) -> None:
         self.path, self.notes = path, path / "notes"
         self._overflow_locks: defaultdict[Path, list[int]] = defaultdict(list)
+        self._held: dict[str, int] = {}
         self._lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
         try:
             fcntl.flock(self._lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
             with open(path / "session", "r+b") as file:
                 mapping = mmap.mmap(file.fileno(), ctypes.sizeof(Session))
+                self._mapped_file = os.fstat(file.fileno())
         except (OSError, ValueError) as error:
             os.close(self._lock)
             raise FileNotFoundError(f"{path} holds no session") from error
@@ -140,10 +144,40 @@ class SessionDirectory:
     def is_in_place(self) -> bool:
         """False once something has wiped it, after which new processes cannot report changes."""
         try:
-            here = os.path.samestat(os.fstat(self._lock), os.stat(self.path))
+            is_ours = os.path.samestat(self._mapped_file, os.stat(self.path / "session"))
         except OSError:
             return False
-        return here and (self.path / "session").exists()
+        return is_ours and all((self.path / name).exists() for name in self._held)
+
+    def hold_files(self) -> None:
+        """Keeps them alive for `restore`, as systemd may wipe /dev/shm at a logout."""
+        if resource.getrlimit(resource.RLIMIT_NOFILE)[0] >= PLENTY_OF_DESCRIPTORS:
+            with suppress(OSError):
+                for name in set(os.listdir(self.path)) - set(self._held):
+                    with suppress(OSError):
+                        self._held[name] = os.open(self.path / name, os.O_PATH)
+
+    def restore(self) -> bool:
+        """A deleted file cannot get a name again, so the names become links to our descriptors."""
+        if self.is_in_place():
+            return True
+        with suppress(OSError), _locked(base := make_private(self.path.parent.parent)):
+            if base == self.path.parent and self._held and not self._is_replaced():
+                self.path.mkdir(mode=0o700, exist_ok=True)
+                lock = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+                fcntl.flock(lock, fcntl.LOCK_SH)
+                os.close(self._lock)
+                self._lock = lock
+                for name, descriptor in self._held.items():
+                    if not (path := self.path / name).exists():
+                        path.unlink(missing_ok=True)
+                        path.symlink_to(f"/proc/{os.getpid()}/fd/{descriptor}")
+        return self.is_in_place()
+
+    def _is_replaced(self) -> bool:
+        """By a rank that came after the wipe, and started a session of its own."""
+        path = self.path / "session"
+        return path.exists() and not os.path.samestat(self._mapped_file, path.stat())
 
     def counter(self, counter: Counter) -> int:
         return sum(stripe[counter] for stripe in self.state.counters)
@@ -157,6 +191,8 @@ class SessionDirectory:
         return sum(count for name, count in counts if name.startswith(("reads_", "bypassed_")))
 
     def leave(self) -> None:
+        while self._held:
+            os.close(self._held.popitem()[1])
         for base, locks in [(self.path.parent, [self._lock]), *self._overflow_locks.items()]:
             for lock in locks:
                 os.close(lock)

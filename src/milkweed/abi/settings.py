@@ -38,6 +38,7 @@ class Settings:
     memory: int
     nodes: int = 1
     pool: Path | None = None  # set whenever nodes > 1
+    pool_is_relayed: bool = False  # each node has its own, and Ray carries the fences between them
     job: str | None = None  # the same for all ranks of one launch, and for no other launch
     listen: str = "127.0.0.1"  # an IPv4 or IPv6 address that peers can reach
     join_timeout: float = 60.0

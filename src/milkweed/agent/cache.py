@@ -10,10 +10,10 @@ from milkweed.abi.transfer_errors import TransferError
 from milkweed.agent.reading import Executor, SourceReader
 from milkweed.agent.warm import adopt_copies
 from milkweed.catalog import Catalog
-from milkweed.coherence.keeper import Keeper
+from milkweed.coherence.changes import Changes
 from milkweed.errors import Warn
 from milkweed.pool import Peers, Placer
-from milkweed.pool.messages import AboutCatalog, Changed, HasCopies, Placing
+from milkweed.pool.messages import AboutCatalog, Answer, Changed, HasCopies, Placing
 from milkweed.sources.combined import Sources
 from milkweed.store import MOST_COPIES, OpenTier, Window
 
@@ -30,10 +30,10 @@ class Cache:
         sources: Sources,
         tiers: Sequence[OpenTier],
         peers: Peers,
-        keeper: Keeper,
+        changes: Changes,
         warn: Warn,
     ) -> None:
-        self.catalog, self.peers, self.keeper = catalog, peers, keeper
+        self.catalog, self.peers, self.changes = catalog, peers, changes
         self.placer = placer = Placer(catalog, tiers, peers, warn)
         self.copies = placer.copies
         self.whole_units, self.partial_units = adopt_copies(catalog, placer, peers.me)
@@ -47,10 +47,9 @@ class Cache:
         self.executor = Executor(catalog, placer, peers, window, source, warn)
         self.copies.start_shortcuts(has_peers=bool(peers.others))
 
-    def hear(self, message: AboutCatalog) -> None:
+    def hear(self, message: AboutCatalog) -> Answer:
         if message.catalog != self.catalog.id or message.sender >= self.peers.count:
             raise TransferError(Status.STRANGER)
         if isinstance(message, Placing | HasCopies):
             self.placer.hear(message)
-        elif isinstance(message, Changed):
-            self.keeper.hear(message)
+        return self.changes.hear(message) if isinstance(message, Changed) else None

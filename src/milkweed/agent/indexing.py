@@ -15,6 +15,7 @@ from milkweed.base.threads import Workers
 from milkweed.catalog import (
     Catalog,
     describe_mounts,
+    hold_mounts,
     make_virtual_directories,
     sees_the_same_files,
     write_catalog,
@@ -56,6 +57,7 @@ class Indexing:
             self._session.fresh_file("tables", catalog.tables_size)
         catalog.map_tables(self._session.path / "tables")
         make_virtual_directories(catalog)
+        hold_mounts(catalog)
         state.indexed = True
         log.info("catalog of %d names in %d units", len(catalog.entries), len(catalog.units))
         return catalog
@@ -68,7 +70,9 @@ class Indexing:
             self.fails_everywhere = True
             raise
         catalog = Catalog(self._path, self._session.state)
-        self.sees_other_files = not sees_the_same_files(catalog, self._sources)
+        self.sees_other_files = not sees_the_same_files(
+            catalog, self._settings.datasets, self._sources
+        )
         return None if self.sees_other_files else catalog
 
     def _by_scanning(self, peers: Peers) -> Catalog:

@@ -8,27 +8,25 @@ from pathlib import Path
 import msgspec
 
 from milkweed.abi import pump
-from milkweed.abi.session import SessionDirectory, digest
+from milkweed.abi.session import SessionDirectory, digest, meeting_topic
 from milkweed.abi.settings import Settings
 from milkweed.base.files import make_private, publish
-from milkweed.coherence.fences import Fences, fences_in
-from milkweed.coherence.writes import leave_sign
-from milkweed.errors import CannotCacheError, Warn
-from milkweed.pool import Listener, Meeting, Peers
+from milkweed.base.threads import start_thread
+from milkweed.coherence.fences import (
+    OUT_OF_TOUCH,
+    Fences,
+    Standing,
+    fences_in,
+    make_node_permit,
+    make_pool_permits,
+    no_room_in,
+)
+from milkweed.errors import OUT_OF_ROOM, CannotCacheError, Warn
+from milkweed.pool import Listener, Meeting, Peers, sweep_dead_meetings
 from milkweed.pool.messages import Address, Member, Roster, TooLate
 from milkweed.store import OpenTier
 
 log = logging.getLogger(__name__)
-
-
-class _Standing(msgspec.Struct):
-    """Kept in the session's directory, for a restarted agent."""
-
-    roster: Roster
-    me: int
-    key: bytes
-    earlier_fences: frozenset[str]
-    outsider: bool = False  # the job has other nodes, which know nothing of this one
 
 
 class Membership:
@@ -46,12 +44,13 @@ class Membership:
         self.peers: Peers | None = None
         self.meeting: Meeting | None = None
         self.fences: Fences | None = None
+        self.must_not_cache: str | None = None  # why not
         self._listener: Listener | None = None
 
     def establish(self, tiers: list[OpenTier], on_leading: Callable[[], None]) -> Peers:
-        path = self._session.path / "standing"
+        path = self._session.path / "standing"  # kept for a restarted agent
         if path.exists():
-            standing = msgspec.msgpack.decode(path.read_bytes(), type=_Standing)
+            standing = msgspec.msgpack.decode(path.read_bytes(), type=Standing)
             self._listen_again(standing)
         else:
             standing = self._join(tiers, on_leading)
@@ -64,11 +63,8 @@ class Membership:
         )
         self.peers = Peers(standing.roster, standing.me, standing.key)
         if self._directory:
-            self._session.state.outsider = standing.outsider
-            everyone = self._session.state.fence if standing.outsider else None
-            self.fences = Fences(
-                self._directory, standing.roster, standing.me, standing.earlier_fences, everyone
-            )
+            self.fences = Fences(self._session.state, standing, self._settings.pool_is_relayed)
+        self.must_not_cache = standing.must_not_cache
         return self.peers
 
     def admit_peers(self) -> None:
@@ -77,7 +73,7 @@ class Membership:
             listener, self._listener = self._listener, None
             listener.open()
 
-    def _listen_again(self, standing: _Standing) -> None:
+    def _listen_again(self, standing: Standing) -> None:
         if len(standing.roster.members) > 1:
             self._listen(standing.roster.members[standing.me].address).key = standing.key
 
@@ -90,12 +86,12 @@ class Membership:
             raise CannotCacheError(f"cannot listen on {address.host}: {error.strerror}") from None
         return self._listener
 
-    def _join(self, tiers: list[OpenTier], on_leading: Callable[[], None]) -> _Standing:
+    def _join(self, tiers: list[OpenTier], on_leading: Callable[[], None]) -> Standing:
         settings, limits = self._settings, [tier.limit for tier in tiers]
         machine = digest(os.uname().nodename, [tier.path for tier in settings.tiers[:1]])
         address = Address(settings.listen, 0)
         me = Member(self._token(), machine, address, sum(limits), max(limits, default=0))
-        alone = _Standing(
+        alone = Standing(
             Roster(os.urandom(8).hex(), [me], False), 0, b"", frozenset(), outsider=True
         )
         if settings.nodes == 1:
@@ -105,32 +101,49 @@ class Membership:
         except CannotCacheError as error:
             reason = str(error)
         except OSError as error:
+            if error.errno in OUT_OF_ROOM:
+                alone.must_not_cache = no_room_in(settings.pool)
+                return alone
             reason = f"cannot meet the other nodes in {settings.pool}: {error.strerror}"
         blind = "" if self._directory else ", and will not see what others change in the dataset"
         self._warn(reason, fallback=f"this node caches alone{blind}")
         return alone
 
-    def _meet(self, me: Member, alone: _Standing, on_leading: Callable[[], None]) -> _Standing:
-        settings = self._settings
-        if not self._directory:
+    def _meet(self, me: Member, alone: Standing, on_leading: Callable[[], None]) -> Standing:
+        settings, directory = self._settings, self._directory
+        if not directory:
             assert settings.pool
-            make_private(settings.pool)  # fails as it did for `run`, with the cause
+            make_private(
+                settings.pool, meeting_topic(settings)
+            )  # fails as for `run`, with the cause
             raise CannotCacheError(f"cannot meet the other nodes in {settings.pool}")
-        alone.earlier_fences = earlier = fences_in(self._directory)
+        # In a directory that is this job's alone, an earlier fence may be a living pool's.
+        earlier = frozenset() if settings.pool_is_relayed else fences_in(directory)
+        alone.earlier_fences = earlier if settings.job is None else frozenset()
+        make_node_permit(directory, me.token)
         listener = self._listen(me.address)
         me = msgspec.structs.replace(me, address=listener.address)
-        self.meeting = Meeting(self._directory, settings.nodes, settings.join_timeout, listener, me)
+        self.meeting = meeting = Meeting(
+            directory, settings.nodes, settings.join_timeout, listener, me
+        )
         self.admit_peers()
-        answer = self.meeting.attend(on_leading, unique=settings.job is not None)
+
+        def lead() -> None:
+            on_leading()
+            make_pool_permits(directory, meeting.pool)
+            start_thread(sweep_dead_meetings, directory)
+
+        answer = meeting.attend(lead, unique=settings.job is not None)
         if isinstance(answer, TooLate):
-            leave_sign(self._directory / f"late.{answer.pool}")
-            alone.earlier_fences = earlier - {f"fence.{answer.pool}.others"}
+            alone.missed_pool = answer.pool
+            alone.must_not_cache = OUT_OF_TOUCH if answer.has_changed else None
             self._warn("the pool had formed before this node came; it caches alone")
             return alone
         if not answer.complete:
             came = f"only {len(answer.members)} of {settings.nodes} nodes came"
             self._warn(f"{came} within {settings.join_timeout:g} s; going on with those")
-        return _Standing(answer, answer.members.index(me), listener.key, earlier)
+            earlier = alone.earlier_fences
+        return Standing(answer, answer.members.index(me), listener.key, earlier)
 
     def _token(self) -> str:
         """The same after a restart, so that a node that joins twice counts once."""
@@ -141,5 +154,5 @@ class Membership:
     def leave(self, all_finished: bool) -> None:
         if self.meeting:
             self.meeting.tidy()
-        if self.fences and all_finished:
-            self.fences.remove()
+        if self.fences:
+            self.fences.tidy(all_finished)

@@ -4,33 +4,52 @@ import logging
 import socket
 import threading
 import time
+from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from milkweed.abi import pump
 from milkweed.abi.control import BEAT_SECONDS, Kind
-from milkweed.abi.layout import Counter, Phase, Status
+from milkweed.abi.layout import Counter, Fencing, Phase, Status
 from milkweed.abi.session import SessionDirectory
 from milkweed.abi.transfer_errors import TransferError
 from milkweed.agent.cache import Cache, descriptors_allowed
 from milkweed.agent.indexing import Indexing
 from milkweed.agent.membership import Membership
+from milkweed.agent.session_guard import SessionGuard
 from milkweed.agent.warm import claim_units
 from milkweed.agent.wrappers import Wrappers
-from milkweed.base.threads import start_thread
-from milkweed.coherence.keeper import Keeper
+from milkweed.base.threads import Workers, start_thread
+from milkweed.coherence.changes import Changes
+from milkweed.coherence.lease import Lease
+from milkweed.coherence.promises import Promises
 from milkweed.coherence.protocol import Happening, advance
-from milkweed.coherence.writes import fence_if_noted
+from milkweed.coherence.writes import fence_everyone, fence_if_noted
 from milkweed.errors import UNCACHED, CannotCacheError
 from milkweed.pool import Barrier, Server
-from milkweed.pool.messages import AboutCatalog, Answer, GetCatalog, Join, Message, Milestone, Reach
+from milkweed.pool.messages import (
+    AboutCatalog,
+    Answer,
+    GetCatalog,
+    Join,
+    Message,
+    Milestone,
+    Ping,
+    Promise,
+    Reach,
+    Roster,
+    TooLate,
+)
 from milkweed.sources.combined import Sources
-from milkweed.store import open_tiers
+from milkweed.store import OpenTier, open_tiers
 
 if TYPE_CHECKING:
     from milkweed.agent.staging import Progress
 
-START_BARRIER_SECONDS = 120.0
+START_BARRIER_SECONDS, TIDYING_SECONDS = 120.0, 2.0
 log = logging.getLogger(__name__)
 
 
@@ -45,7 +64,9 @@ class Node:
         )
         self._barrier = Barrier()
         self._staging: Progress | None = None
-        self._notes_announced = self._awaiting_the_others = self._all_finished = False
+        self._promises: Promises | None = None
+        self._tiers: list[OpenTier] = []
+        self._awaiting_the_others = self._all_finished = False
         self._wrappers = Wrappers(wrappers, self._start_staging)
         self._warn = self._wrappers.warn
         self._sources = Sources(self._settings.datasets)
@@ -55,7 +76,7 @@ class Node:
         self._server = Server(
             shims,
             on_read=lambda *request: self._await_cache().executor.serve(*request),
-            on_change=lambda notes: self._await_cache().keeper.announce(notes),
+            on_change=lambda notes: self._await_cache().changes.announce(notes),
             on_message=self._answer,
             warn=self._warn,
         )
@@ -90,9 +111,9 @@ class Node:
         was_live = state.phase == Phase.LIVE
         if self._settings.nodes == 1 and state.phase == Phase.STARTING:
             self._indexing.start_scan()
-        tiers = open_tiers(self._settings, self._warn)
+        self._tiers = open_tiers(self._settings, self._warn)
         self._tiers_opened.set()
-        peers = membership.establish(tiers, on_leading=self._indexing.start_scan)
+        peers = membership.establish(self._tiers, on_leading=self._indexing.start_scan)
         self._met.set()
         if state.phase == Phase.STARTING:
             membership.admit_peers()
@@ -105,15 +126,20 @@ class Node:
         membership.admit_peers()
         advance(state, Happening.CATALOG_MAPPED)
 
-        keeper = Keeper(self._session, catalog, peers, membership.fences, self._warn)
-        cache = Cache(self._settings, catalog, self._sources, tiers, peers, keeper, self._warn)
+        self._promises = promises = Promises(peers, state)
+        lease = Lease(state, promises, membership.fences, self._warn)
+        SessionGuard(self._session, on_loss=partial(self._lose_session, lease))
+        changes = Changes(state, catalog, peers, membership.fences)
+        cache = Cache(
+            self._settings, catalog, self._sources, self._tiers, peers, changes, self._warn
+        )
         self._cache = cache
         self._assembled.set()
         if was_live:
             cache.placer.ask_for_reminders()
         else:
-            keeper.announce(self._session.notes.read_bytes())
-        self._notes_announced = True
+            changes.announce(self._session.notes.read_bytes())
+        promises.has_told_all = True
         # Whole units first, so that a node with a few files of one does not take it from them.
         for milestone, units in (
             (Milestone.WHOLE_UNITS_CLAIMED, cache.whole_units),
@@ -121,11 +147,18 @@ class Node:
         ):
             claim_units(units, catalog, cache.placer, peers)
             self._barrier.wait(peers, milestone, 0 if was_live else START_BARRIER_SECONDS)
-        keeper.start_lease()
+        if membership.must_not_cache:
+            lease.end(membership.must_not_cache)
+        else:
+            lease.start()
         advance(state, Happening.POOL_READY)
         self._live.set()
         log.info("serving")
         self._wrappers.tell_ready()
+
+    def _lose_session(self, lease: Lease) -> None:
+        fence_everyone(self._session)  # new processes can no longer tell us of their changes
+        lease.end(f"{self._session.path} was deleted")
 
     # Serving
 
@@ -136,17 +169,28 @@ class Node:
         return self._cache
 
     def _answer(self, message: Message) -> Answer:
+        if isinstance(message, Ping | GetCatalog | Reach) and pump.is_source_stalled():
+            raise TransferError(Status.REFUSED)  # the others do better to count us as lost
+        if isinstance(message, Promise):
+            return self._promises.answer(message) if self._promises else 0
         if isinstance(message, Reach):
             return self._barrier.answer(message.milestone)
         if isinstance(message, Join) and self._membership.meeting:
-            return self._membership.meeting.welcome(message.member)
+            return self._warn_if_late(self._membership.meeting.welcome(message.member))
         if isinstance(message, GetCatalog | AboutCatalog):
             pump.add_to_counter(self._state, Counter.REQUESTS_FROM_PEERS, 1)
         if isinstance(message, GetCatalog):
             return self._indexing.relay.answer(message.offset)
         if isinstance(message, AboutCatalog):
-            self._await_cache().hear(message)
+            return self._await_cache().hear(message)
         return None
+
+    def _warn_if_late(self, answer: Roster | TooLate) -> Roster | TooLate:
+        if isinstance(answer, Roster):
+            return answer
+        pump.enter_fencing(self._state, Fencing.SOME)  # it may write, and cannot tell anybody
+        changes = self._cache and self._cache.changes
+        return replace(answer, has_changed=bool(changes and changes.has_seen_a_change))
 
     def _beat(self) -> None:
         while True:
@@ -210,11 +254,18 @@ class Node:
         if not self._all_finished:
             self._fence_if_changes_are_untold()
         advance(self._state, Happening.JOB_ENDED)
-        self._membership.leave(self._all_finished)
+        self._tidy_up()
         log.info("done: %s", self._session.counters())
         self._wrappers.say_goodbye()
         self._session.leave()
 
+    def _tidy_up(self) -> None:
+        for tier in self._tiers:
+            tier.remove_if_empty()
+        with suppress(TimeoutError, RuntimeError):  # the pool's directory may hang
+            Workers(1).submit(self._membership.leave, self._all_finished).result(TIDYING_SECONDS)
+
     def _fence_if_changes_are_untold(self) -> None:
-        if not self._notes_announced and not self._indexing.fails_everywhere:
+        has_told_all = self._promises and self._promises.has_told_all
+        if not has_told_all and not self._indexing.fails_everywhere:
             fence_if_noted(self._session, self._settings)

@@ -100,7 +100,7 @@ def _survey(settings: Settings, stack: ExitStack) -> Survey | None:
 def _size_up(datasets: Sequence[Dataset], chosen: Filter) -> tuple[int, int]:
     tree = Tree()
     Sources(datasets).list(tree, chosen)
-    folders = tree.folders()
+    folders = tree.folders().values()
     sizes = [folder.entries["size"][known_as(folder.entries, stat.S_IFREG)] for folder in folders]
     if not any(each.any() for each in sizes):
         raise MilkweedError(f"found no file to read in {datasets[0].path}")

@@ -3,10 +3,11 @@
 from milkweed.catalog.build import write_catalog
 from milkweed.catalog.local_view import (
     describe_mounts,
+    hold_mounts,
     make_virtual_directories,
-    sees_the_same_files,
 )
 from milkweed.catalog.mapped import Catalog
+from milkweed.catalog.same_files import sees_the_same_files
 from milkweed.catalog.units import cost_of, cut
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "cost_of",
     "cut",
     "describe_mounts",
+    "hold_mounts",
     "make_virtual_directories",
     "sees_the_same_files",
     "write_catalog",

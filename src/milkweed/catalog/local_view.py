@@ -9,7 +9,6 @@ import numpy as np
 from milkweed.abi.layout import VIRTUAL_DEVICE, Flag, Session
 from milkweed.catalog.mapped import Catalog
 from milkweed.errors import CannotCacheError
-from milkweed.sources.combined import Sources
 from milkweed.sources.folder import known_as
 
 SAMPLES = 3
@@ -22,23 +21,17 @@ def _lstat(catalog: Catalog, entry: int) -> os.stat_result | None:
         return None
 
 
-def sees_the_same_files(catalog: Catalog, sources: Sources) -> bool:
-    """The dataset's path may be a different disk on each node. One sample that agrees settles it,
-    since the job may have changed others already."""
-    is_file = known_as(catalog.entries, stat.S_IFREG)
-    is_virtual = catalog.entries["device"] == VIRTUAL_DEVICE
-    groups = (np.flatnonzero(is_file & group) for group in (~is_virtual, is_virtual))
-
-    def agrees(entry: int) -> bool:
-        listed = catalog.identity_of(entry)
-        now = sources.of(listed.path).identify(listed.path)
-        return now is not None and (now.size, now.ctime) == (listed.size, listed.ctime)
-
-    return all(
-        any(map(agrees, files[:: len(files) // SAMPLES + 1].tolist()))
-        for files in groups
-        if len(files)
-    )
+def hold_mounts(catalog: Catalog) -> None:
+    """While the cache serves every read, an automounter would see the source idle and unmount it."""
+    entries = catalog.entries
+    is_real = known_as(entries, stat.S_IFDIR) | known_as(entries, stat.S_IFREG)
+    is_real &= (entries["device"] != VIRTUAL_DEVICE) & (entries["flags"] & Flag.BRIDGE == 0)
+    real = np.flatnonzero(is_real)
+    for entry in real[np.unique(entries["device"][real], return_index=True)[1]].tolist():
+        with suppress(OSError):
+            # A directory, since NFS cannot quite delete a file that is open.
+            directory = entry if catalog.is_directory(entry) else int(entries["parent"][entry])
+            os.open(catalog.path_of(directory), os.O_PATH)  # until the agent ends
 
 
 def make_virtual_directories(catalog: Catalog) -> None:

@@ -7,7 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from milkweed.abi.layout import CHUNK_SIZE, LONGEST_NAME, MAX_DEVICES, Flag
+from milkweed.abi.layout import (
+    CHUNK_SIZE,
+    LONGEST_NAME,
+    MAX_DEVICES,
+    PATH_SIZE,
+    VIRTUAL_DEVICE,
+    Flag,
+)
 from milkweed.sources.folder import FILE_TYPE, Entries, known_as
 
 Array = NDArray[Any]
@@ -30,6 +37,8 @@ def is_sound(
         some = entries[start : start + STRETCH]
         if not (_are_in_a_tree(entries, some, start) and _have_names(some, names)):
             return False
+        if not (_lead_to_their_children(entries, some, start) and _have_targets(some, names)):
+            return False
         if (count := _pieces_owned(some, start, pieces)) is None:
             return False
         covered += count
@@ -39,13 +48,40 @@ def is_sound(
 def _are_in_a_tree(entries: Entries, some: Entries, start: int) -> bool:
     if (some["parent"] >= np.maximum(np.arange(start, start + len(some)), 1)).any():
         return False
-    aliases = some["link"][some["flags"] & Flag.ALIAS != 0]
+    is_alias = some["flags"] & Flag.ALIAS != 0
+    if (is_alias & ~known_as(some, stat.S_IFREG)).any():
+        return False
+    aliases = some["link"][is_alias]
     if (aliases >= len(entries)).any() or (some["device"] >= MAX_DEVICES).any():
         return False
     owners = entries[aliases]
     return bool((owners["mode"] & FILE_TYPE == stat.S_IFREG).all()) and bool(
         (owners["flags"] & (Flag.ALIAS | Flag.KNOWN) == Flag.KNOWN).all()
     )
+
+
+def _lead_to_their_children(entries: Entries, some: Entries, start: int) -> bool:
+    """A listing goes from a directory's `link` for as long as entries have it for their parent."""
+    listed = np.flatnonzero(some["flags"] & Flag.LISTED)
+    firsts = some["link"][listed]
+    if (some["mode"][listed] & FILE_TYPE != stat.S_IFDIR).any() or (firsts >= len(entries)).any():
+        return False
+    return bool(((entries["parent"][firsts] == start + listed) & (firsts > 0)).all())
+
+
+def _have_targets(some: Entries, names: Array) -> bool:
+    """A link's target, or a virtual file's version, follows its name and fits a path's buffer."""
+    is_link = known_as(some, stat.S_IFLNK)
+    has_text = is_link | (known_as(some, stat.S_IFREG) & (some["device"] == VIRTUAL_DEVICE))
+    starts = (some["name_at"].astype(np.int64) + some["name_length"] + 1)[has_text]
+    if not len(starts):
+        return True
+    low, high = int(starts.min()), int(starts.max())
+    ends = low + np.flatnonzero(names[low : high + PATH_SIZE] == 0)
+    if (nearest := np.searchsorted(ends, starts)).max() >= len(ends):
+        return False
+    lengths = ends[nearest] - starts
+    return bool((lengths < PATH_SIZE).all() and lengths[is_link[has_text]].all())
 
 
 def _have_names(some: Entries, names: Array) -> bool:

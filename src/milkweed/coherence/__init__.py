@@ -1,6 +1,6 @@
 """The job's own changes. protocol.py has the rules; the other modules only carry them out.
 
-Each module is imported by its own name: `run` needs the first, and none of what the others load.
+Each module is imported by its own name: `run` must not load what only the agent needs.
 """
 
-__all__ = ["fences", "keeper", "protocol", "writes"]
+__all__ = ["changes", "fences", "lease", "promises", "protocol", "writes"]

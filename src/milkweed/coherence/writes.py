@@ -6,7 +6,8 @@ import socket
 from contextlib import suppress
 from pathlib import Path
 
-from milkweed.abi.layout import SILENCE_MS, Change, Op, Phase, Reply, Request, Status
+from milkweed.abi import pump
+from milkweed.abi.layout import SILENCE_MS, Change, Fencing, Op, Phase, Reply, Request, Status
 from milkweed.abi.session import SessionDirectory
 from milkweed.abi.settings import Settings
 from milkweed.coherence.protocol import ParsedNote, parse_notes
@@ -36,8 +37,14 @@ def fence_if_noted(session: SessionDirectory, settings: Settings) -> None:
 
 
 def fence_everyone(session: SessionDirectory) -> None:
-    if session.state.fence:
-        leave_sign(Path(os.fsdecode(session.state.fence)))
+    """For changes that have been made already, so there is nothing to wait for."""
+    state = session.state
+    pump.enter_fencing(state, Fencing.EVERYONE)
+    with suppress(OSError):
+        os.rmdir(state.permit)
+    if state.fence:
+        with suppress(OSError):
+            leave_sign(Path(os.fsdecode(state.fence)))
 
 
 def leave_sign(path: Path) -> None:

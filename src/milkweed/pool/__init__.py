@@ -2,6 +2,7 @@
 
 from milkweed.pool.barrier import Barrier
 from milkweed.pool.catalog_relay import CatalogRelay
+from milkweed.pool.leftovers import sweep_dead_meetings
 from milkweed.pool.meeting import Meeting
 from milkweed.pool.peers import PeerLostError, Peers
 from milkweed.pool.placer import BATCH, Placer
@@ -21,4 +22,5 @@ __all__ = [
     "Served",
     "Server",
     "messages",
+    "sweep_dead_meetings",
 ]

@@ -35,6 +35,7 @@ class Meeting:
         self, directory: Path, nodes: int, timeout: float, listener: Listener, me: Member
     ) -> None:
         self.directory = directory
+        self.pool = os.urandom(8).hex()  # its name, should this node lead
         self._nodes, self._timeout, self._listener, self._me = nodes, timeout, listener, me
         self._members = {me.token: me}
         self._roster: Roster | None = None
@@ -103,7 +104,7 @@ class Meeting:
             complete = self._arrival.wait_for(
                 lambda: len(self._members) >= self._nodes, self._timeout
             )
-            self._roster = Roster(os.urandom(8).hex(), list(self._members.values()), complete)
+            self._roster = Roster(self.pool, list(self._members.values()), complete)
             self._arrival.notify_all()
             return self._roster
 

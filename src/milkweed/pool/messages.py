@@ -37,6 +37,7 @@ class TooLate(Struct, tag=True, frozen=True):
     pool: Text
     complete: bool
     again: bool  # that node was in the pool, so this is its next job
+    has_changed: bool = False  # the job has changed its dataset, and will not say so again
 
 
 class Join(Struct, tag=True, frozen=True):
@@ -47,6 +48,12 @@ class Join(Struct, tag=True, frozen=True):
 
 class Ping(Struct, tag=True, frozen=True):
     pass
+
+
+class Promise(Struct, tag=True, frozen=True):
+    """Answered by the milliseconds left of the promises of the receiver's subtree, or of all."""
+
+    whole_pool: bool
 
 
 class GetCatalog(Struct, tag=True, frozen=True):
@@ -97,10 +104,12 @@ class HasCopies(AboutCatalog, tag=True, frozen=True):
 
 
 class Changed(AboutCatalog, tag=True, frozen=True):
+    """Answered by a number that is not 0 if nodes outside the pool may be caching."""
+
     marks: list[tuple[Count, Annotated[int, Meta(ge=Mark.ALTERED.value, le=Mark.GONE.value)]]]
 
 
-Message = Join | Ping | GetCatalog | Reach | Placing | HasCopies | Changed
+Message = Join | Ping | Promise | GetCatalog | Reach | Placing | HasCopies | Changed
 Answer = Roster | TooLate | CatalogPart | NoCatalog | Count | None
 
 encode = msgspec.msgpack.encode

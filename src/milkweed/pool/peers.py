@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import TypeVar
 
 from milkweed.abi import pump
@@ -29,7 +30,7 @@ class PeerLostError(Exception):
 class Peers:
     def __init__(self, roster: Roster, me: int, key: bytes) -> None:
         self.roster, self.me, self._key = roster, me, key
-        self.count = len(roster.members)
+        self.count, self.is_complete = len(roster.members), roster.complete
         self.others = [node for node in range(self.count) if node != me]
         self.lost: frozenset[int] = frozenset()
         self.on_change: Callable[[], None] = lambda: None
@@ -53,6 +54,15 @@ class Peers:
             elif isinstance(message, AboutCatalog):  # it is told again when it is back
                 self.lose(node, "it has refused a message")
             raise PeerLostError from None
+
+    def ask_once(self, node: int, message: Message) -> Answer:
+        """For a question that can go unanswered: a failure gives None, and loses nobody."""
+        with suppress(TransferError, OSError):
+            if node not in self.lost:
+                if (connection := pump.take_connection(node)) < 0:
+                    connection = dial(self._address_of(node), self._key)
+                return self._use_connection(node, connection, lambda each: exchange(each, message))
+        return None
 
     def fetch(self, node: int, view: View, request: Request, to: int) -> int:
         """Write a piece, or a range of it, into a descriptor, and return its checksum.

@@ -1,21 +1,20 @@
 """The actor that holds one Ray node's agent.
 
 The nodes may share no directory, so each has a pool directory of its own. The leader's file is
-handed to the others before they start, and every fence that appears in one is made in all.
+handed to the others before they start, and the driver carries each fence to all (ray_relay.py).
 """
 
 import dataclasses
 import os
 import tempfile
-import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
 
+from milkweed.abi.layout import Fencing
 from milkweed.abi.libraries import library, preloads_for
-from milkweed.abi.session import HOMES, meeting_topic
+from milkweed.abi.session import HOMES, meeting_topic, now_ms
 from milkweed.base.console import say
 from milkweed.base.files import make_private, private_paths
 from milkweed.config import Flags, resolve
@@ -24,10 +23,10 @@ from milkweed.run.job import finish, refresh_stats
 from milkweed.run.summary import summary
 from milkweed.run.supervisor import Supervisor
 
-LOOK_SECONDS = 0.05  # well within the time that a fence has to take effect
+LOOK_SECONDS = 0.05
 LEAD_SECONDS = 30.0
 FIRST_LEAD = "lead.0"
-FENCES = ("fence.", "late.")
+EVERYONE = "fence.all.ray"
 
 
 def worker_variables(name: str, virtual_datasets: bool) -> dict[str, str]:
@@ -40,27 +39,24 @@ def worker_variables(name: str, virtual_datasets: bool) -> dict[str, str]:
 
 
 class RayNode:
-    def __init__(self, identity: str) -> None:
-        self._identity = identity
+    def __init__(self) -> None:
         self._stack = ExitStack()
         self._supervisor: Supervisor | None = None
-        self._fences: set[str] = set()
 
     def prepare(
         self,
         flags: Flags,
         datasets: Sequence[str],
         name: str,
-        nodes: Mapping[str, Any],
+        nodes: int,
         variables: Mapping[str, str],
     ) -> None:
         pool = self._stack.enter_context(tempfile.TemporaryDirectory(prefix="milkweed-pool-"))
-        resolution = resolve({**flags, "nodes": str(len(nodes)), "pool": pool}, datasets)
+        resolution = resolve({**flags, "nodes": str(nodes), "pool": pool}, datasets)
         for note in resolution.notes:
             say(note)
-        self._settings = dataclasses.replace(resolution.settings, job=name)
+        self._settings = dataclasses.replace(resolution.settings, job=name, pool_is_relayed=True)
         self._name, self._variables = name, variables
-        self._peers = [node for identity, node in nodes.items() if identity != self._identity]
         self._meeting = make_private(Path(pool), meeting_topic(self._settings))
 
     def start(self, invitation: Mapping[str, bytes]) -> dict[str, bytes]:
@@ -79,18 +75,30 @@ class RayNode:
             say(f"{error}; {UNCACHED}")
         if self._supervisor is None or self._settings.nodes == 1:
             return {}
-        threading.Thread(target=self._relay_fences, daemon=True).start()
         return {} if invitation else self._invitation(supervisor)
 
     def wait_if_strict(self) -> None:
         if self._supervisor and self._settings.strict:
             self._supervisor.wait_until_ready()
 
-    def take_fences(self, names: set[str]) -> None:
-        self._fences |= names
-        with suppress(FileNotFoundError):  # the pool has ended
-            for name in names:
+    def exchange_fences(self, names: set[str], complete_as_of: int) -> tuple[set[str], int]:
+        """Makes the other nodes' fences here. Returns this node's, and the time on its clock.
+
+        `names` has every fence that any node made before this one's clock showed `complete_as_of`.
+        """
+        if not self._supervisor:
+            return set(), 0
+        state, now = self._supervisor.session.state, now_ms()
+        ours = {EVERYONE} if state.fencing == Fencing.EVERYONE else set()
+        try:
+            here = {name for name in os.listdir(self._meeting) if name.startswith("fence.")}
+        except OSError:
+            return {EVERYONE} if state.fencing else set(), now
+        with suppress(OSError):  # the lease then lapses
+            for name in names - here:
                 (self._meeting / name).touch(mode=0o600)
+            state.relayed_at = complete_as_of
+        return ours | here, now
 
     def finish(self, succeeded: bool) -> list[str]:
         """Returns the node's summary."""
@@ -118,13 +126,3 @@ class RayNode:
                 return {FIRST_LEAD: (self._meeting / FIRST_LEAD).read_bytes()}
             time.sleep(LOOK_SECONDS)
         return {}
-
-    def _relay_fences(self) -> None:
-        with suppress(FileNotFoundError):
-            while True:
-                fences = {name for name in os.listdir(self._meeting) if name.startswith(FENCES)}
-                if new := fences - self._fences:
-                    self._fences |= new
-                    for peer in self._peers:
-                        peer.take_fences.remote(new)
-                time.sleep(LOOK_SECONDS)

@@ -22,6 +22,7 @@ from milkweed.abi.settings import Settings
 from milkweed.base.console import say
 from milkweed.base.signals import signals_blocked
 from milkweed.coherence.protocol import Happening, advance
+from milkweed.coherence.writes import fence_everyone
 from milkweed.errors import UNCACHED, CannotCacheError
 from milkweed.run.command import is_interrupted
 from milkweed.run.outputs import open_log
@@ -178,11 +179,14 @@ class Supervisor:
                 if len(restarts) > RESTARTS_A_MINUTE or self.session.state.phase >= Phase.BROKEN:
                     raise CannotCacheError(f"the agent keeps dying{cause}")
                 self._channel.connection.close()
+                self.session.restore()
                 self._connect()
                 if self._agent and len(restarts) == 1:
                     say(f"the agent died{cause}; restarting it")
         except (CannotCacheError, OSError) as error:
             advance(self.session.state, Happening.AGENT_FAILED)
+            if not self.session.restore():  # new processes could not even fence the other nodes
+                fence_everyone(self.session)
             self._handle({"kind": Kind.WARNING, "text": str(error), "fallback": UNCACHED})
         finally:
             self._progress.close()
@@ -252,6 +256,7 @@ class Supervisor:
             case Kind.WARNING:
                 say(event["text"])
             case Kind.READY:
+                self.session.hold_files()
                 self._progress.close()
                 self._settled.set()
             case Kind.GOODBYE:

@@ -58,8 +58,8 @@ class Tree:
             for part in parts:
                 _copy_attributes(part, folder, indices)
 
-    def folders(self) -> list[Folder]:
-        return [*self.listed.values(), *self._partly_listed.values()]
+    def folders(self) -> dict[bytes, Folder]:
+        return self.listed | self._partly_listed
 
     def take(self, path: bytes) -> tuple[Folder, Flag] | None:
         """Remove a directory's folder, and return it with the flag that the directory earns."""

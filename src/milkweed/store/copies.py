@@ -22,13 +22,12 @@ from milkweed.abi import pump
 from milkweed.abi.layout import COPY_NAME_SIZE, STORE_FORMAT, UNVERIFIED, Status, Store, Work
 from milkweed.abi.transfer_errors import TransferError
 from milkweed.catalog import Catalog
-from milkweed.errors import OUT_OF_DESCRIPTORS, Warn
+from milkweed.errors import OUT_OF_DESCRIPTORS, OUT_OF_ROOM, Warn
 from milkweed.store.neighbours import Neighbours
 from milkweed.store.recovery import recover
 from milkweed.store.tier import OpenTier
 
 Writer = Callable[[int], int]  # fills a descriptor, and returns the checksum
-OUT_OF_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 
 class Copy(NamedTuple):

@@ -177,6 +177,14 @@ def test_one_fast_reader_does_not_end_up_serving_everything():
     assert max(outcome.bytes_served) <= 2 * sum(outcome.bytes_served) / 16
 
 
+def test_a_question_from_a_lost_node_does_not_get_it_the_unit():
+    pool = make_pool([1], [1, 1])
+    arbiter, asker = (pool[node] for node in pool[0].arbiters(0))
+    [(_, question)] = asker.ask(0)
+    arbiter.set_lost([asker.me])
+    assert [node for node, _ in arbiter.receive(asker.me, question)] == [arbiter.me]
+
+
 def test_a_full_pool_says_so():
     [node] = make_pool([5, 5], [7])
     for unit in (0, 1):

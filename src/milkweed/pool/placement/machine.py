@@ -216,7 +216,7 @@ class Placement:
         repeated = asker in search.askers
         search.askers.add(asker)
         if search.candidate == NOBODY:
-            return self._offer(unit, asker if willing else None)
+            return self._offer(unit, asker if willing and asker not in self.lost else None)
         return [(search.candidate, Offer(unit, None))] if repeated else []
 
     def _offer(self, unit: int, first_choice: int | None = None) -> Outbox:

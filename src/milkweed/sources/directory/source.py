@@ -11,6 +11,7 @@ from milkweed.abi.settings import Dataset
 from milkweed.abi.transfer_errors import TransferError
 from milkweed.base.threads import Workers
 from milkweed.sources.directory.scan import Scanner
+from milkweed.sources.directory.sparse import leave_out_vast_holes
 from milkweed.sources.filters import Filter
 from milkweed.sources.folder import Folder
 from milkweed.sources.interface import Identity
@@ -34,15 +35,18 @@ class DirectorySource:
         mount_points = [dataset.path for dataset in self._datasets if dataset.is_virtual]
         Scanner(tree, chosen, off_limits).scan(roots, mount_points)
         tree.gather_loose()
-        for folder in tree.folders():
+        for folder in tree.folders().values():
             _flag_journaled(folder)
-        return []
+        return leave_out_vast_holes(tree)
 
     def identify(self, path: bytes) -> Identity | None:
+        timer = pump.begin_source_call()
         try:
             now = os.lstat(path)
         except OSError:
             return None
+        finally:
+            pump.end_source_call(timer)
         return Identity(
             path, now.st_size, now.st_mode, now.st_ino, now.st_mtime_ns, now.st_ctime_ns
         )

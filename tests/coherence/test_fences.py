@@ -1,0 +1,169 @@
+"""A change is never missed, whatever is wrong with the pool's directory."""
+
+import os
+import shutil
+import signal
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from testbed import close_all, opens_in, patching_the_agent, pause, wait_until
+
+from milkweed.abi.layout import LEASE_MS
+
+STALE_LISTINGS = """
+    from milkweed.coherence import fences
+    fences.fences_in = lambda directory: frozenset()
+"""
+HANGS_WHILE_THE_FLAG_IS_THERE = """
+    def hanging(function):
+        def call(path, *rest, **more):
+            while "/pool/" in str(path) and os.path.exists(os.environ["FLAG"]):
+                time.sleep(0.05)
+            return function(path, *rest, **more)
+        return call
+    for name in ("utime", "listdir", "mkdir", "rmdir"):
+        setattr(os, name, hanging(getattr(os, name)))
+"""
+
+
+@pytest.fixture
+def data(shards):
+    for name in ("note", "memo"):
+        (shards / name).write_text("old")
+    return shards
+
+
+@pytest.fixture
+def small_disk(cluster, unshared):
+    """A file system with few inodes, seen through the process that has it mounted."""
+    (point := cluster.folder / "small").mkdir()
+    script = f"mount -t tmpfs -o nr_inodes=32 tmpfs {point} && echo mounted && exec sleep 600"
+    holder = cluster.start([*unshared, "sh", "-c", script])
+    wait_until(lambda: holder.stdout, "the mount")
+    return Path(f"/proc/{holder.popen.pid}/root{point}")
+
+
+def fill(disk):
+    with suppress(OSError):
+        for _ in range(99):
+            (disk / os.urandom(4).hex()).touch()
+
+
+def cut_off(how, writer, reader):
+    if how == "the reader's node":
+        pause(*reader.process.pids())
+    elif how == "the writer's agent":
+        pause(writer.process.popen.pid)  # or it would start another
+        os.kill(writer.process.agent(), signal.SIGKILL)
+
+
+def assert_writes_are_seen(writer, reader):
+    for name in ("note", "memo"):
+        assert writer(f"Path(D, {name!r}).write_text('new')") == 3
+    reader.process.signal_all(signal.SIGCONT)
+    deadline = time.monotonic() + 2.5  # long enough for a wrong renewal
+    while time.monotonic() < deadline:
+        assert reader("read('note'), read('memo')") == ["new", "new"]
+
+
+@pytest.mark.parametrize("silent", ["nobody", "the reader's node", "the writer's agent"])
+def test_the_directory_fills_up_and_its_listing_is_stale(cluster, data, small_disk, silent):
+    env = patching_the_agent(cluster, STALE_LISTINGS)
+    writer, reader = cluster.puppets(data, 2, options=["--pool", small_disk], env=env)
+    assert reader("read('note'), read('memo'), epoch()") == ["old", "old", 24]
+    fill(small_disk)
+    cut_off(silent, writer, reader)
+    assert_writes_are_seen(writer, reader)
+    assert ("out of touch" in reader.process.stderr) == (silent != "nobody")
+
+
+def test_nodes_that_cannot_meet_for_lack_of_room_do_not_cache(cluster, data, small_disk):
+    fill(small_disk)
+    writer, reader = cluster.puppets(data, 2, options=["--pool", small_disk])
+    assert reader("read('note'), read('memo')") == ["old", "old"]
+    assert_writes_are_seen(writer, reader)
+    assert "is full" in reader.process.stderr
+
+
+@pytest.mark.parametrize("writer_is", ["first", "late"])
+def test_a_latecomer_and_a_full_directory(cluster, data, small_disk, writer_is):
+    options = ["--pool", small_disk, "--join-timeout", 0]
+    nodes = []
+    for node in range(2):
+        nodes.append(cluster.puppet(data, node, 2, options=options))
+        assert nodes[-1]("read('note'), read('memo')") == ["old", "old"]
+    fill(small_disk)
+    assert_writes_are_seen(*(nodes if writer_is == "first" else reversed(nodes)))
+
+
+def test_one_node_too_many_comes_after_a_change(cluster, data):
+    writer, _ = cluster.puppets(data, 2)
+    writer("Path(D, 'note').write_text('first')")
+    # As a launcher's job, where a complete pool cannot be another job's.
+    unique = """
+    from milkweed.pool.meeting import Meeting
+    attend = Meeting.attend
+    Meeting.attend = lambda self, on_leading, unique: attend(self, on_leading, True)
+    """
+    late = cluster.puppet(data, 2, 2, env=patching_the_agent(cluster, unique))
+    assert late("read('note'), read('memo')") == ["first", "old"]
+    assert_writes_are_seen(writer, late)
+
+
+def test_a_hung_directory_costs_a_healthy_pool_nothing(cluster, data):
+    flag = cluster.folder / "hung"
+    env = patching_the_agent(cluster, HANGS_WHILE_THE_FLAG_IS_THERE) | {"FLAG": str(flag)}
+    puppets = cluster.puppets(data, 4, env=env)
+    assert [puppet("epoch(), read('note')") for puppet in puppets] == [[24, "old"]] * 4
+    flag.touch()
+    time.sleep(LEASE_MS / 1000 + 1)
+    puppets[3]("Path(D, 'note').write_text('new')")
+    with opens_in(data / "class-000") as opens:
+        assert [puppet("epoch(), read('note')") for puppet in puppets] == [[24, "new"]] * 4
+    assert not opens
+    close_all(puppets)
+
+
+def test_a_change_that_no_fence_can_cover_is_refused(cluster, data):
+    writer, reader = cluster.puppets(data, 2)
+    assert reader("read('note')") == "old"
+    for permit in (cluster.folder / "pool").glob("*/permit.*"):
+        (permit / "keeps it from being removed").touch()
+    pause(*reader.process.pids())
+    assert writer("Path(D, 'note').write_text('new')") == "EIO"
+    assert (data / "note").read_text() == "old"
+
+
+@pytest.mark.parametrize("then_killed", [False, True])
+def test_a_wiped_session_is_put_back(cluster, data, then_killed):
+    wiped, other = puppets = cluster.puppets(data, 2, "13M")
+    assert [puppet("epoch(), read('note')") for puppet in puppets] == [[24, "old"]] * 2
+    session = wiped.process.session()
+    wait_until(lambda: len(os.listdir(f"/proc/{wiped.process.popen.pid}/fd")) > 12, "`run`'s hold")
+    shutil.rmtree(session)
+    if then_killed:
+        os.kill(agent := wiped.process.agent(), signal.SIGKILL)
+        wait_until(lambda: wiped.process.agent() not in (None, agent), "another agent")
+    assert wiped("os.system(f'printf new > {D}/note')") == 0
+    assert other("read('note')") == "new"
+    time.sleep(LEASE_MS / 1000 + 1)
+    with opens_in(data) as opens:
+        assert wiped("os.system(f'cat {D}/*/* > /dev/null'), epoch()") == [0, 24]
+        assert other("epoch()") == 24
+    assert not opens
+    close_all(puppets)
+    assert not session.exists()
+
+
+def test_nothing_piles_up_in_the_pool_directory(cluster, data):
+    pool = cluster.folder / "pool"
+    for puppet in cluster.puppets(data, 2, options=["--exclude", "other"]):
+        puppet.process.signal_all()
+    [dead] = pool.iterdir()
+    os.utime(dead, (time.time() - 2 * 3600,) * 2)
+    (pool / "not ours").mkdir()
+    nodes = [cluster.node(data, ["sh", "-c", f"cat {data}/note; exit 1"], n, 2) for n in range(2)]
+    assert [node.popen.wait(60) for node in nodes] == [1, 1]
+    assert os.listdir(pool) == ["not ours"]
