@@ -197,18 +197,18 @@ def seeds(target: str) -> list[bytes]:
         ]
     if target == "message":
         refusals = placement.Refusals((), b"\xff" * 3)
-        letters = [
+        placing = [
             placement.Ask(0, True),
             placement.Offer(1, refusals),
             placement.Refuse(0, refusals),
         ]
-        letters += [
+        placing += [
             placement.Tell(2, 1),
             placement.Holds(0),
             placement.Yield(1, 2),
             placement.Released(0),
         ]
-        each = [messages.Placing(0, 1, [2], letters), messages.Changed(0, 1, [(3, 2)])]
+        each = [messages.Placing(0, 1, [2], placing), messages.Changed(0, 1, [(3, 2)])]
         each += [
             messages.HasCopies(0, 1, [0]),
             messages.Join(NoNetwork.roster.members[0]),
