@@ -176,7 +176,7 @@ class Node:
         if isinstance(message, Reach):
             return self._barrier.answer(message.milestone)
         if isinstance(message, Join) and self._membership.meeting:
-            return self._warn_if_late(self._membership.meeting.welcome(message.member))
+            return self._mind_latecomer(self._membership.meeting.welcome(message.member))
         if isinstance(message, GetCatalog | AboutCatalog):
             pump.add_to_counter(self._state, Counter.REQUESTS_FROM_PEERS, 1)
         if isinstance(message, GetCatalog):
@@ -185,7 +185,7 @@ class Node:
             return self._await_cache().hear(message)
         return None
 
-    def _warn_if_late(self, answer: Roster | TooLate) -> Roster | TooLate:
+    def _mind_latecomer(self, answer: Roster | TooLate) -> Roster | TooLate:
         if isinstance(answer, Roster):
             return answer
         pump.enter_fencing(self._state, Fencing.SOME)  # it may write, and cannot tell anybody

@@ -28,6 +28,7 @@ class LedgerReader:
 
     def __init__(self, directory: StoreDirectory, view: View) -> None:
         self._directory, self._view = directory, view
+        self._piece_count = view.catalog.contents.piece_count
         self._inode = self._offset = 0
 
     def news(self) -> tuple[NDArray[np.uint32], Records]:
@@ -39,7 +40,7 @@ class LedgerReader:
             pump.match_records(self._view, format_, block.ctypes.data, count, matched.ctypes.data)
             pieces.append(matched[matched != NO_ENTRY])
             records.append(block[matched != NO_ENTRY])
-            if sum(map(len, pieces)) > 2 * self._view.catalog.contents.piece_count:
+            if sum(map(len, pieces)) > 2 * self._piece_count:
                 unique, lasts = _last_of_each(pieces, records)
                 pieces, records = [unique], [lasts]
         return _last_of_each(pieces, records)

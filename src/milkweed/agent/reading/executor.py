@@ -172,17 +172,22 @@ class Executor:
             case Step.SOURCE_TO_TIER:
                 return _served(self._copies.fill(piece, self._from_source(read)), Origin.SOURCE)
             case Step.PEER_TO_TIER:
-                return _served(self._copies.fill(piece, self._from_peer(read)), Origin.PEER)
+                write = self._from_peer(read, read.holder)
+                return _served(self._copies.fill(piece, write), Origin.PEER)
             case Step.PEER_TO_WINDOW:
-                return _served(self._fill_window(read, self._from_peer(read)), Origin.PEER)
+                write = self._from_peer(read, read.holder)
+                return _served(self._fill_window(read, write), Origin.PEER)
             case Step.ARBITER_TO_WINDOW:
-                return _served(self._fill_window(read, self._from_arbiter(read)), Origin.PEER)
+                write = self._from_peer(read, self._placer.arbiter(read.unit), Want.UNPINNED)
+                return _served(self._fill_window(read, write), Origin.PEER)
             case Step.SOURCE_TO_WINDOW:
                 copy = self._fill_window(read, self._from_source(read))
                 self._count_in_window_trial(read, copy)
                 return _served(copy, Origin.SOURCE)
-            case Step.SOURCE_UNKEPT | Step.PEER_UNKEPT:
-                return self._read_unkept(read, from_peer=step == Step.PEER_UNKEPT)
+            case Step.SOURCE_UNKEPT:
+                return self._read_unkept(read, Origin.SOURCE)
+            case Step.PEER_UNKEPT:
+                return self._read_unkept(read, Origin.PEER)
             case Step.START_WHOLE_COPY:
                 self._whole_copies.start(piece)
             case Step.AWAIT_WHOLE_COPY:
@@ -251,42 +256,30 @@ class Executor:
     def _from_source(self, read: _Read) -> Writer:
         return partial(self._source.read_piece, read.piece)
 
-    def _from_peer(self, read: _Read) -> Writer:
-        wanted = Request(piece=read.piece, length=read.facts.size)
-        return partial(self._peers.fetch, read.holder, self._catalog.view, wanted)
-
-    def _from_arbiter(self, read: _Read) -> Writer:
-        wanted = Request(flags=Want.UNPINNED, piece=read.piece, length=read.facts.size)
-        return partial(
-            self._peers.fetch, self._placer.arbiter(read.unit), self._catalog.view, wanted
-        )
+    def _from_peer(self, read: _Read, node: int, flags: int = 0) -> Writer:
+        wanted = Request(flags=flags, piece=read.piece, length=read.facts.size)
+        return partial(self._peers.fetch, node, self._catalog.view, wanted)
 
     def _fill_window(self, read: _Read, write: Writer) -> Copy | None:
+        facts = read.facts
         with self._copies.locked(read.piece):
             copy = self._window.fill(read.piece, write)
-        if (
-            read.facts.need == Need.FILE
-            and read.facts.size >= SMALL_FILE
-            and not read.facts.is_virtual
-        ):
-            self._shard_trial.count_load(read.facts.size)
+        if facts.need == Need.FILE and facts.size >= SMALL_FILE and not facts.is_virtual:
+            self._shard_trial.count_load(facts.size)
         return copy
 
-    def _read_unkept(self, read: _Read, from_peer: bool) -> Served:
-        piece, start, write = (
-            read.piece,
-            0,
-            self._from_peer(read) if from_peer else self._from_source(read),
-        )
+    def _read_unkept(self, read: _Read, origin: Origin) -> Served:
+        """Of a streamed file, only the range that was asked for."""
+        piece, start, size = read.piece, 0, read.facts.size
         if read.facts.need in (Need.RANGE, Need.SCAN):
             start, size = read.request.offset, read.request.length
+        write: Writer = partial(self._source.read_range, piece, start, size)
+        if origin == Origin.PEER:
             wanted = Request(piece=piece, offset=start, length=size)
-            if from_peer:
-                write = partial(self._peers.fetch, read.holder, self._catalog.view, wanted)
-            else:
-                write = partial(self._source.read_range, piece, start, size)
+            write = partial(self._peers.fetch, read.holder, self._catalog.view, wanted)
+        elif size == read.facts.size:
+            write = self._from_source(read)
         copy = unkept_copy(self._catalog, piece, write)
-        origin = Origin.PEER if from_peer else Origin.SOURCE
         return Served(Status.OK, copy.descriptor, origin, copy.checksum, start)
 
     # Whether the window pays
