@@ -4,7 +4,7 @@ LIB ?= src/milkweed/_lib
 
 # Fortified and 64-bit-offset headers rename the very functions that we define.
 COMPILE = $(CC) $(CFLAGS) -std=gnu11 -Wall -Wextra -Werror -D_GNU_SOURCE -U_FORTIFY_SOURCE \
-	-U_FILE_OFFSET_BITS -fPIC -fno-plt -fvisibility=hidden -shared -Ibuild -Inative/include
+	-U_FILE_OFFSET_BITS -fPIC -fno-plt -fvisibility=hidden -Ibuild -Inative/include
 
 # The hooks that only virtual datasets need are a library of their own, so other jobs lack them.
 SOURCES_shim = $(filter-out $(SOURCES_virtual),$(wildcard native/shim/*.c native/shim/*/*.c))
@@ -14,7 +14,7 @@ SOURCES_tracer = $(wildcard native/tracer/*.c)
 HEADERS = $(wildcard native/*/*.h native/*/*/*.h) src/milkweed/tracing/format/layout.h build/layout.h
 LIBRARIES = $(patsubst %,$(LIB)/libmilkweed-%.so,shim virtual pump tracer)
 
-.PHONY: libraries lint-native
+.PHONY: libraries lint-native test-tsan
 libraries: $(LIBRARIES)
 
 $(filter-out %-pump.so,$(LIBRARIES)): native/include/hooks.c
@@ -24,7 +24,7 @@ $(LIB)/libmilkweed-pump.so: build/pump_exports.h
 .SECONDEXPANSION:
 $(LIB)/libmilkweed-%.so: $$(SOURCES_%) $(HEADERS)
 	@mkdir -p $(LIB)
-	$(COMPILE) -o $@.new $(filter %.c,$^) $(LDFLAGS) -Wl,--version-script=native/include/exports.map \
+	$(COMPILE) -shared -o $@.new $(filter %.c,$^) $(LDFLAGS) -Wl,--version-script=native/include/exports.map \
 		-Wl,--as-needed -ldl -pthread
 	@mv $@.new $@
 
@@ -37,3 +37,17 @@ build/pump_exports.h: $(SOURCES_pump) scripts/pump_exports.py
 	@mkdir -p build
 	$(PYTHON) scripts/pump_exports.py $(SOURCES_pump) > $@.new
 	@mv $@.new $@
+
+objects = $(patsubst native/%.c,build/objects/%.o,$(SOURCES_$(1)))
+
+lint-native: $(VENV)/.lint $(foreach name,shim pump tracer,$(call objects,$(name)))
+	$(VENV)/bin/clang-format --dry-run --Werror $(wildcard native/*/*.[ch] native/*/*/*.[ch])
+	$(PYTHON) scripts/check_circles.py $(call objects,shim)
+	$(PYTHON) scripts/check_circles.py $(call objects,pump)
+	$(PYTHON) scripts/check_circles.py $(call objects,tracer)
+	! grep -niE 'bucket|object|\bS3\b' native/shim/*.[ch]
+
+# Not optimised, so that no call is left out.
+build/objects/%.o: native/%.c $(HEADERS) build/pump_exports.h
+	@mkdir -p $(@D)
+	@$(COMPILE) -O0 -g0 -c -o $@ $<

@@ -74,7 +74,8 @@ static inline uint32_t next_cell(const View *view, uint32_t cell) {
 }
 
 /* The hash table holds entry numbers; 0, the root, is nobody's child and so means an empty cell. */
-static inline uint32_t find_hashed_child(const View *view, uint32_t parent, const char *name, size_t length, uint64_t hash) {
+static inline uint32_t find_hashed_child(const View *view, uint32_t parent, const char *name, size_t length,
+                                         uint64_t hash) {
     for (uint32_t cell = first_cell(view, hash), id; (id = view->hash_table[cell]); cell = next_cell(view, cell)) {
         const Entry *entry = &view->entries[id];
         if (entry->hash == hash && entry->parent == parent && entry->name_length == length &&
@@ -159,8 +160,8 @@ static inline void spell_copy(char *path, CopyName name) {
 static inline bool is_intact_copy(const View *view, uint32_t piece, const struct stat *status, uid_t owner) {
     struct timespec tag = tag_as_time(entry_of(view, piece)->hash);
     return status->st_mode == COPY_MODE && status->st_uid == owner &&
-           (uint64_t)status->st_size == piece_size(view, piece) &&
-           status->st_mtim.tv_sec == tag.tv_sec && status->st_mtim.tv_nsec == tag.tv_nsec;
+           (uint64_t)status->st_size == piece_size(view, piece) && status->st_mtim.tv_sec == tag.tv_sec &&
+           status->st_mtim.tv_nsec == tag.tv_nsec;
 }
 
 static inline int64_t as_ns(struct timespec time) { return (uint64_t)time.tv_sec * NS_PER_S + time.tv_nsec; }
@@ -171,8 +172,9 @@ static inline uint64_t expected_ino(const View *view, const Entry *entry) {
 }
 
 static inline bool is_unchanged(const Entry *entry, uint64_t ino, const struct stat *status) {
-    return (!ino || status->st_ino == ino) && status->st_mode == entry->mode && (uint64_t)status->st_size == entry->size &&
-           as_ns(status->st_mtim) == entry->mtime && as_ns(status->st_ctim) == entry->ctime;
+    return (!ino || status->st_ino == ino) && status->st_mode == entry->mode &&
+           (uint64_t)status->st_size == entry->size && as_ns(status->st_mtim) == entry->mtime &&
+           as_ns(status->st_ctim) == entry->ctime;
 }
 
 /* Returns a pointer into the buffer, which holds PATH_SIZE bytes, or NULL if it is too small. */

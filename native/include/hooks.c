@@ -23,15 +23,12 @@ long missing_function(void) {
     return -1;
 }
 
-/* On some glibcs (2.28 is one) dlsym gives a function's oldest version, and the old glob overlooks
- * dangling links. No other hook asks by version first, since that passes over other preloads. */
-static void *newer_glob(const char *name) { return strncmp(name, "glob", 4) ? NULL : dlvsym(RTLD_NEXT, name, "GLIBC_2.27"); }
-
 void *find_next(Next *next) {
     int error = errno;
+    void *address = next->version ? dlvsym(RTLD_NEXT, next->name, next->version) : NULL;
+    if (!address) address = dlsym(RTLD_NEXT, next->name);
     /* dlsym passes over what libc keeps only for old programs, such as __xstat. */
-    void *address = newer_glob(next->name) ?: dlsym(RTLD_NEXT, next->name) ?: dlvsym(RTLD_NEXT, next->name, OLDEST)
-                                           ?: dlvsym(RTLD_NEXT, next->name, "GLIBC_2.4");
+    if (!address) address = dlvsym(RTLD_NEXT, next->name, OLDEST) ?: dlvsym(RTLD_NEXT, next->name, "GLIBC_2.4");
     if (!address) dlerror(), address = (void *)missing_function;
     STORE(next->address, address);
     errno = error;

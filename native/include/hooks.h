@@ -2,8 +2,9 @@
 #pragma once
 #include "basics.h"
 
-typedef struct {
-    const char *name;
+/* Aligned, so that the compiler leaves no gaps in the section that holds them all. */
+typedef struct __attribute__((aligned(32))) {
+    const char *name, *version;
     void *address;
 } Next;
 
@@ -11,9 +12,13 @@ void *find_next(Next *next);
 long missing_function(void); /* is next where this libc is older than the function */
 
 /* The assembler name keeps libc's prototypes, with their promises of non-null paths, out of it. */
-#define HOOK(type, name, parameters)                                                          \
-    static Next next_##name __attribute__((used, section("milkweed_next"))) = {#name, NULL}; \
-    EXPORT type hook_##name parameters __asm__(#name);                                        \
+#define HOOK(type, name, parameters) HOOK_OF_VERSION(type, name, NULL, parameters)
+
+/* On some glibcs (2.28 is one) dlsym gives a function's oldest version. Name another only where that matters,
+ * since asking by version passes over other preloaded libraries. */
+#define HOOK_OF_VERSION(type, name, version, parameters)                                              \
+    static Next next_##name __attribute__((used, section("milkweed_next"))) = {#name, version, NULL}; \
+    EXPORT type hook_##name parameters __asm__(#name);                                                \
     type hook_##name parameters
 
 /* NULL until the library has been set up, for hooks that an allocator may call from inside dlsym. */

@@ -10,12 +10,12 @@ static inline uint64_t word_at(const char *data, int index) {
 }
 
 /* The lanes are kept in 64 bits, which spares an instruction at each step. */
-#define ADD_BLOCKS(step)                                                   \
-    uint64_t a = lanes[0], b = lanes[1], c = lanes[2], d = lanes[3];       \
-    for (; blocks; blocks--, data += CHECKSUM_BLOCK) {                     \
-        a = step(a, word_at(data, 0)), b = step(b, word_at(data, 1));      \
-        c = step(c, word_at(data, 2)), d = step(d, word_at(data, 3));      \
-    }                                                                      \
+#define ADD_BLOCKS(step)                                              \
+    uint64_t a = lanes[0], b = lanes[1], c = lanes[2], d = lanes[3];  \
+    for (; blocks; blocks--, data += CHECKSUM_BLOCK) {                \
+        a = step(a, word_at(data, 0)), b = step(b, word_at(data, 1)); \
+        c = step(c, word_at(data, 2)), d = step(d, word_at(data, 3)); \
+    }                                                                 \
     lanes[0] = a, lanes[1] = b, lanes[2] = c, lanes[3] = d
 
 static uint32_t table[8][256];

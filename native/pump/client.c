@@ -64,7 +64,8 @@ static int await_reply(int connection, Reply *reply) {
     int status;
     while ((status = receive_fully(connection, reply, sizeof *reply)) == STATUS_OK && reply->status == STATUS_WAIT) {}
     if (status != STATUS_OK) return status;
-    return reply->status >= STATUS_CLOSED || (reply->status != STATUS_OK && reply->length) ? STATUS_CLOSED : reply->status;
+    return reply->status >= STATUS_CLOSED || (reply->status != STATUS_OK && reply->length) ? STATUS_CLOSED
+                                                                                           : reply->status;
 }
 
 BLOCKING int call(int connection, const Request *request, const void *payload, Reply *reply) {

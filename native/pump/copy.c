@@ -22,13 +22,15 @@ static char *idle_buffers[32];
 
 char *take_buffer(void) {
     void *buffer = NULL;
-    EACH_IDLE(idle) if (LOAD(*idle) && (buffer = __atomic_exchange_n(idle, NULL, __ATOMIC_ACQ_REL))) return buffer;
+    EACH_IDLE (idle)
+        if (LOAD(*idle) && (buffer = __atomic_exchange_n(idle, NULL, __ATOMIC_ACQ_REL))) return buffer;
     return posix_memalign(&buffer, sysconf(_SC_PAGESIZE), SOURCE_BUFFER) ? NULL : buffer;
 }
 
 void return_buffer(char *buffer) {
     int error = errno;
-    EACH_IDLE(idle) if (!LOAD(*idle) && !(buffer = __atomic_exchange_n(idle, buffer, __ATOMIC_ACQ_REL))) return;
+    EACH_IDLE (idle)
+        if (!LOAD(*idle) && !(buffer = __atomic_exchange_n(idle, buffer, __ATOMIC_ACQ_REL))) return;
     free(buffer);
     errno = error;
 }
@@ -38,14 +40,16 @@ static bool is_a_database_with_a_log(const char *start, size_t size) {
     return size > 18 && !memcmp(start, "SQLite format 3", 16) && start[18] == 2;
 }
 
-static int transfer(int from, uint64_t offset, uint64_t length, int to, uint64_t to_offset, uint64_t *checksum, bool is_source) {
+static int transfer(int from, uint64_t offset, uint64_t length, int to, uint64_t to_offset, uint64_t *checksum,
+                    bool is_source) {
     size_t capacity = SMALLER(length, to < 0 ? TRANSFER_BUFFER : SOURCE_BUFFER);
     char *buffer = take_buffer();
     int status = buffer ? STATUS_OK : STATUS_REFUSED;
     Checksum sum = {0};
     for (uint64_t done = 0, size; done < length && status == STATUS_OK; done += size) {
         size = SMALLER(capacity, length - done);
-        status = is_source ? ON_THE_SOURCE(read_fully(from, buffer, size, offset + done)) : read_fully(from, buffer, size, offset + done);
+        status = is_source ? ON_THE_SOURCE(read_fully(from, buffer, size, offset + done))
+                           : read_fully(from, buffer, size, offset + done);
         if (status != STATUS_OK) break;
         if (is_source && offset + done == 0 && is_a_database_with_a_log(buffer, size)) status = STATUS_CHANGED;
         checksum_add(&sum, buffer, size);
@@ -68,7 +72,8 @@ BLOCKING int copy_source_range(int from, uint64_t offset, uint64_t length, int t
 /* Here and below, an entry's inode is 0 if it is not to be compared. */
 BLOCKING int check_source(const Entry *entry, int fd) {
     struct stat status;
-    if (ON_THE_SOURCE(fstat(fd, &status)) < 0) return errno == ESTALE || errno == ENOENT ? STATUS_CHANGED : STATUS_REFUSED;
+    if (ON_THE_SOURCE(fstat(fd, &status)) < 0)
+        return errno == ESTALE || errno == ENOENT ? STATUS_CHANGED : STATUS_REFUSED;
     return is_unchanged(entry, entry->ino, &status) ? STATUS_OK : STATUS_CHANGED;
 }
 
@@ -84,7 +89,8 @@ BLOCKING int open_source(const char *path, const Entry *entry) {
 }
 
 /* The three steps above in one call, since each return to Python waits for the GIL. */
-BLOCKING int copy_from_source(const char *path, const Entry *entry, uint64_t offset, uint64_t length, int to, uint64_t *checksum) {
+BLOCKING int copy_from_source(const char *path, const Entry *entry, uint64_t offset, uint64_t length, int to,
+                              uint64_t *checksum) {
     int from = open_source(path, entry);
     if (from < 0) return -from;
     int status = transfer(from, offset, length, to, 0, checksum, true);

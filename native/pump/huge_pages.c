@@ -18,7 +18,8 @@ static bool is_nameless_in_memory(int fd) {
 
 static bool map(HugePages *pages, uint64_t size) {
     size_t length = size / HUGE_PAGE * HUGE_PAGE;
-    if (!length || LOAD(lacks_huge_pages) || !is_nameless_in_memory(pages->fd) || ftruncate(pages->fd, size) < 0) return false;
+    if (!length || LOAD(lacks_huge_pages) || !is_nameless_in_memory(pages->fd) || ftruncate(pages->fd, size) < 0)
+        return false;
     pages->space = mmap(NULL, length + HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (pages->space == MAP_FAILED) return false;
     pages->length = length;

@@ -42,7 +42,9 @@ QUICK void enter_fencing(Session *session, uint32_t fencing) { raise_to(&session
 QUICK void add_to_counter(Session *session, int counter, uint64_t amount) { count(session, counter, amount); }
 QUICK uint64_t size_of_piece(const View *view, uint32_t piece) { return piece_size(view, piece); }
 QUICK uint32_t part_of_piece(const View *view, uint32_t piece) { return part_of(view, piece); }
-QUICK void add_marks(View *view, uint32_t id, uint8_t marks) { __atomic_fetch_or(&view->marks[id], marks, __ATOMIC_SEQ_CST); }
+QUICK void add_marks(View *view, uint32_t id, uint8_t marks) {
+    __atomic_fetch_or(&view->marks[id], marks, __ATOMIC_SEQ_CST);
+}
 QUICK const char *path_of_entry(const View *view, uint32_t id, char *buffer) { return spell_entry(view, id, buffer); }
 
 QUICK uint32_t child_named(const View *view, uint32_t parent, const char *name) {
@@ -75,6 +77,7 @@ static uint32_t piece_of_record(const View *view, const Record *record, int form
 }
 
 /* A record that is damaged, or is of a file that has changed since, matches NO_ENTRY. */
-BLOCKING void match_records(const View *view, int format, const Record records[], size_t record_count, uint32_t *pieces) {
+BLOCKING void match_records(const View *view, int format, const Record records[], size_t record_count,
+                            uint32_t *pieces) {
     for (size_t i = 0; i < record_count; i++) pieces[i] = piece_of_record(view, &records[i], format);
 }

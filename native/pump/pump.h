@@ -55,12 +55,12 @@ char *next_huge_page(HugePages *pages);
 void end_huge_pages(HugePages *pages);
 
 /* stalls.c: gives the call's result, and keeps its errno. */
-#define ON_THE_SOURCE(call)                \
-    ({                                     \
-        int timer = begin_source_call();   \
-        __typeof__(call) result = (call);  \
-        end_source_call(timer);            \
-        result;                            \
+#define ON_THE_SOURCE(call)               \
+    ({                                    \
+        int timer = begin_source_call();  \
+        __typeof__(call) result = (call); \
+        end_source_call(timer);           \
+        result;                           \
     })
 
 /* fill.c */

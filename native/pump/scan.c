@@ -6,7 +6,8 @@
 
 /* Fills `names` (NUL-terminated), `types` and `inos`, which have capacity for `capacity` bytes of
  * directory entries. Returns how many there were, or -1. */
-BLOCKING long list_some(int directory, size_t capacity, char *names, uint8_t *types, uint64_t *inos, size_t *names_size) {
+BLOCKING long list_some(int directory, size_t capacity, char *names, uint8_t *types, uint64_t *inos,
+                        size_t *names_size) {
     char *buffer = malloc(capacity), *end = names;
     long size = buffer ? ON_THE_SOURCE(syscall(SYS_getdents64, directory, buffer, capacity)) : -1, found = 0;
     for (long at = 0; at < size; found++) {

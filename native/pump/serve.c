@@ -60,7 +60,8 @@ QUICK Incoming *new_exchange(void) {
     if (!exchange) return NULL;
     pthread_mutex_init(&exchange->lock, NULL);
     exchange->next = LOAD(exchanges);
-    while (!__atomic_compare_exchange_n(&exchanges, &exchange->next, exchange, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE)) {}
+    while (!__atomic_compare_exchange_n(&exchanges, &exchange->next, exchange, false, __ATOMIC_ACQ_REL,
+                                        __ATOMIC_ACQUIRE)) {}
     return &exchange->incoming;
 }
 
@@ -98,7 +99,8 @@ BLOCKING void reply_with_descriptor(Incoming *incoming, Reply *reply, int fd) {
     } control = {.header = {.cmsg_len = CMSG_LEN(sizeof fd), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS}};
     memcpy(CMSG_DATA(&control.header), &fd, sizeof fd);
     struct iovec part = {reply, sizeof *reply};
-    struct msghdr message = {.msg_iov = &part, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = sizeof control};
+    struct msghdr message = {
+        .msg_iov = &part, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = sizeof control};
     set_unanswered(exchange, false);
     sendmsg(exchange->connection, &message, MSG_NOSIGNAL);
 }
@@ -153,17 +155,14 @@ static bool receive_payload(Exchange *exchange, size_t most) {
 /* Peers may only fetch and send messages, and shims only do the rest. */
 static bool receive_request(Exchange *exchange, size_t received) {
     Request *request = &exchange->incoming.request;
-    if (receive_fully(exchange->connection, (char *)request + received, sizeof *request - received) != STATUS_OK) return false;
+    if (receive_fully(exchange->connection, (char *)request + received, sizeof *request - received) != STATUS_OK)
+        return false;
     if (exchange->from_peer != (request->op == OP_FETCH || request->op == OP_MESSAGE)) return false;
     switch (request->op) {
-    case OP_MESSAGE:
-        return receive_payload(exchange, MAX_MESSAGE);
-    case OP_CHANGE:
-        return receive_payload(exchange, sizeof(Note) + PATH_SIZE);
-    case OP_FETCH:
-        return names_a_range(request) && request->version == copy_name(view, request->piece).version;
-    default:
-        return request->op >= OP_OPEN && request->op <= OP_COPY_WHOLE && names_a_range(request);
+    case OP_MESSAGE: return receive_payload(exchange, MAX_MESSAGE);
+    case OP_CHANGE: return receive_payload(exchange, sizeof(Note) + PATH_SIZE);
+    case OP_FETCH: return names_a_range(request) && request->version == copy_name(view, request->piece).version;
+    default: return request->op >= OP_OPEN && request->op <= OP_COPY_WHOLE && names_a_range(request);
     }
 }
 
@@ -213,7 +212,8 @@ BLOCKING void next_request(Incoming *incoming) {
             int op = exchange->incoming.request.op;
             set_unanswered(exchange, true);
             if (op == OP_FETCH) count(view->session, COUNTER_REQUESTS_FROM_PEERS, 1);
-            if (!(op == OP_FETCH && serve_ready_copy(exchange)) && !(op == OP_OPEN && serve_by_shortcut(exchange))) return;
+            if (!(op == OP_FETCH && serve_ready_copy(exchange)) && !(op == OP_OPEN && serve_by_shortcut(exchange)))
+                return;
         }
         if (!(received = stay_with_peer(exchange))) finish_request(&exchange->incoming);
     }

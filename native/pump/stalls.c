@@ -10,8 +10,8 @@ QUICK int begin_source_call(void) {
     int64_t now = now_ms();
     int timer = 0;
     for (; timer < MOST_TIMED; timer++)
-        if (!LOAD(begun_at[timer]) &&
-            __atomic_compare_exchange_n(&begun_at[timer], &(int64_t){0}, now, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE))
+        if (!LOAD(begun_at[timer]) && __atomic_compare_exchange_n(&begun_at[timer], &(int64_t){0}, now, false,
+                                                                  __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE))
             break;
     return timer;
 }

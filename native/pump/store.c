@@ -23,7 +23,8 @@ QUICK bool try_lock_piece(Store *store, uint32_t piece) {
 
 BLOCKING void lock_piece(Store *store, uint32_t piece) {
     pthread_mutex_lock(&stripes[piece % STRIPES].lock);
-    while (!try_lock_piece(store, piece)) pthread_cond_wait(&stripes[piece % STRIPES].released, &stripes[piece % STRIPES].lock);
+    while (!try_lock_piece(store, piece))
+        pthread_cond_wait(&stripes[piece % STRIPES].released, &stripes[piece % STRIPES].lock);
     pthread_mutex_unlock(&stripes[piece % STRIPES].lock);
 }
 
@@ -36,7 +37,8 @@ QUICK void unlock_piece(Store *store, uint32_t piece) {
 
 QUICK bool take_space(TierState *state, int64_t cost, int64_t limit) {
     for (int64_t used = LOAD(state->used); used + cost <= limit;)
-        if (__atomic_compare_exchange_n(&state->used, &used, used + cost, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE)) return true;
+        if (__atomic_compare_exchange_n(&state->used, &used, used + cost, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE))
+            return true;
     return false;
 }
 
@@ -62,7 +64,8 @@ static Names names_of(const Store *store, uint32_t piece) {
 
 /* Returns a descriptor, or -1. */
 BLOCKING int begin_draft(Store *store, uint32_t piece, int tier) {
-    return openat(LOAD(store->tiers[tier]->directory), names_of(store, piece).draft, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+    return openat(LOAD(store->tiers[tier]->directory), names_of(store, piece).draft,
+                  O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
 }
 
 /* Closes the descriptor, unless it is negative. Keeps errno. */

@@ -6,7 +6,7 @@
 
 #include "shim.h"
 
-#define REVIVAL_MS 20000 /* for `run` to notice a hung agent, and to start another */
+#define REVIVAL_MS 20000 /* for `milkweed run` to notice a hung agent, and to start another */
 
 static int connect_to_agent(void) {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
@@ -40,7 +40,8 @@ static bool receive_reply(int connection, Reply *reply, int *received) {
         char space[CMSG_SPACE(sizeof(int))];
     } control;
     struct iovec part = {reply, sizeof *reply};
-    struct msghdr message = {.msg_iov = &part, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = sizeof control};
+    struct msghdr message = {
+        .msg_iov = &part, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = sizeof control};
     if (!await_readable(connection)) return false;
     if (syscall(SYS_recvmsg, connection, &message, MSG_CMSG_CLOEXEC) != sizeof *reply) return false;
     if (message.msg_controllen >= CMSG_LEN(sizeof(int)) && control.header.cmsg_type == SCM_RIGHTS)
@@ -65,11 +66,11 @@ static int call(Request request, const Note *note, const char *path, Reply *repl
     return -1;
 }
 
-/* An object has no source to fall back on, so for one we wait until the agent is back. */
+/* With nothing to fall back on, this waits for a lost agent to come back. */
 int ask_agent(Request request, Reply *reply, int cloexec) {
     for (int64_t deadline = 0;; pause_ms(20)) {
         int fd = call(request, NULL, NULL, reply, cloexec);
-        if (reply->status != STATUS_CLOSED || !is_virtual(shared.pieces[request.piece].entry)) return fd;
+        if (reply->status != STATUS_CLOSED || has_fallback(shared.pieces[request.piece].entry)) return fd;
         deadline = deadline ?: now_ms() + REVIVAL_MS;
         if (now_ms() > deadline || shared.session->closed || LOAD(shared.session->phase) == PHASE_BROKEN) return fd;
     }

@@ -12,12 +12,12 @@ static int change_for_mode(mode_t mode, int directory, const char *path) {
     return S_ISDIR(status.st_mode) ? CHANGE_REPLACE : CHANGE_ALTER;
 }
 
-#define SETS_BY_PATH(name, parameters, arguments, change, directory, how) \
-    HOOK(int, name, parameters) {                                         \
-        BUFFER(buffer);                                                   \
-        if (how) path = source_behind(path, buffer);                      \
+#define SETS_BY_PATH(name, parameters, arguments, change, directory, how)             \
+    HOOK(int, name, parameters) {                                                     \
+        BUFFER(buffer);                                                               \
+        if (how) path = source_behind(path, buffer);                                  \
         if (path && *path && !before_change(change, directory, path, how)) return -1; \
-        return NEXT(name) arguments;                                      \
+        return NEXT(name) arguments;                                                  \
     }
 
 #define SETS_BY_DESCRIPTOR(name, parameters, arguments, change, by_path) \
@@ -30,15 +30,17 @@ static int change_for_mode(mode_t mode, int directory, const char *path) {
     }
 
 /* With an empty or null path, these mean the descriptor itself. */
-#define SETS_AT(name, parameters, arguments, change, flags)                        \
-    HOOK(int, name, parameters) {                                                  \
-        BUFFER(buffer);                                                            \
-        bool by_descriptor = !path || (!*path && (flags) & AT_EMPTY_PATH);         \
-        if (by_descriptor) path = source_of_descriptor(at, buffer) ?: path;        \
-        else if (how_of(flags)) path = source_behind(path, buffer);                \
-        int how = path && *path ? how_of(flags) : 0;                               \
+#define SETS_AT(name, parameters, arguments, change, flags)                                     \
+    HOOK(int, name, parameters) {                                                               \
+        BUFFER(buffer);                                                                         \
+        bool by_descriptor = !path || (!*path && (flags) & AT_EMPTY_PATH);                      \
+        if (by_descriptor)                                                                      \
+            path = source_of_descriptor(at, buffer) ?: path;                                    \
+        else if (how_of(flags))                                                                 \
+            path = source_behind(path, buffer);                                                 \
+        int how = path && *path ? how_of(flags) : 0;                                            \
         if ((by_descriptor || *path) && !before_change(change, at, path ?: "", how)) return -1; \
-        return NEXT(name) arguments;                                               \
+        return NEXT(name) arguments;                                                            \
     }
 
 #define ALTER CHANGE_ALTER
@@ -46,7 +48,8 @@ static int change_for_mode(mode_t mode, int directory, const char *path) {
 SETS_BY_PATH(truncate, (const char *path, off_t size), (path, size), ALTER, AT_FDCWD, FOLLOW)
 SETS_BY_PATH(truncate64, (const char *path, off_t size), (path, size), ALTER, AT_FDCWD, FOLLOW)
 
-SETS_BY_PATH(chmod, (const char *path, mode_t mode), (path, mode), change_for_mode(mode, AT_FDCWD, path), AT_FDCWD, FOLLOW)
+SETS_BY_PATH(chmod, (const char *path, mode_t mode), (path, mode), change_for_mode(mode, AT_FDCWD, path), AT_FDCWD,
+             FOLLOW)
 SETS_BY_PATH(lchmod, (const char *path, mode_t mode), (path, mode), change_for_mode(mode, AT_FDCWD, path), AT_FDCWD, 0)
 SETS_AT(fchmodat, (int at, const char *path, mode_t mode, int flags), (at, path, mode, flags),
         change_for_mode(mode, at, path), flags)
@@ -54,7 +57,8 @@ SETS_BY_DESCRIPTOR(fchmod, (int fd, mode_t mode), (fd, mode), change_for_mode(mo
 
 SETS_BY_PATH(chown, (const char *path, uid_t user, gid_t group), (path, user, group), ALTER, AT_FDCWD, FOLLOW)
 SETS_BY_PATH(lchown, (const char *path, uid_t user, gid_t group), (path, user, group), ALTER, AT_FDCWD, 0)
-SETS_AT(fchownat, (int at, const char *path, uid_t user, gid_t group, int flags), (at, path, user, group, flags), ALTER, flags)
+SETS_AT(fchownat, (int at, const char *path, uid_t user, gid_t group, int flags), (at, path, user, group, flags), ALTER,
+        flags)
 SETS_BY_DESCRIPTOR(fchown, (int fd, uid_t user, gid_t group), (fd, user, group), ALTER, hook_chown(path, user, group))
 
 SETS_BY_PATH(utime, (const char *path, const void *times), (path, times), ALTER, AT_FDCWD, FOLLOW)

@@ -1,4 +1,4 @@
-/* Reservations for a path, without malloc or stdio. */
+/* Buffers for paths, and the paths of descriptors, without malloc or stdio. */
 #include <sys/mman.h>
 
 #include "shim.h"
@@ -31,4 +31,9 @@ const char *spell_descriptor(char *buffer, int fd) {
     do *--start = '0' + rest % 10;
     while (rest /= 10);
     return memcpy(start - (sizeof prefix - 1), prefix, sizeof prefix - 1);
+}
+
+bool names_a_descriptor(const char *path) {
+    if (!path || path[0] != '/' || (path[1] != 'p' && path[1] != 'd')) return false;
+    return (!strncmp(path, "/proc/", 6) || !strncmp(path, "/dev/fd/", 8) || !strncmp(path, "/dev/std", 8));
 }

@@ -7,6 +7,7 @@
 #include <sys/wait.h>
 
 #include "shim.h"
+#include "virtual/virtual.h"
 
 #define RESTART_MS 3000 /* how long a dead agent may take to come back */
 
@@ -98,7 +99,8 @@ static bool announce(int change, const Target *target, const struct stat *status
     Note note = {change, strlen(target->path) + 1, shared_inode ? status->st_ino : 0};
     if (target->indexed && !is_news(&note, &target->found)) return true;
     /* The other nodes may be serving already, and will not wait for this one's notes. */
-    if (!target->indexed && LOAD(shared.session->outsider) && root_of(target->path)) return fence_everyone(target->path);
+    if (!target->indexed && LOAD(shared.session->outsider) && root_of(target->path))
+        return fence_everyone(target->path);
     /* The agent leaves this phase before it reads the notes, so none is missed. */
     if (LOAD(shared.session->phase) == PHASE_STARTING && write_down(&note, target->path) &&
         LOAD(shared.session->phase) == PHASE_STARTING)
@@ -156,20 +158,6 @@ static bool note_open_to_write(int directory, const char *path, int flags) {
     return announce(CHANGE_ALTER, &target, &status);
 }
 
-/* Also true where the call is bound to fail by itself. */
-bool is_writable_place(int directory, const char *path, int how) {
-    int error = errno;
-    bool writable = true;
-    if (path && has_session() && shared.session->has_virtual_datasets) {
-        BUFFER(resolved_path);
-        Resolved found;
-        await_directories(directory, path);
-        writable = !resolve(directory, path, how, resolved_path, &found) || root_of(resolved_path) != ROOT_VIRTUAL;
-    }
-    errno = writable ? error : EROFS;
-    return writable;
-}
-
 /* A change that some node might miss is refused. */
 static bool or_refuse(bool is_known) {
     if (!is_known) errno = EIO;
@@ -177,14 +165,14 @@ static bool or_refuse(bool is_known) {
 }
 
 bool before_change(int change, int directory, const char *path, int how) {
-    if (!is_writable_place(directory, path, how)) return false;
+    if (!may_write(directory, path, how)) return false;
     return or_refuse(note_change(change, directory, path, how));
 }
 
 bool before_create(int directory, const char *path) {
     struct stat status;
     int error = errno;
-    if (is_writable_place(directory, path, 0)) return or_refuse(note_creation(directory, path));
+    if (may_write(directory, path, 0)) return or_refuse(note_creation(directory, path));
     /* As on any read-only file system, a name that exists gets EEXIST. */
     bool taken = raw_stat(directory, path, &status, AT_SYMLINK_NOFOLLOW) == 0;
     errno = taken ? error : EROFS;
@@ -192,6 +180,6 @@ bool before_create(int directory, const char *path) {
 }
 
 bool before_open_to_write(int directory, const char *path, int flags) {
-    if (!is_writable_place(directory, path, FOLLOW)) return false;
+    if (!may_write(directory, path, FOLLOW)) return false;
     return or_refuse(note_open_to_write(directory, path, flags));
 }

@@ -3,62 +3,7 @@
 #include <sys/mman.h>
 
 #include "shim.h"
-
-static void count_escape(Stream *stream) {
-    BUFFER(buffer);
-    stream->reads_source = true;
-    count_bypass(BYPASS_NOT_BY_READ, buffer ? spell_entry(&shared, stream->entry, buffer) : NULL);
-}
-
-static int ask_for_whole(const Stream *stream, int wants, Reply *reply) {
-    uint32_t piece = whole_piece(&shared.entries[stream->entry]);
-    int copy = open_ready_copy(piece, O_CLOEXEC);
-    *reply = (Reply){.origin = ORIGIN_NODE};
-    return copy >= 0 ? copy : ask_agent((Request){.op = OP_COPY_WHOLE, .flags = wants, .piece = piece}, reply, O_CLOEXEC);
-}
-
-/* Returns NO_COPY if the descriptor itself is to be read: a huge file's copy is only begun, for later
- * opens. An object's is needed now, and without it this returns FAILED. */
-int open_whole_copy(int fd) {
-    if (!may_be_streamed(fd)) return NO_COPY;
-    int error = errno, copy = NO_COPY;
-    Stream *stream = stream_of(fd);
-    if (stream && !stream->reads_source) {
-        Reply reply;
-        if ((copy = ask_for_whole(stream, 0, &reply)) >= 0) {
-            if (!stream->counted_whole)
-                count_read(reply.origin, shared.entries[stream->entry].size);
-            else if (reply.origin != ORIGIN_NODE && !is_virtual(stream->entry))
-                count_escape(stream); /* the window does not keep it, and each call would load it again */
-            stream->counted_whole = true;
-        } else if (is_virtual(stream->entry)) {
-            error = error_for(&reply), copy = FAILED;
-        } else {
-            count_escape(stream);
-        }
-    }
-    errno = error;
-    return copy;
-}
-
-/* Closes the copy's own number. Leaves `streams` alone, which after vfork is the parent's. */
-void put_in_place_of(int fd, int copy) {
-    syscall(SYS_dup3, copy, fd, syscall(SYS_fcntl, fd, F_GETFD) & FD_CLOEXEC ? O_CLOEXEC : 0);
-    raw_close(copy);
-}
-
-/* For a descriptor that may have duplicates. Returns false, with errno set, if stdio cannot read it. */
-bool hand_to_stdio(int fd) {
-    if (!may_be_streamed(fd)) return true;
-    if (is_stand_in(fd)) return replace_stand_in(fd);
-    KEEP_ERRNO;
-    Stream *stream = stream_of(fd);
-    if (!stream || stream->reads_source) return true;
-    int copy = ask_for_whole(stream, WANT_FOR_LATER, &(Reply){0});
-    if (copy >= 0) raw_close(copy);
-    count_escape(stream);
-    return true;
-}
+#include "virtual/virtual.h"
 
 typedef void *Mapper(void *, size_t, int, int, int, off_t);
 
@@ -85,12 +30,12 @@ static ssize_t moved_on(int fd, ssize_t sent) {
 }
 
 /* `call` reads `from`. Callers take EINVAL for a sign to fall back on `read`. */
-#define SEND(call)                                                                  \
-    int from = open_whole_copy(fd);                                                 \
-    if (from == FAILED) return errno = EINVAL, -1;                                  \
-    if (from == NO_COPY) return from = fd, call;                                    \
-    ssize_t sent = at ? call : take_offset(from, fd) ? moved_on(fd, call) : -1;     \
-    raw_close(from);                                                                \
+#define SEND(call)                                                              \
+    int from = open_whole_copy(fd);                                             \
+    if (from == FAILED) return errno = EINVAL, -1;                              \
+    if (from == NO_COPY) return from = fd, call;                                \
+    ssize_t sent = at ? call : take_offset(from, fd) ? moved_on(fd, call) : -1; \
+    raw_close(from);                                                            \
     return sent
 
 #define ESCAPE_FAMILY(suffix)                                                                               \

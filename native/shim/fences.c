@@ -7,7 +7,8 @@ static bool is_full(void) { return errno == ENOSPC || errno == EDQUOT; }
 /* A directory that stays full for this long has stopped the nodes that depend on such files. */
 static void make_fence(const char *path) {
     int64_t deadline = now_ms() + FENCE_MS;
-    while (syscall(SYS_mknodat, AT_FDCWD, path, S_IFREG | 0600, 0) < 0 && is_full() && now_ms() < deadline) pause_ms(20);
+    while (syscall(SYS_mknodat, AT_FDCWD, path, S_IFREG | 0600, 0) < 0 && is_full() && now_ms() < deadline)
+        pause_ms(20);
 }
 
 static bool remove_permit(const char *path) {

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "shim.h"
+#include "virtual/virtual.h"
 
 typedef struct {
     DIR *stream;
@@ -13,32 +14,34 @@ typedef struct {
 
 static Cursor *cursors[MAX_FD];
 
-static Cursor **slot_of(DIR *stream) {
+static Cursor **cursor_for_fd_of(DIR *stream) {
     unsigned fd = stream ? dirfd(stream) : -1;
     return fd < MAX_FD ? &cursors[fd] : NULL;
 }
 
 static Cursor *cursor_of(DIR *stream) {
-    Cursor **slot = slot_of(stream);
-    return slot && *slot && (*slot)->stream == stream ? *slot : NULL;
+    Cursor **kept = cursor_for_fd_of(stream);
+    return kept && *kept && (*kept)->stream == stream ? *kept : NULL;
 }
 
 static void forget(DIR *stream) {
-    Cursor **slot = slot_of(stream);
-    if (slot && *slot) free(__atomic_exchange_n(slot, NULL, __ATOMIC_ACQ_REL));
+    Cursor **kept = cursor_for_fd_of(stream);
+    if (kept && *kept) free(__atomic_exchange_n(kept, NULL, __ATOMIC_ACQ_REL));
 }
 
 static DIR *serve(DIR *stream, int directory, const char *path) {
     KEEP_ERRNO;
-    Cursor **slot = slot_of(stream);
-    if (!slot) return stream;
+    Cursor **kept = cursor_for_fd_of(stream);
+    if (!kept) return stream;
     forget(stream);
     uint32_t id = look_up(directory, path, FOLLOW);
     if (id == NO_ENTRY || !(shared.entries[id].flags & FLAG_LISTED) || !is_as_catalogued(id)) return stream;
     /* With timestamps in whole seconds, a name added in the scan's second would not show. */
-    if (!is_virtual(id) && shared.entries[id].flags & FLAG_FRESH && shared.entries[id].ctime % NS_PER_S == 0) return stream;
+    if (has_fallback(id) && shared.entries[id].flags & FLAG_FRESH && shared.entries[id].ctime % NS_PER_S == 0)
+        return stream;
     struct stat status;
-    if (!is_virtual(id) && (raw_fstat(dirfd(stream), &status) < 0 || !is_unchanged(&shared.entries[id], expected_ino(&shared, &shared.entries[id]), &status))) {
+    if (has_fallback(id) && (raw_fstat(dirfd(stream), &status) < 0 ||
+                             !is_unchanged(&shared.entries[id], expected_ino(&shared, &shared.entries[id]), &status))) {
         __atomic_fetch_or(&shared.marks[id], MARK_ALTERED, __ATOMIC_RELEASE);
         return stream;
     }
@@ -47,7 +50,7 @@ static DIR *serve(DIR *stream, int directory, const char *path) {
     Cursor *cursor = malloc(sizeof *cursor);
     if (!cursor) return stream;
     *cursor = (Cursor){.stream = stream, .directory = id, .next = shared.entries[id].link};
-    *slot = cursor;
+    *kept = cursor;
     count(shared.session, COUNTER_LISTINGS_FROM_CATALOG, 1);
     return stream;
 }
@@ -65,33 +68,29 @@ static struct dirent *advance(Cursor *cursor, struct dirent *out) {
 }
 
 HOOK(DIR *, opendir, (const char *path)) {
-    await_directories(AT_FDCWD, path);
-    if (is_in_a_lost_bucket(AT_FDCWD, path)) return NULL;
+    if (!may_list(AT_FDCWD, path)) return NULL;
     DIR *stream = NEXT(opendir)(path);
     if (!stream) explained(-1, AT_FDCWD, path, ENOTDIR);
     return serve(stream, AT_FDCWD, path);
 }
 
-HOOK(DIR *, fdopendir, (int fd)) {
-    await_directories(fd, ".");
-    return is_in_a_lost_bucket(fd, ".") ? NULL : serve(NEXT(fdopendir)(fd), fd, ".");
-}
+HOOK(DIR *, fdopendir, (int fd)) { return may_list(fd, ".") ? serve(NEXT(fdopendir)(fd), fd, ".") : NULL; }
 
 HOOK(int, chdir, (const char *path)) {
     await_directories(AT_FDCWD, path);
     return explained(NEXT(chdir)(path), AT_FDCWD, path, ENOTDIR);
 }
 
-#define READDIR_FAMILY(suffix)                                                                   \
-    HOOK(struct dirent *, readdir##suffix, (DIR *stream)) {                                      \
-        Cursor *cursor = cursor_of(stream);                                                      \
-        return cursor ? advance(cursor, &cursor->current) : NEXT(readdir##suffix)(stream);       \
-    }                                                                                            \
-    HOOK(int, readdir##suffix##_r, (DIR *stream, struct dirent *space, struct dirent **result)) { \
-        Cursor *cursor = cursor_of(stream);                                                      \
-        if (!cursor) return NEXT(readdir##suffix##_r)(stream, space, result);                    \
-        *result = advance(cursor, space);                                                        \
-        return 0;                                                                                \
+#define READDIR_FAMILY(suffix)                                                                       \
+    HOOK(struct dirent *, readdir##suffix, (DIR * stream)) {                                         \
+        Cursor *cursor = cursor_of(stream);                                                          \
+        return cursor ? advance(cursor, &cursor->current) : NEXT(readdir##suffix)(stream);           \
+    }                                                                                                \
+    HOOK(int, readdir##suffix##_r, (DIR * stream, struct dirent * space, struct dirent * *result)) { \
+        Cursor *cursor = cursor_of(stream);                                                          \
+        if (!cursor) return NEXT(readdir##suffix##_r)(stream, space, result);                        \
+        *result = advance(cursor, space);                                                            \
+        return 0;                                                                                    \
     }
 
 READDIR_FAMILY()

@@ -1,5 +1,6 @@
 /* Calls that add, remove or move a name. */
 #include "shim.h"
+#include "virtual/virtual.h"
 
 #define CREATES(type, name, parameters, arguments, directory) \
     HOOK(type, name, parameters) {                            \
@@ -15,9 +16,9 @@ CREATES(int, symlink, (const char *target, const char *path), (target, path), AT
 CREATES(int, symlinkat, (const char *target, int at, const char *path), (target, at, path), at)
 
 /* Like stat, mknod comes in two generations, and each glibc offers dlsym only one. */
-#define MAKES_A_NODE(name, parameters, arguments, directory, device)                                  \
-    HOOK(int, name, parameters) {                                                                     \
-        if (!before_create(directory, path)) return -1;                                               \
+#define MAKES_A_NODE(name, parameters, arguments, directory, device)                                        \
+    HOOK(int, name, parameters) {                                                                           \
+        if (!before_create(directory, path)) return -1;                                                     \
         return HAS_NEXT(name) ? NEXT(name) arguments : syscall(SYS_mknodat, directory, path, mode, device); \
     }
 
@@ -31,16 +32,16 @@ MAKES_A_NODE(__xmknodat, (int version, int at, const char *path, mode_t mode, de
 /* A temporary's name is known only afterwards, but nobody else can know it any sooner. */
 #define MAKES_A_TEMPORARY(type, name, parameters, arguments, failure)            \
     HOOK(type, name, parameters) {                                               \
-        if (!is_writable_place(AT_FDCWD, path, 0)) return failure;               \
+        if (!may_write(AT_FDCWD, path, 0)) return failure;                       \
         type result = NEXT(name) arguments;                                      \
         if (result != failure) before_change(CHANGE_REPLACE, AT_FDCWD, path, 0); \
         return result;                                                           \
     }
 
-#define MKSTEMP_FAMILY(suffix)                                                                  \
-    MAKES_A_TEMPORARY(int, mkstemp##suffix, (char *path), (path), -1)                           \
-    MAKES_A_TEMPORARY(int, mkostemp##suffix, (char *path, int flags), (path, flags), -1)        \
-    MAKES_A_TEMPORARY(int, mkstemps##suffix, (char *path, int kept), (path, kept), -1)          \
+#define MKSTEMP_FAMILY(suffix)                                                           \
+    MAKES_A_TEMPORARY(int, mkstemp##suffix, (char *path), (path), -1)                    \
+    MAKES_A_TEMPORARY(int, mkostemp##suffix, (char *path, int flags), (path, flags), -1) \
+    MAKES_A_TEMPORARY(int, mkstemps##suffix, (char *path, int kept), (path, kept), -1)   \
     MAKES_A_TEMPORARY(int, mkostemps##suffix, (char *path, int kept, int flags), (path, kept, flags), -1)
 
 MKSTEMP_FAMILY()
@@ -52,25 +53,26 @@ static bool before_losing(int change, int directory, const char *path) {
 }
 
 /* To the agent, removing a directory differs from replacing it: it can only work on an empty one. */
-#define REMOVES(name, parameters, arguments, directory, may_be_a_directory)            \
-    HOOK(int, name, parameters) {                                                      \
-        if (!before_losing(CHANGE_REMOVE, directory, path)) return -1;                 \
-        int result = NEXT(name) arguments;                                             \
-        /* Somebody outside the job may have emptied it. */                            \
+#define REMOVES(name, parameters, arguments, directory, may_be_a_directory)                    \
+    HOOK(int, name, parameters) {                                                              \
+        if (!before_losing(CHANGE_REMOVE, directory, path)) return -1;                         \
+        int result = NEXT(name) arguments;                                                     \
+        /* Somebody outside the job may have emptied it. */                                    \
         if (result == 0 && may_be_a_directory) before_losing(CHANGE_REPLACE, directory, path); \
-        return result;                                                                 \
+        return result;                                                                         \
     }
 
 REMOVES(unlink, (const char *path), (path), AT_FDCWD, false)
 REMOVES(rmdir, (const char *path), (path), AT_FDCWD, true)
 REMOVES(remove, (const char *path), (path), AT_FDCWD, true)
-REMOVES(unlinkat, (int at, const char *path, int flags), (at, path, flags), at, flags & AT_REMOVEDIR)
+REMOVES(unlinkat, (int at, const char *path, int flags), (at, path, flags), at, flags &AT_REMOVEDIR)
 
 /* `mv x dir/` first tries to rename x to dir itself, which must not cost dir its cache. */
 static bool before_rename(int from_at, const char *from, int to_at, const char *to, unsigned flags) {
     const unsigned no_replace = 1, exchange = 2;
     if (!before_losing(CHANGE_REPLACE, from_at, from)) return false;
-    return flags & no_replace ? before_create(to_at, to) : before_losing(flags & exchange ? CHANGE_REPLACE : CHANGE_REMOVE, to_at, to);
+    return flags & no_replace ? before_create(to_at, to)
+                              : before_losing(flags & exchange ? CHANGE_REPLACE : CHANGE_REMOVE, to_at, to);
 }
 
 HOOK(int, rename, (const char *from, const char *to)) {

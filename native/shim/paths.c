@@ -1,12 +1,19 @@
 /* Follows a path as the kernel would. `walk` uses the catalog alone and serves nearly every call;
- * `resolve` also reads links that the catalog lacks, which costs a system call a component. */
+ * `resolve` also reads links that the catalog lacks, which costs a system call a component.
+ *
+ * Invariants that an edit must keep:
+ * - look_up gives an entry only if the kernel would have come to that very file. NO_ENTRY is always safe.
+ * - No name is taken to be absent: one that the catalog lacks goes to the source.
+ * - The hints are shared by threads without a lock, so a wrong one may cost speed only. */
 #include "shim.h"
 
 #define MAX_LINKS 40 /* the kernel's limit */
 #define MAX_NESTING 8
-#define DOUBT (NO_ENTRY - 1) /* inside the catalog's part of the tree, but only the source can tell */
+
+/* What a walk can give in place of an entry, besides NO_ENTRY for a path outside the catalog. */
+#define DOUBT (NO_ENTRY - 1)    /* inside the catalog's part of the tree, but only the source can tell */
 #define UNLISTED (NO_ENTRY - 2) /* in a dataset's directory, under a name that we lack */
-#define REPLACED (NO_ENTRY - 3)
+#define REPLACED (NO_ENTRY - 3) /* by a name that the job has removed or renamed */
 
 static bool is_entry(uint32_t id) { return id < REPLACED; }
 static bool is_directory(uint32_t id) { return S_ISDIR(shared.entries[id].mode); }
@@ -44,7 +51,8 @@ static uint32_t walk(uint32_t at, const char *path, bool follow, int nesting, Tr
         if (!nesting) trail->left_early = *path;
         uint32_t child = find_hashed_child(&shared, at, name, length, hash = hash_name(hash, name, length));
         if (child != NO_ENTRY && shared.entries[child].flags & FLAG_KNOWN && !is_trusted(child))
-            return shared.entries[at].flags & FLAG_LISTED || shared.entries[child].flags & FLAG_LISTED ? REPLACED : NO_ENTRY;
+            return shared.entries[at].flags & FLAG_LISTED || shared.entries[child].flags & FLAG_LISTED ? REPLACED
+                                                                                                       : NO_ENTRY;
         if (child == NO_ENTRY || !is_trusted(child))
             return shared.entries[at].flags & FLAG_LISTED ? UNLISTED : NO_ENTRY;
         if (S_ISLNK(shared.entries[child].mode) && (follow || *path)) {
@@ -178,7 +186,7 @@ bool resolve(int directory, const char *path, int how, char *resolved_path, Reso
 
 /* A path outside the catalog may still reach a dataset through a link. Looking costs too much to
  * do for every file that a program touches, so each directory remembers whether it was worth it.
- * A wrong guess only sends a read to the source; with a bucket there is none, so we always look. */
+ * A wrong guess only sends a read to the source; where there may be none to fall back on, we always look. */
 #define HINTS 1024
 #define EARLY_LOOKS 32
 #define LATER_ONE_IN 256
@@ -203,7 +211,7 @@ static Hint *hint_if_worth_a_look(uint64_t hash, int how) {
 }
 
 static uint32_t look_through_links(const char *path, uint64_t directory, int how, int *root) {
-    Hint unused, *hint = shared.session->has_virtual_datasets ? &unused : hint_if_worth_a_look(directory, how);
+    Hint unused, *hint = all_have_fallbacks() ? hint_if_worth_a_look(directory, how) : &unused;
     if (!hint) return NO_ENTRY;
     BUFFER(resolved_path);
     Resolved found;
@@ -223,21 +231,19 @@ static uint64_t outside[HINTS];
 
 static uint64_t hash_directory(const char *path) { return hash_name(1, path, strrchr(path, '/') - path); }
 
-/* A short cut, for most of the files that a program opens outside its datasets: true where look_up
- * would neither walk nor look for links. Never true with a bucket, since that keeps no hints. */
-bool is_plainly_outside(const char *path) {
-    if (!path || *path != '/') return false;
-    uint64_t directory = hash_directory(path);
+/* Spares most of the files that a program opens outside its datasets both the walk and the look for links. */
+static bool is_plainly_outside(uint64_t directory, int how) {
     Hint *hint = &hints[directory % HINTS];
-    if (LOAD(outside[directory % HINTS]) != directory || hint->directory != directory >> 32) return false;
-    if (hint->leads_in || is_due_a_look(hint->uses + 1)) return false;
+    if (LOAD(outside[directory % HINTS]) != directory || hint->directory != directory >> 32 || hint->leads_in)
+        return false;
+    if (!(how & TO_OPEN)) return true;
+    if (is_due_a_look(hint->uses + 1)) return false;
     hint->uses++;
     return true;
 }
 
-static uint32_t look_up_absolute(const char *path, int how) {
+static uint32_t look_up_absolute(const char *path, uint64_t directory, int how) {
     int root = 0;
-    uint64_t directory = hash_directory(path);
     if (LOAD(shared.session->phase) < PHASE_LIVE) {
         if (!(root = root_of(path)) && look_through_links(path, directory, how, &root) == NO_ENTRY) return NO_ENTRY;
         await_catalog(root);
@@ -252,17 +258,20 @@ static uint32_t look_up_absolute(const char *path, int how) {
     return look_through_links(path, directory, how, &root);
 }
 
-static bool is_reported(const char *path, int how) {
+static bool opens_a_regular_file(const char *path, int how) {
     struct stat status;
     return how & TO_OPEN && raw_stat(AT_FDCWD, path, &status, 0) == 0 && S_ISREG(status.st_mode);
 }
 
 static uint32_t look_up_and_count(const char *path, int how) {
-    uint32_t id = look_up_absolute(path, how);
+    uint64_t directory = hash_directory(path);
+    if (is_plainly_outside(directory, how)) return NO_ENTRY;
+    uint32_t id = look_up_absolute(path, directory, how);
     if (is_entry(id) && shared.entries[id].flags & FLAG_BRIDGE) return NO_ENTRY;
-    if (is_entry(id) && (is_serving() || is_virtual(id))) return id;
+    if (is_entry(id) && (is_serving() || !has_fallback(id))) return id;
     if ((id == UNLISTED || id == REPLACED) && is_serving()) {
-        if (is_reported(path, how)) count_bypass(id == REPLACED ? BYPASS_CHANGED : BYPASS_NOT_IN_CATALOG, path);
+        if (opens_a_regular_file(path, how))
+            count_bypass(id == REPLACED ? BYPASS_CHANGED : BYPASS_NOT_IN_CATALOG, path);
     } else if (how & TO_OPEN && (id != NO_ENTRY || (!has_catalog() && root_of(path))) && !is_serving()) {
         count_bypass(LOAD(shared.session->phase) < PHASE_LIVE ? BYPASS_NOT_READY : BYPASS_FAULT, path);
     }
@@ -272,7 +281,7 @@ static uint32_t look_up_and_count(const char *path, int how) {
 /* Returns a known entry that the path leads to, if the cache may be used at all. */
 uint32_t look_up(int directory, const char *path, int how) {
     if (!path || !*path || !has_session()) return NO_ENTRY;
-    if (LOAD(shared.session->phase) == PHASE_OVER && !shared.session->has_virtual_datasets) return NO_ENTRY;
+    if (LOAD(shared.session->phase) == PHASE_OVER && all_have_fallbacks()) return NO_ENTRY;
     size_t length = strlen(path);
     if (length >= PATH_SIZE) return NO_ENTRY;
     if (*path == '/') return look_up_and_count(path, how);

@@ -10,7 +10,7 @@
 View shared;
 uid_t cache_owner;
 
-static char directory[sizeof ((struct sockaddr_un *)0)->sun_path];
+static char directory[sizeof((struct sockaddr_un *)0)->sun_path];
 static bool no_session, catalog_mapped;
 static enum { UNCHECKED, SAME_MOUNTS, OTHER_MOUNTS } mounts;
 
@@ -106,8 +106,8 @@ static bool sees_the_same_mounts(void) {
 }
 
 bool is_serving(void) {
-    return has_catalog() && LOAD(shared.session->phase) == PHASE_LIVE &&
-           now_ms() < LOAD(shared.session->lease_until) && sees_the_same_mounts();
+    return has_catalog() && LOAD(shared.session->phase) == PHASE_LIVE && now_ms() < LOAD(shared.session->lease_until) &&
+           sees_the_same_mounts();
 }
 
 void pause_ms(int64_t milliseconds) {
@@ -115,20 +115,20 @@ void pause_ms(int64_t milliseconds) {
     while (milliseconds > 0 && syscall(SYS_nanosleep, &left, &left) < 0 && errno == EINTR) {}
 }
 
-static bool is_in_place(void) {
+static bool session_exists(void) {
     struct stat status;
     return raw_stat(AT_FDCWD, directory, &status, 0) == 0;
 }
 
-/* The deadline is the node's, so a script of many short programs waits once. A bucket cannot be
- * read without us, so there the wait lasts until `run` or the agent gives up. */
+/* The deadline is the node's, so a script of many short programs waits once. With nothing to fall back
+ * on, the wait lasts until `milkweed run` or the agent gives up. */
 void await_catalog(int root) {
     Session *session = shared.session;
-    while (root == ROOT_VIRTUAL && LOAD(session->phase) < PHASE_LIVE && is_in_place()) pause_ms(5);
+    while (root == ROOT_VIRTUAL && LOAD(session->phase) < PHASE_LIVE && session_exists()) pause_ms(5);
     if (LOAD(session->phase) >= PHASE_LIVE) return;
     int64_t unset = 0;
-    __atomic_compare_exchange_n(&session->patient_until, &unset, now_ms() + FIRST_ACCESS_MS, false,
-                                __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE);
+    __atomic_compare_exchange_n(&session->patient_until, &unset, now_ms() + FIRST_ACCESS_MS, false, __ATOMIC_ACQ_REL,
+                                __ATOMIC_ACQUIRE);
     while (LOAD(session->phase) < PHASE_LIVE && now_ms() < LOAD(session->patient_until)) pause_ms(2);
 }
 

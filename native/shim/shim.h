@@ -1,6 +1,11 @@
-/* The shim lives in other people's processes. Outside stdio and listings it allocates nothing and
- * takes no lock; it keeps no descriptor between calls; and its own I/O goes straight to the kernel.
- * What a hook calls keeps errno, by KEEP_ERRNO, unless it says otherwise. */
+/* The shim lives in other people's processes. Invariants that an edit must keep:
+ * - A descriptor that the program holds is the source's own, or a complete copy. (virtual/ has the one
+ *   exception.) Whatever is in doubt goes to the source.
+ * - Outside stdio and listings it allocates nothing and takes no lock, and it keeps no descriptor between
+ *   calls. So it needs no care at fork or vfork, or in a signal handler.
+ * - Its own I/O goes straight to the kernel, never through a hook.
+ * - What a hook calls keeps errno, by KEEP_ERRNO, unless it says otherwise.
+ * - A file calls only those that come before it here. The files that only define hooks come last. */
 #pragma once
 #include <errno.h>
 #include <fcntl.h>
@@ -33,6 +38,7 @@ void return_buffer(char *const *buffer);
 /* Writes "/proc/self/fd/N". */
 #define FD_PATH_SIZE 32
 const char *spell_descriptor(char *buffer, int fd);
+bool names_a_descriptor(const char *path); /* or anything else in /proc */
 
 /* ---- session.c: what this node's agent shares with us ---- */
 
@@ -52,35 +58,25 @@ void count_read(int origin, uint64_t bytes);
 void count_bypass(int reason, const char *path);
 void tell_tracer(int origin);
 
-static inline bool may_have_virtual_datasets(void) {
-    const Session *session = LOAD(shared.session);
-    return !session || session->has_virtual_datasets;
+/* Whether the kernel can open the entry without us. If not, virtual/ says what happens instead. */
+static inline bool has_fallback(uint32_t id) {
+    const Entry *entry = &shared.entries[id];
+    return (entry->flags & FLAG_LISTED ? &shared.entries[entry->link] : entry)->device != VIRTUAL_DEVICE;
 }
 
-/* ---- paths.c: from a path to an entry ---- */
+/* False while there is no session to say so. */
+static inline bool all_have_fallbacks(void) {
+    const Session *session = LOAD(shared.session);
+    return session && !session->has_virtual_datasets;
+}
 
-typedef struct {
-    uint32_t entry, parent; /* either can be NO_ENTRY */
-    bool through_a_link;    /* one that the catalog does not have */
-} Resolved;
-
-enum { FOLLOW = 1, TO_OPEN = 2 };
-
-bool resolve(int directory, const char *path, int how, char *resolved_path, Resolved *result);
-bool is_plainly_outside(const char *path);
-uint32_t look_up(int directory, const char *path, int how);
-
+/* Of a file's hard links, one has the pieces. */
 static inline uint32_t owner_of(uint32_t id) {
     return shared.entries[id].flags & FLAG_ALIAS ? shared.entries[id].link : id;
 }
 
-static inline bool is_virtual(uint32_t id) {
-    const Entry *entry = &shared.entries[id];
-    return (entry->flags & FLAG_LISTED ? &shared.entries[entry->link] : entry)->device == VIRTUAL_DEVICE;
-}
-
 static inline bool is_as_catalogued(uint32_t id) {
-    return (!LOAD(shared.marks[id]) && !LOAD(shared.marks[owner_of(id)])) || is_virtual(id);
+    return (!LOAD(shared.marks[id]) && !LOAD(shared.marks[owner_of(id)])) || !has_fallback(id);
 }
 
 /* ---- agent.c ---- */
@@ -89,14 +85,73 @@ static inline bool is_as_catalogued(uint32_t id) {
 int ask_agent(Request request, Reply *reply, int cloexec);
 int tell_agent(const Note *note, const char *path); /* a Status */
 
-/* ---- bucket.c: S3 has no file to fall back on, so a failure is the program's to see ---- */
+/* ---- fences.c ---- */
 
-int error_for(const Reply *reply);
-void await_directories(int directory, const char *path);
-bool is_in_a_lost_bucket(int directory, const char *path);
-long explained(long result, int directory, const char *path, int error_for_a_file);
+bool fence_everyone(const char *path);
 
-/* ---- copies.c ---- */
+/* ---- paths.c: from a path to an entry ---- */
+
+typedef struct {
+    uint32_t entry, parent; /* either can be NO_ENTRY */
+    bool through_a_link;    /* one that the catalog does not have */
+} Resolved;
+
+enum { FOLLOW = 1, TO_OPEN = 2 }; /* bits of `how` */
+
+bool resolve(int directory, const char *path, int how, char *resolved_path, Resolved *result);
+uint32_t look_up(int directory, const char *path, int how);
+
+/* ---- copies.c: from a piece to its copy, and from a copy back to its source ---- */
+
+/* With or without the right to read, which a stand-in lacks. */
+static inline bool is_a_copys(mode_t mode) { return (mode | S_IRUSR) == COPY_MODE; }
+
+int open_ready_copy(uint32_t piece, int flags);
+uint32_t entry_of_copy(mode_t mode, int64_t mtime_s, int64_t mtime_ns);
+const char *source_of_descriptor(int fd, char *buffer);
+const char *source_behind(const char *path, char *buffer);
+void put_in_place_of(int fd, int other);
+
+/* ---- virtual/errors.c: see virtual/virtual.h ---- */
+
+/* ---- streams.c: descriptors whose reads we serve ---- */
+
+#define MAX_FD 65536
+
+/* Only a hint: the number may have been closed and reused, so each use checks the descriptor. */
+typedef struct {
+    uint32_t entry;            /* 0, the root, for none */
+    uint32_t sequential_bytes; /* read since the last seek */
+    uint64_t ino, end_of_last_read;
+    bool counted_whole;     /* a whole copy of it has been counted as read */
+    bool gave_up_on_a_copy; /* so what needs a whole copy goes to the source */
+} Stream;
+
+extern Stream streams[MAX_FD] __attribute__((visibility("hidden")));
+
+static inline bool may_be_streamed(int fd) { return (unsigned)fd < MAX_FD && streams[fd].entry; }
+
+enum { NO_COPY = -1, FAILED = -2 };
+
+bool check_source(int fd, uint32_t id, struct stat *status);
+void start_streaming(int fd, uint32_t id);
+Stream *stream_of(int fd); /* checked, or NULL; does not keep errno */
+int open_whole_copy(int fd);
+void want_whole_copy_later(int fd);
+
+/* ---- virtual/stand_ins.c: see virtual/virtual.h ---- */
+
+/* ---- changes.c: each returns once no node can serve the old state; or false, with errno set ---- */
+
+bool before_open_to_write(int directory, const char *path, int flags);
+bool before_create(int directory, const char *path);
+bool before_change(int change, int directory, const char *path, int how);
+
+static inline bool opens_to_write(int flags) {
+    return !(flags & O_PATH) && (flags & O_TMPFILE) != O_TMPFILE && flags & (O_ACCMODE | O_CREAT | O_TRUNC);
+}
+
+/* ---- open.c: how an open to read is answered ---- */
 
 typedef struct {
     enum {
@@ -109,62 +164,5 @@ typedef struct {
     uint32_t entry;
 } Opening;
 
-/* A stand-in has a copy's mode, less the right to read: reopened, it would give zeros. */
-static inline bool is_a_copys(mode_t mode) { return (mode | S_IRUSR) == COPY_MODE; }
-
-int open_ready_copy(uint32_t piece, int flags);
 Opening open_cached(int directory, const char *path, int flags);
-uint32_t entry_of_copy(mode_t mode, int64_t mtime_s, int64_t mtime_ns);
-const char *source_of_descriptor(int fd, char *buffer);
-const char *source_behind(const char *path, char *buffer);
-bool names_a_descriptor(const char *path);
-
-/* ---- streams.c ---- */
-
-#define MAX_FD 65536
-
-/* Only a hint: the number may have been closed and reused, so each use checks the descriptor. */
-typedef struct {
-    uint32_t entry; /* 0, the root, for none */
-    uint32_t run;   /* bytes read so far without a seek */
-    uint64_t ino, end_of_last_read;
-    bool counted_whole, reads_source; /* for escapes.c */
-} Stream;
-
-extern Stream streams[MAX_FD] __attribute__((visibility("hidden")));
-
-static inline bool may_be_streamed(int fd) { return (unsigned)fd < MAX_FD && streams[fd].entry; }
-
-Stream *stream_of(int fd); /* checked, or NULL; does not keep errno */
-void start_streaming(int fd, uint32_t id);
 void after_opening_source(int fd, Opening opening);
-
-/* ---- escapes.c ---- */
-
-enum { NO_COPY = -1, FAILED = -2 };
-
-int open_whole_copy(int fd);
-void put_in_place_of(int fd, int copy);
-bool hand_to_stdio(int fd);
-
-/* ---- stand_ins.c ---- */
-
-#define STALE_OFFSET (1L << 62) /* added to an offset that no longer says where the reading stopped */
-
-bool is_stand_in(int fd);
-bool replace_stand_in(int fd);
-
-/* ---- fences.c ---- */
-
-bool fence_everyone(const char *path);
-
-/* ---- changes.c: each returns once no node can serve the old state; or false, with errno set ---- */
-
-bool before_open_to_write(int directory, const char *path, int flags);
-bool before_create(int directory, const char *path);
-bool before_change(int change, int directory, const char *path, int how);
-bool is_writable_place(int directory, const char *path, int how);
-
-static inline bool opens_to_write(int flags) {
-    return !(flags & O_PATH) && (flags & O_TMPFILE) != O_TMPFILE && flags & (O_ACCMODE | O_CREAT | O_TRUNC);
-}

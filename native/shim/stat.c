@@ -4,6 +4,7 @@
 
 #include "shim.h"
 #include "statx.h"
+#include "virtual/virtual.h"
 
 #ifdef __x86_64__
 #define STAT_VERSION 1
@@ -38,12 +39,20 @@ static StatxTime as_statx_time(struct timespec time) { return (StatxTime){time.t
 
 static void as_statx(const struct stat *status, Statx *out) {
     *out = (Statx){
-        .mask = BASIC_STATS, .blksize = status->st_blksize, .nlink = status->st_nlink,
-        .uid = status->st_uid, .gid = status->st_gid, .mode = status->st_mode,
-        .ino = status->st_ino, .size = status->st_size, .blocks = status->st_blocks,
-        .atime = as_statx_time(status->st_atim), .ctime = as_statx_time(status->st_ctim),
+        .mask = BASIC_STATS,
+        .blksize = status->st_blksize,
+        .nlink = status->st_nlink,
+        .uid = status->st_uid,
+        .gid = status->st_gid,
+        .mode = status->st_mode,
+        .ino = status->st_ino,
+        .size = status->st_size,
+        .blocks = status->st_blocks,
+        .atime = as_statx_time(status->st_atim),
+        .ctime = as_statx_time(status->st_ctim),
         .mtime = as_statx_time(status->st_mtim),
-        .dev_major = major(status->st_dev), .dev_minor = minor(status->st_dev),
+        .dev_major = major(status->st_dev),
+        .dev_minor = minor(status->st_dev),
     };
 }
 
@@ -53,7 +62,7 @@ static uint32_t unchanged_entry(int directory, const char *path, int flags) {
     if (id == NO_ENTRY || !is_as_catalogued(id)) return NO_ENTRY;
     const Entry *entry = &shared.entries[id];
     /* Programs compare these with fstat of a real descriptor. */
-    if (is_virtual(id)) return S_ISDIR(entry->mode) ? NO_ENTRY : id;
+    if (!has_fallback(id)) return S_ISDIR(entry->mode) ? NO_ENTRY : id;
     if (shared.session->inodes_differ && (S_ISDIR(entry->mode) || entry->flags & FLAG_CHUNKED)) return NO_ENTRY;
     return shared.entries[owner_of(id)].flags & FLAG_UNCACHED ? NO_ENTRY : id;
 }
@@ -81,7 +90,8 @@ static void describe_copy(uint32_t id, struct stat *status) {
     BUFFER(buffer);
     struct stat now;
     const char *path = buffer ? spell_entry(&shared, id, buffer) : NULL;
-    if (path && raw_stat(AT_FDCWD, path, &now, 0) == 0 && now.st_ino == status->st_ino && now.st_size == status->st_size)
+    if (path && raw_stat(AT_FDCWD, path, &now, 0) == 0 && now.st_ino == status->st_ino &&
+        now.st_size == status->st_size)
         *status = now;
 }
 
@@ -96,31 +106,31 @@ static int corrected(int result, int directory, const char *path, struct stat *s
 }
 
 /* Each glibc offers only one of the two generations to dlsym, so the other goes to the kernel. */
-#define BY_PATH(name, parameters, arguments, usual, directory, flags)                                         \
-    HOOK(int, name, parameters) {                                                                             \
-        if (usual && stat_from_catalog(directory, path, status, flags)) return 0;                             \
-        int result = HAS_NEXT(name) ? NEXT(name) arguments : raw_stat(directory, path, status, flags);        \
-        return corrected(result, directory, path, status);                                                    \
+#define BY_PATH(name, parameters, arguments, usual, directory, flags)                                  \
+    HOOK(int, name, parameters) {                                                                      \
+        if (usual && stat_from_catalog(directory, path, status, flags)) return 0;                      \
+        int result = HAS_NEXT(name) ? NEXT(name) arguments : raw_stat(directory, path, status, flags); \
+        return corrected(result, directory, path, status);                                             \
     }
 
-#define BY_DESCRIPTOR(name, parameters, arguments)                                                 \
-    HOOK(int, name, parameters) {                                                                  \
+#define BY_DESCRIPTOR(name, parameters, arguments)                                                         \
+    HOOK(int, name, parameters) {                                                                          \
         return corrected(HAS_NEXT(name) ? NEXT(name) arguments : raw_fstat(fd, status), fd, NULL, status); \
     }
 
-#define STAT_FAMILY(suffix)                                                                                   \
-    BY_PATH(stat##suffix, (const char *path, struct stat *status), (path, status), true, AT_FDCWD, 0)         \
-    BY_PATH(lstat##suffix, (const char *path, struct stat *status), (path, status), true, AT_FDCWD,           \
-            AT_SYMLINK_NOFOLLOW)                                                                              \
-    BY_PATH(fstatat##suffix, (int directory, const char *path, struct stat *status, int flags),               \
-            (directory, path, status, flags), true, directory, flags)                                         \
-    BY_DESCRIPTOR(fstat##suffix, (int fd, struct stat *status), (fd, status))                                 \
-    BY_PATH(__xstat##suffix, (int version, const char *path, struct stat *status), (version, path, status),   \
-            version == STAT_VERSION, AT_FDCWD, 0)                                                             \
-    BY_PATH(__lxstat##suffix, (int version, const char *path, struct stat *status), (version, path, status),  \
-            version == STAT_VERSION, AT_FDCWD, AT_SYMLINK_NOFOLLOW)                                           \
+#define STAT_FAMILY(suffix)                                                                                     \
+    BY_PATH(stat##suffix, (const char *path, struct stat *status), (path, status), true, AT_FDCWD, 0)           \
+    BY_PATH(lstat##suffix, (const char *path, struct stat *status), (path, status), true, AT_FDCWD,             \
+            AT_SYMLINK_NOFOLLOW)                                                                                \
+    BY_PATH(fstatat##suffix, (int directory, const char *path, struct stat *status, int flags),                 \
+            (directory, path, status, flags), true, directory, flags)                                           \
+    BY_DESCRIPTOR(fstat##suffix, (int fd, struct stat *status), (fd, status))                                   \
+    BY_PATH(__xstat##suffix, (int version, const char *path, struct stat *status), (version, path, status),     \
+            version == STAT_VERSION, AT_FDCWD, 0)                                                               \
+    BY_PATH(__lxstat##suffix, (int version, const char *path, struct stat *status), (version, path, status),    \
+            version == STAT_VERSION, AT_FDCWD, AT_SYMLINK_NOFOLLOW)                                             \
     BY_PATH(__fxstatat##suffix, (int version, int directory, const char *path, struct stat *status, int flags), \
-            (version, directory, path, status, flags), version == STAT_VERSION, directory, flags)             \
+            (version, directory, path, status, flags), version == STAT_VERSION, directory, flags)               \
     BY_DESCRIPTOR(__fxstat##suffix, (int version, int fd, struct stat *status), (version, fd, status))
 
 STAT_FAMILY()
@@ -130,9 +140,9 @@ STAT_FAMILY(64)
  * it; a caller that asks for little else, or for more still, must mean it. */
 static bool catalog_suffices(unsigned mask) { return !(mask & ~BASIC_STATS) || mask == (BASIC_STATS | BIRTH_TIME); }
 
-static bool is_an_object(int directory, const char *path) {
+static bool lacks_a_fallback(int directory, const char *path) {
     uint32_t id = unchanged_entry(directory, path, 0);
-    return id != NO_ENTRY && is_virtual(id);
+    return id != NO_ENTRY && !has_fallback(id);
 }
 
 HOOK(int, statx, (int directory, const char *path, int flags, unsigned mask, Statx *out)) {
@@ -143,7 +153,7 @@ HOOK(int, statx, (int directory, const char *path, int flags, unsigned mask, Sta
         return 0;
     }
     int before = errno, result = NEXT(statx)(directory, path, flags, mask, out);
-    if (result != 0 && errno == ENOENT && !suffices && is_an_object(directory, path)) {
+    if (result != 0 && errno == ENOENT && !suffices && lacks_a_fallback(directory, path)) {
         errno = before;
         return hook_statx(directory, path, flags & ~FORCE_SYNC, BASIC_STATS, out);
     }
@@ -168,17 +178,18 @@ static bool is_surely_accessible(int directory, const char *path, int mode, int 
     return (mode == F_OK || was_read || (entry->uid == cache_owner && entry->mode & S_IRUSR)) && answered();
 }
 
-#define ACCESSES(name, parameters, arguments, directory, flags)                                  \
-    HOOK(int, name, parameters) {                                                                \
-        if (is_surely_accessible(directory, path, mode, flags)) return 0;                        \
-        if (mode & W_OK && !is_writable_place(directory, path, FOLLOW)) return -1;               \
-        return explained(NEXT(name) arguments, directory, path, EACCES);                         \
+#define ACCESSES(name, parameters, arguments, directory, flags)            \
+    HOOK(int, name, parameters) {                                          \
+        if (is_surely_accessible(directory, path, mode, flags)) return 0;  \
+        if (mode & W_OK && !may_write(directory, path, FOLLOW)) return -1; \
+        return explained(NEXT(name) arguments, directory, path, EACCES);   \
     }
 
 ACCESSES(access, (const char *path, int mode), (path, mode), AT_FDCWD, 0)
 ACCESSES(eaccess, (const char *path, int mode), (path, mode), AT_FDCWD, 0)
 ACCESSES(euidaccess, (const char *path, int mode), (path, mode), AT_FDCWD, 0)
-ACCESSES(faccessat, (int directory, const char *path, int mode, int flags), (directory, path, mode, flags), directory, flags)
+ACCESSES(faccessat, (int directory, const char *path, int mode, int flags), (directory, path, mode, flags), directory,
+         flags)
 
 /* Returns the length, or 0 to leave it to the kernel. */
 static ssize_t read_link(int directory, const char *path, char *out, size_t size) {

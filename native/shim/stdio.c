@@ -2,6 +2,7 @@
 #include <stdio.h>
 
 #include "shim.h"
+#include "virtual/virtual.h"
 
 #define UNUSUAL O_PATH /* for a mode that is left to libc */
 
@@ -29,6 +30,15 @@ static FILE *from_source(FILE *stream, const char *path, Opening opening) {
     after_opening_source(fileno(stream), opening);
     if (opening.way == STREAM_SOURCE) make_readable_by_stdio(fileno(stream));
     return stream;
+}
+
+/* For a descriptor that may have duplicates, and so must stay the source's if it is that. Returns false, with
+ * errno set, if stdio cannot read it. */
+static bool hand_to_stdio(int fd) {
+    if (!may_be_streamed(fd)) return true;
+    if (is_stand_in(fd)) return replace_stand_in(fd);
+    want_whole_copy_later(fd);
+    return true;
 }
 
 HOOK(FILE *, fdopen, (int fd, const char *mode)) { return hand_to_stdio(fd) ? NEXT(fdopen)(fd, mode) : NULL; }
@@ -94,12 +104,12 @@ static FILE *reopen_stream(FILE *(*next)(const char *, const char *, FILE *), co
     return stream;
 }
 
-#define STDIO_FAMILY(suffix)                                                             \
-    HOOK(FILE *, fopen##suffix, (const char *path, const char *mode)) {                  \
-        return open_stream(NEXT(fopen##suffix), path, mode);                             \
-    }                                                                                    \
-    HOOK(FILE *, freopen##suffix, (const char *path, const char *mode, FILE *stream)) {  \
-        return reopen_stream(NEXT(freopen##suffix), path, mode, stream);                 \
+#define STDIO_FAMILY(suffix)                                                            \
+    HOOK(FILE *, fopen##suffix, (const char *path, const char *mode)) {                 \
+        return open_stream(NEXT(fopen##suffix), path, mode);                            \
+    }                                                                                   \
+    HOOK(FILE *, freopen##suffix, (const char *path, const char *mode, FILE *stream)) { \
+        return reopen_stream(NEXT(freopen##suffix), path, mode, stream);                \
     }
 
 STDIO_FAMILY()

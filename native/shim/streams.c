@@ -1,22 +1,20 @@
-/* Files too large for a copy. The program holds the source's own descriptor, with its offset in the
- * kernel; `read` and `pread` are served from chunks, and anything else is still right without us.
- * For an object in a bucket it holds a stand-in: see stand_ins.c. */
-#include <stdarg.h>
-#include <sys/uio.h>
-
+/* Streams: descriptors of files too large for a copy, whose reads are served from chunks (reads.c).
+ *
+ * The program holds the source's own descriptor, and its offset stays in the kernel. So a call that we
+ * miss is still right, and forgetting a stream is always safe. We do not see `close`: an entry of the table
+ * is believed only after stream_of has checked the descriptor. */
 #include "shim.h"
 #include "statx.h"
-
-#define MAX_READ 0x7ffff000 /* the most that Linux reads in one call */
-#define SCAN_START (128 << 10) /* a first read of this size is not after a header */
-#define NOT_OURS (-2)
+#include "virtual/virtual.h"
 
 Stream streams[MAX_FD];
 
 /* Marks the entry if the descriptor's file differs from it. */
-static bool check_source(int fd, uint32_t id, struct stat *status) {
+bool check_source(int fd, uint32_t id, struct stat *status) {
     KEEP_ERRNO;
-    if (raw_fstat(fd, status) == 0 && (is_virtual(id) || is_unchanged(&shared.entries[id], expected_ino(&shared, &shared.entries[id]), status))) return true;
+    if (raw_fstat(fd, status) == 0 &&
+        (!has_fallback(id) || is_unchanged(&shared.entries[id], expected_ino(&shared, &shared.entries[id]), status)))
+        return true;
     __atomic_fetch_or(&shared.marks[id], MARK_ALTERED, __ATOMIC_RELEASE);
     return false;
 }
@@ -26,32 +24,12 @@ void start_streaming(int fd, uint32_t id) {
     if (fd < MAX_FD && check_source(fd, id, &status)) streams[fd] = (Stream){.entry = id, .ino = status.st_ino};
 }
 
-void after_opening_source(int fd, Opening opening) {
-    if (opening.way == STREAM_SOURCE) start_streaming(fd, opening.entry);
-    if (opening.way == CHECK_SOURCE) check_source(fd, opening.entry, &(struct stat){0});
-}
-
-/* After `program < huge`, it is the shell that has opened the file. */
-__attribute__((constructor)) static void adopt_standard_input(void) {
-    KEEP_ERRNO;
-    struct stat status;
-    if (!has_session() || raw_fstat(0, &status) < 0 || !S_ISREG(status.st_mode) || status.st_size < SMALL_FILE) return;
-    bool writes = syscall(SYS_fcntl, 0, F_GETFL) & O_ACCMODE;
-    if (writes && is_stand_in(0)) replace_stand_in(0); /* standard input is mostly read through stdio */
-    if (is_a_copys(status.st_mode) || writes || !is_serving()) return;
-    BUFFER(path);
-    Resolved found;
-    if (resolve(0, "", 0, path, &found) && found.entry != NO_ENTRY && is_as_catalogued(found.entry) &&
-        S_ISREG(shared.entries[found.entry].mode) && (shared.entries[found.entry].flags & (FLAG_KNOWN | FLAG_UNCACHED)) == FLAG_KNOWN)
-        start_streaming(0, owner_of(found.entry));
-}
-
 /* fstat on a network file system can be a round trip, which statx lets us decline. */
 static bool is_still(int fd, const Stream *stream) {
     const Entry *entry = &shared.entries[stream->entry];
     struct stat status;
-    /* A stand-in is in memory, and a copy on disk may have the same inode number: the tag decides. */
-    if (is_virtual(stream->entry))
+    /* The descriptor is then ours, in memory. A file on disk may have the same inode number, so the tag decides. */
+    if (!has_fallback(stream->entry))
         return raw_fstat(fd, &status) == 0 && status.st_ino == stream->ino &&
                entry_of_copy(status.st_mode, status.st_mtim.tv_sec, status.st_mtim.tv_nsec) == stream->entry;
     Statx cached;
@@ -64,141 +42,67 @@ static bool is_still(int fd, const Stream *stream) {
 Stream *stream_of(int fd) {
     Stream *stream = &streams[fd];
     if (!is_still(fd, stream)) stream->entry = 0;
-    return stream->entry && (is_serving() || is_virtual(stream->entry)) && is_as_catalogued(stream->entry) ? stream : NULL;
+    return stream->entry && (is_serving() || !has_fallback(stream->entry)) && is_as_catalogued(stream->entry) ? stream
+                                                                                                              : NULL;
 }
 
-static bool read_fully(int fd, char *out, size_t size, uint64_t offset) {
-    for (long got; size; out += got, offset += got, size -= got)
-        if ((got = syscall(SYS_pread64, fd, out, size, offset)) <= 0) return false;
-    return true;
+static void give_up_on_a_copy(Stream *stream) {
+    BUFFER(buffer);
+    stream->gave_up_on_a_copy = true;
+    count_bypass(BYPASS_NOT_BY_READ, buffer ? spell_entry(&shared, stream->entry, buffer) : NULL);
 }
 
-/* Returns 0, or an errno. */
-static int read_piece(uint32_t piece, char *out, size_t size, uint64_t offset, bool sequential) {
-    Reply reply = {.origin = ORIGIN_NODE, .offset = offset};
-    int fd = open_ready_copy(piece, O_CLOEXEC);
-    if (fd < 0) fd = ask_agent((Request){OP_READ, sequential ? WANT_SEQUENTIAL : 0, piece, offset, size, 0}, &reply, O_CLOEXEC);
-    bool served = fd >= 0 && read_fully(fd, out, size, reply.offset);
-    if (fd >= 0) raw_close(fd);
-    if (served)
-        count_read(reply.origin, size);
-    else
-        count_bypass(reply.status == STATUS_FULL ? BYPASS_POOL_FULL : BYPASS_FAULT, NULL);
-    return served ? 0 : error_for(&reply);
+static int ask_for_whole(const Stream *stream, int wants, Reply *reply) {
+    uint32_t piece = whole_piece(&shared.entries[stream->entry]);
+    int copy = open_ready_copy(piece, O_CLOEXEC);
+    *reply = (Reply){.origin = ORIGIN_NODE};
+    return copy >= 0 ? copy
+                     : ask_agent((Request){.op = OP_COPY_WHOLE, .flags = wants, .piece = piece}, reply, O_CLOEXEC);
 }
 
-static int read_range(int fd, Stream *stream, char *out, size_t size, uint64_t offset) {
-    const Entry *entry = &shared.entries[stream->entry];
-    stream->run = offset == stream->end_of_last_read ? SMALLER(stream->run + size, (size_t)CHUNK_SIZE) : 0;
-    stream->end_of_last_read = offset + size;
-    /* One record read in two calls is not yet a scan; but S3 charges dearly for each small request. */
-    bool sequential = stream->run >= (is_virtual(stream->entry) ? 1 : CHUNK_SIZE / 2);
-    if (!(entry->flags & FLAG_CHUNKED)) sequential |= stream->run >= (offset == 0 ? SCAN_START : SMALL_FILE / 2);
-    bool whole = !(entry->flags & FLAG_CHUNKED) || is_ready(&shared, whole_piece(entry));
-    for (size_t part; size; out += part, offset += part, size -= part) {
-        part = SMALLER(size, CHUNK_SIZE - offset % CHUNK_SIZE);
-        uint32_t piece = whole ? whole_piece(entry) : entry->link + offset / CHUNK_SIZE;
-        int error = read_piece(piece, out, part, whole ? offset : offset % CHUNK_SIZE, sequential);
-        if (error && !read_fully(fd, out, part, offset)) return error;
-        if (error) count(shared.session, COUNTER_BYTES_FROM_SOURCE, part);
+/* Returns NO_COPY if the descriptor itself is to be read: a huge file's copy is only begun, for later
+ * opens. With nothing to fall back on it is needed now, and without it this returns FAILED and sets errno. */
+int open_whole_copy(int fd) {
+    if (!may_be_streamed(fd)) return NO_COPY;
+    int error = errno, copy = NO_COPY;
+    Stream *stream = stream_of(fd);
+    if (stream && !stream->gave_up_on_a_copy) {
+        Reply reply;
+        if ((copy = ask_for_whole(stream, 0, &reply)) >= 0) {
+            if (!stream->counted_whole)
+                count_read(reply.origin, shared.entries[stream->entry].size);
+            else if (reply.origin != ORIGIN_NODE && has_fallback(stream->entry))
+                give_up_on_a_copy(stream); /* the window does not keep it, and each call would load it again */
+            stream->counted_whole = true;
+        } else if (!has_fallback(stream->entry)) {
+            error = error_for(&reply), copy = FAILED;
+        } else {
+            give_up_on_a_copy(stream);
+        }
     }
-    return 0;
+    errno = error;
+    return copy;
 }
 
-/* An offset of -1 means the descriptor's own. */
-static ssize_t serve(int fd, const struct iovec *parts, int part_count, off_t offset, int *error) {
+void want_whole_copy_later(int fd) {
     KEEP_ERRNO;
     Stream *stream = stream_of(fd);
-    if (!stream || !parts || part_count <= 0 || part_count > UIO_MAXIOV) return NOT_OURS;
-    size_t wanted = 0;
-    for (int i = 0; i < part_count; i++) {
-        if ((ssize_t)parts[i].iov_len < 0) return NOT_OURS;
-        wanted = SMALLER(wanted + parts[i].iov_len, (size_t)MAX_READ);
-    }
-    /* Claiming the range in one seek keeps threads that share the offset from reading the same bytes. */
-    bool seeks = offset < 0;
-    if (seeks && (offset = syscall(SYS_lseek, fd, wanted, SEEK_CUR) - wanted) < 0) return NOT_OURS;
-    uint64_t file_size = shared.entries[stream->entry].size;
-    size_t total = (uint64_t)offset < file_size ? SMALLER(wanted, file_size - offset) : 0, done = 0;
-    if (seeks && offset >= STALE_OFFSET) *error = EIO;
-    for (; done < total; parts++) {
-        size_t size = SMALLER(parts->iov_len, total - done);
-        if ((*error = read_range(fd, stream, parts->iov_base, size, offset + done))) break;
-        done += size;
-    }
-    if (seeks && done < wanted) syscall(SYS_lseek, fd, (off_t)(done - wanted), SEEK_CUR);
-    /* The source's own errors, and its end, are had by asking it. */
-    if (!done && !is_virtual(stream->entry)) return NOT_OURS;
-    return done || !*error ? (ssize_t)done : -1;
+    if (!stream || stream->gave_up_on_a_copy) return;
+    int copy = ask_for_whole(stream, WANT_FOR_LATER, &(Reply){0});
+    if (copy >= 0) raw_close(copy);
+    give_up_on_a_copy(stream);
 }
 
-/* Most reads are none of our business, and for them the hook is a test and a jump. */
-#define READS(name, parameters, arguments, usual, parts, part_count, offset)                 \
-    __attribute__((noinline)) static ssize_t attend_##name parameters;                       \
-    HOOK(ssize_t, name, parameters) {                                                        \
-        return may_be_streamed(fd) || may_have_virtual_datasets() ? attend_##name arguments : NEXT(name) arguments; \
-    }                                                                                        \
-    static ssize_t attend_##name parameters {                                                \
-        int error = 0, before = errno;                                                       \
-        ssize_t result = may_be_streamed(fd) && (usual) ? serve(fd, parts, part_count, offset, &error) : NOT_OURS; \
-        if (result == -1) errno = error;                                                     \
-        if (result != NOT_OURS) return result;                                               \
-        result = NEXT(name) arguments;                                                       \
-        if (result >= 0 || errno != EBADF || may_be_streamed(fd) || !is_stand_in(fd)) return result; \
-        errno = before;                                                                      \
-        return attend_##name arguments;                                                      \
-    }
-
-#define ONE_PART (&(struct iovec){out, size})
-#define PARTS const struct iovec *parts, int part_count
-
-READS(read, (int fd, void *out, size_t size), (fd, out, size), true, ONE_PART, 1, -1)
-READS(__read_chk, (int fd, void *out, size_t size, size_t room), (fd, out, size, room), size <= room, ONE_PART, 1, -1)
-READS(readv, (int fd, PARTS), (fd, parts, part_count), true, parts, part_count, -1)
-
-#define PREAD_FAMILY(suffix, v2)                                                                             \
-    READS(pread##suffix, (int fd, void *out, size_t size, off_t at), (fd, out, size, at), at >= 0, ONE_PART, 1, at) \
-    READS(__pread##suffix##_chk, (int fd, void *out, size_t size, off_t at, size_t room), (fd, out, size, at, room), \
-          at >= 0 && size <= room, ONE_PART, 1, at)                                                          \
-    READS(preadv##suffix, (int fd, PARTS, off_t at), (fd, parts, part_count, at), at >= 0, parts, part_count, at) \
-    READS(preadv##v2, (int fd, PARTS, off_t at, int flags), (fd, parts, part_count, at, flags), at >= -1 && !flags, \
-          parts, part_count, at)
-
-PREAD_FAMILY(, 2)
-PREAD_FAMILY(64, 64v2)
-
-static int twin_of(int fd, int twin) {
-    if (twin >= 0 && twin < MAX_FD && may_be_streamed(fd)) streams[twin] = streams[fd];
-    return twin;
-}
-
-HOOK(int, dup, (int fd)) { return twin_of(fd, NEXT(dup)(fd)); }
-
-/* Done while a shell redirects, so that all commands that it then starts share the copy's offset. */
-static void before_duplicating(int fd, int twin) {
+/* After `program < huge`, it is the shell that has opened the file. */
+__attribute__((constructor)) static void adopt_standard_input(void) {
     KEEP_ERRNO;
-    if (twin == STDIN_FILENO && may_be_streamed(fd) && is_stand_in(fd)) replace_stand_in(fd);
+    struct stat status;
+    if (!has_session() || raw_fstat(0, &status) < 0 || !S_ISREG(status.st_mode) || status.st_size < SMALL_FILE) return;
+    if (is_a_copys(status.st_mode) || syscall(SYS_fcntl, 0, F_GETFL) & O_ACCMODE || !is_serving()) return;
+    BUFFER(path);
+    Resolved found;
+    if (resolve(0, "", 0, path, &found) && found.entry != NO_ENTRY && is_as_catalogued(found.entry) &&
+        S_ISREG(shared.entries[found.entry].mode) &&
+        (shared.entries[found.entry].flags & (FLAG_KNOWN | FLAG_UNCACHED)) == FLAG_KNOWN)
+        start_streaming(0, owner_of(found.entry));
 }
-
-HOOK(int, dup2, (int fd, int twin)) {
-    before_duplicating(fd, twin);
-    return twin_of(fd, NEXT(dup2)(fd, twin));
-}
-
-HOOK(int, dup3, (int fd, int twin, int flags)) {
-    before_duplicating(fd, twin);
-    return twin_of(fd, NEXT(dup3)(fd, twin, flags));
-}
-
-#define FCNTL(name)                                                                        \
-    HOOK(int, name, (int fd, int command, ...)) {                                          \
-        va_list rest;                                                                      \
-        va_start(rest, command);                                                           \
-        int result = NEXT(name)(fd, command, va_arg(rest, void *));                        \
-        va_end(rest);                                                                      \
-        if (command == F_GETFL && may_be_streamed(fd) && is_stand_in(fd)) result &= ~O_ACCMODE; \
-        return command == F_DUPFD || command == F_DUPFD_CLOEXEC ? twin_of(fd, result) : result; \
-    }
-
-FCNTL(fcntl)
-FCNTL(fcntl64)

@@ -44,14 +44,13 @@ static uint64_t blocks_to_map(const struct header *found) {
 
 bool buffer_attach(const char *path) {
     long descriptor = syscall(SYS_openat, AT_FDCWD, path, O_RDWR | O_CLOEXEC);
-    if (descriptor < 0)
-        return false;
+    if (descriptor < 0) return false;
     struct header found;
-    if (syscall(SYS_pread64, descriptor, &found, sizeof found, 0L) == sizeof found &&
-        found.magic == TRACE_MAGIC && found.version == TRACE_VERSION) {
+    if (syscall(SYS_pread64, descriptor, &found, sizeof found, 0L) == sizeof found && found.magic == TRACE_MAGIC &&
+        found.version == TRACE_VERSION) {
         mapped_blocks = blocks_to_map(&found);
-        long address = syscall(SYS_mmap, NULL, mapped_blocks * BLOCK_BYTES, PROT_READ | PROT_WRITE,
-                               MAP_SHARED, descriptor, 0L);
+        long address =
+            syscall(SYS_mmap, NULL, mapped_blocks * BLOCK_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0L);
         if (address != -1) {
             syscall(SYS_madvise, address, mapped_blocks * BLOCK_BYTES, MADV_DONTDUMP);
             header = (struct header *)address;
@@ -67,8 +66,7 @@ bool buffer_attach(const char *path) {
 static bool find_room(union slot *fresh) {
     for (size_t at = 0; at < BLOCK_BYTES; at += SMALLEST_PAGE) {
         struct timespec *scratch = (struct timespec *)((char *)fresh + at) + 1;
-        if (syscall(SYS_clock_getres, CLOCK_MONOTONIC, scratch) != 0)
-            return false;
+        if (syscall(SYS_clock_getres, CLOCK_MONOTONIC, scratch) != 0) return false;
         *scratch = (struct timespec){0};
     }
     return true;
@@ -77,16 +75,13 @@ static bool find_room(union slot *fresh) {
 static union slot *new_block(void) {
     union slot *fresh = __atomic_exchange_n(&block_without_room, NULL, __ATOMIC_RELAXED);
     if (!fresh) {
-        if (LOAD(header->next_block) >= mapped_blocks)
-            return NULL;
+        if (LOAD(header->next_block) >= mapped_blocks) return NULL;
         uint64_t number = ADD(header->next_block, 1);
-        if (number >= mapped_blocks)
-            return NULL;
+        if (number >= mapped_blocks) return NULL;
         fresh = (union slot *)header + number * SLOTS;
         refusals = 0;
     }
-    if (refusals++ % RETRY_AFTER == 0 && find_room(fresh))
-        return fresh;
+    if (refusals++ % RETRY_AFTER == 0 && find_room(fresh)) return fresh;
     block_without_room = fresh;
     return NULL;
 }
@@ -95,11 +90,9 @@ static union slot *take(size_t count) {
     for (union slot *current = block;; block = current) {
         if (current) {
             uint64_t first = 1 + ADD(current->taken, count);
-            if (first + count <= SLOTS)
-                return current + first;
+            if (first + count <= SLOTS) return current + first;
         }
-        if (!(current = new_block()))
-            return block = NULL;
+        if (!(current = new_block())) return block = NULL;
     }
 }
 
@@ -108,8 +101,7 @@ void buffer_leave_block(void) { block = block_without_room = NULL; }
 uint32_t buffer_add_name(const char *name, size_t length) {
     size_t count = length / TEXT_BYTES + 1; /* with room for a NUL, which the empty slots supply */
     union slot *slots = take(count);
-    if (!slots)
-        return LOST_NAME;
+    if (!slots) return LOST_NAME;
     for (size_t index = count; index-- > 0;) {
         size_t left = length - index * TEXT_BYTES;
         memcpy(slots[index].text, name + index * TEXT_BYTES, left < TEXT_BYTES ? left : TEXT_BYTES);
@@ -124,8 +116,7 @@ size_t buffer_copy_name(uint32_t name, char *into) {
         size_t piece = strnlen(slot->text, TEXT_BYTES);
         memcpy(into + length, slot->text, piece);
         length += piece;
-        if (piece < TEXT_BYTES)
-            return length;
+        if (piece < TEXT_BYTES) return length;
     }
 }
 

@@ -6,7 +6,6 @@
 #include "tracer.h"
 
 static enum { UNSTARTED, STARTING, ON, OFF } state;
-static uint32_t process;
 static uint16_t rank = NO_RANK;
 static PER_THREAD uint32_t thread;
 static PER_THREAD int origin;
@@ -16,17 +15,13 @@ EXPORT void milkweed_trace_served(int by) { origin = by; }
 
 /* The innermost launcher comes first. Not strtol, whose symbol is too new in recent headers. */
 static uint16_t find_rank(void) {
-    static const char *const variables[] = {"RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK",
-                                            "SLURM_PROCID"};
+    static const char *const variables[] = {"RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"};
     for (size_t index = 0; index < sizeof variables / sizeof *variables; index++) {
         const char *digit = getenv(variables[index]);
-        if (!digit || !*digit)
-            continue;
+        if (!digit || !*digit) continue;
         unsigned number = 0;
-        while (*digit >= '0' && *digit <= '9' && number < NO_RANK)
-            number = 10 * number + (*digit++ - '0');
-        if (!*digit && number < NO_RANK)
-            return number;
+        while (*digit >= '0' && *digit <= '9' && number < NO_RANK) number = 10 * number + (*digit++ - '0');
+        if (!*digit && number < NO_RANK) return number;
     }
     return NO_RANK;
 }
@@ -34,8 +29,8 @@ static uint16_t find_rank(void) {
 /* May run inside an allocator's own start, so it neither allocates nor calls dlsym. */
 static void start(void) {
     __typeof__(state) expected = UNSTARTED;
-    if (!environ || !__atomic_compare_exchange_n(&state, &expected, STARTING, false,
-                                                 __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE))
+    if (!environ ||
+        !__atomic_compare_exchange_n(&state, &expected, STARTING, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE))
         return;
     int error = errno;
     const char *path = getenv("MILKWEED_TRACE_FILE");
@@ -50,8 +45,7 @@ static void start(void) {
 }
 
 bool tracing(void) {
-    if (LOAD(state) == UNSTARTED)
-        start();
+    if (LOAD(state) == UNSTARTED) start();
     return LOAD(state) == ON;
 }
 
@@ -62,12 +56,8 @@ static void forked(void) {
 }
 
 __attribute__((constructor)) static void load(void) {
-    if (tracing())
-        pthread_atfork(NULL, NULL, forked);
+    if (tracing()) pthread_atfork(NULL, NULL, forked);
 }
-
-/* True after vfork, where a change to our tables would be a change to the parent's. */
-bool borrows_memory(void) { return syscall(SYS_getpid) != process; }
 
 static int64_t now(void) {
     struct timespec time;
@@ -83,8 +73,7 @@ void begin(struct traced *call, enum call kind) {
 
 bool begin_on(struct traced *call, enum call kind, int descriptor) {
     struct file file = tracing() ? file_of(descriptor) : (struct file){0};
-    if (!file.name)
-        return false;
+    if (!file.name) return false;
     begin(call, kind);
     call->record.name = file.name;
     call->record.origin = file.origin;
@@ -96,21 +85,18 @@ void end(struct traced *call, int64_t result) {
     call->error = errno;
     call->record.duration = now() - call->record.start;
     call->record.result = result < 0 ? -call->error : result;
-    if (origin != ORIGIN_DIRECT)
-        call->record.origin = origin;
+    if (origin != ORIGIN_DIRECT) call->record.origin = origin;
     origin = call->outer_origin;
 }
 
 /* After the call, by when the kernel has said whether the path can be read at all. */
 void name_call(struct traced *call, int directory, const char *path) {
-    if (path && call->record.result != -EFAULT)
-        call->record.name = name_at(directory, path);
+    if (path && call->record.result != -EFAULT) call->record.name = name_at(directory, path);
 }
 
 void finish(struct traced *call) {
     if (call->record.name) {
-        if (!thread && !borrows_memory())
-            thread = syscall(SYS_gettid);
+        if (!thread && !borrows_memory()) thread = syscall(SYS_gettid);
         call->record.rank = rank;
         call->record.process = process;
         call->record.thread = thread ?: process;

@@ -12,35 +12,32 @@ static void streamed(struct traced *call, FILE *stream, int64_t size, int64_t by
     finish(call);
 }
 
-#define STREAM(type, name, failure, kind, size, bytes, parameters, arguments)                      \
-    HOOK(type, name, parameters) {                                                                 \
-        struct traced call;                                                                        \
-        if (!begin_on(&call, kind, descriptor_of(stream)))                                         \
-            return CALL_NEXT(name, failure, arguments);                                            \
-        type result = CALL_NEXT(name, failure, arguments);                                         \
-        streamed(&call, stream, size, bytes);                                                      \
-        return result;                                                                             \
+#define STREAM(type, name, failure, kind, size, bytes, parameters, arguments)                          \
+    HOOK(type, name, parameters) {                                                                     \
+        struct traced call;                                                                            \
+        if (!begin_on(&call, kind, descriptor_of(stream))) return CALL_NEXT(name, failure, arguments); \
+        type result = CALL_NEXT(name, failure, arguments);                                             \
+        streamed(&call, stream, size, bytes);                                                          \
+        return result;                                                                                 \
     }
 
-#define ITEMS(name, kind)                                                                          \
-    STREAM(size_t, name, 0, kind, each * count, each * result,                                     \
-           (void *data, size_t each, size_t count, FILE *stream), (data, each, count, stream))
-#define ITEMS_CHECKED(name)                                                                        \
-    STREAM(size_t, name, 0, CALL_FREAD, each * count, each * result,                               \
-           (void *data, size_t room, size_t each, size_t count, FILE *stream),                     \
-           (data, room, each, count, stream))
-#define LINE(name)                                                                                 \
-    STREAM(char *, name, NULL, CALL_FREAD, size, result ? strlen(result) : 0,                      \
-           (char *line, int size, FILE *stream), (line, size, stream))
-#define LINE_CHECKED(name)                                                                         \
-    STREAM(char *, name, NULL, CALL_FREAD, size, result ? strlen(result) : 0,                      \
+#define ITEMS(name, kind)                                                                                           \
+    STREAM(size_t, name, 0, kind, each *count, each *result, (void *data, size_t each, size_t count, FILE *stream), \
+           (data, each, count, stream))
+#define ITEMS_CHECKED(name)                                        \
+    STREAM(size_t, name, 0, CALL_FREAD, each *count, each *result, \
+           (void *data, size_t room, size_t each, size_t count, FILE *stream), (data, room, each, count, stream))
+#define LINE(name)                                                                                                  \
+    STREAM(char *, name, NULL, CALL_FREAD, size, result ? strlen(result) : 0, (char *line, int size, FILE *stream), \
+           (line, size, stream))
+#define LINE_CHECKED(name)                                                    \
+    STREAM(char *, name, NULL, CALL_FREAD, size, result ? strlen(result) : 0, \
            (char *line, size_t room, int size, FILE *stream), (line, room, size, stream))
 #define TAKEN (result > 0 ? result : 0)
-#define DELIMITED(name)                                                                            \
-    STREAM(ssize_t, name, -1, CALL_FREAD, TAKEN, TAKEN,                                            \
-           (char **line, size_t *room, int last, FILE *stream), (line, room, last, stream))
-#define CHARACTER(name)                                                                            \
-    STREAM(int, name, EOF, CALL_FREAD, 1, result != EOF, (FILE * stream), (stream))
+#define DELIMITED(name)                                                                                      \
+    STREAM(ssize_t, name, -1, CALL_FREAD, TAKEN, TAKEN, (char **line, size_t *room, int last, FILE *stream), \
+           (line, room, last, stream))
+#define CHARACTER(name) STREAM(int, name, EOF, CALL_FREAD, 1, result != EOF, (FILE * stream), (stream))
 
 ITEMS(fread, CALL_FREAD)
 ITEMS(fread_unlocked, CALL_FREAD)
@@ -52,8 +49,7 @@ LINE_CHECKED(__fgets_chk)
 LINE_CHECKED(__fgets_unlocked_chk)
 DELIMITED(getdelim)
 DELIMITED(__getdelim)
-STREAM(ssize_t, getline, -1, CALL_FREAD, TAKEN, TAKEN, (char **line, size_t *room, FILE *stream),
-       (line, room, stream))
+STREAM(ssize_t, getline, -1, CALL_FREAD, TAKEN, TAKEN, (char **line, size_t *room, FILE *stream), (line, room, stream))
 CHARACTER(fgetc)
 CHARACTER(fgetc_unlocked)
 CHARACTER(getc)
@@ -70,23 +66,23 @@ static off_t position(FILE *stream) {
 }
 
 /* scanf counts fields, so the stream's position has to tell the bytes. */
-#define SCAN(name, list_name)                                                                      \
-    HOOK(int, list_name, (FILE * stream, const char *format, va_list fields)) {                    \
-        struct traced call;                                                                        \
-        if (!begin_on(&call, CALL_FREAD, descriptor_of(stream)))                                   \
-            return CALL_NEXT(list_name, EOF, (stream, format, fields));                            \
-        off_t before = position(stream);                                                           \
-        int result = CALL_NEXT(list_name, EOF, (stream, format, fields));                          \
-        off_t bytes = position(stream) - before;                                                   \
-        streamed(&call, stream, bytes, bytes);                                                     \
-        return result;                                                                             \
-    }                                                                                              \
-    HOOK(int, name, (FILE * stream, const char *format, ...)) {                                    \
-        va_list fields;                                                                            \
-        va_start(fields, format);                                                                  \
-        int result = hook_##list_name(stream, format, fields);                                     \
-        va_end(fields);                                                                            \
-        return result;                                                                             \
+#define SCAN(name, list_name)                                                   \
+    HOOK(int, list_name, (FILE * stream, const char *format, va_list fields)) { \
+        struct traced call;                                                     \
+        if (!begin_on(&call, CALL_FREAD, descriptor_of(stream)))                \
+            return CALL_NEXT(list_name, EOF, (stream, format, fields));         \
+        off_t before = position(stream);                                        \
+        int result = CALL_NEXT(list_name, EOF, (stream, format, fields));       \
+        off_t bytes = position(stream) - before;                                \
+        streamed(&call, stream, bytes, bytes);                                  \
+        return result;                                                          \
+    }                                                                           \
+    HOOK(int, name, (FILE * stream, const char *format, ...)) {                 \
+        va_list fields;                                                         \
+        va_start(fields, format);                                               \
+        int result = hook_##list_name(stream, format, fields);                  \
+        va_end(fields);                                                         \
+        return result;                                                          \
     }
 
 SCAN(fscanf, vfscanf)

@@ -6,11 +6,11 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <kernel.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdio.h>
 #include <string.h>
-#include <kernel.h>
 #include <unistd.h>
 
 #include "../../src/milkweed/tracing/format/layout.h"
@@ -49,6 +49,10 @@ struct file {
 
 struct file file_of(int descriptor);
 void set_file(int descriptor, struct file file);
+void forget_range(unsigned first, unsigned last);
+
+extern uint32_t process;
+bool borrows_memory(void);
 
 /* Not fileno, which sets errno for a stream in memory. */
 static inline int descriptor_of(const FILE *stream) { return stream ? stream->_fileno : -1; }
@@ -62,7 +66,6 @@ struct traced {
 };
 
 bool tracing(void);
-bool borrows_memory(void);
 void begin(struct traced *call, enum call kind);
 bool begin_on(struct traced *call, enum call kind, int descriptor);
 /* Stops the clock. From here to finish(), errno is free to use. */

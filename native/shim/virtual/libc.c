@@ -1,24 +1,26 @@
-/* Preloaded only for datasets in S3. These libc functions reach the kernel without passing the shim,
- * and so would find a bucket's directories empty. Here they are rebuilt on the functions that do. */
+/* Preloaded only for virtual datasets. These libc functions reach the kernel without passing the shim,
+ * and so would find their directories empty. Here they are rebuilt on the functions that do. */
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <glob.h>
+#include <kernel.h>
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <kernel.h>
 #include <unistd.h>
 
 #include "hooks.h"
 
 /* The kernel has just said ENOENT. If the shim knows better, errno is as it was before that. */
-static int is_an_object(const char *path, int errno_before) {
+static int is_a_virtual_file(const char *path, int errno_before) {
     struct stat status;
     if (errno != ENOENT || stat(path, &status) < 0) return 0;
-    if (!S_ISREG(status.st_mode)) errno = ENOENT;
-    else errno = errno_before;
+    if (!S_ISREG(status.st_mode))
+        errno = ENOENT;
+    else
+        errno = errno_before;
     return S_ISREG(status.st_mode);
 }
 
@@ -28,12 +30,12 @@ HOOK(char *, realpath, (const char *path, char *resolved)) {
     access(path, F_OK); /* waits for the directories to be made */
     errno = before;
     if (!NEXT(realpath)(path, out)) {
-        if (!is_an_object(path, before)) return NULL;
+        if (!is_a_virtual_file(path, before)) return NULL;
         const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
         char *end = mempcpy(directory, path, name - path);
         ssize_t length = readlink(path, end, directory + PATH_MAX - 1 - end);
         errno = before;
-        if (length > 0) { /* a link from elsewhere to an object; stat has shown that the chain ends */
+        if (length > 0) { /* a link from elsewhere to a virtual file; stat has shown that the chain ends */
             end[length] = '\0';
             return hook_realpath(*end == '/' ? end : directory, resolved);
         }
@@ -45,8 +47,8 @@ HOOK(char *, realpath, (const char *path, char *resolved)) {
     return resolved ?: strdup(own);
 }
 
-HOOK(char *, __realpath_chk, (const char *path, char *resolved, size_t room)) {
-    return room < PATH_MAX ? NEXT(__realpath_chk)(path, resolved, room) : hook_realpath(path, resolved);
+HOOK(char *, __realpath_chk, (const char *path, char *resolved, size_t capacity)) {
+    return capacity < PATH_MAX ? NEXT(__realpath_chk)(path, resolved, capacity) : hook_realpath(path, resolved);
 }
 
 HOOK(char *, canonicalize_file_name, (const char *path)) { return hook_realpath(path, NULL); }
@@ -57,7 +59,8 @@ static void close_directory(void *stream) { closedir(stream); }
 
 typedef int Glob(const char *, int, int (*)(const char *, int), glob_t *);
 
-static int glob_through_the_shim(Glob *next, const char *pattern, int flags, int (*on_error)(const char *, int), glob_t *found) {
+static int glob_through_the_shim(Glob *next, const char *pattern, int flags, int (*on_error)(const char *, int),
+                                 glob_t *found) {
     if (!(flags & GLOB_ALTDIRFUNC)) {
         found->gl_opendir = open_directory, found->gl_readdir = read_directory, found->gl_closedir = close_directory;
         found->gl_stat = stat, found->gl_lstat = lstat;
@@ -95,31 +98,33 @@ static int scan_through_the_shim(int at, const char *path, struct dirent ***out,
     return count;
 }
 
-#define LISTING_FAMILY(suffix)                                                                             \
-    HOOK(int, glob##suffix, (const char *pattern, int flags, int (*on_error)(const char *, int), glob_t *found)) { \
-        return glob_through_the_shim(NEXT(glob##suffix), pattern, flags, on_error, found);                 \
-    }                                                                                                      \
-    HOOK(int, scandir##suffix, (const char *path, struct dirent ***out, Filter *filter, Order *order)) {   \
-        return scan_through_the_shim(AT_FDCWD, path, out, filter, order);                                  \
-    }                                                                                                      \
+/* The older version of glob overlooks dangling links. */
+#define LISTING_FAMILY(suffix)                                                                                     \
+    HOOK_OF_VERSION(int, glob##suffix, "GLIBC_2.27",                                                               \
+                    (const char *pattern, int flags, int (*on_error)(const char *, int), glob_t *found)) {         \
+        return glob_through_the_shim(NEXT(glob##suffix), pattern, flags, on_error, found);                         \
+    }                                                                                                              \
+    HOOK(int, scandir##suffix, (const char *path, struct dirent ***out, Filter *filter, Order *order)) {           \
+        return scan_through_the_shim(AT_FDCWD, path, out, filter, order);                                          \
+    }                                                                                                              \
     HOOK(int, scandirat##suffix, (int at, const char *path, struct dirent ***out, Filter *filter, Order *order)) { \
-        return scan_through_the_shim(at, path, out, filter, order);                                        \
+        return scan_through_the_shim(at, path, out, filter, order);                                                \
     }
 
 LISTING_FAMILY()
 LISTING_FAMILY(64)
 
-/* An object has no extended attributes. */
-#define XATTR_FAMILY(prefix)                                                                          \
-    HOOK(ssize_t, prefix##getxattr, (const char *path, const char *key, void *value, size_t size)) {  \
-        ssize_t result = syscall(SYS_##prefix##getxattr, path, key, value, size);                     \
-        if (result < 0) is_an_object(path, ENODATA);                                                  \
-        return result;                                                                                \
-    }                                                                                                 \
-    HOOK(ssize_t, prefix##listxattr, (const char *path, char *keys, size_t size)) {                   \
-        int before = errno;                                                                           \
-        ssize_t result = syscall(SYS_##prefix##listxattr, path, keys, size);                          \
-        return result < 0 && is_an_object(path, before) ? 0 : result;                                 \
+/* A virtual file has no extended attributes. */
+#define XATTR_FAMILY(prefix)                                                                         \
+    HOOK(ssize_t, prefix##getxattr, (const char *path, const char *key, void *value, size_t size)) { \
+        ssize_t result = syscall(SYS_##prefix##getxattr, path, key, value, size);                    \
+        if (result < 0) is_a_virtual_file(path, ENODATA);                                            \
+        return result;                                                                               \
+    }                                                                                                \
+    HOOK(ssize_t, prefix##listxattr, (const char *path, char *keys, size_t size)) {                  \
+        int before = errno;                                                                          \
+        ssize_t result = syscall(SYS_##prefix##listxattr, path, keys, size);                         \
+        return result < 0 && is_a_virtual_file(path, before) ? 0 : result;                           \
     }
 
 XATTR_FAMILY()

@@ -1,6 +1,6 @@
-/* What differs for a dataset in S3. Its directories are real and empty, so the kernel answers ENOENT
- * for every file, and that must never reach the program as "not found". */
-#include "shim.h"
+/* A virtual dataset's directories are real and empty, so the kernel answers ENOENT for every file. That must
+ * never reach the program as "not found". */
+#include "virtual.h"
 
 int error_for(const Reply *reply) {
     switch (reply->status) {
@@ -12,7 +12,7 @@ int error_for(const Reply *reply) {
 }
 
 /* *file says that the path comes to a file, and *beyond that it goes on from there. */
-static bool find_in_bucket(int directory, const char *path, bool *file, bool *beyond) {
+static bool is_in_a_virtual_dataset(int directory, const char *path, bool *file, bool *beyond) {
     KEEP_ERRNO;
     if (!path || !*path || !has_session() || !shared.session->has_virtual_datasets) return false;
     BUFFER(resolved_path);
@@ -31,22 +31,35 @@ void await_directories(int directory, const char *path) {
         look_up(directory, path, FOLLOW);
 }
 
-/* There is no catalog, and will be none. Sets errno if so. */
-bool is_in_a_lost_bucket(int directory, const char *path) {
+/* False if there is no catalog and will be none: the directory would seem empty. */
+bool may_list(int directory, const char *path) {
     bool file, beyond;
-    if (!find_in_bucket(directory, path, &file, &beyond)) return false;
-    {
-        KEEP_ERRNO;
-        if (has_catalog()) return false;
+    await_directories(directory, path);
+    if (!is_in_a_virtual_dataset(directory, path, &file, &beyond)) return true;
+    int before = errno;
+    bool is_known = has_catalog();
+    errno = is_known ? before : EIO;
+    return is_known;
+}
+
+/* Also true where the call is bound to fail by itself. */
+bool may_write(int directory, const char *path, int how) {
+    int error = errno;
+    bool writable = true;
+    if (path && has_session() && shared.session->has_virtual_datasets) {
+        BUFFER(resolved_path);
+        Resolved found;
+        await_directories(directory, path);
+        writable = !resolve(directory, path, how, resolved_path, &found) || root_of(resolved_path) != ROOT_VIRTUAL;
     }
-    errno = EIO;
-    return true;
+    errno = writable ? error : EROFS;
+    return writable;
 }
 
 /* Corrects the errno of a call that went to the kernel. */
 long explained(long result, int directory, const char *path, int error_for_a_file) {
     bool file, beyond;
-    if (result >= 0 || errno != ENOENT || !find_in_bucket(directory, path, &file, &beyond)) return result;
+    if (result >= 0 || errno != ENOENT || !is_in_a_virtual_dataset(directory, path, &file, &beyond)) return result;
     errno = !has_catalog() ? EIO : !file ? ENOENT : beyond ? ENOTDIR : error_for_a_file;
     return result;
 }

@@ -1,0 +1,144 @@
+/* `read` and its kin, served from chunks where the descriptor is a stream; and the calls that duplicate one. */
+#include <stdarg.h>
+#include <sys/uio.h>
+
+#include "shim.h"
+#include "virtual/virtual.h"
+
+#define MAX_READ 0x7ffff000    /* the most that Linux reads in one call */
+#define SCAN_START (128 << 10) /* a first read of this size wants more than a header */
+#define NOT_OURS (-2)
+
+static bool read_fully(int fd, char *out, size_t size, uint64_t offset) {
+    for (long got; size; out += got, offset += got, size -= got)
+        if ((got = syscall(SYS_pread64, fd, out, size, offset)) <= 0) return false;
+    return true;
+}
+
+/* Returns 0, or an errno. */
+static int read_piece(uint32_t piece, char *out, size_t size, uint64_t offset, bool sequential) {
+    Reply reply = {.origin = ORIGIN_NODE, .offset = offset};
+    int fd = open_ready_copy(piece, O_CLOEXEC);
+    if (fd < 0)
+        fd = ask_agent((Request){OP_READ, sequential ? WANT_SEQUENTIAL : 0, piece, offset, size, 0}, &reply, O_CLOEXEC);
+    bool served = fd >= 0 && read_fully(fd, out, size, reply.offset);
+    if (fd >= 0) raw_close(fd);
+    if (served)
+        count_read(reply.origin, size);
+    else
+        count_bypass(reply.status == STATUS_FULL ? BYPASS_POOL_FULL : BYPASS_FAULT, NULL);
+    return served ? 0 : error_for(&reply);
+}
+
+static int read_range(int fd, Stream *stream, char *out, size_t size, uint64_t offset) {
+    const Entry *entry = &shared.entries[stream->entry];
+    stream->sequential_bytes =
+        offset == stream->end_of_last_read ? SMALLER(stream->sequential_bytes + size, (size_t)CHUNK_SIZE) : 0;
+    stream->end_of_last_read = offset + size;
+    /* One record read in two calls is not yet a scan; but with no fallback, each small request crosses the network. */
+    bool sequential = stream->sequential_bytes >= (has_fallback(stream->entry) ? CHUNK_SIZE / 2 : 1);
+    if (!(entry->flags & FLAG_CHUNKED))
+        sequential |= stream->sequential_bytes >= (offset == 0 ? SCAN_START : SMALL_FILE / 2);
+    bool whole = !(entry->flags & FLAG_CHUNKED) || is_ready(&shared, whole_piece(entry));
+    for (size_t part; size; out += part, offset += part, size -= part) {
+        part = SMALLER(size, CHUNK_SIZE - offset % CHUNK_SIZE);
+        uint32_t piece = whole ? whole_piece(entry) : entry->link + offset / CHUNK_SIZE;
+        int error = read_piece(piece, out, part, whole ? offset : offset % CHUNK_SIZE, sequential);
+        if (error && !read_fully(fd, out, part, offset)) return error;
+        if (error) count(shared.session, COUNTER_BYTES_FROM_SOURCE, part);
+    }
+    return 0;
+}
+
+/* An offset of -1 means the descriptor's own. */
+static ssize_t serve(int fd, const struct iovec *parts, int part_count, off_t offset, int *error) {
+    KEEP_ERRNO;
+    Stream *stream = stream_of(fd);
+    if (!stream || !parts || part_count <= 0 || part_count > UIO_MAXIOV) return NOT_OURS;
+    size_t wanted = 0;
+    for (int i = 0; i < part_count; i++) {
+        if ((ssize_t)parts[i].iov_len < 0) return NOT_OURS;
+        wanted = SMALLER(wanted + parts[i].iov_len, (size_t)MAX_READ);
+    }
+    /* Claiming the range in one seek keeps threads that share the offset from reading the same bytes. */
+    bool seeks = offset < 0;
+    if (seeks && (offset = syscall(SYS_lseek, fd, wanted, SEEK_CUR) - wanted) < 0) return NOT_OURS;
+    uint64_t file_size = shared.entries[stream->entry].size;
+    size_t total = (uint64_t)offset < file_size ? SMALLER(wanted, file_size - offset) : 0, done = 0;
+    if (seeks && offset >= STALE_OFFSET) *error = EIO;
+    for (; done < total; parts++) {
+        size_t size = SMALLER(parts->iov_len, total - done);
+        if ((*error = read_range(fd, stream, parts->iov_base, size, offset + done))) break;
+        done += size;
+    }
+    if (seeks && done < wanted) syscall(SYS_lseek, fd, (off_t)(done - wanted), SEEK_CUR);
+    /* The source's own errors, and its end, are had by asking it. */
+    if (!done && has_fallback(stream->entry)) return NOT_OURS;
+    return done || !*error ? (ssize_t)done : -1;
+}
+
+/* Most reads are none of our business, and for them the hook is a test and a jump.
+ * EBADF may come from a stand-in that was inherited, and that we have yet to learn of. */
+#define READS(name, parameters, arguments, usual, parts, part_count, offset)                                       \
+    __attribute__((noinline)) static ssize_t attend_##name parameters;                                             \
+    HOOK(ssize_t, name, parameters) {                                                                              \
+        return may_be_streamed(fd) || !all_have_fallbacks() ? attend_##name arguments : NEXT(name) arguments;      \
+    }                                                                                                              \
+    static ssize_t attend_##name parameters {                                                                      \
+        int error = 0, before = errno;                                                                             \
+        ssize_t result = may_be_streamed(fd) && (usual) ? serve(fd, parts, part_count, offset, &error) : NOT_OURS; \
+        if (result == -1) errno = error;                                                                           \
+        if (result != NOT_OURS) return result;                                                                     \
+        result = NEXT(name) arguments;                                                                             \
+        if (result >= 0 || errno != EBADF || may_be_streamed(fd) || !is_stand_in(fd)) return result;               \
+        errno = before;                                                                                            \
+        return attend_##name arguments;                                                                            \
+    }
+
+#define ONE_PART (&(struct iovec){out, size})
+#define PARTS const struct iovec *parts, int part_count
+
+READS(read, (int fd, void *out, size_t size), (fd, out, size), true, ONE_PART, 1, -1)
+READS(__read_chk, (int fd, void *out, size_t size, size_t capacity), (fd, out, size, capacity), size <= capacity,
+      ONE_PART, 1, -1)
+READS(readv, (int fd, PARTS), (fd, parts, part_count), true, parts, part_count, -1)
+
+#define PREAD_FAMILY(suffix, v2)                                                                                    \
+    READS(pread##suffix, (int fd, void *out, size_t size, off_t at), (fd, out, size, at), at >= 0, ONE_PART, 1, at) \
+    READS(__pread##suffix##_chk, (int fd, void *out, size_t size, off_t at, size_t capacity),                       \
+          (fd, out, size, at, capacity), at >= 0 && size <= capacity, ONE_PART, 1, at)                              \
+    READS(preadv##suffix, (int fd, PARTS, off_t at), (fd, parts, part_count, at), at >= 0, parts, part_count, at)   \
+    READS(preadv##v2, (int fd, PARTS, off_t at, int flags), (fd, parts, part_count, at, flags), at >= -1 && !flags, \
+          parts, part_count, at)
+
+PREAD_FAMILY(, 2)
+PREAD_FAMILY(64, 64v2)
+
+static int twin_of(int fd, int twin) {
+    if (twin >= 0 && twin < MAX_FD && may_be_streamed(fd)) streams[twin] = streams[fd];
+    return twin;
+}
+
+HOOK(int, dup, (int fd)) { return twin_of(fd, NEXT(dup)(fd)); }
+
+HOOK(int, dup2, (int fd, int twin)) {
+    before_duplicating(fd, twin);
+    return twin_of(fd, NEXT(dup2)(fd, twin));
+}
+
+HOOK(int, dup3, (int fd, int twin, int flags)) {
+    before_duplicating(fd, twin);
+    return twin_of(fd, NEXT(dup3)(fd, twin, flags));
+}
+
+#define FCNTL(name)                                                                               \
+    HOOK(int, name, (int fd, int command, ...)) {                                                 \
+        va_list rest;                                                                             \
+        va_start(rest, command);                                                                  \
+        int result = corrected_fcntl(NEXT(name)(fd, command, va_arg(rest, void *)), fd, command); \
+        va_end(rest);                                                                             \
+        return command == F_DUPFD || command == F_DUPFD_CLOEXEC ? twin_of(fd, result) : result;   \
+    }
+
+FCNTL(fcntl)
+FCNTL(fcntl64)

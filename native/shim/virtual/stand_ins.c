@@ -1,0 +1,80 @@
+/* A huge virtual file has no descriptor of its own, so the program holds a stand-in: a file of its size,
+ * open for writing only and sealed against it. reads.c serves `read`; here the rest is made to fit.
+ *
+ * To the kernel a stand-in is all zeros, so no program may ever get a descriptor that can read one. */
+#include "virtual.h"
+
+/* Returns a copy or a stand-in; or -1, with *error set. */
+int open_without_fallback(uint32_t id, int flags, int *error) {
+    Reply reply;
+    int fd = ask_agent((Request){.op = OP_OPEN, .piece = whole_piece(&shared.entries[id])}, &reply, flags & O_CLOEXEC);
+    if (fd < 0)
+        *error = error_for(&reply);
+    else if (reply.status == STATUS_STREAM)
+        start_streaming(fd, id);
+    else
+        count_read(reply.origin, shared.entries[id].size);
+    return fd;
+}
+
+/* For a path that names a descriptor. */
+const char *path_to_reopen(const char *path, char *buffer) {
+    return has_session() && shared.session->has_virtual_datasets ? source_behind(path, buffer) : path;
+}
+
+/* One that came through exec is not yet known as a stream. */
+bool is_stand_in(int fd) {
+    KEEP_ERRNO;
+    struct stat status;
+    if ((unsigned)fd >= MAX_FD || raw_fstat(fd, &status) < 0) return false;
+    uint32_t id = entry_of_copy(status.st_mode, status.st_mtim.tv_sec, status.st_mtim.tv_nsec);
+    if (id == NO_ENTRY || has_fallback(id) || !(syscall(SYS_fcntl, fd, F_GETFL) & O_ACCMODE)) return false;
+    if (streams[fd].entry != id || streams[fd].ino != status.st_ino) start_streaming(fd, id);
+    return true;
+}
+
+/* For stdio, which can read only a copy. Duplicates of the descriptor cannot follow the copy's offset,
+ * so theirs is marked as stale: they must seek before they read. Returns false and sets errno if not. */
+bool replace_stand_in(int fd) {
+    if (syscall(SYS_lseek, fd, 0, SEEK_CUR) >= STALE_OFFSET) return errno = EIO, false;
+    int copy = open_whole_copy(fd);
+    if (copy < 0) return false;
+    /* One seek takes the offset and marks it. It overflows if a duplicate took it while we waited. */
+    off_t marked = syscall(SYS_lseek, fd, STALE_OFFSET, SEEK_CUR);
+    if (marked < 0 || syscall(SYS_lseek, copy, marked - STALE_OFFSET, SEEK_SET) < 0)
+        return raw_close(copy), errno = EIO, false;
+    put_in_place_of(fd, copy);
+    return true;
+}
+
+/* Standard input is mostly read through stdio. */
+__attribute__((constructor)) static void replace_standard_input(void) {
+    KEEP_ERRNO;
+    if (has_session() && shared.session->has_virtual_datasets && is_stand_in(STDIN_FILENO))
+        replace_stand_in(STDIN_FILENO);
+}
+
+/* Done while a shell redirects, so that all commands that it then starts share the copy's offset. */
+void before_duplicating(int fd, int twin) {
+    KEEP_ERRNO;
+    if (twin == STDIN_FILENO && may_be_streamed(fd) && is_stand_in(fd)) replace_stand_in(fd);
+}
+
+/* The program opened it to read. */
+int corrected_fcntl(int result, int fd, int command) {
+    return command == F_GETFL && may_be_streamed(fd) && is_stand_in(fd) ? result & ~O_ACCMODE : result;
+}
+
+/* To the kernel, a stand-in is one long hole, which a sparse-aware reader would take for zeros. */
+static off_t seek(off_t (*next)(int, off_t, int), int fd, off_t at, int whence) {
+    if ((whence == SEEK_DATA || whence == SEEK_HOLE) && is_stand_in(fd)) {
+        uint64_t size = shared.entries[streams[fd].entry].size;
+        if ((uint64_t)at >= size) return errno = ENXIO, -1;
+        return next(fd, whence == SEEK_DATA ? at : (off_t)size, SEEK_SET);
+    }
+    off_t result = next(fd, at, whence);
+    return result >= STALE_OFFSET && is_stand_in(fd) ? result - STALE_OFFSET : result;
+}
+
+HOOK(off_t, lseek, (int fd, off_t at, int whence)) { return seek(NEXT(lseek), fd, at, whence); }
+HOOK(off_t, lseek64, (int fd, off_t at, int whence)) { return seek(NEXT(lseek64), fd, at, whence); }
