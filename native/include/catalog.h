@@ -48,6 +48,11 @@ static inline void count(Session *session, int counter, uint64_t amount) {
     ADD(session->counters[(unsigned)sched_getcpu() % COUNTER_STRIPES][counter], amount);
 }
 
+static inline void keep_example(Example *example, const char *path) {
+    if (path && !LOAD(example->taken) && !ADD(example->taken, 1))
+        memcpy(example->path, path, strnlen(path, sizeof example->path - 1));
+}
+
 /* Hashes name the copies on disk: changing one needs a new STORE_FORMAT. */
 static inline uint64_t mix(uint64_t state, uint64_t word) {
     state = (state ^ word) * 0x9e3779b97f4a7c15;
@@ -73,7 +78,8 @@ static inline uint32_t next_cell(const View *view, uint32_t cell) {
     return cell + 1 < view->catalog->hash_table_size ? cell + 1 : 0;
 }
 
-/* The hash table holds entry numbers; 0, the root, is nobody's child and so means an empty cell. */
+/* The hash table holds entry numbers, each under the hash of its path and again under that of its inode.
+ * 0, the root, is nobody's child and so means an empty cell. */
 static inline uint32_t find_hashed_child(const View *view, uint32_t parent, const char *name, size_t length,
                                          uint64_t hash) {
     for (uint32_t cell = first_cell(view, hash), id; (id = view->hash_table[cell]); cell = next_cell(view, cell)) {
@@ -87,6 +93,27 @@ static inline uint32_t find_hashed_child(const View *view, uint32_t parent, cons
 
 static inline uint32_t find_child(const View *view, uint32_t parent, const char *name, size_t length) {
     return find_hashed_child(view, parent, name, length, hash_name(view->entries[parent].hash, name, length));
+}
+
+static inline uint64_t hash_inode(uint64_t ino) { return mix(1, ino); }
+
+/* A second mount of a network file system has a device of its own, so there the ctime settles it. A directory's
+ * moves with the job's first change in it, hence `or_changed`. A false match costs speed only. */
+static inline bool is_inode_of(const View *view, uint32_t id, const Inode *inode, bool or_changed) {
+    const Entry *entry = &view->entries[id];
+    if (entry->ino != inode->ino || !(entry->flags & FLAG_KNOWN)) return false;
+    if (entry->ctime == inode->ctime || (or_changed && LOAD(view->marks[id]))) return true;
+    return !view->session->inodes_differ && view->session->devices[entry->device] == inode->device;
+}
+
+/* Returns how many it found. */
+static inline int find_inode(const View *view, const Inode *inode, bool or_changed, uint32_t ids[MOST_NAMES]) {
+    int found = 0;
+    if (!inode->ino) return 0;
+    for (uint32_t cell = first_cell(view, hash_inode(inode->ino)), id;
+         found < MOST_NAMES && (id = view->hash_table[cell]); cell = next_cell(view, cell))
+        if (is_inode_of(view, id, inode, or_changed)) ids[found++] = id;
+    return found;
 }
 
 static inline uint32_t find_tag(const View *view, uint64_t hash) {

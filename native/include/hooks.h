@@ -25,3 +25,12 @@ long missing_function(void); /* is next where this libc is older than the functi
 #define NEXT_IF_FOUND(name) ((__typeof__(&hook_##name))LOAD(next_##name.address))
 #define NEXT(name) (NEXT_IF_FOUND(name) ?: (__typeof__(&hook_##name))find_next(&next_##name))
 #define HAS_NEXT(name) ((void *)NEXT(name) != (void *)missing_function)
+
+/* For a hook that must leave no frame of its own under the function that it calls, whatever CFLAGS say. */
+#ifdef __clang__
+#define FRAMELESS
+#define JUMP_TO __attribute__((musttail)) return
+#else
+#define FRAMELESS __attribute__((optimize("O2", "optimize-sibling-calls")))
+#define JUMP_TO return
+#endif

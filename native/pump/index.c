@@ -9,6 +9,16 @@ BLOCKING void hash_entries(Entry entries[], size_t entry_count, const char *name
         entry->hash = hash_name(entries[entry->parent].hash, names + entry->name_at, entry->name_length);
 }
 
+/* Some FUSE file systems give all files one inode number, which must not make this quadratic. */
+static void insert_by_inode(View *view, uint32_t id) {
+    uint64_t ino = view->entries[id].ino;
+    uint32_t cell = first_cell(view, hash_inode(ino));
+    for (int names = 0; view->hash_table[cell]; cell = next_cell(view, cell))
+        if (view->entries[view->hash_table[cell]].ino == ino && ++names == MOST_NAMES) return;
+    view->hash_table[cell] = id;
+}
+
+/* The paths go in first, so that they keep the cells that are quickest to find. */
 BLOCKING void fill_hash_table(View *view) {
     for (uint32_t id = 1; id < view->catalog->entry_count; id++) {
         const Entry *entry = &view->entries[id];
@@ -16,6 +26,11 @@ BLOCKING void fill_hash_table(View *view) {
         uint32_t cell = first_cell(view, entry->hash);
         while (view->hash_table[cell]) cell = next_cell(view, cell);
         view->hash_table[cell] = id;
+    }
+    for (uint32_t id = 1; id < view->catalog->entry_count; id++) {
+        const Entry *entry = &view->entries[id];
+        if ((entry->flags & (FLAG_KNOWN | FLAG_ALIAS)) == FLAG_KNOWN && entry->device != VIRTUAL_DEVICE)
+            insert_by_inode(view, id);
     }
 }
 
@@ -49,6 +64,10 @@ QUICK const char *path_of_entry(const View *view, uint32_t id, char *buffer) { r
 
 QUICK uint32_t child_named(const View *view, uint32_t parent, const char *name) {
     return find_child(view, parent, name, strlen(name));
+}
+
+QUICK int entries_of_inode(const View *view, const Inode *inode, bool or_changed, uint32_t *ids) {
+    return find_inode(view, inode, or_changed, ids);
 }
 
 QUICK const char *name_of_copy(const View *view, uint32_t piece, int format, char *buffer) {

@@ -1,6 +1,8 @@
 /* Listing a directory and reading its entries' attributes, a batch at a time. */
 #include <dirent.h>
 #include <kernel.h>
+#include <stdio.h>
+#include <sys/xattr.h>
 
 #include "pump.h"
 
@@ -24,8 +26,30 @@ BLOCKING long list_some(int directory, size_t capacity, char *names, uint8_t *ty
 
 static bool fits(struct timespec time) { return llabs(time.tv_sec) < INT64_MAX / NS_PER_S; }
 
+/* *kind moves past the kinds of ACL that the file system lacks. An ACL that cannot be read is like no other. */
+static uint64_t hash_acl(int directory, const char *name, const struct stat *status, int *kind) {
+    static const char *const kinds[] = {"system.posix_acl_access", "system.nfs4_acl", NULL};
+    char path[PATH_SIZE], acl[4096];
+    snprintf(path, sizeof path, "/proc/self/fd/%d/%s", directory, name);
+    for (; kinds[*kind]; ++*kind) {
+        ssize_t size = ON_THE_SOURCE(lgetxattr(path, kinds[*kind], acl, sizeof acl));
+        if (size >= 0) return hash_name(1, acl, size);
+        if (errno != ENOTSUP) return errno == ENODATA ? 0 : hash_inode(status->st_ino);
+    }
+    return 0;
+}
+
+static uint64_t hash_permissions(const struct stat *status, uint64_t acl) {
+    return mix(mix(mix(mix(acl, status->st_dev), status->st_uid), status->st_gid), status->st_mode) | 1;
+}
+
 /* Describes the entries that come flagged as known, and clears the flag where it cannot. */
 BLOCKING void stat_entries(int directory, const char *names, Entry entries[], uint64_t *devices, size_t entry_count) {
+    uid_t user = geteuid();
+    struct {
+        dev_t device;
+        int kind;
+    } acls = {0};
     for (Entry *entry = entries; entry < entries + entry_count; entry++) {
         struct stat status;
         if (!(entry->flags & FLAG_KNOWN)) continue;
@@ -46,5 +70,10 @@ BLOCKING void stat_entries(int directory, const char *names, Entry entries[], ui
         entry->blksize = status.st_blksize;
         entry->mode = status.st_mode;
         devices[entry - entries] = status.st_dev;
+        if (acls.device != status.st_dev) acls.device = status.st_dev, acls.kind = 0;
+        /* The mode says all that an ACL can say of the owner. */
+        bool acl_matters = status.st_uid != user && !S_ISLNK(status.st_mode);
+        entry->permissions = hash_permissions(
+            &status, acl_matters ? hash_acl(directory, names + entry->name_at, &status, &acls.kind) : 0);
     }
 }

@@ -126,7 +126,7 @@ static bool serve_ready_copy(Exchange *exchange) {
     if (!is_ready(view, request->piece) || request->flags & WANT_RECHECKED) return false;
     int fd = open_any_copy(view, request->piece);
     if (fd < 0) return false;
-    Reply reply = {.window_pays = true, .checksum = view->checksums[request->piece]};
+    Reply reply = {.window_pays = true, .checksum = LOAD(view->checksums[request->piece])};
     reply_with_content(&exchange->incoming, &reply, fd);
     close(fd);
     return true;

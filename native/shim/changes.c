@@ -1,5 +1,11 @@
-/* Tells the pool of a change before it is made. Marking what then fails to change costs speed
- * only, so the checks here are for calls that programs make expecting them to fail. */
+/* Tells the pool of a change before it is made: the shim's half of src/milkweed/coherence/protocol.py.
+ *
+ * Invariants that an edit must keep:
+ * - A call that may change an entry goes ahead only once no node can serve that entry.
+ * - What it changes is found in two ways, and either is enough: by the inodes that the kernel comes to, and by
+ *   the path. Second mounts and deleted directories hide the path; some file systems renumber inodes.
+ * - Marking what then fails to change costs speed only. So calls are checked only for the failures that
+ *   programs expect. */
 #include <sched.h>
 #include <signal.h>
 #include <sys/mman.h>
@@ -17,11 +23,27 @@ static bool is_told_everywhere(uint32_t id, int mark) {
     return LOAD(shared.marks[id]) & (mark | MARK_GONE_EVERYWHERE);
 }
 
-static bool is_news(const Note *note, const Resolved *found) {
-    if (found->entry == NO_ENTRY && note->shared_ino && shared.catalog->has_hard_links) return true;
-    if (note->change == CHANGE_ALTER) return !is_told_everywhere(found->entry, MARK_ALTERED_EVERYWHERE);
-    return !is_told_everywhere(found->entry, MARK_GONE_EVERYWHERE) ||
-           !is_told_everywhere(found->parent, MARK_ALTERED_EVERYWHERE);
+static bool is_name_told_everywhere(uint32_t id, uint32_t parent) {
+    return is_told_everywhere(id, MARK_GONE_EVERYWHERE) && is_told_everywhere(parent, MARK_ALTERED_EVERYWHERE);
+}
+
+static const char *last_name(const char *path) { return strrchr(path, '/') ? strrchr(path, '/') + 1 : path; }
+
+/* Whether `marks_for`, in src/milkweed/coherence/protocol.py, could give a mark that some node lacks. */
+static bool is_news(const Note *note, const char *path, const Resolved *found) {
+    bool alters = note->change == CHANGE_ALTER;
+    if (alters ? !is_told_everywhere(found->entry, MARK_ALTERED_EVERYWHERE)
+               : !is_name_told_everywhere(found->entry, found->parent))
+        return true;
+    uint32_t ids[MOST_NAMES];
+    for (int i = find_inode(&shared, &note->file, false, ids); i--;) {
+        bool goes = !alters && S_ISDIR(shared.entries[ids[i]].mode);
+        if (!is_told_everywhere(ids[i], goes ? MARK_GONE_EVERYWHERE : MARK_ALTERED_EVERYWHERE)) return true;
+    }
+    const char *name = last_name(path);
+    for (int i = find_inode(&shared, &note->directory, true, ids); i--;)
+        if (!is_name_told_everywhere(find_child(&shared, ids[i], name, strlen(name)), ids[i])) return true;
+    return false;
 }
 
 static bool write_down(const Note *note, const char *path) {
@@ -70,34 +92,82 @@ static bool make_agent_hear(const Note *note, const char *path) {
     return false;
 }
 
-/* A path, resolved, and what is there now. */
+/* What a call is about to change. */
 typedef struct {
-    char *path;
+    int directory;
+    const char *given;
+    bool is_a_followed_link, exists, indexed; /* the last: whether `found` comes from the catalog */
+    struct stat status;                       /* if it exists */
+    char *path;                               /* as a Note has it; empty if it cannot be resolved */
     Resolved found;
-    bool indexed; /* whether `found` comes from the catalog */
 } Target;
 
-static bool find_target(int directory, const char *path, int how, Target *target) {
-    if (!path || !has_session() || LOAD(shared.session->phase) == PHASE_OVER) return false;
+static void look_at(Target *target, int how) {
+    target->exists =
+        raw_stat(target->directory, target->given, &target->status, AT_EMPTY_PATH | AT_SYMLINK_NOFOLLOW) == 0;
+    target->is_a_followed_link = target->exists && how & FOLLOW && S_ISLNK(target->status.st_mode);
+    if (target->is_a_followed_link)
+        target->exists = raw_stat(target->directory, target->given, &target->status, 0) == 0;
+}
+
+static void resolve_target(Target *target) {
     target->indexed = has_catalog();
-    if (!resolve(directory, path, how, target->path, &target->found)) return false;
-    if (target->indexed || !root_of(target->path)) return true;
+    if (resolve(target->directory, target->given, target->is_a_followed_link ? FOLLOW : 0, target->path,
+                &target->found))
+        return;
+    *target->path = '\0';
+    target->found = (Resolved){NO_ENTRY, NO_ENTRY, false};
+}
+
+static bool does_anybody_listen(const Target *target) {
+    return target->given && target->path && has_session() && LOAD(shared.session->phase) != PHASE_OVER;
+}
+
+/* A change in a dataset waits for the catalog as a read would. */
+static void find_in_catalog(Target *target) {
+    resolve_target(target);
+    if (target->indexed || !root_of(target->path)) return;
     await_catalog(ROOT_REAL);
-    target->indexed = has_catalog();
-    return resolve(directory, path, how, target->path, &target->found);
+    resolve_target(target);
 }
 
-/* Spares the rest of the file system our extra stat. */
-static bool is_of_no_concern(const Target *target) {
-    if (!target->indexed) return !strncmp(target->path, "/proc/", 6) || !strcmp(target->path, "/dev/null");
-    return target->found.entry == NO_ENTRY && !shared.catalog->has_hard_links &&
-           is_told_everywhere(target->found.parent, MARK_ALTERED_EVERYWHERE);
+static Inode inode_of(const struct stat *status) {
+    return (Inode){status->st_dev, status->st_ino, as_ns(status->st_ctim)};
 }
 
-static bool announce(int change, const Target *target, const struct stat *status) {
-    bool shared_inode = status && !S_ISDIR(status->st_mode) && status->st_nlink > 1;
-    Note note = {change, strlen(target->path) + 1, shared_inode ? status->st_ino : 0};
-    if (target->indexed && !is_news(&note, &target->found)) return true;
+/* Replaces the last name by what it links to, until it is no link. */
+static void follow_last_name(int directory, char *path) {
+    BUFFER(text);
+    for (int links = 0; text && links < MAX_LINKS; links++) {
+        long length = syscall(SYS_readlinkat, directory, path, text, PATH_SIZE);
+        char *name = length > 0 && *text == '/' ? path : (char *)last_name(path);
+        if (length <= 0 || name - path + length >= PATH_SIZE) return;
+        *(char *)mempcpy(name, text, length) = '\0';
+    }
+}
+
+/* Also makes sure that the target's path ends in the name that the kernel will look for there. */
+static Inode find_directory(Target *target) {
+    BUFFER(path);
+    if (!path || !*target->given || strlen(target->given) >= PATH_SIZE) return (Inode){0};
+    strcpy(path, target->given);
+    if (target->is_a_followed_link) follow_last_name(target->directory, path);
+    for (char *end = strchr(path, '\0'); end > path + 1 && end[-1] == '/';) *--end = '\0';
+    char *name = (char *)last_name(path);
+    if (!strcmp(name, ".") || !strcmp(name, "..")) return (Inode){0};
+    if (strcmp(name, last_name(target->path))) strcpy(target->path, name);
+    *name = '\0';
+    struct stat status;
+    return raw_stat(target->directory, path, &status, AT_EMPTY_PATH) == 0 ? inode_of(&status) : (Inode){0};
+}
+
+static bool announce(int change, Target *target) {
+    Note note = {.change = change};
+    if (target->exists) note.file = inode_of(&target->status);
+    if (change != CHANGE_ALTER) note.directory = find_directory(target);
+    note.path_size = strlen(target->path) + 1;
+    if (target->indexed ? !is_news(&note, target->path, &target->found) : !strncmp(target->path, "/proc/", 6))
+        return true;
     /* The other nodes may be serving already, and will not wait for this one's notes. */
     if (!target->indexed && LOAD(shared.session->outsider) && root_of(target->path))
         return fence_everyone(target->path);
@@ -109,53 +179,43 @@ static bool announce(int change, const Target *target, const struct stat *status
     return make_agent_hear(&note, target->path) || fence_everyone(target->path);
 }
 
-static bool exists(const Target *target, struct stat *status) {
-    return raw_stat(AT_FDCWD, *target->path ? target->path : "/", status, AT_SYMLINK_NOFOLLOW) == 0;
-}
-
-static bool note_change(int change, int directory, const char *path, int how) {
+/* zarr, LMDB and os.makedirs call mkdir on directories that exist, hence `only_if_absent`. */
+static bool note_change(int change, int directory, const char *path, int how, bool only_if_absent) {
     KEEP_ERRNO;
     BUFFER(buffer);
-    Target target = {.path = buffer};
-    struct stat status;
-    if (!find_target(directory, path, how, &target) || is_of_no_concern(&target)) return true;
-    return announce(change, &target, exists(&target, &status) ? &status : NULL);
-}
-
-/* zarr, LMDB and os.makedirs call mkdir on directories that exist. */
-static bool note_creation(int directory, const char *path) {
-    KEEP_ERRNO;
-    BUFFER(buffer);
-    Target target = {.path = buffer};
-    struct stat status;
-    if (!find_target(directory, path, 0, &target) || is_of_no_concern(&target) || exists(&target, &status)) return true;
-    return announce(CHANGE_REPLACE, &target, NULL);
+    Target target = {.directory = directory, .given = path, .path = buffer};
+    if (!does_anybody_listen(&target)) return true;
+    look_at(&target, how);
+    if (only_if_absent && target.exists) return true;
+    find_in_catalog(&target);
+    return announce(change, &target);
 }
 
 static bool looks_like_a_reader(const Target *target, int flags) {
-    const char *name = strrchr(target->path, '/');
     return target->found.entry != NO_ENTRY && shared.entries[target->found.entry].flags & FLAG_KNOWN &&
-           (flags & (O_ACCMODE | O_TRUNC | O_APPEND)) == O_RDWR && strcmp(name, "/lock.mdb");
+           (flags & (O_ACCMODE | O_TRUNC | O_APPEND)) == O_RDWR && strcmp(last_name(target->path), "lock.mdb");
 }
 
 /* SQLite tries to write first, and reads if it may not. */
-static bool is_read_only(const char *path) {
-    return getuid() == geteuid() && getgid() == getegid() && syscall(SYS_faccessat, AT_FDCWD, path, W_OK) < 0 &&
+static bool is_read_only(const Target *target) {
+    return !(own_rights() & REAL_IDS_DIFFER) && syscall(SYS_faccessat, target->directory, target->given, W_OK) < 0 &&
            (errno == EROFS || errno == EACCES);
 }
 
-static bool note_open_to_write(int directory, const char *path, int flags) {
+static bool is_exclusive(int flags) { return (flags & (O_CREAT | O_EXCL)) == (O_CREAT | O_EXCL); }
+
+static bool note_open_to_write(Target *target, int flags) {
     KEEP_ERRNO;
-    BUFFER(buffer);
-    Target target = {.path = buffer};
-    struct stat status;
-    bool exclusive = (flags & (O_CREAT | O_EXCL)) == (O_CREAT | O_EXCL);
-    int how = exclusive || flags & O_NOFOLLOW ? 0 : FOLLOW;
-    if (!path || !*path || !find_target(directory, path, how, &target) || is_of_no_concern(&target)) return true;
-    if (!exists(&target, &status)) return !(flags & O_CREAT) || announce(CHANGE_REPLACE, &target, NULL);
-    if (exclusive || !S_ISREG(status.st_mode) || (flags & O_ACCMODE && is_read_only(target.path))) return true;
-    if (looks_like_a_reader(&target, flags)) count_bypass(BYPASS_OPENED_FOR_WRITING, target.path);
-    return announce(CHANGE_ALTER, &target, &status);
+    if (!does_anybody_listen(target)) return true;
+    if (target->exists ? is_exclusive(flags) || !S_ISREG(target->status.st_mode) : !(flags & O_CREAT)) return true;
+    find_in_catalog(target);
+    if (!target->exists) return announce(CHANGE_REPLACE, target);
+    Note note = {.change = CHANGE_ALTER, .file = inode_of(&target->status)};
+    bool is_elsewhere =
+        target->indexed && target->found.entry == NO_ENTRY && !is_news(&note, target->path, &target->found);
+    if (is_elsewhere || (flags & O_ACCMODE && is_read_only(target))) return true;
+    if (looks_like_a_reader(target, flags)) count_bypass(BYPASS_OPENED_FOR_WRITING, target->path);
+    return announce(CHANGE_ALTER, target);
 }
 
 /* A change that some node might miss is refused. */
@@ -166,20 +226,47 @@ static bool or_refuse(bool is_known) {
 
 bool before_change(int change, int directory, const char *path, int how) {
     if (!may_write(directory, path, how)) return false;
-    return or_refuse(note_change(change, directory, path, how));
+    return or_refuse(note_change(change, directory, path, how, false));
 }
 
 bool before_create(int directory, const char *path) {
     struct stat status;
     int error = errno;
-    if (may_write(directory, path, 0)) return or_refuse(note_creation(directory, path));
+    if (may_write(directory, path, 0)) return or_refuse(note_change(CHANGE_REPLACE, directory, path, 0, true));
     /* As on any read-only file system, a name that exists gets EEXIST. */
     bool taken = raw_stat(directory, path, &status, AT_SYMLINK_NOFOLLOW) == 0;
     errno = taken ? error : EROFS;
     return taken;
 }
 
-bool before_open_to_write(int directory, const char *path, int flags) {
-    if (!may_write(directory, path, FOLLOW)) return false;
-    return or_refuse(note_open_to_write(directory, path, flags));
+static void look_before_opening(Target *target, int flags, char *buffer) {
+    KEEP_ERRNO;
+    look_at(target, is_exclusive(flags) || flags & O_NOFOLLOW ? 0 : FOLLOW);
+    if (!target->exists || !target->is_a_followed_link || !is_a_copys(target->status.st_mode)) return;
+    target->given = source_behind(target->directory, target->given, buffer);
+    look_at(target, FOLLOW);
+}
+
+bool before_open_to_write(int directory, const char **path, int flags, char *buffer) {
+    int error = errno;
+    bool is_ours = *path && **path && has_session();
+    errno = error;
+    if (!is_ours) return true;
+    BUFFER(resolved_path);
+    Target target = {.directory = directory, .given = *path, .path = resolved_path};
+    look_before_opening(&target, flags, buffer);
+    *path = target.given;
+    return may_write(directory, *path, FOLLOW) && or_refuse(note_open_to_write(&target, flags));
+}
+
+bool before_losing(int change, int directory, const char *path) {
+    return !path || !*path || before_change(change, directory, path, 0);
+}
+
+/* `mv x dir/` first tries to rename x to dir itself, which must not cost dir its cache. */
+bool before_rename(int from_at, const char *from, int to_at, const char *to, unsigned flags) {
+    const unsigned no_replace = 1, exchange = 2;
+    if (!before_losing(CHANGE_REPLACE, from_at, from)) return false;
+    return flags & no_replace ? before_create(to_at, to)
+                              : before_losing(flags & exchange ? CHANGE_REPLACE : CHANGE_REMOVE, to_at, to);
 }

@@ -21,11 +21,17 @@ uint32_t entry_of_copy(mode_t mode, int64_t mtime_s, int64_t mtime_ns) {
     return has_catalog() ? find_tag(&shared, time_as_tag(mtime_s, mtime_ns)) : NO_ENTRY;
 }
 
+static bool is_reached_by_its_path(uint32_t id) {
+    if (!is_as_catalogued(id) || !check_mounts()) return !has_fallback(id);
+    while (id && !is_covered(id)) id = shared.entries[id].parent;
+    return !id;
+}
+
 static const char *source_of(const struct stat *status, char *buffer) {
     uint32_t id = entry_of_copy(status->st_mode, status->st_mtim.tv_sec, status->st_mtim.tv_nsec);
     const char *path = id == NO_ENTRY || !buffer ? NULL : spell_entry(&shared, id, buffer);
     struct stat now;
-    if (!path || is_as_catalogued(id)) return path;
+    if (!path || is_reached_by_its_path(id)) return path;
     /* The name may be another file's by now, and we cannot tell where ours went. */
     bool same = raw_stat(AT_FDCWD, path, &now, 0) == 0 && now.st_ino == shared.entries[id].ino;
     return same ? path : "/proc/self/fd/(deleted)";
@@ -38,12 +44,21 @@ const char *source_of_descriptor(int fd, char *buffer) {
     return has_session() && raw_fstat(fd, &status) == 0 ? source_of(&status, buffer) : NULL;
 }
 
-/* /proc/self/fd/N reopens whatever N is. Returns the path itself unless that is a copy. */
-const char *source_behind(const char *path, char *buffer) {
+/* Returns a new descriptor, or -1 unless `fd` is a copy's. Does not keep errno. */
+int open_source_of(int fd) {
+    BUFFER(buffer);
+    const char *path = source_of_descriptor(fd, buffer);
+    return path ? raw_open(path, O_RDONLY | O_CLOEXEC) : -1;
+}
+
+/* /proc/self/fd/N reopens whatever N is, and so does any link to it. Returns the path itself unless that is a copy. */
+const char *source_behind(int directory, const char *path, char *buffer) {
     KEEP_ERRNO;
     struct stat status;
-    if (!names_a_descriptor(path) || raw_stat(AT_FDCWD, path, &status, 0) < 0) return path;
-    return source_of(&status, buffer) ?: path;
+    if (!path || !has_session() || raw_stat(directory, path, &status, AT_SYMLINK_NOFOLLOW) < 0 ||
+        !S_ISLNK(status.st_mode))
+        return path;
+    return raw_stat(directory, path, &status, 0) < 0 ? path : source_of(&status, buffer) ?: path;
 }
 
 /* Makes `fd` lead where `other` does, and closes `other`. Leaves `streams` alone, which after vfork is the parent's. */

@@ -48,10 +48,6 @@ MKSTEMP_FAMILY()
 MKSTEMP_FAMILY(64)
 MAKES_A_TEMPORARY(char *, mkdtemp, (char *path), (path), NULL)
 
-static bool before_losing(int change, int directory, const char *path) {
-    return !path || !*path || before_change(change, directory, path, 0);
-}
-
 /* To the agent, removing a directory differs from replacing it: it can only work on an empty one. */
 #define REMOVES(name, parameters, arguments, directory, may_be_a_directory)                    \
     HOOK(int, name, parameters) {                                                              \
@@ -66,14 +62,6 @@ REMOVES(unlink, (const char *path), (path), AT_FDCWD, false)
 REMOVES(rmdir, (const char *path), (path), AT_FDCWD, true)
 REMOVES(remove, (const char *path), (path), AT_FDCWD, true)
 REMOVES(unlinkat, (int at, const char *path, int flags), (at, path, flags), at, flags &AT_REMOVEDIR)
-
-/* `mv x dir/` first tries to rename x to dir itself, which must not cost dir its cache. */
-static bool before_rename(int from_at, const char *from, int to_at, const char *to, unsigned flags) {
-    const unsigned no_replace = 1, exchange = 2;
-    if (!before_losing(CHANGE_REPLACE, from_at, from)) return false;
-    return flags & no_replace ? before_create(to_at, to)
-                              : before_losing(flags & exchange ? CHANGE_REPLACE : CHANGE_REMOVE, to_at, to);
-}
 
 HOOK(int, rename, (const char *from, const char *to)) {
     return before_rename(AT_FDCWD, from, AT_FDCWD, to, 0) ? NEXT(rename)(from, to) : -1;
@@ -94,7 +82,7 @@ HOOK(int, link, (const char *from, const char *to)) {
 
 HOOK(int, linkat, (int from_at, const char *from, int to_at, const char *to, int flags)) {
     BUFFER(buffer);
-    if (flags & AT_SYMLINK_FOLLOW) from = source_behind(from, buffer);
+    if (flags & AT_SYMLINK_FOLLOW) from = source_behind(from_at, from, buffer);
     if (flags & AT_EMPTY_PATH && from && !*from) from = source_of_descriptor(from_at, buffer) ?: from;
     int how = flags & AT_SYMLINK_FOLLOW ? FOLLOW : 0;
     if (!before_change(CHANGE_ALTER, from_at, from, how) || !before_create(to_at, to)) return -1;

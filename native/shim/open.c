@@ -6,7 +6,9 @@
 #include "virtual/virtual.h"
 
 /* The flags that mean the same for a copy. */
-#define PLAIN_READ (O_CLOEXEC | O_NOCTTY | O_NONBLOCK | O_NOFOLLOW | O_DIRECT | O_NOATIME | O_SYNC | O_APPEND | 0100000)
+#define PLAIN_READ                                                                                                  \
+    (O_CLOEXEC | O_NOCTTY | O_NONBLOCK | O_NOFOLLOW | O_DIRECT | O_NOATIME | O_SYNC | O_APPEND | O_ASYNC | O_EXCL | \
+     0100000)
 
 /* Where the pool is full, a few files are asked for all the same, so that the agent can revise its plan. */
 static bool is_planned_from_the_source(uint32_t piece) {
@@ -60,6 +62,7 @@ static Opening find_and_open(int directory, const char *path, int flags, int *er
         if (flags & O_PATH || (flags & O_NOATIME && entry->uid != geteuid())) return source;
         if (!is_as_catalogued(id)) return bypass(BYPASS_CHANGED, path);
         if (entry->flags & FLAG_UNCACHED) return bypass(BYPASS_JOURNALED, path);
+        if (!is_allowed(own_rights(), id, R_OK)) return source;
     }
     int fd = open_ready_copy(whole_piece(entry), flags & ~O_PATH);
     if (fd < 0 && has_fallback(id)) return open_by_agent(owner_of(id), path, flags);
@@ -70,12 +73,11 @@ static Opening find_and_open(int directory, const char *path, int flags, int *er
 
 Opening open_cached(int directory, const char *path, int flags) {
     int error = errno;
-    Opening opening;
-    if (names_a_descriptor(path)) {
+    Opening opening = find_and_open(directory, path, flags, &error);
+    if (opening.way == USE_SOURCE && !all_have_fallbacks() && !(flags & (O_NOFOLLOW | O_DIRECTORY))) {
         BUFFER(buffer);
-        opening = find_and_open(directory, path_to_reopen(path, buffer), flags, &error);
-    } else {
-        opening = find_and_open(directory, path, flags, &error);
+        const char *behind = source_behind(directory, path, buffer); /* a stand-in must not be reopened */
+        if (behind != path) opening = find_and_open(directory, behind, flags, &error);
     }
     errno = error;
     return opening;
@@ -89,16 +91,15 @@ void after_opening_source(int fd, Opening opening) {
 static bool needs_mode(int flags) { return flags & O_CREAT || (flags & O_TMPFILE) == O_TMPFILE; }
 
 /* `call` opens the source, and reads `path`, which may have been pointed elsewhere by then. */
-#define OPEN(directory, flags, call)                                     \
-    if (opens_to_write(flags)) {                                         \
-        BUFFER(buffer);                                                  \
-        path = source_behind(path, buffer);                              \
-        return before_open_to_write(directory, path, flags) ? call : -1; \
-    }                                                                    \
-    Opening opening = open_cached(directory, path, flags);               \
-    if (opening.way == ANSWERED) return opening.fd;                      \
-    int fd = call;                                                       \
-    if (fd >= 0) after_opening_source(fd, opening);                      \
+#define OPEN(directory, flags, call)                                              \
+    if (opens_to_write(flags)) {                                                  \
+        BUFFER(buffer);                                                           \
+        return before_open_to_write(directory, &path, flags, buffer) ? call : -1; \
+    }                                                                             \
+    Opening opening = open_cached(directory, path, flags);                        \
+    if (opening.way == ANSWERED) return opening.fd;                               \
+    int fd = call;                                                                \
+    if (fd >= 0) after_opening_source(fd, opening);                               \
     return fd >= 0 ? fd : explained(fd, directory, path, ENOTDIR)
 
 #define TAKE_MODE()                  \
@@ -138,6 +139,7 @@ OPEN_FAMILY(64)
 
 /* libc opens these in the child, out of our sight. */
 HOOK(int, posix_spawn_file_actions_addopen, (void *actions, int fd, const char *path, int flags, mode_t mode)) {
-    if (opens_to_write(flags) && !before_open_to_write(AT_FDCWD, path, flags)) return errno;
+    BUFFER(buffer);
+    if (opens_to_write(flags) && !before_open_to_write(AT_FDCWD, &path, flags, buffer)) return errno;
     return NEXT(posix_spawn_file_actions_addopen)(actions, fd, path, flags, mode);
 }

@@ -2,31 +2,33 @@
  * `resolve` also reads links that the catalog lacks, which costs a system call a component.
  *
  * Invariants that an edit must keep:
- * - look_up gives an entry only if the kernel would have come to that very file. NO_ENTRY is always safe.
+ * - look_up gives an entry only if the kernel would have let this thread come to that very file.
+ *   NO_ENTRY is always safe.
  * - No name is taken to be absent: one that the catalog lacks goes to the source.
  * - The hints are shared by threads without a lock, so a wrong one may cost speed only. */
 #include "shim.h"
 
-#define MAX_LINKS 40 /* the kernel's limit */
 #define MAX_NESTING 8
 
 /* What a walk can give in place of an entry, besides NO_ENTRY for a path outside the catalog. */
 #define DOUBT (NO_ENTRY - 1)    /* inside the catalog's part of the tree, but only the source can tell */
 #define UNLISTED (NO_ENTRY - 2) /* in a dataset's directory, under a name that we lack */
 #define REPLACED (NO_ENTRY - 3) /* by a name that the job has removed or renamed */
+#define COVERED (NO_ENTRY - 4)  /* see mounts.c */
 
-static bool is_entry(uint32_t id) { return id < REPLACED; }
+static bool is_entry(uint32_t id) { return id < COVERED; }
 static bool is_directory(uint32_t id) { return S_ISDIR(shared.entries[id].mode); }
 static bool is_dot(const char *name, size_t length) { return length == 1 && name[0] == '.'; }
 static bool is_dot_dot(const char *name, size_t length) { return length == 2 && name[0] == '.' && name[1] == '.'; }
 
 static bool is_trusted(uint32_t id) {
-    return shared.entries[id].flags & FLAG_KNOWN && !(LOAD(shared.marks[id]) & MARK_GONE);
+    return shared.entries[id].flags & FLAG_KNOWN && !(LOAD(shared.marks[id]) & MARK_GONE) && !is_covered(id);
 }
 
 static const char *target_of(const Entry *link) { return shared.names + link->name_at + link->name_length + 1; }
 
 typedef struct {
+    Rights rights;
     int links;
     bool left_early; /* before the last component, so the whole directory is outside the catalog */
 } Trail;
@@ -40,16 +42,17 @@ static uint32_t walk(uint32_t at, const char *path, bool follow, int nesting, Tr
         while (*name == '/') name++;
         if (name != path && !is_directory(at)) return DOUBT;
         if (!*name) return at;
+        if (!is_allowed(trail->rights, at, X_OK)) return DOUBT;
         path = strchrnul(name, '/');
         size_t length = path - name;
         if (is_dot(name, length) || is_dot_dot(name, length)) {
-            /* Both take the right to search the directory, which the scan proved for these. */
-            if (!(shared.entries[at].flags & (FLAG_LISTED | FLAG_BRIDGE))) return DOUBT;
             if (length == 2) hash = shared.entries[at = shared.entries[at].parent].hash;
             continue;
         }
         if (!nesting) trail->left_early = *path;
         uint32_t child = find_hashed_child(&shared, at, name, length, hash = hash_name(hash, name, length));
+        if (child != NO_ENTRY && is_covered(child))
+            return shared.entries[child].flags & FLAG_BRIDGE ? NO_ENTRY : COVERED;
         if (child != NO_ENTRY && shared.entries[child].flags & FLAG_KNOWN && !is_trusted(child))
             return shared.entries[at].flags & FLAG_LISTED || shared.entries[child].flags & FLAG_LISTED ? REPLACED
                                                                                                        : NO_ENTRY;
@@ -157,6 +160,8 @@ bool resolve(int directory, const char *path, int how, char *resolved_path, Reso
             continue;
         }
         result->parent = entry_at(&at);
+        if (how & IF_ALLOWED && result->parent != NO_ENTRY && !is_allowed(own_rights(), result->parent, X_OK))
+            return false;
         result->entry = go_down(&at, name, length);
         if (!*rest && !(how & FOLLOW)) return true;
 
@@ -218,7 +223,7 @@ static uint32_t look_through_links(const char *path, uint64_t directory, int how
     /* These links lead to whatever a process has open, under names that may be out of date. */
     if (names_a_descriptor(path) || !resolved_path) return NO_ENTRY;
     *resolved_path = '\0';
-    bool resolved = resolve(AT_FDCWD, path, how, resolved_path, &found);
+    bool resolved = resolve(AT_FDCWD, path, how | IF_ALLOWED, resolved_path, &found);
     bool in_a_dataset = (*root = root_of(resolved_path));
     if (!resolved) return in_a_dataset ? DOUBT : NO_ENTRY;
     if (in_a_dataset || (found.through_a_link && found.parent != NO_ENTRY)) hint->leads_in = true;
@@ -250,7 +255,7 @@ static uint32_t look_up_absolute(const char *path, uint64_t directory, int how) 
     }
     if (!has_catalog()) return NO_ENTRY;
     if (LOAD(outside[directory % HINTS]) != directory) {
-        Trail trail = {0};
+        Trail trail = {.rights = own_rights()};
         uint32_t id = walk(0, path, how & FOLLOW, 0, &trail);
         if (id != NO_ENTRY) return id;
         if (trail.left_early) STORE(outside[directory % HINTS], directory);
@@ -266,12 +271,18 @@ static bool opens_a_regular_file(const char *path, int how) {
 static uint32_t look_up_and_count(const char *path, int how) {
     uint64_t directory = hash_directory(path);
     if (is_plainly_outside(directory, how)) return NO_ENTRY;
-    uint32_t id = look_up_absolute(path, directory, how);
+    uint32_t covered_before = LOAD(covered_count), id = look_up_absolute(path, directory, how);
     if (is_entry(id) && shared.entries[id].flags & FLAG_BRIDGE) return NO_ENTRY;
+    /* Only now, so that a program that never comes to a dataset never reads its mounts. */
+    if (is_entry(id) && !check_mounts() && has_fallback(id)) return NO_ENTRY;
+    if (LOAD(covered_count) != covered_before) return look_up_and_count(path, how);
     if (is_entry(id) && (is_serving() || !has_fallback(id))) return id;
-    if ((id == UNLISTED || id == REPLACED) && is_serving()) {
+    if ((id == UNLISTED || id == REPLACED || id == COVERED) && is_serving()) {
         if (opens_a_regular_file(path, how))
-            count_bypass(id == REPLACED ? BYPASS_CHANGED : BYPASS_NOT_IN_CATALOG, path);
+            count_bypass(id == COVERED    ? BYPASS_OTHER_MOUNT
+                         : id == REPLACED ? BYPASS_CHANGED
+                                          : BYPASS_NOT_IN_CATALOG,
+                         path);
     } else if (how & TO_OPEN && (id != NO_ENTRY || (!has_catalog() && root_of(path))) && !is_serving()) {
         count_bypass(LOAD(shared.session->phase) < PHASE_LIVE ? BYPASS_NOT_READY : BYPASS_FAULT, path);
     }
@@ -292,4 +303,17 @@ uint32_t look_up(int directory, const char *path, int how) {
     absolute[base] = '/';
     memcpy(absolute + base + 1, path, length + 1);
     return look_up_and_count(absolute, how);
+}
+
+/* By its spelling alone, with no call on the source. Does not keep errno. */
+bool is_spelled_in_a_dataset(int directory, const char *path) {
+    if (!path || !*path || !has_session()) return false;
+    if (*path == '/') return root_of(path);
+    BUFFER(absolute);
+    long base = absolute ? spell_directory(directory, absolute) : -1;
+    if (!strncmp(path, "./", 2)) path += 2;
+    if (base < 0 || base + strlen(path) + 2 > PATH_SIZE) return false;
+    absolute[base] = '/';
+    strcpy(absolute + base + 1, path);
+    return root_of(absolute);
 }

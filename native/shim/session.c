@@ -12,7 +12,6 @@ uid_t cache_owner;
 
 static char directory[sizeof((struct sockaddr_un *)0)->sun_path];
 static bool no_session, catalog_mapped;
-static enum { UNCHECKED, SAME_MOUNTS, OTHER_MOUNTS } mounts;
 
 const char *session_directory(void) { return directory; }
 
@@ -90,24 +89,8 @@ bool has_catalog(void) {
     return true;
 }
 
-/* In a container, the dataset's path may lead to other files than it does for the agent. */
-static bool sees_the_same_mounts(void) {
-    if (mounts == UNCHECKED) {
-        BUFFER(buffer);
-        struct stat status;
-        if (LOAD(shared.marks[shared.session->landmark]) & MARK_GONE) return true; /* the job moved it */
-        if (!buffer) return false;
-        const char *path = spell_entry(&shared, shared.session->landmark, buffer);
-        bool same = path && raw_stat(AT_FDCWD, path, &status, 0) == 0 &&
-                    status.st_dev == shared.session->landmark_dev && status.st_ino == shared.session->landmark_ino;
-        mounts = same ? SAME_MOUNTS : OTHER_MOUNTS;
-    }
-    return mounts == SAME_MOUNTS;
-}
-
 bool is_serving(void) {
-    return has_catalog() && LOAD(shared.session->phase) == PHASE_LIVE && now_ms() < LOAD(shared.session->lease_until) &&
-           sees_the_same_mounts();
+    return has_catalog() && LOAD(shared.session->phase) == PHASE_LIVE && now_ms() < LOAD(shared.session->lease_until);
 }
 
 void pause_ms(int64_t milliseconds) {
@@ -155,7 +138,7 @@ void count_read(int origin, uint64_t bytes) {
 
 void count_bypass(int reason, const char *path) {
     ADD(shared.session->bypasses[reason], 1);
-    Example *example = &shared.session->examples[reason];
-    if (path && !LOAD(example->taken) && !ADD(example->taken, 1))
-        memcpy(example->path, path, strnlen(path, sizeof example->path - 1));
+    keep_example(&shared.session->examples[reason], path);
 }
+
+void notice_unseen(int way, const char *example) { keep_example(&shared.session->unseen[way], example); }

@@ -56,6 +56,7 @@ bool have_session_restored(void); /* after ENOENT: whether to try again. Keeps e
 void pause_ms(int64_t milliseconds);
 void count_read(int origin, uint64_t bytes);
 void count_bypass(int reason, const char *path);
+void notice_unseen(int way, const char *example);
 void tell_tracer(int origin);
 
 /* Whether the kernel can open the entry without us. If not, virtual/ says what happens instead. */
@@ -79,6 +80,32 @@ static inline bool is_as_catalogued(uint32_t id) {
     return (!LOAD(shared.marks[id]) && !LOAD(shared.marks[owner_of(id)])) || !has_fallback(id);
 }
 
+/* How long a process goes on believing what it has learnt of its mounts and its rights, unless it sees a call
+ * that changes them. */
+#define RECHECK_MS 1000
+
+/* ---- mounts.c: entries that a path no longer leads to, in this process ---- */
+
+extern uint32_t covered_count __attribute__((visibility("hidden")));
+
+bool check_mounts(void); /* false if they cannot be known just now; does not keep errno */
+bool is_among_the_covered(uint32_t id);
+void after_own_mounts_may_have_changed(void);
+void after_mounting(void);
+
+/* What lies below a covered entry is covered too, but this does not say so. */
+static inline bool is_covered(uint32_t id) { return LOAD(covered_count) && is_among_the_covered(id); }
+
+/* ---- rights.c: whether the source would let this thread in. None of these keeps errno. ---- */
+
+/* A hash of all that the source judges a thread by, with two flags in its lowest bits. */
+typedef uint64_t Rights;
+enum { OF_ANOTHER_USER = 1, REAL_IDS_DIFFER = 2 };
+
+Rights own_rights(void);
+bool is_allowed(Rights rights, uint32_t id, int wanted); /* R_OK, or X_OK to search a directory */
+void after_rights_changed(bool for_files_only);
+
 /* ---- agent.c ---- */
 
 /* Returns the descriptor that came with the reply, or -1. Neither of these keeps errno. */
@@ -96,10 +123,13 @@ typedef struct {
     bool through_a_link;    /* one that the catalog does not have */
 } Resolved;
 
-enum { FOLLOW = 1, TO_OPEN = 2 }; /* bits of `how` */
+#define MAX_LINKS 40 /* the kernel's limit */
+
+enum { FOLLOW = 1, TO_OPEN = 2, IF_ALLOWED = 4 }; /* bits of `how` */
 
 bool resolve(int directory, const char *path, int how, char *resolved_path, Resolved *result);
 uint32_t look_up(int directory, const char *path, int how);
+bool is_spelled_in_a_dataset(int directory, const char *path);
 
 /* ---- copies.c: from a piece to its copy, and from a copy back to its source ---- */
 
@@ -109,7 +139,8 @@ static inline bool is_a_copys(mode_t mode) { return (mode | S_IRUSR) == COPY_MOD
 int open_ready_copy(uint32_t piece, int flags);
 uint32_t entry_of_copy(mode_t mode, int64_t mtime_s, int64_t mtime_ns);
 const char *source_of_descriptor(int fd, char *buffer);
-const char *source_behind(const char *path, char *buffer);
+const char *source_behind(int directory, const char *path, char *buffer);
+int open_source_of(int fd);
 void put_in_place_of(int fd, int other);
 
 /* ---- virtual/errors.c: see virtual/virtual.h ---- */
@@ -143,7 +174,10 @@ void want_whole_copy_later(int fd);
 
 /* ---- changes.c: each returns once no node can serve the old state; or false, with errno set ---- */
 
-bool before_open_to_write(int directory, const char *path, int flags);
+/* If *path is a link to a copy's descriptor, it is pointed at the source's path, in `buffer`. */
+bool before_open_to_write(int directory, const char **path, int flags, char *buffer);
+bool before_losing(int change, int directory, const char *path);
+bool before_rename(int from_at, const char *from, int to_at, const char *to, unsigned flags);
 bool before_create(int directory, const char *path);
 bool before_change(int change, int directory, const char *path, int how);
 
@@ -166,3 +200,11 @@ typedef struct {
 
 Opening open_cached(int directory, const char *path, int flags);
 void after_opening_source(int fd, Opening opening);
+
+/* ---- stat.c ---- */
+
+int statx_without_libc(int directory, const char *path, int flags, unsigned mask, void *out);
+
+/* ---- programs.c ---- */
+
+void before_execveat(int directory, const char *path, char *const *words, char *const *environment);

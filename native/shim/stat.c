@@ -95,11 +95,16 @@ static void describe_copy(uint32_t id, struct stat *status) {
         *status = now;
 }
 
-static bool is_about_a_descriptor(const char *path) { return !path || !*path || names_a_descriptor(path); }
+/* Rather than about a copy by its own name in a tier. */
+static bool is_about_a_descriptor(int directory, const char *path) {
+    KEEP_ERRNO;
+    struct stat status;
+    return !path || !*path || (raw_stat(directory, path, &status, AT_SYMLINK_NOFOLLOW) == 0 && S_ISLNK(status.st_mode));
+}
 
 static int corrected(int result, int directory, const char *path, struct stat *status) {
     if (result != 0) return explained(result, directory, path, EINVAL);
-    if (!is_a_copys(status->st_mode) || !is_about_a_descriptor(path)) return result;
+    if (!is_a_copys(status->st_mode) || !is_about_a_descriptor(directory, path)) return result;
     uint32_t id = entry_of_copy(status->st_mode, status->st_mtim.tv_sec, status->st_mtim.tv_nsec);
     if (id != NO_ENTRY) describe_copy(id, status);
     return 0;
@@ -145,22 +150,24 @@ static bool lacks_a_fallback(int directory, const char *path) {
     return id != NO_ENTRY && !has_fallback(id);
 }
 
-HOOK(int, statx, (int directory, const char *path, int flags, unsigned mask, Statx *out)) {
+typedef int StatxCall(int, const char *, int, unsigned, Statx *);
+
+static int answer_statx(StatxCall *next, int directory, const char *path, int flags, unsigned mask, Statx *out) {
     struct stat status;
     bool suffices = catalog_suffices(mask) && !(flags & FORCE_SYNC);
     if (out && suffices && stat_from_catalog(directory, path, &status, flags & ~DONT_SYNC)) {
         as_statx(&status, out);
         return 0;
     }
-    int before = errno, result = NEXT(statx)(directory, path, flags, mask, out);
+    int before = errno, result = next(directory, path, flags, mask, out);
     if (result != 0 && errno == ENOENT && !suffices && lacks_a_fallback(directory, path)) {
         errno = before;
-        return hook_statx(directory, path, flags & ~FORCE_SYNC, BASIC_STATS, out);
+        return answer_statx(next, directory, path, flags & ~FORCE_SYNC, BASIC_STATS, out);
     }
     if (result != 0) return explained(result, directory, path, EINVAL);
-    if (!is_a_copys(out->mode) || !is_about_a_descriptor(path)) return 0;
+    if (!is_a_copys(out->mode) || !is_about_a_descriptor(directory, path)) return 0;
     /* The kernel may leave out the mtime unless it is asked for. */
-    if (NEXT(statx)(directory, path, flags, mask | BASIC_STATS, out) != 0) return -1;
+    if (next(directory, path, flags, mask | BASIC_STATS, out) != 0) return -1;
     uint32_t id = entry_of_copy(out->mode, out->mtime.seconds, out->mtime.nanoseconds);
     if (id == NO_ENTRY) return 0;
     describe_copy(id, &status);
@@ -168,14 +175,27 @@ HOOK(int, statx, (int directory, const char *path, int flags, unsigned mask, Sta
     return 0;
 }
 
-/* Only a yes is ever given, and only where no access control list could make it a no. */
+HOOK(int, statx, (int directory, const char *path, int flags, unsigned mask, Statx *out)) {
+    return answer_statx(NEXT(statx), directory, path, flags, mask, out);
+}
+
+static int raw_statx(int directory, const char *path, int flags, unsigned mask, Statx *out) {
+    return syscall(SYS_statx, directory, path, flags, mask, out);
+}
+
+int statx_without_libc(int directory, const char *path, int flags, unsigned mask, void *out) {
+    return answer_statx(raw_statx, directory, path, flags, mask, out);
+}
+
+/* Only a yes is ever given. */
 static bool is_surely_accessible(int directory, const char *path, int mode, int flags) {
+    KEEP_ERRNO;
     if (mode & ~R_OK || flags & ~(AT_EACCESS | AT_SYMLINK_NOFOLLOW)) return false;
     uint32_t id = unchanged_entry(directory, path, flags);
-    if (id == NO_ENTRY || getuid() != cache_owner) return false;
-    const Entry *entry = &shared.entries[owner_of(id)];
-    bool was_read = entry->flags & FLAG_LISTED || (S_ISREG(entry->mode) && LOAD(shared.copy_tiers[entry->link]));
-    return (mode == F_OK || was_read || (entry->uid == cache_owner && entry->mode & S_IRUSR)) && answered();
+    if (id == NO_ENTRY || S_ISLNK(shared.entries[id].mode)) return false;
+    Rights rights = own_rights();
+    if (rights & REAL_IDS_DIFFER && !(flags & AT_EACCESS) && has_fallback(id)) return false;
+    return (mode == F_OK || is_allowed(rights, id, R_OK)) && answered();
 }
 
 #define ACCESSES(name, parameters, arguments, directory, flags)            \
@@ -195,7 +215,7 @@ ACCESSES(faccessat, (int directory, const char *path, int mode, int flags), (dir
 static ssize_t read_link(int directory, const char *path, char *out, size_t size) {
     if (!out || (int)size <= 0) return 0;
     BUFFER(buffer);
-    const char *target = source_behind(path, buffer);
+    const char *target = names_a_descriptor(path) ? source_behind(directory, path, buffer) : path;
     if (target == path || !strstr(path, "/fd/")) {
         uint32_t id = unchanged_entry(directory, path, AT_SYMLINK_NOFOLLOW);
         if (id == NO_ENTRY || !S_ISLNK(shared.entries[id].mode) || !answered()) return 0;

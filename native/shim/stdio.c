@@ -56,8 +56,7 @@ static FILE *open_stream(FILE *(*next)(const char *, const char *), const char *
     int flags = flags_of(mode);
     if (opens_to_write(flags)) {
         BUFFER(buffer);
-        path = source_behind(path, buffer);
-        return before_open_to_write(AT_FDCWD, path, flags) ? next(path, mode) : NULL;
+        return before_open_to_write(AT_FDCWD, &path, flags, buffer) ? next(path, mode) : NULL;
     }
     Opening opening = open_for_stdio(path, flags);
     if (opening.way == ANSWERED) {
@@ -85,8 +84,8 @@ static FILE *reopen_stream(FILE *(*next)(const char *, const char *, FILE *), co
     if (opens_to_write(flags)) {
         BUFFER(buffer);
         const char *given = path ?: spell_descriptor(name, fileno(stream));
-        const char *source = source_behind(given, buffer);
-        if (!before_open_to_write(AT_FDCWD, source, flags)) return NULL;
+        const char *source = given;
+        if (!before_open_to_write(AT_FDCWD, &source, flags, buffer)) return NULL;
         return next(source == given ? path : source, mode, stream);
     }
     if (!path && !hand_to_stdio(fileno(stream))) return NULL;

@@ -29,5 +29,8 @@ def test_a_session_goes_through_its_phases(happenings, phase):
 
 
 def test_notes_are_read_as_written():
-    notes = [ParsedNote(Change.ALTER, b"/a \xff", 7), ParsedNote(Change.REMOVE, b"/b")]
+    notes = [
+        ParsedNote(Change.ALTER, b"/a \xff", (1, 7, -3)),
+        ParsedNote(Change.REMOVE, b"b", directory=(1, 2, 3)),
+    ]
     assert list(parse_notes(b"".join(map(bytes, notes)) + b"\1")) == notes

@@ -129,3 +129,24 @@ LISTING_FAMILY(64)
 
 XATTR_FAMILY()
 XATTR_FAMILY(l)
+
+/* A virtual file is on the file system of its directory. */
+static int describe_file_system(int (*next)(const char *, void *), const char *path, void *status) {
+    char resolved[PATH_MAX];
+    int before = errno, result = next(path, status);
+    if (result == 0 || errno != ENOENT) return result;
+    errno = before;
+    if (!hook_realpath(path, resolved)) return -1;
+    if (next(resolved, status) == 0) return 0; /* a directory, which has been made meanwhile */
+    errno = before;
+    strrchr(resolved, '/')[1] = '\0';
+    return next(resolved, status);
+}
+
+#define DESCRIBES_FILE_SYSTEM(name) \
+    HOOK(int, name, (const char *path, void *status)) { return describe_file_system(NEXT(name), path, status); }
+
+DESCRIBES_FILE_SYSTEM(statfs)
+DESCRIBES_FILE_SYSTEM(statfs64)
+DESCRIBES_FILE_SYSTEM(statvfs)
+DESCRIBES_FILE_SYSTEM(statvfs64)

@@ -4,6 +4,9 @@
  * To the kernel a stand-in is all zeros, so no program may ever get a descriptor that can read one. */
 #include "virtual.h"
 
+#define OFD_SETLK 37 /* old headers lack these */
+#define OFD_SETLKW 38
+
 /* Returns a copy or a stand-in; or -1, with *error set. */
 int open_without_fallback(uint32_t id, int flags, int *error) {
     Reply reply;
@@ -17,18 +20,13 @@ int open_without_fallback(uint32_t id, int flags, int *error) {
     return fd;
 }
 
-/* For a path that names a descriptor. */
-const char *path_to_reopen(const char *path, char *buffer) {
-    return has_session() && shared.session->has_virtual_datasets ? source_behind(path, buffer) : path;
-}
-
 /* One that came through exec is not yet known as a stream. */
 bool is_stand_in(int fd) {
     KEEP_ERRNO;
     struct stat status;
     if ((unsigned)fd >= MAX_FD || raw_fstat(fd, &status) < 0) return false;
     uint32_t id = entry_of_copy(status.st_mode, status.st_mtim.tv_sec, status.st_mtim.tv_nsec);
-    if (id == NO_ENTRY || has_fallback(id) || !(syscall(SYS_fcntl, fd, F_GETFL) & O_ACCMODE)) return false;
+    if (id == NO_ENTRY || has_fallback(id) || status.st_mode & S_IRUSR) return false;
     if (streams[fd].entry != id || streams[fd].ino != status.st_ino) start_streaming(fd, id);
     return true;
 }
@@ -60,9 +58,12 @@ void before_duplicating(int fd, int twin) {
     if (twin == STDIN_FILENO && may_be_streamed(fd) && is_stand_in(fd)) replace_stand_in(fd);
 }
 
-/* The program opened it to read. */
-int corrected_fcntl(int result, int fd, int command) {
-    return command == F_GETFL && may_be_streamed(fd) && is_stand_in(fd) ? result & ~O_ACCMODE : result;
+/* The program opened it to read, so it may take a read lock. As nobody can write, that has nothing to exclude. */
+int corrected_fcntl(int result, int fd, int command, void *argument) {
+    if (command == F_GETFL) return may_be_streamed(fd) && is_stand_in(fd) ? result & ~O_ACCMODE : result;
+    bool locks = command == F_SETLK || command == F_SETLKW || command == OFD_SETLK || command == OFD_SETLKW;
+    if (!locks || (result < 0 && errno != EBADF) || all_have_fallbacks() || !is_stand_in(fd)) return result;
+    return ((const struct flock *)argument)->l_type == F_WRLCK ? (errno = EBADF, -1) : 0;
 }
 
 /* To the kernel, a stand-in is one long hole, which a sparse-aware reader would take for zeros. */

@@ -17,8 +17,7 @@ long explained(long result, int directory, const char *path, int error_for_a_fil
 #define STALE_OFFSET (1L << 62) /* added to an offset that no longer says where the reading stopped */
 
 int open_without_fallback(uint32_t id, int flags, int *error);
-const char *path_to_reopen(const char *path, char *buffer);
 bool is_stand_in(int fd);
 bool replace_stand_in(int fd);
 void before_duplicating(int fd, int twin);
-int corrected_fcntl(int result, int fd, int command);
+int corrected_fcntl(int result, int fd, int command, void *argument);

@@ -6,7 +6,7 @@ Only `CopyName` and `Record` outlive a job; changing either needs a new `STORE_F
 import ctypes as c
 from enum import IntEnum
 
-LAYOUT_VERSION = 3
+LAYOUT_VERSION = 4
 STORE_FORMAT = 2
 
 NO_ENTRY = 0xFFFF_FFFF
@@ -19,6 +19,8 @@ VIRTUAL_DEVICE = MAX_DEVICES - 1  # of entries that are on no file system, such 
 PATH_SIZE = 4096
 LONGEST_NAME = 255
 ROOTS_SIZE = 1 << 16
+MOST_NAMES = 8  # for one inode, besides hard links: it has one for each mount that shows it
+GRANTS = 4096
 COUNTER_STRIPES = 32  # so that loaders on different cores do not share a cache line
 
 SMALL_FILE = 1 << 20  # below this, files are grouped into units; from here on they are shards
@@ -163,6 +165,18 @@ class Bypass(IntEnum):
     POOL_FULL = 5
     NOT_BY_READ = 6
     JOURNALED = 7
+    OTHER_MOUNT = 8
+
+
+class Unseen(IntEnum):
+    """Ways in which a job was noticed to go round the shim."""
+
+    OWN_PRELOAD = 0
+    SCRUBBED_ENVIRONMENT = 1
+    STATIC_PROGRAM = 2
+    DEEP_BINDING = 3
+    RAW_CALL = 4
+    CHANGE = 5
 
 
 class Entry(c.Structure):
@@ -175,6 +189,9 @@ class Entry(c.Structure):
         ("atime", c.c_int64),
         ("mtime", c.c_int64),
         ("ctime", c.c_int64),
+        # A hash of the device, owner, group, mode and ACL: entries that share it admit the same
+        # processes. 0 admits all.
+        ("permissions", c.c_uint64),
         ("blocks", c.c_uint32),  # saturates
         ("parent", c.c_uint32),
         ("name_at", c.c_uint32),  # after the name and a NUL: a link's target, or a file's version
@@ -207,7 +224,6 @@ class CatalogHeader(c.Structure):
     _fields_ = (
         ("checksum", c.c_uint64),  # of all that follows it; also names the catalog in messages
         ("version", c.c_uint32),
-        ("has_hard_links", c.c_uint32),
         ("entry_count", c.c_uint32),
         ("unit_count", c.c_uint32),
         ("piece_count", c.c_uint32),
@@ -238,15 +254,19 @@ class Session(c.Structure):
         ("relayed_at", c.c_int64),  # under Ray: all fences made before this have come here
         ("fencing", c.c_uint32),  # a Fencing
         ("inodes_differ", c.c_uint32),  # this node numbers inodes unlike the one that scanned
-        ("landmark", c.c_uint32),  # an entry by which a process checks that it sees our mounts
+        ("landmark", c.c_uint32),  # an entry whose inode is known here, even if inodes differ
         ("landmark_ino", c.c_uint64),
         ("landmark_dev", c.c_uint64),
+        ("mount_changes", c.c_uint64),  # counts the job's calls that mount or unmount
+        ("harmless_mounts", c.c_uint64),  # the hash of a mount table that covers no entry
+        ("grants", c.c_uint64 * GRANTS),  # what the source has allowed: see native/shim/rights.c
         ("devices", c.c_uint64 * MAX_DEVICES),
         ("tiers", (c.c_char * PATH_SIZE) * MAX_TIERS),
         ("fence", c.c_char * PATH_SIZE),  # to stop all nodes' caches, create this file
         ("permit", c.c_char * PATH_SIZE),  # and remove this directory
         ("roots", c.c_uint8 * ROOTS_SIZE),  # each a Root and a NUL-terminated path; then 0
         ("examples", Example * len(Bypass)),
+        ("unseen", Example * len(Unseen)),
     )
 
 
@@ -290,13 +310,21 @@ class Reply(c.Structure):
     )
 
 
+class Inode(c.Structure):
+    """A file as the kernel knows it, whatever path led to it. All zeros for none."""
+
+    _fields_ = (("device", c.c_uint64), ("ino", c.c_uint64), ("ctime", c.c_int64))
+
+
 class Note(c.Structure):
-    """A change that the job is about to make, followed by its resolved path and a NUL."""
+    """A change that the job is about to make, followed by a path and a NUL. The path is absolute and
+    has no links; or, where it cannot be spelled so, it is only the last name."""
 
     _fields_ = (
         ("change", c.c_uint32),
         ("path_size", c.c_uint32),
-        ("shared_ino", c.c_uint64),  # set if the file has other names
+        ("file", Inode),  # what the path leads to now
+        ("directory", Inode),  # that holds the last name, unless the change is ALTER
     )
 
 

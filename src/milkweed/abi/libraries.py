@@ -1,4 +1,4 @@
-"""Where the build put the compiled parts."""
+"""Where the build put the compiled parts, and what it takes to preload them."""
 
 import errno
 import re
@@ -36,3 +36,9 @@ def preloadable(path: Path, place_for_a_link: Path) -> Path:
     with suppress(FileExistsError):
         link.symlink_to(path)
     return link
+
+
+def record_mounts(session: Path) -> None:
+    """The shim checks these mount points too, in case one has gone (native/shim/mounts.c)."""
+    with suppress(OSError), open(session / "mounts", "ab", buffering=0) as record:
+        record.write(Path("/proc/self/mountinfo").read_bytes())

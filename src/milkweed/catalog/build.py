@@ -84,7 +84,7 @@ def _write_units(
     text = np.frombuffer(names, np.uint8).ctypes.data
     pump.hash_entries(entries.ctypes.data, len(entries), text)
     _forget_shared_tags(entries)
-    has_hard_links = _join_hard_links(entries)
+    _join_hard_links(entries)
     flags, ctimes = entries["flags"], entries["ctime"]
     ticks = np.where(ctimes % SECOND == 0, COARSE_TICK, FINE_TICK)
     flags[ctimes > scanned_ns - ticks] |= Flag.FRESH.value
@@ -104,11 +104,10 @@ def _write_units(
     file.write(pieces.data)
     return CatalogHeader(
         version=LAYOUT_VERSION,
-        has_hard_links=has_hard_links,
         entry_count=len(entries),
         unit_count=len(units),
         piece_count=len(pieces),
-        hash_table_size=len(entries) * 3 // 2 + 1,
+        hash_table_size=len(entries) * 3 + 1,  # each is there by its name, and by its inode
         names_size=len(names),
     )
 
@@ -121,10 +120,9 @@ def _forget_shared_tags(entries: Entries) -> None:
         entries["flags"][tags == tag] &= Flag.DOT.value
 
 
-def _join_hard_links(entries: Entries) -> bool:
+def _join_hard_links(entries: Entries) -> None:
     """The name with the lowest hash owns the content, so every job picks the same one."""
-    is_linked = entries["nlink"] > 1
-    linked = np.flatnonzero(is_linked & known_as(entries, stat.S_IFREG))
+    linked = np.flatnonzero((entries["nlink"] > 1) & known_as(entries, stat.S_IFREG))
     identity = [entries[field][linked] for field in ("ctime", "size", "ino", "device")]
     order = np.lexsort((entries["hash"][linked], *identity))
     linked = linked[order]
@@ -135,7 +133,6 @@ def _join_hard_links(entries: Entries) -> bool:
     owners = linked[is_first][np.cumsum(is_first) - 1]
     entries["link"][linked[~is_first]] = owners[~is_first]
     entries["flags"][linked[~is_first]] |= Flag.ALIAS.value
-    return bool(len(linked) or np.any(is_linked & known_as(entries, stat.S_IFLNK)))
 
 
 def _index(mapping: mmap.mmap, header: CatalogHeader) -> None:

@@ -16,22 +16,25 @@ from milkweed.abi import pump
 from milkweed.abi.layout import (
     CHUNK_SIZE,
     LAYOUT_VERSION,
+    MOST_NAMES,
     NO_ENTRY,
     PATH_SIZE,
     VIRTUAL_DEVICE,
     CatalogHeader,
     Counter,
     Flag,
+    Inode,
     Mark,
     Session,
     View,
 )
+from milkweed.abi.libraries import record_mounts
 from milkweed.catalog.build import HEADER, checksum_of_catalog
 from milkweed.catalog.soundness import is_sound
 from milkweed.catalog.units import PIECE, UNIT
 from milkweed.errors import CannotCacheError
 from milkweed.sources import Identity
-from milkweed.sources.folder import ENTRY, FILE_TYPE, Indices
+from milkweed.sources.folder import ENTRY
 
 
 class Catalog:
@@ -78,6 +81,7 @@ class Catalog:
 
     def map_tables(self, path: Path) -> None:
         """Makes the file, or finds it as a dead agent left it."""
+        record_mounts(path.parent)
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
         try:
             os.posix_fallocate(descriptor, 0, self.view.tables_size)
@@ -165,7 +169,7 @@ class Catalog:
         entry, parent = 0, NO_ENTRY
         for name in filter(None, path.split(b"/")):
             parent = entry
-            entry = NO_ENTRY if parent == NO_ENTRY else pump.child_named(self.view, parent, name)
+            entry = NO_ENTRY if parent == NO_ENTRY else self.child(parent, name)
         return entry, parent
 
     def children(self, parents: range) -> range:
@@ -187,18 +191,13 @@ class Catalog:
         is_name = self.entries["flags"][rows] & Flag.DOT == 0
         return bool((is_name & (self.marks[rows] & Mark.GONE == 0)).any())
 
-    def names_of_inode(self, ino: int) -> list[int]:
-        linked, inos = self._linked
-        key = np.uint64(ino)
-        found: list[int] = linked[inos.searchsorted(key) : inos.searchsorted(key, "right")].tolist()
-        return found
+    def names_of_inode(self, inode: Inode, or_changed: bool = False) -> list[int]:
+        """Of a file's hard links, only the one that owns its pieces."""
+        names = (ctypes.c_uint32 * MOST_NAMES)()
+        return list(names[: pump.entries_of_inode(self.view, inode, or_changed, names)])
 
-    @cached_property
-    def _linked(self) -> tuple[Indices, NDArray[np.uint64]]:
-        is_directory = self.entries["mode"] & FILE_TYPE == stat.S_IFDIR
-        linked = np.flatnonzero((self.entries["nlink"] > 1) & ~is_directory)
-        linked = linked[np.argsort(self.entries["ino"][linked])]
-        return linked, self.entries["ino"][linked]
+    def child(self, directory: int, name: bytes) -> int:
+        return int(pump.child_named(self.view, directory, name))
 
     def mark(self, entry: int, mark: int) -> None:
         pump.add_marks(self.view, entry, mark)

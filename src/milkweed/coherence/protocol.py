@@ -31,7 +31,7 @@ from enum import Enum, auto
 from typing import TYPE_CHECKING, NamedTuple
 
 from milkweed.abi import pump
-from milkweed.abi.layout import NO_ENTRY, Change, Mark, Note, Phase, Session
+from milkweed.abi.layout import NO_ENTRY, Change, Inode, Mark, Note, Phase, Session
 
 if TYPE_CHECKING:
     from milkweed.catalog import Catalog
@@ -82,12 +82,16 @@ def advance(session: Session, happening: Happening) -> None:
 
 
 class ParsedNote(NamedTuple):
+    """See `Note`. Each inode is its device, number and ctime."""
+
     change: int
     path: bytes
-    shared_ino: int = 0
+    file: tuple[int, int, int] = (0, 0, 0)
+    directory: tuple[int, int, int] = (0, 0, 0)
 
     def __bytes__(self) -> bytes:
-        return bytes(Note(self.change, len(self.path) + 1, self.shared_ino)) + self.path + b"\0"
+        note = Note(self.change, len(self.path) + 1, self.file, self.directory)
+        return bytes(note) + self.path + b"\0"
 
 
 def parse_notes(content: bytes) -> Iterator[ParsedNote]:
@@ -95,22 +99,33 @@ def parse_notes(content: bytes) -> Iterator[ParsedNote]:
     while (start := at + ctypes.sizeof(Note)) <= len(content):
         note = Note.from_buffer_copy(content, at)
         at = start + note.path_size
-        yield ParsedNote(note.change, content[start:at].split(b"\0")[0], note.shared_ino)
+        inodes = [(each.device, each.ino, each.ctime) for each in (note.file, note.directory)]
+        yield ParsedNote(note.change, content[start:at].split(b"\0")[0], *inodes)
 
 
 def marks_for(note: ParsedNote, catalog: "Catalog") -> Iterator[tuple[int, int]]:
-    """Each entry that the change may make untrue, with its mark."""
-    entry, parent = catalog.find(note.path)
-    if note.change == Change.REMOVE and entry != NO_ENTRY and catalog.has_children(entry):
+    """Each entry that the change may make untrue, with its mark. The shim's `is_news` must agree.
+
+    The inodes find a file that was reached by another way than the catalog's. The path finds one
+    whose inode is not the catalog's: replaced from outside, or numbered differently on this node.
+    """
+    files = catalog.names_of_inode(Inode(*note.file))
+    entry, parent = catalog.find(note.path) if note.path[:1] == b"/" else (NO_ENTRY, NO_ENTRY)
+    if note.change == Change.ALTER:
+        gone, altered = set(), {entry, *files}
+    else:
+        parents = catalog.names_of_inode(Inode(*note.directory), or_changed=True)
+        name = note.path.rpartition(b"/")[2]
+        gone = {entry, *(catalog.child(each, name) for each in parents)} - {NO_ENTRY}
+        gone |= set(filter(catalog.is_directory, files))
+        altered = {parent, *parents, *files}  # a file's other names see its link count change
+    if note.change == Change.REMOVE and gone and all(map(catalog.has_children, gone)):
         return  # it will fail, as os.removedirs expects of the parents that it tries
-    if note.shared_ino:
-        for name in catalog.names_of_inode(note.shared_ino):
-            yield name, Mark.ALTERED
-    if entry != NO_ENTRY and note.change != Change.ALTER:
-        yield entry, Mark.GONE
-    altered = entry if note.change == Change.ALTER else parent
-    if altered != NO_ENTRY and not catalog.is_bridge(altered):
-        yield altered, Mark.ALTERED
+    for each in gone:
+        yield each, Mark.GONE
+    for each in altered - gone - {NO_ENTRY}:
+        if not catalog.is_bridge(each):
+            yield each, Mark.ALTERED
 
 
 def is_known_everywhere(marks: int, mark: int) -> bool:

@@ -1,10 +1,21 @@
 """The few lines at the end of a job: where its reads came from, and what missed the cache."""
 
+import ctypes
+import mmap
 import os
+import threading
+from contextlib import suppress
+from pathlib import Path
 
-from milkweed.abi.layout import Bypass
-from milkweed.abi.session import SessionDirectory
+from milkweed.abi import pump
+from milkweed.abi.layout import Bypass, Phase, Unseen, View
+from milkweed.abi.session import SessionDirectory, now_ms
 from milkweed.base.sizes import format_size
+
+# How many cached files are compared with the source at the end: usually, and if the job is known to
+# have gone round the shim.
+FEW_FILES, MANY_FILES = 8, 10_000
+LOOK_MS = 1_000
 
 ADVICE = {
     Bypass.OPENED_FOR_WRITING: "opened for writing: pass mode='r' if the job only reads "
@@ -17,6 +28,21 @@ ADVICE = {
     Bypass.NOT_BY_READ: "a large file was mapped or read through stdio, which takes a whole copy on "
     "this node; later opens get one if --cache has the room",
     Bypass.JOURNALED: "a SQLite file has a journal beside it, so somebody may be writing it",
+    Bypass.OTHER_MOUNT: "the path leads to other files than at the job's start; mount them before "
+    "`milkweed run`, or run it inside the container",
+}
+UNSEEN = {
+    Unseen.OWN_PRELOAD: "{} ran uncached, and its writes were not seen, since the job replaced "
+    "LD_PRELOAD: add to it instead, as in LD_PRELOAD=yours.so:$LD_PRELOAD",
+    Unseen.SCRUBBED_ENVIRONMENT: "{} ran uncached, and its writes were not seen: keep LD_PRELOAD and "
+    "MILKWEED_SESSION in its environment",
+    Unseen.STATIC_PROGRAM: "{} is a static program, so it ran uncached, and its writes were not "
+    "seen: use a dynamically linked build",
+    Unseen.DEEP_BINDING: "{} was loaded with RTLD_DEEPBIND, so its own reads were not cached, nor its "
+    "writes seen: load it without that flag if it touches the dataset",
+    Unseen.RAW_CALL: "{} was opened by a raw system call, which is not cached: use libc's open",
+    Unseen.CHANGE: "warning: {} changed unseen while it was cached, so the job may have read its old "
+    "content. Write it from a program that milkweed can see, or --exclude it",
 }
 NOTHING_SEEN = (
     "no read was seen under the dataset. Check its path; milkweed cannot see into static programs, "
@@ -40,6 +66,33 @@ def summary(session: SessionDirectory, expects_reads: bool) -> list[str]:
             lines.append(
                 f"bypassed the cache {times:,} time{'s' * (times > 1)}{which}: {ADVICE[reason]}"
             )
+    for way in Unseen:
+        if state.unseen[way].taken:
+            lines.append(UNSEEN[way].format(repr(os.fsdecode(state.unseen[way].path))))
     if expects_reads and not session.reads_seen():
         lines.append(NOTHING_SEEN)
     return lines
+
+
+def look_for_unseen_changes(session: SessionDirectory) -> None:
+    """While the agent still hears of the job's changes. A hung source is not waited for."""
+    state = session.state
+    most = MANY_FILES if any(each.taken for each in state.unseen) else FEW_FILES
+
+    def look() -> None:
+        with suppress(OSError, ValueError):
+            catalog, tables = _mapped(session.path / "catalog"), _mapped(session.path / "tables")
+            view = View(session=ctypes.pointer(state))
+            pump.view_catalog(view, ctypes.addressof(catalog))
+            pump.view_tables(view, ctypes.addressof(tables))
+            pump.find_unseen_change(view, most, now_ms() + LOOK_MS)
+
+    if state.phase == Phase.LIVE:
+        with suppress(RuntimeError):  # no thread is to be had
+            (thread := threading.Thread(target=look, daemon=True)).start()
+            thread.join(LOOK_MS / 1000)
+
+
+def _mapped(path: Path) -> ctypes.c_char:
+    with open(path, "r+b") as file:
+        return ctypes.c_char.from_buffer(mmap.mmap(file.fileno(), 0))

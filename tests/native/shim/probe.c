@@ -11,6 +11,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
@@ -262,6 +263,42 @@ static void probe_changes(void) {
     close(home);
 }
 
+static pid_t ended_child(void) {
+    pid_t child = fork();
+    if (!child) _exit(0);
+    return child;
+}
+
+/* Each of these fails, or changes nothing. */
+static void probe_the_process(void) {
+    char *words[] = {"missing", "sub/file", NULL}, *nothing[] = {NULL};
+    struct statx wide;
+    siginfo_t details;
+    pid_t child;
+    int fd = open("sub/file", O_RDONLY), sink = open("../sink", O_WRONLY);
+    EACH(name, "mount", "umount", "umount2", "pivot_root", "chroot") CALL(name, "missing", name[0] == 'u' ? NULL : "missing");
+    CALL("move_mount", -1, "missing", -1, "missing", 0), CALL("setns", -1, 0), CALL("unshare", 0), CALL("capset", NULL, NULL);
+    EACH(name, "setuid", "seteuid", "setreuid", "setresuid", "setfsuid") CALL(name, getuid(), getuid(), getuid());
+    EACH(name, "setgid", "setegid", "setregid", "setresgid", "setfsgid") CALL(name, getgid(), getgid(), getgid());
+    CALL("setgroups", 1, NULL);
+    fflush(stdout);
+    if (!fork()) CALL("initgroups", "nobody", getgid()), fflush(stdout), _exit(0);
+    POINTER("wait", NULL);
+    POINTER("waitpid", ended_child(), NULL, 0), POINTER("wait4", ended_child(), NULL, 0, NULL);
+    ended_child(), POINTER("wait3", NULL, 0, NULL);
+    CALL("waitid", P_PID, ended_child(), &details, WEXITED);
+    EACH(name, "execv", "execve", "execvp", "execvpe") CALL(name, "./missing", words, nothing);
+    EACH(name, "posix_spawn", "posix_spawnp") if (!CALL(name, &child, "./missing", NULL, NULL, words, nothing)) waitpid(child, NULL, 0);
+    CALL("ioctl", sink, 0x40049409 /* FICLONE */, -1), CALL("ioctl", fd, FIONCLEX);
+    if (!CALL("syscall", SYS_statx, fd, "", AT_EMPTY_PATH, STATX_BASIC_STATS, &wide)) printf(" %o", wide.stx_mode);
+    CALL("fexecve", fd, words, nothing), CALL("execveat", fd, "", words, nothing, AT_EMPTY_PATH);
+    show_descriptor(fd, "sub/file");
+    show_descriptor(CALL("syscall", SYS_openat, AT_FDCWD, "sub/file", O_RDONLY), "sub/file");
+    printf(" %d", !POINTER("dlopen", NULL, RTLD_NOW));
+    CALL("system", "exec 2>&-; exit 3");
+    close(sink);
+}
+
 static void probe_everything(int unused) {
     (void)unused;
     if (chdir(getenv("PROBE_ROOT"))) abort();
@@ -271,6 +308,7 @@ static void probe_everything(int unused) {
          "loop", "", "../outside", "../way-in/file") probe_reading(path);
     EACH(path, "sub/file", "huge", "../outside") probe_descriptor(path);
     EACH(path, "sub", "sub/file", "missing") probe_listing(path);
+    probe_the_process();
     probe_changes();
     CALL("open", NULL, O_RDONLY), CALL("stat", NULL, NULL), CALL("stat", "sub/file", NULL), CALL("unlink", NULL);
     CALL("fstat", -1, absolute), CALL("read", -1, absolute, 1), CALL("openat", 999, "file", O_RDONLY), CALL("fchmod", -1, 0);

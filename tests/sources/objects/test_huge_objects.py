@@ -2,8 +2,10 @@
 
 import hashlib
 import random
+import sqlite3
 import subprocess
 import zlib
+from contextlib import closing
 
 import pytest
 from testbed import MIB, close_all, python
@@ -190,3 +192,26 @@ def test_a_copy_with_a_closed_stand_in_s_numbers_is_not_taken_for_it(huge, bucke
     command = python(code, bucket.path / "a/huge", bucket.path / "small")
     node = cluster.node(bucket.word, command, size=SMALL_CACHE, env={"LD_PRELOAD": str(library)})
     assert node.finish() == "b'small'"
+
+
+def test_no_path_to_its_descriptor_reads_as_zeros(cluster, huge, reader):
+    puppet = reader(size=SMALL_CACHE)
+    puppet(f"file = os.open(D + '/a/huge', os.O_RDONLY); link = '{cluster.folder}/link'")
+    puppet("os.symlink(f'/dev/fd/{file}', link); os.chdir('/dev/fd')")
+    for path in ("link", "str(file)", "f'//dev/./fd/{file}'", "f'/proc/thread-self/fd/{file}'"):
+        assert puppet(f"open({path}, 'rb').read(8).hex()") == huge[:8].hex()
+
+
+def test_a_database_larger_than_the_tier_is_queried(cluster, bucket, reader):
+    with closing(sqlite3.connect(path := cluster.folder / "db")) as database:
+        database.execute("CREATE TABLE t AS SELECT zeroblob(12000000) AS x")
+    bucket.put({"db": path.read_bytes()})
+    puppet = reader(size=SMALL_CACHE)
+    puppet("import sqlite3; database = sqlite3.connect(f'file:{D}/db?mode=ro', uri=True)")
+    assert puppet("len(database.execute('SELECT x FROM t').fetchone()[0])") == 12_000_000
+
+
+def test_it_is_on_the_file_system_of_its_directory(huge, reader):
+    puppet = reader(size=SMALL_CACHE)
+    assert puppet("os.statvfs(D + '/a/huge').f_fsid") == puppet("os.statvfs(D).f_fsid")
+    assert puppet("os.statvfs(D + '/a/missing')") == "ENOENT"

@@ -1,0 +1,127 @@
+"""Programs that work without the shim work with it, and those that go round it are named."""
+
+import os
+import shutil
+import subprocess
+
+import pytest
+from testbed import MIB, python
+
+CAT = """
+#include <stdio.h>
+int main(int count, char **words) {
+    FILE *file = fopen(words[1], count > 2 ? "w" : "r");
+    count > 2 ? fputs(words[2], file) : putchar(getc(file));
+    return fclose(file);
+}
+"""
+
+
+@pytest.fixture
+def data(cluster):
+    (data := cluster.folder / "data").mkdir()
+    (data / "a").write_text("alpha")
+    return data
+
+
+def build(path, code, *options):
+    subprocess.run(["cc", "-xc", "-o", path, "-", *options], input=code, text=True, check=True)
+    return path
+
+
+@pytest.mark.parametrize("program", ["fd", "f'/proc/self/fd/{fd}'"])
+@pytest.mark.parametrize("is_a_script", [False, True])
+def test_a_program_is_run_by_its_descriptor(cluster, data, program, is_a_script):
+    shutil.copy(shutil.which("echo"), data / "echo")
+    if is_a_script:
+        (data / "echo").write_text('#!/bin/sh\necho "$1"')
+    code = f"""
+        import os, sys
+        os.set_inheritable(fd := os.open(sys.argv[1], os.O_RDONLY), {is_a_script})
+        os.execve({program}, ["echo", "ran"], os.environ)
+    """
+    assert cluster.node(data, python(code, data / "echo")).finish() == "ran"
+    assert cluster.stats()["reads_from_source"] == 1
+
+
+def test_a_tier_of_another_kind_refuses_nothing(cluster, data, unshared):
+    (data / "long").write_bytes(content := os.urandom(MIB + 9))
+    cluster.cache().mkdir()
+    mount = f'mount -t tmpfs -o noexec tier {cluster.cache()} && exec "$@"'
+    [puppet] = cluster.puppets(data, 1, "10M", before=[*unshared, "sh", "-c", mount, "-"])
+    puppet("fd = os.open(D + '/long', 0); out = os.open(D + '.out', os.O_WRONLY | os.O_CREAT)")
+    assert puppet("os.copy_file_range(fd, out, 4), os.copy_file_range(fd, out, 1 << 30)") == [
+        4,
+        MIB + 5,
+    ]
+    assert puppet("os.copy_file_range(fd, out, 9), os.copy_file_range(fd, out, 2, 7, 0)") == [0, 2]
+    assert data.with_suffix(".out").read_bytes() == content[7:9] + content[2:]
+    assert puppet("mmap.mmap(fd, 0, prot=mmap.PROT_READ | mmap.PROT_EXEC)[0]") == content[0]
+    clone = "import fcntl; fcntl.ioctl(out, 0x40049409, fd)"
+    assert puppet(clone) != "EXDEV"
+
+
+@pytest.mark.parametrize("who_sets_options", ["the script", "the program"])
+def test_a_program_built_with_address_sanitizer(cluster, data, who_sets_options):
+    own = 'const char *__asan_default_options(void) { return "detect_leaks=0"; }'
+    in_script = who_sets_options == "the script"
+    program = build(cluster.folder / "cat", CAT + own * (not in_script), "-fsanitize=address")
+    command = [*["env", "ASAN_OPTIONS=detect_leaks=0"] * in_script, program, data / "a"]
+    assert cluster.node(data, command).finish() == "a"
+    assert cluster.stats()["reads_from_source"] == 1
+
+
+def test_node_sees_the_sources_attributes(cluster, data):
+    if not shutil.which("node"):
+        pytest.skip("node is not installed")
+    code = """
+        const status = fs.fstatSync(fs.openSync(process.argv[1]));
+        console.log(status.mode, status.ino, status.mtimeMs)
+    """
+    command = ["node", "-e", code, data / "a"]
+    assert cluster.node(data, command).finish() == cluster.start(command).finish()
+    assert cluster.stats()["reads_from_source"] == 1
+
+
+def test_dlopen_still_searches_its_callers_runpath(cluster, data):
+    build(cluster.folder / "libplugin.so", "int plugin;", "-shared")
+    code = '#include <dlfcn.h>\nint main(void) { return !dlopen("libplugin.so", RTLD_NOW); }'
+    options = "-ldl", "-Wl,--enable-new-dtags,-rpath,$ORIGIN"
+    assert cluster.node(data, [build(cluster.folder / "host", code, *options)]).popen.wait(60) == 0
+
+
+@pytest.mark.parametrize(
+    ("script", "cure"),
+    [
+        ("LD_PRELOAD=libm.so.6 ./cat data/a new", "LD_PRELOAD=yours.so:$LD_PRELOAD"),
+        ("env -i ./cat data/a new", "'./cat' ran uncached, and its writes were not seen: keep"),
+        ("./static data/a new", "'./static' is a static program"),
+        ("env -i /bin/sh -c 'echo new > data/a'", "--exclude"),
+    ],
+)
+def test_a_writer_that_goes_round_the_shim_is_named(cluster, data, script, cure):
+    build(cluster.folder / "cat", CAT), build(cluster.folder / "static", CAT, "-static")
+    node = cluster.node(data, ["sh", "-c", f"cat data/a; {script}"], cwd=cluster.folder)
+    node.finish()
+    assert cure in node.stderr and f"{data}/a' changed unseen" in node.stderr
+
+
+def test_deep_binding_and_raw_calls_are_named_and_a_raw_write_is_seen(cluster, data):
+    [puppet] = cluster.puppets(data, 1)
+    number = {"x86_64": 257, "aarch64": 56}[os.uname().machine]
+    puppet(f"""
+        import ctypes
+        ctypes.CDLL("libm.so.6", os.RTLD_DEEPBIND)
+        def openat(flags): return ctypes.CDLL(None).syscall({number}, -100, D.encode() + b"/a", flags)
+    """)
+    assert puppet("read('a'), os.read(openat(os.O_RDONLY), 1).decode()") == ["alpha", "a"]
+    assert puppet("os.write(openat(os.O_WRONLY), b'A'), read('a')") == [1, "Alpha"]
+    node = puppet.close()
+    node.finish()
+    assert "RTLD_DEEPBIND" in node.stderr and "raw system call" in node.stderr
+    assert "changed unseen" not in node.stderr
+
+
+def test_a_helper_that_is_given_no_dataset_is_not_named(cluster, data):
+    node = cluster.node(data, ["sh", "-c", f"cat {data}/a; env -i /bin/true"])
+    assert node.finish() == "alpha" and len(node.stderr.splitlines()) == 1
