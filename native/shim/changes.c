@@ -2,8 +2,7 @@
  *
  * Invariants that an edit must keep:
  * - A call that may change an entry goes ahead only once no node can serve that entry.
- * - What it changes is found in two ways, and either is enough: by the inodes that the kernel comes to, and by
- *   the path. Second mounts and deleted directories hide the path; some file systems renumber inodes.
+ * - An entry is in question if either the path or an inode leads to it (targets.c).
  * - Marking what then fails to change costs speed only. So calls are checked only for the failures that
  *   programs expect. */
 #include <sched.h>
@@ -26,8 +25,6 @@ static bool is_told_everywhere(uint32_t id, int mark) {
 static bool is_name_told_everywhere(uint32_t id, uint32_t parent) {
     return is_told_everywhere(id, MARK_GONE_EVERYWHERE) && is_told_everywhere(parent, MARK_ALTERED_EVERYWHERE);
 }
-
-static const char *last_name(const char *path) { return strrchr(path, '/') ? strrchr(path, '/') + 1 : path; }
 
 /* Whether `marks_for`, in src/milkweed/coherence/protocol.py, could give a mark that some node lacks. */
 static bool is_news(const Note *note, const char *path, const Resolved *found) {
@@ -92,79 +89,14 @@ static bool make_agent_hear(const Note *note, const char *path) {
     return false;
 }
 
-/* What a call is about to change. */
-typedef struct {
-    int directory;
-    const char *given;
-    bool is_a_followed_link, exists, indexed; /* the last: whether `found` comes from the catalog */
-    struct stat status;                       /* if it exists */
-    char *path;                               /* as a Note has it; empty if it cannot be resolved */
-    Resolved found;
-} Target;
-
-static void look_at(Target *target, int how) {
-    target->exists =
-        raw_stat(target->directory, target->given, &target->status, AT_EMPTY_PATH | AT_SYMLINK_NOFOLLOW) == 0;
-    target->is_a_followed_link = target->exists && how & FOLLOW && S_ISLNK(target->status.st_mode);
-    if (target->is_a_followed_link)
-        target->exists = raw_stat(target->directory, target->given, &target->status, 0) == 0;
-}
-
-static void resolve_target(Target *target) {
-    target->indexed = has_catalog();
-    if (resolve(target->directory, target->given, target->is_a_followed_link ? FOLLOW : 0, target->path,
-                &target->found))
-        return;
-    *target->path = '\0';
-    target->found = (Resolved){NO_ENTRY, NO_ENTRY, false};
-}
-
 static bool does_anybody_listen(const Target *target) {
     return target->given && target->path && has_session() && LOAD(shared.session->phase) != PHASE_OVER;
 }
 
-/* A change in a dataset waits for the catalog as a read would. */
-static void find_in_catalog(Target *target) {
-    resolve_target(target);
-    if (target->indexed || !root_of(target->path)) return;
-    await_catalog(ROOT_REAL);
-    resolve_target(target);
-}
-
-static Inode inode_of(const struct stat *status) {
-    return (Inode){status->st_dev, status->st_ino, as_ns(status->st_ctim)};
-}
-
-/* Replaces the last name by what it links to, until it is no link. */
-static void follow_last_name(int directory, char *path) {
-    BUFFER(text);
-    for (int links = 0; text && links < MAX_LINKS; links++) {
-        long length = syscall(SYS_readlinkat, directory, path, text, PATH_SIZE);
-        char *name = length > 0 && *text == '/' ? path : (char *)last_name(path);
-        if (length <= 0 || name - path + length >= PATH_SIZE) return;
-        *(char *)mempcpy(name, text, length) = '\0';
-    }
-}
-
-/* Also makes sure that the target's path ends in the name that the kernel will look for there. */
-static Inode find_directory(Target *target) {
-    BUFFER(path);
-    if (!path || !*target->given || strlen(target->given) >= PATH_SIZE) return (Inode){0};
-    strcpy(path, target->given);
-    if (target->is_a_followed_link) follow_last_name(target->directory, path);
-    for (char *end = strchr(path, '\0'); end > path + 1 && end[-1] == '/';) *--end = '\0';
-    char *name = (char *)last_name(path);
-    if (!strcmp(name, ".") || !strcmp(name, "..")) return (Inode){0};
-    if (strcmp(name, last_name(target->path))) strcpy(target->path, name);
-    *name = '\0';
-    struct stat status;
-    return raw_stat(target->directory, path, &status, AT_EMPTY_PATH) == 0 ? inode_of(&status) : (Inode){0};
-}
-
-static bool announce(int change, Target *target) {
+static bool announce(int change, const Target *target) {
     Note note = {.change = change};
     if (target->exists) note.file = inode_of(&target->status);
-    if (change != CHANGE_ALTER) note.directory = find_directory(target);
+    if (change != CHANGE_ALTER) note.directory = target->holder;
     note.path_size = strlen(target->path) + 1;
     if (target->indexed ? !is_news(&note, target->path, &target->found) : !strncmp(target->path, "/proc/", 6))
         return true;

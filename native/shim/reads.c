@@ -131,14 +131,15 @@ HOOK(int, dup3, (int fd, int twin, int flags)) {
     return twin_of(fd, NEXT(dup3)(fd, twin, flags));
 }
 
-#define FCNTL(name)                                                                             \
-    HOOK(int, name, (int fd, int command, ...)) {                                               \
-        va_list rest;                                                                           \
-        va_start(rest, command);                                                                \
-        void *argument = va_arg(rest, void *);                                                  \
-        int result = corrected_fcntl(NEXT(name)(fd, command, argument), fd, command, argument); \
-        va_end(rest);                                                                           \
-        return command == F_DUPFD || command == F_DUPFD_CLOEXEC ? twin_of(fd, result) : result; \
+#define FCNTL(name)                                                                                     \
+    HOOK(int, name, (int fd, int command, ...)) {                                                       \
+        va_list rest;                                                                                   \
+        va_start(rest, command);                                                                        \
+        void *argument = va_arg(rest, void *);                                                          \
+        int before = errno,                                                                             \
+            result = corrected_fcntl(NEXT(name)(fd, command, argument), fd, command, argument, before); \
+        va_end(rest);                                                                                   \
+        return command == F_DUPFD || command == F_DUPFD_CLOEXEC ? twin_of(fd, result) : result;         \
     }
 
 FCNTL(fcntl)

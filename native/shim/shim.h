@@ -172,6 +172,27 @@ void want_whole_copy_later(int fd);
 
 /* ---- virtual/stand_ins.c: see virtual/virtual.h ---- */
 
+/* ---- targets.c: what a call is about to change. Neither of these keeps errno. ---- */
+
+typedef struct {
+    int directory;
+    const char *given;
+    bool is_a_followed_link, exists, indexed; /* the last: whether `found` comes from the catalog */
+    struct stat status;                       /* if it exists */
+    char *path;                               /* as a Note has it */
+    Resolved found;
+    Inode holder; /* the directory that has its last name */
+} Target;
+
+void look_at(Target *target, int how); /* given `directory` and `given`: one stat */
+void find_in_catalog(Target *target);  /* after that, given a buffer as `path` */
+
+static inline const char *last_name(const char *path) { return strrchr(path, '/') ? strrchr(path, '/') + 1 : path; }
+
+static inline Inode inode_of(const struct stat *status) {
+    return (Inode){status->st_dev, status->st_ino, as_ns(status->st_ctim)};
+}
+
 /* ---- changes.c: each returns once no node can serve the old state; or false, with errno set ---- */
 
 /* If *path is a link to a copy's descriptor, it is pointed at the source's path, in `buffer`. */

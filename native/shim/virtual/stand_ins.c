@@ -59,11 +59,13 @@ void before_duplicating(int fd, int twin) {
 }
 
 /* The program opened it to read, so it may take a read lock. As nobody can write, that has nothing to exclude. */
-int corrected_fcntl(int result, int fd, int command, void *argument) {
+int corrected_fcntl(int result, int fd, int command, void *argument, int errno_before) {
     if (command == F_GETFL) return may_be_streamed(fd) && is_stand_in(fd) ? result & ~O_ACCMODE : result;
     bool locks = command == F_SETLK || command == F_SETLKW || command == OFD_SETLK || command == OFD_SETLKW;
     if (!locks || (result < 0 && errno != EBADF) || all_have_fallbacks() || !is_stand_in(fd)) return result;
-    return ((const struct flock *)argument)->l_type == F_WRLCK ? (errno = EBADF, -1) : 0;
+    bool excludes = ((const struct flock *)argument)->l_type == F_WRLCK;
+    errno = excludes ? EBADF : errno_before;
+    return excludes ? -1 : 0;
 }
 
 /* To the kernel, a stand-in is one long hole, which a sparse-aware reader would take for zeros. */

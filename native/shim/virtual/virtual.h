@@ -20,4 +20,4 @@ int open_without_fallback(uint32_t id, int flags, int *error);
 bool is_stand_in(int fd);
 bool replace_stand_in(int fd);
 void before_duplicating(int fd, int twin);
-int corrected_fcntl(int result, int fd, int command, void *argument);
+int corrected_fcntl(int result, int fd, int command, void *argument, int errno_before);
