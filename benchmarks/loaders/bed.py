@@ -19,8 +19,8 @@ from images import CLASSES, write_images
 HERE = Path(__file__).resolve().parent
 sys.path[1:1] = [str(HERE.parent), str(HERE.parent.parent / "tests")]
 from rig import NoSlowSourceError, slow_source  # noqa: E402
-from sources.objects.minio import HOW_TO_GET_IT, Minio, aws_variables, find_minio  # noqa: E402
 from sources.objects.proxy import Proxy  # noqa: E402
+from sources.objects.servers import Minio, aws_variables  # noqa: E402
 
 READ_IMAGE_FILES = ("pytorch", "torchdata", "tfdata")
 BUCKET = "datasets"
@@ -109,8 +109,8 @@ class Bed(ExitStack):
 
     @cached_property
     def _s3(self):
-        if not find_minio():
-            raise UnavailableError(HOW_TO_GET_IT)
+        if not Minio.find():
+            raise UnavailableError(Minio.how_to_get_it())
         self.callback((minio := Minio(self._scratch / "minio")).close)
         self.callback((proxy := Proxy(minio.port, self._s3_delay)).close)
         return minio, proxy

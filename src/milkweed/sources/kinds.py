@@ -5,16 +5,19 @@ To add one, write a module beside this one, and give it a line in KINDS. The mod
     check(url)            called by `run` before the job; raises MilkweedError if it cannot work
     open_source(dataset)  called by the agent; returns a Source, which lists through virtual.py
 
-Importing it must start no thread, and so must not load numpy: a thread in `run` takes its signals.
+`check` runs in a thread that blocks every signal, as do the threads that its libraries start: any
+other thread in `run` would take the job's signals.
 """
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from importlib import import_module
 from typing import NamedTuple, Protocol, cast
 
 from milkweed.abi.settings import Dataset
+from milkweed.base.signals import signals_blocked
+from milkweed.base.threads import Workers
 from milkweed.sources.interface import Source
 
 
@@ -39,6 +42,14 @@ def module_for(url: str) -> KindModule:
     return cast(KindModule, import_module(f"{__package__}.{kind.module}"))
 
 
+def _check(url: str) -> None:
+    """This thread only waits, and so can be interrupted."""
+    with closing(Workers(1)) as workers:
+        with signals_blocked():
+            checked = workers.submit(lambda: module_for(url).check(url))
+        checked.result()
+
+
 @contextmanager
 def prepared(datasets: Sequence[Dataset]) -> Iterator[None]:
     """Checks the virtual datasets, and keeps a directory for each while the job runs."""
@@ -47,6 +58,6 @@ def prepared(datasets: Sequence[Dataset]) -> Iterator[None]:
             if dataset.url:
                 from milkweed.sources.mount_point import mount_point
 
-                module_for(dataset.url).check(dataset.url)
+                _check(dataset.url)
                 stack.enter_context(mount_point(dataset.path))
         yield

@@ -1,31 +1,48 @@
+"""S3_SERVER picks the server: minio, seaweedfs or simple. By default it is MinIO, if that is here."""
+
 import os
 import uuid
+from contextlib import closing
 
 import pytest
-
-pytest.importorskip("botocore", reason="needs the s3 extra")
-pytest.importorskip("obstore", reason="needs the s3 extra")
-
-from sources.objects.minio import HOW_TO_GET_IT, Minio, aws_variables, find_minio
 from sources.objects.proxy import Proxy
+from sources.objects.servers import Minio, SeaweedFS, aws_variables
+from sources.objects.simple_server import SimpleServer
+
+SERVERS = {"minio": Minio, "seaweedfs": SeaweedFS, "simple": SimpleServer}
 
 
 @pytest.fixture(scope="session")
-def minio(tmp_path_factory):
-    if not find_minio():
-        pytest.skip(HOW_TO_GET_IT)
-    server = Minio(tmp_path_factory.mktemp("minio"))
-    yield server
-    server.close()
+def kind_of_server():
+    default = "minio" if Minio.find() or os.environ.get("CI") else "simple"
+    kind = SERVERS[os.environ.get("S3_SERVER") or default]
+    if kind is not SimpleServer and not kind.find():
+        pytest.fail(kind.how_to_get_it(), pytrace=False)
+    return kind
+
+
+@pytest.fixture(scope="session")
+def shared_server(kind_of_server, tmp_path_factory):
+    with closing(kind_of_server(tmp_path_factory.mktemp("server"))) as server:
+        yield server
 
 
 @pytest.fixture
-def proxy(minio, monkeypatch):
-    """The AWS variables lead through it to MinIO, and nowhere else."""
-    proxy = Proxy(minio.port)
+def server(request):
+    if request.node.get_closest_marker("simple_server"):
+        with closing(SimpleServer()) as server:
+            yield server
+    else:
+        yield request.getfixturevalue("shared_server")
+
+
+@pytest.fixture
+def proxy(server, monkeypatch):
+    """The AWS variables lead through it to the server, and nowhere else."""
+    proxy = Proxy(server.port)
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         monkeypatch.delenv(name)
-    for name, value in aws_variables(proxy.url, **minio.keys).items():
+    for name, value in aws_variables(proxy.url, **server.keys).items():
         monkeypatch.setenv(name, value)
     yield proxy
     proxy.close()
@@ -34,27 +51,27 @@ def proxy(minio, monkeypatch):
 class Bucket:
     """A prefix of a new bucket, and the directory where it is to appear."""
 
-    def __init__(self, minio, path):
-        self._minio, self.path = minio, path
+    def __init__(self, server, path):
+        self._server, self.path = server, path
         self.name = f"bucket-{uuid.uuid4().hex[:12]}"
         self.url = f"s3://{self.name}/set"
         self.word = f"{path}={self.url}"
-        minio.put(self.name, {"set-beside/other": b"not in the dataset"})
+        server.put(self.name, {"set-beside/other": b"not in the dataset"})
 
     def put(self, objects):
-        self._minio.put(self.name, {f"set/{key}": content for key, content in objects.items()})
+        self._server.put(self.name, {f"set/{key}": content for key, content in objects.items()})
         return objects
 
     def upload(self, folder):
-        self._minio.upload(folder, self.name, "set/")
+        self._server.upload(folder, self.name, "set/")
 
     def delete(self, key):
-        self._minio.s3.delete_object(Bucket=self.name, Key=f"set/{key}")
+        self._server.delete(self.name, f"set/{key}")
 
 
 @pytest.fixture
-def bucket(minio, proxy, tmp_path):
-    return Bucket(minio, tmp_path / "mount" / "data")
+def bucket(server, proxy, tmp_path):
+    return Bucket(server, tmp_path / "mount" / "data")
 
 
 @pytest.fixture

@@ -19,6 +19,11 @@ class Request(NamedTuple):
     def is_listing(self):
         return "list-type=" in self.target
 
+    @property
+    def is_download(self):
+        """Not the one byte with which `run` finds out whether it may read."""
+        return not self.is_listing and self.header("range") != "bytes=0-0"
+
     def header(self, name):
         found = re.search(rf"^{name}: (.*)\r$", self.head.decode(), re.I | re.M)
         return found and found[1]
@@ -58,7 +63,7 @@ class Proxy:
         self._thread.start()
 
     def downloads(self):
-        return [request for request in self.requests if not request.is_listing]
+        return [request for request in self.requests if request.is_download]
 
     async def _serve(self, reader, writer):
         answers, upstream = await asyncio.open_connection("127.0.0.1", self._upstream_port)

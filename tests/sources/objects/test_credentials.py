@@ -1,17 +1,18 @@
 import json
-import subprocess
 import sys
+from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from sources.objects.minio import Minio, free_port
+import trustme
 from sources.objects.proxy import Answer
+from sources.objects.servers import free_port
 from testbed import close_all
 
 
 @pytest.fixture
-def no_keys(bucket, minio, monkeypatch):
-    for name in minio.keys:
+def no_keys(bucket, server, monkeypatch):
+    for name in server.keys:
         monkeypatch.delenv(name)
 
 
@@ -23,61 +24,56 @@ def profile(name, key, secret):
     return f"[{name}]\naws_access_key_id = {key}\naws_secret_access_key = {secret}\n"
 
 
-def test_a_profile_gives_keys_and_endpoint(bucket, minio, cluster, no_keys, tmp_path):
+def test_a_profile_gives_keys_and_endpoint(bucket, server, cluster, no_keys, tmp_path):
     bucket.put({"file": b"content"})
     config = tmp_path / "config"
     config.write_text(
-        profile("profile lab", minio.key, minio.secret) + f"endpoint_url = {minio.url}"
+        profile("profile lab", server.key, server.secret) + f"endpoint_url = {server.url}"
     )
     variables = {"AWS_CONFIG_FILE": str(config), "AWS_PROFILE": "lab", "AWS_ENDPOINT_URL": ""}
     assert cat(cluster, bucket, env=variables).finish() == "content"
 
 
-def test_the_endpoint_for_s3_overrules_the_general_one(bucket, minio, cluster):
+def test_the_endpoint_for_s3_overrules_the_general_one(bucket, server, cluster):
     bucket.put({"file": b"content"})
     nowhere = f"http://127.0.0.1:{free_port()}"
-    variables = {"AWS_ENDPOINT_URL_S3": minio.url, "AWS_ENDPOINT_URL": nowhere}
+    variables = {"AWS_ENDPOINT_URL_S3": server.url, "AWS_ENDPOINT_URL": nowhere}
     assert cat(cluster, bucket, env=variables).finish() == "content"
 
 
-def test_a_public_bucket_needs_no_keys(bucket, minio, proxy, cluster, no_keys):
+def test_a_public_bucket_needs_no_keys(bucket, server, proxy, cluster, no_keys):
     bucket.put({"file": b"content"})
-    minio.make_public(bucket.name)
+    server.make_public(bucket.name)
     assert cat(cluster, bucket).finish() == "content"
-    wrong_keys = {**minio.keys, "AWS_SECRET_ACCESS_KEY": "wrong", "AWS_NO_SIGN_REQUEST": "true"}
+    wrong_keys = {**server.keys, "AWS_SECRET_ACCESS_KEY": "wrong", "AWS_NO_SIGN_REQUEST": "true"}
     assert cat(cluster, bucket, node=1, env=wrong_keys).finish() == "content"
     assert not any(request.header("authorization") for request in proxy.requests)
 
 
-def test_another_region_behind_a_private_authority(bucket, cluster, tmp_path):
-    certificates = tmp_path / "certificates"
-    certificates.mkdir()
-    subprocess.run(
-        "openssl req -x509 -newkey rsa:2048 -nodes -keyout private.key -out public.crt -subj /CN=t"
-        " -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE",
-        shell=True,
-        cwd=certificates,
-        check=True,
-        capture_output=True,
-    )
-    server = Minio(tmp_path / "minio", "eu-west-3", certificates)
-    try:
+def test_another_region_behind_a_private_authority(kind_of_server, bucket, cluster, tmp_path):
+    authority = trustme.CA()
+    issued = authority.issue_cert("127.0.0.1")
+    chain = issued.cert_chain_pems[0].bytes() + authority.cert_pem.bytes()
+    (certificates := tmp_path / "certificates").mkdir()
+    (certificates / "public.crt").write_bytes(chain)
+    issued.private_key_pem.write_to_path(certificates / "private.key")
+    with closing(kind_of_server(tmp_path / "server", "eu-west-3", certificates)) as server:
         server.put(bucket.name, {"set/file": b"content"})
         variables = {"AWS_ENDPOINT_URL": server.url, **server.keys}
-        variables["AWS_CA_BUNDLE"] = str(certificates / "public.crt")
-        assert cat(cluster, bucket, env=variables).finish() == "content"
-    finally:
-        server.close()
+        assert "no trusted TLS" in refusal_of(cat(cluster, bucket, env=variables), bucket)
+        for node, name in enumerate(["AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE"]):
+            trusting = variables | {name: "public.crt"}
+            reading = cat(cluster, bucket, node=node, env=trusting, cwd=certificates)
+            assert reading.finish() == "content"
 
 
-def test_expiring_credentials_are_renewed(bucket, minio, proxy, reader, no_keys, tmp_path):
+def test_expiring_credentials_are_renewed(bucket, server, proxy, reader, no_keys, tmp_path):
     bucket.put({"a/1": b"1", "b/2": b"2"})
     current, config = tmp_path / "current.json", tmp_path / "config"
     config.write_text(f"[default]\ncredential_process = cat {current}\n")
 
     def issue():
-        role = {"RoleArn": "arn:aws:iam::0:role/reader", "RoleSessionName": "test"}
-        issued = minio.client("sts").assume_role(**role)["Credentials"]
+        issued = server.temporary_keys()
         expiry = (datetime.now(UTC) + timedelta(minutes=1)).isoformat()
         current.write_text(json.dumps({**issued, "Version": 1, "Expiration": expiry}))
         return issued["SessionToken"]
@@ -92,27 +88,26 @@ def test_expiring_credentials_are_renewed(bucket, minio, proxy, reader, no_keys,
     close_all([puppet])
 
 
-def test_keys_replaced_in_the_file_are_picked_up(bucket, minio, proxy, reader, no_keys, tmp_path):
+def test_keys_replaced_in_the_file_are_picked_up(bucket, server, proxy, reader, no_keys, tmp_path):
     bucket.put({"a/1": b"1", "b/2": b"2"})
-    role = {"RoleArn": "arn:aws:iam::0:role/reader", "RoleSessionName": "test"}
-    old, file = minio.client("sts").assume_role(**role)["Credentials"], tmp_path / "credentials"
+    old, file = server.temporary_keys(), tmp_path / "credentials"
     text = profile("default", old["AccessKeyId"], old["SecretAccessKey"])
     file.write_text(f"{text}aws_session_token = {old['SessionToken']}\n")
     puppet = reader(env={"AWS_SHARED_CREDENTIALS_FILE": str(file)})
     assert puppet("read('a/1')") == "1"
-    file.write_text(profile("default", minio.key, minio.secret))
+    file.write_text(profile("default", server.key, server.secret))
     expired = Answer.error(400, "ExpiredToken")
     proxy.fault = lambda request: expired if request.header("x-amz-security-token") else None
     assert puppet("read('b/2')") == "2"
     close_all([puppet])
 
 
-def test_no_secret_is_written_anywhere(bucket, minio, proxy, cluster, reader):
+def test_no_secret_is_written_anywhere(bucket, server, proxy, cluster, reader):
     bucket.put({"a/1": b"1", "b/2": b"2"})
     puppet = reader(options=["--trace", cluster.folder / "trace"])
     assert puppet("read('a/1')") == "1"
     # S3 quotes the request, with its session token, when a signature is wrong.
-    quoting = Answer.error(403, "SignatureDoesNotMatch", f"<Request>{minio.secret}</Request>")
+    quoting = Answer.error(403, "SignatureDoesNotMatch", f"<Request>{server.secret}</Request>")
     proxy.fault = lambda _: quoting
     assert puppet("read('b/2')") == "EIO"
     files = [*puppet.process.session().rglob("*")]
@@ -121,7 +116,7 @@ def test_no_secret_is_written_anywhere(bucket, minio, proxy, cluster, reader):
     written += [path.read_bytes() for path in cluster.folder.rglob("*") if path.is_file()]
     everything = b"".join(written) + puppet.process.stderr.encode()
     assert b"SignatureDoesNotMatch" in everything
-    assert minio.secret.encode() not in everything
+    assert server.secret.encode() not in everything
 
 
 MISTAKES = {
@@ -134,6 +129,7 @@ MISTAKES = {
     "does not know the access key": ("{url}", {"AWS_ACCESS_KEY_ID": "nobody"}),
     "it is not public": ("{url}", {"AWS_NO_SIGN_REQUEST": "true"}),
     "profile (absent) could not be found": ("{url}", {"AWS_PROFILE": "absent"}),
+    '"maybe" as boolean': ("{url}", {"AWS_REQUEST_PAYER": "maybe"}),
     "Invalid endpoint": ("{url}", {"AWS_ENDPOINT_URL": "nonsense"}),
     "no answer from": ("{url}", {"AWS_ENDPOINT_URL": "http://me:hunter2@127.0.0.1:{port}"}),
 }
@@ -154,6 +150,32 @@ def test_a_mistake_is_one_line_before_the_command_starts(bucket, cluster, cause)
     word = f"{bucket.path}={url.format(url=bucket.url)}"
     line = refusal_of(cluster.node(word, ["echo", "started"], env=variables), bucket)
     assert cause in line and "hunter2" not in line
+
+
+@pytest.mark.parametrize("answer", [Answer.error(403, "AccessDenied"), Answer.error(500, "Broken")])
+def test_a_bucket_that_lists_but_cannot_be_read(bucket, proxy, cluster, answer):
+    bucket.put({"a-marker": b"", "file": b"content"})
+    proxy.fault = lambda request: None if request.is_listing else answer
+    line = refusal_of(cat(cluster, bucket), bucket)
+    assert f"listed, but not read: HTTP {answer.status}" in line and "'set/file'" in line
+
+
+def test_one_locked_object_does_not_bar_the_others(bucket, proxy, cluster):
+    bucket.put({"archived": b"x", "file": b"content"})
+    locked = Answer.error(403, "InvalidObjectState")
+    proxy.fault = lambda request: locked if request.target.endswith("archived") else None
+    assert cat(cluster, bucket).finish() == "content"
+
+
+def test_empty_variables_count_as_unset_but_reach_the_command(bucket, cluster):
+    bucket.put({"file": b"content"})
+    names = [
+        *("PROFILE", "REGION", "DEFAULT_REGION", "SESSION_TOKEN", "CA_BUNDLE", "MAX_ATTEMPTS"),
+        *("RETRY_MODE", "REQUEST_PAYER", "ALLOW_HTTP", "ENDPOINT_URL_S3", "USE_FIPS_ENDPOINT"),
+    ]
+    script = f'cat {bucket.path}/file; echo " ${{AWS_PROFILE+set}}"'
+    node = cluster.node(bucket.word, ["sh", "-c", script], env={f"AWS_{n}": "" for n in names})
+    assert node.finish() == "content set"
 
 
 def test_an_endpoint_that_is_not_s3(bucket, proxy, cluster):

@@ -3,11 +3,12 @@
 import json
 import shlex
 import sys
-from importlib.util import find_spec
 
 import pytest
 from manual import ROOT, S3_PAGE, fenced, path_with
+from sources.objects.servers import Minio
 from testbed import HERE
+from traced_jobs import needs
 
 TRAINING, LOADER_BENCHMARK = fenced(S3_PAGE, "sh")  # a further block needs a test of its own
 PYTHON = shlex.quote(sys.executable)
@@ -22,18 +23,16 @@ def shell(cluster):
     return run
 
 
-def test_the_training_command_reads_the_bucket(minio, proxy, cluster, shell, shards):
-    minio.upload(shards, "bucket", "imagenet/")
+def test_the_training_command_reads_the_bucket(server, proxy, cluster, shell, shards):
+    server.upload(shards, "bucket", "imagenet/")
     train = f'exec {PYTHON} {shlex.quote(str(HERE / "workload.py"))} "$3" --epochs 2'
     shell(TRAINING, train, TMPDIR=str(cluster.folder), MILKWEED_CACHE=f"{cluster.cache()}:1G")
     assert len(proxy.downloads()) == 24
 
 
-@pytest.mark.skipif(
-    not all(map(find_spec, ["torch", "PIL", "plotly", "pip"])),
-    reason="needs the examples and report extras",
-)
-def test_the_loader_benchmark_writes_tables_and_plots(minio, shell, tmp_path):
+@needs("torch")
+@pytest.mark.skipif(not Minio.find(), reason=Minio.how_to_get_it())
+def test_the_loader_benchmark_writes_tables_and_plots(shell, tmp_path):
     out = tmp_path / "out"
     one_small_case = "--loader pytorch --source s3 --samples 80 --mode filtered"
     python = f'exec {PYTHON} "$@" {one_small_case} --work {tmp_path}'

@@ -2,12 +2,16 @@
 
 import os
 import random
+import re
 import signal
 import zlib
+from pathlib import Path
 
 import pytest
 from sources.objects.proxy import Answer, Cut
-from testbed import KIB, MIB, close_all, finish_all, make_dataset, wait_until, workload
+from testbed import KIB, MIB, close_all, finish_all, make_dataset, python, wait_until, workload
+
+from milkweed.run.command import WATCHED
 
 ODD_KEYS = [
     "a b/c d",
@@ -63,16 +67,13 @@ def test_nothing_can_be_written(bucket, reader):
     close_all([puppet])
 
 
-def test_four_nodes_and_three_epochs_download_each_object_once(
-    bucket, minio, proxy, cluster, small_files
-):
+def test_four_nodes_and_three_epochs_download_each_object_once(bucket, proxy, cluster, small_files):
     make_dataset(small_files / "shards", 6, 2 * MIB)
     bucket.upload(small_files)
-    before = minio.requests()
     command = workload(bucket.path, "--epochs", 3, "--nodes", 4, "--barriers", cluster.folder)
     # No node has room for half of the dataset.
     finish_all([cluster.node(bucket.word, [*command, "--rank", n], n, 4, "9M") for n in range(4)])
-    assert minio.requests() - before == 606
+    assert len(proxy.downloads()) == 606
     listings = [r.target for r in proxy.requests if "max-keys=1000" in r.target]
     assert len(listings) == len(set(listings)) > 0
     assert not bucket.path.parent.exists()
@@ -103,7 +104,7 @@ def test_throttling_resets_and_a_gateways_404_cost_only_time(bucket, proxy, read
     puppet = reader()
     for name, cut in (("small/a", Cut(900)), ("large/b", Cut(MIB))):
         faults = [Answer.error(503, "SlowDown"), cut, Answer(404, b"<html>"), Cut()]
-        proxy.fault = lambda r, left=faults: left.pop(0) if left and not r.is_listing else None
+        proxy.fault = lambda r, left=faults: left.pop(0) if left and r.is_download else None
         assert puppet(crc_of(name)) == zlib.crc32(objects[name])
         assert not faults
     close_all([puppet])
@@ -216,3 +217,35 @@ def test_a_listing_that_fails_in_the_job_is_eio_and_not_an_empty_directory(bucke
     assert [puppet("os.listdir(D)"), puppet("read('a/file')")] == ["EIO", "EIO"]
     close_all([puppet])
     assert "AccessDenied" in puppet.process.stderr
+
+
+def test_no_thread_of_the_check_takes_the_jobs_signals(bucket, reader):
+    bucket.put({"file": b"content"})
+    puppet = reader()
+    assert puppet("read('file')") == "content"
+    run, masks = puppet.process.popen.pid, []
+    for thread in Path(f"/proc/{run}/task").iterdir():
+        if thread.name != str(run):
+            masks.append(int(re.search(r"SigBlk:\s*(\w+)", (thread / "status").read_text())[1], 16))
+    assert masks and all(mask >> number - 1 & 1 for mask in masks for number in WATCHED)
+    close_all([puppet])
+
+
+def test_a_silent_server_does_not_keep_the_check_from_being_interrupted(bucket, proxy, cluster):
+    proxy.delay = 600
+    node = cluster.node(bucket.word, ["echo", "started"])
+    wait_until(lambda: proxy.requests, "the check")
+    node.popen.terminate()
+    assert (node.popen.wait(60), len(proxy.requests), node.stdout) == (128 + signal.SIGTERM, 1, "")
+
+
+def test_many_readers_with_few_descriptors(bucket, cluster):
+    bucket.put({str(number): b"x" for number in range(400)})
+    code = """
+        import concurrent.futures, pathlib, sys
+        with concurrent.futures.ThreadPoolExecutor(200) as threads:
+            files = pathlib.Path(sys.argv[1]).iterdir()
+            print(sum(map(len, threads.map(pathlib.Path.read_bytes, files))))
+    """
+    few = ["sh", "-c", 'ulimit -n 256 && exec "$@"', "-"]
+    assert cluster.node(bucket.word, python(code, bucket.path), before=few).finish() == "400"

@@ -7,6 +7,7 @@ obstore, which is far cheaper per request, only downloads: it fails on a listing
 import logging
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -23,7 +24,11 @@ from milkweed.sources.interface import NO_PATH
 ATTEMPTS = 10
 CONNECTIONS = 32
 CONNECT_SECONDS, READ_SECONDS = 5, 20
-PAGE_SIZE = 1000
+PAGE_SIZE, FEW_KEYS = 1000, 100
+FILE_VARIABLES = (
+    *("AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"),
+    "AWS_WEB_IDENTITY_TOKEN_FILE",
+)
 CAUSES = {
     "NoSuchBucket": "there is no such bucket",
     "InvalidAccessKeyId": "the server does not know the access key",
@@ -70,17 +75,37 @@ def split_url(url: str) -> tuple[str, str]:
     return bucket, prefix
 
 
+def plain_etag(etag: str) -> str:
+    """Stores differ on its quotes, and a proxy that may compress marks it as weak."""
+    return etag.removeprefix("W/").strip('"')
+
+
+def settle_variables() -> None:
+    """In this process and the agent that it starts; the command has its own copy.
+
+    An empty variable counts as unset, where each library would take it for a value. A file's name
+    is made absolute, since the agent leaves the working directory.
+    """
+    for name, value in list(os.environ.items()):
+        if name.startswith("AWS_") and not value.strip():
+            os.environ.pop(name, None)
+        elif name in FILE_VARIABLES and value and not value.startswith(("/", "$")):
+            os.environ[name] = os.path.abspath(os.path.expanduser(value))
+
+
 class Client:
     def __init__(self, url: str, attempts: int | None = None) -> None:
         self.url = url
         self.bucket, self.prefix = split_url(url)
         self.address: Address | None = None  # known after the first page
         try:
+            settle_variables()
             session = botocore.session.get_session()
             unsigned = os.environ.get("AWS_NO_SIGN_REQUEST", "").lower() in ("1", "true", "yes")
             self._credentials = None if unsigned else session.get_credentials()
             self.attempts: int = session.get_config_variable("max_attempts") or ATTEMPTS
-            self.ca_bundle: str | None = session.get_config_variable("ca_bundle")
+            bundle = session.get_config_variable("ca_bundle")
+            self.ca_bundle: str | None = bundle or os.environ.get("REQUESTS_CA_BUNDLE")
             config = Config(
                 signature_version=None if self._credentials else UNSIGNED,
                 retries={"mode": "standard", "total_max_attempts": attempts or self.attempts},
@@ -130,7 +155,21 @@ class Client:
         if "page" not in reply:
             raise BucketError(f"{self.url}: {self._endpoint()} does not answer as S3 does")
         page: Page = reply["page"]
+        if token and page.token == token:
+            raise BucketError(f"{self.url}: {self._endpoint()} gives the same page again and again")
         return page
+
+    def pages(
+        self, prefix: str, *, recursive: bool = True, size: int = PAGE_SIZE
+    ) -> Iterator[Page]:
+        yield (page := self.page(prefix, recursive=recursive, size=size))
+        while page.token:
+            yield (page := self.page(prefix, recursive=recursive, token=page.token, size=size))
+
+    def find(self, key: str) -> Object | None:
+        """It need not come first among the keys that begin with it."""
+        pages = self.pages(key, recursive=False, size=FEW_KEYS)
+        return next((each for page in pages for each in page.objects if each.key == key), None)
 
     def _note_address(self, request: Any, **_: Any) -> None:
         scope = re.search(rb"/\d{8}/([^/]+)/s3", request.headers.get("Authorization", b""))
@@ -164,6 +203,8 @@ class Client:
                 return _without_passwords(str(error).splitlines()[0])
             case ValueError() if str(error).startswith("Invalid endpoint"):
                 return f"{_without_passwords(str(error))}; see AWS_ENDPOINT_URL"
+            case OSError() if error.strerror:
+                return f"cannot load the AWS settings: {error.strerror}"
         return f"the AWS settings or the server's answer cannot be used ({type(error).__name__})"
 
 
@@ -197,12 +238,12 @@ def _as_page(root: ElementTree.Element, space: str) -> Page:
             decode(text(each, "Key")),
             int(text(each, "Size")),
             int(datetime.fromisoformat(text(each, "LastModified")).timestamp()),
-            text(each, "ETag").strip('"'),
+            plain_etag(text(each, "ETag")),
         )
         for each in root.iter(space + "Contents")
     ]
     prefixes = [decode(text(each, "Prefix")) for each in root.iter(space + "CommonPrefixes")]
-    is_truncated = text(root, "IsTruncated") == "true"
+    is_truncated = text(root, "IsTruncated").strip().lower() == "true"
     token = text(root, "NextContinuationToken")
     if is_truncated and not token:
         raise ValueError("a truncated page without a token")

@@ -1,15 +1,21 @@
-"""Lists everything below a prefix, many pages at a time.
+"""Lists everything below a prefix, many pages at a time, whatever order the store keeps its keys in.
 
 S3 hands out a listing's pages one after the other. So the work is split: by directory near the top,
-and by ranges of keys wherever a listing goes on while threads are idle.
+and wherever a listing goes on while threads are idle, by further cursors that start later in it.
+
+No key is lost, because names are never compared to decide where a cursor ends:
+- One cursor of each listing starts at its beginning.
+- A cursor stops only at the listing's end, or when its page ends in a name that another cursor has
+  had already. What follows that name is then the other's to fetch.
+So the first name is seen, and so is the successor of each name seen. Where a further cursor starts
+is a guess, and a bad one costs a request.
 """
 
 import os
 import queue
 from collections.abc import Iterator
 from concurrent.futures import Future
-from itertools import pairwise
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 from milkweed.base.threads import Workers
 from milkweed.sources.objects.client import CONNECTIONS, Client, Object, Page
@@ -19,89 +25,118 @@ MOST_DIRECTORIES = 64  # beyond this, a request for each may cost more than thei
 DEEPEST_SPLIT = 4  # levels of directories
 
 
-class Stretch(NamedTuple):
-    """The keys below `prefix` that sort after `after`, up to and including `last`."""
-
+@dataclass
+class Listing:
     prefix: str
     depth: int
     recursive: bool
+    first_seen_by: dict[str, "Cursor"] = field(default_factory=dict)
+    cut_stems: set[str] = field(default_factory=set)
+    under_way: int = 0  # requests
+
+
+@dataclass(eq=False)
+class Cursor:
+    listing: Listing
     after: str = ""
-    last: str | None = None
+    next_cut: str | None = None  # only so that its stretch is not cut beyond that
     token: str | None = None
 
 
 def list_objects(client: Client) -> Iterator[list[Object]]:
     """Each object once, in no particular order."""
     workers = Workers(CONNECTIONS)
-    finished: queue.SimpleQueue[tuple[Stretch, Future[Page]]] = queue.SimpleQueue()
+    finished: queue.SimpleQueue[tuple[Cursor, Future[Page]]] = queue.SimpleQueue()
     under_way, is_wanted = 0, True
-    cut_stems: set[str] = set()
 
-    def fetch(stretch: Stretch) -> Page:
+    def fetch(cursor: Cursor) -> Page:
         if not is_wanted:
             return Page([], [], None)
-        prefix, _, recursive, after, _, token = stretch
-        return client.page(prefix, recursive=recursive, after=after, token=token)
+        prefix, recursive = cursor.listing.prefix, cursor.listing.recursive
+        return client.page(prefix, recursive=recursive, after=cursor.after, token=cursor.token)
 
-    def start(stretch: Stretch) -> None:
+    def start(cursor: Cursor) -> None:
         nonlocal under_way
         under_way += 1
-        workers.submit(fetch, stretch).add_done_callback(lambda page: finished.put((stretch, page)))
+        cursor.listing.under_way += 1
+        workers.submit(fetch, cursor).add_done_callback(lambda page: finished.put((cursor, page)))
 
-    start(Stretch(client.prefix, 0, recursive=False))
+    start(Cursor(Listing(client.prefix, 0, recursive=False)))
     try:
         while under_way:
-            stretch, outcome = finished.get()
+            cursor, outcome = finished.get()
             under_way -= 1
-            page = _within(stretch, outcome.result())
-            if len(page.prefixes) > MOST_DIRECTORIES and not (stretch.token or stretch.after):
-                cuts = page.prefixes[:: len(page.prefixes) // MOST_CUTS][1:]
-                for after, last in pairwise(["", *cuts, None]):
-                    start(stretch._replace(recursive=True, after=after or "", last=last))
-                continue
-            is_busy = under_way + len(page.prefixes) >= CONNECTIONS // 4
-            for prefix in page.prefixes:
-                depth = stretch.depth + 1
-                start(Stretch(prefix, depth, recursive=is_busy or depth >= DEEPEST_SPLIT))
-            if page.token:
-                cuts = [] if is_busy else _cuts(stretch, page, cut_stems)
-                ends = [*cuts, stretch.last]
-                start(stretch._replace(token=page.token, last=ends[0]))
-                for after, last in zip(cuts, ends[1:], strict=True):
-                    start(stretch._replace(after=after, last=last, token=None))
-            yield page.objects
+            cursor.listing.under_way -= 1
+            objects, cursors = _advance(cursor, outcome.result(), under_way)
+            for each in cursors:
+                start(each)
+            if not cursor.listing.under_way:  # a circle of references would keep its names for long
+                cursor.listing.first_seen_by.clear()
+            yield objects
     finally:
         is_wanted = False
         workers.close()
 
 
-def _within(stretch: Stretch, page: Page) -> Page:
-    if (last := stretch.last) is None:
-        return page
-    objects = [each for each in page.objects if each.key <= last]
-    prefixes = [prefix for prefix in page.prefixes if prefix <= last]
-    is_whole = len(objects) + len(prefixes) == len(page.objects) + len(page.prefixes)
-    return Page(objects, prefixes, page.token if is_whole else None)
+def _advance(cursor: Cursor, page: Page, under_way: int) -> tuple[list[Object], list[Cursor]]:
+    """The page's new objects, and the cursors to go on with."""
+    listing, seen = cursor.listing, cursor.listing.first_seen_by
+    if len(page.prefixes) > MOST_DIRECTORIES and not (seen or listing.recursive):
+        whole = Cursor(Listing(listing.prefix, listing.depth, recursive=True))
+        cuts = page.prefixes[:: len(page.prefixes) // MOST_CUTS][1:]
+        return [], [whole, *_cut(whole, cuts if _is_sorted(page) else [])]
+
+    objects = [each for each in page.objects if _claim(cursor, each.key)]
+    prefixes = [prefix for prefix in page.prefixes if _claim(cursor, prefix)]
+    is_busy = under_way + len(prefixes) >= CONNECTIONS // 4
+    depth = listing.depth + 1
+    cursors = [Cursor(Listing(each, depth, is_busy or depth >= DEEPEST_SPLIT)) for each in prefixes]
+    # Objects and prefixes come apart, so either's last may be the page's.
+    ends = [each.key for each in page.objects[-1:]] + page.prefixes[-1:]
+    if page.token and (not ends or any(seen[name] is cursor for name in ends)):
+        cursor.token = page.token
+        cuts = _guess_cuts(cursor, page) if _is_sorted(page) and not is_busy else []
+        cursors += [cursor, *_cut(cursor, cuts)]
+    return objects, cursors
 
 
-def _cuts(stretch: Stretch, page: Page, cut_stems: set[str]) -> list[str]:
-    """Guesses where later keys lie: after img_000000 to img_000999, at img_01, img_02 and so on.
+def _claim(cursor: Cursor, name: str) -> bool:
+    seen = cursor.listing.first_seen_by
+    is_new = name not in seen
+    seen.setdefault(name, cursor)
+    return is_new
 
-    A bad guess costs a request, never a key. Two places to the left of the first character that
-    varies within a page, each range is long enough for its overshoot to matter little.
+
+def _is_sorted(page: Page) -> bool:
+    """In any other order, guesses would be useless, and StartAfter might mean something else."""
+    keys = [each.key for each in page.objects]
+    return keys == sorted(keys) and page.prefixes == sorted(page.prefixes)
+
+
+def _cut(cursor: Cursor, cuts: list[str]) -> list[Cursor]:
+    cursor.next_cut, *ends = [*cuts, cursor.next_cut]
+    return [Cursor(cursor.listing, cut, end) for cut, end in zip(cuts, ends, strict=True)]
+
+
+def _guess_cuts(cursor: Cursor, page: Page) -> list[str]:
+    """Where later keys may lie: after img_000000 to img_000999, at img_01, img_02 and so on.
+
+    Two places to the left of the first character that varies within a page, each stretch is long
+    enough for its overshoot to matter little.
     """
     keys = sorted([each.key for each in page.objects] + page.prefixes)
     if len(keys) < 2:
         return []
     varies_at = len(os.path.commonprefix(keys))  # noqa: RUF071 (characters are what we mean)
     alphabet = sorted({letter for key in keys for letter in key[varies_at:][:3]} - {"/"})
-    at = max(varies_at - 2, len(stretch.prefix))
+    at = max(varies_at - 2, len(cursor.listing.prefix))
     while at < varies_at and keys[-1][at] not in alphabet:
         at += 1
     stem = keys[-1][:at]
-    if stem in cut_stems:
+    if stem in cursor.listing.cut_stems:
         return []
-    cut_stems.add(stem)
+    cursor.listing.cut_stems.add(stem)
     cuts = [stem + letter for letter in alphabet if letter.isascii() and letter.isalnum()]
-    cuts = [cut for cut in cuts if cut > keys[-1] and (not stretch.last or cut < stretch.last)]
+    cuts = [cut for cut in cuts if cut > keys[-1]]
+    cuts = [cut for cut in cuts if not cursor.next_cut or cut < cursor.next_cut]
     return cuts[:: len(cuts) // MOST_CUTS + 1]

@@ -12,9 +12,10 @@ from milkweed.errors import CannotCacheError
 from milkweed.sources.filters import Filter
 from milkweed.sources.interface import Identity
 from milkweed.sources.objects.client import BucketError, Client, Object
-from milkweed.sources.objects.download import Downloader, Version
+from milkweed.sources.objects.download import Downloader
+from milkweed.sources.objects.fetcher import Version
 from milkweed.sources.objects.listing import list_objects
-from milkweed.sources.tree import Tree
+from milkweed.sources.tree import SECOND, Tree
 from milkweed.sources.virtual import Member, VirtualListing, identity_of
 
 PARALLEL_RANGES = 16
@@ -46,14 +47,14 @@ class ObjectSource:
     def identify(self, path: bytes) -> Identity | None:
         try:
             client = Client(self._url)
-            key = client.prefix + self._name_of(path)
-            found = [each for each in client.page(key, size=1).objects if each.key == key]
+            found = client.find(client.prefix + self._name_of(path))
         except BucketError:
             return None
-        return identity_of(self._root, _as_member(found[0], client.prefix)) if found else None
+        return identity_of(self._root, _as_member(found, client.prefix)) if found else None
 
     def read(self, file: Identity, start: int, size: int, to: int) -> int:
-        version = Version(self._name_of(file.path), file.version.decode(), file.size)
+        name, etag = self._name_of(file.path), file.version.decode()
+        version = Version(name, etag, file.size, file.mtime // SECOND)
         failures: list[Exception] = []
 
         def copy(at: int) -> None:

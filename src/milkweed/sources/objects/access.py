@@ -1,0 +1,39 @@
+"""Finds out, before the job starts, whether the prefix can be listed and its objects read."""
+
+import time
+from itertools import islice
+
+from milkweed.errors import UsageError
+from milkweed.sources.objects.client import FEW_KEYS, BucketError, Client, Object
+from milkweed.sources.objects.fetcher import Fetcher, Setback
+
+ATTEMPTS = 4
+PAUSE = 0.2
+MOST_PAGES = 10  # searched for an object with content
+
+
+def check_access(url: str) -> None:
+    client = Client(url, ATTEMPTS)
+    is_empty = True
+    for page in islice(client.pages(client.prefix, size=FEW_KEYS), MOST_PAGES):
+        is_empty &= not page.objects
+        if objects := [each for each in page.objects if each.size]:
+            _read_any(client, objects)
+            return
+    if is_empty and not page.token:
+        if client.prefix and client.find(client.prefix.removesuffix("/")):
+            raise UsageError(f"{url} is one object: give the prefix that holds it")
+        raise UsageError(f"{url}: there are no objects there")
+
+
+def _read_any(client: Client, objects: list[Object]) -> None:
+    """One that is locked away or archived must not cost the job the others."""
+    fetcher = Fetcher(client)
+    for attempt in range(ATTEMPTS):
+        chosen = objects[attempt * (len(objects) - 1) // (ATTEMPTS - 1)]
+        try:
+            return fetcher.touch(chosen.key)
+        except Setback as setback:
+            cause = str(setback)
+            time.sleep(0 if setback.is_denial else PAUSE * attempt)
+    raise BucketError(f"{client.url} can be listed, but not read: {cause}, for {chosen.key!r}")

@@ -1,0 +1,218 @@
+"""One attempt at a range of one version of an object.
+
+Two versions are never mixed: no byte is passed on unless its answer shows the version that was
+listed. If-Match only helps with that, since some stores ignore it and others refuse a correct one.
+"""
+
+import re
+from collections.abc import Iterator
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from obstore import exceptions
+from obstore.store import S3Store
+
+from milkweed.abi.layout import Status
+from milkweed.abi.transfer_errors import TransferError
+from milkweed.sources.objects.client import (
+    CONNECT_SECONDS,
+    READ_SECONDS,
+    BucketError,
+    Client,
+    plain_etag,
+)
+
+if TYPE_CHECKING:
+    from obstore import GetOptions, GetResult, ObjectMeta
+    from obstore.store import ClientConfig, S3Credential
+
+BLOCK_SIZE = 256 << 10
+FAILURES = (exceptions.BaseError, OSError, ValueError)
+UNFIT_ANSWER = re.compile(r"non-partial|Content-(?:Length|Range)|Requested \d+\.\.\d+, got", re.I)
+UNFIT_REQUEST = ("NotImplemented", "InvalidArgument")
+
+
+class Version(NamedTuple):
+    """An object as it was listed."""
+
+    name: str  # its key, less the dataset's prefix
+    etag: str
+    size: int
+    modified: int  # whole seconds since the epoch
+
+
+class Manner(NamedTuple):
+    """A way to ask for an object."""
+
+    if_match: bool
+    # Without this, some stores unpack an object that was stored with Content-Encoding: gzip. With
+    # it, some proxies pack one that was not.
+    accepts_gzip: bool
+
+
+MANNERS = [Manner(True, False), Manner(False, False), Manner(True, True), Manner(False, True)]
+
+
+class Setback(Exception):
+    """An attempt failed. The text is fit for a log, unlike the library's, which quotes requests."""
+
+    def __init__(self, cause: str, is_denial: bool = False) -> None:
+        super().__init__(cause)
+        self.is_denial = is_denial
+
+
+class Misfit(Setback):
+    """The store answered, but not with what was listed. Asked in another manner, it may."""
+
+    def __init__(self, cause: str, suggests_change: bool) -> None:
+        super().__init__(cause, is_denial=True)
+        self.suggests_change = suggests_change
+
+
+class Credentials:
+    """Lends botocore's credentials to obstore for a moment at a time, so that renewals show."""
+
+    refresh_threshold = timedelta(0)
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    def __call__(self) -> "S3Credential":
+        current = self._client.credentials()
+        return {
+            "access_key_id": current.access_key,
+            "secret_access_key": current.secret_key,
+            "token": current.token,
+            "expires_at": datetime.now(UTC) + timedelta(seconds=5),
+        }
+
+
+class Fetcher:
+    def __init__(self, client: Client) -> None:
+        """The client has had a page, and so has followed any redirection to the bucket's region."""
+        self._client, self._usual = client, MANNERS[0]
+        self._stores = {False: _open_store(client, accepts_gzip=False)}
+
+    def touch(self, key: str) -> None:
+        """Raises Setback unless the store lets us read that key."""
+        try:
+            self._stores[False].get(key, options={"range": (0, 1)}).bytes()
+        except FAILURES as error:
+            if isinstance(failure := _judge(error), Setback) and not isinstance(failure, Misfit):
+                raise failure from None
+
+    def blocks(self, version: Version, start: int, size: int) -> Iterator[memoryview]:
+        """Raises TransferError if that version is gone, and Setback if another try may succeed."""
+        reply = self._get(version, start, size)
+        try:
+            for block in [reply.bytes()] if size <= BLOCK_SIZE else reply.stream(BLOCK_SIZE):
+                if (size := size - len(block)) < 0:
+                    raise TransferError(Status.CHANGED)
+                yield memoryview(block)
+        except FAILURES as error:
+            raise _judge(error) from None
+        if size:
+            raise Setback("the answer was cut short")
+
+    def _get(self, version: Version, start: int, size: int) -> "GetResult":
+        misfits = []
+        for manner in dict.fromkeys([self._usual, *MANNERS]):
+            try:
+                reply = self._get_in(manner, version, start, size)
+            except Misfit as misfit:
+                misfits.append(misfit)
+            else:
+                self._usual = manner
+                return reply
+        if any(misfit.suggests_change for misfit in misfits):
+            raise TransferError(Status.CHANGED)
+        raise misfits[-1]
+
+    def _get_in(self, manner: Manner, version: Version, start: int, size: int) -> "GetResult":
+        options: GetOptions = {}
+        if manner.if_match and version.etag:
+            options["if_match"] = f'"{version.etag}"'
+        if size < version.size:
+            options["range"] = (start, start + size)
+        try:
+            if manner.accepts_gzip not in self._stores:
+                self._stores[manner.accepts_gzip] = _open_store(self._client, manner.accepts_gzip)
+            store = self._stores[manner.accepts_gzip]
+            reply = store.get(self._client.prefix + version.name, options=options)
+        except BucketError as error:
+            raise Setback(str(error)) from None
+        except FAILURES as error:
+            raise _judge(error) from None
+        if not _shows(version, reply.meta, "if_match" in options):
+            raise Misfit("the answer is another version", suggests_change=True)
+        return reply
+
+
+def _shows(version: Version, answer: "ObjectMeta", had_if_match: bool) -> bool:
+    etag, modified = plain_etag(answer["e_tag"] or ""), int(answer["last_modified"].timestamp())
+    if answer["size"] != version.size:
+        return False
+    if etag and version.etag:
+        return etag == version.etag
+    if version.etag:  # the store has matched it for us, unless it ignores If-Match
+        return had_if_match and modified in (version.modified, 0)  # 0 stands for no date
+    return modified == version.modified
+
+
+def _open_store(client: Client, accepts_gzip: bool) -> S3Store:
+    assert client.address
+    options: ClientConfig = {
+        "allow_http": client.address.url.startswith("http:"),
+        "connect_timeout": timedelta(seconds=CONNECT_SECONDS),
+        "read_timeout": timedelta(seconds=READ_SECONDS),
+        "timeout": timedelta(minutes=10),
+        "default_headers": {"Accept-Encoding": "gzip" if accepts_gzip else "identity"},
+    }
+    try:
+        if client.ca_bundle:
+            options["root_certificate"] = Path(client.ca_bundle).read_bytes()
+        return S3Store(
+            client.bucket,
+            endpoint=client.address.url,
+            aws_endpoint_url_s3=client.address.url,  # or else the variable of this name would win
+            virtual_hosted_style_request=True,  # which only means that the URL names the bucket
+            region=client.address.region,
+            skip_signature=client.is_anonymous,
+            credential_provider=None if client.is_anonymous else Credentials(client),
+            client_options=options,
+            retry_config={"max_retries": 0},
+        )
+    except OSError as error:
+        raise BucketError(
+            f"{client.url}: cannot read {client.ca_bundle}: {error.strerror}"
+        ) from None
+    except FAILURES as error:
+        value = re.search(r'failed to parse ("\w{0,20}" as \w+)', str(error))
+        cause = f"an AWS variable has {value[1]}" if value else type(error).__name__
+        raise BucketError(f"{client.url}: the AWS settings cannot be used ({cause})") from None
+
+
+def _judge(error: Exception) -> Exception:
+    """Only the server's own word that the key is gone counts: a gateway's 404 does not."""
+    text = str(error)
+    code = found[1] if (found := re.search(r"<Code>(\w+)</Code>", text)) else ""
+    status = found[1] if (found := re.search(r"status code: (\d{3})", text)) else ""
+    said = f"HTTP {status} {code}".strip()
+    if code == "NoSuchKey":
+        return TransferError(Status.CHANGED)
+    if isinstance(error, exceptions.PreconditionError) or code == "InvalidRange":
+        return Misfit(said, suggests_change=True)
+    if status == "501" or code in UNFIT_REQUEST:
+        return Misfit(said, suggests_change=False)
+    if status:
+        return Setback(said, is_denial=status in ("400", "401", "403") and code != "RequestTimeout")
+    if renewal := re.search(r"cannot renew the credentials \(\w+\)", text):
+        return Setback(renewal[0])
+    if UNFIT_ANSWER.search(text):
+        return Misfit("the answer lacks its length, or is not the range", suggests_change=False)
+    if "InvalidCertificate" in text:
+        return Setback("no trusted TLS connection; see AWS_CA_BUNDLE", is_denial=True)
+    if "Too many open files" in text:
+        return Setback("no descriptor was free; raise `ulimit -n`")
+    return Setback("timed out" if "timed out" in text else "the connection failed")
