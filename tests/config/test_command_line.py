@@ -66,7 +66,7 @@ def test_a_relative_dataset_keeps_the_links_of_the_working_directory(data, tmp_p
 def test_a_dry_run_shows_a_name_that_is_not_utf_8(tmp_path, export):
     export(PYTHONIOENCODING="utf-8:strict")
     (data := tmp_path / os.fsdecode(b"caf\xe9")).mkdir()
-    assert table(milkweed_run("--dry-run", data))[0][1] == str(data)
+    assert table(milkweed_run("--dry-run", data))[0][1] == f"{tmp_path}/caf\\xe9"
 
 
 def test_a_dry_run_warns_of_a_tier_that_cannot_be_made(data, tmp_path):

@@ -9,6 +9,7 @@ from typing import NoReturn
 import click
 
 from milkweed import __version__
+from milkweed.base.console import guard_streams, lost_output, say, show
 from milkweed.errors import MilkweedError
 
 __all__ = ["main"]
@@ -44,7 +45,7 @@ def milkweed(context: click.Context) -> None:
       srun milkweed run /lustre/imagenet -- python train.py
     """
     if context.invoked_subcommand is None:
-        click.echo(context.get_help())
+        show(*context.get_help().splitlines())
 
 
 def _exit_like(status: int) -> NoReturn:
@@ -58,14 +59,25 @@ def _exit_like(status: int) -> NoReturn:
     sys.exit(status if status >= 0 else 128 - status)
 
 
-def main() -> None:
+def _run() -> int:
     try:
-        _exit_like(milkweed.main(prog_name="milkweed", standalone_mode=False) or 0)
+        return milkweed.main(prog_name="milkweed", standalone_mode=False) or 0
     except click.ClickException as error:
         message, status = error.format_message(), error.exit_code
     except MilkweedError as error:
         message, status = str(error), error.exit_status
     except click.Abort:
         message, status = "interrupted", 130
-    click.echo(f"milkweed: {message}", err=True)
-    sys.exit(status)
+    say(message)
+    return status
+
+
+def main() -> None:
+    guard_streams()
+    status = _run()
+    if not status and (error := lost_output()):
+        if isinstance(error, BrokenPipeError):  # its reader has had enough, as `head` does
+            _exit_like(-signal.SIGPIPE)
+        say(f"cannot write to stdout: {error.strerror}")
+        status = MilkweedError.exit_status
+    _exit_like(status)

@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from milkweed.base.console import show
 from milkweed.base.sizes import format_size
 from milkweed.cli.options import datasets_argument, options, settle
 
@@ -27,15 +28,15 @@ def bench(datasets: tuple[str, ...], **flags: Any) -> None:
         return
     nodes, pooled = len(found.capacities), format_size(sum(found.capacities))
     pool = f"{nodes} node{'s' * (nodes > 1)} with {pooled} of cache"
-    click.echo(f"{found.files:,} files, {format_size(found.bytes)}; {pool}")
+    show(f"{found.files:,} files, {format_size(found.bytes)}; {pool}")
     for origin, times in found.seconds.items():
-        click.echo(click.format_filename(f"\n{origin}"))
+        show("", f"{origin}")
         for size, seconds in times.items():
             rate, note = (
                 format_size(int(size / seconds)),
                 "  (a typical file)" * (size == found.typical),
             )
-            click.echo(f"{format_size(size):>12}{seconds * 1000:10.2f} ms{rate:>13}/s{note}")
+            show(f"{format_size(size):>12}{seconds * 1000:10.2f} ms{rate:>13}/s{note}")
     without, cached = found.epoch_seconds(cached=False), found.epoch_seconds(cached=True)
-    click.echo(f"\nReading one epoch, with one reader a node: {without:,.2f} s without milkweed,")
-    click.echo(f"and {cached:,.2f} s with it from the second epoch on ({without / cached:.1f}x).")
+    show("", f"Reading one epoch, with one reader a node: {without:,.2f} s without milkweed,")
+    show(f"and {cached:,.2f} s with it from the second epoch on ({without / cached:.1f}x).")

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from milkweed.abi.session import sweep_dead_sessions
-from milkweed.base.console import say
+from milkweed.base.console import say, show
 from milkweed.base.sizes import format_size
 from milkweed.cli.options import datasets_argument, options
 from milkweed.config import Given, split_dataset, tier_directories
@@ -30,10 +30,10 @@ def clean(datasets: tuple[str, ...], **flags: Any) -> None:
         uncached -= set(holding.datasets)
         verb = "in use, kept" if holding.in_use else "would delete" if pretend else "deleted"
         what = f"{format_size(holding.bytes)} of {', '.join(holding.datasets) or 'unknown data'}"
-        click.echo(click.format_filename(f"{verb}: {what} in {holding.path}"))
+        show(f"{verb}: {what} in {holding.path}")
         freed += 0 if holding.in_use else holding.bytes
     for name in sorted(uncached):
         say(f"nothing of {name} is cached on this node")
     if not pretend:
         sweep_dead_sessions()
-    click.echo(f"{'would free' if pretend else 'freed'} {format_size(freed)}")
+    show(f"{'would free' if pretend else 'freed'} {format_size(freed)}")

@@ -1,13 +1,12 @@
 """The options that `run` has, for any command that shares some of them."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import click
 
 from milkweed.abi.settings import Settings
-from milkweed.base.console import say
+from milkweed.base.console import printable, say, show
 from milkweed.base.sizes import format_size
 from milkweed.config import OPTIONS, Flags, Given, Option, Resolution, resolve
 from milkweed.errors import UsageError
@@ -78,19 +77,19 @@ def settle(flags: Flags, datasets: Sequence[str], command: Sequence[str] = ()) -
     for note in resolution.notes:
         say(note)
     if resolution.dry_run:
-        click.echo(os.fsencode(_table(resolution)))  # a name need not be UTF-8
+        show(*_table(resolution))
         raise click.exceptions.Exit(0)
     return resolution.settings
 
 
-def _table(resolution: Resolution) -> str:
+def _table(resolution: Resolution) -> list[str]:
     rows = [
-        (name.replace("_", "-"), value, resolution.origins[field])
+        (name.replace("_", "-"), printable(value), resolution.origins[field])
         for field, name, values in _choices(resolution.settings)
         for value in values or ["none"]
     ]
     width = max(len(value) for _, value, _ in rows)
-    return "\n".join(f"{name:<12}  {value:<{width}}  {origin}" for name, value, origin in rows)
+    return [f"{name:<12}  {value:<{width}}  {origin}" for name, value, origin in rows]
 
 
 def _choices(settings: Settings) -> list[tuple[str, str, list[str]]]:

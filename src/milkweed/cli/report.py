@@ -1,7 +1,6 @@
 """`milkweed report`."""
 
 import os
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from milkweed.base.console import say
+from milkweed.base.console import say, show
 from milkweed.base.sizes import parse_size
 from milkweed.errors import MilkweedError, UsageError, missing_extra
 
@@ -99,15 +98,19 @@ def report(
         Path(os.path.abspath(under)) if under else None,
     )
     output = output or (traces[-1] if traces[-1].is_dir() else Path()) / FORMATS[form]
-    if form in ("html", "json"):
-        if timelines and len(traces) > 1:
-            raise UsageError("with several traces, put each one's timelines in TRACE/timelines")
-        _report(traces, options, output, form)
-    elif len(traces) > 1 or options != ReportOptions():
+    is_export = form not in ("html", "json")
+    if is_export and (len(traces) > 1 or options != ReportOptions()):
         raise UsageError(f"--format {form} exports one whole trace, and takes no option but -o")
-    else:
-        _export(traces[0], output, form)
-    _show(f"Wrote {click.format_filename(output)}")
+    if timelines and len(traces) > 1:
+        raise UsageError("with several traces, put each one's timelines in TRACE/timelines")
+    try:
+        if is_export:
+            _export(traces[0], output, form)
+        else:
+            _report(traces, options, output, form)
+    except MemoryError:
+        raise MilkweedError("there is not enough memory here for so large a trace") from None
+    show(f"Wrote {output}")
 
 
 def _report(traces: Sequence[Path], options: "ReportOptions", output: Path, form: str) -> None:
@@ -119,7 +122,7 @@ def _report(traces: Sequence[Path], options: "ReportOptions", output: Path, form
         for job, trace in zip(jobs, traces, strict=True):
             job.name = click.format_filename(trace)
     _warn([warning for job in jobs for warning in job.warnings])
-    _show(f"{summary.as_text(jobs)}\n")
+    show(*summary.as_text(jobs).splitlines(), "")
     text = page.render(jobs) if form == "html" else summary.as_json(jobs)
     with _writing(output):
         output.write_text(text, encoding="utf-8")
@@ -136,15 +139,8 @@ def _export(directory: Path, output: Path, form: str) -> None:
 
 
 def _warn(warnings: Sequence[str]) -> None:
-    from milkweed.tracing.report.model import printable
-
     for warning in warnings:
-        say(printable(warning))
-
-
-def _show(text: str) -> None:
-    """The terminal's encoding may lack our quotation marks, or a letter of a name."""
-    click.echo(text.encode(sys.stdout.encoding, "replace"))
+        say(warning)
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from milkweed.base.console import printable, show
 from milkweed.base.sizes import format_size
 from milkweed.cli.options import options
 from milkweed.config import Given, tier_directories
@@ -29,7 +30,7 @@ def status(as_json: bool, **flags: Any) -> None:
         tiers += [Path(tier) for job in jobs for tier in job.tiers]
     held = list(holdings(dict.fromkeys(tiers)))
     if as_json:
-        click.echo(json.dumps({"caches": [*map(asdict, held)], "jobs": [*map(asdict, jobs)]}))
+        show(json.dumps({"caches": [*map(asdict, held)], "jobs": [*map(asdict, jobs)]}))
         return
     _table(
         f"Nothing is cached in {', '.join(map(str, tiers)) or 'any local disk'}.",
@@ -45,7 +46,7 @@ def status(as_json: bool, **flags: Any) -> None:
             for holding in held
         ],
     )
-    click.echo()
+    show("")
     _table(
         "No job is running.",
         ["running on", "state", "nodes", "hit rate", "this node", "peers", "source"],
@@ -71,10 +72,10 @@ def _date(seconds: float) -> str:
 
 def _table(if_empty: str, headings: list[str], rows: list[list[str]]) -> None:
     if not rows:
-        click.echo(click.format_filename(if_empty))
+        show(if_empty)
         return
-    rows = [[heading.upper() for heading in headings], *rows]
+    rows = [[heading.upper() for heading in headings], *([*map(printable, row)] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         line = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
-        click.echo(click.format_filename(line.rstrip()))
+        show(line.rstrip())

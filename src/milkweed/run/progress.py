@@ -5,7 +5,7 @@ import sys
 import time
 from contextlib import suppress
 
-from milkweed.base.console import say, write
+from milkweed.base.console import redraw, say
 from milkweed.base.sizes import format_size
 
 QUIET_SECONDS = 1.0  # what ends sooner needs no progress
@@ -47,11 +47,12 @@ class Progress:
             ascii=sys.stderr.encoding.lower() != "utf-8",
             bar_format=f"milkweed: {self._what} |{{bar}}| {count} {{elapsed}}",
         )
-        write(f"\r{line}")
+        redraw(line)
 
     def close(self) -> None:
         if self._drawn_width:
-            write(f"\r{' ' * self._drawn_width}\r")
+            redraw(" " * self._drawn_width)
+            redraw("")
         self._drawn_width, self._started = 0, None
 
 

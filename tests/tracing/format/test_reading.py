@@ -1,21 +1,22 @@
 """Stored, cut and damaged traces."""
 
+import json
 import random
 import shutil
 from pathlib import Path
 
 import pytest
-from traced_jobs import calls_in
+from traced_jobs import calls_in, milkweed
 
 from milkweed.errors import UsageError
 from milkweed.tracing.format.layout import BLOCK_BYTES, Header
-
-pytest.importorskip("polars")
 from milkweed.tracing.report.reading import read_trace
 
 # Two nodes each read 6 files of 1,000 bytes twice. Every later release must open it: never redo it.
 STORED = Path(__file__).parent / "version-1"
 CALLS_A_NODE = 48
+# The same under `run --trace`, as commit 4597f00 recorded it, with what that commit made of it.
+CACHED = Path(__file__).parent / "version-1-cached"
 
 
 @pytest.fixture
@@ -36,6 +37,20 @@ def test_a_trace_of_version_1_opens():
     }
     assert calls["start"].is_between(trace.parts[0].started, trace.parts[1].ended).all()
     assert len(trace.samples) == 2
+
+
+def test_a_trace_of_a_cached_job_opens_whole(tmp_path):
+    then = json.loads((CACHED / "calls.json").read_text())
+    trace, calls = read_trace(CACHED), calls_in(CACHED)
+
+    assert (trace.nodes, trace.warnings, len(trace.samples)) == (["node0", "node1"], [], 2)
+    assert sorted(map(list, calls.select(then["columns"]).rows())) == then["rows"]
+    assert {"local", "peer"} <= set(calls["origin"])
+    done = milkweed("report", CACHED, "-o", tmp_path / "page.html")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "2 nodes read 23.4 KiB from 6 files (5.9 KiB) in 2 epochs" in " ".join(
+        done.stdout.split()
+    )
 
 
 @pytest.mark.parametrize(("length", "kept"), [(0, 0), (30, 0), (BLOCK_BYTES + 11 * 64 + 20, 8)])

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import plotly.graph_objects as go
 
+from milkweed.base.console import printable
 from milkweed.tracing.report.analysis import Analysis, Point
 from milkweed.tracing.report.blocking import Blocking
 from milkweed.tracing.report.comparison import Comparison
-from milkweed.tracing.report.model import TIERS, printable
+from milkweed.tracing.report.model import TIERS
 from milkweed.tracing.report.resources import Load
 from milkweed.tracing.report.savings import Savings
 from milkweed.tracing.report.timelines import ACTIVITIES, Split

@@ -1,6 +1,9 @@
 """Turns the slots of calls.bin files into columns, keeping whatever is sound."""
 
 import ctypes
+import errno
+import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +14,14 @@ import polars as pl
 from milkweed.errors import UsageError
 from milkweed.tracing.format import layout
 from milkweed.tracing.format.layout import BLOCK_BYTES, SLOT_BYTES, Header
-from milkweed.tracing.format.manifest import Manifest, as_text
+from milkweed.tracing.format.manifest import LATEST, Manifest, as_text
 from milkweed.tracing.report.model import EVENT_SCHEMA
 
 Array = npt.NDArray[Any]
 RECORD = np.dtype(layout.Record)
 PIECE_BYTES = 2048 * BLOCK_BYTES
 TEXT_BYTES = SLOT_BYTES - 1
+LAST_SLOT = (1 << 32) - 1  # a record has 32 bits for its name's
 UNNAMED = b"(name lost)"
 SLACK = 3600 * 10**9  # for a process that outlives the command, and a clock that was set
 LONGEST_RUN = 365 * 86400 * 10**9
@@ -35,7 +39,7 @@ class Decoder:
 
     def __init__(self, files: list[Path]) -> None:
         # Pages that stay untouched cost nothing, so this is cheaper than growing or joining.
-        most = sum(_used_bytes(path) for path in files) // SLOT_BYTES
+        most = sum(size for path in files for _, size in _pieces(path)) // SLOT_BYTES
         empty = pl.DataFrame(schema=EVENT_SCHEMA)
         self._columns = {
             name: np.empty(most, empty[name].to_numpy().dtype) for name in EVENT_SCHEMA
@@ -51,17 +55,15 @@ class Decoder:
         damaged = 0
         with path.open("rb") as file:
             header = self._checked(_header(path), path, manifest)
-            at = file.seek(header.first_block * BLOCK_BYTES)
-            end = _used_bytes(path)
-            while at < end and (piece := file.read(min(PIECE_BYTES, end - at))):
-                piece = piece[: (len(self._columns["call"]) - self._count) * SLOT_BYTES]
+            for at, size in _pieces(path):
+                room = (len(self._columns["call"]) - self._count) * SLOT_BYTES  # it may have grown
+                piece = os.pread(file.fileno(), min(size, room), at)
                 slots = np.frombuffer(piece, np.uint8, len(piece) // SLOT_BYTES * SLOT_BYTES)
                 slots = slots.reshape(-1, SLOT_BYTES)
                 starts, files = self._read_names(slots)
                 name_slots.append(starts + at // SLOT_BYTES)
                 name_files.append(files)
                 damaged += self._read_records(slots, header.clock_offset, manifest)
-                at = file.tell()
         self._columns["part"][first : self._count] = part
         damaged += self._attach_names(first, np.concatenate(name_slots), np.concatenate(name_files))
         if damaged:
@@ -74,7 +76,7 @@ class Decoder:
     def _checked(self, header: Header | None, path: Path, manifest: Manifest) -> Header:
         if header is None:
             self.warnings.append(f"{path} is damaged: its header is unreadable")
-            return Header(first_block=1, clock_offset=manifest.clock_offset)
+            return Header(clock_offset=manifest.clock_offset)
         refuse_newer(header.version, path)
         header.clock_offset = manifest.clock_offset or header.clock_offset
         if path.stat().st_size < min(header.next_block, header.block_limit) * BLOCK_BYTES:
@@ -90,12 +92,15 @@ class Decoder:
     def _read_names(self, slots: Array) -> tuple[Array, Array]:
         tags = slots[:, 0]
         rows = np.flatnonzero((tags == layout.TAG_NAME) | (tags == layout.TAG_NAME_GOES_ON))
-        text = slots[rows, 1:].tobytes() + b"\0"
+        text = slots[rows, 1:].tobytes()
         firsts = np.flatnonzero(tags[rows] == layout.TAG_NAME)
+        # A name that has lost its NUL ends where the next begins, or when it would fill a block.
+        starts = firsts * TEXT_BYTES
+        ends = np.minimum(np.append(starts[1:], len(text))[: len(starts)], starts + BLOCK_BYTES)
         known = self._files
         files = [
-            known.setdefault(text[start : text.index(0, start)], len(known))
-            for start in (firsts * TEXT_BYTES).tolist()
+            known.setdefault(text[start:end].partition(b"\0")[0], len(known))
+            for start, end in zip(starts.tolist(), ends.tolist(), strict=True)
         ]
         return rows[firsts], np.array(files, np.uint32)
 
@@ -116,9 +121,9 @@ class Decoder:
         """A record may come before its name, in another thread's block; so this comes last."""
         rows = slice(first, self._count)
         wanted = self._columns["opening"][rows]
-        slots = np.append(slots, np.iinfo(np.uint32).max).astype(np.uint32)
+        slots = np.append(slots, LAST_SLOT).astype(np.uint32)
         found = np.searchsorted(slots, wanted)
-        lost = slots[found] != wanted
+        lost = (slots[found] != wanted) | (wanted == LAST_SLOT)
         found[lost] = len(files)
         unnamed = self._files.setdefault(UNNAMED, len(self._files)) if lost.any() else 0
         self._columns["file"][rows] = np.append(files, np.uint32(unnamed))[found]
@@ -137,24 +142,39 @@ def _header(path: Path) -> Header | None:
     return header if ordered or header.version > layout.VERSION else None
 
 
-def _used_bytes(path: Path) -> int:
-    """A buffer that was never moved is as long as its limit, and mostly a hole."""
-    header, size = _header(path), path.stat().st_size
-    return min(size, header.next_block * BLOCK_BYTES) if header else size
+def _pieces(path: Path) -> Iterator[tuple[int, int]]:
+    """Starts and sizes, in whole blocks. A buffer that was never moved is mostly a hole."""
+    header, end = _header(path), min(path.stat().st_size, LAST_SLOT * SLOT_BYTES)
+    at = (header.first_block if header else 1) * BLOCK_BYTES
+    end = min(end, header.next_block * BLOCK_BYTES) if header else end
+    with path.open("rb", buffering=0) as file:
+        while at < end:
+            try:
+                at = file.seek(at, os.SEEK_DATA) // BLOCK_BYTES * BLOCK_BYTES
+                hole = -(-file.seek(file.tell(), os.SEEK_HOLE) // BLOCK_BYTES) * BLOCK_BYTES
+            except OSError as error:
+                if error.errno == errno.ENXIO:
+                    return
+                hole = end  # this file system does not tell
+            if (size := min(hole, end, at + PIECE_BYTES) - at) <= 0:
+                return
+            yield at, size
+            at += size
 
 
 def _is_sound(records: Array, manifest: Manifest) -> Array:
     start, duration, result = records["start"], records["duration"], records["result"]
     earliest = manifest.started or (int(np.median(start)) - LONGEST_RUN if len(start) else 0)
     latest = manifest.ended or earliest + 2 * LONGEST_RUN
+    earliest, latest = (min(max(time, 0), LATEST) for time in (earliest - SLACK, latest + SLACK))
     moves_bytes = np.isin(records["call"], layout.READS + layout.WRITES)
     sound: Array = (
         np.isin(records["call"], list(layout.CALLS.values()))
         & np.isin(records["origin"], list(layout.ORIGINS.values()))
-        & (start > earliest - SLACK)
-        & (start < latest + SLACK)
+        & (start > earliest)
+        & (start < latest)
         & (duration >= 0)
-        & (duration < latest + SLACK - start)
+        & (duration < latest - start)
         & (
             ~moves_bytes
             | (result < 0)

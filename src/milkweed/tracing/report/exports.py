@@ -10,6 +10,7 @@ from typing import BinaryIO
 import polars as pl
 from polars import col
 
+from milkweed.base.console import printable
 from milkweed.tracing.format.layout import (
     CALL_NAMES,
     CALLS,
@@ -19,9 +20,10 @@ from milkweed.tracing.format.layout import (
     VERSION,
 )
 from milkweed.tracing.report import sdlprof
-from milkweed.tracing.report.model import TIER_OF_ORIGIN, TIERS, Trace, printable
+from milkweed.tracing.report.model import TIER_OF_ORIGIN, TIERS, Trace
 
 ROWS_AT_ONCE = 250_000
+LONGEST_HOST = 200  # within a file's name
 TIER_NAMES = {code: TIER_OF_ORIGIN[name] for name, code in ORIGINS.items()}
 
 # sdlprof's own lines for fopen have no descriptor, and it has none for fread. So that the reads can
@@ -46,9 +48,9 @@ AS_SDLPROF = {
 }
 
 
-def _named(trace: Trace) -> pl.LazyFrame:
+def _named(trace: Trace, events: pl.DataFrame) -> pl.LazyFrame:
     node = pl.Series(trace.nodes, dtype=pl.String).gather(trace.node_of_part)
-    return trace.events.lazy().with_columns(
+    return events.lazy().with_columns(
         node=pl.lit(node).gather(col("part")),
         path=pl.lit(trace.paths).gather(col("file")),
         call=col("call").replace_strict(CALL_NAMES, return_dtype=pl.Enum(list(CALLS))),
@@ -64,19 +66,21 @@ def _in_order(trace: Trace, rows: pl.Series | None = None) -> Iterator[pl.DataFr
     rows = rows.gather(trace.events["start"].gather(rows).arg_sort())
     for first in range(0, len(rows), ROWS_AT_ONCE):
         events = trace.events[rows.slice(first, ROWS_AT_ONCE)]
-        yield _named(Trace(trace.name, events, trace.paths, trace.parts)).collect()
+        yield _named(trace, events).collect()
 
 
 def write_parquet(trace: Trace, path: Path) -> None:
     columns = ["node", "rank", "process", "thread", "call", "path", "offset", "size", "result"]
-    _named(trace).select(
+    table = _named(trace, trace.events).select(
         col("start").cast(pl.Datetime("ns", "UTC")),
         pl.when(trace.timed).then("duration").cast(pl.Duration("ns")).alias("duration"),
         *columns,
         "tier",
         "descriptor",
         "flags",
-    ).sink_parquet(path, metadata={"milkweed_trace_version": str(VERSION)})
+    )
+    with path.open("wb") as file:  # polars takes only names that are UTF-8
+        table.sink_parquet(file, metadata={"milkweed_trace_version": str(VERSION)})
 
 
 def write_perfetto(trace: Trace, path: Path) -> None:
@@ -153,13 +157,12 @@ def _write_logs(
     )
     address = pl.when(col("call") == "munmap").then("offset").otherwise(0)
     directory.mkdir(parents=True, exist_ok=True)
-    for part, node in enumerate(trace.node_of_part):
-        rows = (trace.events["part"] == part).arg_true()
-        if rows.is_empty():
-            continue
+    numbered = trace.events.select("part").with_row_index("row")
+    for (part,), own in numbered.group_by("part"):
+        rows, node = own["row"], trace.node_of_part[part]
         first = trace.events.row(rows[0], named=True)
         date = time.asctime(time.gmtime(first["start"] // 10**9)).replace(" ", "_")
-        host = re.sub(r"[^\w.:-]", "-", trace.nodes[node])
+        host = re.sub(r"[^\w.:-]", "-", trace.nodes[node])[:LONGEST_HOST]
         with (directory / f"log_{host}_{date}_{first['process']}.{suffix}").open("wb") as file:
             for events in _in_order(trace, rows):
                 call = col("call").cast(pl.String).replace_strict(AS_SDLPROF, default=None)

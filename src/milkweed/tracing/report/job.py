@@ -7,7 +7,9 @@ from polars import col
 
 from milkweed.errors import UsageError
 from milkweed.tracing.format.layout import CALLS, NO_RANK, ORIGINS, READS, STATS
+from milkweed.tracing.format.manifest import as_text
 from milkweed.tracing.report.model import TIER_OF_ORIGIN, TIERS, Trace
+from milkweed.tracing.report.roots import root_of_each
 
 IS_READ = col("call").is_in(READS)
 IS_MAP = (col("call") == CALLS["mmap"]) & (col("result") >= 0)
@@ -21,6 +23,8 @@ TIER = col("origin").replace_strict(
 NOT_DATA = r"^/(proc|sys|dev|etc|usr|lib|lib64)/|/(site|dist)-packages/|\.(py|pyc|so[.\d]*)$"
 GLANCE = 0.1  # of a file: an open that reads less only looked at its header
 NEARLY_ALL = 0.9
+LARGEST = 1 << 50  # a size or an offset beyond this counts as this
+MOST_BYTES = 1 << 61  # so that no sum overflows
 
 
 class Job:
@@ -32,6 +36,7 @@ class Job:
 
     def __init__(self, trace: Trace, under: Path | None = None) -> None:
         self.trace = trace
+        trace.events = _with_bounded_sizes(trace.events)
         self.calls = _on_data(trace, under).with_columns(
             node=pl.lit(trace.node_of_part).gather(col("part"))
         )
@@ -62,7 +67,13 @@ class Job:
             pl.when(col("call").is_in(STATS)).then("size").otherwise(col("offset").clip(0) + BYTES)
         )
         extents = self.calls.filter((BYTES > 0) | col("call").is_in(STATS))
-        known = extents.group_by("file").agg(size=reach.max()).collect()
+        moved = BYTES.cast(pl.Float64).sum()
+        known = extents.group_by("file").agg(size=reach.max(), moved=moved).collect()
+        if (
+            known.select(col("moved").sum() + col("size").cast(pl.Float64).sum()).item()
+            > MOST_BYTES
+        ):
+            raise UsageError(f"{self.trace.name} is damaged: its sizes add up to over 2 EiB")
         sizes = pl.zeros(len(self.trace.paths), pl.Int64, eager=True)
         sizes = sizes.scatter(known["file"], known["size"])
         visits = (
@@ -110,16 +121,22 @@ class Job:
         return bool(at_once or (each["visits"] >= 2 * files).all())
 
 
+def _with_bounded_sizes(events: pl.DataFrame) -> pl.DataFrame:
+    """Copies a column only if it must: they can be huge."""
+    for name, least in [("size", 0), ("offset", -1), ("result", -LARGEST)]:
+        if not events[name].is_between(least, LARGEST).all():
+            events = events.with_columns(col(name).clip(least, LARGEST))
+    return events
+
+
 def _on_data(trace: Trace, under: Path | None) -> pl.LazyFrame:
     if not under and not any(part.everywhere for part in trace.parts):
         return trace.events.lazy()
-    roots = (
-        {str(under)} if under else {root.given for part in trace.parts for root in part.datasets}
-    )
-    path = col("path")
-    inside = [path.str.starts_with(f"{root.rstrip('/')}/") | (path == root) for root in roots]
-    wanted = pl.any_horizontal(inside) if roots else ~path.str.contains(NOT_DATA)
-    is_data = trace.paths.to_frame().select(wanted).to_series()
+    given = (root.given for part in trace.parts for root in part.datasets)
+    if roots := {root.rstrip("/") for root in ([as_text(bytes(under))] if under else given)}:
+        is_data = root_of_each(trace.paths, roots).is_not_null()
+    else:
+        is_data = ~trace.paths.str.contains(NOT_DATA)
     return trace.events.lazy().filter(pl.lit(is_data).gather(col("file")))
 
 

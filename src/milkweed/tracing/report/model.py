@@ -1,11 +1,14 @@
 """A trace in memory, whichever tool recorded it."""
 
+import os
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 
 import polars as pl
 
-from milkweed.tracing.format.manifest import Manifest
+from milkweed.tracing.format.manifest import Manifest, as_text
 
 # The fields of layout.h's record, with times since 1970, and these in place of its `name`.
 EVENT_SCHEMA = pl.Schema(
@@ -44,11 +47,11 @@ class Trace:
     @cached_property
     def nodes(self) -> list[str]:
         """Names, with the first tier added where one host stands in for several nodes."""
-        hosts = [host for host, _ in self._node_numbers]
-        return [
-            f"{host}:{_tail(tier, self._node_numbers)}" if hosts.count(host) > 1 and tier else host
-            for host, tier in self._node_numbers
-        ]
+        nodes = self._node_numbers
+        hosts = Counter(host for host, _ in nodes)
+        short = [(host, tier.rpartition("/")[2]) for host, tier in nodes]
+        named = short if len(set(short)) == len(nodes) else nodes
+        return [f"{host}:{tier}" if hosts[host] > 1 and tier else host for host, tier in named]
 
     @cached_property
     def node_of_part(self) -> pl.Series:
@@ -61,14 +64,5 @@ class Trace:
         return {key: number for number, key in enumerate(keys)}
 
 
-def _tail(tier: str, nodes: dict[tuple[str, str], int]) -> str:
-    """The tier's last name, if that tells the nodes apart."""
-    short = {(host, path.rpartition("/")[2]) for host, path in nodes}
-    return tier.rpartition("/")[2] if len(short) == len(nodes) else tier
-
-
-def printable(text: str) -> str:
-    """For terminals and line-based formats, which a control character in a name would upset."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+def name_of(place: Path) -> str:
+    return as_text(os.fsencode(place.resolve().name))

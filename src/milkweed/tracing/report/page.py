@@ -9,10 +9,10 @@ import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
 from milkweed import __version__
+from milkweed.base.console import printable
 from milkweed.tracing.report import charts, wording
 from milkweed.tracing.report.analysis import MOST_POINTS, Analysis, stacking
 from milkweed.tracing.report.comparison import compare
-from milkweed.tracing.report.model import printable
 from milkweed.tracing.report.verdict import judge
 
 # A chart's title and unit, and its lines by the sample's field.

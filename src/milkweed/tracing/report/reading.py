@@ -11,10 +11,12 @@ from milkweed.tracing.format.layout import VERSION
 from milkweed.tracing.format.manifest import CALLS_FILE, MANIFEST, SAMPLES_FILE, Manifest, Sample
 from milkweed.tracing.report import sdlprof
 from milkweed.tracing.report.decoding import Decoder, refuse_newer
-from milkweed.tracing.report.model import Trace
+from milkweed.tracing.report.model import Trace, name_of
+from milkweed.tracing.report.roots import root_of_each
 
 Part = tuple[Path, Manifest]
 APART = 60 * 10**9  # more than lies between the starts of one run's nodes
+UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 
 
 class _Versioned(msgspec.Struct):
@@ -50,7 +52,7 @@ def _read_parts(directory: Path, folders: list[Path]) -> Trace:
                 samples[index] = _frame(rows)
     events, paths = decoder.finish()
     manifests = [manifest for _, manifest in parts]
-    trace = Trace(directory.resolve().name, events, paths, manifests, samples)
+    trace = Trace(name_of(directory), events, paths, manifests, samples)
     trace.warnings = warnings + decoder.warnings
     _respell(trace)
     return trace
@@ -58,12 +60,17 @@ def _read_parts(directory: Path, folders: list[Path]) -> Trace:
 
 def _manifest(folder: Path, warnings: list[str]) -> Manifest:
     try:
-        text = (folder / MANIFEST).read_bytes()
+        text = _content(folder / MANIFEST)
         refuse_newer(msgspec.json.decode(text, type=_Versioned).version, folder)
         return msgspec.json.decode(text, type=Manifest)
-    except (FileNotFoundError, msgspec.DecodeError, UnicodeError):
+    except UNREADABLE:
         warnings.append(f"{folder / MANIFEST} is missing or damaged")
-        return Manifest(VERSION, node=folder.name.rpartition("-")[0] or folder.name)
+        return Manifest(VERSION, node=name_of(folder).rpartition("-")[0] or name_of(folder))
+
+
+def _content(path: Path) -> bytes:
+    """A pipe or a device in a file's place might never end."""
+    return path.read_bytes() if path.is_file() else b""
 
 
 def _last_run(parts: list[Part], warnings: list[str]) -> list[Part]:
@@ -87,10 +94,10 @@ def _last_run(parts: list[Part], warnings: list[str]) -> list[Part]:
 
 
 def _place_of_records(folder: Path, manifest: Manifest, warnings: list[str]) -> Path | None:
-    moved = (folder / CALLS_FILE).exists()
+    moved = (folder / CALLS_FILE).is_file()
     if manifest.ended is None and manifest.buffer:
         with suppress(OSError):
-            if (Path(manifest.buffer) / CALLS_FILE).exists():
+            if (Path(manifest.buffer) / CALLS_FILE).is_file():
                 warnings.append(f"{folder.name} has not ended: read from {manifest.buffer}")
                 return Path(manifest.buffer)
         if not moved:
@@ -102,10 +109,10 @@ def _place_of_records(folder: Path, manifest: Manifest, warnings: list[str]) -> 
 
 
 def _samples(path: Path, warnings: list[str]) -> list[Sample]:
-    lines = path.read_bytes().splitlines() if path.exists() else []
+    lines = _content(path).splitlines()
     decoder, samples = msgspec.json.Decoder(Sample), []
     for line in lines:
-        with suppress(msgspec.DecodeError, UnicodeError):
+        with suppress(*UNREADABLE):
             samples.append(decoder.decode(line))
     if len(samples) < len(lines):
         warnings.append(f"{path} is damaged: {len(lines) - len(samples):,} samples are lost")
@@ -125,15 +132,13 @@ def _frame(samples: list[Sample]) -> pl.DataFrame:
 def _respell(trace: Trace) -> None:
     """Gives a file one name, where the job reached its dataset both through a link and not."""
     links = {root.resolved: root.given for part in trace.parts for root in part.datasets}
-    paths = trace.paths
-    for resolved, given in links.items():
-        if resolved != given:
-            name = pl.col("path")
-            inside = name.str.starts_with(f"{resolved}/") | (name == resolved)
-            respelled = (
-                pl.when(inside).then(given + name.str.strip_prefix(resolved)).otherwise(name)
-            )
-            paths = paths.to_frame().select(path=respelled).to_series()
+    links = {resolved: given for resolved, given in links.items() if resolved != given}
+    if not links:
+        return
+    rooted = pl.DataFrame([trace.paths, root_of_each(trace.paths, links)])
+    given = pl.col("root").replace_strict(links, default=None, return_dtype=pl.String)
+    respelled = given + pl.col("path").str.strip_prefix(pl.col("root"))
+    paths = rooted.select(path=pl.coalesce(respelled, "path")).to_series()
     if not paths.equals(trace.paths):
         numbers = (paths.rank("dense") - 1).cast(pl.UInt32)
         trace.events = trace.events.with_columns(file=numbers.gather(trace.events["file"]))

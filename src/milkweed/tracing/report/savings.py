@@ -1,5 +1,6 @@
 """What other caches would save: the job's reads, played through the real plan and placement."""
 
+from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,6 +21,9 @@ MOST_READS = (
 )
 UNITS_A_NODE = 32  # the fewest that a sample may leave, for them to pack as the whole would
 AS_GOOD = 0.005
+SURELY_CHUNKED = 1 << 32
+# The model's size follows the number of calls, and not how much they claim to have read.
+CHUNKS_A_READ, MOST_CHUNKS = 256, 4_000_000
 DEFAULT_WINDOW = 1 << 30  # for logs that do not say what --memory would be
 
 
@@ -63,8 +67,19 @@ def _rounded(size: float) -> int:
     return int(-(-size // unit)) * unit
 
 
+def _largest_whole(sizes: pl.Series, cache_bytes: int) -> int:
+    """The largest of the sizes that the catalog would not cut into chunks; asked, not copied."""
+
+    def is_chunked(size: int) -> bool:
+        one = np.zeros(1, np.uint64)
+        return bool(cut(np.array([min(size, SURELY_CHUNKED)]), one, one, cache_bytes).chunked[0])
+
+    distinct = [0, *sizes.unique().sort()]
+    return int(distinct[bisect(distinct, False, key=is_chunked) - 1])
+
+
 class _Model:
-    """Knows only the files that the job read. Bytes are counted as the room that they take."""
+    """Knows only the files and chunks that were read. Bytes count as the room that they take."""
 
     def __init__(self, job: Job, memory: int | None) -> None:
         self._job = job
@@ -86,7 +101,9 @@ class _Model:
 
     def saved(self, cache_bytes: int) -> float:
         costs, reads = self._reads(cache_bytes)
-        enough = max(MOST_READS / (reads.height or 1), UNITS_A_NODE * self.nodes / len(costs))
+        if reads.is_empty():
+            return 0.0
+        enough = max(MOST_READS / reads.height, UNITS_A_NODE * self.nodes / len(costs))
         kept = pl.Series(np.random.default_rng(0).random(len(costs)) < enough)
         sample = reads.filter(pl.lit(kept).gather(col("unit"))).sort("start")
         if sample.is_empty():
@@ -95,7 +112,7 @@ class _Model:
         least_window = min(self._window, 2 * sample.select(col("size").max()).item())
         simulation = Simulation(
             costs.filter(kept).to_list(),
-            [round(cache_bytes * share)] * self.nodes,
+            [round(min(cache_bytes, 2 * self.cost) * share)] * self.nodes,
             window=max(round(self._window * share), least_window),
             most_copies=max(round(MOST_COPIES * share), 2),
         )
@@ -117,48 +134,51 @@ class _Model:
 
     def _reads(self, cache_bytes: int) -> tuple[pl.Series, pl.DataFrame]:
         """Each unit's cost, and who read how much of which piece when."""
-        sizes, folders, hashes = (
-            self._files[name].to_numpy() for name in ("size", "folder", "hash")
-        )
-        pieces, units, first_pieces, chunked = cut(sizes, folders, hashes, cache_bytes)
-
-        def by_file(values: pl.Series) -> pl.Expr:
-            table = pl.zeros(len(self._job.sizes), values.dtype, eager=True)
-            return pl.lit(table.scatter(self._files["file"], values)).gather(col("file"))
-
-        first = by_file(pl.Series(first_pieces))
-        in_chunks = by_file(pl.Series(chunked.astype(np.uint8))) > 0
-        columns = ["node", "start", "size", "wanted"]
-        reads = self._visits.filter(~in_chunks).select(*columns, piece=first)
-        if chunked.any():
-            chunks = self._chunks.filter(in_chunks).select(*columns, piece=first + col("chunk"))
-            reads = pl.concat([reads, chunks], how="vertical_relaxed")
-        return pl.Series(units["cost"].astype(np.int64)), reads.with_columns(
-            node=pl.lit(self._node_numbers).search_sorted(col("node")),
-            unit=pl.lit(pl.Series(pieces["unit"].copy())).gather(col("piece")),
-        )
+        files = self._files.filter(col("size") <= _largest_whole(self._files["size"], cache_bytes))
+        sizes, folders, hashes = (files[name].to_numpy() for name in ("size", "folder", "hash"))
+        pieces, units, *_ = cut(sizes, folders, hashes, cache_bytes)
+        whole = files.select("file", unit=pl.Series(pieces["unit"].copy())).with_row_index("piece")
+        columns = ["node", "start", "size", "wanted", "piece", "unit"]
+        reads = self._visits.join(whole, on="file", maintain_order="left").select(columns)
+        costs = pl.Series(units["cost"].astype(np.int64))
+        if files.height < self._files.height:
+            chunks = self._chunks.join(whole, on="file", how="anti")
+            number = pl.struct("file", "chunk").rank("dense").cast(pl.Int64) - 1
+            chunks = chunks.with_columns(number=number).with_columns(
+                piece=col("number") + len(pieces), unit=col("number") + len(units)
+            )
+            reads = pl.concat([reads, chunks.select(columns)], how="vertical_relaxed")
+            each = chunks.unique("number").sort("number")["length"]
+            costs = pl.concat([costs, pl.Series(cost_of(each.to_numpy()))])
+        return costs, reads.with_columns(node=pl.lit(self._node_numbers).search_sorted(col("node")))
 
     @cached_property
     def _chunks(self) -> pl.DataFrame:
         """The reads of files that may be cut up. Chunks serve no mapping, so that is left out."""
         large = pl.lit(self._job.sizes > CHUNK_SIZE).gather(col("file"))
+        calls = self._job.calls.filter(IS_READ, BYTES > 0, large)
+        count, total = calls.select(pl.len(), BYTES.sum()).collect().row(0)
+        most = count + min(CHUNKS_A_READ * count, MOST_CHUNKS)
+        chunk_size = CHUNK_SIZE * (total // (CHUNK_SIZE * (most or 1)) + 1)
         offset = col("offset").clip(0)
         spans = (
-            self._job.calls.filter(IS_READ, BYTES > 0, large)
-            .group_by(
-                "opening", first=offset // CHUNK_SIZE, last=(offset + BYTES - 1) // CHUNK_SIZE
+            calls.group_by(
+                "opening", first=offset // chunk_size, last=(offset + BYTES - 1) // chunk_size
             )
             .agg(col("node", "file", "start").min(), end=col("start").max(), wanted=BYTES.sum())
             .collect()
         )
         each = spans.with_columns(
             chunk=pl.int_ranges("first", col("last") + 1),
-            wanted=col("wanted") // (col("last") + 1 - col("first")),
+            wanted=(col("wanted") // (col("last") + 1 - col("first"))).clip(1),
         ).explode("chunk")
         chunks = each.group_by("opening", "chunk").agg(
             col("node", "file", "start").min(), col("end").max(), col("wanted").sum()
         )
         # A sequential reader is done with one chunk before the next, and is sent each one whole.
         spent = (col("end") - col("start")).sum() <= col("end").max() - col("start").min()
-        whole = spent.over("opening") & (2 * col("wanted") > CHUNK_SIZE)
-        return chunks.with_columns(size=whole * col("wanted").clip(0, CHUNK_SIZE))
+        whole = spent.over("opening") & (2 * col("wanted") > chunk_size)
+        rest = pl.lit(self._job.sizes).gather(col("file")) - col("chunk") * chunk_size
+        return chunks.with_columns(
+            size=whole * col("wanted").clip(0, chunk_size), length=rest.clip(1, chunk_size)
+        )

@@ -6,6 +6,7 @@ by its shape.
 """
 
 import json
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -16,12 +17,13 @@ import polars as pl
 
 from milkweed.errors import UsageError
 from milkweed.tracing.format.layout import CALLS, NO_RANK, PROTECTION_SHIFT, VERSION
-from milkweed.tracing.format.manifest import Manifest, as_text
-from milkweed.tracing.report.model import EVENT_SCHEMA, Trace
+from milkweed.tracing.format.manifest import LATEST, Manifest, as_text
+from milkweed.tracing.report.model import EVENT_SCHEMA, Trace, name_of
 
 Fields = dict[str, Any]
 LOG_NAME = re.compile(r"log_(.+?)_(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)_.*", re.DOTALL)
 ROWS_AT_ONCE = 100_000
+LONGEST_ENTRY = 1 << 16  # bytes; a call has at most two paths
 FAILED = -5  # EIO: the log has -1 and no errno
 
 # The fields of each call that milkweed traces too, in order, and its form as text.
@@ -49,22 +51,25 @@ FORMS = {
     "setxattr": XATTR,
     "listxattr": ("pathname size result", "{call}({pathname}, {size}, ..., {result})"),
 }
-TEXT_FIELDS = ("path", "pathname", "addr", "name", "value")
+# Only a path may hold commas: with more such fields in a line, matching it could take hours.
+TEXT_FIELDS = {"call": r"\w+", "path": ".*", "pathname": ".*"}
+TEXT_FIELDS |= dict.fromkeys(["addr", "name", "value"], "[^,]*")
 TEXT_LINE = re.compile(r"\[(\d+)\] ((\w+)\(.*)\. PID= (\d+)", re.DOTALL)
 BEGINS_EVENT = re.compile(rb'\[\d+\] \w+\(|\{\s*"sys_call_name"')
 UNESCAPED = re.compile(
-    r'("path(?:name)?"\s*:\s*)"(.*?)"(?=\s*,\s*"(?:result|pid|name|size)")', re.S
+    r'\A(?>(.*?"path(?:name)?"\s*:\s*)")(.*?)"(?=\s*,\s*"(?:result|pid|name|size)")', re.S
 )
 
 
 def find_logs(directory: Path) -> list[Path]:
-    return sorted([*directory.glob("log_*.json"), *directory.glob("log_*.txt")])
+    logs = [*directory.glob("log_*.json"), *directory.glob("log_*.txt")]
+    return sorted(filter(Path.is_file, logs))
 
 
 def read_logs(place: Path, logs: list[Path]) -> Trace:
     follower, parts, warnings = _Follower(), [], []
     for log in logs:
-        named = LOG_NAME.fullmatch(log.name)
+        named = LOG_NAME.fullmatch(as_text(os.fsencode(log.name)))
         parts.append(Manifest(VERSION, node=named[1] if named else "unknown", everywhere=True))
         unreadable = 0
         for entry in _entries(log):
@@ -78,21 +83,21 @@ def read_logs(place: Path, logs: list[Path]) -> Trace:
     if events.is_empty():
         raise UsageError(f"{place} is neither a trace's directory nor a log of sdlprof's")
     paths = pl.Series("path", list(follower.files), pl.String)
-    return Trace(place.resolve().name, events, paths, parts, warnings=warnings, timed=False)
+    return Trace(name_of(place), events, paths, parts, warnings=warnings, timed=False)
 
 
 def _entries(log: Path) -> Iterator[str]:
     """Lines, rejoined where a name with a newline in it has split one."""
-    entry = b""
+    entry = bytearray()
     with log.open("rb") as file:
-        for line in file:
+        while line := file.readline(LONGEST_ENTRY):
             complete = re.search(rb"(PID= \d+|\d\s*\})\s*$", entry[-40:])
-            if entry.strip() and (complete or BEGINS_EVENT.match(line) or len(entry) > 1 << 16):
-                yield as_text(entry).strip()
-                entry = b""
-            entry += line
-    if entry.strip():
-        yield as_text(entry).strip()
+            if entry and (complete or BEGINS_EVENT.match(line) or len(entry) >= LONGEST_ENTRY):
+                yield as_text(bytes(entry)).strip()
+                entry.clear()
+            entry += line if entry else line.lstrip()
+    if entry:
+        yield as_text(bytes(entry)).strip()
 
 
 def _family(call: str) -> str:
@@ -103,11 +108,10 @@ def _family(call: str) -> str:
 
 def _text_pattern(form: str) -> re.Pattern[str]:
     def group(field: re.Match[str]) -> str:
-        text = field[1] in (*TEXT_FIELDS, "call")
-        return f"(?P<{field[1]}>{'.*' if text else '-?[0-9]+'})"
+        return f"(?P<{field[1]}>{TEXT_FIELDS.get(field[1], '-?[0-9]+')})"
 
     pattern = re.sub(r"\\\{(\w+)\\\}", group, re.escape(form))
-    return re.compile(pattern.replace("(?P<call>.*)", r"\w+"), re.DOTALL)
+    return re.compile(pattern, re.DOTALL)
 
 
 TEXT_PATTERNS = {call: _text_pattern(form) for call, (_, form) in FORMS.items()}
@@ -144,7 +148,7 @@ class _Follower:
 
     def events(self) -> pl.DataFrame:
         self._flush()
-        return pl.concat(self._frames).drop_nulls()
+        return pl.concat(self._frames)
 
     def follow(self, part: int, fields: Fields) -> None:
         name = str(fields["sys_call_name"])
@@ -176,6 +180,10 @@ class _Follower:
         who = (part, opening.file, opening.number, CALLS[call], 0, NO_RANK, process, process)
         when = (int(fields["timestamp"]) * 1000, 0)
         what = (offset, size, result if result >= 0 else FAILED, descriptor, flags)
+        fit_64_bits = max(map(abs, what)) < 1 << 63
+        fit_32_bits = max(abs(descriptor), process, flags) < 1 << 31 and min(process, flags) >= 0
+        if not (0 < when[0] < LATEST and fit_64_bits and fit_32_bits):
+            raise ValueError("a number is out of range")
         self._rows.append((*who, *when, *what))
         if len(self._rows) == ROWS_AT_ONCE:
             self._flush()
@@ -186,5 +194,5 @@ class _Follower:
         return _Opening(self.files.setdefault(path, len(self.files)), self._openings - 1)
 
     def _flush(self) -> None:
-        self._frames.append(pl.DataFrame(self._rows, EVENT_SCHEMA, orient="row", strict=False))
+        self._frames.append(pl.DataFrame(self._rows, EVENT_SCHEMA, orient="row"))
         self._rows = []

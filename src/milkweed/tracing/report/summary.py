@@ -5,9 +5,9 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 
+from milkweed.base.console import printable
 from milkweed.tracing.report.analysis import Analysis
 from milkweed.tracing.report.comparison import compare
-from milkweed.tracing.report.model import printable
 from milkweed.tracing.report.verdict import judge
 from milkweed.tracing.report.wording import counted, duration, percent
 

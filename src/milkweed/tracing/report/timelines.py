@@ -6,6 +6,7 @@ wait for input comes first, since the loader's own operators run inside it.
 """
 
 import gzip
+import io
 import re
 import zlib
 from collections import defaultdict
@@ -22,7 +23,11 @@ from milkweed.errors import UsageError
 from milkweed.tracing.report.intervals import Cover
 
 BINS = 60
+MOST_PACKED = 200  # times a file's size; gzip can reach 1,000
+SHORTEST = 4 * BINS  # microseconds, so that each bin has a width even at the latest time
+LATEST = 2.0**53  # microseconds; beyond this, a float cannot count them
 ACTIVITIES = ["compute", "communication", "input", "other"]
+CATEGORIES = ("kernel", "cpu_op", "user_annotation")
 INPUT = re.compile(r"enumerate\(DataLoader\)|enumerate\(DataPipe\)")
 COMMUNICATION = re.compile(r"nccl|rccl|gloo:|mpi:|ucc:|c10d::|record_param_comms", re.IGNORECASE)
 COLLECTIVE = re.compile(
@@ -39,6 +44,10 @@ class _Event(msgspec.Struct, gc=False):
     pid: int | str = 0
     ts: float = 0
     dur: float = 0
+
+    @property
+    def is_sound(self) -> bool:
+        return abs(self.ts) < LATEST and 0 <= self.dur < LATEST
 
 
 class _Profile(msgspec.Struct, rename="camel"):
@@ -84,14 +93,14 @@ def split_time(places: Sequence[Path], warnings: list[str]) -> Split | None:
 def _files(place: Path) -> list[Path]:
     if not place.is_dir():
         return [place]
-    if files := sorted([*place.glob("*.json"), *place.glob("*.json.gz")]):
+    if files := sorted(filter(Path.is_file, [*place.glob("*.json"), *place.glob("*.json.gz")])):
         return files
     raise UsageError(f"{place} holds no timeline: no .json or .json.gz file")
 
 
 def _read(path: Path, warnings: list[str]) -> _Timeline:
     try:
-        text = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+        text = _unpacked(path) if path.suffix == ".gz" else path.read_bytes()
     except (OSError, EOFError, zlib.error) as error:
         raise UsageError(
             f"cannot read {path}: {getattr(error, 'strerror', None) or error}"
@@ -100,7 +109,7 @@ def _read(path: Path, warnings: list[str]) -> _Timeline:
     # A job that was killed leaves its last event half written.
     for end in [len(text), *_last_braces(text)]:
         whole = text if end == len(text) else text[:end] + (b"]" if is_list else b"]}")
-        with suppress(msgspec.DecodeError, UnicodeError):
+        with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
             if is_list:
                 timeline = _from_horovod(msgspec.json.decode(whole, type=list[_Event]))
             else:
@@ -111,6 +120,15 @@ def _read(path: Path, warnings: list[str]) -> _Timeline:
                 warnings.append(f"{path} is cut short")
             return timeline
     raise UsageError(f"{path} is not a timeline of the PyTorch profiler or of Horovod")
+
+
+def _unpacked(path: Path) -> bytes:
+    packed = path.read_bytes()
+    with gzip.open(io.BytesIO(packed)) as file:
+        file.seek(MOST_PACKED * len(packed))  # which keeps nothing
+        if file.read(1):
+            raise UsageError(f"{path} unpacks to over {MOST_PACKED} times its size: gunzip it")
+    return gzip.decompress(packed)
 
 
 def _last_braces(text: bytes) -> Iterable[int]:
@@ -124,7 +142,7 @@ def _from_pytorch(profile: _Profile) -> _Timeline | None:
     spans: dict[str, Spans] = defaultdict(list)
     for event in profile.trace_events:
         category = event.cat.lower()
-        if event.ph != "X" or category not in ("kernel", "cpu_op", "user_annotation"):
+        if event.ph != "X" or category not in CATEGORIES or not event.is_sound:
             continue
         if COMMUNICATION.match(event.name):
             kind = "gpu communication" if category == "kernel" else "communication"
@@ -150,7 +168,7 @@ def _from_horovod(events: list[_Event]) -> _Timeline | None:
     begun: dict[int | str, list[_Event]] = defaultdict(list)
     talking: Spans = []
     computing: Spans = []
-    for event in events:
+    for event in (event for event in events if event.is_sound):
         if event.ph == "B":
             begun[event.pid].append(event)
         elif event.ph == "E" and begun[event.pid]:
@@ -166,7 +184,8 @@ def _from_horovod(events: list[_Event]) -> _Timeline | None:
 
 def _extent(spans: Iterable[tuple[float, float]]) -> Spans:
     times = [time for span in spans for time in span]
-    return [(min(times), max(times))] if times and min(times) < max(times) else []
+    first, last = min(times, default=0), max(times, default=0)
+    return [(first, last)] if last - first > SHORTEST else []
 
 
 def _measure(rank: int, timelines: list[_Timeline]) -> RankTime:
