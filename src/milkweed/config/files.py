@@ -8,15 +8,15 @@ import tomllib
 from pathlib import Path
 
 from milkweed.config.layer import Layer, Text
+from milkweed.config.limits import LARGEST_FILE, check_toml
 from milkweed.config.options import OPTIONS
 from milkweed.errors import UsageError
 
 KEYS = [name for name in OPTIONS if name not in ("config", "dry_run")]
-LARGEST_FILE = 1 << 20
 MONARCH_SECTION = re.compile(r"""^[^#=\n]*\b(data|control)_plane["']?\s*:""", re.MULTILINE)
 # Text from a web page has no-break spaces in its indentation, and between keys and values.
 PASTED_SPACES = re.compile(r"(?:^|(?<=[:=]))[ \xa0]+", re.MULTILINE)
-VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)\})")
+VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)\})", re.ASCII)
 
 
 def read_config(file: Path) -> Layer:
@@ -38,7 +38,9 @@ def _decode(file: Path) -> str:
     except OSError as error:
         raise UsageError(f"cannot read this configuration file: {error.strerror}") from None
     if len(raw) > LARGEST_FILE:
-        raise UsageError("this is too large to be a configuration file")
+        raise UsageError(
+            f"too large for a configuration file: the limit is {LARGEST_FILE >> 10} KiB"
+        )
     wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         content = raw.decode("utf-16" if wide else "utf-8-sig")
@@ -50,12 +52,13 @@ def _decode(file: Path) -> str:
 
 
 def _read_toml(content: str, file: Path) -> Layer:
+    check_toml(content)
     try:
         table = tomllib.loads(content)
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"not valid TOML: {error}") from None
-    except (RecursionError, ValueError):
-        raise UsageError("not valid TOML: a value is too long, or nested too deeply") from None
+    except ValueError:
+        raise UsageError("not valid TOML: a number is too long") from None
     texts = {}
     for key, value in table.items():
         name = key.replace("-", "_")
@@ -71,6 +74,8 @@ def _read_toml(content: str, file: Path) -> Layer:
             raise UsageError(f"{key} takes {wanted}")
         if OPTIONS[name].metavar and any(isinstance(item, bool) for item in values):
             raise UsageError(f"{key} takes {OPTIONS[name].metavar}, not true or false")
+        if any(isinstance(item, int) and item.bit_length() > 64 for item in values):
+            raise UsageError(f"{key} has too large a number")
         texts[name] = Text([str(item) for item in values], f"{key} in {file}")
     return _expand_variables(texts)
 
@@ -83,5 +88,9 @@ def _expand_variables(texts: dict[str, Text]) -> Layer:
         if unset := [variable for variable in used if not os.environ.get(variable)]:
             notes.append(f"ignoring {origin}, since ${unset[0]} is not set")
         else:
-            expanded[name] = Text([os.path.expandvars(word) for word in words], origin)
+            expanded[name] = Text([VARIABLE.sub(_value_of, word) for word in words], origin)
     return Layer(expanded, notes)
+
+
+def _value_of(variable: re.Match[str]) -> str:
+    return os.environ[variable[1] or variable[2]]

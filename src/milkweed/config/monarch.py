@@ -7,6 +7,7 @@ import yaml
 
 from milkweed.base.sizes import parse_size
 from milkweed.config.layer import Layer, Text
+from milkweed.config.limits import refuse_excess
 from milkweed.errors import UsageError
 
 HIERARCHIES = [("data_plane", "hierarchical_stage", "hierarchy"), ("data_plane", "hierarchy")]
@@ -41,13 +42,36 @@ def read_monarch(content: str, file: Path) -> Layer:
 def _compose(content: str) -> yaml.Node | None:
     """Nodes rather than values: they keep their lines, repeated keys, and `010` as it is typed."""
     try:
+        _check_limits(content)
         root: yaml.Node | None = yaml.compose(content, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         raise UsageError(f"{line}not valid YAML: {error.problem}") from None
-    except (yaml.YAMLError, RecursionError) as error:
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
         raise UsageError(f"not valid YAML: {str(error).splitlines()[0]}") from None
     return root
+
+
+def _check_limits(content: str) -> None:
+    """Counts each alias as all that it stands for: ten lines of them can stand for gigabytes."""
+    values = size = 0
+    anchored: dict[str | None, tuple[int, int]] = {}  # the values and size below each anchor
+    unclosed: list[tuple[str | None, int, int]] = []  # anchors, with the counts at their start
+    for event in yaml.parse(content, yaml.SafeLoader):
+        if isinstance(event, yaml.AliasEvent):
+            more_values, more_size = anchored.get(event.anchor, (0, 0))
+            values, size = values + more_values, size + more_size
+        elif isinstance(event, yaml.ScalarEvent):
+            anchored[event.anchor] = 1, len(event.value)
+            values, size = values + 1, size + len(event.value)
+        elif isinstance(event, yaml.CollectionStartEvent):
+            unclosed.append((event.anchor, values, size))
+            values += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, values_before, size_before = unclosed.pop()
+            anchored[anchor] = values - values_before, size - size_before
+        line = event.start_mark.line + 1 if event.start_mark else 1
+        refuse_excess(line, depth=len(unclosed), values=values, size=size)
 
 
 def _hierarchy(root: yaml.Node | None) -> tuple[tuple[str, ...], list[yaml.Node]]:
@@ -104,6 +128,8 @@ def _fields(node: yaml.Node | None) -> dict[str, yaml.Node]:
         return {}
     fields: dict[str, yaml.Node] = {}
     for key, value in node.value:
+        if not isinstance(key, yaml.ScalarNode):
+            raise _mistake(key, "a key must be a plain word")
         if key.value == "<<":
             raise _mistake(key, "Monarch does not follow merge keys (<<): write the values out")
         if str(key.value) in fields:
