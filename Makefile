@@ -1,18 +1,27 @@
 PYTHON ?= python3
 VENV ?= .venv
-JOBS ?= 2
+# The tests mostly wait, so more of them than there are cores can run at once.
+JOBS ?= 4
 
 include native/native.mk
 
-.PHONY: demo test lint wheels
+.PHONY: demo test test-floors test-seaweedfs lint wheels
 
 # Four nodes on this machine, with and without milkweed. DATA=DIR reads a directory of yours.
 demo: $(VENV)/.base libraries
 	@$(VENV)/bin/python examples/demo.py $(if $(DATA),"$(DATA)")
 
-# TESTS picks some, or passes options to pytest. Those whose programs are missing are skipped.
+# TESTS picks some, or passes options to pytest. One that lacks its program is skipped, or fails if CI is set.
 test: $(VENV)/.test libraries
 	PATH="$(abspath $(VENV))/bin:$$PATH" $(VENV)/bin/python -m pytest -q -n $(JOBS) --ignore tests/launchers $(TESTS)
+
+# What can differ between S3 servers. S3_SERVER=seaweedfs make test runs all the tests against it.
+test-seaweedfs: $(VENV)/.test libraries
+	S3_SERVER=seaweedfs $(VENV)/bin/python -m pytest -q tests/sources/objects -m 'not simple_server' \
+		-k 'real or odd_keys or shell_tools or parallel_ranges or replaced_and or public_bucket'
+
+test-floors:
+	$(PYTHON) scripts/check_floors.py
 
 lint: $(VENV)/.test $(VENV)/.lint lint-native
 	$(VENV)/bin/ruff check .

@@ -4,4 +4,4 @@ LAUNCHERS ?=
 
 .PHONY: test-launchers
 test-launchers: libraries
-	REQUIRE_LAUNCHERS=1 $(PYTHON) -m pytest tests/launchers --durations=5 -k '$(LAUNCHERS)'
+	CI=true $(PYTHON) -m pytest tests/launchers --durations=5 -k '$(LAUNCHERS)'

@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import pytest
@@ -7,6 +8,11 @@ from testbed import KIB, MIB, Cluster, make_dataset, unshare
 pytest.register_assert_rewrite("probing")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    if os.environ.get("CI"):  # which installs all that the tests need
+        config.pluginmanager.import_plugin("no_skips")
 
 
 @pytest.fixture

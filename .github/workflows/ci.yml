@@ -17,6 +17,13 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      - name: Install micromamba, which brings MinIO and SeaweedFS
+        uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
       - name: Allow the user namespaces that simulated nodes are made of
         run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
       - run: bash .ci/run
+        env:
+          # PyTorch without CUDA's gigabytes.
+          PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu

@@ -4,7 +4,7 @@ import shutil
 from contextlib import closing, contextmanager
 
 import pytest
-from launchers.simulated import SimulatedCluster, need, unavailable
+from launchers.simulated import SimulatedCluster, need
 from testbed import opens_in
 
 
@@ -24,7 +24,7 @@ def lasting_nodes():
 def slurm():
     need("slurmd", "slurmctld", "munged")
     if os.geteuid() != 0:
-        unavailable("Slurm's daemons need root")
+        pytest.skip("Slurm's daemons need root")
     with closing(SimulatedCluster("--slurm")) as cluster:
         yield cluster
 

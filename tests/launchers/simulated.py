@@ -21,19 +21,12 @@ EXAMPLES = ROOT / "examples"
 READER = Path(__file__).with_name("read-twice")
 
 
-def unavailable(reason):
-    """`make test-launchers` is there to show that these work, so under it nothing is skipped."""
-    if os.environ.get("REQUIRE_LAUNCHERS"):
-        pytest.fail(reason, pytrace=False)
-    pytest.skip(reason)
-
-
 def need(*programs, modules=()):
     path = os.environ["PATH"] + ":/usr/sbin:/sbin"
     missing = [program for program in programs if not shutil.which(program, path=path)]
     missing += [module for module in modules if not importlib.util.find_spec(module)]
     if missing:
-        unavailable(f"{missing[0]} is not installed")
+        pytest.skip(f"{missing[0]} is not installed")
 
 
 def cached_reader(dataset, *options):
@@ -83,7 +76,7 @@ class SimulatedCluster:
         self._as_root = [] if os.geteuid() == 0 else ["--user"]
         probe = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--mount-proc", "true"]
         if subprocess.run(probe, capture_output=True).returncode:
-            unavailable("this user may not make namespaces")
+            pytest.skip("this user may not make namespaces")
         path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
         describe = "import json, os; print(json.dumps(dict(os.environ)), flush=True); os.read(0, 1)"
         self._script = subprocess.Popen(

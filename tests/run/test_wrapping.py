@@ -48,7 +48,9 @@ def test_streams_arguments_and_inherited_descriptors_are_the_commands(cluster, s
     ],
 )
 def test_exit_status(cluster, shards, command, status):
-    node = cluster.node(shards, command)
+    # As for `env`, a directory in PATH that cannot be searched would turn 127 into 126.
+    searchable = [each for each in os.get_exec_path() if os.access(each, os.X_OK)]
+    node = cluster.node(shards, command, env={"PATH": os.pathsep.join(searchable)})
     assert node.popen.wait(30) == status
     assert "Traceback" not in node.stderr
 

@@ -65,13 +65,8 @@ def tangled_keys(seed, count):
     def name():
         return chance.choice("abc") + "".join(chance.choices("-.01a", k=chance.randrange(3)))
 
-    folders = [
-        "",
-        *("/".join(name() for _ in range(chance.randint(1, 2))) + "/" for _ in range(40)),
-    ]
-    return {
-        f"{chance.choice([folders[0], *chance.sample(folders, 2)])}{name()}.x" for _ in range(count)
-    }
+    folders = ["".join(f"{name()}/" for _ in range(chance.randint(1, 2))) for _ in range(40)]
+    return {f"{chance.choice(folders + [''] * 20)}{name()}.x" for _ in range(count)}
 
 
 ORDERS = {

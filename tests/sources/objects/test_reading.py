@@ -20,7 +20,7 @@ ODD_KEYS = [
     "%41%2F",
     "#1?x=y&z",
     "café/日本語",
-    "*[~]{^}|<>\\`'\"",
+    "*[~]{^}|<>`'\"",
     " x ",
 ]
 
@@ -33,13 +33,17 @@ def crc_of(name):
     return f"zlib.crc32(Path(D, {name!r}).read_bytes())"
 
 
-def test_odd_keys_read_as_files(bucket, reader):
-    bucket.put({key: key.encode() for key in ODD_KEYS} | {"empty": b""})
+# SeaweedFS stores a backslash as a slash.
+@pytest.mark.parametrize(
+    "keys", [ODD_KEYS, pytest.param(["a\\b"], marks=pytest.mark.simple_server)]
+)
+def test_odd_keys_read_as_files(bucket, reader, keys):
+    bucket.put({key: key.encode() for key in keys} | {"empty": b""})
     puppet = reader()
     found = puppet(
         "{str(p.relative_to(D)): p.read_text() for p in Path(D).rglob('*') if p.is_file()}"
     )
-    assert found == {key: key for key in ODD_KEYS} | {"empty": ""}
+    assert found == {key: key for key in keys} | {"empty": ""}
     close_all([puppet])
 
 

@@ -5,6 +5,7 @@ listed. If-Match only helps with that, since some stores ignore it and others re
 """
 
 import re
+import resource
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -167,6 +168,7 @@ def _open_store(client: Client, accepts_gzip: bool) -> S3Store:
         "connect_timeout": timedelta(seconds=CONNECT_SECONDS),
         "read_timeout": timedelta(seconds=READ_SECONDS),
         "timeout": timedelta(minutes=10),
+        "pool_max_idle_per_host": str(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 16),
         "default_headers": {"Accept-Encoding": "gzip" if accepts_gzip else "identity"},
     }
     try:
