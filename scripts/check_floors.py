@@ -43,7 +43,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         venv.create(folder, with_pip=True)
         environment = os.environ | {"PATH": f"{folder}/bin:{os.environ['PATH']}"}
-        install = ["pip", "install", "--quiet", "--disable-pip-version-check"]
+        install = ["pip", "install", "--quiet", "--no-compile", "--disable-pip-version-check"]
         for words in [
             [*install, *floors(), *TOOLS],
             [*install, "--no-deps", "--no-build-isolation", "."],
