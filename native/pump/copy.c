@@ -1,6 +1,9 @@
 /* Reading the source, and writing and stamping copies. */
+#include <sys/vfs.h>
+
 #include "pump.h"
 
+#define FUSE_TYPE 0x65735546
 #define SOURCE_BUFFER (1 << 20) /* a parallel file system's usual request */
 
 bool write_fully(int fd, const char *data, size_t size, uint64_t offset) {
@@ -70,20 +73,38 @@ BLOCKING int copy_source_range(int from, uint64_t offset, uint64_t length, int t
 }
 
 /* Here and below, an entry's inode is 0 if it is not to be compared. */
-BLOCKING int check_source(const Entry *entry, int fd) {
-    struct stat status;
-    if (ON_THE_SOURCE(fstat(fd, &status)) < 0)
+static int compare(const Entry *entry, int fd, struct stat *status) {
+    if (ON_THE_SOURCE(fstat(fd, status)) < 0)
         return errno == ESTALE || errno == ENOENT ? STATUS_CHANGED : STATUS_REFUSED;
-    return is_unchanged(entry, entry->ino, &status) ? STATUS_OK : STATUS_CHANGED;
+    return is_unchanged(entry, entry->ino, status) ? STATUS_OK : STATUS_CHANGED;
 }
 
-/* Returns a descriptor, or a negated Status. */
-BLOCKING int open_source(const char *path, const Entry *entry) {
+BLOCKING int check_source(const Entry *entry, int fd) { return compare(entry, fd, &(struct stat){0}); }
+
+/* A FUSE client may keep a path's pages for as long as its size and mtime stay, even if it has become
+ * another file. With times in whole seconds that happens, and a copy would make the old bytes last, and
+ * spread them to nodes whose own clients have the new. */
+static void forget_doubtful_pages(int fd, const struct stat *file, uint64_t offset, uint64_t length) {
+    static uint64_t last_asked; /* a device, and whether it is FUSE: fstatfs may ask the server */
+    struct statfs system;
+    if (file->st_mtim.tv_nsec) return;
+    uint64_t known = LOAD(last_asked);
+    if (known >> 1 != file->st_dev) {
+        bool is_fuse = ON_THE_SOURCE(fstatfs(fd, &system)) == 0 && system.f_type == FUSE_TYPE;
+        STORE(last_asked, known = (uint64_t)file->st_dev << 1 | is_fuse);
+    }
+    if (known & 1)
+        posix_fadvise(fd, offset, (off_t)(offset + length) < file->st_size ? length : 0, POSIX_FADV_DONTNEED);
+}
+
+/* For reading that range. Returns a descriptor, or a negated Status. */
+BLOCKING int open_source(const char *path, const Entry *entry, uint64_t offset, uint64_t length) {
     /* It may have become a FIFO, which would block. */
     int fd = ON_THE_SOURCE(open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY));
     if (fd < 0) return errno == ENOENT || errno == ENOTDIR || errno == EACCES ? -STATUS_CHANGED : -STATUS_REFUSED;
-    int status = check_source(entry, fd);
-    if (status == STATUS_OK) return fd;
+    struct stat file;
+    int status = compare(entry, fd, &file);
+    if (status == STATUS_OK) return forget_doubtful_pages(fd, &file, offset, length), fd;
     close(fd);
     return -status;
 }
@@ -91,7 +112,7 @@ BLOCKING int open_source(const char *path, const Entry *entry) {
 /* The three steps above in one call, since each return to Python waits for the GIL. */
 BLOCKING int copy_from_source(const char *path, const Entry *entry, uint64_t offset, uint64_t length, int to,
                               uint64_t *checksum) {
-    int from = open_source(path, entry);
+    int from = open_source(path, entry, offset, length);
     if (from < 0) return -from;
     int status = transfer(from, offset, length, to, 0, checksum, true);
     if (status == STATUS_OK) status = check_source(entry, from);

@@ -7,6 +7,7 @@
  * lets another thread write to it, and only a WAIT.
  */
 #include <sys/epoll.h>
+#include <sys/resource.h>
 #include <sys/sendfile.h>
 #include <sys/socket.h>
 
@@ -28,6 +29,9 @@ static int events, listener;
 static const View *view; /* NULL until there is a catalog */
 static Exchange *exchanges;
 static int waiting_threads;
+/* Each shim's request takes a few descriptors, so only so many are accepted at once. At 0, the listener is
+ * left unwatched until one of them is finished. */
+static long shims_allowed;
 static sem_t shortage;
 
 static bool watch(int operation, int fd) {
@@ -38,6 +42,9 @@ static bool watch(int operation, int fd) {
 BLOCKING bool start_serving(int shims) {
     sem_init(&shortage, 0, 0);
     listener = shims;
+    struct rlimit most;
+    getrlimit(RLIMIT_NOFILE, &most);
+    shims_allowed = most.rlim_cur / 8 + 2;
     return (events = epoll_create1(EPOLL_CLOEXEC)) >= 0 && (shims < 0 || watch(EPOLL_CTL_ADD, shims));
 }
 
@@ -172,6 +179,8 @@ BLOCKING void finish_request(Incoming *incoming) {
     free(exchange->incoming.payload);
     if (!exchange->from_peer || exchange->broken || !watch(EPOLL_CTL_MOD, exchange->connection))
         close(exchange->connection);
+    if (!exchange->from_peer && __atomic_fetch_add(&shims_allowed, 1, __ATOMIC_SEQ_CST) == 0)
+        watch(EPOLL_CTL_MOD, listener);
 }
 
 static int accept_shim(void) {
@@ -179,7 +188,7 @@ static int accept_shim(void) {
     int connection = accept4(listener, NULL, NULL, SOCK_CLOEXEC);
     /* Out of descriptors, the listener stays readable: do not spin on it. */
     if (connection < 0 && errno != EAGAIN) usleep(10000);
-    watch(EPOLL_CTL_MOD, listener);
+    if (connection < 0 || __atomic_sub_fetch(&shims_allowed, 1, __ATOMIC_SEQ_CST) > 0) watch(EPOLL_CTL_MOD, listener);
     if (connection >= 0) setsockopt(connection, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
     return connection;
 }

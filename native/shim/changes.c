@@ -103,6 +103,7 @@ static bool announce(int change, const Target *target) {
     /* The other nodes may be serving already, and will not wait for this one's notes. */
     if (!target->indexed && LOAD(shared.session->outsider) && root_of(target->path))
         return fence_everyone(target->path);
+    if (LOAD(shared.session->phase) == PHASE_STARTING && root_of(target->path)) hold_everyone_back();
     /* The agent leaves this phase before it reads the notes, so none is missed. */
     if (LOAD(shared.session->phase) == PHASE_STARTING && write_down(&note, target->path) &&
         LOAD(shared.session->phase) == PHASE_STARTING)

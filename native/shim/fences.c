@@ -11,6 +11,22 @@ static void make_fence(const char *path) {
         pause_ms(20);
 }
 
+/* For a change that is only written down, since this node has no catalog yet. The others wait for us before
+ * they serve, but not if they take us for lost. The agent removes this file once it has told them. */
+void hold_everyone_back(void) {
+    Session *session = shared.session;
+    BUFFER(path);
+    if (!*session->fence || !path || strlen(session->fence) + sizeof ".early" > PATH_SIZE) return;
+    strcpy(stpcpy(path, session->fence), ".early");
+    if (!LOAD(session->held_back_at)) {
+        STORE(session->held_back_at, now_ms());
+        make_fence(path);
+        STORE(session->held_back_at, now_ms());
+        if (LOAD(session->phase) != PHASE_STARTING) syscall(SYS_unlinkat, AT_FDCWD, path, 0);
+    }
+    while (LOAD(session->phase) == PHASE_STARTING && now_ms() < LOAD(session->held_back_at) + FENCE_MS) pause_ms(5);
+}
+
 static bool remove_permit(const char *path) {
     return !*path || syscall(SYS_unlinkat, AT_FDCWD, path, AT_REMOVEDIR) == 0 || errno == ENOENT;
 }

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from testbed import MIB
+from testbed import MIB, make_dataset
 
 from milkweed.abi import pump
 from milkweed.abi.layout import CHUNK_SIZE, NO_ENTRY, Flag, Session
@@ -41,9 +41,11 @@ def test_every_file_is_found_by_its_path(small_files, tmp_path):
     assert np.count_nonzero(known_as(catalog.entries, stat.S_IFREG)) == len(catalog.pieces) == 600
 
 
-def test_a_file_costs_under_150_bytes_tables_included(small_files, tmp_path):
-    catalog = catalog_of(small_files, tmp_path / "catalog")
-    assert (len(catalog.content) + catalog.view.tables_size) / 600 < 150
+def test_a_file_costs_under_150_bytes_tables_included(tmp_path):
+    catalog = catalog_of(
+        make_dataset(tmp_path / "data", 4000, 16, per_folder=1000), tmp_path / "catalog"
+    )
+    assert (len(catalog.content) + catalog.view.tables_size) / 4000 < 150
 
 
 def test_the_pump_takes_the_room_that_a_unit_is_promised(tmp_path):

@@ -167,3 +167,29 @@ def test_nothing_piles_up_in_the_pool_directory(cluster, data):
     nodes = [cluster.node(data, ["sh", "-c", f"cat {data}/note; exit 1"], n, 2) for n in range(2)]
     assert [node.popen.wait(60) for node in nodes] == [1, 1]
     assert os.listdir(pool) == ["not ours"]
+
+
+def test_a_change_made_by_a_node_that_the_others_gave_up_waiting_for(cluster, data):
+    flag = cluster.folder / "go on"
+    slow_to_start = f"""
+    from milkweed.agent import indexing, node
+    node.START_BARRIER_SECONDS, obtain = 0.5, indexing.Indexing.obtain
+    def slowly(self, peers):
+        while os.environ.get("SLOW") and not os.path.exists("{flag}"):
+            time.sleep(0.05)
+        return obtain(self, peers)
+    indexing.Indexing.obtain = slowly
+    """
+    env = patching_the_agent(cluster, slow_to_start)
+    reader = cluster.puppet(data, 0, 2, env=env)
+    wait_until(lambda: list(cluster.folder.glob("pool/*/lead.0")), "the lead")
+    writer = cluster.puppet(data, 1, 2, "0", env=env | {"SLOW": "1"})
+    reader("await_cache()")
+    size = "os.stat(f'{D}/note').st_size"
+    assert reader(f"{size}, counters()['stats_from_catalog']") == [3, 1]
+    writer("Path(D, 'note').write_text('longer')")
+    assert reader(size) == 6
+    flag.touch()
+    writer("await_cache()")
+    hits = "read('memo') and counters()['reads_from_node']"
+    wait_until(lambda: reader(hits), "the cache to come back")

@@ -251,6 +251,7 @@ class Session(c.Structure):
         ("lease_until", c.c_int64),  # all times are milliseconds on the monotonic clock
         ("patient_until", c.c_int64),  # set by the first access
         ("fenced_at", c.c_int64),  # when a shim had fenced all nodes
+        ("held_back_at", c.c_int64),  # when a shim had held all nodes back, for an early change
         ("relayed_at", c.c_int64),  # under Ray: all fences made before this have come here
         ("fencing", c.c_uint32),  # a Fencing
         ("inodes_differ", c.c_uint32),  # this node numbers inodes unlike the one that scanned

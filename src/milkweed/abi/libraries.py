@@ -9,6 +9,9 @@ from pathlib import Path
 from milkweed.errors import MilkweedError
 
 _SEPARATOR = re.compile("[ :]")
+# AddressSanitizer refuses to start behind a preloaded library. The shim gives it this option as a
+# default too, but a program's own defaults take the place of those.
+ASAN_OPTION = "verify_asan_link_order=0"
 
 
 def library(name: str) -> Path:

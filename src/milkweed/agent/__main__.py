@@ -13,6 +13,7 @@ from pathlib import Path
 
 from milkweed.abi.session import SessionDirectory
 from milkweed.agent.node import Node
+from milkweed.base.console import printable
 
 # A scheduler sends these to every process of a job. They are for the command: we end when it does.
 IGNORED = ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "XCPU", "IO", "TSTP", "PWR")
@@ -34,6 +35,11 @@ def _settle_in() -> None:
     gc.freeze()
 
 
+class _OneLineFormatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return printable(super().formatMessage(record))
+
+
 def _start_log(descriptor: int | None = None) -> None:
     logging.raiseExceptions = False
     handlers: list[logging.Handler] = [logging.StreamHandler()]
@@ -42,8 +48,10 @@ def _start_log(descriptor: int | None = None) -> None:
         stream = open(descriptor, "w", errors="backslashreplace")  # noqa: SIM115
         handlers.append(logging.StreamHandler(stream))
     line = f"%(asctime)s {socket.gethostname()} %(process)d %(levelname)s %(message)s"
+    for handler in handlers:
+        handler.setFormatter(_OneLineFormatter(line))
     level = logging.ERROR if descriptor is None else logging.INFO
-    logging.basicConfig(level=level, format=line, handlers=handlers)
+    logging.basicConfig(level=level, handlers=handlers)
 
 
 def main() -> None:

@@ -140,6 +140,8 @@ class Node:
         else:
             changes.announce(self._session.notes.read_bytes())
         promises.has_told_all = True
+        if membership.fences:
+            membership.fences.lift_early_fence()
         # Whole units first, so that a node with a few files of one does not take it from them.
         for milestone, units in (
             (Milestone.WHOLE_UNITS_CLAIMED, cache.whole_units),

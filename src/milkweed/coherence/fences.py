@@ -15,6 +15,7 @@ down. That directory may be full, and a client may cache what it knows of it. So
     fence.POOL.N        stops node N of that pool
     fence.POOL.others   any node of the job that is not in that pool
     fence.all.TOKEN     every node
+    fence.all.TOKEN.early   the same, until that node has sent out the changes it made while starting
 
 Under Ray each node has a directory of its own, so there are only the files, which are relayed.
 """
@@ -38,6 +39,7 @@ from milkweed.errors import OUT_OF_ROOM
 from milkweed.pool.messages import Roster
 
 RETRY_SECONDS = 0.02
+EARLY = ".early"
 OUT_OF_TOUCH = "the job changed its dataset while some nodes were out of touch"
 
 
@@ -90,9 +92,11 @@ class Fences:
         ignored = self._standing.earlier_fences
         if self._standing.outsider:
             ignored |= {self._everyone.name}
-        if not has_permits or any(map(self._stops_us, fences_in(self._directory) - ignored)):
+        names = fences_in(self._directory) - ignored
+        early = {name for name in names if name.endswith(EARLY)}
+        if not has_permits or any(map(self._stops_us, names - early)):
             raise FencedError(OUT_OF_TOUCH)
-        return looked_at
+        return 0 if early else looked_at
 
     def _make_a_file(self) -> None:
         probe = self._directory / f"probe.{self._roster.members[self._standing.me].token}"
@@ -153,6 +157,11 @@ class Fences:
         if self._is_relayed and not is_signed:
             pump.enter_fencing(self._state, Fencing.EVERYONE)
         self._effective_at[node] = time.monotonic() + FENCE_MS / 1000
+
+    def lift_early_fence(self) -> None:
+        if self._state.held_back_at:
+            with suppress(OSError):
+                os.unlink(f"{self._everyone}{EARLY}")
 
     def _try_to_leave(self, name: str) -> bool:
         with suppress(OSError):

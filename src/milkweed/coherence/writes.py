@@ -13,9 +13,9 @@ from milkweed.abi.settings import Settings
 from milkweed.coherence.protocol import ParsedNote, parse_notes
 
 
-def announce_write(session: SessionDirectory, path: bytes) -> None:
+def announce_write(session: SessionDirectory, path: bytes, status: os.stat_result) -> None:
     """As the shim does before it writes a file, but without its last resorts."""
-    note = bytes(ParsedNote(Change.ALTER, path))
+    note = bytes(ParsedNote(Change.ALTER, path, (status.st_dev, status.st_ino, status.st_ctime_ns)))
     with open(session.notes, "ab") as notes:
         notes.write(note)
     if session.state.phase in (Phase.INDEXED, Phase.LIVE):

@@ -8,7 +8,6 @@ from contextlib import ExitStack, nullcontext, suppress
 from typing import TYPE_CHECKING
 
 from milkweed.abi.control import Event, Kind
-from milkweed.abi.libraries import record_mounts
 from milkweed.abi.session import SessionDirectory
 from milkweed.abi.settings import Settings
 from milkweed.base.console import say
@@ -20,8 +19,9 @@ from milkweed.run.command import (
     run_command,
 )
 from milkweed.run.stats import is_prometheus, refresh_file, write_stats
-from milkweed.run.summary import look_for_unseen_changes, summary
+from milkweed.run.summary import summary
 from milkweed.run.supervisor import Supervisor
+from milkweed.run.unseen_changes import look_for_unseen_changes
 
 if TYPE_CHECKING:
     from milkweed.tracing.record.recording import Recording
@@ -38,27 +38,18 @@ def run_job(settings: Settings, command: list[str]) -> int:
     with ExitStack() as stack:
         supervisor = _start_supervisor(settings, stack)
         if supervisor:
-            environment |= supervisor.environment(environment) | _for_sanitizers(environment)
+            environment |= supervisor.environment(environment)
         with recording or nullcontext():
             if recording:
                 environment |= recording.environment(environment)
             status = run_command(command, environment)
         if supervisor:
-            if not settings.quiet:
-                look_for_unseen_changes(supervisor.session)
             finish(supervisor, succeeded=status == 0)
             if supervisor.was_last and not settings.quiet:
                 expects_reads = status == 0 and not supervisor.trouble
                 for line in summary(supervisor.session, expects_reads):
                     say(line)
     return status
-
-
-def _for_sanitizers(environment: dict[str, str]) -> dict[str, str]:
-    """AddressSanitizer refuses to start behind a preloaded library. The shim gives it this option as
-    a default too, but a program's own defaults take the place of those."""
-    options = ["verify_asan_link_order=0", environment.get("ASAN_OPTIONS", "")]
-    return {"ASAN_OPTIONS": ":".join(filter(None, options))}
 
 
 def _recording(settings: Settings) -> "Recording | None":
@@ -77,7 +68,6 @@ def _start_supervisor(settings: Settings, stack: ExitStack) -> Supervisor | None
     refresh_stats(supervisor)
     try:
         stack.enter_context(supervisor)
-        record_mounts(supervisor.session.path)
         _note_inherited_outputs(supervisor.session)
         if settings.strict:
             supervisor.wait_until_ready()
@@ -108,6 +98,8 @@ def refresh_stats(supervisor: Supervisor) -> None:
 def finish(supervisor: Supervisor, succeeded: bool) -> None:
     """Of a node's ranks, the last to leave writes last, and so leaves the whole job's counters."""
     settings = supervisor.settings
+    if not settings.quiet:
+        look_for_unseen_changes(supervisor.session)
     refresh_file(settings, supervisor.session.counters())
     counters = supervisor.finish(succeeded)
     try:
@@ -122,9 +114,6 @@ def _note_inherited_outputs(session: SessionDirectory) -> None:
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         with suppress(OSError):
             writable = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
-            if (
-                writable
-                and os.get_inheritable(descriptor)
-                and stat.S_ISREG(os.fstat(descriptor).st_mode)
-            ):
-                announce_write(session, os.readlink(b"/proc/self/fd/%d" % descriptor))
+            status = os.fstat(descriptor)
+            if writable and os.get_inheritable(descriptor) and stat.S_ISREG(status.st_mode):
+                announce_write(session, os.readlink(b"/proc/self/fd/%d" % descriptor), status)

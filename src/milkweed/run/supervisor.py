@@ -16,7 +16,14 @@ from typing import Self
 
 from milkweed.abi.control import BEAT_SECONDS, Channel, Event, Kind
 from milkweed.abi.layout import Phase
-from milkweed.abi.libraries import library, preloadable, preloaded, preloads_for
+from milkweed.abi.libraries import (
+    ASAN_OPTION,
+    library,
+    preloadable,
+    preloaded,
+    preloads_for,
+    record_mounts,
+)
 from milkweed.abi.session import SessionDirectory
 from milkweed.abi.settings import Settings
 from milkweed.base.console import say
@@ -59,6 +66,7 @@ class Supervisor:
     def _join(self) -> None:
         while True:
             self.session = SessionDirectory.enter(self.settings, self._session_name)
+            record_mounts(self.session.path)
             try:
                 self._connect()
                 if self._agent or self._is_welcomed():
@@ -84,7 +92,12 @@ class Supervisor:
         others = [entry for entry in preloaded(base) if Path(entry).name not in our_names]
         # Last, so that a sanitizer or a tracer stays first and sees the program's own calls.
         preload = ":".join([*others, *map(str, ours)])
-        return {"LD_PRELOAD": preload, "MILKWEED_SESSION": str(self.session.path)}
+        asan = ":".join(filter(None, [ASAN_OPTION, base.get("ASAN_OPTIONS")]))
+        return {
+            "LD_PRELOAD": preload,
+            "MILKWEED_SESSION": str(self.session.path),
+            "ASAN_OPTIONS": asan,
+        }
 
     def wait_until_ready(self) -> None:
         """Raises CannotCacheError if the job would run uncached, wholly or in part."""

@@ -65,7 +65,7 @@ class DirectorySource:
     def _read_in_parallel(
         self, path: bytes, expected: Entry, start: int, size: int, to: int
     ) -> int:
-        source = pump.open_source(path, expected)
+        source = pump.open_source(path, expected, start, size)
         if source < 0:
             raise TransferError(-source)
 
