@@ -139,7 +139,7 @@ static inline uint64_t time_as_tag(int64_t seconds, int64_t nanoseconds) {
 }
 
 static inline uint32_t chunk_count(const Entry *entry) {
-    return entry->flags & FLAG_CHUNKED ? (entry->size + CHUNK_SIZE - 1) / CHUNK_SIZE : 0;
+    return entry->flags & FLAG_HUGE ? (entry->size + CHUNK_SIZE - 1) / CHUNK_SIZE : 0;
 }
 
 static inline uint32_t whole_piece(const Entry *entry) { return entry->link + chunk_count(entry); }

@@ -15,7 +15,7 @@ QUICK void start_shortcuts(Store *new_store, int directory) {
     STORE(store, new_store);
 }
 
-static int create_short_lived(uint64_t size) {
+static int create_quickest_nameless(uint64_t size) {
     int directory = size >= WORTH_AN_INODE ? LOAD(quick_directory) : -1;
     int fd = directory < 0 ? -1 : openat(directory, ".", O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
     return fd < 0 ? create_nameless() : fd;
@@ -34,7 +34,7 @@ static int fetch_nameless(uint32_t piece, int connection, int *copy) {
     int status = begin_fetch(store->view, connection, &request);
     if (status != STATUS_OK) return status;
     close_later(-1);
-    int writable = create_short_lived(request.length);
+    int writable = create_quickest_nameless(request.length);
     if (writable < 0) return STATUS_UNWRITABLE;
     int readable = reopen(writable); /* now, while the peer is at work */
     status = complete_fetch(store->view, connection, &request, writable, &reply);
@@ -58,7 +58,7 @@ int follow_shortcut(uint32_t piece, uint16_t *silent_peer) {
     if (!LOAD(store)) return -1;
     uint32_t published = LOAD(store->view->shortcuts[store->view->pieces[piece].unit]);
     uint32_t peer = published >> PEER_SHIFT, shortcut = published - (peer << PEER_SHIFT);
-    if (shortcut != SHORTCUT_PEER_TO_TIER && shortcut != SHORTCUT_PEER_UNKEPT) return -1;
+    if (shortcut != SHORTCUT_PEER_TO_TIER && shortcut != SHORTCUT_PEER_TO_NAMELESS) return -1;
     int copy = -1, connection = take_connection(peer);
     if (connection < 0) return -1;
     int status = (shortcut == SHORTCUT_PEER_TO_TIER ? fetch_spare : fetch_nameless)(piece, connection, &copy);

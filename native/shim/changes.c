@@ -96,7 +96,7 @@ static bool does_anybody_listen(const Target *target) {
 static bool announce(int change, const Target *target) {
     Note note = {.change = change};
     if (target->exists) note.file = inode_of(&target->status);
-    if (change != CHANGE_ALTER) note.directory = target->holder;
+    if (change != CHANGE_ALTER) note.directory = target->parent_inode;
     note.path_size = strlen(target->path) + 1;
     if (target->indexed ? !is_news(&note, target->path, &target->found) : !strncmp(target->path, "/proc/", 6))
         return true;

@@ -37,9 +37,9 @@ static int read_range(int fd, Stream *stream, char *out, size_t size, uint64_t o
     stream->end_of_last_read = offset + size;
     /* One record read in two calls is not yet a scan; but with no fallback, each small request crosses the network. */
     bool sequential = stream->sequential_bytes >= (has_fallback(stream->entry) ? CHUNK_SIZE / 2 : 1);
-    if (!(entry->flags & FLAG_CHUNKED))
+    if (!(entry->flags & FLAG_HUGE))
         sequential |= stream->sequential_bytes >= (offset == 0 ? SCAN_START : SMALL_FILE / 2);
-    bool whole = !(entry->flags & FLAG_CHUNKED) || is_ready(&shared, whole_piece(entry));
+    bool whole = !(entry->flags & FLAG_HUGE) || is_ready(&shared, whole_piece(entry));
     for (size_t part; size; out += part, offset += part, size -= part) {
         part = SMALLER(size, CHUNK_SIZE - offset % CHUNK_SIZE);
         uint32_t piece = whole ? whole_piece(entry) : entry->link + offset / CHUNK_SIZE;

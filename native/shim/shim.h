@@ -182,7 +182,7 @@ typedef struct {
     struct stat status;                       /* if it exists */
     char *path;                               /* as a Note has it */
     Resolved found;
-    Inode holder; /* the directory that has its last name */
+    Inode parent_inode; /* the directory that has its last name */
 } Target;
 
 void look_at(Target *target, int how); /* given `directory` and `given`: one stat */

@@ -63,7 +63,7 @@ static uint32_t unchanged_entry(int directory, const char *path, int flags) {
     const Entry *entry = &shared.entries[id];
     /* Programs compare these with fstat of a real descriptor. */
     if (!has_fallback(id)) return S_ISDIR(entry->mode) ? NO_ENTRY : id;
-    if (shared.session->inodes_differ && (S_ISDIR(entry->mode) || entry->flags & FLAG_CHUNKED)) return NO_ENTRY;
+    if (shared.session->inodes_differ && (S_ISDIR(entry->mode) || entry->flags & FLAG_HUGE)) return NO_ENTRY;
     return shared.entries[owner_of(id)].flags & FLAG_UNCACHED ? NO_ENTRY : id;
 }
 

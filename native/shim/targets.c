@@ -32,8 +32,8 @@ static void follow_last_name(int directory, char *path) {
     }
 }
 
-/* Fills in `holder`, and returns the last name that the kernel will look for there, in `buffer`. */
-static const char *find_holder(Target *target, char *buffer) {
+/* Fills in `parent_inode`, and returns the last name that the kernel will look for there, in `buffer`. */
+static const char *find_parent(Target *target, char *buffer) {
     if (!buffer || !*target->given || strlen(target->given) >= PATH_SIZE) return NULL;
     strcpy(buffer, target->given);
     if (target->is_a_followed_link) follow_last_name(target->directory, buffer);
@@ -42,7 +42,7 @@ static const char *find_holder(Target *target, char *buffer) {
     if (!strcmp(name, ".") || !strcmp(name, "..")) return NULL;
     struct stat status;
     *name = '\0';
-    if (raw_stat(target->directory, buffer, &status, AT_EMPTY_PATH) == 0) target->holder = inode_of(&status);
+    if (raw_stat(target->directory, buffer, &status, AT_EMPTY_PATH) == 0) target->parent_inode = inode_of(&status);
     *name = first;
     return name;
 }
@@ -54,9 +54,10 @@ static uint64_t elsewhere[ELSEWHERE];
 
 void find_in_catalog(Target *target) {
     BUFFER(buffer);
-    const char *name = find_holder(target, buffer);
-    uint64_t hash = name ? hash_name(mix(mix(1, target->holder.device), target->holder.ino), buffer, name - buffer) : 0;
-    bool has_hash = target->holder.ino && has_catalog() && !shared.session->inodes_differ;
+    const char *name = find_parent(target, buffer);
+    uint64_t hash =
+        name ? hash_name(mix(mix(1, target->parent_inode.device), target->parent_inode.ino), buffer, name - buffer) : 0;
+    bool has_hash = target->parent_inode.ino && has_catalog() && !shared.session->inodes_differ;
     if (has_hash && LOAD(elsewhere[hash % ELSEWHERE]) == hash) {
         target->indexed = true;
         return leave_unresolved(target, name);

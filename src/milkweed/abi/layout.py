@@ -70,7 +70,7 @@ class Flag(IntEnum):
     LISTED = 2  # a directory whose children are complete, adjacent, and in the source's order
     BRIDGE = 4  # a directory that is only on the way to a dataset
     ALIAS = 8  # a hard link; `link` is the entry that owns the pieces
-    CHUNKED = 16  # its pieces are its chunks, followed by one for a whole copy
+    HUGE = 16  # its pieces are its chunks, followed by one for a whole copy
     FRESH = 32  # changed within a clock tick of the scan, so its copy must not outlive the job
     DOT = 64  # "." or ".."
     UNCACHED = (
@@ -91,7 +91,7 @@ class Shortcut(IntEnum):
     """The plan for a unit's small files, published so that C can follow it without asking."""
 
     PEER_TO_TIER = 1
-    PEER_UNKEPT = 2
+    PEER_TO_NAMELESS = 2
     POOL_FULL = 3  # open the source
 
 
@@ -114,8 +114,8 @@ class Want(IntEnum):
     """Bits of `Request.flags`."""
 
     SEQUENTIAL = 1
-    UNPINNED = 2  # from the window
-    IF_PRESENT = 4  # do not go to the source for it
+    AS_ARBITER = 2  # from the window, since the unit has no holder
+    AS_SPARE = 4  # do not go to the source for it
     RECHECKED = 8  # the last transfer had the wrong checksum
     FOR_LATER = 16  # the asker will read the source, but later opens should not be streamed
 

@@ -73,6 +73,7 @@ class Node:
         self._indexing = Indexing(session, self._settings, self._sources, self._warn)
         most_waiting = max(min(descriptors_allowed() // 8, 1024), 4)
         self._membership = Membership(session, self._settings, most_waiting, self._warn)
+        # Requests that come before there is a cache wait for it.
         self._server = Server(
             shims,
             on_read=lambda *request: self._await_cache().executor.serve(*request),
@@ -133,7 +134,7 @@ class Node:
         cache = Cache(
             self._settings, catalog, self._sources, self._tiers, peers, changes, self._warn
         )
-        self._cache = cache
+        self._cache, self._server.on_read = cache, cache.executor.serve
         self._assembled.set()
         if was_live:
             cache.placer.ask_for_reminders()

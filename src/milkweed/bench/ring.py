@@ -23,7 +23,7 @@ from milkweed.pool import Barrier, Listener, Meeting, Peers, Served, Server
 from milkweed.pool.messages import Answer, Join, Member, Message, Milestone, Reach, Roster
 from milkweed.sources.folder import Folder
 from milkweed.sources.tree import Tree
-from milkweed.store import unkept_copy
+from milkweed.store import nameless_copy
 
 DISK, MEMORY = "disk", "memory"
 
@@ -72,7 +72,7 @@ class Ring:
             request = Request(piece=piece, length=size)
             write = partial(self._peers.fetch, next_node, self._catalog.view, request)
             started = time.perf_counter()
-            os.close(unkept_copy(self._catalog, piece, write).descriptor)
+            os.close(nameless_copy(self._catalog, piece, write).descriptor)
             return time.perf_counter() - started
 
         return timer

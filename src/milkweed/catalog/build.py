@@ -99,7 +99,7 @@ def _write_units(
     pieces, units, first_pieces, chunked = cut(sizes, parents, hashes, largest_tier)
     pieces["entry"] = files[pieces["entry"]]
     entries["link"][files] = first_pieces
-    flags[files[chunked]] |= Flag.CHUNKED.value
+    flags[files[chunked]] |= Flag.HUGE.value
     file.write(units.data)
     file.write(pieces.data)
     return CatalogHeader(

@@ -115,9 +115,6 @@ class Catalog:
     def is_cacheable(self, piece: int) -> bool:
         return not self.flags_of(piece) & Flag.UNCACHED
 
-    def is_virtual(self, piece: int) -> bool:
-        return bool(self.view.entries[self.entry_of(piece)].device == VIRTUAL_DEVICE)
-
     def identity_of(self, entry: int) -> Identity:
         it, version = self.view.entries[entry], b""
         if it.device == VIRTUAL_DEVICE:
@@ -137,8 +134,8 @@ class Catalog:
     def is_chunk(self, piece: int) -> bool:
         return bool(pump.part_of_piece(self.view, piece))
 
-    def is_whole_of_chunks(self, piece: int) -> bool:
-        return bool(self.flags_of(piece) & Flag.CHUNKED) and not self.is_chunk(piece)
+    def is_whole_huge_file(self, piece: int) -> bool:
+        return bool(self.flags_of(piece) & Flag.HUGE) and not self.is_chunk(piece)
 
     def chunks_from(self, piece: int) -> range:
         """This chunk and the file's later ones; given the whole piece, all of its chunks."""
@@ -153,7 +150,7 @@ class Catalog:
         pooled = (
             self.entries["flags"][self.pieces["entry"][self.units["first"]]] & Flag.UNCACHED == 0
         )
-        for entry in np.flatnonzero(self.entries["flags"] & Flag.CHUNKED).tolist():
+        for entry in np.flatnonzero(self.entries["flags"] & Flag.HUGE).tolist():
             pooled[self.unit_of(self.chunks_from(self.view.entries[entry].link).stop)] = False
         return np.asarray(pooled)
 

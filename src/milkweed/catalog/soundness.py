@@ -93,7 +93,7 @@ def _have_names(some: Entries, names: Array) -> bool:
 
 def _pieces_owned(some: Entries, start: int, pieces: Array) -> int | None:
     owns = known_as(some, stat.S_IFREG) & (some["flags"] & Flag.ALIAS == 0)
-    is_chunked = some["flags"] & Flag.CHUNKED != 0
+    is_chunked = some["flags"] & Flag.HUGE != 0
     sizes, firsts = some["size"][owns], some["link"][owns].astype(np.int64)
     if (is_chunked & ~owns).any() or (sizes >> 62).any():
         return None

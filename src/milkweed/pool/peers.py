@@ -85,7 +85,7 @@ class Peers:
             self._use(node, transfer, patient=True)
         finally:
             self._awaited.remove(request.piece)
-        if request.flags & Want.UNPINNED:
+        if request.flags & Want.AS_ARBITER:
             self.on_window_verdict(bool(reply.window_pays))
         return int(reply.checksum)
 

@@ -56,15 +56,14 @@ class Placer:
         self._news = threading.Condition()
         self._outboxes: defaultdict[int, deque[Message]] = defaultdict(deque)
         self._senders = Workers(64)
-        self._spare_holders: dict[int, list[int]] = {}
+        self._nodes_with_spares: dict[int, list[int]] = {}
         self.copies = Copies(tiers, catalog, self._reservations.table, warn)
         peers.on_change = self._follow_losses
         self._follow_losses()
 
     # Questions
 
-    def is_pinned(self, unit: int) -> bool:
-        """Whether this node is the unit's holder."""
+    def is_holder(self, unit: int) -> bool:
         return unit in self._placement.pinned
 
     def pinned_units(self) -> list[int]:
@@ -77,9 +76,9 @@ class Placer:
     def arbiter(self, unit: int) -> int:
         return self._placement.arbiters(unit)[0]
 
-    def spare_holders(self, unit: int) -> Sequence[int]:
+    def nodes_with_spares(self, unit: int) -> Sequence[int]:
         """Nodes that have copies, from an earlier job, of a unit that is pinned here."""
-        return self._spare_holders.get(unit, ())
+        return self._nodes_with_spares.get(unit, ())
 
     def locate(self, units: Sequence[int], seconds: float) -> list[int | None]:
         """Each unit's holder or NOBODY; None where no answer came in time. The first node to ask
@@ -126,7 +125,7 @@ class Placer:
     def drop(self, unit: int, failed_tier: int | None = None) -> None:
         """Give up the unit's room, and set nothing more aside on a tier that has failed."""
         with self._deciding() as outbox:
-            if self.is_pinned(unit):
+            if self.is_holder(unit):
                 outbox += self._placement.release(unit)
             self._reservations.drop(unit)
             if failed_tier is not None:
@@ -151,8 +150,8 @@ class Placer:
 
     def hear(self, heard: Placing | HasCopies) -> None:
         if isinstance(heard, HasCopies):
-            for unit in filter(self.is_pinned, set(heard.units)):
-                self._spare_holders.setdefault(unit, []).append(heard.sender)
+            for unit in filter(self.is_holder, set(heard.units)):
+                self._nodes_with_spares.setdefault(unit, []).append(heard.sender)
             return
         if not self._makes_sense(heard):
             raise TransferError(Status.REFUSED)

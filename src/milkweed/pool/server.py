@@ -49,7 +49,7 @@ class Server:
     ) -> None:
         """`on_read` is also given the peer, if any, that the pump has waited for in vain."""
         self._shims, self._warn = shims, warn
-        self._on_read, self._on_message, self._on_change = on_read, on_message, on_change
+        self.on_read, self._on_message, self._on_change = on_read, on_message, on_change
         if shims:
             shims.setblocking(False)
         if not pump.start_serving(shims.fileno() if shims else -1):
@@ -106,7 +106,7 @@ class Server:
             pump.reply_with_bytes(exchange, Reply(), None)
         else:
             silent_peer = incoming.silent_peer - 1 if incoming.silent_peer else None
-            _reply(exchange, request, self._on_read(request, silent_peer))
+            _reply(exchange, request, self.on_read(request, silent_peer))
 
 
 def _reply(exchange: Any, request: Request, served: Served) -> None:

@@ -17,6 +17,7 @@ class Sources:
     def __init__(self, datasets: Sequence[Dataset]) -> None:
         self._datasets = datasets
         self._directories = DirectorySource(datasets)
+        self.are_all_real = not any(dataset.is_virtual for dataset in datasets)
 
     @cached_property
     def _virtual(self) -> dict[bytes, Source]:

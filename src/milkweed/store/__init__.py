@@ -3,7 +3,7 @@
 from milkweed.store.copies import Copies, Copy, TierFailedError, Writer
 from milkweed.store.stand_ins import stand_in
 from milkweed.store.tier import OpenTier, open_tiers
-from milkweed.store.window import MOST_COPIES, Window, unkept_copy
+from milkweed.store.window import MOST_COPIES, Window, nameless_copy
 
 __all__ = [
     "MOST_COPIES",
@@ -14,7 +14,7 @@ __all__ = [
     "Window",
     "Writer",
     "inventory",
+    "nameless_copy",
     "open_tiers",
     "stand_in",
-    "unkept_copy",
 ]

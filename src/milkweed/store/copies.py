@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from milkweed.abi import pump
-from milkweed.abi.layout import COPY_NAME_SIZE, STORE_FORMAT, UNVERIFIED, Status, Store, Work
+from milkweed.abi.layout import COPY_NAME_SIZE, STORE_FORMAT, UNVERIFIED, Store, Work
 from milkweed.abi.transfer_errors import TransferError
 from milkweed.catalog import Catalog
 from milkweed.errors import OUT_OF_DESCRIPTORS, OUT_OF_ROOM, Warn
@@ -151,7 +151,7 @@ class Copies:
     # Making
 
     def fill(self, piece: int, write: Writer) -> Copy | None:
-        """Open the copy, first linking or writing it if need be. None if the unit has lost its room.
+        """Open the copy, first linking or writing it if need be. None if there turns out to be no room.
 
         Raises TierFailedError, and whatever `write` does.
         """
@@ -176,7 +176,7 @@ class Copies:
             return
         tier, cost = self._tiers[index], pump.cost_of_copy(self._catalog.view, piece)
         if not tier.reserve(cost):
-            raise TransferError(Status.FULL)
+            return
         try:
             try:
                 self._write(piece, index, write)

@@ -12,7 +12,7 @@ from milkweed.store.copies import Copy, Writer
 MOST_COPIES = 1024
 
 
-def unkept_copy(catalog: Catalog, piece: int, write: Writer) -> Copy:
+def nameless_copy(catalog: Catalog, piece: int, write: Writer) -> Copy:
     """A nameless file in memory, which lasts while somebody has it open."""
     with open(pump.checked(pump.create_nameless()), "rb", buffering=0) as file:
         checksum = write(file.fileno())
@@ -47,7 +47,7 @@ class Window:
         if not self._reserve(cost := cost_of(self._catalog.size_of(piece))):
             return None
         try:
-            kept = unkept_copy(self._catalog, piece, write)
+            kept = nameless_copy(self._catalog, piece, write)
         except BaseException:
             with self._lock:
                 self.used -= cost

@@ -26,6 +26,7 @@ WORDS = {
     "fetching": {"is_fetching": True},
     "virtual": {"is_virtual": True},
     "filtered": {"is_cacheable": False},
+    "holder-full": {"holder_is_full": True},
     "fault": {"fault": Fault.CACHE},
     "source-failed": {"fault": Fault.SOURCE},
 }
@@ -34,8 +35,9 @@ FILE small                           : FIND_HOLDER
 FILE small copy                      : OPEN_COPY FIND_HOLDER
 FILE small copy changed              : CHANGED
 FILE small here room                 : SOURCE_TO_TIER POOL_FULL
-FILE small peer room                 : PEER_TO_TIER PEER_UNKEPT STREAM
-FILE small peer                      : PEER_UNKEPT STREAM
+FILE small peer room                 : PEER_TO_TIER PEER_TO_NAMELESS STREAM
+FILE small peer                      : PEER_TO_NAMELESS STREAM
+FILE small peer room holder-full     : POOL_FULL
 FILE small peer fault                : PASS_THROUGH
 FILE small nobody                    : POOL_FULL
 FILE small nobody pays               : ARBITER_TO_WINDOW SOURCE_TO_WINDOW POOL_FULL
@@ -52,37 +54,38 @@ FILE huge                            : STREAM
 FILE huge unverified                 : OPEN_COPY STREAM
 FILE vast unverified                 : START_WHOLE_COPY STREAM
 FILE huge copy changed               : CHANGED
-RANGE shard peer                     : PEER_UNKEPT POOL_FULL
-RANGE shard peer room                : PEER_TO_TIER PEER_TO_WINDOW PEER_UNKEPT POOL_FULL
+RANGE shard peer                     : PEER_TO_NAMELESS POOL_FULL
+RANGE shard peer room                : PEER_TO_TIER PEER_TO_WINDOW PEER_TO_NAMELESS POOL_FULL
 RANGE shard nobody                   : POOL_FULL
 RANGE shard windowed                 : OPEN_WINDOW FIND_HOLDER
 RANGE huge                           : PASS_THROUGH
-SCAN shard peer                      : PEER_TO_WINDOW PEER_UNKEPT POOL_FULL
+SCAN shard peer                      : PEER_TO_WINDOW PEER_TO_NAMELESS POOL_FULL
 SCAN shard nobody                    : ARBITER_TO_WINDOW SOURCE_TO_WINDOW POOL_FULL
 WHOLE_NOW shard peer glances         : PEER_TO_WINDOW STREAM
 WHOLE_NOW huge                       : START_WHOLE_COPY PASS_THROUGH
 WHOLE_LATER shard peer room          : PASS_THROUGH
 CHUNK shard                          : FIND_HOLDER
-CHUNK shard alone                    : SOURCE_UNKEPT PASS_THROUGH
-CHUNK shard here room                : SOURCE_TO_TIER SOURCE_UNKEPT PASS_THROUGH
-CHUNK shard peer room                : PEER_UNKEPT SOURCE_UNKEPT PASS_THROUGH
+CHUNK shard alone                    : SOURCE_TO_NAMELESS PASS_THROUGH
+CHUNK shard here room                : SOURCE_TO_TIER SOURCE_TO_NAMELESS PASS_THROUGH
+CHUNK shard peer room                : PEER_TO_NAMELESS SOURCE_TO_NAMELESS PASS_THROUGH
+CHUNK shard virtual filtered         : SOURCE_TO_NAMELESS PASS_THROUGH
 AHEAD small room                     : SOURCE_TO_TIER PASS_THROUGH
 AHEAD small virtual                  : PASS_THROUGH
-FROM_HOLDER small copy               : OPEN_COPY NOT_THE_HOLDER
-FROM_HOLDER small here room          : SOURCE_TO_TIER POOL_FULL
-FROM_HOLDER small copy fetching      : NOT_THE_HOLDER
-FROM_HOLDER small here virtual fault : PASS_THROUGH
-FROM_ARBITER shard                   : SOURCE_TO_WINDOW POOL_FULL
-FROM_ARBITER shard fetching          : PASS_THROUGH
-FROM_SPARE small here room copy      : OPEN_COPY PASS_THROUGH
-FILE small virtual nobody            : SOURCE_UNKEPT PASS_THROUGH
-FILE small virtual filtered          : SOURCE_UNKEPT PASS_THROUGH
-FILE small virtual fault             : SOURCE_UNKEPT PASS_THROUGH
+AS_HOLDER small copy                 : OPEN_COPY NOT_THE_HOLDER
+AS_HOLDER small here room            : SOURCE_TO_TIER POOL_FULL
+AS_HOLDER small copy fetching        : NOT_THE_HOLDER
+AS_HOLDER small here virtual fault   : PASS_THROUGH
+AS_ARBITER shard                     : SOURCE_TO_WINDOW POOL_FULL
+AS_ARBITER shard fetching            : PASS_THROUGH
+AS_SPARE small here room copy        : OPEN_COPY PASS_THROUGH
+FILE small virtual nobody            : SOURCE_TO_NAMELESS PASS_THROUGH
+FILE small virtual filtered          : SOURCE_TO_NAMELESS PASS_THROUGH
+FILE small virtual fault             : SOURCE_TO_NAMELESS PASS_THROUGH
 FILE small virtual source-failed     : PASS_THROUGH
 FILE small virtual changed           : CHANGED
-FILE shard virtual peer glances      : PEER_TO_WINDOW SOURCE_UNKEPT PASS_THROUGH
+FILE shard virtual peer glances      : PEER_TO_WINDOW SOURCE_TO_NAMELESS PASS_THROUGH
 FILE huge virtual copy               : OPEN_COPY STAND_IN PASS_THROUGH
-RANGE shard virtual nobody           : SOURCE_UNKEPT PASS_THROUGH
+RANGE shard virtual nobody           : SOURCE_TO_NAMELESS PASS_THROUGH
 WHOLE_NOW huge virtual               : AWAIT_WHOLE_COPY POOL_FULL
 """
 # After FIND_HOLDER, the facts are those of another row.
@@ -91,7 +94,7 @@ LAST = {Step.FIND_HOLDER, *(step for step in Step if step >= Step.STREAM)}
 
 def facts_from(text):
     need, size, *words = text.split()
-    known = {"is_huge": size in ("huge", "vast"), "has_peers": True}
+    known = {"is_whole_huge_file": size in ("huge", "vast"), "has_peers": True}
     for word in words:
         known |= WORDS[word]
     return Facts(Need[need], SIZES[size], **known)
@@ -115,7 +118,7 @@ def test_the_plan(row):
     ("known", "shortcut"),
     [
         ("FILE small peer room copy changed", Shortcut.PEER_TO_TIER),
-        ("FILE small peer", Shortcut.PEER_UNKEPT),
+        ("FILE small peer", Shortcut.PEER_TO_NAMELESS),
         ("FILE small nobody sample", Shortcut.POOL_FULL),
         ("FILE small nobody pays", None),
         ("FILE small nobody room", None),
@@ -133,9 +136,9 @@ def test_what_c_may_do_without_asking(known, shortcut):
 def test_the_invariants(need, size, words):
     facts = facts_from(" ".join([need.name, size, *words]))
     steps = list(steps_for(facts))
-    if need >= Need.FROM_HOLDER:
+    if need >= Need.AS_HOLDER:
         assert not [step for step in steps if step.name.startswith(("PEER", "ARBITER", "FIND"))]
     elif facts.is_virtual and need < Need.CHUNK:
         assert steps[-1] != Step.STREAM
-    if facts.has_changed and not (facts.is_huge and facts.is_virtual):
+    if facts.has_changed and not (facts.is_whole_huge_file and facts.is_virtual):
         assert Step.OPEN_COPY not in steps

@@ -157,7 +157,7 @@ int main(int count, char **words) {
     make_node(&holder, catalog, words[1], "holder");
     make_node(&reader, catalog, words[1], "reader");
     for (int unit = 0; unit < FILES; unit++)
-        reader.view.shortcuts[unit] = unit % 2 ? SHORTCUT_PEER_TO_TIER : SHORTCUT_PEER_UNKEPT;
+        reader.view.shortcuts[unit] = unit % 2 ? SHORTCUT_PEER_TO_TIER : SHORTCUT_PEER_TO_NAMELESS;
     fill_from_source(&holder.store, 0, FILES, &(Work){0});
 
     int listener = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0);

@@ -215,3 +215,10 @@ def test_it_is_on_the_file_system_of_its_directory(huge, reader):
     puppet = reader(size=SMALL_CACHE)
     assert puppet("os.statvfs(D + '/a/huge').f_fsid") == puppet("os.statvfs(D).f_fsid")
     assert puppet("os.statvfs(D + '/a/missing')") == "ENOENT"
+
+
+def test_one_that_a_filter_leaves_out_can_be_mapped(bucket, reader):
+    content = bucket.put({"huge": noise(ABOVE_ANY_WHOLE_FILE)})["huge"]
+    puppet = reader(options=["--exclude", "huge"])
+    mapping = "mmap.mmap(os.open(D + '/huge', os.O_RDONLY), 0, prot=mmap.PROT_READ)"
+    assert puppet(f"zlib.crc32({mapping})") == zlib.crc32(content)

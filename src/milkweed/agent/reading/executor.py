@@ -33,7 +33,7 @@ from milkweed.agent.reading.whole_copies import WholeCopies
 from milkweed.catalog import Catalog
 from milkweed.errors import Warn, warn_of_fault
 from milkweed.pool import SILENCE, PeerLostError, Peers, Placer, Served
-from milkweed.store import Copy, TierFailedError, Window, Writer, stand_in, unkept_copy
+from milkweed.store import Copy, TierFailedError, Window, Writer, nameless_copy, stand_in
 
 PATIENCE_SECONDS = 4.5  # with lost nodes, in all; time spent waiting for the source does not count
 MOST_SEARCHES = 4
@@ -57,6 +57,7 @@ class _Read:
     holder: int = NOBODY  # the node, once `facts.holder` is known
     searches: int = 0
     has_lost_a_peer: bool = False
+    is_counted: bool = False  # by the shard trial
 
 
 class Executor:
@@ -101,17 +102,17 @@ class Executor:
             piece += 1
 
     def _foresee(self, need: Need, piece: int) -> None:
-        """What this read says of those to come."""
+        """Start prefetch, and update the shard trial."""
         reads_it_all = need in (Need.SCAN, Need.WHOLE_NOW, Need.WHOLE_LATER)
         if reads_it_all and self._catalog.is_chunk(piece):
             self._prefetch.next_chunks(piece)
-        elif reads_it_all and not self._catalog.is_whole_of_chunks(piece):
+        elif reads_it_all and not self._catalog.is_whole_huge_file(piece):
             self._shard_trial.saw_one_read_whole()
         self._prefetch.rest_of_unit(piece)
 
     def _prefetch_pinned(self, pieces: range) -> None:
         unit = self._catalog.unit_of(pieces.start)
-        if self._placer.is_pinned(unit) or self._placer.locate([unit], PATIENCE_SECONDS) == [
+        if self._placer.is_holder(unit) or self._placer.locate([unit], PATIENCE_SECONDS) == [
             self._peers.me
         ]:
             self.fill_ahead(pieces)
@@ -127,8 +128,8 @@ class Executor:
         facts = Facts(
             need,
             catalog.size_of(piece),
-            is_huge=catalog.is_whole_of_chunks(piece),
-            is_virtual=catalog.is_virtual(piece),
+            is_whole_huge_file=catalog.is_whole_huge_file(piece),
+            is_virtual=self._source.is_virtual(piece),
             is_cacheable=catalog.is_cacheable(piece),
             has_peers=bool(self._peers.others),
             is_fetching=self._peers.is_fetching(piece),
@@ -149,15 +150,15 @@ class Executor:
         return Served(ENDINGS[step])
 
     def _look_again(self, read: _Read) -> Facts:
-        """At what other threads can change."""
+        """Refresh the facts that other threads can change."""
         facts, piece = read.facts, read.piece
         facts.has_changed = self._catalog.has_changed(piece)
         facts.has_copy, facts.is_verified = self._copies.has(piece), self._copies.is_ready(piece)
         facts.is_in_window, facts.window_pays = self._window.has(piece), self._window_pays
         facts.has_room = self._placer.has_room(read.unit)
-        facts.reads_shards_whole = self._shard_trial.may_load()
-        if facts.need >= Need.FROM_HOLDER or facts.holder == Holder.HERE:
-            facts.holder = Holder.HERE if self._placer.is_pinned(read.unit) else Holder.UNKNOWN
+        facts.reads_shards_whole = read.is_counted or self._shard_trial.may_load()
+        if facts.need >= Need.AS_HOLDER or facts.holder == Holder.HERE:
+            facts.holder = Holder.HERE if self._placer.is_holder(read.unit) else Holder.UNKNOWN
         return facts
 
     def _do(self, step: Step, read: _Read) -> Served | None:
@@ -178,16 +179,16 @@ class Executor:
                 write = self._from_peer(read, read.holder)
                 return _served(self._fill_window(read, write), Origin.PEER)
             case Step.ARBITER_TO_WINDOW:
-                write = self._from_peer(read, self._placer.arbiter(read.unit), Want.UNPINNED)
+                write = self._from_peer(read, self._placer.arbiter(read.unit), Want.AS_ARBITER)
                 return _served(self._fill_window(read, write), Origin.PEER)
             case Step.SOURCE_TO_WINDOW:
                 copy = self._fill_window(read, self._from_source(read))
                 self._count_in_window_trial(read, copy)
                 return _served(copy, Origin.SOURCE)
-            case Step.SOURCE_UNKEPT:
-                return self._read_unkept(read, Origin.SOURCE)
-            case Step.PEER_UNKEPT:
-                return self._read_unkept(read, Origin.PEER)
+            case Step.SOURCE_TO_NAMELESS:
+                return self._read_into_nameless(read, Origin.SOURCE)
+            case Step.PEER_TO_NAMELESS:
+                return self._read_into_nameless(read, Origin.PEER)
             case Step.START_WHOLE_COPY:
                 self._whole_copies.start(piece)
             case Step.AWAIT_WHOLE_COPY:
@@ -210,9 +211,12 @@ class Executor:
                 log.info("%r has changed since the scan", self._catalog.path_of(entry))
                 self._catalog.mark(entry, Mark.ALTERED)
             case TransferError(status=Status.FULL):
-                pass  # the step is tried, which says it all
+                facts.holder_is_full = (
+                    facts.holder == Holder.PEER
+                )  # or else the arbiter's window is
             case TierFailedError(tier=tier):
                 self._placer.drop(read.unit, failed_tier=tier)
+                self._search_again(read)
             case SourceError(cause=cause):
                 self._warn(f"cannot read the source: {cause}", "source")
                 facts.fault = Fault.SOURCE
@@ -224,6 +228,7 @@ class Executor:
 
     def _search_again(self, read: _Read, has_time: bool = True) -> None:
         read.facts.holder = Holder.UNKNOWN
+        read.facts.holder_is_full = False
         read.facts.tried.clear()
         if not has_time:
             read.facts.fault = Fault.CACHE
@@ -262,13 +267,15 @@ class Executor:
 
     def _fill_window(self, read: _Read, write: Writer) -> Copy | None:
         facts = read.facts
-        with self._copies.locked(read.piece):
-            copy = self._window.fill(read.piece, write)
-        if facts.need == Need.FILE and facts.size >= SMALL_FILE and not facts.is_virtual:
+        is_a_shard = facts.need == Need.FILE and facts.size >= SMALL_FILE and not facts.is_virtual
+        if is_a_shard and not read.is_counted:
+            # Before the load, so that many readers at once do not all get one.
             self._shard_trial.count_load(facts.size)
-        return copy
+            read.is_counted = True
+        with self._copies.locked(read.piece):
+            return self._window.fill(read.piece, write)
 
-    def _read_unkept(self, read: _Read, origin: Origin) -> Served:
+    def _read_into_nameless(self, read: _Read, origin: Origin) -> Served:
         """Of a streamed file, only the range that was asked for."""
         piece, start, size = read.piece, 0, read.facts.size
         if read.facts.need in (Need.RANGE, Need.SCAN):
@@ -279,14 +286,14 @@ class Executor:
             write = partial(self._peers.fetch, read.holder, self._catalog.view, wanted)
         elif size == read.facts.size:
             write = self._from_source(read)
-        copy = unkept_copy(self._catalog, piece, write)
+        copy = nameless_copy(self._catalog, piece, write)
         return Served(Status.OK, copy.descriptor, origin, copy.checksum, start)
 
     # Whether the window pays
 
     def _count_in_window_trial(self, read: _Read, copy: Copy | None) -> None:
         facts = read.facts
-        is_arbiter = facts.is_arbiter or facts.need == Need.FROM_ARBITER
+        is_arbiter = facts.is_arbiter or facts.need == Need.AS_ARBITER
         if copy and is_arbiter and facts.is_sample and facts.has_peers:
             self._window_trial.observe(hit=not copy.is_new)
             self._follow_window_verdict(self._window_trial.pays())
@@ -306,9 +313,9 @@ def _need_of(request: Request) -> Need:
         return Need.SCAN if flags & Want.SEQUENTIAL else Need.RANGE
     if op == Op.COPY_WHOLE:
         return Need.WHOLE_LATER if flags & Want.FOR_LATER else Need.WHOLE_NOW
-    if flags & Want.IF_PRESENT:
-        return Need.FROM_SPARE
-    return Need.FROM_ARBITER if flags & Want.UNPINNED else Need.FROM_HOLDER
+    if flags & Want.AS_SPARE:
+        return Need.AS_SPARE
+    return Need.AS_ARBITER if flags & Want.AS_ARBITER else Need.AS_HOLDER
 
 
 def _served(copy: Copy | None, origin_if_new: Origin = Origin.NODE) -> Served | None:

@@ -1,4 +1,4 @@
-"""The plan of a read: from what is known, the next step. Every such decision is made here.
+"""The plan of a read: from what is known, the next step.
 
 `plan_read` is pure. Whoever carries a step out either has the answer, or adds what it has learnt to
 the facts and plans again. The agent, the simulator and the report's prediction all do so.
@@ -6,7 +6,8 @@ the facts and plans again. The agent, the simulator and the report's prediction 
 Invariants:
 - Every read ends: no step in `Facts.tried` is planned again, except the search for a holder that has
   become unknown, which the executor limits.
-- A read for a peer never waits for a peer: two nodes would wait for each other.
+- A read for a peer never asks a holder or an arbiter: two nodes would wait for each other. (A step
+  from the source first tries nodes with an earlier job's copy, which answer AS_SPARE without waiting.)
 - A program's read of a virtual file never ends in a step that sends it to the source's descriptor.
 """
 
@@ -30,10 +31,10 @@ class Need(IntEnum):
     # This agent
     CHUNK = auto()  # for the whole copy of a huge file
     AHEAD = auto()  # nobody waits for it yet
-    # A peer, which takes this node for
-    FROM_HOLDER = auto()
-    FROM_ARBITER = auto()  # of a unit that has no room in the pool
-    FROM_SPARE = auto()  # one that may have a copy from an earlier job
+    # A peer. The name is the part that it expects this node to play.
+    AS_HOLDER = auto()
+    AS_ARBITER = auto()  # of a unit that has no room in the pool
+    AS_SPARE = auto()  # it may have a copy from an earlier job
 
 
 class Holder(IntEnum):
@@ -61,8 +62,8 @@ class Step(IntEnum):
     SOURCE_TO_WINDOW = auto()
     PEER_TO_WINDOW = auto()
     ARBITER_TO_WINDOW = auto()
-    SOURCE_UNKEPT = auto()  # into a nameless file, which lasts while it is open
-    PEER_UNKEPT = auto()
+    SOURCE_TO_NAMELESS = auto()  # into a nameless file, which lasts while it is open
+    PEER_TO_NAMELESS = auto()
     AWAIT_WHOLE_COPY = auto()
     STAND_IN = auto()  # for a huge virtual file: a descriptor whose reads the shim serves
     # These end the read without one.
@@ -77,7 +78,9 @@ class Step(IntEnum):
 class Facts:
     need: Need
     size: int  # of the piece
-    is_huge: bool = False  # the piece is the whole of a file that the pool holds in chunks
+    is_whole_huge_file: bool = (
+        False  # the piece is the whole of a file that the pool holds in chunks
+    )
     is_virtual: bool = False
     is_cacheable: bool = True
     has_changed: bool = False
@@ -95,6 +98,7 @@ class Facts:
     is_sample: bool = False  # tries the window whether it pays or not
     # What this read has met so far
     fault: Fault = Fault.NONE
+    holder_is_full: bool = False
     tried: set[Step] = field(default_factory=set)
 
 
@@ -103,9 +107,9 @@ _SHORTCUTS = {Step[shortcut.name]: shortcut for shortcut in Shortcut}
 
 
 def plan_read(facts: Facts) -> Step:
-    if facts.need >= Need.FROM_HOLDER:
+    if facts.need >= Need.AS_HOLDER:
         return _for_a_peer(facts)
-    if facts.is_huge:
+    if facts.is_whole_huge_file:
         return _huge_virtual_file(facts) if facts.is_virtual else _huge_file(facts)
     step = _through_the_cache(facts)
     if facts.is_virtual and facts.need < Need.CHUNK and step in _TO_THE_SOURCE:
@@ -133,14 +137,20 @@ def _through_the_cache(facts: Facts) -> Step:
     need = facts.need
     if facts.has_changed:
         return Step.CHANGED
-    if facts.fault or need == Need.WHOLE_LATER or (facts.is_virtual and not facts.is_cacheable):
+    if facts.fault or need == Need.WHOLE_LATER:
         return Step.PASS_THROUGH
+    if facts.is_virtual and not facts.is_cacheable:
+        return _first(
+            facts, need != Need.AHEAD and Step.SOURCE_TO_NAMELESS, otherwise=Step.PASS_THROUGH
+        )
     if facts.has_copy and Step.OPEN_COPY not in facts.tried:
         return Step.OPEN_COPY
     if need == Need.AHEAD:
         return _first(facts, facts.has_room and Step.SOURCE_TO_TIER, otherwise=Step.PASS_THROUGH)
     if need == Need.CHUNK:
         return _chunk(facts)
+    if facts.holder_is_full:
+        return Step.POOL_FULL
     is_range = need in (Need.RANGE, Need.SCAN)
     if is_range and facts.is_in_window and Step.OPEN_WINDOW not in facts.tried:
         return Step.OPEN_WINDOW
@@ -151,7 +161,7 @@ def _through_the_cache(facts: Facts) -> Step:
         if step != Step.STREAM or not is_range:
             return step
     if is_range:
-        from_peer = facts.holder == Holder.PEER and Step.PEER_UNKEPT
+        from_peer = facts.holder == Holder.PEER and Step.PEER_TO_NAMELESS
         return _first(facts, from_peer, otherwise=Step.POOL_FULL)
     return _first(facts, facts.is_in_window and Step.OPEN_WINDOW, otherwise=Step.STREAM)
 
@@ -170,7 +180,7 @@ def _load(facts: Facts) -> Step:
     if facts.holder == Holder.PEER:
         # The next read of a small file is an epoch away, so it would only crowd the window.
         in_memory = (
-            Step.PEER_UNKEPT if is_small and facts.need == Need.FILE else Step.PEER_TO_WINDOW
+            Step.PEER_TO_NAMELESS if is_small and facts.need == Need.FILE else Step.PEER_TO_WINDOW
         )
         return _first(facts, facts.has_room and Step.PEER_TO_TIER, in_memory, otherwise=Step.STREAM)
     # With no holder, nodes that read in step share one source read, through the arbiter's window.
@@ -187,8 +197,8 @@ def _chunk(facts: Facts) -> Step:
     return _first(
         facts,
         facts.holder == Holder.HERE and Step.SOURCE_TO_TIER,
-        facts.holder == Holder.PEER and Step.PEER_UNKEPT,
-        Step.SOURCE_UNKEPT,
+        facts.holder == Holder.PEER and Step.PEER_TO_NAMELESS,
+        Step.SOURCE_TO_NAMELESS,
         otherwise=Step.PASS_THROUGH,
     )
 
@@ -220,12 +230,12 @@ def _huge_virtual_file(facts: Facts) -> Step:
 def _without_the_cache(facts: Facts) -> Step:
     """For a virtual file. If even this fails, the program gets an error."""
     may_work = facts.fault != Fault.SOURCE
-    return _first(facts, may_work and Step.SOURCE_UNKEPT, otherwise=Step.PASS_THROUGH)
+    return _first(facts, may_work and Step.SOURCE_TO_NAMELESS, otherwise=Step.PASS_THROUGH)
 
 
 def _for_a_peer(facts: Facts) -> Step:
     is_holder = facts.holder == Holder.HERE
-    without = Step.NOT_THE_HOLDER if facts.need == Need.FROM_HOLDER else Step.PASS_THROUGH
+    without = Step.NOT_THE_HOLDER if facts.need == Need.AS_HOLDER else Step.PASS_THROUGH
     if facts.is_fetching and not is_holder:
         return without  # our own reader has the piece's lock, and may be waiting for this very peer
     if facts.has_changed:
@@ -234,10 +244,10 @@ def _for_a_peer(facts: Facts) -> Step:
         return Step.PASS_THROUGH
     if facts.has_copy and Step.OPEN_COPY not in facts.tried:
         return Step.OPEN_COPY
-    if facts.need == Need.FROM_SPARE:
+    if facts.need == Need.AS_SPARE:
         return Step.PASS_THROUGH
     if is_holder:
         return _first(facts, Step.SOURCE_TO_TIER, otherwise=Step.POOL_FULL)
-    if facts.need == Need.FROM_ARBITER:
+    if facts.need == Need.AS_ARBITER:
         return _first(facts, Step.SOURCE_TO_WINDOW, otherwise=Step.POOL_FULL)
     return Step.NOT_THE_HOLDER

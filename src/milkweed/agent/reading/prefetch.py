@@ -30,7 +30,7 @@ class Prefetch:
 
     def rest_of_unit(self, piece: int) -> None:
         unit = self._catalog.unit_of(piece)
-        if not self._queued[unit] and self._placer.is_pinned(unit):
+        if not self._queued[unit] and self._placer.is_holder(unit):
             self._queued[unit] = True
             pieces = self._catalog.pieces_of(unit)
             self._backlog.add(range(piece + 1, pieces.stop))

@@ -113,7 +113,7 @@ class Simulation:
             self._fetch(holder, unit, facts.size)
         elif step == Step.ARBITER_TO_WINDOW and not hit:
             arbiter = self._arbiter(unit)
-            theirs = self._facts(Need.FROM_ARBITER, arbiter, piece, facts.size)
+            theirs = self._facts(Need.AS_ARBITER, arbiter, piece, facts.size)
             self._do(plan_read(theirs), theirs, arbiter, holder, unit, piece, facts.size)
             self.bytes_served[arbiter] += facts.size
         return True

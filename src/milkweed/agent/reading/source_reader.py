@@ -19,13 +19,18 @@ class SourceReader:
         self._copies = placer.copies
         self.throttle = Throttle(most_at_once)
 
+    def is_virtual(self, piece: int) -> bool:
+        if self._sources.are_all_real:  # spares most jobs the spelling of a path
+            return False
+        return self._sources.of(self._catalog.path_of(self._catalog.entry_of(piece))).is_virtual
+
     def read_piece(self, piece: int, to: int) -> int:
         """Returns the checksum. A copy that an earlier job left on a peer spares the source."""
         size = self._catalog.size_of(piece)
-        for node in self._placer.spare_holders(self._catalog.unit_of(piece)):
-            self._peers.check(node)  # our own asker will not wait out a full silence
+        for node in self._placer.nodes_with_spares(self._catalog.unit_of(piece)):
+            self._peers.check(node)  # a ping first: a dead node would cost the reader 3 s
             with suppress(TransferError, PeerLostError):
-                wanted = Request(flags=Want.IF_PRESENT, piece=piece, length=size)
+                wanted = Request(flags=Want.AS_SPARE, piece=piece, length=size)
                 return self._peers.fetch(node, self._catalog.view, wanted, to)
         if size >= SMALL_FILE:
             pump.give_huge_pages(to, size)
@@ -46,8 +51,8 @@ class SourceReader:
             not pieces
             or catalog.size_of(first) >= SMALL_FILE
             or catalog.is_chunk(first)
-            or catalog.is_virtual(first)
-            or self._placer.spare_holders(catalog.unit_of(first))
+            or self.is_virtual(first)
+            or self._placer.nodes_with_spares(catalog.unit_of(first))
         ):
             return first
         with self.throttle.reading(work := Work()):

@@ -35,6 +35,7 @@ class WindowTrial:
 
     @staticmethod
     def samples(piece: int) -> bool:
+        """The shim asks for these even under `Shortcut.POOL_FULL`."""
         return piece % WINDOW_SAMPLE == 0
 
     def observe(self, hit: bool) -> None:
