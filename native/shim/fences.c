@@ -5,10 +5,11 @@
 static bool is_full(void) { return errno == ENOSPC || errno == EDQUOT; }
 
 /* A directory that stays full for this long has stopped the nodes that depend on such files. */
-static void make_fence(const char *path) {
-    int64_t deadline = now_ms() + FENCE_MS;
-    while (syscall(SYS_mknodat, AT_FDCWD, path, S_IFREG | 0600, 0) < 0 && is_full() && now_ms() < deadline)
-        pause_ms(20);
+static bool make_fence(const char *path) {
+    for (int64_t deadline = now_ms() + FENCE_MS;; pause_ms(20)) {
+        if (syscall(SYS_mknodat, AT_FDCWD, path, S_IFREG | 0600, 0) == 0 || errno == EEXIST) return true;
+        if (!is_full() || now_ms() > deadline) return is_full();
+    }
 }
 
 /* For a change that is only written down, since this node has no catalog yet. The others wait for us before
@@ -31,6 +32,12 @@ static bool remove_permit(const char *path) {
     return !*path || syscall(SYS_unlinkat, AT_FDCWD, path, AT_REMOVEDIR) == 0 || errno == ENOENT;
 }
 
+/* In a chroot, or as another user, we cannot reach the pool's directory. `run` sees that we want to. */
+static bool has_run_fenced(const Session *session) {
+    for (int64_t deadline = now_ms() + SILENCE_MS; !LOAD(session->fenced_at) && now_ms() < deadline;) pause_ms(20);
+    return LOAD(session->fenced_at);
+}
+
 /* Returns false if some node may still be using its cache. Does not keep errno. */
 bool fence_everyone(const char *path) {
     Session *session = shared.session;
@@ -39,9 +46,10 @@ bool fence_everyone(const char *path) {
     if (*session->fence) {
         if (!LOAD(session->fenced_at)) {
             raise_to(&session->fencing, FENCING_EVERYONE);
-            if (!remove_permit(session->permit)) return false;
-            make_fence(session->fence);
-            STORE(session->fenced_at, now_ms());
+            if (remove_permit(session->permit) && make_fence(session->fence))
+                STORE(session->fenced_at, now_ms());
+            else if (!has_run_fenced(session))
+                return false;
         }
         pause_ms(LOAD(session->fenced_at) + FENCE_MS - now_ms());
     }

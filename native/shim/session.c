@@ -15,7 +15,7 @@ static bool no_session, catalog_mapped;
 
 const char *session_directory(void) { return directory; }
 
-/* At a logout, systemd may delete all that a user has in /dev/shm. A living agent puts the session
+/* At a logout, systemd may delete all that a user has in /dev/shm. `run` puts the session
  * back when it is called on a socket that has the directory's name but is no file, and then hangs up. */
 bool have_session_restored(void) {
     if (errno != ENOENT) return false;
@@ -38,11 +38,14 @@ int open_in_session(const char *name, int flags) {
     return fd < 0 && have_session_restored() ? raw_open(path, flags | O_CLOEXEC) : fd;
 }
 
+/* Not libc's geteuid, which fakeroot replaces. */
+static uid_t real_owner(void) { return syscall(SYS_geteuid); }
+
 static void *map(const char *name, bool writable, struct stat *status) {
     int fd = open_in_session(name, writable ? O_RDWR : O_RDONLY);
     if (fd < 0) return NULL;
     long address = -1;
-    if (raw_fstat(fd, status) == 0 && status->st_uid == geteuid())
+    if (raw_fstat(fd, status) == 0 && status->st_uid == real_owner())
         address = syscall(SYS_mmap, NULL, status->st_size, PROT_READ | (writable ? PROT_WRITE : 0), MAP_SHARED, fd, 0);
     raw_close(fd);
     return address == -1 ? NULL : (void *)address;
@@ -67,7 +70,7 @@ bool has_session(void) {
         strcpy(directory, name);
         Session *session = map_once(&mapping, "session", true, sizeof *session);
         if (session && session->version == LAYOUT_VERSION) {
-            cache_owner = geteuid();
+            cache_owner = real_owner();
             STORE(shared.session, session);
             return true;
         }

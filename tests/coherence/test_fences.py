@@ -141,7 +141,10 @@ def test_a_wiped_session_is_put_back(cluster, data, then_killed):
     wiped, other = puppets = cluster.puppets(data, 2, "13M")
     assert [puppet("epoch(), read('note')") for puppet in puppets] == [[24, "old"]] * 2
     session = wiped.process.session()
-    wait_until(lambda: len(os.listdir(f"/proc/{wiped.process.popen.pid}/fd")) > 12, "`run`'s hold")
+    descriptors = Path(f"/proc/{wiped.process.popen.pid}/fd")
+    wait_until(
+        lambda: any(each.resolve().name == "tables" for each in descriptors.iterdir()), "`run`"
+    )
     shutil.rmtree(session)
     if then_killed:
         os.kill(agent := wiped.process.agent(), signal.SIGKILL)
@@ -193,3 +196,41 @@ def test_a_change_made_by_a_node_that_the_others_gave_up_waiting_for(cluster, da
     writer("await_cache()")
     hits = "read('memo') and counters()['reads_from_node']"
     wait_until(lambda: reader(hits), "the cache to come back")
+
+
+def test_a_session_that_is_wiped_before_the_pool_has_formed(cluster, data):
+    wiped = cluster.puppet(data, 0, 2)
+    wait_until(lambda: list(cluster.folder.glob("pool/*/lead.0")), "the lead")
+    shutil.rmtree(session := wiped.process.session(), ignore_errors=True)
+    wait_until((session / "notes").exists, "the session")
+    other = cluster.puppet(data, 1, 2)
+    assert other("read('note'), counters()['reads_from_source']") == ["old", 1]
+    assert wiped("await_cache(); os.system(f'printf new > {D}/note'), epoch()") == [0, 24]
+    assert other("read('note')") == "new"
+    assert wiped("counters()['bypassed_fault']") == 0
+
+
+def test_the_directory_was_full_only_while_the_writer_started(cluster, data, small_disk):
+    options = ["--pool", small_disk, "--join-timeout", 0]
+    fill(small_disk)
+    writer = cluster.puppet(data, 0, 2, options=options)
+    writer("await_cache()")
+    for path in small_disk.iterdir():
+        path.unlink()
+    reader = cluster.puppet(data, 1, 2, options=options)
+    assert reader("read('note'), read('memo'), counters()['bytes_from_source']")[2] >= 6
+    assert_writes_are_seen(writer, reader)
+
+
+def test_a_writer_that_can_reach_neither_its_agent_nor_the_directory(cluster, data, unshared):
+    writer, reader = cluster.puppets(data, 2, before=unshared)
+    assert reader("read('note')") == writer("read('note')") == "old"
+    assert writer("os.chroot(D); Path('/note').write_text('new')") == 3
+    assert reader("read('note')") == "new"
+
+
+def test_a_program_with_another_dev_shm_is_named(cluster, data, unshared):
+    script = f"mount -t tmpfs shm /dev/shm && cat {data}/note"
+    node = cluster.node(data, [*unshared, "sh", "-c", script])
+    assert node.finish() == "old"
+    assert "'cat' ran uncached" in node.stderr and "a /dev/shm of its own" in node.stderr

@@ -177,6 +177,7 @@ class Unseen(IntEnum):
     DEEP_BINDING = 3
     RAW_CALL = 4
     CHANGE = 5
+    NO_SESSION = 6
 
 
 class Entry(c.Structure):
@@ -250,7 +251,7 @@ class Session(c.Structure):
         ("closed", c.c_uint32),  # the agent has ended the job here; a new `run` starts afresh
         ("lease_until", c.c_int64),  # all times are milliseconds on the monotonic clock
         ("patient_until", c.c_int64),  # set by the first access
-        ("fenced_at", c.c_int64),  # when a shim had fenced all nodes
+        ("fenced_at", c.c_int64),  # when a shim, or `run` for it, had fenced all nodes
         ("held_back_at", c.c_int64),  # when a shim had held all nodes back, for an early change
         ("relayed_at", c.c_int64),  # under Ray: all fences made before this have come here
         ("fencing", c.c_uint32),  # a Fencing

@@ -28,8 +28,8 @@ from milkweed.abi.layout import (
     Session,
 )
 from milkweed.abi.settings import Settings
-from milkweed.base.files import make_private, open_if_private, private_paths
-from milkweed.errors import CannotCacheError
+from milkweed.base.files import DRAFT_PREFIX, make_private, open_if_private, private_paths
+from milkweed.errors import OUT_OF_ROOM, CannotCacheError
 
 # Not TMPDIR: a socket's path must be short, and all ranks must agree on it.
 HOMES = (Path("/dev/shm"), Path("/tmp"))
@@ -144,22 +144,31 @@ class SessionDirectory:
     def is_in_place(self) -> bool:
         """False once something has wiped it, after which new processes cannot report changes."""
         try:
-            is_ours = os.path.samestat(self._mapped_file, os.stat(self.path / "session"))
+            return os.path.samestat(self._mapped_file, os.stat(self.path / "session"))
         except OSError:
             return False
-        return is_ours and all((self.path / name).exists() for name in self._held)
 
     def hold_files(self) -> None:
-        """Keeps them alive for `restore`, as systemd may wipe /dev/shm at a logout."""
-        if resource.getrlimit(resource.RLIMIT_NOFILE)[0] >= PLENTY_OF_DESCRIPTORS:
-            with suppress(OSError):
-                for name in set(os.listdir(self.path)) - set(self._held):
+        """Keeps those that are there now alive for `restore`: systemd may wipe /dev/shm at a logout."""
+        if resource.getrlimit(resource.RLIMIT_NOFILE)[0] < PLENTY_OF_DESCRIPTORS:
+            return
+        with suppress(OSError):
+            for name in os.listdir(self.path):
+                if not name.startswith(DRAFT_PREFIX):
                     with suppress(OSError):
-                        self._held[name] = os.open(self.path / name, os.O_PATH)
+                        self._hold(name)
+
+    def _hold(self, name: str) -> None:
+        descriptor = os.open(self.path / name, os.O_PATH)
+        if name not in self._held:
+            self._held[name] = descriptor
+        else:  # under the same number, which a link may name
+            os.dup2(descriptor, self._held[name], inheritable=False)
+            os.close(descriptor)
 
     def restore(self) -> bool:
         """A deleted file cannot get a name again, so the names become links to our descriptors."""
-        if self.is_in_place():
+        if self.is_in_place() and all((self.path / name).exists() for name in self._held):
             return True
         with suppress(OSError), _locked(base := make_private(self.path.parent.parent)):
             if base == self.path.parent and self._held and not self._is_replaced():
@@ -242,9 +251,18 @@ def _initial_state(settings: Settings) -> Session:
     if settings.pool and settings.nodes > 1:
         # The agent says what is wrong with the pool's directory.
         with suppress(OSError, ValueError):
-            meeting = make_private(settings.pool, meeting_topic(settings))
+            meeting = _meeting_directory(settings.pool, meeting_topic(settings))
             state.fence = os.fsencode(meeting / f"fence.all.{os.urandom(8).hex()}")
     return state
+
+
+def _meeting_directory(pool: Path, topic: str) -> Path:
+    try:
+        return make_private(pool, topic)
+    except OSError as error:
+        if error.errno not in OUT_OF_ROOM:
+            raise
+        return private_paths(pool, topic)[0]  # there may be room by the time of a change
 
 
 @contextmanager

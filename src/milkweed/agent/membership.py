@@ -111,11 +111,9 @@ class Membership:
 
     def _meet(self, me: Member, alone: Standing, on_leading: Callable[[], None]) -> Standing:
         settings, directory = self._settings, self._directory
-        if not directory:
-            assert settings.pool
-            make_private(
-                settings.pool, meeting_topic(settings)
-            )  # fails as for `run`, with the cause
+        assert settings.pool
+        # If this failed for `run`, it fails again here, with the cause.
+        if make_private(settings.pool, meeting_topic(settings)) != directory or not directory:
             raise CannotCacheError(f"cannot meet the other nodes in {settings.pool}")
         # In a directory that is this job's alone, an earlier fence may be a living pool's.
         earlier = frozenset() if settings.pool_is_relayed else fences_in(directory)

@@ -6,7 +6,6 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import asdict
-from functools import partial
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -19,7 +18,6 @@ from milkweed.abi.transfer_errors import TransferError
 from milkweed.agent.cache import Cache, descriptors_allowed
 from milkweed.agent.indexing import Indexing
 from milkweed.agent.membership import Membership
-from milkweed.agent.session_guard import SessionGuard
 from milkweed.agent.warm import claim_units
 from milkweed.agent.wrappers import Wrappers
 from milkweed.base.threads import Workers, start_thread
@@ -27,7 +25,7 @@ from milkweed.coherence.changes import Changes
 from milkweed.coherence.lease import Lease
 from milkweed.coherence.promises import Promises
 from milkweed.coherence.protocol import Happening, advance
-from milkweed.coherence.writes import fence_everyone, fence_if_noted
+from milkweed.coherence.writes import fence_if_noted
 from milkweed.errors import UNCACHED, CannotCacheError
 from milkweed.pool import Barrier, Server
 from milkweed.pool.messages import (
@@ -129,7 +127,6 @@ class Node:
 
         self._promises = promises = Promises(peers, state)
         lease = Lease(state, promises, membership.fences, self._warn)
-        SessionGuard(self._session, on_loss=partial(self._lose_session, lease))
         changes = Changes(state, catalog, peers, membership.fences)
         cache = Cache(
             self._settings, catalog, self._sources, self._tiers, peers, changes, self._warn
@@ -158,10 +155,6 @@ class Node:
         self._live.set()
         log.info("serving")
         self._wrappers.tell_ready()
-
-    def _lose_session(self, lease: Lease) -> None:
-        fence_everyone(self._session)  # new processes can no longer tell us of their changes
-        lease.end(f"{self._session.path} was deleted")
 
     # Serving
 

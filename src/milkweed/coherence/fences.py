@@ -69,6 +69,7 @@ class Fences:
         self._roster, self._everyone = standing.roster, Path(os.fsdecode(state.fence))
         self._directory = self._everyone.parent
         self._effective_at: dict[int | None, float] = {}  # by node; None for those outside the pool
+        self._missing_fence: str | None = None  # which there was no room for
         self._lock = threading.Lock()
         if standing.outsider:
             self._watched = [f"permit.late.{standing.missed_pool}"] if standing.missed_pool else []
@@ -127,6 +128,9 @@ class Fences:
         Raises OSError if that cannot be ensured.
         """
         with self._lock:
+            if self._missing_fence and self._try_to_leave(self._missing_fence):
+                # Now that there is room, a node may have begun to cache.
+                self._missing_fence, self._effective_at[None] = None, _after_a_lease()
             if None not in self._effective_at:
                 if self._roster.complete and not nodes and not may_have_latecomers:
                     # The leader will tell whoever comes late; this is for when it is gone.
@@ -156,7 +160,7 @@ class Fences:
             is_signed = leave(f"fence.{pool}.others")
         if self._is_relayed and not is_signed:
             pump.enter_fencing(self._state, Fencing.EVERYONE)
-        self._effective_at[node] = time.monotonic() + FENCE_MS / 1000
+        self._effective_at[node] = _after_a_lease()
 
     def lift_early_fence(self) -> None:
         if self._state.held_back_at:
@@ -174,6 +178,7 @@ class Fences:
         deadline = now_ms() + FENCE_MS
         while not (is_left := self._try_to_leave(name)) and now_ms() < deadline:
             time.sleep(RETRY_SECONDS)
+        self._missing_fence = None if is_left else name
         return is_left
 
     # At the end
@@ -191,6 +196,10 @@ class Fences:
                     elif name.startswith("fence."):
                         (self._directory / name).unlink(missing_ok=True)
                 self._directory.rmdir()
+
+
+def _after_a_lease() -> float:
+    return time.monotonic() + FENCE_MS / 1000
 
 
 def make_node_permit(directory: Path, token: str) -> None:

@@ -11,6 +11,7 @@ from milkweed.abi.layout import SILENCE_MS, Change, Fencing, Op, Phase, Reply, R
 from milkweed.abi.session import SessionDirectory
 from milkweed.abi.settings import Settings
 from milkweed.coherence.protocol import ParsedNote, parse_notes
+from milkweed.errors import OUT_OF_ROOM
 
 
 def announce_write(session: SessionDirectory, path: bytes, status: os.stat_result) -> None:
@@ -36,17 +37,25 @@ def fence_if_noted(session: SessionDirectory, settings: Settings) -> None:
             fence_everyone(session)
 
 
-def fence_everyone(session: SessionDirectory) -> None:
-    """For changes that have been made already, so there is nothing to wait for."""
+def fence_everyone(session: SessionDirectory) -> bool:
+    """Returns whether the fence is in place. It has its effect one lease later."""
     state = session.state
     pump.enter_fencing(state, Fencing.EVERYONE)
-    with suppress(OSError):
-        os.rmdir(state.permit)
-    if state.fence:
-        with suppress(OSError):
+    try:
+        with suppress(FileNotFoundError):
+            os.rmdir(state.permit)
+    except OSError:
+        return False
+    try:
+        if state.fence:
             leave_sign(Path(os.fsdecode(state.fence)))
+    except OSError as error:
+        # With no room even for the directory, no other node is in it.
+        is_unused = error.errno in OUT_OF_ROOM and not os.path.isdir(os.path.dirname(state.fence))
+        return bool(state.permit) or is_unused
+    return True
 
 
 def leave_sign(path: Path) -> None:
-    path.parent.mkdir(mode=0o700, exist_ok=True)
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     path.touch(mode=0o600)

@@ -30,6 +30,8 @@ UNSEEN = {
     Unseen.DEEP_BINDING: "{} was loaded with RTLD_DEEPBIND, so its own reads were not cached, nor its "
     "writes seen: load it without that flag if it touches the dataset",
     Unseen.RAW_CALL: "{} was opened by a raw system call, which is not cached: use libc's open",
+    Unseen.NO_SESSION: "{} ran uncached, and its writes were not seen, since it has a /dev/shm of "
+    "its own: share the node's with it, or run milkweed inside the container",
     Unseen.CHANGE: "warning: {} changed unseen while it was cached, so the job may have read its old "
     "content. Write it from a program that milkweed can see, or --exclude it",
 }

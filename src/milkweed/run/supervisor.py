@@ -34,6 +34,7 @@ from milkweed.errors import UNCACHED, CannotCacheError
 from milkweed.run.command import is_interrupted
 from milkweed.run.outputs import open_log
 from milkweed.run.progress import Progress
+from milkweed.run.session_guard import SessionGuard
 from milkweed.sources import prepared
 
 # In beats missed while we ourselves were running, so that suspending a whole job harms nothing.
@@ -76,12 +77,14 @@ class Supervisor:
                 raise CannotCacheError(f"cannot start the agent: {error}") from None
             self.session.leave()
         with signals_blocked():
+            self._guard = SessionGuard(self.session, self._lose_session)
             threading.Thread(target=self._supervise, daemon=True).start()
 
     def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
         if self._succeeded is None:
             self.finish(succeeded=False)
         self._channel.connection.close()
+        self._guard.stop()
         self.session.leave()
         self._prepared_sources.close()
 
@@ -192,19 +195,23 @@ class Supervisor:
                 if len(restarts) > RESTARTS_A_MINUTE or self.session.state.phase >= Phase.BROKEN:
                     raise CannotCacheError(f"the agent keeps dying{cause}")
                 self._channel.connection.close()
-                self.session.restore()
+                self._guard.restore()
                 self._connect()
                 if self._agent and len(restarts) == 1:
                     say(f"the agent died{cause}; restarting it")
         except (CannotCacheError, OSError) as error:
             advance(self.session.state, Happening.AGENT_FAILED)
-            if not self.session.restore():  # new processes could not even fence the other nodes
-                fence_everyone(self.session)
             self._handle({"kind": Kind.WARNING, "text": str(error), "fallback": UNCACHED})
         finally:
             self._progress.close()
             self._settled.set()
             self._ended.set()
+
+    def _lose_session(self) -> None:
+        fence_everyone(self.session)  # new processes can no longer tell anybody of their changes
+        advance(self.session.state, Happening.AGENT_FAILED)
+        text = f"{self.session.path} was deleted"
+        self._handle({"kind": Kind.WARNING, "text": text, "fallback": UNCACHED})
 
     def _follow_agent(self) -> bool:
         """Returns whether it said goodbye."""
@@ -269,7 +276,6 @@ class Supervisor:
             case Kind.WARNING:
                 say(event["text"])
             case Kind.READY:
-                self.session.hold_files()
                 self._progress.close()
                 self._settled.set()
             case Kind.GOODBYE:
