@@ -105,6 +105,11 @@ def fault_times(dice, seed):
     return faults | ({dice.choice(last_quarter): "pause"} if seed % 4 == 0 else {})
 
 
+def what_led_to(history):
+    changes = [each for each in history[-STEPS_A_TREE:-1] if each[2] not in LOOKS]
+    return "\n".join(map(str, [*changes, history[-1]]))
+
+
 @pytest.mark.parametrize("seed", range(FIRST_SEED, FIRST_SEED + STEPS // STEPS_A_JOB))
 def test_no_difference_from_a_plain_directory(cluster, unshared, seed):
     dice, trees = random.Random(seed), []
@@ -146,8 +151,7 @@ def test_no_difference_from_a_plain_directory(cluster, unshared, seed):
         call = (*trees[number // STEPS_A_TREE], *random_call(dice))
         history.append((number, node, *call[3:]))
         got, expected = puppets[node](f"step(plain, *{call!r})")
-        changes = [each for each in history[-STEPS_A_TREE:-1] if each[2] not in LOOKS]
-        assert got == expected, "\n".join(map(str, [*changes, history[-1]]))
+        assert got == expected, what_led_to(history)
         done[call[3]] += not isinstance(got, str)
     for puppet in puppets:
         puppet.process.signal_all(signal.SIGCONT)

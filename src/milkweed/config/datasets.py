@@ -4,6 +4,7 @@ import os
 import re
 import stat
 from collections.abc import Sequence
+from operator import itemgetter
 from pathlib import Path
 
 from milkweed.abi.settings import Dataset
@@ -16,10 +17,13 @@ ANY_URL = re.compile(r"(?:.*?=)?[a-z][a-z0-9]*://.*")
 
 def parse_datasets(words: Sequence[str]) -> tuple[Dataset, ...]:
     datasets = tuple(dict.fromkeys(_parse(word) for word in words))
-    for index, inner in enumerate(datasets):
-        for outer in datasets[:index] + datasets[index + 1 :]:
-            if lies_within(inner.path, outer.path):
-                raise UsageError(f"the dataset {inner.path} lies within {outer.path}: give one")
+    by_real_path: dict[Path, Dataset] = {}
+    for real, dataset in sorted(
+        ((Path(os.path.realpath(d.path)), d) for d in datasets), key=itemgetter(0)
+    ):
+        if outer := next(filter(None, map(by_real_path.get, (real, *real.parents))), None):
+            raise UsageError(f"the dataset {dataset.path} lies within {outer.path}: give one")
+        by_real_path[real] = dataset
     return datasets
 
 
