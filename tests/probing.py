@@ -18,6 +18,11 @@ CHANGES = """
     linkat symlinkat mkdir mkfifo mknod mkdirat mkfifoat mknodat __xmknod __xmknodat mkdtemp mkstemp
     mkstemp64 mkostemp mkostemp64 mkstemps mkstemps64 mkostemps mkostemps64 fopen fopen64 freopen
     freopen64 open openat posix_spawn_file_actions_addopen
+    SYS_futimens SYS_truncate SYS_fchmod SYS_fchmodat SYS_fchown SYS_fchownat SYS_utimensat
+    SYS_setxattr SYS_lsetxattr SYS_fsetxattr SYS_removexattr SYS_lremovexattr SYS_fremovexattr
+    SYS_unlinkat SYS_renameat SYS_renameat2 SYS_linkat SYS_symlinkat SYS_mkdirat SYS_mknodat
+    SYS_chmod SYS_chown SYS_lchown SYS_utime SYS_utimes SYS_futimesat SYS_unlink SYS_rmdir
+    SYS_rename SYS_link SYS_symlink SYS_mkdir SYS_mknod
 """
 
 

@@ -4,27 +4,56 @@
 
 static int how_of(int flags) { return flags & AT_SYMLINK_NOFOLLOW ? 0 : FOLLOW; }
 
-/* A directory that we may no longer search hides all that lies below it. */
-static int change_if(bool may_bar_us, int directory, const char *path) {
+static bool is_a_directory(int directory, const char *path, struct stat *status) {
     KEEP_ERRNO;
-    struct stat status;
-    /* Only root can change another user's directory, and there any change may bar a process with fewer rights. */
-    bool is_root = geteuid() == 0;
-    if (!(may_bar_us || is_root) || !path || raw_stat(directory, path, &status, AT_EMPTY_PATH) < 0) return CHANGE_ALTER;
-    return S_ISDIR(status.st_mode) && (may_bar_us || status.st_uid) ? CHANGE_REPLACE : CHANGE_ALTER;
+    return path && raw_stat(directory, path, status, AT_EMPTY_PATH) == 0 && S_ISDIR(status->st_mode);
 }
 
-static int change_for_mode(mode_t mode, int directory, const char *path) {
-    return change_if(!(mode & S_IXUSR), directory, path);
+/* Rights to search are kept (rights.c). So a directory that anybody may lose that right to counts as replaced, which
+ * sends all that lies below it to the source: unless there is none, and the files would vanish. */
+static int change_if(bool may_bar, int directory, const char *path) {
+    KEEP_ERRNO;
+    if (!may_bar || !has_session()) return CHANGE_ALTER;
+    BUFFER(resolved);
+    if (all_have_fallbacks() || !resolve(directory, path, FOLLOW, resolved, &(Resolved){0})) return CHANGE_REPLACE;
+    size_t length = strlen(resolved);
+    for (const char *root = (char *)shared.session->roots; *root; root += strlen(root) + 1)
+        if (*root == ROOT_VIRTUAL && !strncmp(root + 1, resolved, length) && root[1 + length] == '/')
+            return CHANGE_ALTER;
+    return CHANGE_REPLACE;
 }
 
-static int change_for_owner(uid_t user, int directory, const char *path) {
-    return change_if(user != (uid_t)-1 && user != geteuid(), directory, path);
+static bool may_have_an_acl(int directory, const char *path) {
+    KEEP_ERRNO;
+    int fd = syscall(SYS_openat, directory, *path ? path : ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (fd < 0) return true;
+    bool has_one =
+        syscall(SYS_fgetxattr, fd, "system.posix_acl_access") > 0 || syscall(SYS_fgetxattr, fd, "system.nfs4_acl") > 0;
+    raw_close(fd);
+    return has_one;
 }
 
-static int change_for_key(const char *key, int directory, const char *path) {
-    return key && !strncmp(key, "system.", 7) && !strstr(key, "default") ? change_if(true, directory, path)
-                                                                         : CHANGE_ALTER;
+/* A new mode rewrites an ACL, in ways that its bits do not show. */
+int change_for_mode(mode_t mode, int directory, const char *path) {
+    struct stat old;
+    if (!is_a_directory(directory, path, &old)) return CHANGE_ALTER;
+    bool may_bar = old.st_mode & ~mode & (S_IXUSR | S_IXGRP | S_IXOTH) ||
+                   ((old.st_mode ^ mode) & ACCESSPERMS && may_have_an_acl(directory, path));
+    return change_if(may_bar, directory, path);
+}
+
+int change_for_owner(uid_t user, gid_t group, int directory, const char *path) {
+    struct stat old;
+    if (!is_a_directory(directory, path, &old)) return CHANGE_ALTER;
+    bool differs = (user != (uid_t)-1 && user != old.st_uid) || (group != (gid_t)-1 && group != old.st_gid);
+    const mode_t by_all = S_IXUSR | S_IXGRP | S_IXOTH;
+    return change_if(differs && ((old.st_mode & by_all) != by_all || may_have_an_acl(directory, path)), directory,
+                     path);
+}
+
+int change_for_key(const char *key, int directory, const char *path) {
+    bool is_an_acl = key && !strncmp(key, "system.", 7) && !strstr(key, "default");
+    return change_if(is_an_acl && is_a_directory(directory, path, &(struct stat){0}), directory, path);
 }
 
 #define SETS_BY_PATH(name, parameters, arguments, change, directory, how)             \
@@ -71,12 +100,12 @@ SETS_AT(fchmodat, (int at, const char *path, mode_t mode, int flags), (at, path,
 SETS_BY_DESCRIPTOR(fchmod, (int fd, mode_t mode), (fd, mode), change_for_mode(mode, fd, ""), hook_chmod(path, mode))
 
 SETS_BY_PATH(chown, (const char *path, uid_t user, gid_t group), (path, user, group),
-             change_for_owner(user, AT_FDCWD, path), AT_FDCWD, FOLLOW)
+             change_for_owner(user, group, AT_FDCWD, path), AT_FDCWD, FOLLOW)
 SETS_BY_PATH(lchown, (const char *path, uid_t user, gid_t group), (path, user, group),
-             change_for_owner(user, AT_FDCWD, path), AT_FDCWD, 0)
+             change_for_owner(user, group, AT_FDCWD, path), AT_FDCWD, 0)
 SETS_AT(fchownat, (int at, const char *path, uid_t user, gid_t group, int flags), (at, path, user, group, flags),
-        change_for_owner(user, at, path), flags)
-SETS_BY_DESCRIPTOR(fchown, (int fd, uid_t user, gid_t group), (fd, user, group), change_for_owner(user, fd, ""),
+        change_for_owner(user, group, at, path), flags)
+SETS_BY_DESCRIPTOR(fchown, (int fd, uid_t user, gid_t group), (fd, user, group), change_for_owner(user, group, fd, ""),
                    hook_chown(path, user, group))
 
 SETS_BY_PATH(utime, (const char *path, const void *times), (path, times), ALTER, AT_FDCWD, FOLLOW)

@@ -136,10 +136,3 @@ static bool needs_mode(int flags) { return flags & O_CREAT || (flags & O_TMPFILE
 
 OPEN_FAMILY()
 OPEN_FAMILY(64)
-
-/* libc opens these in the child, out of our sight. */
-HOOK(int, posix_spawn_file_actions_addopen, (void *actions, int fd, const char *path, int flags, mode_t mode)) {
-    BUFFER(buffer);
-    if (opens_to_write(flags) && !before_open_to_write(AT_FDCWD, &path, flags, buffer)) return errno;
-    return NEXT(posix_spawn_file_actions_addopen)(actions, fd, path, flags, mode);
-}

@@ -1,6 +1,7 @@
 /* Starting programs and loading libraries: making that work, and noticing those that will run without us. */
 #include <dlfcn.h>
 #include <elf.h>
+#include <stdarg.h>
 
 #include "shim.h"
 
@@ -11,8 +12,6 @@ EXPORT __attribute__((no_sanitize_address)) const char *__asan_default_options(v
     return "verify_asan_link_order=0";
 }
 
-typedef char *const *Words;
-
 static const char *value_in(Words environment, const char *prefix) {
     size_t length = strlen(prefix);
     for (; environment && *environment; environment++)
@@ -20,18 +19,46 @@ static const char *value_in(Words environment, const char *prefix) {
     return "";
 }
 
-static bool names_a_dataset(Words words) {
+static bool names_a_dataset(int directory, Words words) {
     for (int i = 1; words && words[0] && i < MOST_WORDS && words[i]; i++) {
         const char *option_value = strchr(words[i], '=');
-        if (is_spelled_in_a_dataset(AT_FDCWD, option_value ? option_value + 1 : words[i])) return true;
+        if (is_spelled_in_a_dataset(directory, option_value ? option_value + 1 : words[i])) return true;
     }
     return false;
 }
 
-static bool is_static(const char *path) {
+/* As execvp searches: by the caller's PATH, and not the new program's. */
+static const char *search_for(Program program, char *buffer) {
+    const char *list = *value_in(environ, "PATH=") ? value_in(environ, "PATH=") : "/bin:/usr/bin";
+    for (const char *end; buffer; list = end + 1) {
+        end = strchrnul(list, ':');
+        if (end - list + strlen(program.path) + 2 <= PATH_SIZE) {
+            char *name = mempcpy(buffer, list, end - list);
+            if (name != buffer) *name++ = '/';
+            strcpy(name, program.path);
+            struct stat status;
+            if (raw_stat(program.at, buffer, &status, 0) == 0 && S_ISREG(status.st_mode) &&
+                syscall(SYS_faccessat, program.at, buffer, X_OK) == 0)
+                return buffer;
+        }
+        if (!*end) break;
+    }
+    return NULL;
+}
+
+static int open_program(Program program) {
+    BUFFER(buffer);
+    char link[FD_PATH_SIZE];
+    const char *path = program.path;
+    if (!*path) path = spell_descriptor(link, program.at);
+    if (program.is_searched && !strchr(path, '/')) path = search_for(program, buffer);
+    return path ? syscall(SYS_openat, program.at, path, O_RDONLY | O_NONBLOCK | O_CLOEXEC) : -1;
+}
+
+static bool is_static(Program program) {
     Elf64_Ehdr header;
     Elf64_Phdr segment;
-    int fd = raw_open(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+    int fd = open_program(program);
     if (fd < 0) return false;
     bool may_be = syscall(SYS_pread64, fd, &header, sizeof header, 0) == sizeof header &&
                   !memcmp(header.e_ident, ELFMAG, SELFMAG) && header.e_ident[EI_CLASS] == ELFCLASS64;
@@ -45,15 +72,15 @@ static bool is_static(const char *path) {
 
 /* Many jobs run a helper such as ldconfig, which is static and gets no environment. So those two kinds are
  * reported only if a dataset is among the arguments. */
-static void notice_if_unseen(const char *program, Words words, Words environment) {
+static void notice_if_unseen(Program program, int working_directory, Words words, Words environment) {
     KEEP_ERRNO;
-    if (!program || !has_session()) return;
-    const char *name = words && words[0] ? words[0] : program;
+    if (!program.path || !has_session()) return;
+    const char *name = words && words[0] ? words[0] : program.path;
     if (!*value_in(environment, "MILKWEED_SESSION=")) {
-        if (names_a_dataset(words)) notice_unseen(UNSEEN_SCRUBBED_ENVIRONMENT, name);
+        if (names_a_dataset(working_directory, words)) notice_unseen(UNSEEN_SCRUBBED_ENVIRONMENT, name);
     } else if (!strstr(value_in(environment, "LD_PRELOAD="), "libmilkweed-shim")) {
         notice_unseen(UNSEEN_OWN_PRELOAD, name);
-    } else if (strchr(program, '/') && names_a_dataset(words) && is_static(program)) {
+    } else if (names_a_dataset(working_directory, words) && is_static(program)) {
         notice_unseen(UNSEEN_STATIC_PROGRAM, name);
     }
 }
@@ -67,54 +94,54 @@ static void make_runnable(int fd) {
     put_in_place_of(fd, source);
 }
 
-static void before_running(const char *path, Words words, Words environment) {
+void before_running(Program program, int working_directory, Words words, Words environment) {
+    const char *path = program.path;
+    if (path && !*path) make_runnable(program.at);
     if (names_a_descriptor(path) && strstr(path, "/fd/")) {
         unsigned fd = 0;
         for (const char *digit = strrchr(path, '/') + 1; *digit; digit++) fd = 10 * fd + (*digit - '0');
         make_runnable(fd);
     }
-    notice_if_unseen(path, words, environment);
+    notice_if_unseen(program, working_directory, words, environment);
 }
 
-#define RUNS(name, version, parameters, arguments, environment) \
-    HOOK_OF_VERSION(int, name, version, parameters) {           \
-        before_running(path, words, environment);               \
-        return NEXT(name) arguments;                            \
+#define RUNS(name, parameters, arguments, environment, ...)                   \
+    HOOK(int, name, parameters) {                                             \
+        before_running((Program){__VA_ARGS__}, AT_FDCWD, words, environment); \
+        return NEXT(name) arguments;                                          \
     }
 
-RUNS(execv, NULL, (const char *path, Words words), (path, words), environ)
-RUNS(execvp, NULL, (const char *path, Words words), (path, words), environ)
-RUNS(execve, NULL, (const char *path, Words words, Words environment), (path, words, environment), environment)
-RUNS(execvpe, NULL, (const char *path, Words words, Words environment), (path, words, environment), environment)
+RUNS(execv, (const char *path, Words words), (path, words), environ, AT_FDCWD, path, false)
+RUNS(execvp, (const char *path, Words words), (path, words), environ, AT_FDCWD, path, true)
+RUNS(execve, (const char *path, Words words, Words given), (path, words, given), given, AT_FDCWD, path, false)
+RUNS(execvpe, (const char *path, Words words, Words given), (path, words, given), given, AT_FDCWD, path, true)
+RUNS(fexecve, (int fd, Words words, Words given), (fd, words, given), given, fd, "", false)
+RUNS(execveat, (int at, const char *path, Words words, Words given, int flags), (at, path, words, given, flags), given,
+     at, path, false)
 
-/* The older version hands what it cannot run to the shell. */
-#define SPAWNS(name)                                                                                 \
-    RUNS(name, "GLIBC_2.15",                                                                         \
-         (pid_t * child, const char *path, const void *actions, const void *attributes, Words words, \
-          Words environment),                                                                        \
-         (child, path, actions, attributes, words, environment), environment)
+/* libc's own go to the kernel without passing the hooks above. The words are on the stack, for vfork's sake. */
+#define RUNS_A_LIST(name, call)                                              \
+    HOOK(int, name, (const char *path, char *first, ...)) {                  \
+        va_list rest;                                                        \
+        size_t total = 1;                                                    \
+        va_start(rest, first);                                               \
+        while (va_arg(rest, char *)) total++;                                \
+        va_end(rest);                                                        \
+        char *words[total + 1];                                              \
+        words[0] = first;                                                    \
+        va_start(rest, first);                                               \
+        for (size_t i = 1; i <= total; i++) words[i] = va_arg(rest, char *); \
+        int result = call;                                                   \
+        va_end(rest);                                                        \
+        return result;                                                       \
+    }
 
-SPAWNS(posix_spawn)
-SPAWNS(posix_spawnp)
-
-HOOK(int, fexecve, (int fd, Words words, Words environment)) {
-    make_runnable(fd);
-    notice_if_unseen("", words, environment);
-    return NEXT(fexecve)(fd, words, environment);
-}
-
-void before_execveat(int directory, const char *path, Words words, Words environment) {
-    if (path && !*path) make_runnable(directory);
-    before_running(path, words, environment);
-}
-
-HOOK(int, execveat, (int directory, const char *path, Words words, Words environment, int flags)) {
-    before_execveat(directory, path, words, environment);
-    return NEXT(execveat)(directory, path, words, environment, flags);
-}
+RUNS_A_LIST(execl, hook_execv(path, words))
+RUNS_A_LIST(execlp, hook_execvp(path, words))
+RUNS_A_LIST(execle, hook_execve(path, words, va_arg(rest, Words)))
 
 HOOK(int, system, (const char *script)) {
-    notice_if_unseen(script ? "sh" : NULL, NULL, environ);
+    notice_if_unseen((Program){AT_FDCWD, script ? "sh" : NULL, true}, AT_FDCWD, NULL, environ);
     int result = NEXT(system)(script);
     after_own_mounts_may_have_changed(); /* as after `wait` */
     return result;

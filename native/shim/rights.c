@@ -4,7 +4,8 @@
  *
  * Invariants that an edit must keep:
  * - Only a yes is kept. After a no, the program's own call goes to the source, and gets the source's error.
- * - A yes holds for other entries only if the one asked about is still as the catalog has it. */
+ * - A yes holds for other entries only if the one asked about is still as the catalog has it.
+ * - A yes to searching is never taken back: a directory that may come to refuse is given up (attributes.c). */
 #include <linux/capability.h>
 
 #include "shim.h"

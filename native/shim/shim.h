@@ -227,6 +227,20 @@ void after_opening_source(int fd, Opening opening);
 
 int statx_without_libc(int directory, const char *path, int flags, unsigned mask, void *out);
 
+/* ---- attributes.c: the Change that a call on an attribute amounts to ---- */
+
+int change_for_mode(mode_t mode, int directory, const char *path);
+int change_for_owner(uid_t user, gid_t group, int directory, const char *path);
+int change_for_key(const char *key, int directory, const char *path);
+
 /* ---- programs.c ---- */
 
-void before_execveat(int directory, const char *path, char *const *words, char *const *environment);
+typedef char *const *Words;
+
+typedef struct {
+    int at;
+    const char *path; /* empty for `at` itself */
+    bool is_searched; /* for in PATH, unless it has a slash */
+} Program;
+
+void before_running(Program program, int working_directory, Words words, Words environment);

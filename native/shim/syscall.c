@@ -7,23 +7,108 @@
 #define MOVE_MOUNT 429
 #define OPENAT2 437
 #define FCHMODAT2 452
+#define SETXATTRAT 463
+#define REMOVEXATTRAT 466
+#define FILE_SETATTR 469
 
 #define PATH(word) ((const char *)(word))
 
-/* The numbers that x86_64 has kept from before the calls that take a directory. */
-static void modernise(long call[7]) {
+typedef enum {
+    NOTHING,
+    STATUS,
+    MOUNTS,
+    RIGHTS,
+    RIGHTS_FOR_FILES,
+    OPENS, /* this and the rest name a file */
+    OPENS_BY_STRUCT,
+    OPENS_ANEW,
+    RUNS,
+    CREATES,
+    REMOVES,
+    REMOVES_A_DIRECTORY,
+    RENAMES,
+    LINKS,
+    ALTERS,
+    SETS_MODE,
+    SETS_OWNER,
+    SETS_KEY,
+} Concern;
+
+/* The middle four say which argument is what, counting from 1; 0 is for one that the call lacks. */
+typedef struct {
+    uint8_t concern;
+    uint8_t at, path, flags;
+    uint8_t detail; /* a mode, a user, a key, a second path or a program's words */
+    bool follows;   /* a last link, unless its flags say otherwise */
+} Shape;
+
+static const Shape shapes[] = {
 #ifdef __x86_64__
-#define AS(...) (void)memcpy(call, (long[7]){__VA_ARGS__}, 7 * sizeof *call)
-    switch (call[0]) {
-    case SYS_open: return AS(SYS_openat, AT_FDCWD, call[1], call[2], call[3]);
-    case SYS_creat: return AS(SYS_openat, AT_FDCWD, call[1], O_WRONLY | O_CREAT | O_TRUNC, call[2]);
-    case SYS_rename: return AS(SYS_renameat, AT_FDCWD, call[1], AT_FDCWD, call[2]);
-    case SYS_unlink: return AS(SYS_unlinkat, AT_FDCWD, call[1], 0);
-    case SYS_mkdir: return AS(SYS_mkdirat, AT_FDCWD, call[1], call[2]);
-    case SYS_chmod: return AS(SYS_fchmodat, AT_FDCWD, call[1], call[2]);
-    }
+    [SYS_open] = {.concern = OPENS, .path = 1, .flags = 2},
+    [SYS_creat] = {.concern = OPENS_ANEW, .path = 1},
+    [SYS_mkdir] = {.concern = CREATES, .path = 1},
+    [SYS_mknod] = {.concern = CREATES, .path = 1},
+    [SYS_symlink] = {.concern = CREATES, .path = 2},
+    [SYS_unlink] = {.concern = REMOVES, .path = 1},
+    [SYS_rmdir] = {.concern = REMOVES_A_DIRECTORY, .path = 1},
+    [SYS_rename] = {.concern = RENAMES, .path = 1, .detail = 2},
+    [SYS_link] = {.concern = LINKS, .path = 1, .detail = 2},
+    [SYS_utime] = {.concern = ALTERS, .path = 1, .follows = true},
+    [SYS_utimes] = {.concern = ALTERS, .path = 1, .follows = true},
+    [SYS_futimesat] = {.concern = ALTERS, .at = 1, .path = 2, .follows = true},
+    [SYS_chmod] = {.concern = SETS_MODE, .path = 1, .detail = 2, .follows = true},
+    [SYS_chown] = {.concern = SETS_OWNER, .path = 1, .detail = 2, .follows = true},
+    [SYS_lchown] = {.concern = SETS_OWNER, .path = 1, .detail = 2},
 #endif
-    (void)call;
+    [SYS_openat] = {.concern = OPENS, .at = 1, .path = 2, .flags = 3},
+    [OPENAT2] = {.concern = OPENS_BY_STRUCT, .at = 1, .path = 2, .flags = 3},
+    [SYS_execve] = {.concern = RUNS, .path = 1, .detail = 2},
+    [SYS_execveat] = {.concern = RUNS, .at = 1, .path = 2, .detail = 3},
+    [SYS_mkdirat] = {.concern = CREATES, .at = 1, .path = 2},
+    [SYS_mknodat] = {.concern = CREATES, .at = 1, .path = 2},
+    [SYS_symlinkat] = {.concern = CREATES, .at = 2, .path = 3},
+    [SYS_unlinkat] = {.concern = REMOVES, .at = 1, .path = 2, .flags = 3},
+    [SYS_renameat] = {.concern = RENAMES, .at = 1, .path = 2, .detail = 4},
+    [SYS_renameat2] = {.concern = RENAMES, .at = 1, .path = 2, .flags = 5, .detail = 4},
+    [SYS_linkat] = {.concern = LINKS, .at = 1, .path = 2, .flags = 5, .detail = 4},
+    [SYS_truncate] = {.concern = ALTERS, .path = 1, .follows = true},
+    [SYS_utimensat] = {.concern = ALTERS, .at = 1, .path = 2, .flags = 4, .follows = true},
+    [FILE_SETATTR] = {.concern = ALTERS, .at = 1, .path = 2, .flags = 5, .follows = true},
+    [SYS_fchmod] = {.concern = SETS_MODE, .at = 1, .detail = 2},
+    [SYS_fchmodat] = {.concern = SETS_MODE, .at = 1, .path = 2, .detail = 3, .follows = true},
+    [FCHMODAT2] = {.concern = SETS_MODE, .at = 1, .path = 2, .flags = 4, .detail = 3, .follows = true},
+    [SYS_fchown] = {.concern = SETS_OWNER, .at = 1, .detail = 2},
+    [SYS_fchownat] = {.concern = SETS_OWNER, .at = 1, .path = 2, .flags = 5, .detail = 3, .follows = true},
+    [SYS_setxattr] = {.concern = SETS_KEY, .path = 1, .detail = 2, .follows = true},
+    [SYS_lsetxattr] = {.concern = SETS_KEY, .path = 1, .detail = 2},
+    [SYS_fsetxattr] = {.concern = SETS_KEY, .at = 1, .detail = 2},
+    [SETXATTRAT] = {.concern = SETS_KEY, .at = 1, .path = 2, .flags = 3, .detail = 4, .follows = true},
+    [SYS_removexattr] = {.concern = SETS_KEY, .path = 1, .detail = 2, .follows = true},
+    [SYS_lremovexattr] = {.concern = SETS_KEY, .path = 1, .detail = 2},
+    [SYS_fremovexattr] = {.concern = SETS_KEY, .at = 1, .detail = 2},
+    [REMOVEXATTRAT] = {.concern = SETS_KEY, .at = 1, .path = 2, .flags = 3, .detail = 4, .follows = true},
+    [SYS_statx] = {.concern = STATUS},
+    [SYS_mount] = {.concern = MOUNTS},
+    [MOVE_MOUNT] = {.concern = MOUNTS},
+    [SYS_umount2] = {.concern = MOUNTS},
+    [SYS_pivot_root] = {.concern = MOUNTS},
+    [SYS_chroot] = {.concern = MOUNTS},
+    [SYS_setns] = {.concern = MOUNTS},
+    [SYS_setuid] = {.concern = RIGHTS},
+    [SYS_setreuid] = {.concern = RIGHTS},
+    [SYS_setresuid] = {.concern = RIGHTS},
+    [SYS_setgid] = {.concern = RIGHTS},
+    [SYS_setregid] = {.concern = RIGHTS},
+    [SYS_setresgid] = {.concern = RIGHTS},
+    [SYS_setgroups] = {.concern = RIGHTS},
+    [SYS_capset] = {.concern = RIGHTS},
+    [SYS_unshare] = {.concern = RIGHTS},
+    [SYS_setfsuid] = {.concern = RIGHTS_FOR_FILES},
+    [SYS_setfsgid] = {.concern = RIGHTS_FOR_FILES},
+};
+
+static inline Concern concern_of(long number) {
+    return (unsigned long)number < sizeof shapes / sizeof *shapes ? shapes[number].concern : NOTHING;
 }
 
 static bool before_open(int directory, const char **path, int flags, char *buffer) {
@@ -34,78 +119,79 @@ static bool before_open(int directory, const char **path, int flags, char *buffe
     return true;
 }
 
-/* Returns false, with errno set, if the call must not be made. */
-static bool before_call(const long call[7], const char **path, char *buffer) {
-    switch (call[0]) {
-    case SYS_openat: return before_open(call[1], path, call[3], buffer);
-    case OPENAT2: return !call[3] || before_open(call[1], path, *(const uint64_t *)call[3], buffer);
-    case SYS_renameat: return before_rename(call[1], *path, call[3], PATH(call[4]), 0);
-    case SYS_renameat2: return before_rename(call[1], *path, call[3], PATH(call[4]), call[5]);
-    case SYS_unlinkat: return before_losing(CHANGE_REMOVE, call[1], *path);
-    case SYS_mkdirat: return before_create(call[1], *path);
-    case SYS_truncate: return before_change(CHANGE_ALTER, AT_FDCWD, PATH(call[1]), FOLLOW);
-    case SYS_fchmodat:
-    case FCHMODAT2: return before_change(call[3] & S_IXUSR ? CHANGE_ALTER : CHANGE_REPLACE, call[1], *path, FOLLOW);
-    case SYS_execveat: return before_execveat(call[1], *path, (void *)call[3], (void *)call[4]), true;
-    default: return true;
+static int change_for(Shape shape, const long call[7], int at, const char *path) {
+    const long *detail = &call[shape.detail];
+    switch (shape.concern) {
+    case SETS_MODE: return change_for_mode(*detail, at, path);
+    case SETS_OWNER: return change_for_owner(detail[0], detail[1], at, path);
+    case SETS_KEY: return change_for_key(PATH(*detail), at, path);
+    default: return CHANGE_ALTER;
     }
 }
 
-typedef enum { NOTHING, FILES, STATUS, MOUNTS, RIGHTS, RIGHTS_FOR_FILES } Concern;
+/* As in attributes.c, *path is pointed at the source if it, or the descriptor, leads to a copy. */
+static bool before_altering(Shape shape, const long call[7], int at, const char **path, int flags, char *buffer) {
+    bool follows = shape.concern == LINKS ? flags & AT_SYMLINK_FOLLOW : shape.follows && !(flags & AT_SYMLINK_NOFOLLOW);
+    bool by_descriptor = *path ? !**path && flags & AT_EMPTY_PATH : at >= 0;
+    if (by_descriptor)
+        *path = source_of_descriptor(at, buffer) ?: *path;
+    else if (!*path || !**path)
+        return true;
+    else if (follows)
+        *path = source_behind(at, *path, buffer);
+    const char *name = *path ?: "";
+    return before_change(change_for(shape, call, at, name), at, name, *name && follows ? FOLLOW : 0);
+}
 
-static inline Concern concern_of(long number) {
-    switch (number) {
-#ifdef __x86_64__
-    case SYS_open:
-    case SYS_creat:
-    case SYS_rename:
-    case SYS_unlink:
-    case SYS_mkdir:
-    case SYS_chmod:
-#endif
-    case SYS_openat:
-    case OPENAT2:
-    case SYS_renameat:
-    case SYS_renameat2:
-    case SYS_unlinkat:
-    case SYS_mkdirat:
-    case SYS_truncate:
-    case SYS_fchmodat:
-    case FCHMODAT2:
-    case SYS_execveat: return FILES;
-    case SYS_statx: return STATUS;
-    case SYS_mount:
-    case MOVE_MOUNT:
-    case SYS_umount2:
-    case SYS_pivot_root:
-    case SYS_chroot:
-    case SYS_setns: return MOUNTS;
-    case SYS_setuid:
-    case SYS_setreuid:
-    case SYS_setresuid:
-    case SYS_setgid:
-    case SYS_setregid:
-    case SYS_setresgid:
-    case SYS_setgroups:
-    case SYS_capset:
-    case SYS_unshare: return RIGHTS;
-    case SYS_setfsuid:
-    case SYS_setfsgid: return RIGHTS_FOR_FILES;
-    default: return NOTHING;
+/* Returns false, with errno set, if the call must not be made. */
+static bool before_call(Shape shape, const long call[7], int at, const char **path, char *buffer) {
+    long flags = shape.flags ? call[shape.flags] : 0;
+    const long *detail = &call[shape.detail];
+    int second_at = shape.at && shape.detail ? detail[-1] : AT_FDCWD;
+    switch (shape.concern) {
+    case OPENS: return before_open(at, path, flags, buffer);
+    case OPENS_BY_STRUCT: return !flags || before_open(at, path, *(const uint64_t *)flags, buffer);
+    case OPENS_ANEW: return before_open(at, path, O_WRONLY | O_CREAT | O_TRUNC, buffer);
+    case RUNS: return before_running((Program){at, *path, false}, AT_FDCWD, (Words)detail[0], (Words)detail[1]), true;
+    case CREATES: return before_create(at, *path);
+    case REMOVES:
+    case REMOVES_A_DIRECTORY: return before_losing(CHANGE_REMOVE, at, *path);
+    case RENAMES: return before_rename(at, *path, second_at, PATH(*detail), flags);
+    case LINKS: return before_altering(shape, call, at, path, flags, buffer) && before_create(second_at, PATH(*detail));
+    default: return before_altering(shape, call, at, path, flags, buffer);
     }
+}
+
+static long call_on_source(Shape shape, long call[7], const char *path) {
+    switch (call[0]) {
+    case SYS_fchmod: return syscall(SYS_fchmodat, AT_FDCWD, path, call[2]);
+    case SYS_fchown: return syscall(SYS_fchownat, AT_FDCWD, path, call[2], call[3], 0);
+    case SYS_fsetxattr: return syscall(SYS_setxattr, path, call[2], call[3], call[4], call[5]);
+    case SYS_fremovexattr: return syscall(SYS_removexattr, path, call[2]);
+    }
+    call[shape.path] = (long)path;
+    return syscall(call[0], call[1], call[2], call[3], call[4], call[5], call[6]);
+}
+
+static long call_on_file(long call[7]) {
+    Shape shape = shapes[call[0]];
+    int at = shape.at ? call[shape.at] : AT_FDCWD;
+    const char *given = shape.path ? PATH(call[shape.path]) : NULL, *path = given;
+    { /* An exec after vfork would never give the buffer back. */
+        BUFFER(buffer);
+        if (!before_call(shape, call, at, &path, buffer)) return -1;
+        if (path != given) return call_on_source(shape, call, path);
+    }
+    long result = syscall(call[0], call[1], call[2], call[3], call[4], call[5], call[6]);
+    bool of_a_directory = shape.concern == REMOVES_A_DIRECTORY || (call[0] == SYS_unlinkat && call[3] & AT_REMOVEDIR);
+    if (result == 0 && of_a_directory) before_losing(CHANGE_REPLACE, at, path); /* as in names.c */
+    return result;
 }
 
 __attribute__((noinline)) static long attend(long number, long a, long b, long c, long d, long e, long f) {
     Concern concern = concern_of(number);
     if (concern == STATUS) return statx_without_libc(a, PATH(b), c, d, (void *)e);
-    if (concern == FILES) {
-        BUFFER(buffer);
-        long call[] = {number, a, b, c, d, e, f};
-        modernise(call);
-        const char *path = PATH(call[2]);
-        if (!before_call(call, &path, buffer)) return -1;
-        if (path != PATH(call[2])) return syscall(call[0], call[1], path, call[3], call[4]);
-    }
+    if (concern >= OPENS) return call_on_file((long[]){number, a, b, c, d, e, f});
     long result = syscall(number, a, b, c, d, e, f);
     if (concern >= MOUNTS) after_rights_changed(concern == RIGHTS_FOR_FILES);
     if (concern == MOUNTS) after_mounting();

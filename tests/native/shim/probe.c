@@ -195,6 +195,45 @@ static void show_path(const char *path) {
     printf("}");
 }
 
+static void probe_raw_change(const char *name, int here, int fd, const void *times) {
+#define RAW(which, ...) if (!strcmp(name, #which)) CALL("syscall", SYS_##which, __VA_ARGS__)
+    if (!strcmp(name, "futimens")) CALL("syscall", SYS_utimensat, fd, NULL, times, 0);
+    RAW(truncate, "file", 2);
+    RAW(fchmod, fd, 0700);
+    RAW(fchmodat, here, "file", 0700);
+    RAW(fchown, fd, getuid(), getgid());
+    RAW(fchownat, fd, "", getuid(), getgid(), AT_EMPTY_PATH);
+    RAW(utimensat, here, "file", times, 0);
+    RAW(setxattr, "file", "user.new", "v", 1, 0);
+    RAW(lsetxattr, "file", "user.new", "v", 1, 0);
+    RAW(fsetxattr, fd, "user.new", "v", 1, 0);
+    RAW(removexattr, "file", "user.label");
+    RAW(lremovexattr, "file", "user.label");
+    RAW(fremovexattr, fd, "user.label");
+    RAW(unlinkat, here, "empty", AT_REMOVEDIR);
+    RAW(renameat, here, "other", here, "file");
+    RAW(renameat2, here, "other", here, "file", RENAME_EXCHANGE);
+    RAW(linkat, here, "file", here, "new", 0);
+    RAW(symlinkat, "file", here, "new");
+    RAW(mkdirat, here, "new", 0700);
+    RAW(mknodat, here, "new", 0700);
+#ifdef __x86_64__
+    RAW(chmod, "file", 0700);
+    RAW(chown, "file", getuid(), getgid());
+    RAW(lchown, "file", getuid(), getgid());
+    RAW(utime, "file", times);
+    RAW(utimes, "file", times);
+    RAW(futimesat, here, "file", times);
+    RAW(unlink, "file");
+    RAW(rmdir, "empty");
+    RAW(rename, "other", "file");
+    RAW(link, "file", "new");
+    RAW(symlink, "file", "new");
+    RAW(mkdir, "new", 0700);
+    RAW(mknod, "new", 0700);
+#endif
+}
+
 /* Each call has a directory of its own, with `file`, `other` and `empty`, read just before. */
 static void probe_change(const char *name, int fd) {
     static const struct timespec times[2] = {{5, 0}, {6, 0}};
@@ -235,11 +274,12 @@ static void probe_change(const char *name, int fd) {
     else if (IS("freopen", "freopen64")) fclose(POINTER(name, NULL, "w", fopen("file", "r")));
     else if (IS("open")) made = CALL(name, "file", O_WRONLY | O_APPEND);
     else if (IS("openat")) made = CALL(name, here, "new", O_WRONLY | O_CREAT | O_EXCL, 0640);
+    else if (!strncmp(name, "SYS_", 4)) probe_raw_change(name + 4, here, fd, times);
     else if (IS("posix_spawn_file_actions_addopen")) {
         posix_spawn_file_actions_t actions;
         pid_t child;
         posix_spawn_file_actions_init(&actions);
-        CALL(name, &actions, 1, "file", O_WRONLY | O_TRUNC, 0);
+        posix_spawn_file_actions_addopen(&actions, 1, "file", O_WRONLY | O_TRUNC, 0);
         if (!posix_spawnp(&child, "true", &actions, NULL, (char *[]){"true", NULL}, (char *[]){NULL})) waitpid(child, NULL, 0);
         posix_spawn_file_actions_destroy(&actions);
     } else printf("\nNO PROBE for %s", name);
@@ -289,6 +329,11 @@ static void probe_the_process(void) {
     CALL("waitid", P_PID, ended_child(), &details, WEXITED);
     EACH(name, "execv", "execve", "execvp", "execvpe") CALL(name, "./missing", words, nothing);
     EACH(name, "posix_spawn", "posix_spawnp") if (!CALL(name, &child, "./missing", NULL, NULL, words, nothing)) waitpid(child, NULL, 0);
+    EACH(name, "execl", "execle", "execlp") CALL(name, "./missing", "missing", "sub/file", NULL, nothing);
+    EACH(name, "pidfd_spawn", "pidfd_spawnp") {
+        if (dlsym(RTLD_DEFAULT, name) && dlsym(RTLD_DEFAULT, "pidfd_getpid")) CALL(name, &child, "./missing", NULL, NULL, words, nothing);
+        else if (!dlsym(RTLD_DEFAULT, name) || ((Function *)dlsym(RTLD_DEFAULT, name))(0, 0, 0, 0, 0, 0) == ENOSYS) printf("\n%s: errno of a libc that lacks it", name);
+    }
     CALL("ioctl", sink, 0x40049409 /* FICLONE */, -1), CALL("ioctl", fd, FIONCLEX);
     if (!CALL("syscall", SYS_statx, fd, "", AT_EMPTY_PATH, STATX_BASIC_STATS, &wide)) printf(" %o", wide.stx_mode);
     CALL("fexecve", fd, words, nothing), CALL("execveat", fd, "", words, nothing, AT_EMPTY_PATH);

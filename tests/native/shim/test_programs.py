@@ -96,6 +96,7 @@ def test_dlopen_still_searches_its_callers_runpath(cluster, data):
         ("LD_PRELOAD=libm.so.6 ./cat data/a new", "LD_PRELOAD=yours.so:$LD_PRELOAD"),
         ("env -i ./cat data/a new", "'./cat' ran uncached, and its writes were not seen: keep"),
         ("./static data/a new", "'./static' is a static program"),
+        ("PATH=/missing::$PATH env static data/a new", "'static' is a static program"),
         ("env -i /bin/sh -c 'echo new > data/a'", "--exclude"),
     ],
 )
@@ -125,3 +126,79 @@ def test_deep_binding_and_raw_calls_are_named_and_a_raw_write_is_seen(cluster, d
 def test_a_helper_that_is_given_no_dataset_is_not_named(cluster, data):
     node = cluster.node(data, ["sh", "-c", f"cat {data}/a; env -i /bin/true"])
     assert node.finish() == "alpha" and len(node.stderr.splitlines()) == 1
+
+
+MAIN = """
+#define _GNU_SOURCE
+#include <fcntl.h>
+#include <spawn.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+#define ADD(what, ...) posix_spawn_file_actions_add##what(&actions, __VA_ARGS__)
+#define WRITE(path) ADD(open, 1, path, O_WRONLY | O_TRUNC, 0)
+#define SPAWN(path, ...) \\
+    (posix_spawnp(NULL, path, &actions, NULL, (char *[]){__VA_ARGS__, NULL}, environ), wait(NULL))
+int main(void) {
+    posix_spawn_file_actions_t actions;
+    posix_spawn_file_actions_init(&actions);
+    %s;
+    return 0;
+}
+"""
+COPY_AS_9 = 'dup2(open("data/echo", O_RDONLY), 9); '
+
+
+def run_main(cluster, data, code, script):
+    build(cluster.folder / "main", MAIN % code)
+    return cluster.node(data, ["sh", "-c", script], cwd=cluster.folder)
+
+
+@pytest.mark.parametrize(
+    "actions",
+    [
+        'ADD(chdir_np, "data"); WRITE("a")',
+        'ADD(chdir_np, "data"); ADD(chdir_np, ".."); WRITE("data/a"); ADD(chdir_np, "/")',
+        'ADD(fchdir_np, open("data", O_RDONLY)); WRITE("a")',
+        'ADD(open, 8, "data", O_RDONLY, 0); ADD(dup2, 8, 9); ADD(fchdir_np, 9); WRITE("a")',
+        'WRITE("a"); chdir("data")',
+        'ADD(open, 9, "data/a", O_RDONLY, 0); WRITE("/dev/fd/9")',
+        'ADD(dup2, open("data/a", O_RDONLY), 9); WRITE("/proc/self/fd/9")',
+    ],
+)
+def test_a_write_by_a_spawns_actions_is_seen(cluster, data, actions):
+    code = f'{actions}; SPAWN("echo", "echo", "new")'
+    node = run_main(cluster, data, code, "cat data/a; ./main; cat data/a")
+    assert node.finish() == "alphanew" and (data / "a").read_text() == "new\n"
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        'execl("/proc/self/fd/9", "echo", "ran", NULL)',
+        'execlp("/proc/self/fd/9", "echo", "ran", NULL)',
+        'execle("/proc/self/fd/9", "echo", "ran", NULL, environ)',
+        'syscall(SYS_execve, "/proc/self/fd/9", (char *[]){"echo", "ran", NULL}, environ)',
+        'ADD(dup2, 9, 8); SPAWN("/proc/self/fd/8", "echo", "ran")',
+    ],
+)
+def test_a_copy_is_run_by_any_call(cluster, data, call):
+    shutil.copy(shutil.which("echo"), data / "echo")
+    assert run_main(cluster, data, COPY_AS_9 + call, "./main").finish() == "ran"
+
+
+@pytest.mark.parametrize(
+    ("call", "cure"),
+    [
+        ('execlp("static", "static", "data/a", NULL)', "is a static program"),
+        ('ADD(chdir_np, "data"); SPAWN("static", "static", "a")', "is a static program"),
+        ('ADD(chdir_np, "data"); SPAWN("../static", "static", "a")', "is a static program"),
+        ('execle("/bin/cat", "cat", "data/a", NULL, (char *[]){NULL})', "'cat' ran uncached"),
+    ],
+)
+def test_a_program_is_named_however_it_is_started(cluster, data, call, cure):
+    build(cluster.folder / "static", CAT, "-static")
+    node = run_main(cluster, data, call, "cat data/a; PATH=$PATH:$PWD ./main")
+    assert node.finish().startswith("alphaa") and cure in node.stderr

@@ -2,7 +2,10 @@
 
 import errno
 import os
+import shutil
 import struct
+import tempfile
+from pathlib import Path
 
 import pytest
 from testbed import close_all, opens_in, unshare
@@ -32,6 +35,17 @@ def anothers(data):
         os.chown(path, OWNER, GROUP)
         path.chmod(0o755 if path.is_dir() else 0o640)
     return data
+
+
+@pytest.fixture
+def public(data):
+    """Outside pytest's directory, which no other user may search. `sub` is for root's group."""
+    if os.geteuid():
+        pytest.skip("only root can become another user")
+    with tempfile.TemporaryDirectory(dir="/tmp") as above:
+        copy = shutil.copytree(data, Path(above, "data"))
+        copy.parent.chmod(0o755), copy.chmod(0o755), (copy / "sub").chmod(0o750)
+        yield copy
 
 
 def test_a_process_that_drops_its_capabilities_is_refused(cluster, data):
@@ -83,3 +97,25 @@ def test_an_acl_refuses_what_the_mode_allows(cluster, anothers):
     assert puppet("read('a'), read('b')") == ["a", "b"]
     puppet(DROP_CAPABILITIES)
     assert (puppet("read('a')"), puppet("read('b')")) == ("a", "EACCES")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "os.chmod(D + '/sub', 0o700)",
+        "os.fchmod(os.open(D + '/sub', 0), 0o740)",
+        "os.chown(D + '/sub', -1, 1)",
+        "os.chmod(D + '/..', 0o700)",
+        "ctypes.CDLL(None).syscall(FCHMODAT, -100, D.encode(), 0o700)",
+    ],
+)
+def test_a_right_to_search_ends_with_a_change_to_the_directory(cluster, public, change):
+    [puppet] = cluster.puppets(public, 1)
+    number = {"x86_64": 268, "aarch64": 53}[os.uname().machine]
+    puppet(f"import ctypes; FCHMODAT = {number}; read('sub/c')")
+    look = f"os.seteuid({OWNER}); os.stat(D + '/sub/c').st_size"
+    assert puppet(look) == 5
+    puppet(f"os.seteuid(0); {change}")
+    assert puppet(look) == "EACCES"
+    puppet("os.seteuid(0)")
+    close_all([puppet])
