@@ -13,6 +13,7 @@ from milkweed.abi.layout import Status
 from milkweed.abi.settings import Dataset
 from milkweed.abi.transfer_errors import SourceError, TransferError
 from milkweed.sources.objects import check
+from milkweed.sources.objects.client import BucketError, Client
 from milkweed.sources.objects.source import ObjectSource
 
 pytestmark = pytest.mark.simple_server
@@ -56,6 +57,7 @@ def packs_and_refuses_if_match(stored, asked, reply):
 
 QUIRKS = {
     "weak ETags": weakens_etags,
+    "ETags in capitals": lambda stored, asked, reply: reply.with_headers(ETag=stored.etag.upper()),
     "no ETags": lambda stored, asked, reply: reply.with_headers(ETag=None),
     "If-Match fails": refuses_if_match(412, "PreconditionFailed"),
     "If-Match is unknown": refuses_if_match(501, "NotImplemented"),
@@ -133,5 +135,43 @@ def test_a_store_that_refuses_every_manner_gives_its_own_word(bucket, give, monk
 def test_a_job_reads_an_object_as_it_is_stored(give, reader):
     give(unpacks_gzip)
     puppet = reader()
+    assert puppet("Path(D, 'a').read_bytes().hex()") == OLD.hex()
+    close_all([puppet])
+
+
+@pytest.mark.parametrize(
+    ("quirk", "cause"),
+    [
+        (lambda stored, _, reply: Reply(200, reply.headers, stored.content), "ignores Range"),
+        (lambda stored, _, reply: reply.with_headers(ETag='"other"'), "ETag, size or date"),
+        (lambda *_: Reply.error(501, "NotImplemented"), "HTTP 501"),
+        (lambda *_: Reply.error(404, "NoSuchKey"), "not the object that was listed"),
+    ],
+)
+def test_a_store_that_no_manner_fits_is_refused_at_the_start(bucket, give, quirk, cause):
+    give(quirk)
+    with pytest.raises(BucketError, match=f"listed, but not read: .*{cause}"):
+        check(bucket.url)
+
+
+def test_an_object_that_is_replaced_during_the_check_bars_nothing(bucket, give):
+    give(lambda *_: bucket.put({"a": NEW}) and Reply.error(412, "PreconditionFailed"))
+    check(bucket.url)
+
+
+def test_a_truncated_page_without_a_token_is_explained(bucket, server, monkeypatch):
+    bucket.put({"a": OLD, "b": NEW})
+    proper = server._list
+    monkeypatch.setattr(
+        server, "_list", lambda *query: proper(*query).replace("ContinuationToken", "Marker")
+    )
+    with pytest.raises(BucketError, match="does not page as ListObjectsV2 does"):
+        Client(bucket.url).page("set/", size=1)
+
+
+def test_closing_the_directory_above_hides_no_object(give, reader):
+    puppet = reader()
+    assert puppet("os.listdir(D)") == ["a"]
+    assert puppet("os.chmod(D + '/..', 0o755), os.chmod(D + '/..', 0o700)") == [None, None]
     assert puppet("Path(D, 'a').read_bytes().hex()") == OLD.hex()
     close_all([puppet])

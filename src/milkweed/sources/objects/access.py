@@ -5,7 +5,7 @@ from itertools import islice
 
 from milkweed.errors import UsageError
 from milkweed.sources.objects.client import FEW_KEYS, BucketError, Client, Object
-from milkweed.sources.objects.fetcher import Fetcher, Setback
+from milkweed.sources.objects.fetcher import Fetcher, Misfit, Setback, Version
 
 ATTEMPTS = 4
 PAUSE = 0.2
@@ -29,11 +29,16 @@ def check_access(url: str) -> None:
 def _read_any(client: Client, objects: list[Object]) -> None:
     """One that is locked away or archived must not cost the job the others."""
     fetcher = Fetcher(client)
+    objects = [each for each in objects if each.size > 1] or objects  # to try a range too
     for attempt in range(ATTEMPTS):
         chosen = objects[attempt * (len(objects) - 1) // (ATTEMPTS - 1)]
+        name = chosen.key.removeprefix(client.prefix)
         try:
-            return fetcher.touch(chosen.key)
+            return fetcher.touch(Version(name, chosen.etag, chosen.size, chosen.modified))
         except Setback as setback:
+            may_have_changed = isinstance(setback, Misfit) and setback.suggests_change
+            if may_have_changed and client.find(chosen.key) != chosen:
+                return None  # it has, so the store was right
             cause = str(setback)
             time.sleep(0 if setback.is_denial else PAUSE * attempt)
     raise BucketError(f"{client.url} can be listed, but not read: {cause}, for {chosen.key!r}")

@@ -25,6 +25,7 @@ ATTEMPTS = 10
 CONNECTIONS = 32
 CONNECT_SECONDS, READ_SECONDS = 5, 20
 PAGE_SIZE, FEW_KEYS = 1000, 100
+HEX_ETAG = re.compile(r"[0-9a-fA-F]+(-\d+)?")  # an upload in parts adds their number
 FILE_VARIABLES = (
     *("AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"),
     "AWS_WEB_IDENTITY_TOKEN_FILE",
@@ -43,6 +44,10 @@ logging.getLogger("botocore").setLevel(logging.CRITICAL + 1)
 
 class BucketError(MilkweedError):
     """Its text never holds a secret."""
+
+
+class _NoTokenError(Exception):
+    """A page is truncated, and does not say where the next begins."""
 
 
 class Object(NamedTuple):
@@ -78,6 +83,11 @@ def split_url(url: str) -> tuple[str, str]:
 def plain_etag(etag: str) -> str:
     """Stores differ on its quotes, and a proxy that may compress marks it as weak."""
     return etag.removeprefix("W/").strip('"')
+
+
+def is_same_etag(one: str, other: str) -> bool:
+    """A digest is the same in either case. Any other ETag is opaque."""
+    return one == other or (one.lower() == other.lower() and bool(HEX_ETAG.fullmatch(one)))
 
 
 def settle_variables() -> None:
@@ -191,6 +201,11 @@ class Client:
                 if code == "AccessDenied" and self.is_anonymous:
                     return "it is not public, and no AWS credentials are in use (AccessDenied)"
                 return f"{CAUSES.get(code, 'the listing failed')} ({code} from {self._endpoint()})"
+            case _NoTokenError():
+                return (
+                    f"{self._endpoint()} does not page as ListObjectsV2 does: "
+                    "a truncated page has no continuation token"
+                )
             case exceptions.CredentialRetrievalError():
                 return f"cannot get credentials from {error.kwargs['provider']}"
             case exceptions.SSLError():
@@ -246,5 +261,5 @@ def _as_page(root: ElementTree.Element, space: str) -> Page:
     is_truncated = text(root, "IsTruncated").strip().lower() == "true"
     token = text(root, "NextContinuationToken")
     if is_truncated and not token:
-        raise ValueError("a truncated page without a token")
+        raise _NoTokenError
     return Page(objects, prefixes, token if is_truncated else None)

@@ -21,6 +21,7 @@ from milkweed.sources.objects.client import (
     READ_SECONDS,
     BucketError,
     Client,
+    is_same_etag,
     plain_etag,
 )
 
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 
 BLOCK_SIZE = 256 << 10
 FAILURES = (exceptions.BaseError, OSError, ValueError)
-UNFIT_ANSWER = re.compile(r"non-partial|Content-(?:Length|Range)|Requested \d+\.\.\d+, got", re.I)
+UNFIT_ANSWER = re.compile(r"Content-(?:Length|Range)|Requested \d+\.\.\d+, got", re.I)
 UNFIT_REQUEST = ("NotImplemented", "InvalidArgument")
 
 
@@ -95,13 +96,13 @@ class Fetcher:
         self._client, self._usual = client, MANNERS[0]
         self._stores = {False: _open_store(client, accepts_gzip=False)}
 
-    def touch(self, key: str) -> None:
-        """Raises Setback unless the store lets us read that key."""
+    def touch(self, version: Version) -> None:
+        """Downloads a byte of it, or raises Setback."""
         try:
-            self._stores[False].get(key, options={"range": (0, 1)}).bytes()
-        except FAILURES as error:
-            if isinstance(failure := _judge(error), Setback) and not isinstance(failure, Misfit):
-                raise failure from None
+            list(self.blocks(version, 0, 1))
+        except TransferError as error:
+            cause = str(error.__cause__ or "the answer is not the object that was listed")
+            raise Misfit(cause, suggests_change=True) from None
 
     def blocks(self, version: Version, start: int, size: int) -> Iterator[memoryview]:
         """Raises TransferError if that version is gone, and Setback if another try may succeed."""
@@ -127,7 +128,7 @@ class Fetcher:
                 self._usual = manner
                 return reply
         if any(misfit.suggests_change for misfit in misfits):
-            raise TransferError(Status.CHANGED)
+            raise TransferError(Status.CHANGED) from misfits[-1]
         raise misfits[-1]
 
     def _get_in(self, manner: Manner, version: Version, start: int, size: int) -> "GetResult":
@@ -146,7 +147,9 @@ class Fetcher:
         except FAILURES as error:
             raise _judge(error) from None
         if not _shows(version, reply.meta, "if_match" in options):
-            raise Misfit("the answer is another version", suggests_change=True)
+            raise Misfit(
+                "the answer's ETag, size or date is not the listing's", suggests_change=True
+            )
         return reply
 
 
@@ -155,7 +158,7 @@ def _shows(version: Version, answer: "ObjectMeta", had_if_match: bool) -> bool:
     if answer["size"] != version.size:
         return False
     if etag and version.etag:
-        return etag == version.etag
+        return is_same_etag(etag, version.etag)
     if version.etag:  # the store has matched it for us, unless it ignores If-Match
         return had_if_match and modified in (version.modified, 0)  # 0 stands for no date
     return modified == version.modified
@@ -211,6 +214,8 @@ def _judge(error: Exception) -> Exception:
         return Setback(said, is_denial=status in ("400", "401", "403") and code != "RequestTimeout")
     if renewal := re.search(r"cannot renew the credentials \(\w+\)", text):
         return Setback(renewal[0])
+    if "non-partial" in text:
+        return Misfit("the store ignores Range", suggests_change=False)
     if UNFIT_ANSWER.search(text):
         return Misfit("the answer lacks its length, or is not the range", suggests_change=False)
     if "InvalidCertificate" in text:
