@@ -3,7 +3,7 @@
 What a node sees through milkweed must be exactly what a process without it sees there: bytes, errors,
 inodes, times and order. Changes are made to a plain twin too, and must end alike.
 
-    MODEL_STEPS=1000000 pytest -n 3 -s tests/coherence/test_three_nodes.py
+    MODEL_STEPS=1000000 pytest -n 4 -rP tests/coherence/test_three_nodes.py
 """
 
 import os

@@ -76,7 +76,8 @@ def test_neither_a_later_job_nor_a_peer_with_fewer_rights_gets_a_copy(cluster, d
 def test_a_groups_dataset_is_cached_until_the_group_is_dropped(cluster, anothers):
     [puppet] = cluster.puppets(anothers, 1, before=["setpriv", f"--groups={GROUP}"])
     keep_only_setgid = DROP_CAPABILITIES.replace("6)()", "6)(64, 64)")
-    assert (puppet(keep_only_setgid), puppet("read('a')")) == (0, "a")
+    assert puppet(keep_only_setgid) == 0
+    assert puppet("read('a'), read('b')") == ["a", "b"]  # Both, or one's prefetch may be counted.
     with opens_in(anothers) as opens:
         assert puppet("read('a')") == "a"
     assert not opens

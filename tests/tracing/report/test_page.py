@@ -29,6 +29,7 @@ def browser():
 def open_report(browser, tmp_path):
     """Makes a report and opens it; afterwards, checks that it neither complained nor fetched."""
     page, complaints = browser.new_page(offline=True), []
+    page.set_default_timeout(120_000)  # other tests may have both cores
     page.on("console", lambda message: complaints.append(message.text))
     page.on("pageerror", complaints.append)
     page.on("request", lambda sent: sent.url.startswith("http") and complaints.append(sent.url))
