@@ -149,8 +149,8 @@ def test_an_object_replaced_in_mid_read_is_never_half_new(bucket, reader):
 def test_a_server_that_ignores_if_match_is_caught(bucket, proxy, reader):
     bucket.put({"file": b"old"})
     headers = 'ETag: "other"\r\nLast-Modified: Mon, 01 Jan 2024 00:00:00 GMT\r\n'
-    proxy.fault = lambda r: None if r.is_listing else Answer(200, b"new", headers)
     puppet = reader()
+    proxy.fault = lambda r: None if r.is_listing else Answer(200, b"new", headers)
     assert puppet("read('file')") == "ESTALE"
     close_all([puppet])
 
@@ -180,9 +180,10 @@ def test_staged_copies_last_until_their_object_changes(bucket, proxy, cluster, r
 def test_objects_that_a_filter_leaves_out_are_read_but_not_kept(bucket, proxy, reader, option):
     bucket.put({"a/kept": b"k", "a/out.log": b"o"})
     puppet = reader(options=option)
+    checks = len(proxy.downloads())  # that the bucket can be read
     assert puppet("[read('a/kept') + read('a/out.log') for _ in range(3)]") == ["ko"] * 3
     close_all([puppet])
-    names = [request.target.split("/")[-1] for request in proxy.downloads()]
+    names = [request.target.split("/")[-1] for request in proxy.downloads()[checks:]]
     assert (names.count("kept"), names.count("out.log")) == (1, 3)
 
 
