@@ -19,14 +19,14 @@ static inline void point_at_catalog(View *view, void *catalog) {
     view->pieces = (Piece *)(view->units + header->unit_count);
     view->hash_table = (uint32_t *)(view->pieces + header->piece_count);
     view->names = (char *)(view->hash_table + header->hash_table_size);
-    view->tables_size = 9ull * header->piece_count + 6ull * header->unit_count + header->entry_count;
+    view->tables_size = 9ull * header->piece_count + 5ull * header->unit_count + header->entry_count;
 }
 
 static inline void point_at_tables(View *view, void *tables) {
     view->checksums = tables;
     view->shortcuts = (uint32_t *)(view->checksums + view->catalog->piece_count);
-    view->holders = (uint16_t *)(view->shortcuts + view->catalog->unit_count);
-    view->copy_tiers = (uint8_t *)(view->holders + view->catalog->unit_count);
+    view->pins = (uint8_t *)(view->shortcuts + view->catalog->unit_count);
+    view->copy_tiers = view->pins + view->catalog->unit_count;
     view->marks = view->copy_tiers + view->catalog->piece_count;
 }
 
@@ -36,7 +36,7 @@ static inline int64_t now_ms(void) {
     return now.tv_sec * 1000LL + now.tv_nsec / 1000000;
 }
 
-/* For the phase and the fencing, which only rise: of two processes that race, neither undoes the other. */
+/* For the phase, which only rises: of two processes that race, neither undoes the other. */
 static inline void raise_to(uint32_t *level, uint32_t least) {
     for (uint32_t now = LOAD(*level); now < least;)
         if (__atomic_compare_exchange_n(level, &now, least, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST)) break;

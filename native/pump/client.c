@@ -4,7 +4,6 @@
 
 #include "pump.h"
 
-#define MAX_PEERS NOBODY
 #define IDLE_PER_PEER 16
 
 static struct {
@@ -74,7 +73,8 @@ BLOCKING int call(int connection, const Request *request, const void *payload, R
 
 int begin_fetch(const View *view, int connection, Request *request) {
     request->op = OP_FETCH;
-    request->version = copy_name(view, request->piece).version;
+    request->job = LOAD(view->session->job);
+    name_piece(view, request);
     return send_request(connection, request, NULL);
 }
 

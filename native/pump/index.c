@@ -53,7 +53,6 @@ BLOCKING void sort_by_name(const Entry entries[], const char *names, uint32_t *i
 QUICK void view_catalog(View *view, void *catalog) { point_at_catalog(view, catalog); }
 QUICK void view_tables(View *view, void *tables) { point_at_tables(view, tables); }
 QUICK void enter_phase(Session *session, uint32_t phase) { raise_to(&session->phase, phase); }
-QUICK void enter_fencing(Session *session, uint32_t fencing) { raise_to(&session->fencing, fencing); }
 QUICK void add_to_counter(Session *session, int counter, uint64_t amount) { count(session, counter, amount); }
 QUICK uint64_t size_of_piece(const View *view, uint32_t piece) { return piece_size(view, piece); }
 QUICK uint32_t part_of_piece(const View *view, uint32_t piece) { return part_of(view, piece); }

@@ -63,6 +63,10 @@ void end_huge_pages(HugePages *pages);
         result;                           \
     })
 
+/* identity.c */
+void name_piece(const View *view, Request *request);
+bool find_named_piece(const View *view, Request *request);
+
 /* fill.c */
 int fill_spare(Store *store, uint32_t piece, int connection);
 

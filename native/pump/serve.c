@@ -1,6 +1,6 @@
 /* The serving loop. Each of the agent's threads waits in next_request, which answers the two
  * requests that need no decision, and returns the rest to Python:
- *   - a peer asks for a copy that is ready here;
+ *   - a peer asks for a copy that is ready here, or for a piece that our catalog lacks;
  *   - a shim asks for a small file whose plan Python has published (shortcuts.c).
  *
  * A connection belongs to one thread at a time, which EPOLLONESHOT ensures. Only the exchange's lock
@@ -14,6 +14,7 @@
 #include "pump.h"
 
 #define MOST_STAYING 32
+#define GUEST_TURNS 4 /* transfers to other jobs at once, which leaves the disk and the cores to our own */
 
 /* One thread's current request. */
 typedef struct Exchange {
@@ -32,7 +33,7 @@ static int waiting_threads;
 /* Each shim's request takes a few descriptors, so only so many are accepted at once. At 0, the listener is
  * left unwatched until one of them is finished. */
 static long shims_allowed;
-static sem_t shortage;
+static sem_t shortage, guest_turns;
 
 static bool watch(int operation, int fd) {
     return epoll_ctl(events, operation, fd, &(struct epoll_event){EPOLLIN | EPOLLONESHOT, {.fd = fd}}) == 0;
@@ -41,6 +42,7 @@ static bool watch(int operation, int fd) {
 /* `shims` is a listening socket, or -1 to serve only peers. */
 BLOCKING bool start_serving(int shims) {
     sem_init(&shortage, 0, 0);
+    sem_init(&guest_turns, 0, GUEST_TURNS);
     listener = shims;
     struct rlimit most;
     getrlimit(RLIMIT_NOFILE, &most);
@@ -112,10 +114,14 @@ BLOCKING void reply_with_descriptor(Incoming *incoming, Reply *reply, int fd) {
     sendmsg(exchange->connection, &message, MSG_NOSIGNAL);
 }
 
+static bool is_from_a_guest(const Request *request) { return request->job != LOAD(view->session->job); }
+
 /* Sends the range that was asked for. `reply` comes with the checksum of the whole piece. */
 BLOCKING void reply_with_content(Incoming *incoming, Reply *reply, int fd) {
     Exchange *exchange = exchange_of(incoming);
     const Request *request = &exchange->incoming.request;
+    bool takes_a_turn = is_from_a_guest(request);
+    while (takes_a_turn && sem_wait(&guest_turns) < 0) {}
     reply->length = request->length;
     if (request->length != piece_size(view, request->piece) &&
         copy_range(fd, request->offset, request->length, -1, 0, &reply->checksum) != STATUS_OK)
@@ -125,6 +131,7 @@ BLOCKING void reply_with_content(Incoming *incoming, Reply *reply, int fd) {
         ssize_t sent = sendfile(exchange->connection, fd, &at, end - at);
         exchange->broken = !sent || (sent < 0 && errno != EINTR);
     }
+    if (takes_a_turn) sem_post(&guest_turns);
     if (!exchange->broken) count(view->session, COUNTER_BYTES_TO_PEERS, reply->length);
 }
 
@@ -139,18 +146,29 @@ static bool serve_ready_copy(Exchange *exchange) {
     return true;
 }
 
+static bool names_a_range(const Request *request) {
+    if (!LOAD(view) || request->piece >= view->catalog->piece_count) return false;
+    uint64_t size = piece_size(view, request->piece);
+    return request->offset <= size && request->length <= size - request->offset;
+}
+
+static bool serve_fetch(Exchange *exchange) {
+    Request *request = &exchange->incoming.request;
+    if (!LOAD(view) || !find_named_piece(view, request) || !names_a_range(request)) {
+        reply_with_bytes(&exchange->incoming, &(Reply){.status = STATUS_STRANGER}, NULL);
+        return true;
+    }
+    count(view->session, COUNTER_REQUESTS_FROM_PEERS, 1);
+    if (!is_from_a_guest(request)) STORE(view->session->asked_at, now_ms());
+    return serve_ready_copy(exchange);
+}
+
 static bool serve_by_shortcut(Exchange *exchange) {
     int copy = follow_shortcut(exchange->incoming.request.piece, &exchange->incoming.silent_peer);
     if (copy < 0) return false;
     reply_with_descriptor(&exchange->incoming, &(Reply){.origin = ORIGIN_PEER}, copy);
     close_later(copy);
     return true;
-}
-
-static bool names_a_range(const Request *request) {
-    if (!LOAD(view) || request->piece >= view->catalog->piece_count) return false;
-    uint64_t size = piece_size(view, request->piece);
-    return request->offset <= size && request->length <= size - request->offset;
 }
 
 static bool receive_payload(Exchange *exchange, size_t most) {
@@ -168,7 +186,7 @@ static bool receive_request(Exchange *exchange, size_t received) {
     switch (request->op) {
     case OP_MESSAGE: return receive_payload(exchange, MAX_MESSAGE);
     case OP_CHANGE: return receive_payload(exchange, sizeof(Note) + PATH_SIZE);
-    case OP_FETCH: return names_a_range(request) && request->version == copy_name(view, request->piece).version;
+    case OP_FETCH: return true;
     default: return request->op >= OP_OPEN && request->op <= OP_COPY_WHOLE && names_a_range(request);
     }
 }
@@ -220,9 +238,7 @@ BLOCKING void next_request(Incoming *incoming) {
         if (!(exchange->broken = !receive_request(exchange, received))) {
             int op = exchange->incoming.request.op;
             set_unanswered(exchange, true);
-            if (op == OP_FETCH) count(view->session, COUNTER_REQUESTS_FROM_PEERS, 1);
-            if (!(op == OP_FETCH && serve_ready_copy(exchange)) && !(op == OP_OPEN && serve_by_shortcut(exchange)))
-                return;
+            if (!(op == OP_FETCH && serve_fetch(exchange)) && !(op == OP_OPEN && serve_by_shortcut(exchange))) return;
         }
         if (!(received = stay_with_peer(exchange))) finish_request(&exchange->incoming);
     }

@@ -100,10 +100,8 @@ static bool announce(int change, const Target *target) {
     note.path_size = strlen(target->path) + 1;
     if (target->indexed ? !is_news(&note, target->path, &target->found) : !strncmp(target->path, "/proc/", 6))
         return true;
-    /* The other nodes may be serving already, and will not wait for this one's notes. */
-    if (!target->indexed && LOAD(shared.session->outsider) && root_of(target->path))
+    if (LOAD(shared.session->phase) == PHASE_STARTING && root_of(target->path) && !hold_everyone_back())
         return fence_everyone(target->path);
-    if (LOAD(shared.session->phase) == PHASE_STARTING && root_of(target->path)) hold_everyone_back();
     /* The agent leaves this phase before it reads the notes, so none is missed. */
     if (LOAD(shared.session->phase) == PHASE_STARTING && write_down(&note, target->path) &&
         LOAD(shared.session->phase) == PHASE_STARTING)

@@ -4,28 +4,35 @@
 
 static bool is_full(void) { return errno == ENOSPC || errno == EDQUOT; }
 
-/* A directory that stays full for this long has stopped the nodes that depend on such files. */
 static bool make_fence(const char *path) {
+    return syscall(SYS_mknodat, AT_FDCWD, path, S_IFREG | 0600, 0) == 0 || errno == EEXIST;
+}
+
+/* Nobody can make a permit in a directory that stays full. */
+static bool insist_on_fence(const char *path) {
     for (int64_t deadline = now_ms() + FENCE_MS;; pause_ms(20)) {
-        if (syscall(SYS_mknodat, AT_FDCWD, path, S_IFREG | 0600, 0) == 0 || errno == EEXIST) return true;
+        if (make_fence(path)) return true;
         if (!is_full() || now_ms() > deadline) return is_full();
     }
 }
 
-/* For a change that is only written down, since this node has no catalog yet. The others wait for us before
- * they serve, but not if they take us for lost. The agent removes this file once it has told them. */
-void hold_everyone_back(void) {
+/* For a change that is only written down, since this node has no catalog yet, and the others may be serving.
+ * The agent removes this file once it has told them. Returns false if they cannot be held back. */
+bool hold_everyone_back(void) {
     Session *session = shared.session;
     BUFFER(path);
-    if (!*session->fence || !path || strlen(session->fence) + sizeof ".early" > PATH_SIZE) return;
-    strcpy(stpcpy(path, session->fence), ".early");
+    if (!*session->fence) return true;
+    if (!path || strlen(session->fence) + sizeof ".early" > PATH_SIZE) return false;
     if (!LOAD(session->held_back_at)) {
-        STORE(session->held_back_at, now_ms());
-        make_fence(path);
+        *strrchr(strcpy(path, session->fence), '/') = '\0';
+        syscall(SYS_mkdirat, AT_FDCWD, path, 0700); /* the last node to leave removes it */
+        strcpy(stpcpy(path, session->fence), ".early");
+        if (!make_fence(path)) return false;
         STORE(session->held_back_at, now_ms());
         if (LOAD(session->phase) != PHASE_STARTING) syscall(SYS_unlinkat, AT_FDCWD, path, 0);
     }
     while (LOAD(session->phase) == PHASE_STARTING && now_ms() < LOAD(session->held_back_at) + FENCE_MS) pause_ms(5);
+    return true;
 }
 
 static bool remove_permit(const char *path) {
@@ -45,8 +52,8 @@ bool fence_everyone(const char *path) {
     count_bypass(BYPASS_FAULT, path);
     if (*session->fence) {
         if (!LOAD(session->fenced_at)) {
-            raise_to(&session->fencing, FENCING_EVERYONE);
-            if (remove_permit(session->permit) && make_fence(session->fence))
+            STORE(session->fences_all, true);
+            if (remove_permit(session->permit) && insist_on_fence(session->fence))
                 STORE(session->fenced_at, now_ms());
             else if (!has_run_fenced(session))
                 return false;

@@ -19,8 +19,8 @@ static bool read_fully(int fd, char *out, size_t size, uint64_t offset) {
 static int read_piece(uint32_t piece, char *out, size_t size, uint64_t offset, bool sequential) {
     Reply reply = {.origin = ORIGIN_NODE, .offset = offset};
     int fd = open_ready_copy(piece, O_CLOEXEC);
-    if (fd < 0)
-        fd = ask_agent((Request){OP_READ, sequential ? WANT_SEQUENTIAL : 0, piece, offset, size, 0}, &reply, O_CLOEXEC);
+    Request request = {OP_READ, sequential ? WANT_SEQUENTIAL : 0, piece, offset, .length = size};
+    if (fd < 0) fd = ask_agent(request, &reply, O_CLOEXEC);
     bool served = fd >= 0 && read_fully(fd, out, size, reply.offset);
     if (fd >= 0) raw_close(fd);
     if (served)

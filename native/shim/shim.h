@@ -114,7 +114,7 @@ int tell_agent(const Note *note, const char *path); /* a Status */
 
 /* ---- fences.c ---- */
 
-void hold_everyone_back(void);
+bool hold_everyone_back(void);
 bool fence_everyone(const char *path);
 
 /* ---- paths.c: from a path to an entry ---- */

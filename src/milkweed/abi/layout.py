@@ -6,13 +6,14 @@ Only `CopyName` and `Record` outlive a job; changing either needs a new `STORE_F
 import ctypes as c
 from enum import IntEnum
 
-LAYOUT_VERSION = 4
+LAYOUT_VERSION = 5
 STORE_FORMAT = 2
 
 NO_ENTRY = 0xFFFF_FFFF
-NOBODY = 0xFFFF  # as a holder: the pool has no room for the unit
+MAX_PEERS = 0xFFFF  # that one node can tell apart at a time
 COPY_NAME_SIZE = 36  # a slash, a digit, a slash, 32 digits and a NUL
 TAG_SHIFT = 6  # an entry's tag is its hash without these low bits; no two known entries share one
+KEY_SHIFT = 24  # a unit's key has its name above this many bits, and its version in them
 MAX_TIERS = 8
 MAX_DEVICES = 1024
 VIRTUAL_DEVICE = MAX_DEVICES - 1  # of entries that are on no file system, such as a bucket's
@@ -48,14 +49,6 @@ class Phase(IntEnum):
     LIVE = 2
     BROKEN = 3  # there will be no agent; a change must fence the other nodes
     OVER = 4  # nobody uses a cache any more, so nobody needs to hear of changes
-
-
-class Fencing(IntEnum):
-    """Whom this node may change the dataset without telling. It only ever rises."""
-
-    NOBODY = 0
-    SOME = 1
-    EVERYONE = 2
 
 
 class Root(IntEnum):
@@ -128,7 +121,7 @@ class Status(IntEnum):
     MOVED = 4  # not pinned here
     CHANGED = 5
     FULL = 6
-    STRANGER = 7  # this agent has another catalog, or none
+    STRANGER = 7  # this agent's catalog is another, or lacks that piece
     # The rest never travel: they tell the caller how a transfer failed.
     CLOSED = 8
     SILENT = 9
@@ -216,7 +209,13 @@ class Piece(c.Structure):
 
 
 class Unit(c.Structure):
-    _fields_ = (("cost", c.c_uint64), ("first", c.c_uint32), ("count", c.c_uint32))
+    _fields_ = (
+        ("cost", c.c_uint64),
+        ("key", c.c_uint64),  # the same in every catalog that has these very pieces as a unit
+        ("first", c.c_uint32),
+        ("count", c.c_uint32),
+        ("by_key", c.c_uint64),  # the unit that would stand here if they were sorted by key
+    )
 
 
 class CatalogHeader(c.Structure):
@@ -230,6 +229,7 @@ class CatalogHeader(c.Structure):
         ("piece_count", c.c_uint32),
         ("hash_table_size", c.c_uint32),
         ("names_size", c.c_uint64),
+        ("scanned_at", c.c_int64),  # so no two scans give the same catalog
     )
 
 
@@ -246,7 +246,10 @@ class Session(c.Structure):
         ("version", c.c_uint32),
         ("phase", c.c_uint32),
         ("has_virtual_datasets", c.c_uint32),
-        ("outsider", c.c_uint32),  # the job has other nodes, which know nothing of this one
+        ("expected_nodes", c.c_uint32),  # a hint, which Ray keeps up to date
+        ("token", c.c_uint64),  # this node's name in the pool
+        ("job", c.c_uint64),  # the token of the job's first node
+        ("asked_at", c.c_int64),  # when another node of the job last wanted something
         ("indexed", c.c_uint32),  # the catalog and the tables are there to be mapped
         ("closed", c.c_uint32),  # the agent has ended the job here; a new `run` starts afresh
         ("lease_until", c.c_int64),  # all times are milliseconds on the monotonic clock
@@ -254,7 +257,7 @@ class Session(c.Structure):
         ("fenced_at", c.c_int64),  # when a shim, or `run` for it, had fenced all nodes
         ("held_back_at", c.c_int64),  # when a shim had held all nodes back, for an early change
         ("relayed_at", c.c_int64),  # under Ray: all fences made before this have come here
-        ("fencing", c.c_uint32),  # a Fencing
+        ("fences_all", c.c_uint32),  # this node changes the dataset without telling anybody
         ("inodes_differ", c.c_uint32),  # this node numbers inodes unlike the one that scanned
         ("landmark", c.c_uint32),  # an entry whose inode is known here, even if inodes differ
         ("landmark_ino", c.c_uint64),
@@ -297,7 +300,10 @@ class Request(c.Structure):
         ("piece", c.c_uint32),
         ("offset", c.c_uint64),
         ("length", c.c_uint64),  # of the range, or of what follows
-        ("version", c.c_uint64),  # of the copy: both ends must mean the same bytes
+        # The rest is for a peer, whose catalog may number the piece differently, or lack it.
+        ("identity", c.c_uint64),
+        ("unit_key", c.c_uint64),
+        ("job", c.c_uint64),
     )
 
 
@@ -343,7 +349,7 @@ class View(c.Structure):
         ("names", c.POINTER(c.c_char)),
         ("checksums", c.POINTER(c.c_uint64)),  # by piece
         ("shortcuts", c.POINTER(c.c_uint32)),  # by unit: 0, or a Shortcut | its peer << PEER_SHIFT
-        ("holders", c.POINTER(c.c_uint16)),  # by unit: placement's memory, kept for a restart
+        ("pins", c.POINTER(c.c_uint8)),  # by unit: whether it is pinned here, kept for a restart
         ("copy_tiers", c.POINTER(c.c_uint8)),  # by piece: 0, or its copy's tier counted from 1
         ("marks", c.POINTER(c.c_uint8)),  # by entry
         ("tables_size", c.c_uint64),

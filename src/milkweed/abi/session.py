@@ -46,15 +46,30 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
 
-def meeting_topic(settings: Settings) -> str:
-    what = settings.datasets, settings.include, settings.exclude
-    return "-" + digest(LAYOUT_VERSION, settings.job, settings.nodes, *what)
+def data_digest(settings: Settings) -> str:
+    """The same for nodes that read the same data, wherever they show a virtual dataset."""
+    names = sorted(dataset.url or str(dataset.path) for dataset in settings.datasets)
+    return digest(names, settings.include, settings.exclude)
+
+
+def job_topic(settings: Settings) -> str:
+    """Names the directory where a job's nodes meet, of whatever release."""
+    return "-" + digest("job", settings.job, data_digest(settings))
+
+
+def meeting_topics(settings: Settings) -> list[str]:
+    """The widest first."""
+    topics = ["-" + digest("share", settings.share)] if settings.share else []
+    if settings.spans_nodes:
+        topics.append(job_topic(settings))
+    return topics or ["-" + digest("data", data_digest(settings))]
 
 
 def _name_for(settings: Settings) -> str:
-    if settings.job is None and settings.nodes == 1:
+    if settings.job is None and not settings.spans_nodes:
         return os.urandom(8).hex()
-    return digest(meeting_topic(settings), settings.pool, [t.path for t in settings.tiers[:1]])
+    where = settings.datasets, settings.pool, [tier.path for tier in settings.tiers[:1]]
+    return digest(LAYOUT_VERSION, job_topic(settings), settings.share, *where)
 
 
 class SessionDirectory:
@@ -237,7 +252,8 @@ def running_sessions() -> Iterator[SessionDirectory]:
 
 
 def _initial_state(settings: Settings) -> Session:
-    state = Session(version=LAYOUT_VERSION)
+    token = int.from_bytes(os.urandom(8)) >> 1 | 1
+    state = Session(version=LAYOUT_VERSION, token=token, expected_nodes=settings.nodes)
     state.has_virtual_datasets = settings.has_virtual_datasets
     spellings = {
         bytes([Root.VIRTUAL if dataset.is_virtual else Root.REAL]) + os.fsencode(path) + b"\0"
@@ -248,11 +264,12 @@ def _initial_state(settings: Settings) -> Session:
     if len(roots) >= ROOTS_SIZE:
         raise CannotCacheError("too many datasets: name a directory that holds them instead")
     ctypes.memmove(state.roots, roots, len(roots))
-    if settings.pool and settings.nodes > 1:
+    if settings.pool and settings.spans_nodes:
         # The agent says what is wrong with the pool's directory.
         with suppress(OSError, ValueError):
-            meeting = _meeting_directory(settings.pool, meeting_topic(settings))
-            state.fence = os.fsencode(meeting / f"fence.all.{os.urandom(8).hex()}")
+            meeting = _meeting_directory(settings.pool, job_topic(settings))
+            state.permit = os.fsencode(meeting / "permits" / "all")
+            state.fence = os.fsencode(meeting / f"fence.{token}.all")
     return state
 
 

@@ -36,8 +36,10 @@ class Settings:
     datasets: tuple[Dataset, ...]
     tiers: tuple[Tier, ...]  # fastest first; with none, the node only reads from its peers
     memory: int
-    nodes: int = 1
-    pool: Path | None = None  # set whenever nodes > 1
+    nodes: int = 1  # a hint: more may come, or fewer
+    may_grow: bool = False  # others may come even if `nodes` is 1
+    pool: Path | None = None  # None if this node meets no other
+    share: str | None = None
     pool_is_relayed: bool = False  # each node has its own, and Ray carries the fences between them
     job: str | None = None  # the same for all ranks of one launch, and for no other launch
     listen: str = "127.0.0.1"  # an IPv4 or IPv6 address that peers can reach
@@ -50,6 +52,11 @@ class Settings:
     trace: Path | None = None
     quiet: bool = False
     strict: bool = False
+
+    @property
+    def spans_nodes(self) -> bool:
+        """Whether other nodes may be part of this job."""
+        return self.nodes > 1 or self.may_grow
 
     @property
     def has_virtual_datasets(self) -> bool:

@@ -7,13 +7,15 @@ from milkweed.abi import pump
 from milkweed.abi.layout import Status
 from milkweed.abi.settings import Settings
 from milkweed.abi.transfer_errors import TransferError
+from milkweed.agent.handover import hand_over, take_over
+from milkweed.agent.joining import Joining
 from milkweed.agent.reading import Executor, SourceReader
 from milkweed.agent.warm import adopt_copies
 from milkweed.catalog import Catalog
 from milkweed.coherence.changes import Changes
 from milkweed.errors import Warn
-from milkweed.pool import Peers, Placer
-from milkweed.pool.messages import AboutCatalog, Answer, Changed, HasCopies, Placing
+from milkweed.pool import Placer, Stage
+from milkweed.pool.messages import Admit, Answer, Changed, Placing, TakeOver
 from milkweed.sources.combined import Sources
 from milkweed.store import MOST_COPIES, OpenTier, Window
 
@@ -29,27 +31,40 @@ class Cache:
         catalog: Catalog,
         sources: Sources,
         tiers: Sequence[OpenTier],
-        peers: Peers,
+        joining: Joining,
         changes: Changes,
         warn: Warn,
     ) -> None:
-        self.catalog, self.peers, self.changes = catalog, peers, changes
-        self.placer = placer = Placer(catalog, tiers, peers, warn)
+        self.catalog, self.changes = catalog, changes
+        self._membership, self._peers = membership, peers = joining.membership, joining.peers
+        self.placer = placer = Placer(catalog, tiers, membership, peers, warn)
         self.copies = placer.copies
-        self.whole_units, self.partial_units = adopt_copies(catalog, placer, peers.me)
+        self.whole_units, self.partial_units = adopt_copies(catalog, placer)
 
         # Each of these may use an eighth of the descriptors.
         share = max(descriptors_allowed() // 8, 2)
         pump.limit_idle_connections(share)
         window = Window(catalog, settings.memory, min(share, MOST_COPIES))
-        source = SourceReader(catalog, sources, placer, peers, share // 2)
+        self._source = source = SourceReader(catalog, sources, placer, peers, share // 2)
         self.throttle = source.throttle
         self.executor = Executor(catalog, placer, peers, window, source, warn)
-        self.copies.start_shortcuts(has_peers=bool(peers.others))
+        self.copies.start_shortcuts(has_peers=settings.pool is not None)
 
-    def hear(self, message: AboutCatalog) -> Answer:
-        if message.catalog != self.catalog.id or message.sender >= self.peers.count:
-            raise TransferError(Status.STRANGER)
-        if isinstance(message, Placing | HasCopies):
-            self.placer.hear(message)
-        return self.changes.hear(message) if isinstance(message, Changed) else None
+    def hear(self, message: Placing | TakeOver | Admit | Changed) -> Answer:
+        match message:
+            case Placing():
+                self.placer.hear(message)
+            case TakeOver():
+                take_over(message, self.catalog, self.placer, self._source)
+            case _ if message.catalog != self.catalog.id:
+                raise TransferError(Status.STRANGER)
+            case Admit():
+                return self.changes.admit(message.member)
+            case Changed():
+                return self.changes.hear(message)
+        return None
+
+    def hand_over(self) -> None:
+        # Or the job's other nodes would be offered what they must then hand over too.
+        self._membership.await_stage(Stage.LEAVING, None)
+        hand_over(self.catalog, self.placer, self._peers)

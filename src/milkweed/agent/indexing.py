@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from milkweed.abi.session import SessionDirectory, meeting_topic
+from milkweed.abi.session import SessionDirectory, meeting_topics
 from milkweed.abi.settings import Settings
 from milkweed.base.files import private_paths
 from milkweed.base.threads import Workers
@@ -20,8 +20,11 @@ from milkweed.catalog import (
     sees_the_same_files,
     write_catalog,
 )
+from milkweed.coherence.changes import seek_admission
+from milkweed.coherence.fences import Fences
+from milkweed.coherence.ties import Ties
 from milkweed.errors import CannotCacheError, Warn
-from milkweed.pool import CatalogRelay, Peers
+from milkweed.pool import CatalogRelay, Membership, Peers, nodes_to_ask
 from milkweed.sources import Filter
 from milkweed.sources.combined import Sources
 from milkweed.sources.tree import Tree
@@ -32,66 +35,93 @@ log = logging.getLogger(__name__)
 
 class Indexing:
     def __init__(
-        self, session: SessionDirectory, settings: Settings, sources: Sources, warn: Warn
+        self,
+        session: SessionDirectory,
+        settings: Settings,
+        sources: Sources,
+        ties: Ties,
+        warn: Warn,
     ) -> None:
-        self._sources = sources
+        self._sources, self._ties = sources, ties
+        self.fences: Fences | None = None
         self._session, self._settings, self._warn = session, settings, warn
         self._path = session.path / "catalog"
         self.relay = CatalogRelay()
         self.tree: Tree | None = None  # while this node scans
         self.fails_everywhere = False  # no node can have a catalog
-        self.sees_other_files = False
+        self._sees_other_files = False
         self._scan: Future[Tree] | None = None
 
     def start_scan(self) -> None:
         if not self._scan:
+            if self.fences:
+                self.fences.before_scanning()
             self._scan = Workers(1).submit(self._walk)
 
-    def obtain(self, peers: Peers) -> Catalog:
+    def start_scan_if_first(self, membership: Membership) -> None:
+        if not nodes_to_ask(membership):
+            self.start_scan()
+
+    def obtain(self, membership: Membership, peers: Peers) -> Catalog:
         state = self._session.state
         if state.indexed:
             catalog = self._offer(Catalog(self._path, state))
+            catalog.map_tables(self._session.path / "tables")
         else:
-            catalog = self._from_a_peer(peers) or self._by_scanning(peers)
+            largest_tier = _agree_on_largest_tier(membership)
+            received = None if self._scan else self._from_a_peer(membership, peers)
+            catalog = received or self._by_scanning(largest_tier)
             describe_mounts(catalog, state)
-            self._session.fresh_file("tables", catalog.tables_size)
-        catalog.map_tables(self._session.path / "tables")
         make_virtual_directories(catalog)
         hold_mounts(catalog)
         state.indexed = True
         log.info("catalog of %d names in %d units", len(catalog.entries), len(catalog.units))
         return catalog
 
-    def _from_a_peer(self, peers: Peers) -> Catalog | None:
+    def _from_a_peer(self, membership: Membership, peers: Peers) -> Catalog | None:
+        fresh_file = partial(self._session.fresh_file, "catalog")
         try:
-            if not self.relay.receive(peers, partial(self._session.fresh_file, "catalog")):
+            if not self.relay.receive(peers, nodes_to_ask(membership), fresh_file):
                 return None
         except CannotCacheError:
             self.fails_everywhere = True
             raise
         catalog = Catalog(self._path, self._session.state)
-        self.sees_other_files = not sees_the_same_files(
-            catalog, self._settings.datasets, self._sources
-        )
-        return None if self.sees_other_files else catalog
+        if not sees_the_same_files(catalog, self._settings.datasets, self._sources):
+            self._sees_other_files = True
+            self._warn(
+                "the dataset's path leads to other files here than on the other nodes; caching alone"
+            )
+            return None
+        marks = seek_admission(catalog, nodes_to_ask(membership), membership, peers, self._ties)
+        if marks is None:
+            return None
+        self._map_fresh_tables(catalog)
+        catalog.marks[:] = marks
+        if self.fences:
+            self.fences.make_permit()
+        return catalog
 
-    def _by_scanning(self, peers: Peers) -> Catalog:
+    def _map_fresh_tables(self, catalog: Catalog) -> None:
+        catalog.map_tables(self._session.fresh_file("tables", catalog.tables_size))
+
+    def _by_scanning(self, largest_tier: int) -> Catalog:
         self.start_scan()
         assert self._scan
         try:
             tree = self._scan.result()
             self._session.fresh_file("catalog", BYTES_A_NAME * tree.found)
-            largest_tier = max(member.largest_tier for member in peers.roster.members)
             write_catalog(tree, self._path, largest_tier)
         except CannotCacheError as error:
             self.fails_everywhere = True
             self.relay.fail(str(error))
             raise
         _return_free_memory()
-        return self._offer(Catalog(self._path, self._session.state))
+        self._map_fresh_tables(catalog := Catalog(self._path, self._session.state))
+        return self._offer(catalog)
 
     def _offer(self, catalog: Catalog) -> Catalog:
-        if not self.sees_other_files:
+        if not self._sees_other_files:
             self.relay.offer(self._path, catalog.id, len(catalog.content), len(catalog.content))
         return catalog
 
@@ -112,8 +142,20 @@ class Indexing:
         settings = self._settings
         paths = [self._session.path.parent, settings.stats, settings.log, settings.trace]
         paths += [path for tier in settings.tiers for path in private_paths(tier.path)]
-        paths += private_paths(settings.pool, meeting_topic(settings)) if settings.pool else []
+        if pool := settings.pool:
+            paths += [
+                path for topic in meeting_topics(settings) for path in private_paths(pool, topic)
+            ]
         return [path for path in paths if path]
+
+
+def _agree_on_largest_tier(membership: Membership) -> int:
+    """Jobs share only the units that they cut alike, so the pool's first choice stands."""
+    members = sorted(membership.reachable(), key=lambda member: member.age)
+    chosen = next((member.cut_for for member in members if member.cut_for), None)
+    largest_tier = chosen or max(member.largest_tier for member in members)
+    membership.change(cut_for=largest_tier)
+    return largest_tier
 
 
 def _return_free_memory() -> None:

@@ -8,46 +8,34 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from msgspec.structs import replace
-
 from milkweed.abi import pump
 from milkweed.abi.control import BEAT_SECONDS, Kind
-from milkweed.abi.layout import Counter, Fencing, Phase, Status
-from milkweed.abi.session import SessionDirectory
+from milkweed.abi.layout import Counter, Phase, Status
+from milkweed.abi.session import SessionDirectory, now_ms
 from milkweed.abi.transfer_errors import TransferError
 from milkweed.agent.cache import Cache, descriptors_allowed
 from milkweed.agent.indexing import Indexing
-from milkweed.agent.membership import Membership
+from milkweed.agent.joining import Joining
 from milkweed.agent.warm import claim_units
 from milkweed.agent.wrappers import Wrappers
 from milkweed.base.threads import Workers, start_thread
 from milkweed.coherence.changes import Changes
-from milkweed.coherence.lease import Lease
+from milkweed.coherence.fences import Fences
+from milkweed.coherence.lease import Lease, hold_lease_alone
 from milkweed.coherence.promises import Promises
 from milkweed.coherence.protocol import Happening, advance
+from milkweed.coherence.ties import Ties
 from milkweed.coherence.writes import fence_if_noted
 from milkweed.errors import UNCACHED, CannotCacheError
-from milkweed.pool import Barrier, Server
-from milkweed.pool.messages import (
-    AboutCatalog,
-    Answer,
-    GetCatalog,
-    Join,
-    Message,
-    Milestone,
-    Ping,
-    Promise,
-    Reach,
-    Roster,
-    TooLate,
-)
+from milkweed.pool import News, Server, Stage
+from milkweed.pool.messages import Answer, GetCatalog, Message, Ping, Promise
 from milkweed.sources.combined import Sources
 from milkweed.store import OpenTier, open_tiers
 
 if TYPE_CHECKING:
     from milkweed.agent.staging import Progress
 
-START_BARRIER_SECONDS, TIDYING_SECONDS = 120.0, 2.0
+START_BARRIER_SECONDS, TIDYING_SECONDS = 10.0, 2.0
 log = logging.getLogger(__name__)
 
 
@@ -56,21 +44,21 @@ class Node:
         self, session: SessionDirectory, shims: socket.socket, wrappers: socket.socket
     ) -> None:
         self._session, self._state, self._settings = session, session.state, session.settings
+        self._tiers: list[OpenTier] = []
+        self._joining: Joining | None = None
+        self._fences: Fences | None = None
+        self._promises: Promises | None = None
         self._cache: Cache | None = None
-        self._tiers_opened, self._met, self._assembled, self._live = (
+        self._staging: Progress | None = None
+        self._tiers_opened, self._gathered, self._assembled, self._live = (
             threading.Event() for _ in range(4)
         )
-        self._barrier = Barrier()
-        self._staging: Progress | None = None
-        self._promises: Promises | None = None
-        self._tiers: list[OpenTier] = []
-        self._awaiting_the_others = self._all_finished = False
+        self._has_told_all = False  # of the changes made before the agent was up
         self._wrappers = Wrappers(wrappers, self._start_staging)
         self._warn = self._wrappers.warn
         self._sources = Sources(self._settings.datasets)
-        self._indexing = Indexing(session, self._settings, self._sources, self._warn)
-        most_waiting = max(min(descriptors_allowed() // 8, 1024), 4)
-        self._membership = Membership(session, self._settings, most_waiting, self._warn)
+        self._ties = Ties(session.path / "ties")
+        self._indexing = Indexing(session, self._settings, self._sources, self._ties, self._warn)
         # Requests that come before there is a cache wait for it.
         self._server = Server(
             shims,
@@ -99,62 +87,77 @@ class Node:
             self._fence_if_changes_are_untold()
             self._warn(str(error), fallback=UNCACHED)
             self._indexing.relay.give_up()
-            for milestone in (Milestone.WHOLE_UNITS_CLAIMED, Milestone.READY, Milestone.PLACED):
-                self._barrier.set(milestone, 1)
+            if self._joining:
+                self._joining.reach(Stage.LEAVING)
         finally:
-            for event in (self._tiers_opened, self._met, self._assembled):
+            for event in (self._tiers_opened, self._gathered, self._assembled):
                 event.set()
 
     def _start_up(self) -> None:
-        state, membership = self._state, self._membership
-        was_live = state.phase == Phase.LIVE
-        if self._settings.nodes == 1 and state.phase == Phase.STARTING:
-            self._indexing.start_scan()
-        self._tiers = open_tiers(self._settings, self._warn)
-        self._tiers_opened.set()
-        peers = membership.establish(self._tiers, on_leading=self._indexing.start_scan)
-        self._met.set()
-        if state.phase == Phase.STARTING:
-            membership.admit_peers()
-        catalog = self._indexing.obtain(peers)
-        if self._indexing.sees_other_files:
-            self._warn(
-                "the dataset's path leads to other files here than on the other nodes; caching alone"
-            )
-        self._server.serve_from(catalog)
-        membership.admit_peers()
-        advance(state, Happening.CATALOG_MAPPED)
-
-        self._promises = promises = Promises(peers, state)
-        lease = Lease(state, promises, membership.fences, self._warn)
-        changes = Changes(state, catalog, peers, membership.fences)
-        cache = Cache(
-            self._settings, catalog, self._sources, self._tiers, peers, changes, self._warn
-        )
-        self._cache, self._server.on_read = cache, cache.executor.serve
-        self._assembled.set()
-        if was_live:
-            cache.placer.ask_for_reminders()
-        else:
-            changes.announce(self._session.notes.read_bytes())
-        promises.has_told_all = True
-        if membership.fences:
-            membership.fences.lift_early_fence()
+        was_live = self._state.phase == Phase.LIVE
+        joining = self._join()
+        cache = self._assemble(joining)
+        if not was_live:
+            cache.changes.announce(self._session.notes.read_bytes())
+        self._has_told_all = True
+        if self._fences and self._promises:
+            self._promises.has_told_all = True
+            self._fences.lift_early_fence()
         # Whole units first, so that a node with a few files of one does not take it from them.
-        for milestone, units in (
-            (Milestone.WHOLE_UNITS_CLAIMED, cache.whole_units),
-            (Milestone.READY, cache.partial_units),
+        for stage, units in (
+            (Stage.WHOLE_UNITS_CLAIMED, cache.whole_units),
+            (Stage.READY, cache.partial_units),
         ):
-            claim_units(units, catalog, cache.placer, peers)
-            self._barrier.wait(peers, milestone, 0 if was_live else START_BARRIER_SECONDS)
-        if membership.must_not_cache:
-            lease.end(membership.must_not_cache)
+            claim_units(units, cache.placer)
+            joining.reach(stage)
+            joining.membership.await_stage(stage, 0 if was_live else START_BARRIER_SECONDS)
+        if self._fences and self._promises:
+            Lease(self._state, self._promises, self._fences, self._warn).start(was_live)
         else:
-            lease.start()
-        advance(state, Happening.POOL_READY)
+            hold_lease_alone(self._state)
+        advance(self._state, Happening.POOL_READY)
         self._live.set()
         log.info("serving")
         self._wrappers.tell_ready()
+
+    def _join(self) -> Joining:
+        state, settings, indexing = self._state, self._settings, self._indexing
+        if not settings.spans_nodes and not state.indexed:
+            indexing.start_scan()
+        self._tiers = open_tiers(settings, self._warn)
+        self._tiers_opened.set()
+        most_waiting = max(min(descriptors_allowed() // 8, 1024), 4)
+        self._joining = joining = Joining(
+            self._session, settings, self._tiers, most_waiting, self._warn
+        )
+        if state.fence:
+            indexing.fences = self._fences = Fences(state, settings, joining.membership, self._ties)
+        if not state.indexed:
+            joining.join()
+            indexing.start_scan_if_first(joining.membership)
+            joining.await_nodes()
+        self._gathered.set()
+        return joining
+
+    def _assemble(self, joining: Joining) -> Cache:
+        state, membership, peers = self._state, joining.membership, joining.peers
+        was_indexed = state.indexed
+        catalog = self._indexing.obtain(membership, peers)
+        self._server.serve_from(catalog)
+        if was_indexed:
+            joining.join()
+        advance(state, Happening.CATALOG_MAPPED)
+        if self._fences:
+            self._promises = Promises(state, membership, peers, self._ties, self._fences)
+        changes = Changes(catalog, membership, peers, self._ties, self._fences)
+        cache = Cache(
+            self._settings, catalog, self._sources, self._tiers, joining, changes, self._warn
+        )
+        joining.start_placing(catalog.id)
+        cache.placer.start()
+        self._cache, self._server.on_read = cache, cache.executor.serve
+        self._assembled.set()
+        return cache
 
     # Serving
 
@@ -165,28 +168,21 @@ class Node:
         return self._cache
 
     def _answer(self, message: Message) -> Answer:
-        if isinstance(message, Ping | GetCatalog | Reach) and pump.is_source_stalled():
+        if isinstance(message, Ping | GetCatalog) and pump.is_source_stalled():
             raise TransferError(Status.REFUSED)  # the others do better to count us as lost
-        if isinstance(message, Promise):
-            return self._promises.answer(message) if self._promises else 0
-        if isinstance(message, Reach):
-            return self._barrier.answer(message.milestone)
-        if isinstance(message, Join) and self._membership.meeting:
-            return self._mind_latecomer(self._membership.meeting.welcome(message.member))
-        if isinstance(message, GetCatalog | AboutCatalog):
-            pump.add_to_counter(self._state, Counter.REQUESTS_FROM_PEERS, 1)
+        match message:
+            case Ping():
+                return None
+            case News():
+                return self._joining and self._joining.gossip.answer(message)
+            case Promise():
+                is_ours = self._cache and self._cache.catalog.id == message.catalog
+                return self._promises.answer(message) if self._promises and is_ours else 0
+        pump.add_to_counter(self._state, Counter.REQUESTS_FROM_PEERS, 1)
         if isinstance(message, GetCatalog):
+            self._state.asked_at = now_ms()
             return self._indexing.relay.answer(message.offset)
-        if isinstance(message, AboutCatalog):
-            return self._await_cache().hear(message)
-        return None
-
-    def _mind_latecomer(self, answer: Roster | TooLate) -> Roster | TooLate:
-        if isinstance(answer, Roster):
-            return answer
-        pump.enter_fencing(self._state, Fencing.SOME)  # it may write, and cannot tell anybody
-        changes = self._cache and self._cache.changes
-        return replace(answer, has_changed=bool(changes and changes.has_seen_a_change))
+        return self._await_cache().hear(message)
 
     def _beat(self) -> None:
         while True:
@@ -202,7 +198,8 @@ class Node:
 
         def stage(progress: staging.Progress) -> None:
             self._live.wait()
-            staging.stage(self._await_cache(), self._barrier, progress)
+            assert self._joining
+            staging.stage(self._await_cache(), self._joining, progress)
             self._wrappers.tell_all(Kind.STAGING, **asdict(progress))
 
         if not self._staging:
@@ -212,56 +209,85 @@ class Node:
     # The end
 
     def _serve_until_done(self) -> None:
-        """Returns when no command wrappers here, and no other node seems to need this one."""
-        wrappers, alone = self._wrappers, self._settings.nodes == 1
+        """Returns when no command runs here, and no other node of the job seems to need this one."""
+        wrappers = self._wrappers
         self._tiers_opened.wait(5)  # so that even the shortest command hears of a bad tier
         with wrappers.changed:
             while True:
                 wrappers.changed.wait_for(lambda: not wrappers.working)
-                if not alone:
+                if self._settings.spans_nodes:
                     self._linger()
                 if not wrappers.working:
                     break
+                self._say_if_finished(False)
             self._state.closed = True
             wrappers.close()
 
     def _linger(self) -> None:
         """Ends early if another rank comes, or if the lingering one goes."""
-        if self._wrappers.lingering and not self._awaiting_the_others:
-            self._awaiting_the_others = True
-            start_thread(self._await_the_others)
-        requests, deadline = None, 0.0
-        while self._wrappers.lingering and not self._all_finished:
-            if requests != (requests := self._session.counter(Counter.REQUESTS_FROM_PEERS)):
-                deadline = time.monotonic() + self._settings.linger
-            if time.monotonic() >= deadline:
+        began = now_ms()
+        while self._wrappers.lingering:
+            self._say_if_finished(True)
+            is_idle = now_ms() - max(began, self._state.asked_at) >= 1000 * self._settings.linger
+            if is_idle or (self._gathered.is_set() and self._has_job_finished()):
                 return
-            self._wrappers.changed.wait(0.1)
+            self._wrappers.changed.wait(0.02)
 
-    def _await_the_others(self) -> None:
-        self._met.wait()
-        if peers := self._membership.peers:
-            self._barrier.wait(peers, Milestone.FINISHED)
-        with self._wrappers.changed:
-            self._all_finished = True
-            self._wrappers.changed.notify_all()
+    def _say_if_finished(self, is_finished: bool) -> None:
+        if self._joining and self._joining.membership.me.is_finished != is_finished:
+            self._joining.membership.change(is_finished=is_finished)
+
+    def _has_job_finished(self) -> bool:
+        members = self._joining.membership.of_our_job() if self._joining else []
+        return all(member.is_finished for member in members)
 
     def _leave(self) -> None:
-        if not self._all_finished:
+        self._say_if_finished(True)
+        if not self._has_job_finished() or not self._has_all_nodes_come():
             self._fence_if_changes_are_untold()
         advance(self._state, Happening.JOB_ENDED)
+        if self._joining:
+            self._joining.reach(Stage.LEAVING)
+            self._hand_over(self._joining)
+            self._joining.reach(Stage.LEFT)
         self._tidy_up()
         log.info("done: %s", self._session.counters())
         self._wrappers.say_goodbye()
         self._session.leave()
 
+    def _has_all_nodes_come(self) -> bool:
+        came, expected = (
+            self._joining.nodes_that_came() if self._joining else 1,
+            self._settings.nodes,
+        )
+        if came < expected and self._gathered.is_set() and self._wrappers.lingering:
+            self._warn(f"only {came} of the {expected} nodes that were expected have come")
+        return came >= expected
+
+    def _hand_over(self, joining: Joining) -> None:
+        """For at most --linger, however much the other jobs ask."""
+        if not self._cache or not self._live.is_set() or not self._has_job_finished():
+            return
+        if any(member.is_working for member in joining.membership.reachable()):
+            deadline = time.monotonic() + self._settings.linger
+            with suppress(RuntimeError):
+                handing = Workers(1).submit(self._cache.hand_over)
+                while self._wrappers.lingering and time.monotonic() < deadline:
+                    with suppress(TimeoutError):
+                        return handing.result(0.02)
+
     def _tidy_up(self) -> None:
+        def tidy(joining: Joining) -> None:
+            if self._fences:
+                self._fences.tidy(is_last=not joining.membership.reachable())
+            joining.tidy()
+
         for tier in self._tiers:
             tier.remove_if_empty()
         with suppress(TimeoutError, RuntimeError):  # the pool's directory may hang
-            Workers(1).submit(self._membership.leave, self._all_finished).result(TIDYING_SECONDS)
+            if self._joining and self._settings.pool:
+                Workers(1).submit(tidy, self._joining).result(TIDYING_SECONDS)
 
     def _fence_if_changes_are_untold(self) -> None:
-        has_told_all = self._promises and self._promises.has_told_all
-        if not has_told_all and not self._indexing.fails_everywhere:
+        if not self._has_told_all and not self._indexing.fails_everywhere:
             fence_if_noted(self._session, self._settings)

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from milkweed.abi.layout import NOBODY
 from milkweed.agent.cache import Cache
+from milkweed.agent.joining import Joining
 from milkweed.agent.reading import Backlog
-from milkweed.pool import BATCH, Barrier
-from milkweed.pool.messages import Milestone
+from milkweed.pool import BATCH, NOBODY, Stage
 
 PLACING_SECONDS = 30.0
 
@@ -25,15 +24,18 @@ class Progress:
     finished: bool = False
 
 
-def stage(cache: Cache, barrier: Barrier, progress: Progress) -> None:
-    catalog, peers = cache.catalog, cache.peers
-    mine = np.flatnonzero(catalog.pooled)[peers.me :: peers.count].tolist()
+def stage(cache: Cache, joining: Joining, progress: Progress) -> None:
+    joining.await_nodes(patiently=True)  # their room is what staging is about
+    joining.membership.await_stage(Stage.READY, None)
+    catalog = cache.catalog
+    mine = cache.placer.our_part_of(np.flatnonzero(catalog.pooled).tolist())
     for start in range(0, len(mine), BATCH):
         units = mine[start : start + BATCH]
         for unit, holder in zip(units, cache.placer.locate(units, PLACING_SECONDS), strict=True):
             if holder in (None, NOBODY):
                 progress.without_room += sum(map(catalog.size_of, catalog.pieces_of(unit)))
-    barrier.wait(peers, Milestone.PLACED)
+    joining.reach(Stage.STAGED)
+    joining.membership.await_stage(Stage.STAGED, None)
 
     pinned = [catalog.pieces_of(unit) for unit in cache.placer.pinned_units()]
     progress.total = sum(catalog.size_of(piece) for pieces in pinned for piece in pieces)

@@ -12,8 +12,7 @@ from milkweed.abi.transfer_errors import TransferError
 from milkweed.bench.ring import DISK, MEMORY, Ring
 from milkweed.bench.timers import fill, median_seconds, scratch_file, source_timer, tier_timer
 from milkweed.errors import MilkweedError, UsageError
-from milkweed.pool import PeerLostError
-from milkweed.pool.messages import Milestone
+from milkweed.pool import PeerLostError, Stage
 from milkweed.sources import Filter
 from milkweed.sources.combined import Sources
 from milkweed.sources.folder import known_as
@@ -74,7 +73,7 @@ def _survey(settings: Settings, stack: ExitStack) -> Survey | None:
         fill(memory, SIZES[-1])
         ring = Ring(settings, {MEMORY: memory, **({DISK: disks[0]} if disks else {})}, SIZES)
         stack.callback(ring.tidy)
-        capacities = [member.capacity for member in ring.meet().members]
+        capacities = [member.capacity for member in ring.meet()]
         me = ring.me
     if ring and len(capacities) > 1:
         if capacities[(me + 1) % len(capacities)]:
@@ -87,13 +86,13 @@ def _survey(settings: Settings, stack: ExitStack) -> Survey | None:
         *(_size_up(settings.datasets, chosen) if me == 0 else (1, SIZES[0])), capacities, tiers
     )
     if ring:
-        ring.wait_for_all(Milestone.READY)
+        ring.wait_for_all(Stage.STAGED)
     for origin, timer in {SOURCE: source, **timers}.items():
         found.seconds[origin] = {
             size: median_seconds(timer, size) for size in sorted({found.typical, *SIZES})
         }
     if ring:
-        ring.wait_for_all(Milestone.FINISHED)
+        ring.wait_for_all(Stage.LEAVING)
     return found if me == 0 else None
 
 

@@ -12,15 +12,26 @@ from typing import IO
 
 from milkweed.abi import pump
 from milkweed.abi.layout import Flag, Request, Session, Status
-from milkweed.abi.session import meeting_topic
+from milkweed.abi.session import job_topic
 from milkweed.abi.settings import Settings
 from milkweed.base.console import say
 from milkweed.base.files import make_private
 from milkweed.bench.timers import Timer, forget
 from milkweed.catalog import Catalog, write_catalog
 from milkweed.errors import MilkweedError
-from milkweed.pool import Barrier, Listener, Meeting, Peers, Served, Server
-from milkweed.pool.messages import Answer, Join, Member, Message, Milestone, Reach, Roster
+from milkweed.pool import (
+    Gossip,
+    Listener,
+    Meeting,
+    Member,
+    Membership,
+    News,
+    Peers,
+    Served,
+    Server,
+    Stage,
+)
+from milkweed.pool.messages import Answer, Message
 from milkweed.sources.folder import Folder
 from milkweed.sources.tree import Tree
 from milkweed.store import nameless_copy
@@ -35,7 +46,7 @@ class Ring:
         self, settings: Settings, files: Mapping[str, IO[bytes]], sizes: Sequence[int]
     ) -> None:
         assert settings.pool
-        self._barrier, self._sizes = Barrier(), sizes
+        self._settings, self._sizes = settings, sizes
         self._catalog = _made_up_catalog(
             {f"{kind}-{n}": n for kind in (DISK, MEMORY) for n in sizes}
         )
@@ -45,27 +56,39 @@ class Ring:
             for size in sizes
         }
         self._made = [path for path in (settings.pool, *settings.pool.parents) if not path.exists()]
-        directory = make_private(settings.pool, meeting_topic(settings) + "-bench")
+        directory = make_private(settings.pool, job_topic(settings) + "-bench")
         server = Server(None, on_read=self._serve, on_message=self._answer, warn=_print_warning)
         server.serve_from(self._catalog)
         self._listener = Listener(settings.listen, 0, 1024, pump.admit_peer)
-        token, limits = os.urandom(8).hex(), [tier.size for tier in settings.tiers]
-        self._me = Member(token, token, self._listener.address, sum(limits), max(limits, default=0))
-        self._meeting = Meeting(
-            directory, settings.nodes, settings.join_timeout, self._listener, self._me
-        )
+        token, limits = int.from_bytes(os.urandom(7)) + 1, [tier.size for tier in settings.tiers]
+        address = self._listener.address
+        self._membership = Membership(Member(token, 1, time.time_ns(), address, sum(limits)))
+        self._peers = Peers(self._membership, self._listener)
+        self._gossip = Gossip(self._membership, self._peers)
+        self._meeting = Meeting(directory, token, address, self._listener, self._gossip.greet)
 
-    def meet(self) -> Roster:
+    def meet(self) -> list[Member]:
+        """Returns the nodes that came in time, in the ring's order."""
+        membership, settings = self._membership, self._settings
         self._listener.open()
-        roster = self._meeting.attend(lambda: None, unique=False)
-        if not isinstance(roster, Roster):
+        self._gossip.start()
+        self._meeting.attend(may_take_key=True)
+        if any(member.stage >= Stage.READY for member in membership.reachable()):
             raise MilkweedError("the other nodes went on without this one: raise --join-timeout")
-        self.me = roster.members.index(self._me)
-        self._peers = Peers(roster, self.me, self._listener.key)
-        return roster
+
+        def have_come() -> bool:
+            members = membership.reachable()
+            return len(members) >= settings.nodes or any(m.stage > Stage.JOINED for m in members)
+
+        membership.wait_for(have_come, settings.join_timeout)
+        self.wait_for_all(Stage.PLACING)
+        membership.change(stage=Stage.READY)
+        self._members = sorted(membership.reachable(), key=lambda member: member.token)
+        self.me = [member.token for member in self._members].index(self._peers.me)
+        return self._members
 
     def timer(self, kind: str) -> Timer:
-        next_node = (self.me + 1) % self._peers.count
+        next_node = self._members[(self.me + 1) % len(self._members)].token
 
         def timer(size: int) -> float:
             piece = self._piece(kind, min(each for each in self._sizes if each >= size))
@@ -77,12 +100,15 @@ class Ring:
 
         return timer
 
-    def wait_for_all(self, milestone: Milestone) -> None:
-        self._barrier.wait(self._peers, milestone)
+    def wait_for_all(self, stage: Stage) -> None:
+        self._membership.change(stage=stage)
+        self._membership.await_stage(stage, None)
 
     def tidy(self) -> None:
-        self._meeting.tidy()
-        for directory in (self._meeting.directory, *self._made):
+        self._membership.change(stage=Stage.LEFT)
+        self._gossip.flush()
+        self._meeting.leave(None)
+        for directory in (self._meeting.directory.parent, *self._made):
             with suppress(OSError):
                 directory.rmdir()
 
@@ -98,9 +124,7 @@ class Ring:
         return Served(Status.OK, os.dup(file.fileno()), checksum=checksum)
 
     def _answer(self, message: Message) -> Answer:
-        if isinstance(message, Join):
-            return self._meeting.welcome(message.member)
-        return self._barrier.answer(message.milestone) if isinstance(message, Reach) else None
+        return self._gossip.answer(message) if isinstance(message, News) else None
 
 
 def _made_up_catalog(sizes: Mapping[str, int]) -> Catalog:

@@ -11,7 +11,7 @@ from typing import BinaryIO
 import numpy as np
 
 from milkweed.abi import pump
-from milkweed.abi.layout import LAYOUT_VERSION, TAG_SHIFT, CatalogHeader, Flag, View
+from milkweed.abi.layout import LAYOUT_VERSION, TAG_SHIFT, VIRTUAL_DEVICE, CatalogHeader, Flag, View
 from milkweed.catalog.units import cut
 from milkweed.errors import CannotCacheError
 from milkweed.sources.folder import ENTRY, Entries, Folder, known_as
@@ -94,7 +94,9 @@ def _write_units(
     pump.sort_by_name(entries.ctypes.data, text, files.ctypes.data, len(files))
     # What is never cached must not share a unit with what is, or prefetch would read it.
     files = files[np.argsort(flags[files] & Flag.UNCACHED, kind="stable")]
-    sizes, parents, hashes = (entries[field][files] for field in ("size", "parent", "hash"))
+    sizes, parents = entries["size"][files], entries["parent"][files]
+    is_virtual = entries["device"][files] == VIRTUAL_DEVICE  # as in native/pump/identity.c
+    hashes = np.where(is_virtual, entries["ino"][files] >> 1, entries["hash"][files])
     parents = parents.astype(np.int64) << 8 | flags[files] & Flag.UNCACHED
     pieces, units, first_pieces, chunked = cut(sizes, parents, hashes, largest_tier)
     pieces["entry"] = files[pieces["entry"]]
@@ -109,6 +111,7 @@ def _write_units(
         piece_count=len(pieces),
         hash_table_size=len(entries) * 3 + 1,  # each is there by its name, and by its inode
         names_size=len(names),
+        scanned_at=scanned_ns,
     )
 
 
@@ -140,6 +143,8 @@ def _index(mapping: mmap.mmap, header: CatalogHeader) -> None:
     mapped, view = CatalogHeader.from_buffer(mapping), View()
     pump.view_catalog(view, ctypes.addressof(mapped))
     pump.fill_hash_table(view)
+    if not pump.give_units_keys(view):
+        raise CannotCacheError("there is not enough memory for the catalog")
     mapped.checksum = checksum_of_catalog(mapping)
 
 

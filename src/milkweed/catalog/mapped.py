@@ -96,7 +96,7 @@ class Catalog:
 
         self.checksums = table(self.view.checksums, len(self.pieces))
         self.shortcuts = table(self.view.shortcuts, len(self.units))
-        self.holders = table(self.view.holders, len(self.units))
+        self.pins = table(self.view.pins, len(self.units))
         self.copy_tiers = table(self.view.copy_tiers, len(self.pieces))
         self.marks = table(self.view.marks, len(self.entries))
 
@@ -105,6 +105,10 @@ class Catalog:
 
     def unit_of(self, piece: int) -> int:
         return self._piece_words[2 * piece + 1]
+
+    def unit_with_key(self, key: int) -> int | None:
+        unit: int = pump.unit_with_key(self.view, key)
+        return None if unit == NO_ENTRY else unit
 
     def entry_of(self, piece: int) -> int:
         return self._piece_words[2 * piece]

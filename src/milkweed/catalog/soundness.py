@@ -106,6 +106,8 @@ def _pieces_owned(some: Entries, start: int, pieces: Array) -> int | None:
 
 
 def _tile(units: Array, pieces: Array) -> bool:
+    if (units["by_key"] >= len(units)).any():
+        return False
     counts = units["count"].astype(np.int64)
     if counts.sum() != len(pieces) or (units["first"] != np.cumsum(counts) - counts).any():
         return False

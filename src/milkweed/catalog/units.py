@@ -52,23 +52,29 @@ def cut(
     return Cut(pieces, units, first_pieces, chunked)
 
 
-def _usual_unit_size(total: int, largest_tier: int) -> int:
-    """Large enough to keep messages few, and small enough to pack a tier well."""
-    size = min(max(total >> 14, 1 << 20), 16 << 20, max(largest_tier >> 5, DISK_BLOCK))
-    return 1 << (size.bit_length() - 1)
+def _usual_unit_sizes(
+    sizes: NDArray[np.int64], is_first: NDArray[np.bool_], largest_tier: int
+) -> NDArray[np.int32]:
+    """By file. Large enough to keep messages few, and small enough to pack a tier well."""
+    firsts = np.flatnonzero(is_first)
+    totals = np.add.reduceat(np.where(sizes < SMALL_FILE, sizes, 0), firsts)
+    usual = np.clip(totals >> 4, 1 << 20, 16 << 20).clip(max=max(largest_tier >> 5, DISK_BLOCK))
+    powers = np.int32(1) << np.log2(usual).astype(np.int32)
+    return np.repeat(powers, np.diff(firsts, append=len(sizes)))
 
 
 def _starts_of_units(
     sizes: NDArray[np.int64], directories: NDArray[Any], hashes: NDArray[Any], largest_tier: int
 ) -> NDArray[np.bool_]:
-    """A file's own hash decides whether it starts a unit. So a file that is added or removed
-    disturbs one unit, and the next job finds the others whole on the nodes that had them."""
-    unit_size = _usual_unit_size(int(sizes.sum()), largest_tier)
+    """A file's own hash decides whether it starts a unit, and only its directory sets the odds. So a
+    file that is added or removed disturbs one unit, and jobs whose datasets overlap cut them alike."""
+    starts = np.ones(len(sizes), bool)
+    starts[1:] = directories[1:] != directories[:-1]
+    unit_size = _usual_unit_sizes(sizes, starts, largest_tier)
     weights = np.maximum(cost_of(sizes), unit_size // FILES_PER_UNIT)
     alone = sizes >= SMALL_FILE
-    starts: NDArray[np.bool_] = alone | ((hashes & (unit_size - 1)).astype(np.int64) < weights)
-    starts[1:] |= alone[:-1] | (directories[1:] != directories[:-1])
-    starts[:1] = True
+    starts |= alone | (hashes.astype(np.int64) & (unit_size - 1) < weights)
+    starts[1:] |= alone[:-1]
     # Chance leaves some units long; those are cut again.
     before = np.cumsum(weights) - weights
     lap = (before - np.maximum.accumulate(np.where(starts, before, 0))) // (2 * unit_size)

@@ -1,44 +1,40 @@
 """How a node that cannot be told of a change is stopped from serving the old content.
 
-It goes through the pool's directory, which a node may still see when the network between agents is
-down. That directory may be full, and a client may cache what it knows of it. So:
+It goes through the job's meeting directory, which a node may still see when the network between agents
+is down. That directory may be full, and a client may cache what it knows of it. So there are two ways:
 
-- Each node makes a *permit* there before it joins, and is fenced by its removal, which needs no room.
-  A node looks at its permit by touching it, which no client can answer from a cache. A permit is an
-  empty directory, since NFS lets a client keep a file to itself.
-- Nodes that never met know no permits of each other's, and leave a file instead. Those who depend on
-  such files create one at each look: that refreshes the listing, and fails if a writer's would.
+- Each node makes a *permit* before it caches, and is stopped by its removal, which needs no room. A node
+  looks at its permit by touching it, which no client can answer from a cache. A permit is an empty
+  directory, since NFS lets a client keep a file to itself.
+- A *fence* is a file, and so also stops nodes that are still to come. A node touches the directory
+  before it lists it, which refreshes the listing.
 
-    permit.node.TOKEN   watched by that node
-    permit.pool.POOL    by every node of that pool
-    permit.late.POOL    by every node that came too late for it
-    fence.POOL.N        stops node N of that pool
-    fence.POOL.others   any node of the job that is not in that pool
-    fence.all.TOKEN     every node
-    fence.all.TOKEN.early   the same, until that node has sent out the changes it made while starting
+    permits/TOKEN           watched by that node
+    permits/all             by every node; a shim with no agent removes it
+    fence.TOKEN.RANDOM      by that node; stops every node that it has not told of this fence
+    fence.TOKEN.all         stops every node
+    fence.TOKEN.all.early   the same, until that node has sent out the changes it made while starting
 
-Under Ray each node has a directory of its own, so there are only the files, which are relayed.
+Under Ray each node has a directory of its own, so there are only the fences, which are relayed.
 """
 
 import errno
 import os
-import threading
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 
-import msgspec
-
-from milkweed.abi import pump
-from milkweed.abi.layout import FENCE_MS, Fencing, Session
+from milkweed.abi.layout import FENCE_MS, Session
 from milkweed.abi.session import now_ms
-from milkweed.base.threads import start_thread
+from milkweed.abi.settings import Settings
+from milkweed.base.threads import Workers
+from milkweed.coherence.ties import Ties
 from milkweed.coherence.writes import leave_sign
 from milkweed.errors import OUT_OF_ROOM
-from milkweed.pool.messages import Roster
+from milkweed.pool import Membership
 
-RETRY_SECONDS = 0.02
+SLOW_SECONDS = 1.0
 EARLY = ".early"
 OUT_OF_TOUCH = "the job changed its dataset while some nodes were out of touch"
 
@@ -47,120 +43,127 @@ class FencedError(Exception):
     """This node may have missed a change."""
 
 
-def no_room_in(pool: Path | None) -> str:
-    return f"{pool} is full, so nodes that have not met cannot tell each other of changes"
-
-
-class Standing(msgspec.Struct):
-    """A node's part in its job."""
-
-    roster: Roster
-    me: int
-    key: bytes
-    earlier_fences: frozenset[str]  # which other jobs left
-    outsider: bool = False  # the job has other nodes, which know nothing of this one
-    missed_pool: str | None = None  # the one that it came too late for
-    must_not_cache: str | None = None  # why not
-
-
 class Fences:
-    def __init__(self, state: Session, standing: Standing, is_relayed: bool) -> None:
-        self._state, self._standing, self._is_relayed = state, standing, is_relayed
-        self._roster, self._everyone = standing.roster, Path(os.fsdecode(state.fence))
-        self._directory = self._everyone.parent
-        self._effective_at: dict[int | None, float] = {}  # by node; None for those outside the pool
-        self._missing_fence: str | None = None  # which there was no room for
-        self._lock = threading.Lock()
-        if standing.outsider:
-            self._watched = [f"permit.late.{standing.missed_pool}"] if standing.missed_pool else []
-        else:
-            self._watched = [self._permit_of(standing.me), f"permit.pool.{self._roster.pool}"]
-        if pool := standing.missed_pool if standing.outsider else self._roster.pool:
-            state.permit = os.fsencode(self._directory / f"permit.pool.{pool}")
-        state.outsider = standing.outsider
+    def __init__(
+        self, state: Session, settings: Settings, membership: Membership, ties: Ties
+    ) -> None:
+        self._state, self._settings, self._membership, self._ties = (
+            state,
+            settings,
+            membership,
+            ties,
+        )
+        self._everyone, self._shared_permit = (
+            Path(os.fsdecode(p)) for p in (state.fence, state.permit)
+        )
+        self._directory, self._permits = self._everyone.parent, self._shared_permit.parent
+        self._permit = self._permits / str(state.token)
+        self._is_relayed = settings.pool_is_relayed
+        self._why_no_permit: str | None = None
+        self._may_lose_permits = True
+        self.awaits_all_nodes = False
 
-    def _permit_of(self, node: int) -> str:
-        return f"permit.node.{self._roster.members[node].token}"
+    def has_all_nodes(self) -> bool:
+        """As many as were expected have this catalog. More may yet come."""
+        catalog = self._membership.me.catalog
+        members = [m for m in self._membership.all() if m.catalog == catalog and not m.is_dead]
+        return len(members) >= int(self._state.expected_nodes)
 
     # As a reader
 
-    def clear_as_of(self) -> int:
-        """A time at which this node was not fenced. Raises FencedError, or OSError if unsure."""
-        looked_at: int = self._state.relayed_at if self._is_relayed else now_ms()
-        if not self._roster.complete:
-            self._make_a_file()
-        has_permits = self._is_relayed or all(_touch(self._directory / n) for n in self._watched)
-        ignored = self._standing.earlier_fences
-        if self._standing.outsider:
-            ignored |= {self._everyone.name}
-        names = fences_in(self._directory) - ignored
-        early = {name for name in names if name.endswith(EARLY)}
-        if not has_permits or any(map(self._stops_us, names - early)):
-            raise FencedError(OUT_OF_TOUCH)
-        return 0 if early else looked_at
-
-    def _make_a_file(self) -> None:
-        probe = self._directory / f"probe.{self._roster.members[self._standing.me].token}"
-        try:
-            leave_sign(probe)
-        except OSError as error:
-            if error.errno in OUT_OF_ROOM:
-                raise FencedError(no_room_in(self._directory.parent)) from None
-            raise
-        probe.unlink()
-
-    def _stops_us(self, name: str) -> bool:
-        _, pool, target = name.split(".", 2)
-        if pool == "all" or (pool, target) == (self._roster.pool, str(self._standing.me)):
-            return True
-        return target == "others" and pool != self._roster.pool and not self._roster.complete
-
-    def show_life(self) -> None:
-        """Or another job would take the directory for a dead one's."""
+    def before_scanning(self) -> None:
+        self.make_permit()
         with suppress(OSError):
-            os.utime(self._directory)
+            self._ties.begin(frozenset() if self._is_relayed else self._list_fences())
+
+    def make_permit(self) -> None:
+        try:
+            for permit in () if self._is_relayed else (self._permit, self._shared_permit):
+                _make_directory(permit)
+        except OSError as error:
+            trouble = "is full" if error.errno in OUT_OF_ROOM else f"fails ({error.strerror})"
+            self._why_no_permit = (
+                f"{self._settings.pool} {trouble}, so this node cannot be sure to hear of changes"
+            )
+
+    def clear_as_of(self) -> int:
+        """A time at which this node was not fenced, or 0 if it must wait.
+
+        Raises FencedError, or OSError if unsure.
+        """
+        looked_at: int = self._state.relayed_at if self._is_relayed else now_ms()
+        if not self._is_relayed and not (_touch(self._permit) and _touch(self._shared_permit)):
+            raise FencedError(self._why_no_permit or OUT_OF_TOUCH)
+        names, known = self._list_fences(), self._ties.fences
+        if any(self._state.token in known[name] for name in names & known.keys()):
+            raise FencedError(OUT_OF_TOUCH)
+        unknown = names - known.keys()
+        earlier = set(filter(self._may_be_an_ended_jobs, unknown))
+        if not all(name.endswith(EARLY) for name in unknown - earlier):
+            raise FencedError(OUT_OF_TOUCH)
+        # Under the same name, it may also be from a node of this job that cannot meet us.
+        self.awaits_all_nodes = bool(earlier and self._settings.job and not self.has_all_nodes())
+        return 0 if unknown - earlier or self.awaits_all_nodes else looked_at
+
+    def _may_be_an_ended_jobs(self, name: str) -> bool:
+        token = name.split(".")[1]
+        writer = self._membership.get(int(token)) if token.isdecimal() else None
+        return name in self._ties.earlier_fences and not (writer and writer.is_working)
+
+    def _list_fences(self) -> frozenset[str]:
+        _touch(self._directory)
+        return frozenset(name for name in _names_in(self._directory) if name.startswith("fence."))
 
     # As a writer
 
-    def raise_against(self, nodes: Sequence[int], may_have_latecomers: bool) -> None:
-        """Returns when neither those nodes nor any outside the pool can be using their cache.
+    def raise_fence(
+        self, name: str, against: Sequence[int], told: set[int], tell_again: Callable[[], set[int]]
+    ) -> bool:
+        """Returns when no node can be using its cache but those that were told; and whether the fence
+        stands, or lacked room. Raises OSError if neither can be ensured."""
+        for node in against:
+            _remove_permit(self._permits / str(node))
+        is_in_doubt = bool(against) or not self.has_all_nodes()
+        with closing(Workers(1)) as worker:
+            raising = worker.submit(self._leave_fence, name, told, tell_again)
+            try:
+                # A slow directory must not hold up a job whose nodes are all in touch.
+                stands, strangers = raising.result(None if is_in_doubt else SLOW_SECONDS)
+            except TimeoutError:
+                if raising.done():
+                    raise
+                return True
+        if self._is_relayed and not stands:
+            self._state.fences_all = True
+        if against or strangers or (self._is_relayed and (is_in_doubt or not stands)):
+            time.sleep(FENCE_MS / 1000)
+        with suppress(OSError):  # not before, or another writer would think them stopped already
+            for node in strangers:
+                _remove_permit(self._permits / str(node))
+        return stands
 
-        Raises OSError if that cannot be ensured.
-        """
-        with self._lock:
-            if self._missing_fence and self._try_to_leave(self._missing_fence):
-                # Now that there is room, a node may have begun to cache.
-                self._missing_fence, self._effective_at[None] = None, _after_a_lease()
-            if None not in self._effective_at:
-                if self._roster.complete and not nodes and not may_have_latecomers:
-                    # The leader will tell whoever comes late; this is for when it is gone.
-                    start_thread(self._try_to_leave, f"fence.{self._roster.pool}.others")
-                    self._effective_at[None] = 0
-                else:
-                    self._fence(None)
-            for node in nodes:
-                if node not in self._effective_at:
-                    self._fence(node)
-            effective_at = max(self._effective_at[target] for target in (None, *nodes))
-        time.sleep(max(effective_at - time.monotonic(), 0))
+    def _leave_fence(
+        self, name: str, told: set[int], tell_again: Callable[[], set[int]]
+    ) -> tuple[bool, set[int]]:
+        """Also returns the nodes that have a permit but have not been told."""
+        stands = self._try_to_leave(name)
+        if self._is_relayed:
+            return stands, set()
+        holders = {int(each) for each in self._list_permits()}
+        if strangers := holders - told:
+            strangers -= tell_again()  # they may have been admitted just now
+        if not stands:
+            for node in strangers:
+                _remove_permit(self._permits / str(node))
+        if self._may_lose_permits and not self._why_no_permit and self._state.token not in holders:
+            # Somebody has removed permits, and their owners' leases may still run.
+            self._may_lose_permits = False
+            strangers.add(self._state.token)
+        return stands, strangers
 
-    def _fence(self, node: int | None) -> None:
-        pump.enter_fencing(self._state, Fencing.SOME)
-        pool = self._roster.pool
-        if node is not None:
-            _remove_permit(self._directory / self._permit_of(node))
-            is_signed = self._try_to_leave(f"fence.{pool}.{node}")
-        elif self._standing.outsider:
-            if self._state.permit:
-                _remove_permit(Path(os.fsdecode(self._state.permit)))
-            is_signed = self._insist_on_leaving(self._everyone.name)
-        else:
-            _remove_permit(self._directory / f"permit.late.{pool}")
-            leave = self._try_to_leave if self._roster.complete else self._insist_on_leaving
-            is_signed = leave(f"fence.{pool}.others")
-        if self._is_relayed and not is_signed:
-            pump.enter_fencing(self._state, Fencing.EVERYONE)
-        self._effective_at[node] = _after_a_lease()
+    def _list_permits(self) -> list[str]:
+        _touch(self._permits)
+        return list(filter(str.isdecimal, _names_in(self._permits)))
 
     def lift_early_fence(self) -> None:
         if self._state.held_back_at:
@@ -173,59 +176,34 @@ class Fences:
             return True
         return False
 
-    def _insist_on_leaving(self, name: str) -> bool:
-        """A directory that stays full for this long has stopped those who look for the file."""
-        deadline = now_ms() + FENCE_MS
-        while not (is_left := self._try_to_leave(name)) and now_ms() < deadline:
-            time.sleep(RETRY_SECONDS)
-        self._missing_fence = None if is_left else name
-        return is_left
-
     # At the end
 
-    def tidy(self, all_finished: bool) -> None:
-        """The last node to leave removes the directory."""
+    def tidy(self, is_last: bool) -> None:
+        """The last node with a permit removes the fences."""
         with suppress(OSError):
-            for node in range(len(self._roster.members)) if all_finished else [self._standing.me]:
-                _remove_permit(self._directory / self._permit_of(node))
-            names = os.listdir(self._directory)
-            if not any(name.startswith("permit.node.") for name in names):
-                for name in names:
-                    if name.startswith("permit."):
-                        _remove_permit(self._directory / name)
-                    elif name.startswith("fence."):
-                        (self._directory / name).unlink(missing_ok=True)
-                self._directory.rmdir()
+            gone = [m.token for m in self._membership.all() if not m.is_live] if is_last else []
+            for node in {self._state.token, *gone}:
+                _remove_permit(self._permits / str(node))
+            if not self._list_permits():
+                for name in self._list_fences():
+                    (self._directory / name).unlink(missing_ok=True)
+                for directory in (self._shared_permit, self._permits):
+                    _remove_permit(directory)
 
 
-def _after_a_lease() -> float:
-    return time.monotonic() + FENCE_MS / 1000
-
-
-def make_node_permit(directory: Path, token: str) -> None:
-    _make_permit(directory / f"permit.node.{token}")
-
-
-def make_pool_permits(directory: Path, pool: str) -> None:
-    """Nodes that find one missing go without the cache, which is safe."""
-    with suppress(OSError):
-        for watchers in ("pool", "late"):
-            _make_permit(directory / f"permit.{watchers}.{pool}")
-
-
-def fences_in(directory: Path) -> frozenset[str]:
+def _names_in(directory: Path) -> list[str]:
     try:
-        names = os.listdir(directory)
+        return os.listdir(directory)
     except FileNotFoundError:
-        return frozenset()
-    return frozenset(name for name in names if name.startswith("fence.") and name.count(".") >= 2)
+        return []
 
 
-def _make_permit(path: Path) -> None:
+def _make_directory(path: Path) -> None:
     for tries_left in reversed(range(3)):
         try:
-            path.parent.mkdir(mode=0o700, exist_ok=True)
-            return path.mkdir(mode=0o700, exist_ok=True)
+            for directory in (path.parent.parent, path.parent, path):
+                directory.mkdir(mode=0o700, exist_ok=True)
+            return
         except FileNotFoundError:  # the last job is tidying up
             if not tries_left:
                 raise
@@ -236,9 +214,9 @@ def _remove_permit(path: Path) -> None:
         path.rmdir()
 
 
-def _touch(permit: Path) -> bool:
+def _touch(path: Path) -> bool:
     try:
-        os.utime(permit)
+        os.utime(path)
     except OSError as error:
         if error.errno in (errno.ENOENT, errno.ESTALE):
             return False

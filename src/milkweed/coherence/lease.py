@@ -1,7 +1,8 @@
 """Renews the lease under which this node's shims use the cache.
 
-Either of two proofs that no change has passed this node by will do: every node's promise, or no fence
-in the pool's directory. Each has a thread, so that one that hangs does not hold up the other.
+Either of two proofs that no change has passed this node by will do: the word of its parent in the job
+(promises.py), or no fence in the directory. Each has a thread, so that one that hangs does not hold up
+the other.
 """
 
 import threading
@@ -15,57 +16,72 @@ from milkweed.coherence.fences import FencedError, Fences
 from milkweed.coherence.promises import Promises
 from milkweed.errors import Warn
 
-RENEW_SECONDS = 1.0
-RUNNING_OUT_MS, LOOK_SECONDS = 2_000, 0.2  # with this little left, the promises are not coming
-SHOW_LIFE_MS = 300_000
+RENEW_SECONDS = 0.5
+RUNNING_OUT_MS, LOOK_SECONDS = 1_500, 0.2  # with this little left, the parent's word is not coming
+TOP_LOOK_MS = 700
+
+
+def hold_lease_alone(state: Session) -> None:
+    """For a job with no other node that this one can know of. A hung agent still loses it."""
+
+    def renew() -> None:
+        state.lease_until = now_ms() + LEASE_MS
+
+    def keep_renewing() -> None:
+        while True:
+            time.sleep(LEASE_MS / 4000)
+            renew()
+
+    renew()
+    start_thread(keep_renewing)
 
 
 class Lease:
-    def __init__(
-        self, state: Session, promises: Promises, fences: Fences | None, warn: Warn
-    ) -> None:
-        """Without `fences`, the job has no other node that this one can know of."""
+    def __init__(self, state: Session, promises: Promises, fences: Fences, warn: Warn) -> None:
         self._state, self._promises, self._fences, self._warn = state, promises, fences, warn
         self._has_ended = False
+        self._looked_at = 0
         self._lock = threading.Lock()
 
-    def start(self) -> None:
-        self._renew_by_promises()
-        if self._fences:
-            self._renew_by_directory(self._fences)
-            start_thread(self._keep_looking, self._fences)
+    def start(self, was_live: bool) -> None:
+        """The first lease needs a look of this node's own: another may not know that it has no permit."""
+        if not was_live:
+            self._look()
+        start_thread(self._keep_looking)
         start_thread(self._keep_asking)
 
-    def end(self, reason: str) -> None:
+    def _end(self, reason: str) -> None:
         with self._lock:
             self._has_ended, self._state.lease_until = True, 0
         self._warn(reason, fallback="this node reads from the source from now on")
 
     def _keep_asking(self) -> None:
         while not self._has_ended:
+            self._extend(self._promises.until())
             time.sleep(RENEW_SECONDS)
-            self._renew_by_promises()
 
-    def _keep_looking(self, fences: Fences) -> None:
-        shown_at = now_ms()
+    def _keep_looking(self) -> None:
         while not self._has_ended:
             time.sleep(LOOK_SECONDS)
-            self._renew_by_directory(fences)
-            if now_ms() - shown_at > SHOW_LIFE_MS:
-                shown_at = now_ms()
-                fences.show_life()
+            is_due = now_ms() - self._looked_at > TOP_LOOK_MS and self._promises.is_on_top()
+            if is_due or self._state.lease_until - now_ms() < RUNNING_OUT_MS:
+                self._look()
 
-    def _renew_by_promises(self) -> None:
-        self._extend(self._promises.of_all() if self._fences else now_ms() + LEASE_MS)
-
-    def _renew_by_directory(self, fences: Fences) -> None:
-        if self._state.lease_until - now_ms() > RUNNING_OUT_MS:
-            return
+    def _look(self) -> None:
+        self._looked_at = now_ms()
         with suppress(OSError):
             try:
-                self._extend(fences.clear_as_of() + LEASE_MS)
+                clear_as_of = self._fences.clear_as_of()
             except FencedError as error:
-                self.end(str(error))
+                clear_as_of = 0
+                self._end(str(error))
+            self._promises.note_look(clear_as_of)
+            self._extend(clear_as_of and clear_as_of + LEASE_MS)
+            if self._fences.awaits_all_nodes:
+                self._warn(
+                    "a node that this one has not met may be changing the dataset, so reads go to "
+                    "the source until all the job's nodes have come"
+                )
 
     def _extend(self, until: int) -> None:
         with self._lock:

@@ -5,7 +5,8 @@ The promise: once a call that changes a dataset returns, no node serves what was
 A shim sends its agent a *note* before the call (native/shim/changes.c). The agent turns the note
 into *marks* on catalog entries, and answers when every node either has those marks or is known to
 have stopped using its cache. Shims use the cache only under a *lease* from their agent, and a *fence*
-stops an agent from renewing it. changes.py, lease.py, promises.py and fences.py carry this out.
+stops an agent from renewing it. A node may come at any time: one that has the catalog *admits* it.
+changes.py, ties.py, lease.py, promises.py and fences.py carry this out.
 
 An entry's marks, on each node:
 
@@ -21,6 +22,8 @@ Invariants that an edit must keep:
 - The phase leaves STARTING before the agent reads the notes file. A shim that has written there looks
   at the phase again, and if it has moved on, tells the agent too. So no note is lost.
 - No node gets a lease while another has early notes that it has not sent out.
+- A node that admits another gives it its marks, and names it to every writer that comes later. So a
+  change that is under way reaches the newcomer by one way or the other.
 - A lease is counted from before the agent asked for promises or looked for fences, and a writer
   waits longer than a lease after its fence is in place. By then the other node has seen the fence or
   lost its lease.

@@ -6,8 +6,7 @@ import socket
 from contextlib import suppress
 from pathlib import Path
 
-from milkweed.abi import pump
-from milkweed.abi.layout import SILENCE_MS, Change, Fencing, Op, Phase, Reply, Request, Status
+from milkweed.abi.layout import SILENCE_MS, Change, Op, Phase, Reply, Request, Status
 from milkweed.abi.session import SessionDirectory
 from milkweed.abi.settings import Settings
 from milkweed.coherence.protocol import ParsedNote, parse_notes
@@ -40,7 +39,7 @@ def fence_if_noted(session: SessionDirectory, settings: Settings) -> None:
 def fence_everyone(session: SessionDirectory) -> bool:
     """Returns whether the fence is in place. It has its effect one lease later."""
     state = session.state
-    pump.enter_fencing(state, Fencing.EVERYONE)
+    state.fences_all = True
     try:
         with suppress(FileNotFoundError):
             os.rmdir(state.permit)
@@ -50,9 +49,7 @@ def fence_everyone(session: SessionDirectory) -> bool:
         if state.fence:
             leave_sign(Path(os.fsdecode(state.fence)))
     except OSError as error:
-        # With no room even for the directory, no other node is in it.
-        is_unused = error.errno in OUT_OF_ROOM and not os.path.isdir(os.path.dirname(state.fence))
-        return bool(state.permit) or is_unused
+        return error.errno in OUT_OF_ROOM  # nobody can make a permit there
     return True
 
 

@@ -155,18 +155,30 @@ _ALL = [
         parse_directory,
         "Where the nodes meet: a directory that all of them see. Default: under your home.",
     ),
-    Option("nodes", "N", parse_count, "How many nodes meet. Default: what the launcher says."),
+    Option(
+        "share",
+        "NAME",
+        parse_text,
+        "Pool with your other jobs of this name. Default: the elements of a Slurm or PBS array do.",
+    ),
+    Option(
+        "nodes",
+        "N",
+        parse_count,
+        "How many nodes to expect; more or fewer may come. Default: what the launcher says.",
+    ),
     Option(
         "join_timeout",
         "SECS",
         parse_seconds,
-        "After this long, go on with the nodes that came. Default: 60.",
+        "How long `stage` and `bench` wait for the expected nodes. Default: 60.",
     ),
     Option(
         "linger",
         "SECS",
         parse_seconds,
-        "A finished node serves on until all end, or none has asked it for this long. Default: 30.",
+        "A finished node serves on until its job ends, or has not asked it for this long. It then has "
+        "as long to hand its copies to other jobs. Default: 30.",
     ),
     Option(
         "listen",

@@ -19,7 +19,7 @@ from milkweed.config.host import (
     nearest_existing,
     room_in,
 )
-from milkweed.config.launchers import Launch, detect_allocation, detect_launch
+from milkweed.config.launchers import Launch, detect_allocation, detect_array, detect_launch
 from milkweed.config.options import OPTIONS, Amount, WantedTier
 from milkweed.errors import CannotCacheError, UsageError
 
@@ -60,17 +60,25 @@ class _Resolver:
         plain = {name: self.given.get(name) for name in PLAIN_OPTIONS if self.given.text(name)}
         datasets = self._datasets(words)
         nodes, job = self._nodes_and_job()
-        pool, listen = self._pool(nodes), self._listen(nodes)
-        if nodes > 1 and not (pool and listen):
+        may_grow, share = self.launch.estimated, self._share()
+        is_wanted = nodes > 1 or bool(self.given.text("share") or self.given.text("pool"))
+        meets = is_wanted or may_grow or share is not None
+        pool, listen = self._pool(meets), self._listen(meets)
+        if meets and not (pool and listen):
             lack = "network interface: give --listen" if pool else "shared directory: give --pool"
-            self._warn(f"this node caches alone, since it found no {lack}")
-            nodes, self.origins["nodes"] = 1, "this node cannot meet the others"
+            # A job that has not asked for others must not fail for lack of them.
+            say = self._warn if nodes > 1 or self.given.text("share") else self.notes.append
+            say(f"this node caches alone, since it found no {lack}")
+            nodes, may_grow, pool = 1, False, None
+            self.origins["nodes"] = "this node cannot meet the others"
         settings = Settings(
             datasets=datasets,
             tiers=self._tiers(datasets),
             memory=self._memory(),
             nodes=nodes,
+            may_grow=may_grow,
             pool=pool,
+            share=share,
             job=job,
             listen=listen or LOOPBACK,
             **plain,
@@ -142,22 +150,28 @@ class _Resolver:
         self.origins["job"] = allocation.launcher if allocation else "the pool directory names it"
         return nodes, allocation.job if allocation else None
 
-    def _pool(self, nodes: int) -> Path | None:
+    def _share(self) -> str | None:
+        share: str | None = self.given.get("share")
+        if share is None and (array := detect_array()):
+            share, self.origins["share"] = array.job, f"{array.launcher}'s array"
+        return share
+
+    def _pool(self, meets: bool) -> Path | None:
         pool: Path | None = self.given.get("pool")
-        if pool is None and nodes == 1:
+        if pool is None and not meets:
             self.origins["pool"] = "one node needs none"
         elif pool is None and (found := default_pool()):
             pool, self.origins["pool"] = found
         return pool
 
-    def _listen(self, nodes: int) -> str | None:
+    def _listen(self, meets: bool) -> str | None:
         text, origin = self.given.get("listen"), self.given.origin("listen")
         if text is None and self.launch.address:
             text = self.launch.address
             origin = self.origins["listen"] = self.launch.launcher
         if text == LOOPBACK:
             return LOOPBACK
-        if text is None and nodes == 1:
+        if text is None and not meets:
             self.origins["listen"] = "one node has no peers"
             return LOOPBACK
 

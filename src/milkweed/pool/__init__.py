@@ -1,26 +1,40 @@
-"""A job's agents: how they meet, how they talk, and who holds what."""
+"""The agents that share content: how they meet, how they talk, and who holds what."""
 
-from milkweed.pool.barrier import Barrier
-from milkweed.pool.catalog_relay import CatalogRelay
+from milkweed.pool.catalog_relay import CatalogRelay, nodes_to_ask
+from milkweed.pool.gossip import Gossip
+from milkweed.pool.jobs import choose_job
 from milkweed.pool.leftovers import sweep_dead_meetings
 from milkweed.pool.meeting import Meeting
+from milkweed.pool.membership import Membership
 from milkweed.pool.peers import PeerLostError, Peers
+from milkweed.pool.placement import NOBODY
 from milkweed.pool.placer import BATCH, Placer
+from milkweed.pool.roster import Address, Member, News, Stage
 from milkweed.pool.server import Served, Server
-from milkweed.pool.wire import SILENCE, Listener
+from milkweed.pool.wire import SILENCE, Listener, is_an_agent
 
 __all__ = [
     "BATCH",
+    "NOBODY",
     "SILENCE",
-    "Barrier",
+    "Address",
     "CatalogRelay",
+    "Gossip",
     "Listener",
     "Meeting",
+    "Member",
+    "Membership",
+    "News",
     "PeerLostError",
     "Peers",
     "Placer",
     "Served",
     "Server",
+    "Stage",
+    "choose_job",
+    "is_an_agent",
     "messages",
+    "nodes_to_ask",
+    "simulation",
     "sweep_dead_meetings",
 ]

@@ -2,13 +2,14 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from milkweed.abi.layout import Status
 from milkweed.abi.transfer_errors import TransferError
 from milkweed.errors import CannotCacheError
+from milkweed.pool.membership import Membership
 from milkweed.pool.messages import CatalogPart, GetCatalog, NoCatalog
 from milkweed.pool.peers import PeerLostError, Peers
 
@@ -16,14 +17,17 @@ PART_SIZE = 2 << 20
 LONG_POLL_SECONDS = 1.0
 
 
-def nodes_to_ask(me: int) -> Iterator[int]:
-    """This node's ancestors, then every other node before it. None of them ever waits for it."""
+def nodes_to_ask(membership: Membership) -> list[int]:
+    """This node's ancestors, the others before it, and those after it that have a catalog. None of
+    them ever waits for it."""
+    me = membership.me
+    mates = [member for member in membership.of_our_job() if member.paths == me.paths]
+    node = place = [member.token for member in mates].index(me.token)
     ancestors = []
-    node = me
     while node:
-        ancestors.append(node := (node - 1) // 2)
-    yield from ancestors
-    yield from (node for node in range(me) if node not in ancestors)
+        ancestors.append(mates[node := (node - 1) // 2])
+    others = (*mates[:place], *(member for member in mates[place + 1 :] if member.catalog))
+    return list(dict.fromkeys(member.token for member in (*ancestors, *others)))
 
 
 class CatalogRelay:
@@ -66,9 +70,11 @@ class CatalogRelay:
             size = max(min(PART_SIZE, self._present - offset), 0)
             return CatalogPart(self._catalog, self._size, os.pread(self._descriptor, size, offset))
 
-    def receive(self, peers: Peers, fresh_file: Callable[[int], Path]) -> bool:
+    def receive(
+        self, peers: Peers, nodes: Iterable[int], fresh_file: Callable[[int], Path]
+    ) -> bool:
         """Returns False if every node that could have it is lost: the scan is then ours to do."""
-        for node in nodes_to_ask(peers.me):
+        for node in nodes:
             with suppress(PeerLostError):
                 self._receive_from(peers, node, fresh_file)
                 return True

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from milkweed.base.files import open_if_private
 
-DEAD_SECONDS = 3600  # a living job touches its own every few minutes
+DEAD_SECONDS = 3600  # a living job touches its own every few seconds
 
 
 def sweep_dead_meetings(ours: Path) -> None:

@@ -1,131 +1,150 @@
-"""How a job's agents find each other: one wins the lead in a shared directory, and the rest join it.
+"""How an agent finds its first contact: in a directory, where each member has a file with its address.
 
-A lead's file counts only if its agent answers with the key, so what a crashed job left is harmless.
+The files make a binary tree. A node follows the bits of its token down from `contact.` until it finds a
+free name, and greets the owner of the last file that it passed. So it reads about log N files, and is
+greeted by about two nodes. Only a node that finds nobody on its way lists the directory.
+
+Every file has the pool's key. A file counts only if its agent proves that key, so what a crashed job has
+left is harmless. Each release has a tree of its own, and a contact's fields must stay as they are, so
+that releases can notice each other.
 """
 
-import logging
 import os
-import re
-import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Protocol
 
 import msgspec
 
-from milkweed.abi.layout import Status
-from milkweed.abi.transfer_errors import TransferError
+from milkweed.abi.layout import LAYOUT_VERSION
 from milkweed.base.files import publish
-from milkweed.pool.messages import Address, Join, Member, Roster, TooLate
-from milkweed.pool.wire import Listener, dial, exchange
+from milkweed.pool.roster import Address, Token
 
-LEAD_NAME = re.compile(r"lead\.(\d+)")
-JOIN_ATTEMPTS = 3
-log = logging.getLogger(__name__)
+CONTACT, RELEASE = "contact.", "release."
+ENOUGH_CONTACTS, LOOKING_SECONDS = 4, 3.0
+ATTEMPTS = 5  # the last members may be tidying up
 
 
-class Lead(msgspec.Struct):
+class Contact(msgspec.Struct, frozen=True):
+    token: Token
     address: Address
+    key: bytes
+
+
+class HasKey(Protocol):
     key: bytes
 
 
 class Meeting:
     def __init__(
-        self, directory: Path, nodes: int, timeout: float, listener: Listener, me: Member
+        self,
+        directory: Path,
+        token: int,
+        address: Address,
+        keeper: HasKey,
+        greet: Callable[[Contact, bool], bool],
     ) -> None:
-        self.directory = directory
-        self.pool = os.urandom(8).hex()  # its name, should this node lead
-        self._nodes, self._timeout, self._listener, self._me = nodes, timeout, listener, me
-        self._members = {me.token: me}
-        self._roster: Roster | None = None
-        self._leading = False
-        self._files_to_remove: list[Path] = []
-        self._arrival = threading.Condition()
+        """`greet` is told whether the contact is to be this node's parent, and says if it lives."""
+        self.directory = directory / f"{RELEASE}{LAYOUT_VERSION}"
+        self._token, self._address, self._keeper, self._greet = token, address, keeper, greet
+        self._ours: Path | None = None
 
-    def attend(self, on_leading: Callable[[], None], unique: bool) -> Roster | TooLate:
-        """Unless the pool's name is `unique` to this job, a pool that is complete is another job's."""
-        tried: set[int] = set()
-        dead: list[Path] = []
-        while True:
-            self.directory.mkdir(mode=0o700, exist_ok=True)
-            matches = map(LEAD_NAME.fullmatch, os.listdir(self.directory))
-            untried = {int(match[1]) for match in matches if match} - tried
-            generation = min(untried) if untried else max(tried, default=-1) + 1
-            path = self.directory / f"lead.{generation}"
-            if not untried and self._try_to_lead(path):
-                self._files_to_remove = [*dead, path]
-                on_leading()
-                return self._close_roster()
-            tried.add(generation)
-            answer = self._join(path)
-            if answer is None:
-                log.info("%s is left from an agent that is gone", path)
-                dead.append(path)
-            elif isinstance(answer, Roster) or not (
-                answer.again or (answer.complete and not unique)
-            ):
-                return answer
+    def attend(self, may_take_key: bool) -> None:
+        """A node that has met others elsewhere must keep its key. Raises OSError."""
+        passed = self._claim_a_name(may_take_key)
+        for path, contact in reversed(passed):
+            if self._greet(contact, True):
+                return
+            path.unlink(missing_ok=True)
+        self._look_around()
 
-    def _try_to_lead(self, path: Path) -> bool:
-        self._listener.key = os.urandom(32)
-        lead = msgspec.json.encode(Lead(self._me.address, self._listener.key))
-        self._leading = True  # others may call as soon as the file is there
-        try:
-            self._leading = publish(path, lead, replace=False)
-        except FileNotFoundError:  # the last job is tidying up
-            self._leading = False
-        return self._leading
+    def revisit(self) -> None:
+        """For the oldest member, now and then: joins up a pool that has split in two."""
+        ours = self._ours and _read(self._ours)
+        if not ours or ours.token != self._token:
+            self._claim_a_name(may_take_key=False)
+        os.utime(self.directory.parent)  # or it would be taken for a dead pool's
+        self._look_around()
 
-    def _join(self, path: Path) -> Roster | TooLate | None:
-        for attempt in range(JOIN_ATTEMPTS):
-            time.sleep(0.02 * attempt)
+    def other_releases(self) -> Iterator[Address]:
+        for name in os.listdir(self.directory.parent):
+            if name.startswith(RELEASE) and name != self.directory.name:
+                for _, contact in list(_contacts_in(self.directory.parent / name, ENOUGH_CONTACTS)):
+                    yield contact.address
+
+    def leave(self, is_gone: Callable[[int], bool] | None) -> None:
+        """The last member says who else is gone."""
+        with suppress(OSError):
+            if self._ours and (ours := _read(self._ours)) and ours.token == self._token:
+                self._ours.unlink()
+            for path, contact in _contacts_in(self.directory) if is_gone else ():
+                if is_gone and is_gone(contact.token):
+                    path.unlink(missing_ok=True)
+            self.directory.rmdir()
+
+    def _claim_a_name(self, may_take_key: bool) -> list[tuple[Path, Contact]]:
+        """Returns the files on the way to it."""
+        for attempts_left in reversed(range(ATTEMPTS)):
             try:
-                with open(path, "rb") as file:
-                    lead = msgspec.json.decode(file.read(4096), type=Lead)
-                self._listener.key = lead.key
-                connection = dial(lead.address, lead.key)
-                try:
-                    answer = exchange(connection, Join(self._me))
-                finally:
-                    os.close(connection)
-            except (FileNotFoundError, ValueError, msgspec.DecodeError):
+                for directory in (self.directory.parent, self.directory):
+                    directory.mkdir(mode=0o700, exist_ok=True)
+                passed = self._descend(may_take_key)
+            except FileNotFoundError:
+                if not attempts_left:
+                    raise
                 continue
-            except TransferError as error:
-                if error.status == Status.SILENT:
-                    break
+            # If the top has changed hands meanwhile, its new owner may have made a new key.
+            top = _read(self.directory / CONTACT) if passed and may_take_key else self._keeper
+            if (top and top.key == self._keeper.key) or not attempts_left:
+                break
+            self.leave(None)
+        return passed
+
+    def _descend(self, may_take_key: bool) -> list[tuple[Path, Contact]]:
+        passed: list[tuple[Path, Contact]] = []
+        bits = f"{self._token:063b}"
+        while True:
+            self._ours = path = self.directory / f"{CONTACT}{bits[: len(passed)]}"
+            contact = _read(path)
+            if may_take_key and not passed:
+                listed = (each for _, each in _contacts_in(self.directory))
+                self._keeper.key = (contact or next(listed, self._keeper)).key
+            if contact and contact.token != self._token and len(passed) < len(bits):
+                passed.append((path, contact))
                 continue
-            if isinstance(answer, Roster | TooLate):
-                return answer
+            ours = msgspec.json.encode(Contact(self._token, self._address, self._keeper.key))
+            if publish(path, ours, replace=bool(contact)):
+                return passed
+
+    def _look_around(self) -> None:
+        met, deadline = 0, time.monotonic() + LOOKING_SECONDS
+        for path, contact in _contacts_in(self.directory):
+            if contact.token == self._token:
+                continue
+            if self._greet(contact, False):
+                met += 1
+            else:
+                path.unlink(missing_ok=True)
+            if met >= ENOUGH_CONTACTS or time.monotonic() > deadline:
+                return
+
+
+def _contacts_in(directory: Path, most: int | None = None) -> Iterator[tuple[Path, Contact]]:
+    """From the top of the tree."""
+    names = [name for name in os.listdir(directory) if name.startswith(CONTACT)]
+    for name in sorted(names, key=len)[:most]:
+        if contact := _read(directory / name):
+            yield directory / name, contact
+
+
+def _read(path: Path) -> Contact | None:
+    try:
+        with open(path, "rb") as file:
+            return msgspec.json.decode(file.read(4096), type=Contact)
+    except FileNotFoundError:
         return None
-
-    def _close_roster(self) -> Roster:
-        with self._arrival:
-            complete = self._arrival.wait_for(
-                lambda: len(self._members) >= self._nodes, self._timeout
-            )
-            self._roster = Roster(self.pool, list(self._members.values()), complete)
-            self._arrival.notify_all()
-            return self._roster
-
-    def welcome(self, member: Member) -> Roster | TooLate:
-        """The leader's answer to a Join, given when the roster is closed."""
-        if not self._leading:
-            raise TransferError(Status.REFUSED)
-        with self._arrival:
-            if not self._roster and (
-                member.token in self._members or len(self._members) < self._nodes
-            ):
-                self._members[member.token] = member
-                self._arrival.notify_all()
-            while not self._roster:
-                self._arrival.wait()
-        if member in self._roster.members:
-            return self._roster
-        again = any(member.machine == earlier.machine for earlier in self._roster.members)
-        return TooLate(self._roster.pool, self._roster.complete, again)
-
-    def tidy(self) -> None:
-        for path in self._files_to_remove:
-            with suppress(OSError):
-                path.unlink()
+    except (msgspec.DecodeError, ValueError):  # a crash can leave one empty
+        path.unlink(missing_ok=True)
+        return None

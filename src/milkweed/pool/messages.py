@@ -1,59 +1,37 @@
 """What agents say to each other, beside asking for content, and what each message is answered by."""
 
-from enum import IntEnum
 from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
 
-from milkweed.abi.layout import NOBODY, Mark
+from milkweed.abi.layout import Mark
 from milkweed.pool.placement import Message as PlacementMessage
-
-Count = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
-Node = Annotated[int, Meta(ge=0, lt=NOBODY)]
-Text = Annotated[str, Meta(max_length=256)]
-
-
-class Address(Struct, frozen=True):
-    host: Text
-    port: Annotated[int, Meta(ge=0, le=65535)]
-
-
-class Member(Struct, frozen=True):
-    token: Text  # the same after a restart
-    machine: Text  # the same for the node's next job
-    address: Address
-    capacity: Count
-    largest_tier: Count
-
-
-class Roster(Struct, tag=True, frozen=True):
-    pool: Text
-    members: list[Member]
-    complete: bool  # all the nodes that were expected came
-
-
-class TooLate(Struct, tag=True, frozen=True):
-    pool: Text
-    complete: bool
-    again: bool  # that node was in the pool, so this is its next job
-    has_changed: bool = False  # the job has changed its dataset, and will not say so again
-
-
-class Join(Struct, tag=True, frozen=True):
-    """Answered by Roster or TooLate."""
-
-    member: Member
+from milkweed.pool.roster import Count, Member, News, Text, Token
 
 
 class Ping(Struct, tag=True, frozen=True):
     pass
 
 
-class Promise(Struct, tag=True, frozen=True):
-    """Answered by the milliseconds left of the promises of the receiver's subtree, or of all."""
+# Between any two members. Units go by their keys.
 
-    whole_pool: bool
+
+class Placing(Struct, tag=True, frozen=True):
+    sender: Token
+    members: list[Member]  # the sender, and all whom the messages name
+    lost: list[Token]
+    messages: list[PlacementMessage]
+
+
+class TakeOver(Struct, tag=True, frozen=True):
+    """To a holder, from a node that is leaving. Answered when it has fetched what it lacked."""
+
+    sender: Token
+    keys: list[Count]
+
+
+# Within a job
 
 
 class GetCatalog(Struct, tag=True, frozen=True):
@@ -72,45 +50,40 @@ class NoCatalog(Struct, tag=True, frozen=True):
     reason: str
 
 
-class Milestone(IntEnum):
-    WHOLE_UNITS_CLAIMED = 0
-    READY = 1
-    PLACED = 2  # by `milkweed stage`
-    FINISHED = 3
-
-
-class Reach(Struct, tag=True, frozen=True):
-    """Answered by how many nodes in a row, from the receiver on, have reached this milestone."""
-
-    milestone: Milestone
-
-
 class AboutCatalog(Struct, frozen=True):
-    """Numbers of entries and units mean nothing to a node with another catalog: it refuses these."""
+    """A node with another catalog refuses these."""
 
     catalog: int
-    sender: Node
 
 
-class Placing(AboutCatalog, tag=True, frozen=True):
-    lost: list[Node]
-    messages: list[PlacementMessage]
+class Admit(AboutCatalog, tag=True, frozen=True):
+    """Answered by Admitted. From then on, every writer that tells the receiver tells the member."""
+
+    member: Member
 
 
-class HasCopies(AboutCatalog, tag=True, frozen=True):
-    """To a holder: try the sender before the source."""
-
-    units: list[Count]
+class Admitted(Struct, tag=True, frozen=True):
+    marks: bytes  # the table, compressed
+    fences: dict[Text, list[Token]]
+    earlier_fences: frozenset[Text]
 
 
 class Changed(AboutCatalog, tag=True, frozen=True):
-    """Answered by a number that is not 0 if nodes outside the pool may be caching."""
+    """Answered by who else must hear: the node that admitted the receiver, and those it admitted."""
 
     marks: list[tuple[Count, Annotated[int, Meta(ge=Mark.ALTERED.value, le=Mark.GONE.value)]]]
+    fences: dict[Text, list[Token]]  # that are about to be raised, and the nodes that each stops
 
 
-Message = Join | Ping | Promise | GetCatalog | Reach | Placing | HasCopies | Changed
-Answer = Roster | TooLate | CatalogPart | NoCatalog | Count | None
+class Promise(AboutCatalog, tag=True, frozen=True):
+    """Answered by the milliseconds left of the receiver's lease, or of its subtree's promises."""
+
+    fences: int  # a digest of those that the sender has been told of
+    tree: int | None  # a digest of the job's nodes, to ask for the subtree
+
+
+Message = Ping | News | Placing | TakeOver | GetCatalog | Admit | Changed | Promise
+Answer = News | CatalogPart | NoCatalog | Admitted | list[Member] | Count | None
 
 encode = msgspec.msgpack.encode
 decode_message = msgspec.msgpack.Decoder(Message).decode

@@ -1,5 +1,6 @@
 """Calls to the other agents, and this node's own opinion of which are lost."""
 
+import itertools
 import logging
 import os
 import threading
@@ -9,16 +10,20 @@ from contextlib import suppress
 from typing import TypeVar
 
 from milkweed.abi import pump
-from milkweed.abi.layout import Reply, Request, Status, View, Want
+from milkweed.abi.layout import MAX_PEERS, Reply, Request, Status, View, Want
 from milkweed.abi.transfer_errors import TransferError
 from milkweed.base.threads import KeyedLock, Workers, start_thread
-from milkweed.pool.messages import AboutCatalog, Address, Answer, Message, Ping, Roster
+from milkweed.pool.meeting import HasKey
+from milkweed.pool.membership import Membership
+from milkweed.pool.messages import Answer, Message, Ping, Placing
 from milkweed.pool.wire import SILENCE, dial, exchange, set_patience
 
 RESTART_SECONDS = 2.0  # a dead agent is usually back by then, with all that it held
 PROBE_SECONDS = 1.0
 REVIVE_SECONDS = 2.0
+DEAD_SECONDS = 30.0  # of silence, after which the whole pool is told
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 log = logging.getLogger(__name__)
 
@@ -28,39 +33,59 @@ class PeerLostError(Exception):
 
 
 class Peers:
-    def __init__(self, roster: Roster, me: int, key: bytes) -> None:
-        self.roster, self.me, self._key = roster, me, key
-        self.count, self.is_complete = len(roster.members), roster.complete
-        self.others = [node for node in range(self.count) if node != me]
-        self.lost: frozenset[int] = frozenset()
-        self.on_change: Callable[[], None] = lambda: None
+    """Nodes go by their tokens. The pump knows them by small numbers."""
+
+    def __init__(self, membership: Membership, keeper: HasKey | None) -> None:
+        """With no `keeper` of a key, this node meets nobody."""
+        self._membership, self._keeper = membership, keeper
+        self.me = membership.me.token
         self.on_window_verdict: Callable[[bool], None] = lambda pays: None  # an arbiter's
         self._workers = Workers(32)
         self._awaited: list[int] = []  # pieces that we are fetching, once for each thread
-        self._strangers: set[int] = set()  # alive, but with another catalog or none
         self._heard_at: dict[int, float] = {}
+        self._silent_since: dict[int, float] = {}
+        self._declared_dead: set[int] = set()
+        self._numbers: dict[int, int] = {}
+        self._next_number = itertools.cycle(range(MAX_PEERS))
         self._lock, self._probing = threading.Lock(), KeyedLock()
-        if self.others:
-            start_thread(self._revive_the_lost)
+        if keeper:
+            start_thread(self._watch_over_the_lost)
 
-    def call(self, node: int, message: Message, patient: bool = True) -> Answer:
-        """Unless `patient`, a node that is not listening is taken to have left, and is not lost."""
+    @property
+    def key(self) -> bytes:
+        return self._keeper.key if self._keeper else b""
+
+    @property
+    def job(self) -> int:
+        return self._membership.me.job
+
+    def number_of(self, node: int) -> int:
+        if (number := self._numbers.get(node)) is not None:
+            return number
+        with self._lock:
+            taken = set(self._numbers.values())
+            return self._numbers.setdefault(
+                node, next(n for n in self._next_number if n not in taken)
+            )
+
+    def node_numbered(self, number: int) -> int | None:
+        with self._lock:
+            return next((node for node, its in self._numbers.items() if its == number), None)
+
+    def call(self, node: int, message: Message) -> Answer:
         try:
-            return self._use(node, lambda connection: exchange(connection, message), patient)
-        except TransferError as error:
-            if error.status == Status.STRANGER:
-                self._strangers.add(node)
-                self.lose(node, "it does not share our catalog")
-            elif isinstance(message, AboutCatalog):  # it is told again when it is back
+            return self._use(node, lambda connection: exchange(connection, message))
+        except TransferError:
+            if isinstance(message, Placing):  # it is told again when it is back
                 self.lose(node, "it has refused a message")
             raise PeerLostError from None
 
     def ask_once(self, node: int, message: Message) -> Answer:
         """For a question that can go unanswered: a failure gives None, and loses nobody."""
         with suppress(TransferError, OSError):
-            if node not in self.lost:
-                if (connection := pump.take_connection(node)) < 0:
-                    connection = dial(self._address_of(node), self._key)
+            if self._membership.is_reachable(node):
+                if (connection := pump.take_connection(self.number_of(node))) < 0:
+                    connection = self._dial(node)
                 return self._use_connection(node, connection, lambda each: exchange(each, message))
         return None
 
@@ -76,13 +101,13 @@ class Peers:
 
         self._awaited.append(request.piece)
         try:
-            self._use(node, transfer, patient=True)
+            self._use(node, transfer)
         except TransferError as error:
             if error.status != Status.DAMAGED:
                 raise
-            log.warning("piece %d came damaged from node %d", request.piece, node)
+            log.warning("piece %d came damaged from node %x", request.piece, node)
             request.flags |= Want.RECHECKED
-            self._use(node, transfer, patient=True)
+            self._use(node, transfer)
         finally:
             self._awaited.remove(request.piece)
         if request.flags & Want.AS_ARBITER:
@@ -92,21 +117,23 @@ class Peers:
     def is_fetching(self, piece: int) -> bool:
         return piece in self._awaited
 
-    def at_once(self, work: Callable[[int], Result], nodes: Iterable[int]) -> list[Result]:
-        return self._workers.map(work, nodes)
+    def at_once(self, work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        return self._workers.map(work, items)
 
-    def _address_of(self, node: int) -> Address:
-        return self.roster.members[node].address
+    def _dial(self, node: int, seconds: float = SILENCE) -> int:
+        if not (member := self._membership.get(node)):
+            raise TransferError(Status.CLOSED)
+        return dial(member.address, self.key, seconds)
 
-    def _use(self, node: int, action: Callable[[int], Result], patient: bool) -> Result:
+    def _use(self, node: int, action: Callable[[int], Result]) -> Result:
         give_up_at = None
-        while node not in self.lost:
-            connection = pump.take_connection(node)
+        while self._membership.is_reachable(node):
+            connection = pump.take_connection(self.number_of(node))
             was_idle = connection >= 0
             try:
-                if not was_idle:
-                    connection = dial(self._address_of(node), self._key)
-                return self._use_connection(node, connection, action)
+                return self._use_connection(
+                    node, connection if was_idle else self._dial(node), action
+                )
             except TransferError as error:
                 if error.status == Status.SILENT:
                     self.lose(node, "it has gone silent")
@@ -114,10 +141,9 @@ class Peers:
                     raise
                 elif not was_idle:
                     give_up_at = give_up_at or time.monotonic() + RESTART_SECONDS
-                    if not patient:
-                        break
                     if time.monotonic() > give_up_at:
                         self.lose(node, "its agent is gone")
+                        self._declare_dead(node)
                     time.sleep(0.05)
         raise PeerLostError
 
@@ -135,55 +161,78 @@ class Peers:
         finally:
             if reusable:
                 self._heard_at[node] = time.monotonic()
-                pump.keep_connection(node, connection)
+                pump.keep_connection(self.number_of(node), connection)
             else:
                 os.close(connection)
+
+    # Losses
 
     def check(self, node: int) -> None:
         """Somebody has lost this node. One node's word is not enough: it may be the one cut off."""
         with self._probing(node):
             heard_lately = time.monotonic() - self._heard_at.get(node, 0) < PROBE_SECONDS
-            if (
-                node != self.me
-                and node not in self.lost
-                and not heard_lately
-                and not self._ping(node)
-            ):
+            is_in_doubt = node != self.me and self._membership.is_reachable(node)
+            if is_in_doubt and not heard_lately and not self._ping(node):
                 self.lose(node, "it does not answer")
 
     def _ping(self, node: int) -> bool:
-        try:
-            connection = dial(self._address_of(node), self._key, PROBE_SECONDS)
-
-            def ping(connection: int) -> None:
-                set_patience(connection, PROBE_SECONDS)
+        def ping(connection: int) -> None:
+            set_patience(connection, PROBE_SECONDS)
+            try:
                 exchange(connection, Ping())
+            finally:
                 set_patience(connection, SILENCE)
 
-            self._use_connection(node, connection, ping)
+        try:
+            self._use_connection(node, self._dial(node, PROBE_SECONDS), ping)
         except TransferError:
             return False
         except OSError:  # our own lack of descriptors says nothing of the peer
-            return node not in self.lost
+            return node not in self._membership.lost
         return True
 
     def lose(self, node: int, why: str) -> None:
-        with self._lock:
-            if node in self.lost:
-                return
-            self.lost |= {node}
-        log.warning("lost node %d at %s: %s", node, self._address_of(node).host, why)
-        while (connection := pump.take_connection(node)) >= 0:
-            os.close(connection)
-        self.on_change()
+        if self._membership.is_reachable(node) and self._membership.set_lost(node, True):
+            member = self._membership.get(node)
+            log.warning("lost node %x at %s: %s", node, member and member.address.host, why)
+            self._hang_up(node)
 
-    def _revive_the_lost(self) -> None:
+    def _hang_up(self, node: int) -> None:
+        while (connection := pump.take_connection(self.number_of(node))) >= 0:
+            os.close(connection)
+
+    def _declare_dead(self, node: int) -> None:
+        """Only once: a node that denies it is one that we alone cannot reach."""
+        if node not in self._declared_dead:
+            self._declared_dead.add(node)
+            with self._membership.roster() as roster:
+                roster.declare_dead(node)
+
+    def _watch_over_the_lost(self) -> None:
         while True:
             time.sleep(REVIVE_SECONDS)
-            candidates = sorted(self.lost - self._strangers)
-            answers = self.at_once(self._ping, candidates)
-            if back := {node for node, alive in zip(candidates, answers, strict=True) if alive}:
+            self._forget_the_gone()
+            lost = sorted(self._membership.lost)
+            for node, answers in zip(lost, self.at_once(self._ping, lost), strict=True):
+                if answers:
+                    self._silent_since.pop(node, None)
+                    self._membership.set_lost(node, False)
+                    log.info("node %x is back", node)
+                elif self._is_silent_for_good(node):
+                    self._declare_dead(node)
+
+    def _is_silent_for_good(self, node: int) -> bool:
+        """While others answer. One whose mount hangs is not silent: it refuses."""
+        now = time.monotonic()
+        since = max(self._silent_since.setdefault(node, now), self._heard_at.get(node, 0))
+        last_heard = max(list(self._heard_at.values()), default=0)
+        return now - since > DEAD_SECONDS and now - last_heard < REVIVE_SECONDS
+
+    def _forget_the_gone(self) -> None:
+        for node in {*list(self._numbers), *self._membership.lost}:
+            if not (member := self._membership.get(node)) or not member.is_live:
+                self._hang_up(node)
+                self._membership.set_lost(node, False)
                 with self._lock:
-                    self.lost -= back
-                log.info("nodes %s are back", sorted(back))
-                self.on_change()
+                    for table in (self._numbers, self._heard_at, self._silent_since):
+                        table.pop(node, None)

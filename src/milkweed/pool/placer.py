@@ -11,55 +11,68 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import cast
 
 import numpy as np
 
-from milkweed.abi.layout import NOBODY, Status
-from milkweed.abi.transfer_errors import TransferError
-from milkweed.base.threads import Workers
+from milkweed.base.threads import Workers, start_thread
 from milkweed.catalog import Catalog
 from milkweed.errors import Warn
-from milkweed.pool.messages import HasCopies, Placing
+from milkweed.pool.membership import Membership
+from milkweed.pool.messages import Placing
 from milkweed.pool.peers import PeerLostError, Peers
 from milkweed.pool.placement import (
+    Lineup,
     Message,
     Outbox,
     Placement,
     Released,
-    Remind,
     Reservations,
-    Tell,
-    Yield,
+    Units,
+    nodes_named_in,
 )
 from milkweed.store import Copies, OpenTier
 
 ASK_AGAIN_SECONDS = 0.5  # the answer may have died with an agent
+SETTLING_SECONDS = (
+    1.0  # times the logarithm of the pool, for a new arbiter to hear from all holders
+)
 BATCH = 1000
 
 
 class Placer:
     def __init__(
-        self, catalog: Catalog, tiers: Sequence[OpenTier], peers: Peers, warn: Warn
+        self,
+        catalog: Catalog,
+        tiers: Sequence[OpenTier],
+        membership: Membership,
+        peers: Peers,
+        warn: Warn,
     ) -> None:
-        self._catalog, self._peers = catalog, peers
-        self._costs = costs = np.ascontiguousarray(catalog.units["cost"]).data
-        self._reservations = Reservations([tier.limit for tier in tiers], costs)
-        self._placement = Placement(
-            peers.me,
-            [member.capacity for member in peers.roster.members],
-            costs,
-            int(catalog.units["cost"][catalog.pooled].sum()),
-            self._reservations,
-            cast(list[int], catalog.holders.data),
+        self._catalog, self._membership, self._peers = catalog, membership, peers
+        self._keys, self._costs = (
+            np.ascontiguousarray(catalog.units[field]).data for field in ("key", "cost")
         )
+        self._reservations = Reservations([tier.limit for tier in tiers], self._costs)
+        total_cost = int(catalog.units["cost"][catalog.pooled].sum())
+        units = Units(
+            self._keys, self._costs, catalog.unit_with_key, total_cost, membership.me.data
+        )
+        self._placement = Placement(peers.me, units, self._reservations, catalog.pins.data)
         self._news = threading.Condition()
         self._outboxes: defaultdict[int, deque[Message]] = defaultdict(deque)
         self._senders = Workers(64)
-        self._nodes_with_spares: dict[int, list[int]] = {}
+        self.has_peers = False
         self.copies = Copies(tiers, catalog, self._reservations.table, warn)
-        peers.on_change = self._follow_losses
-        self._follow_losses()
+
+    def start(self) -> None:
+        """Once this node's own description says that it is placing."""
+        self._membership.on_change = self._follow_members
+        self._follow_members()
+        start_thread(self._settle)
+
+    def _settle(self) -> None:
+        time.sleep(SETTLING_SECONDS * (2 + len(self._placement.lineup.tokens).bit_length()))
+        self._placement.is_new = False
 
     # Questions
 
@@ -73,12 +86,19 @@ class Placer:
     def has_room(self, unit: int) -> bool:
         return self._reservations.tier_of(unit) is not None
 
-    def arbiter(self, unit: int) -> int:
-        return self._placement.arbiters(unit)[0]
+    def window_arbiter(self, unit: int) -> int:
+        with self._news:
+            return self._placement.window_arbiter(unit)
+
+    def our_part_of(self, units: Iterable[int]) -> list[int]:
+        """Divides units among the job's nodes. Those that differ on who is there leave none out."""
+        lineup = Lineup(self._membership.of_our_job())
+        return [u for u in units if lineup.first(self._keys[u], slice(None)) == self._peers.me]
 
     def nodes_with_spares(self, unit: int) -> Sequence[int]:
-        """Nodes that have copies, from an earlier job, of a unit that is pinned here."""
-        return self._nodes_with_spares.get(unit, ())
+        """Those to try before the source, for a unit that is pinned here."""
+        nodes = self._placement.spares_elsewhere.get(unit)
+        return list(filter(self._membership.is_reachable, nodes)) if nodes else ()
 
     def locate(self, units: Sequence[int], seconds: float) -> list[int | None]:
         """Each unit's holder or NOBODY; None where no answer came in time. The first node to ask
@@ -91,7 +111,7 @@ class Placer:
                 unknown.pop()
             return not unknown
 
-        while unknown and (left := deadline - time.monotonic()) > 0:
+        while unknown and placement.lineup.tokens and (left := deadline - time.monotonic()) > 0:
             with self._deciding() as outbox:
                 outbox += [message for unit in unknown for message in placement.ask(unit)]
             with self._news:
@@ -105,21 +125,22 @@ class Placer:
             return self._reservations.reserve_spare(unit, tier)
 
     def pin_for_this_node(self, unit: int, instead_of: Iterable[int] = ()) -> bool:
-        """For a unit that the pool does not share. The others are released if that makes room."""
+        """For a unit that the pool does not share. The others are given up if that makes room."""
         with self._deciding() as outbox:
             if self._reservations.pin(unit):
                 return True
-            yielding = self._placement.pinned.intersection(instead_of)
+            yielding = self._placement.pinned.keys() & instead_of
             if self._reservations.largest_gap(without=yielding) < self._costs[unit]:
                 return False
             for other in yielding:
                 outbox += self._placement.release(other)
+                self._reservations.drop(other)
             return self._reservations.pin(unit)
 
     def restore_pins(self) -> None:
         """Of the agent that this one replaces."""
         with self._deciding():
-            for unit in np.flatnonzero(self._catalog.holders == self._peers.me + 1).tolist():
+            for unit in np.flatnonzero(self._catalog.pins).tolist():
                 self._placement.restore(unit)
 
     def drop(self, unit: int, failed_tier: int | None = None) -> None:
@@ -136,27 +157,21 @@ class Placer:
     def disown(self, unit: int) -> None:
         """A peer takes this node for the holder, and the arbiter may too."""
         with self._deciding() as outbox:
-            outbox += self._placement.release(unit)
+            if not self.is_holder(unit):
+                outbox += self._placement.release(unit)
 
     def forget_holder(self, unit: int, node: int) -> None:
         with self._deciding() as outbox:
-            outbox += self._placement.receive(node, Released(unit))
+            outbox += self._placement.receive(node, Released(self._keys[unit]))
         self._catalog.shortcuts[unit] = 0
 
-    def ask_for_reminders(self) -> None:
-        """After a restart: pins made meanwhile could not be reported to this arbiter."""
-        with self._deciding() as outbox:
-            outbox += [(node, Remind()) for node in self._peers.others]
-
-    def hear(self, heard: Placing | HasCopies) -> None:
-        if isinstance(heard, HasCopies):
-            for unit in filter(self.is_holder, set(heard.units)):
-                self._nodes_with_spares.setdefault(unit, []).append(heard.sender)
-            return
-        if not self._makes_sense(heard):
-            raise TransferError(Status.REFUSED)
-        if suspects := set(heard.lost) - self._peers.lost:
+    def hear(self, heard: Placing) -> None:
+        self._membership.merge(heard.members)
+        if suspects := list(filter(self._membership.is_reachable, heard.lost)):
             self._peers.at_once(self._peers.check, suspects)
+        # Another thread may have merged those members first, and not yet have got this far.
+        if any((each.token in self._placement.lineup) != each.is_placing for each in heard.members):
+            self._follow_members()
         with self._deciding() as outbox:
             for message in heard.messages:
                 outbox += self._placement.receive(heard.sender, message)
@@ -165,17 +180,13 @@ class Placer:
         with self._news:
             self._news.wait_for(lambda: not self._outboxes, seconds)
 
-    def _makes_sense(self, heard: Placing) -> bool:
-        holders = {each.holder for each in heard.messages if isinstance(each, Tell | Yield)}
-        nodes = {heard.sender, *heard.lost, *(holders - {NOBODY})}
-        units = [each.unit for each in heard.messages if not isinstance(each, Remind)]
-        return all(0 <= node < self._peers.count for node in nodes) and all(
-            0 <= unit < len(self._costs) for unit in units
-        )
-
-    def _follow_losses(self) -> None:
+    def _follow_members(self) -> None:
         with self._deciding() as outbox:
-            outbox += self._placement.set_lost(self._peers.lost)
+            lineup = Lineup(each for each in self._membership.reachable() if each.is_placing)
+            if lineup.digest == self._placement.lineup.digest:
+                return
+            outbox += self._placement.set_lineup(lineup)
+            self.has_peers = int((lineup.data == self._membership.me.data).sum()) > 1
         self._catalog.shortcuts[:] = 0
 
     @contextmanager
@@ -202,6 +213,7 @@ class Placer:
 
     def _send(self, node: int) -> None:
         """An outbox exists for exactly as long as its sender runs."""
+        me, membership = self._peers.me, self._membership
         while True:
             with self._news:
                 waiting = self._outboxes[node]
@@ -210,6 +222,7 @@ class Placer:
                     self._news.notify_all()
                     return
                 batch = [waiting.popleft() for _ in range(min(len(waiting), BATCH))]
+            named = {me, *(token for message in batch for token in nodes_named_in(message))}
+            members = list(filter(None, map(membership.get, named)))
             with suppress(PeerLostError, OSError):
-                lost = sorted(self._peers.lost)
-                self._peers.call(node, Placing(self._catalog.id, self._peers.me, lost, batch))
+                self._peers.call(node, Placing(me, members, sorted(membership.lost), batch))

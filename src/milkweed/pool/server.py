@@ -19,7 +19,7 @@ from milkweed.errors import Warn, warn_of_fault
 from milkweed.pool.messages import Answer, Message, decode_message, encode
 from milkweed.pool.peers import PeerLostError
 
-MOST_THREADS = 4096  # a leader has one waiting for each node that joins
+MOST_THREADS = 4096
 REASSURE_SECONDS = 0.5
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class Server:
         on_change: Callable[[bytes], None] = lambda notes: None,
         warn: Warn,
     ) -> None:
-        """`on_read` is also given the peer, if any, that the pump has waited for in vain."""
+        """`on_read` is also given the number of the peer, if any, that the pump has waited for in vain."""
         self._shims, self._warn = shims, warn
         self.on_read, self._on_message, self._on_change = on_read, on_message, on_change
         if shims:

@@ -21,10 +21,12 @@ from milkweed.abi import pump
 from milkweed.abi.layout import LAYOUT_VERSION, MAX_MESSAGE, SILENCE_MS, Op, Reply, Request, Status
 from milkweed.abi.transfer_errors import TransferError
 from milkweed.base.threads import start_thread
-from milkweed.pool.messages import Address, Answer, Message, decode_answer, encode
+from milkweed.pool.messages import Answer, Message, decode_answer, encode
+from milkweed.pool.roster import Address
 
 SILENCE = SILENCE_MS / 1000
-GREETING = b"milkweed %7d" % LAYOUT_VERSION
+ANY_RELEASE = b"milkweed "
+GREETING = ANY_RELEASE + b"%7d" % LAYOUT_VERSION
 NONCE, PROOF = 16, 32
 HANDSHAKE_SECONDS = 2.0
 
@@ -88,6 +90,15 @@ def dial(address: Address, key: bytes, seconds: float = SILENCE) -> int:
             raise TransferError(Status.SILENT) from None
         except (OSError, TypeError):
             raise TransferError(Status.CLOSED) from None
+
+
+def is_an_agent(address: Address) -> bool:
+    """Of whatever release."""
+    with suppress(OSError, TypeError), socket.socket(_family(address.host)) as connection:
+        connection.settimeout(HANDSHAKE_SECONDS / 2)
+        connection.connect((os.fsencode(address.host), address.port))
+        return connection.recv(len(ANY_RELEASE)) == ANY_RELEASE
+    return False
 
 
 def exchange(connection: int, message: Message) -> Answer:

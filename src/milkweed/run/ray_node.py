@@ -12,9 +12,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from milkweed.abi.layout import Fencing
 from milkweed.abi.libraries import library, preloads_for
-from milkweed.abi.session import HOMES, meeting_topic, now_ms
+from milkweed.abi.session import HOMES, job_topic, now_ms
 from milkweed.base.console import say
 from milkweed.base.files import make_private, private_paths
 from milkweed.config import Flags, resolve
@@ -57,7 +56,7 @@ class RayNode:
             say(note)
         self._settings = dataclasses.replace(resolution.settings, job=name, pool_is_relayed=True)
         self._name, self._variables = name, variables
-        self._meeting = make_private(Path(pool), meeting_topic(self._settings))
+        self._meeting = make_private(Path(pool), job_topic(self._settings))
 
     def start(self, invitation: Mapping[str, bytes]) -> dict[str, bytes]:
         """Without an invitation, lead. Returns the invitation for the others, if there is one."""
@@ -89,11 +88,11 @@ class RayNode:
         if not self._supervisor:
             return set(), 0
         state, now = self._supervisor.session.state, now_ms()
-        ours = {EVERYONE} if state.fencing == Fencing.EVERYONE else set()
+        ours = {EVERYONE} if state.fences_all else set()
         try:
             here = {name for name in os.listdir(self._meeting) if name.startswith("fence.")}
         except OSError:
-            return {EVERYONE} if state.fencing else set(), now
+            return {EVERYONE} if state.fences_all else set(), now
         with suppress(OSError):  # the lease then lapses
             for name in names - here:
                 (self._meeting / name).touch(mode=0o600)

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from milkweed.abi.layout import Fencing, Unseen
+from milkweed.abi.layout import Unseen
 from milkweed.abi.session import SessionDirectory, now_ms
 from milkweed.coherence.writes import fence_everyone
 
@@ -62,7 +62,7 @@ class SessionGuard:
                 self._answer()
             elif not self._listener:
                 self._listen()
-            is_asked = self._state.fencing == Fencing.EVERYONE and not self._state.fenced_at
+            is_asked = self._state.fences_all and not self._state.fenced_at
             if is_asked and fence_everyone(self._session):
                 self._state.fenced_at = now_ms()
         if self._listener:

@@ -34,16 +34,17 @@ class Directory:
     children: dict[bytes, "Directory"] = field(default_factory=dict)
 
 
-def identity_of(root: bytes, member: Member) -> Identity:
+def identity_of(root: bytes, url: str, member: Member) -> Identity:
     """As the catalog will have it."""
     path, mtime = root + b"/" + member.name, member.modified * SECOND
     ctime = mtime - _ctime_offset(member.version)
-    return Identity(path, member.size, FILE_MODE, _ino_of(path), mtime, ctime, member.version)
+    ino = _ino_of(os.path.join(os.fsencode(url), member.name))
+    return Identity(path, member.size, FILE_MODE, ino, mtime, ctime, member.version)
 
 
 class VirtualListing:
-    def __init__(self, tree: Tree, root: bytes) -> None:
-        self._tree, self._root = tree, root
+    def __init__(self, tree: Tree, root: bytes, url: str) -> None:
+        self._tree, self._root, self._url = tree, root, os.fsencode(url)
         self._directories = {b"": Directory()}
         self._newest = 0
         self._left_out: list[bytes] = []
@@ -86,7 +87,7 @@ class VirtualListing:
                 del directory.files[name]
                 self._left_out.append(os.path.join(path, name))
             whole = os.path.join(self._root, path) if path else self._root
-            folder = self._tree.listed[whole] = self._as_folder(whole, directory)
+            folder = self._tree.listed[whole] = self._as_folder(path, directory)
             if chosen:
                 _flag_uncached(folder, tuple(path.decode().split("/")) if path else (), chosen)
             directory.files.clear()
@@ -101,8 +102,9 @@ class VirtualListing:
         sizes, times, versions = zip(*listed, strict=True) if listed else ((), (), ())
         folder.targets = dict(zip(files, versions, strict=True))
 
-        paths = [path, os.path.dirname(path), *(path + b"/" + name for name in names[2:])]
-        entries["ino"] = [_ino_of(each) for each in paths]
+        url = os.path.join(self._url, path).rstrip(b"/")
+        urls = [url, url.rpartition(b"/")[0], *(url + b"/" + name for name in names[2:])]
+        entries["ino"] = [_ino_of(each) for each in urls]
         entries["device"], entries["blksize"] = VIRTUAL_DEVICE, BLOCK_SIZE
         entries["uid"], entries["gid"] = os.geteuid(), os.getegid()
         entries["flags"], entries["flags"][: len(DOTS)] = Flag.KNOWN, Flag.DOT
@@ -125,8 +127,9 @@ def _flag_uncached(folder: Folder, parts: Parts, chosen: Filter) -> None:
     folder.entries["flags"][is_file & left_out] |= Flag.UNCACHED.value
 
 
-def _ino_of(path: bytes) -> int:
-    return _number(path) >> 2 | 1
+def _ino_of(url: bytes) -> int:
+    """The same wherever the dataset is shown: peers know a virtual file by it."""
+    return _number(url) >> 2 | 1
 
 
 def _ctime_offset(version: bytes) -> int:

@@ -8,12 +8,13 @@ Invariants:
 
 import logging
 import os
+import threading
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
 from milkweed.abi.layout import (
-    NOBODY,
     PEER_SHIFT,
     SMALL_FILE,
     Mark,
@@ -32,11 +33,14 @@ from milkweed.agent.reading.trials import ShardTrial, WindowTrial
 from milkweed.agent.reading.whole_copies import WholeCopies
 from milkweed.catalog import Catalog
 from milkweed.errors import Warn, warn_of_fault
-from milkweed.pool import SILENCE, PeerLostError, Peers, Placer, Served
+from milkweed.pool import NOBODY, SILENCE, PeerLostError, Peers, Placer, Served
 from milkweed.store import Copy, TierFailedError, Window, Writer, nameless_copy, stand_in
 
 PATIENCE_SECONDS = 4.5  # with lost nodes, in all; time spent waiting for the source does not count
 MOST_SEARCHES = 4
+GUEST_READS = (
+    8  # for other jobs at once, so that this node's own readers get their turn at the source
+)
 ENDINGS = {
     Step.STREAM: Status.STREAM,
     Step.POOL_FULL: Status.FULL,
@@ -73,7 +77,8 @@ class Executor:
         self._catalog, self._placer, self._peers, self._warn = catalog, placer, peers, warn
         self._copies, self._window, self._source = placer.copies, window, source
         self._shard_trial, self._window_trial = ShardTrial(), WindowTrial()
-        self._window_pays = bool(peers.others)
+        self._window_pays = True
+        self._guest_turns = threading.Semaphore(GUEST_READS)
         peers.on_window_verdict = self._follow_window_verdict
         self._prefetch = Prefetch(catalog, source.throttle, self._prefetch_pinned, placer)
         self._whole_copies = WholeCopies(catalog, placer, partial(self._read_piece, Need.CHUNK))
@@ -83,13 +88,15 @@ class Executor:
         need = _need_of(request)
         self._foresee(need, request.piece)
         read = self._begin(need, request)
-        if silent_peer is not None:
-            self._peers.lose(silent_peer, "it has gone silent")
+        if silent_peer is not None and (node := self._peers.node_numbered(silent_peer)):
+            self._peers.lose(node, "it has gone silent")
             read.has_lost_a_peer, read.deadline = True, read.deadline - SILENCE
-        served = self._carry_out(read)
-        if request.op == Op.FETCH:
-            return served._replace(window_pays=self._window_trial.pays())
-        return served
+        if request.op != Op.FETCH:
+            return self._carry_out(read)
+        # Whoever asks for a spare may have a turn on its own node, so it must not wait for one here.
+        waits = need != Need.AS_SPARE and request.job != self._peers.job
+        with self._guest_turns if waits else nullcontext():
+            return self._carry_out(read)._replace(window_pays=self._window_trial.pays())
 
     def fill_ahead(self, pieces: range) -> None:
         """For pieces of one unit, which nobody is waiting for."""
@@ -131,7 +138,7 @@ class Executor:
             is_whole_huge_file=catalog.is_whole_huge_file(piece),
             is_virtual=self._source.is_virtual(piece),
             is_cacheable=catalog.is_cacheable(piece),
-            has_peers=bool(self._peers.others),
+            has_peers=self._placer.has_peers,
             is_fetching=self._peers.is_fetching(piece),
             is_sample=WindowTrial.samples(piece),
         )
@@ -179,7 +186,9 @@ class Executor:
                 write = self._from_peer(read, read.holder)
                 return _served(self._fill_window(read, write), Origin.PEER)
             case Step.ARBITER_TO_WINDOW:
-                write = self._from_peer(read, self._placer.arbiter(read.unit), Want.AS_ARBITER)
+                write = self._from_peer(
+                    read, self._placer.window_arbiter(read.unit), Want.AS_ARBITER
+                )
                 return _served(self._fill_window(read, write), Origin.PEER)
             case Step.SOURCE_TO_WINDOW:
                 copy = self._fill_window(read, self._from_source(read))
@@ -203,7 +212,9 @@ class Executor:
             case PeerLostError():
                 read.has_lost_a_peer = True
                 self._search_again(read, has_time=time.monotonic() < read.deadline - 1)
-            case TransferError(status=Status.MOVED):
+            case TransferError(status=Status.STRANGER) if step == Step.ARBITER_TO_WINDOW:
+                pass  # it has another version
+            case TransferError(status=Status.MOVED | Status.STRANGER):
                 self._placer.forget_holder(read.unit, read.holder)
                 self._search_again(read)
             case TransferError(status=Status.CHANGED):
@@ -247,7 +258,7 @@ class Executor:
             facts.holder = Holder.HERE
             self._prefetch.rest_of_unit(read.piece)
         elif holder == NOBODY:
-            facts.holder, facts.is_arbiter = Holder.NOBODY, self._placer.arbiter(unit) == me
+            facts.holder, facts.is_arbiter = Holder.NOBODY, self._placer.window_arbiter(unit) == me
         else:
             facts.holder = Holder.PEER
             if read.has_lost_a_peer:
@@ -255,7 +266,7 @@ class Executor:
             self._placer.reserve_spare(unit)
         if facts.need == Need.FILE and facts.size < SMALL_FILE:
             shortcut = holder != me and plan_shortcut(self._look_again(read))
-            peer = holder if facts.holder == Holder.PEER else 0
+            peer = self._peers.number_of(holder) if facts.holder == Holder.PEER else 0
             self._catalog.shortcuts[unit] = shortcut | peer << PEER_SHIFT if shortcut else 0
 
     def _from_source(self, read: _Read) -> Writer:

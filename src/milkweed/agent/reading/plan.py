@@ -7,7 +7,7 @@ Invariants:
 - Every read ends: no step in `Facts.tried` is planned again, except the search for a holder that has
   become unknown, which the executor limits.
 - A read for a peer never asks a holder or an arbiter: two nodes would wait for each other. (A step
-  from the source first tries nodes with an earlier job's copy, which answer AS_SPARE without waiting.)
+  from the source first tries nodes with a spare, which answer AS_SPARE without waiting.)
 - A program's read of a virtual file never ends in a step that sends it to the source's descriptor.
 """
 
@@ -34,7 +34,7 @@ class Need(IntEnum):
     # A peer. The name is the part that it expects this node to play.
     AS_HOLDER = auto()
     AS_ARBITER = auto()  # of a unit that has no room in the pool
-    AS_SPARE = auto()  # it may have a copy from an earlier job
+    AS_SPARE = auto()  # it may have a spare
 
 
 class Holder(IntEnum):
@@ -179,10 +179,14 @@ def _load(facts: Facts) -> Step:
         return _first(facts, Step.SOURCE_TO_TIER, otherwise=Step.POOL_FULL)
     if facts.holder == Holder.PEER:
         # The next read of a small file is an epoch away, so it would only crowd the window.
-        in_memory = (
-            Step.PEER_TO_NAMELESS if is_small and facts.need == Need.FILE else Step.PEER_TO_WINDOW
+        use_window = not is_small or facts.need != Need.FILE
+        return _first(
+            facts,
+            facts.has_room and Step.PEER_TO_TIER,
+            use_window and Step.PEER_TO_WINDOW,
+            (not use_window or facts.is_virtual) and Step.PEER_TO_NAMELESS,
+            otherwise=Step.STREAM,
         )
-        return _first(facts, facts.has_room and Step.PEER_TO_TIER, in_memory, otherwise=Step.STREAM)
     # With no holder, nodes that read in step share one source read, through the arbiter's window.
     if is_small and not (facts.has_peers and (facts.window_pays or facts.is_sample)):
         return Step.POOL_FULL

@@ -4,14 +4,12 @@ Steps move no bytes here, and never fail but for lack of room. The shard trial i
 that is opened is taken to be read whole.
 """
 
-from collections import OrderedDict
-from collections.abc import Sequence
-from functools import cache
+from collections import Counter, OrderedDict, defaultdict
 
-from milkweed.abi.layout import NOBODY
 from milkweed.agent.reading.plan import Facts, Holder, Need, Step, plan_read
 from milkweed.agent.reading.trials import WindowTrial
-from milkweed.pool.placement.simulation import SimulatedPool
+from milkweed.pool import NOBODY
+from milkweed.pool.simulation import SimulatedPool
 from milkweed.store import MOST_COPIES
 
 
@@ -37,33 +35,28 @@ class _Window:
 
 class Simulation:
     def __init__(
-        self,
-        unit_costs: Sequence[int],
-        capacities: Sequence[int],
-        window: int = 0,
-        most_copies: int = MOST_COPIES,
+        self, pool: SimulatedPool, window: int = 0, most_copies: int = MOST_COPIES
     ) -> None:
-        self._costs, self._pool = unit_costs, SimulatedPool(unit_costs, capacities)
-        self._arbiter = cache(self._pool.arbiter)
-        self._windows = [_Window(window, most_copies) for _ in capacities]
-        self._spare_pieces: list[set[int]] = [set() for _ in capacities]
-        self._filled_units: set[int] = set()
-        self._trial = WindowTrial()
+        self._pool, self._trial = pool, WindowTrial()
+        # By node
+        self._windows = defaultdict[int, _Window](lambda: _Window(window, most_copies))
+        self._spare_pieces = defaultdict[int, dict[int, set[int]]](dict)  # by unit
+        self._filled_units = defaultdict[int, set[int]](set)
+        self.bytes_served = Counter[int]()  # to peers
         self.bytes_from_source = 0
-        self.bytes_served = [0] * len(capacities)  # to peers, by node
-        self.messages = self._pool.messages  # of placement, by the node that sent them
 
     def read(self, node: int, unit: int, piece: int, size: int, wanted: int) -> None:
         """`size` is the piece's, or 0 if the program reads only `wanted` bytes here and there."""
-        holder = self._pool.locate(node, unit)
+        holder, placement = self._pool.locate(node, unit), self._pool.nodes[node]
         if holder == node:
-            self._fill_pinned(unit)
+            self._fill_pinned(node, unit, piece)
             return
-        has_room = holder != NOBODY and self._pool.reserve_spare(node, unit)
+        self._forget_evicted(node)
+        has_room = holder != NOBODY and placement.reservations.reserve_spare(unit)
         facts = self._facts(Need.FILE if size else Need.RANGE, node, piece, size or wanted)
         facts.holder = Holder.NOBODY if holder == NOBODY else Holder.PEER
-        facts.has_room, facts.has_copy = has_room, has_room and piece in self._spare_pieces[node]
-        facts.is_arbiter = holder == NOBODY and self._arbiter(unit) == node
+        facts.has_room, facts.has_copy = has_room, self._has_spare(node, unit, piece)
+        facts.is_arbiter = holder == NOBODY and placement.window_arbiter(unit) == node
         while not self._do(step := plan_read(facts), facts, node, holder, unit, piece, wanted):
             facts.tried.add(step)
 
@@ -72,7 +65,7 @@ class Simulation:
             need,
             size,
             is_in_window=self._windows[node].has(piece),
-            has_peers=len(self._windows) > 1,
+            has_peers=len(self._pool.nodes) > 1,
             window_pays=self._trial.pays(),
             is_sample=WindowTrial.samples(piece),
         )
@@ -81,7 +74,6 @@ class Simulation:
         self, step: Step, facts: Facts, node: int, holder: int, unit: int, piece: int, wanted: int
     ) -> bool:
         """Returns whether that ends the read."""
-        window, size = self._windows[node], facts.size
         if step == Step.OPEN_COPY:
             return True
         if step in (
@@ -90,18 +82,19 @@ class Simulation:
             Step.ARBITER_TO_WINDOW,
             Step.SOURCE_TO_WINDOW,
         ):
-            return self._through_window(step, facts, window, holder, unit, piece)
+            return self._through_window(step, facts, node, holder, unit, piece)
         if step == Step.PEER_TO_TIER:
-            self._spare_pieces[node].add(piece)
+            self._spare_pieces[node].setdefault(unit, set()).add(piece)
         if holder == NOBODY:
             self.bytes_from_source += wanted
         else:
-            self._fetch(holder, unit, size if step == Step.PEER_TO_TIER else wanted)
+            self._fetch(holder, unit, piece, facts.size if step == Step.PEER_TO_TIER else wanted)
         return True
 
     def _through_window(
-        self, step: Step, facts: Facts, window: _Window, holder: int, unit: int, piece: int
+        self, step: Step, facts: Facts, node: int, holder: int, unit: int, piece: int
     ) -> bool:
+        window = self._windows[node]
         hit = window.has(piece)
         if not window.fill(piece, facts.size):
             return False
@@ -110,20 +103,34 @@ class Simulation:
             if facts.is_sample and facts.has_peers:
                 self._trial.observe(hit)
         elif step == Step.PEER_TO_WINDOW and not hit:
-            self._fetch(holder, unit, facts.size)
+            self._fetch(holder, unit, piece, facts.size)
         elif step == Step.ARBITER_TO_WINDOW and not hit:
-            arbiter = self._arbiter(unit)
+            arbiter = self._pool.nodes[node].window_arbiter(unit)
             theirs = self._facts(Need.AS_ARBITER, arbiter, piece, facts.size)
             self._do(plan_read(theirs), theirs, arbiter, holder, unit, piece, facts.size)
             self.bytes_served[arbiter] += facts.size
         return True
 
-    def _fetch(self, holder: int, unit: int, size: int) -> None:
-        self._fill_pinned(unit)
+    def _fetch(self, holder: int, unit: int, piece: int, size: int) -> None:
+        self._fill_pinned(holder, unit, piece)
         self.bytes_served[holder] += size
 
-    def _fill_pinned(self, unit: int) -> None:
-        """All of it at its first read, as prefetch does."""
-        if unit not in self._filled_units:
-            self._filled_units.add(unit)
-            self.bytes_from_source += self._costs[unit]
+    def _fill_pinned(self, holder: int, unit: int, piece: int) -> None:
+        """All of it at its first read, as prefetch does. A spare of that piece stands for all."""
+        self._forget_evicted(holder)
+        if unit not in self._filled_units[holder]:
+            self._filled_units[holder].add(unit)
+            nodes = [holder, *self._pool.nodes[holder].spares_elsewhere.get(unit, ())]
+            if not any(self._has_spare(node, unit, piece) for node in nodes):
+                self.bytes_from_source += self._pool.units.costs[unit]
+
+    def _has_spare(self, node: int, unit: int, piece: int) -> bool:
+        if node not in self._pool.nodes:
+            return False
+        self._forget_evicted(node)
+        return piece in self._spare_pieces[node].get(unit, ())
+
+    def _forget_evicted(self, node: int) -> None:
+        for unit in self._pool.nodes[node].reservations.take_evicted():
+            self._spare_pieces[node].pop(unit, None)
+            self._filled_units[node].discard(unit)

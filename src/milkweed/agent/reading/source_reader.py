@@ -25,16 +25,19 @@ class SourceReader:
         return self._sources.of(self._catalog.path_of(self._catalog.entry_of(piece))).is_virtual
 
     def read_piece(self, piece: int, to: int) -> int:
-        """Returns the checksum. A copy that an earlier job left on a peer spares the source."""
+        """Returns the checksum. A spare on a peer is tried before the source."""
         size = self._catalog.size_of(piece)
         for node in self._placer.nodes_with_spares(self._catalog.unit_of(piece)):
             self._peers.check(node)  # a ping first: a dead node would cost the reader 3 s
             with suppress(TransferError, PeerLostError):
-                wanted = Request(flags=Want.AS_SPARE, piece=piece, length=size)
-                return self._peers.fetch(node, self._catalog.view, wanted, to)
+                return self.read_spare(node, piece, to)
         if size >= SMALL_FILE:
             pump.give_huge_pages(to, size)
         return self.read_range(piece, 0, size, to)
+
+    def read_spare(self, node: int, piece: int, to: int) -> int:
+        wanted = Request(flags=Want.AS_SPARE, piece=piece, length=self._catalog.size_of(piece))
+        return self._peers.fetch(node, self._catalog.view, wanted, to)
 
     def read_range(self, piece: int, start: int, size: int, to: int) -> int:
         file = self._catalog.identity_of(self._catalog.entry_of(piece))

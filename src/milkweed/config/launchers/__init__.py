@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from milkweed.config.launchers import distmonarch, mpi, pbs, slurm, tensorflow, torchrun
 from milkweed.config.launchers.launch import Launch, number
 
-__all__ = ["Launch", "detect_allocation", "detect_launch", "number"]
+__all__ = ["Launch", "detect_allocation", "detect_array", "detect_launch", "number"]
 
 REMOTE_STARTERS = ("srun", "mpirun", "mpiexec", "orterun", "prterun", "horovodrun", "pbsdsh")
 
@@ -31,6 +31,11 @@ def detect_launch(command: Sequence[str]) -> Launch:
 def detect_allocation() -> Launch | None:
     """The nodes that a scheduler gave the job, whether or not they run this command."""
     return slurm.allocation() or pbs.allocation()
+
+
+def detect_array() -> Launch | None:
+    """Its `job` names the whole array that this job is an element of."""
+    return slurm.array() or pbs.array()
 
 
 def _idle_nodes_advice() -> str | None:

@@ -14,7 +14,7 @@ class Launch(NamedTuple):
     nodes: int = 1
     job: str | None = None  # the same in all of this launch's processes, and in no others
     rank: int = 0  # only rank 0 prints notes
-    estimated: bool = False  # a larger --nodes corrects the count, rather than adding launches
+    estimated: bool = False  # more nodes may come; --nodes corrects the count, and adds no launches
     address: str | None = None  # this node's, where the launcher names one for us
     advice: str | None = None  # for a user who gave no --nodes
 

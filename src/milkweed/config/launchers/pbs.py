@@ -1,6 +1,7 @@
 """OpenPBS, PBS Professional and Torque. They name the job; mpiexec is what counts its nodes."""
 
 import os
+import re
 from pathlib import Path
 
 from milkweed.config.launchers.launch import Launch, job_name, number
@@ -11,8 +12,13 @@ def task() -> Launch | None:
     job, is_job_script = allocation(), os.environ.get("PBS_TASKNUM", "1").lstrip("0") == "1"
     if job is None or is_job_script:
         return None
-    advice = "PBS does not tell a task how many nodes run it: give --nodes to pool their caches"
-    return Launch("PBS", 1, job.job, number("PBS_NODENUM") or 0, estimated=True, advice=advice)
+    return Launch("PBS", 1, job.job, number("PBS_NODENUM") or 0, estimated=True)
+
+
+def array() -> Launch | None:
+    """An element's id is the array's with an index, as in 123[4].server."""
+    job, is_element = re.subn(r"\[\d+\]", "[]", os.environ.get("PBS_JOBID", ""))
+    return Launch("PBS", job=job_name("pbs", job)) if is_element else None
 
 
 def allocation() -> Launch | None:

@@ -23,6 +23,12 @@ def allocation() -> Launch | None:
     return Launch("Slurm", number("SLURM_JOB_NUM_NODES") or 1, _job())
 
 
+def array() -> Launch | None:
+    if not (job := os.environ.get("SLURM_ARRAY_JOB_ID")):
+        return None
+    return Launch("Slurm", job=job_name("slurm", os.environ.get("SLURM_CLUSTER_NAME"), job))
+
+
 def _job() -> str:
     cluster, job = os.environ.get("SLURM_CLUSTER_NAME"), os.environ.get("SLURM_JOB_ID")
     return job_name("slurm", cluster, job, number("SLURM_RESTART_COUNT") or 0)

@@ -1,24 +1,18 @@
 """Which node keeps which unit. Pure: no I/O, clock or thread."""
 
-from milkweed.pool.placement.machine import (
-    Message,
-    Outbox,
-    Placement,
-    Released,
-    Remind,
-    Tell,
-    Yield,
-)
+from milkweed.pool.placement.lineup import Lineup
+from milkweed.pool.placement.machine import Placement, Units
+from milkweed.pool.placement.messages import NOBODY, Message, Outbox, Released, nodes_named_in
 from milkweed.pool.placement.reservations import Reservations
 
 __all__ = [
+    "NOBODY",
+    "Lineup",
     "Message",
     "Outbox",
     "Placement",
     "Released",
-    "Remind",
     "Reservations",
-    "Tell",
-    "Yield",
-    "simulation",
+    "Units",
+    "nodes_named_in",
 ]

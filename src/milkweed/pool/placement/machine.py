@@ -1,318 +1,330 @@
 """Who holds each unit's pinned copy: one node's part, with no I/O, clock or thread.
 
-Every method takes an event and returns the messages to send, perhaps to this node itself. Messages
-may arrive in any order, and more than once.
+Every method takes an event and returns the messages to send, perhaps to this node itself. One node's
+messages to another must arrive in order; any may be repeated.
 
-A node pins a unit only when the unit's arbiter offers it, and an arbiter has one offer open at a
-time. So while the nodes agree on who is alive, a unit has at most one pinned copy. While they do
-not, a second can appear; it yields once they agree again. The next arbiter in line hears of every
-pin too, so losing a node does not lose what it knew.
+Invariants:
+- A node pins a unit only when an arbiter offers it, and an arbiter has one offer open at a time. A
+  second pinned copy can appear while nodes differ on the lineup; it becomes a spare once they agree.
+- A holder reports to the arbiter and the next in line, and again whenever those change.
+- Until those reports have had time to come, a new node refers what it does not know to the unit's
+  arbiter from before it came. So a join moves no data, and has nothing read twice.
 """
 
-from collections import defaultdict
-from collections.abc import Iterable, MutableSequence, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
-from msgspec import Struct
-from numpy.typing import NDArray
 
-from milkweed.abi.layout import NOBODY
+from milkweed.abi.layout import KEY_SHIFT
+from milkweed.pool.placement.lineup import Lineup
+from milkweed.pool.placement.messages import (
+    NEVER_REFUSED,
+    NOBODY,
+    Ask,
+    HasSpare,
+    Holds,
+    Message,
+    Offer,
+    Outbox,
+    Refusals,
+    Refuse,
+    Released,
+    Remind,
+    Tell,
+    Yield,
+    size_class,
+)
 from milkweed.pool.placement.reservations import Reservations
 
 # The first reader gets a unit, but only up to this much of its share of the dataset. Otherwise the
 # fastest node would end up serving everything.
 FAIR_SHARE = 1.5
-NEVER_REFUSED = 255
+MOST_SPARES = 6  # that are remembered of one unit
 
 
-class Ask(Struct, tag=1, array_like=True, frozen=True):
-    unit: int
-    willing: bool
+class Units(NamedTuple):
+    """Those of this node's catalog."""
 
-
-class Tell(Struct, tag=2, array_like=True, frozen=True):
-    unit: int
-    holder: int
-
-
-class Refusals(Struct, array_like=True, frozen=True):
-    """By node, the smallest size class that it is known to turn down.
-
-    Passed along with offers, so that an arbiter need not try every full node for itself.
-    """
-
-    lost: tuple[int, ...]  # shares grow when nodes are lost, so older refusals no longer hold
-    classes: bytes
-
-
-class Offer(Struct, tag=3, array_like=True, frozen=True):
-    unit: int
-    refusals: Refusals | None
-
-
-class Refuse(Struct, tag=4, array_like=True, frozen=True):
-    unit: int
-    refusals: Refusals
-
-
-class Holds(Struct, tag=5, array_like=True, frozen=True):
-    unit: int
-
-
-class Released(Struct, tag=6, array_like=True, frozen=True):
-    """The sender will never again hold this unit, so it does not matter when this arrives."""
-
-    unit: int
-
-
-class Yield(Struct, tag=7, array_like=True, frozen=True):
-    unit: int
-    holder: int
-
-
-class Remind(Struct, tag=8, array_like=True, frozen=True):
-    """The sender has been out of touch, and asks to hear again what is pinned."""
-
-
-Message = Ask | Tell | Offer | Refuse | Holds | Released | Yield | Remind
-Outbox = list[tuple[int, Message]]
-
-
-@lru_cache(maxsize=4096)
-def ranking(unit: int, nodes: int) -> NDArray[np.intp]:
-    """The nodes in rendezvous order: taking one away leaves the order of the rest."""
-    weights = np.arange(nodes, dtype=np.uint64) + np.uint64(unit + 1 << 16)
-    for factor in (0x9E3779B97F4A7C15, 0xD6E8FEB86659FD93, 0x9E3779B97F4A7C15):
-        weights *= np.uint64(factor)
-        weights ^= weights >> np.uint64(32)
-    return np.argsort(weights)
-
-
-def size_class(cost: int) -> int:
-    """Four classes to each doubling."""
-    shift = max(cost.bit_length() - 3, 0)
-    return min(4 * shift + (cost >> shift), NEVER_REFUSED - 1)
+    keys: Sequence[int]
+    costs: Sequence[int]
+    with_key: Callable[[int], int | None]
+    total_cost: int  # of those that the pool shares
+    data: int  # a digest of the datasets
 
 
 @dataclass
 class _Search:
     """An arbiter's search for a node to pin a unit."""
 
+    asks: dict[int, Ask] = field(default_factory=dict)
     candidate: int = NOBODY
-    askers: set[int] = field(default_factory=set)
     tried: set[int] = field(default_factory=set)
 
 
 class Placement:
-    def __init__(
-        self,
-        me: int,
-        capacities: Sequence[int],
-        costs: Sequence[int],
-        total_cost: int,
-        reservations: Reservations,
-        holders: MutableSequence[int],
-    ) -> None:
-        """`holders` has, by unit, 0 or the holder counted from 1."""
-        self.me, self.reservations = me, reservations
-        self.lost: frozenset[int] = frozenset()
-        self.pinned: set[int] = set()
-        self._capacities, self._costs, self._total_cost = capacities, costs, total_cost
-        self._holders = holders
-        self._pinned_cost = 0
+    def __init__(self, me: int, units: Units, reservations: Reservations, pins: memoryview) -> None:
+        """`pins` is kept up to date, by unit, for whoever comes after this agent."""
+        self.me, self.reservations, self.lineup = me, reservations, Lineup()
+        self.is_new = True  # its owner says when the reports have had time to come
+        self._units, self._pins, self._pinned_cost = units, pins, 0
+        self._departed: set[int] = set()
+        # By unit
+        self.pinned: dict[int, dict[int, int]] = {}  # and the arbiters that have been told
+        self.spares_elsewhere: dict[int, list[int]] = {}  # of those that are pinned here
+        # By key
+        self._holders: dict[int, int] = {}
         self._without_room: set[int] = set()
         self._searches: dict[int, _Search] = {}
-        self._released: defaultdict[int, set[int]] = defaultdict(set)
+        self._referred: set[int] = set()
+        self._likely_spares: dict[int, list[int]] = {}
+        self._holders_by_name: dict[int, int] = {}  # of whatever version
         self._start_afresh()
 
     def holder(self, unit: int) -> int | None:
         """A node, or NOBODY if the pool is full, or None if this node must ask."""
-        if unit in self.pinned:
-            return self.me
-        if unit in self._without_room:
-            return NOBODY
-        node = self._holders[unit] - 1
-        return None if node in (-1, self.me) or node in self.lost else node
+        return self._holder(self._units.keys[unit])
 
-    def arbiters(self, unit: int) -> list[int]:
-        """The arbiter, and the next in line if there is one."""
-        order = ranking(unit, len(self._capacities))[: len(self.lost) + 2].tolist()
-        return [node for node in order if node not in self.lost][:2]
+    def window_arbiter(self, unit: int) -> int:
+        """The first in line with our data. If the unit has no holder, it goes through its window."""
+        return self.lineup.first(self._units.keys[unit], self._has_our_data) or self.me
 
     def ask(self, unit: int) -> Outbox:
         """May be repeated until `holder` has an answer."""
-        if self.holder(unit) is not None:
+        key, cost = self._units.keys[unit], self._units.costs[unit]
+        if self._holder(key) is not None or not (arbiters := self.lineup.arbiters(key)):
             return []
-        return [(self.arbiters(unit)[0], Ask(unit, self._can_pin(unit)))]
+        question = Ask(
+            key,
+            self.me,
+            self._units.data,
+            size_class(cost),
+            is_willing=self._can_pin(unit),
+            has_spare=self.reservations.tier_of(unit) is not None,
+            will_keep_spare=self.reservations.has_free_room(unit),
+            last_holder=self._holders.get(key, NOBODY),
+        )
+        return [(next(iter(arbiters)), question)]
 
     def restore(self, unit: int) -> None:
         """Pin again what this node had pinned before its agent was restarted."""
-        if not self._pin(unit):
-            self._holders[unit] = 0
+        self._pins[unit] = self._pin(unit)
 
     def release(self, unit: int) -> Outbox:
-        """Give a unit up, or put right a belief that it is pinned here."""
-        if unit in self.pinned:
-            self.pinned.remove(unit)
-            self._pinned_cost -= self._costs[unit]
-            self.reservations.drop(unit)
-        self._forget(unit, self.me)
-        return [(node, Released(unit)) for node in self.arbiters(unit)]
+        """Make it a spare, or put right a belief that it is pinned here."""
+        key = self._units.keys[unit]
+        self._unpin(unit)
+        return [(node, Released(key)) for node in self.lineup.arbiters(key)]
 
-    def set_lost(self, lost: Iterable[int]) -> Outbox:
-        earlier, lost = self.lost, frozenset(lost) - {self.me}
-        if lost == earlier:
-            return []
-        told = {unit: self.arbiters(unit) for unit in self.pinned}
-        self.lost = lost
+    def set_lineup(self, lineup: Lineup) -> Outbox:
+        earlier, self.lineup = self.lineup, lineup
+        departed = earlier.places.keys() - lineup.places.keys()
+        returned = self._departed & lineup.places.keys()
+        self._departed = (self._departed | departed) - returned
         self._start_afresh()
-        out: Outbox = [(node, Remind()) for node in sorted(earlier - lost)]
-        for unit, arbiters in told.items():
-            if (now := self.arbiters(unit)) != arbiters:
-                out += [(node, Holds(unit)) for node in now]
-        for unit, search in list(self._searches.items()):
-            if search.candidate in lost:
-                out += self._offer(unit)
+        out: Outbox = [(node, Remind()) for node in sorted(returned)]
+        for unit in list(self.pinned):
+            if self.me in departed:
+                self._unpin(unit)
+            else:
+                out += self._report(unit)
+        for key, search in list(self._searches.items()):
+            if search.candidate in departed:
+                out += self._offer(key)
+        for unit in list(self.reservations.spares()) if departed and self.me in lineup else ():
+            if self._holders.get(self._units.keys[unit]) in departed:
+                out += self.ask(unit)  # to take its holder's place
         return out
 
     def receive(self, sender: int, message: Message) -> Outbox:
         match message:
-            case Ask(unit, willing):
-                return self._arbitrate(sender, unit, willing)
-            case Tell(unit, holder):
-                self._learn(unit, holder)
-            case Offer(unit, refusals):
-                return self._consider(sender, unit, refusals)
-            case Refuse(unit, refusals):
-                self._merge(refusals)
-                if self._holders[unit] == sender + 1:
-                    self._forget(unit, sender)
-                return self._try_another(unit, sender)
-            case Holds(unit):
-                return self._record(sender, unit)
-            case Released(unit):
-                self._forget(unit, sender)
-                return self._try_another(unit, sender)
-            case Yield(unit, holder) if unit in self.pinned:
-                out = self.release(unit)
-                self._learn(unit, holder)
-                return out
+            case Ask():
+                return self._arbitrate(message)
+            case Tell(key, holder):
+                return self._learn(key, holder)
+            case Offer():
+                return self._consider(sender, message)
+            case Holds(key):
+                return self._record(sender, key)
+            case Refuse(key) | Released(key):
+                self._merge(message.refusals if isinstance(message, Refuse) else None)
+                if self._holders.get(key) == sender:
+                    del self._holders[key]
+                return self._try_another(key, sender)
+            case Yield(key, holder) if (unit := self._pinned_unit(key)) is not None:
+                return self.release(unit) + self._learn(key, holder)
+            case HasSpare(key) if (unit := self._pinned_unit(key)) is not None:
+                _remember(self.spares_elsewhere, unit, sender)
             case Remind():
-                return [(sender, Holds(u)) for u in self.pinned if sender in self.arbiters(u)]
+                units = (unit for unit, told in self.pinned.items() if sender in told)
+                return [(sender, Holds(self._units.keys[unit])) for unit in units]
         return []
 
     # As the arbiter
 
-    def _arbitrate(self, asker: int, unit: int, willing: bool) -> Outbox:
-        holder = self.holder(unit)
-        if holder == asker != self.me:
+    def _arbitrate(self, ask: Ask) -> Outbox:
+        key, holder = ask.key, self._holder(ask.key)
+        if holder == ask.asker != self.me:
             # Either this question is an old one, or the asker was restarted and has forgotten.
-            return [(asker, Offer(unit, None))]
-        if holder is not None:
-            return [(asker, Tell(unit, holder))]
-        search = self._searches.setdefault(unit, _Search())
-        repeated = asker in search.askers
-        search.askers.add(asker)
-        if search.candidate == NOBODY:
-            return self._offer(unit, asker if willing and asker not in self.lost else None)
-        return [(search.candidate, Offer(unit, None))] if repeated else []
+            return [(ask.asker, Offer(key))]
+        if holder or (holder == NOBODY and not ask.is_willing):
+            return self._tell(ask, holder)
+        search = self._searches.get(key)
+        if search:
+            is_repeated, search.asks[ask.asker] = ask.asker in search.asks, ask
+            return [(search.candidate, Offer(key, self._spares_of(key)))] if is_repeated else []
+        if (self.is_new or key in self._referred) and (elder := self.lineup.elder(key, self.me)):
+            self._referred.add(key)  # or this node might decide while the other still does
+            return [(elder, ask)]
+        self._without_room.discard(key)
+        self._searches[key] = _Search({ask.asker: ask})
+        return self._offer(key)
 
-    def _offer(self, unit: int, first_choice: int | None = None) -> Outbox:
-        search = self._searches[unit]
-        if first_choice is not None:
-            search.candidate = first_choice
-            return [(first_choice, Offer(unit, None))]
-        order = ranking(unit, len(self._capacities))
-        for node in order[self._refused[order] > size_class(self._costs[unit])]:
-            if node not in search.tried:
-                search.candidate = int(node)
-                return [(search.candidate, Offer(unit, self._refusals()))]
-        self._without_room.add(unit)
-        return self._end_search(unit, NOBODY)
+    def _offer(self, key: int) -> Outbox:
+        """To a node that has a spare; or to a reader; or to any with the same data and room."""
+        search, lineup, refusals = self._searches[key], self.lineup, None
+        asks = list(search.asks.values())
+        preferred = [ask.asker for ask in asks if ask.has_spare] + self._likely_spares.get(key, [])
+        preferred += [ask.asker for ask in asks if ask.is_willing]
+        candidate = next((n for n in preferred if n in lineup and n not in search.tried), None)
+        if not candidate:
+            may_accept = (self._refused > asks[0].size_class) & (lineup.data == asks[0].data)
+            may_accept[[lineup.places[node] for node in search.tried if node in lineup]] = False
+            candidate, refusals = lineup.first(key, may_accept), self._refusals()
+        if not candidate:
+            self._without_room.add(key)
+            return self._end_search(key, NOBODY)
+        search.candidate = candidate
+        return [(candidate, Offer(key, self._spares_of(key), refusals))]
 
-    def _try_another(self, unit: int, refuser: int) -> Outbox:
-        search = self._searches.get(unit)
+    def _spares_of(self, key: int) -> tuple[int, ...]:
+        """The last holder may only be leaving, and another version's has the unchanged files."""
+        asks = self._searches[key].asks.values()
+        nodes = [ask.asker for ask in asks if ask.has_spare] + [ask.last_holder for ask in asks]
+        nodes += [self._holders.get(key, NOBODY), *self._likely_spares.get(key, ())]
+        nodes.append(self._holders_by_name.get(key >> KEY_SHIFT, NOBODY))
+        return tuple(node for node in dict.fromkeys(nodes) if node)[:MOST_SPARES]
+
+    def _try_another(self, key: int, refuser: int) -> Outbox:
+        search = self._searches.get(key)
         if not search or search.candidate != refuser:
             return []
         search.tried.add(refuser)
-        return self._offer(unit)
+        return self._offer(key)
 
-    def _record(self, sender: int, unit: int) -> Outbox:
-        if sender in self._released.get(unit, ()):
-            return []
-        holder = self.holder(unit)
-        if holder not in (None, NOBODY, sender):
-            assert holder is not None
-            is_arbiter = self.arbiters(unit)[0] == self.me
-            return [(sender, Yield(unit, holder))] if is_arbiter else []
-        self._learn(unit, sender)
-        return self._end_search(unit, sender)
+    def _record(self, sender: int, key: int) -> Outbox:
+        holder = self._holder(key)
+        if holder and holder != sender:
+            is_arbiter = next(iter(self.lineup.arbiters(key)), None) == self.me
+            return [(sender, Yield(key, holder))] if is_arbiter else []
+        self._holders_by_name[key >> KEY_SHIFT] = sender
+        self._referred.discard(key)
+        return self._learn(key, sender) + self._end_search(key, sender)
 
-    def _end_search(self, unit: int, holder: int) -> Outbox:
-        askers = self._searches.pop(unit, _Search()).askers - {holder}
-        return [(asker, Tell(unit, holder)) for asker in sorted(askers)]
+    def _end_search(self, key: int, holder: int) -> Outbox:
+        asks = self._searches.pop(key, _Search()).asks.values()
+        return [letter for ask in asks if ask.asker != holder for letter in self._tell(ask, holder)]
+
+    def _tell(self, ask: Ask, holder: int) -> Outbox:
+        if holder not in (NOBODY, ask.asker) and (ask.has_spare or ask.will_keep_spare):
+            _remember(self._likely_spares, ask.key, ask.asker)
+        return [(ask.asker, Tell(ask.key, holder))]
 
     # As a holder
 
-    def _consider(self, arbiter: int, unit: int, refusals: Refusals | None) -> Outbox:
-        if refusals:
-            self._merge(refusals)
-        if unit in self.pinned or (self._can_pin(unit) and self._pin(unit)):
-            return [(node, Holds(unit)) for node in dict.fromkeys([arbiter, *self.arbiters(unit)])]
-        if self.me not in self._released.get(unit, ()):
-            smallest = min(self._costs[unit], 2 * self._largest_pinnable())
-            self._refused[self.me] = min(self._refused[self.me], size_class(smallest))
-        # A refusal is final, or a repeated offer could be accepted after the arbiter has moved on.
-        self._released[unit].add(self.me)
-        return [(arbiter, Refuse(unit, self._refusals()))]
+    def _consider(self, arbiter: int, offer: Offer) -> Outbox:
+        self._merge(offer.refusals)
+        key, unit = offer.key, self._units.with_key(offer.key)
+        if unit is not None and (unit in self.pinned or (self._can_pin(unit) and self._pin(unit))):
+            for node in reversed(offer.spares):
+                if node != self.me:
+                    _remember(self.spares_elsewhere, unit, node)
+            self.pinned[unit] = told = self.lineup.arbiters(key)
+            return [(node, Holds(key)) for node in dict.fromkeys([arbiter, *told])]
+        if unit is not None and (place := self.lineup.places.get(self.me)) is not None:
+            smallest = min(self._units.costs[unit], 2 * self._largest_pinnable())
+            self._refused[place] = min(self._refused[place], size_class(smallest))
+        return [(arbiter, Refuse(key, self._refusals()))]
+
+    def _report(self, unit: int) -> Outbox:
+        key = self._units.keys[unit]
+        told, now = self.pinned[unit], self.lineup.arbiters(key)
+        self.pinned[unit] = now
+        # The next in line takes no sides between two holders, so it must hear again when it is first.
+        is_same = list(told.items()) == list(now.items())
+        return [] if is_same else [(node, Holds(key)) for node in now]
+
+    def _pinned_unit(self, key: int) -> int | None:
+        unit = self._units.with_key(key)
+        return unit if unit in self.pinned else None
 
     def _largest_pinnable(self) -> int:
         return self.reservations.largest_gap() if self._pinned_cost < self._share else 0
 
     def _can_pin(self, unit: int) -> bool:
-        if self.me in self._released.get(unit, ()):
-            return False
-        return (
-            self.reservations.tier_of(unit) is not None
-            or self._costs[unit] <= self._largest_pinnable()
+        has_room = self.reservations.tier_of(unit) is not None
+        return self.me in self.lineup and (
+            has_room or self._units.costs[unit] <= self._largest_pinnable()
         )
 
     def _pin(self, unit: int) -> bool:
         if not self.reservations.pin(unit):
             return False
-        self.pinned.add(unit)
-        self._pinned_cost += self._costs[unit]
-        self._holders[unit] = self.me + 1
+        key = self._units.keys[unit]
+        self.pinned[unit], self._pins[unit], self._holders[key] = {}, True, self.me
+        self._without_room.discard(key)
+        self._pinned_cost += self._units.costs[unit]
         return True
+
+    def _unpin(self, unit: int) -> None:
+        if self.pinned.pop(unit, None) is not None:
+            self._pins[unit] = False
+            self._pinned_cost -= self._units.costs[unit]
+            self.reservations.unpin(unit)
+            self.spares_elsewhere.pop(unit, None)
+            del self._holders[self._units.keys[unit]]
 
     # What any node knows
 
-    def _learn(self, unit: int, holder: int) -> None:
-        if self.holder(unit) not in (None, NOBODY) or holder in self._released.get(unit, ()):
-            return
-        if holder == NOBODY:
-            self._without_room.add(unit)
-        elif holder != self.me:
-            self._without_room.discard(unit)
-            self._holders[unit] = holder + 1
+    def _holder(self, key: int) -> int | None:
+        node = self._holders.get(key)
+        if node == self.me or node in self.lineup.places:
+            return node
+        return NOBODY if key in self._without_room else None
 
-    def _forget(self, unit: int, node: int) -> None:
-        self._released[unit].add(node)
-        if self._holders[unit] == node + 1:
-            self._holders[unit] = 0
+    def _learn(self, key: int, holder: int) -> Outbox:
+        if self._holder(key) or holder == self.me:
+            return []
+        if holder == NOBODY:
+            self._without_room.add(key)
+            return []
+        self._without_room.discard(key)
+        self._holders[key] = holder
+        unit = self._units.with_key(key)
+        has_spare = unit is not None and self.reservations.tier_of(unit) is not None
+        return [(holder, HasSpare(key))] if has_spare else []
 
     def _start_afresh(self) -> None:
-        capacities = np.array(self._capacities, np.float64)
-        capacities[list(self.lost)] = 0
-        self._share = FAIR_SHARE * self._total_cost * capacities[self.me] / max(capacities.sum(), 1)
-        self._refused = np.where(capacities > 0, NEVER_REFUSED, 0).astype(np.uint8)
+        """Shares change with the lineup, so what was refused may now be taken."""
+        lineup, place = self.lineup, self.lineup.places.get(self.me)
+        self._has_our_data = lineup.data == self._units.data
+        ours = 0 if place is None else float(lineup.capacities[place])
+        room = lineup.capacities[self._has_our_data].sum(dtype=np.float64)
+        self._share = FAIR_SHARE * self._units.total_cost * ours / max(float(room), 1)
+        self._refused = np.where(lineup.capacities > 0, NEVER_REFUSED, 0).astype(np.uint8)
         self._without_room.clear()
+        self._referred.clear()
 
     def _refusals(self) -> Refusals:
-        return Refusals(tuple(sorted(self.lost)), self._refused.tobytes())
+        return Refusals(self.lineup.digest, self._refused.tobytes())
 
-    def _merge(self, refusals: Refusals) -> None:
-        if frozenset(refusals.lost) == self.lost and len(refusals.classes) == len(self._refused):
+    def _merge(self, refusals: Refusals | None) -> None:
+        ours = self.lineup.digest, len(self._refused)
+        if refusals and (refusals.lineup, len(refusals.classes)) == ours:
             np.minimum(self._refused, np.frombuffer(refusals.classes, np.uint8), out=self._refused)
+
+
+def _remember(table: dict[int, list[int]], where: int, node: int) -> None:
+    """The latest first. The list is replaced, since others read it with no lock."""
+    table[where] = [node, *(each for each in table.get(where, ()) if each != node)][:MOST_SPARES]

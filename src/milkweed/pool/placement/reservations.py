@@ -1,6 +1,7 @@
 """Which units one node has set room aside for. Pure: the store follows what is decided here."""
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 
 
 class Reservations:
@@ -18,6 +19,13 @@ class Reservations:
 
     def is_pinned(self, unit: int) -> bool:
         return bool(self.table[unit]) and unit not in self._spares[self.table[unit] - 1]
+
+    def spares(self) -> Iterator[int]:
+        return itertools.chain.from_iterable(self._spares)
+
+    def has_free_room(self, unit: int) -> bool:
+        rooms = (limit - self.used(tier) for tier, limit in enumerate(self.limits))
+        return self._costs[unit] <= max(rooms, default=0)
 
     def take_evicted(self) -> list[int]:
         """The units whose copies must now be deleted."""
@@ -56,6 +64,13 @@ class Reservations:
         self._spare[tier] -= self._costs[unit]
         self._pinned[tier] += self._costs[unit]
         return True
+
+    def unpin(self, unit: int) -> None:
+        """It stays, as a spare."""
+        tier = self.table[unit] - 1
+        self._pinned[tier] -= self._costs[unit]
+        self._spare[tier] += self._costs[unit]
+        self._spares[tier][unit] = None
 
     def _evict_for(self, unit: int) -> bool:
         for tier, limit in enumerate(self.limits):

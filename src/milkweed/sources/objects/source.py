@@ -30,7 +30,7 @@ class ObjectSource:
         self._workers = Workers(PARALLEL_RANGES)
 
     def list(self, tree: Tree, chosen: Filter, off_limits: Sequence[Path]) -> Sequence[str]:
-        listing = VirtualListing(tree, self._root)
+        listing = VirtualListing(tree, self._root, self._url)
         try:
             client = Client(self._url)
             for objects in list_objects(client):
@@ -50,7 +50,7 @@ class ObjectSource:
             found = client.find(client.prefix + self._name_of(path))
         except BucketError:
             return None
-        return identity_of(self._root, _as_member(found, client.prefix)) if found else None
+        return found and identity_of(self._root, self._url, _as_member(found, client.prefix))
 
     def read(self, file: Identity, start: int, size: int, to: int) -> int:
         name, etag = self._name_of(file.path), file.version.decode()

@@ -12,6 +12,7 @@ from polars import col
 from milkweed.abi.layout import CHUNK_SIZE
 from milkweed.agent.reading.simulation import Simulation
 from milkweed.catalog import cost_of, cut
+from milkweed.pool.simulation import SimulatedPool
 from milkweed.store import MOST_COPIES
 from milkweed.tracing.report.job import BYTES, IS_READ, Job
 
@@ -110,16 +111,18 @@ class _Model:
             return 0.0
         share = float(costs.filter(kept).sum()) / float(costs.sum())
         least_window = min(self._window, 2 * sample.select(col("size").max()).item())
+        capacities = [round(min(cache_bytes, 2 * self.cost) * share)] * self.nodes
+        pool = SimulatedPool(costs.filter(kept).to_list(), capacities)
         simulation = Simulation(
-            costs.filter(kept).to_list(),
-            [round(min(cache_bytes, 2 * self.cost) * share)] * self.nodes,
+            pool,
             window=max(round(self._window * share), least_window),
             most_copies=max(round(MOST_COPIES * share), 2),
         )
         renumbered = (kept.cum_sum().gather(sample["unit"]) - 1).alias("unit")
         rows = sample.select("node", renumbered, "piece", "size", "wanted").iter_rows()
-        for row in rows:
-            simulation.read(*row)
+        tokens = list(pool.nodes)
+        for node, *read in rows:
+            simulation.read(tokens[node], *read)
         spared = 1 - simulation.bytes_from_source / float(sample["wanted"].sum())
         return spared * float(reads["wanted"].sum()) / float(self._visits["wanted"].sum())
 

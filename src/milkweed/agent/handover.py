@@ -1,0 +1,57 @@
+"""A node that leaves gives what only it has to the pool's other jobs, where there is room."""
+
+import os
+from collections import defaultdict
+from contextlib import suppress
+from functools import partial
+
+import numpy as np
+
+from milkweed.abi.transfer_errors import TransferError
+from milkweed.agent.reading import SourceReader
+from milkweed.catalog import Catalog
+from milkweed.pool import BATCH, PeerLostError, Peers, Placer
+from milkweed.pool.messages import TakeOver
+from milkweed.store import TierFailedError
+
+LOCATING_SECONDS = 5.0
+UNITS_A_CALL = 8
+
+
+def hand_over(catalog: Catalog, placer: Placer, peers: Peers) -> None:
+    """Once this node is leaving, asking for a unit has it placed elsewhere."""
+    units = np.unique(catalog.pieces["unit"][np.flatnonzero(catalog.copy_tiers)])
+    units = units[catalog.pooled[units]]
+
+    def call(order: tuple[int, list[int]]) -> None:
+        with suppress(PeerLostError, OSError):
+            peers.call(order[0], TakeOver(peers.me, order[1]))
+
+    for start in range(0, len(units), BATCH):
+        batch = units[start : start + BATCH].tolist()
+        keys: defaultdict[int, list[int]] = defaultdict(list)
+        for unit, holder in zip(batch, placer.locate(batch, LOCATING_SECONDS), strict=True):
+            if holder:
+                keys[holder].append(int(catalog.units["key"][unit]))
+        orders = [
+            (holder, theirs[at : at + UNITS_A_CALL])
+            for holder, theirs in keys.items()
+            for at in range(0, len(theirs), UNITS_A_CALL)
+        ]
+        peers.at_once(call, orders)
+
+
+def take_over(asked: TakeOver, catalog: Catalog, placer: Placer, source: SourceReader) -> None:
+    """Never from the source: what the other node lacks too, nobody has asked for yet."""
+    for unit in map(catalog.unit_with_key, asked.keys):
+        if unit is None or not placer.is_holder(unit):
+            continue
+        try:
+            for piece in catalog.pieces_of(unit):
+                if not placer.copies.has(piece) and not catalog.has_changed(piece):
+                    with suppress(TransferError):
+                        write = partial(source.read_spare, asked.sender, piece)
+                        if copy := placer.copies.fill(piece, write):
+                            os.close(copy.descriptor)
+        except TierFailedError as failure:
+            placer.drop(unit, failed_tier=failure.tier)

@@ -1,0 +1,93 @@
+"""Trades news with this node's neighbours: at once if there is any, and each second in any case.
+
+So a member that dies is soon missed by a neighbour, and the rest hear of it with no call of their own.
+"""
+
+import os
+import time
+from contextlib import suppress
+
+from milkweed.abi.transfer_errors import TransferError
+from milkweed.base.threads import Workers, start_thread
+from milkweed.pool.meeting import Contact
+from milkweed.pool.membership import Membership
+from milkweed.pool.peers import PeerLostError, Peers
+from milkweed.pool.roster import News, Roster
+from milkweed.pool.wire import dial, exchange
+
+POLL_SECONDS = 1.0
+GATHERING_SECONDS = 0.01  # times the logarithm of the pool, between two rounds of news
+RETRY_SECONDS = 0.2
+
+
+class Gossip:
+    def __init__(self, membership: Membership, peers: Peers) -> None:
+        self._membership, self._peers = membership, peers
+        self._calling: set[int] = set()
+        self._workers = Workers(32)
+
+    def start(self) -> None:
+        start_thread(self._keep_in_touch)
+
+    def answer(self, news: News) -> News:
+        with self._membership.roster() as roster:
+            roster.hear(news)
+            return roster.news_for(news.sender)
+
+    def greet(self, contact: Contact, as_parent: bool) -> bool:
+        """Returns whether it answered."""
+        membership = self._membership
+        if not membership.is_reachable(contact.token):
+            with suppress(TransferError, PeerLostError):
+                connection = dial(contact.address, self._peers.key)
+                try:
+                    news = membership.ask(lambda roster: roster.news_for(contact.token))
+                    self._hear(exchange(connection, news))
+                finally:
+                    os.close(connection)
+        with membership.roster() as roster:
+            if as_parent and contact.token in roster.live:
+                roster.prefer_as_parent(contact.token)
+            return contact.token in roster.live
+
+    def flush(self, seconds: float = 1.0) -> None:
+        """Waits until the neighbours know what this node knows now."""
+        end = self._membership.ask(lambda roster: roster.end)
+        self._membership.wait_for(lambda: not self._behind(end), seconds)
+
+    def _behind(self, end: int | None = None) -> set[int]:
+        def behind(roster: Roster) -> set[int]:
+            neighbours = roster.neighbours(self._membership.lost)
+            return {each for each in neighbours if not roster.has_heard(each, end or roster.end)}
+
+        return self._membership.ask(behind)
+
+    def _keep_in_touch(self) -> None:
+        membership, next_poll = self._membership, 0.0
+        while True:
+            seconds = max(next_poll - time.monotonic(), 0)
+            due = membership.wait_for(lambda: self._behind() - self._calling, seconds)
+            if time.monotonic() >= next_poll:
+                next_poll = time.monotonic() + POLL_SECONDS
+                due = membership.ask(lambda roster: roster.neighbours(membership.lost))
+            for token in due - self._calling:
+                self._calling.add(token)
+                self._workers.submit(self._call, token)
+            size = membership.ask(lambda roster: len(roster.live))
+            time.sleep(GATHERING_SECONDS * (size // 4).bit_length())
+
+    def _call(self, token: int) -> None:
+        try:
+            news = self._membership.ask(lambda roster: roster.news_for(token))
+            self._hear(self._peers.call(token, news))
+        except (PeerLostError, OSError):
+            time.sleep(RETRY_SECONDS)
+        finally:
+            with self._membership.roster():
+                self._calling.discard(token)
+
+    def _hear(self, answer: object) -> None:
+        if not isinstance(answer, News):
+            raise PeerLostError
+        with self._membership.roster() as roster:
+            roster.hear(answer)

@@ -1,0 +1,90 @@
+"""The roster, for an agent's many threads: it can be asked, changed and waited on."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from milkweed.pool.roster import Member, Roster, Stage
+
+Result = TypeVar("Result")
+
+
+class Membership:
+    def __init__(self, me: Member) -> None:
+        self._roster = Roster(me)
+        self._changed = threading.Condition()
+        self.lost: frozenset[int] = frozenset()  # live members that this node cannot reach
+        self.on_change: Callable[[], None] = lambda: None  # called with no lock of ours held
+
+    @property
+    def me(self) -> Member:
+        return self._roster.me
+
+    def get(self, token: int) -> Member | None:
+        return self._roster.members.get(token)
+
+    def is_reachable(self, token: int) -> bool:
+        return token in self._roster.live and token not in self.lost
+
+    def all(self) -> list[Member]:
+        """With this node, and with those that are gone."""
+        with self._changed:
+            return list(self._roster.members.values())
+
+    def reachable(self) -> list[Member]:
+        return [member for member in self.all() if self.is_reachable(member.token)]
+
+    def of_our_job(self) -> list[Member]:
+        """Those that can be reached, with this node. The job's first node leads, then the oldest."""
+        job = self.me.job
+        members = [member for member in self.reachable() if member.job == job]
+        return sorted(members, key=lambda member: (member.token != job, member.age))
+
+    def wait_for(self, condition: Callable[[], Result], seconds: float | None) -> Result:
+        """Nothing changes while the condition is being called."""
+        with self._changed:
+            return self._changed.wait_for(condition, seconds)
+
+    def await_stage(self, stage: Stage, seconds: float | None) -> None:
+        """Until the job's nodes that are here now have reached it, or are lost."""
+        members = self._roster.members
+        behind = [member.token for member in self.of_our_job()]
+
+        def are_all_there() -> bool:
+            while behind and (
+                not self.is_reachable(behind[-1]) or members[behind[-1]].stage >= stage
+            ):
+                behind.pop()
+            return not behind
+
+        self.wait_for(are_all_there, seconds)
+
+    @contextmanager
+    def roster(self) -> Iterator[Roster]:
+        with self._changed:
+            before = self._roster.end, self.lost
+            yield self._roster
+            has_changed = before != (self._roster.end, self.lost)
+            self._changed.notify_all()
+        if has_changed:
+            self.on_change()
+
+    def ask(self, question: Callable[[Roster], Result]) -> Result:
+        with self._changed:
+            return question(self._roster)
+
+    def change(self, **fields: Any) -> None:
+        with self.roster() as roster:
+            roster.change(**fields)
+
+    def merge(self, members: Iterable[Member]) -> None:
+        with self.roster() as roster:
+            roster.merge(members)
+
+    def set_lost(self, token: int, is_lost: bool) -> bool:
+        """Returns whether that is news."""
+        with self.roster():
+            was_lost = token in self.lost
+            self.lost = self.lost | {token} if is_lost else self.lost - {token}
+        return was_lost != is_lost

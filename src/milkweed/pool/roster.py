@@ -1,0 +1,190 @@
+"""Who is in the pool, as one node knows it. Pure: no I/O, clock or thread.
+
+Each member describes itself, and the highest version of a description wins, so news may come in any
+order and by any way. Others can only add that a member is dead, which it denies with a new version.
+
+Each node passes news to its *neighbours*. In a small pool those are all the others. In a large one they
+make a tree, in which each node's parent is an older member; the oldest has none.
+"""
+
+from collections.abc import Collection, Iterable
+from enum import IntEnum
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+SMALL_POOL = 8
+REMEMBERED = 1024  # members of other jobs that are gone
+
+Count = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
+Token = Count  # a node's random name, which it keeps when its agent is restarted
+Text = Annotated[str, Meta(max_length=256)]
+
+
+class Address(Struct, frozen=True, array_like=True):
+    host: Text
+    port: Annotated[int, Meta(ge=0, le=65535)]
+
+
+class Stage(IntEnum):
+    """A member only ever moves down this list."""
+
+    JOINED = 0
+    PLACING = 1  # it has a catalog, and takes part in placement
+    WHOLE_UNITS_CLAIMED = 2
+    READY = 3
+    STAGED = 4  # `milkweed stage` has had this node's share placed
+    LEAVING = 5  # it still serves what it has, but pins nothing
+    LEFT = 6  # and its programs no longer use the cache
+
+
+class Member(Struct, frozen=True, array_like=True, gc=False):
+    token: Token
+    version: Count
+    joined: Count  # about when; later than the member that it joined through
+    address: Address
+    capacity: Count = 0
+    largest_tier: Count = 0
+    # Digests, of which nothing but equality is asked
+    machine: Count = 0  # the same for the node's next job
+    topic: Count = 0  # its job's name and datasets
+    data: Count = 0  # its datasets
+    paths: Count = 0  # where it shows them
+    # What it fills in as it starts
+    job: Token = 0  # the job's first node
+    cut_for: Count = 0  # the size of tier that its units are cut for
+    catalog: int = 0
+    placing_since: Count = 0  # later than every member that it knew to be placing
+    stage: Stage = Stage.JOINED
+    is_finished: bool = False  # its commands have ended
+    is_dead: bool = False
+
+    @property
+    def is_live(self) -> bool:
+        return not self.is_dead and self.stage < Stage.LEFT
+
+    @property
+    def is_working(self) -> bool:
+        return self.is_live and not self.is_finished
+
+    @property
+    def is_placing(self) -> bool:
+        return not self.is_dead and Stage.PLACING <= self.stage < Stage.LEAVING
+
+    @property
+    def age(self) -> tuple[int, int]:
+        """Sorts the oldest first."""
+        return self.joined, self.token
+
+
+class News(Struct, tag=True, frozen=True):
+    """A stretch of the sender's log. Answered by the receiver's."""
+
+    sender: Token
+    members: list[Member]
+    start: Count  # 0 if this is all that the sender knows
+    end: Count
+    heard: Count  # how far the sender has the receiver's log
+    is_child: bool
+
+
+class Roster:
+    def __init__(self, me: Member) -> None:
+        """A restarted agent must give a version far above its last: its log is numbered from there."""
+        self.me = me
+        self.members = {me.token: me}
+        self.live = {me.token}
+        self._log, self._log_start = [me], me.version
+        self._heard: dict[int, int] = {}  # of each node's log
+        self._told: dict[int, int] = {}  # of ours
+        self._parent: int | None = None
+        self._children: set[int] = set()
+
+    @property
+    def end(self) -> int:
+        """Rises with every change."""
+        return self._log_start + len(self._log)
+
+    def change(self, **fields: Any) -> None:
+        """Of this node's own description."""
+        self.me = replace(self.me, **{"version": self.me.version + 1} | fields)
+        self._record(self.me)
+
+    def start_placing(self, catalog: int, now: int) -> None:
+        since = max(now, *(member.placing_since + 1 for member in self.members.values()))
+        self.change(catalog=catalog, placing_since=since, stage=max(self.me.stage, Stage.PLACING))
+
+    def declare_dead(self, token: int) -> None:
+        if token in self.live:
+            self._record(replace(self.members[token], is_dead=True))
+
+    def merge(self, members: Iterable[Member]) -> None:
+        for member in members:
+            known = self.members.get(member.token)
+            if known and (member.version, member.is_dead) <= (known.version, known.is_dead):
+                continue
+            if member.token == self.me.token:
+                self.change(version=member.version + 1)
+            else:
+                self._record(member)
+        if len(self._log) > 2 * len(self.live) + 4 * REMEMBERED + len(self.members):
+            self._shorten_log()
+
+    def _record(self, member: Member) -> None:
+        self.members[member.token] = member
+        self._log.append(member)
+        (self.live.add if member.is_live else self.live.discard)(member.token)
+
+    def _shorten_log(self) -> None:
+        """Each neighbour then gets all of it once more."""
+        latest = [member for member in self._log if self.members.get(member.token) is member]
+        gone = [each for each in latest if not each.is_live and each.topic != self.me.topic]
+        for member in gone[:-REMEMBERED]:
+            for table in (self.members, self._heard, self._told):
+                table.pop(member.token, None)
+        self._log_start = self.end + 1
+        self._log = [member for member in latest if member.token in self.members]
+
+    # Passing it on
+
+    def parent(self, lost: Collection[int] = ()) -> int | None:
+        def fits(token: int) -> bool:
+            is_there = token in self.live and token not in lost
+            return is_there and self.members[token].age < self.me.age
+
+        if not (self._parent and fits(self._parent)):
+            # Any will do, but each node must have its own favourite, or one would get them all.
+            elders, me = filter(fits, self.live), self.me.token
+            self._parent = min(elders, key=lambda token: hash((token, me)), default=None)
+        return self._parent
+
+    def prefer_as_parent(self, token: int) -> None:
+        if self.members[token].age > self.me.age:
+            self.change(joined=self.members[token].joined + 1)
+        self._parent = token
+
+    def neighbours(self, lost: Collection[int] = ()) -> set[int]:
+        self._children &= self.live
+        parent = self.parent(lost)
+        near = self.live if len(self.live) <= SMALL_POOL else self._children
+        return {*near, parent or self.me.token}.difference(lost, [self.me.token])
+
+    def has_heard(self, token: int, end: int) -> bool:
+        return self._told.get(token, 0) >= end
+
+    def news_for(self, token: int) -> News:
+        start = self._told.get(token, 0)
+        start = start if start > self._log_start else 0
+        stretch = self._log[max(start - self._log_start, 0) :]
+        members = [member for member in stretch if self.members.get(member.token) is member]
+        heard = self._heard.get(token, 0)
+        return News(self.me.token, members, start, self.end, heard, token == self._parent)
+
+    def hear(self, news: News) -> None:
+        sender = news.sender
+        self.merge(news.members)
+        if news.start <= self._heard.get(sender, 0):
+            self._heard[sender] = news.end
+        self._told[sender] = news.heard
+        (self._children.add if news.is_child else self._children.discard)(sender)

@@ -1,0 +1,48 @@
+"""Runs the real placement code for a whole pool in one process. Every message arrives, and at once."""
+
+import random
+from collections import deque
+from collections.abc import Sequence
+
+from milkweed.abi.layout import KEY_SHIFT
+from milkweed.pool.placement import Lineup, Outbox, Placement, Reservations, Units
+from milkweed.pool.roster import Address, Member, Stage
+
+
+class SimulatedPool:
+    """Nodes go by their tokens. They agree on who is there, unless a subclass lets them differ."""
+
+    def __init__(self, unit_costs: Sequence[int], capacities: Sequence[int] = ()) -> None:
+        keys = range(0, len(unit_costs) << KEY_SHIFT, 1 << KEY_SHIFT)
+        self.units = Units(keys, unit_costs, lambda key: key >> KEY_SHIFT, sum(unit_costs), data=0)
+        self.nodes: dict[int, Placement] = {}
+        self.messages: dict[int, int] = {}  # sent to other nodes, by node
+        self._random = random.Random(0)
+        lineup = Lineup([self.new_node(capacity) for capacity in capacities])
+        for node in self.nodes.values():
+            node.is_new = False
+            node.set_lineup(lineup)
+
+    def new_node(self, capacity: int) -> Member:
+        """The others know nothing of it yet."""
+        token, costs = self._random.getrandbits(63) | 1, self.units.costs
+        pins = memoryview(bytearray(len(costs)))
+        self.nodes[token] = Placement(token, self.units, Reservations([capacity], costs), pins)
+        self.messages[token] = 0
+        return Member(token, 1, len(self.messages), Address("", 0), capacity, stage=Stage.PLACING)
+
+    def deliver(self, sender: int, outbox: Outbox) -> None:
+        post = deque((sender, *letter) for letter in outbox)
+        while post:
+            sender, receiver, message = post.popleft()
+            self.messages[sender] += sender != receiver
+            if node := self.nodes.get(receiver):
+                post += ((receiver, *reply) for reply in node.receive(sender, message))
+
+    def locate(self, node: int, unit: int) -> int:
+        """The unit's holder, or NOBODY. The first to ask has it placed."""
+        if (holder := self.nodes[node].holder(unit)) is None:
+            self.deliver(node, self.nodes[node].ask(unit))
+            holder = self.nodes[node].holder(unit)
+        assert holder is not None
+        return holder
