@@ -174,7 +174,7 @@ class Node:
             case Ping():
                 return None
             case News():
-                return self._joining and self._joining.gossip.answer(message)
+                return self._joining.gossip.answer(message) if self._joining else None
             case Promise():
                 is_ours = self._cache and self._cache.catalog.id == message.catalog
                 return self._promises.answer(message) if self._promises and is_ours else 0
@@ -256,10 +256,8 @@ class Node:
         self._session.leave()
 
     def _has_all_nodes_come(self) -> bool:
-        came, expected = (
-            self._joining.nodes_that_came() if self._joining else 1,
-            self._settings.nodes,
-        )
+        came = self._joining.nodes_that_came() if self._joining else 1
+        expected = self._settings.nodes
         if came < expected and self._gathered.is_set() and self._wrappers.lingering:
             self._warn(f"only {came} of the {expected} nodes that were expected have come")
         return came >= expected

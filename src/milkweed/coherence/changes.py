@@ -1,4 +1,4 @@
-"""Passes this node's changes on, takes the other nodes', and admits newcomers, by protocol.py's rules."""
+"""Passes this node's changes on, takes the others', and admits newcomers, by protocol.py's rules."""
 
 import logging
 import os
@@ -30,11 +30,8 @@ def seek_admission(
     """Returns the job's marks so far, or None if no node can give them."""
     for node in nodes:
         with suppress(PeerLostError):
-            answer, admitter = (
-                peers.call(node, Admit(catalog.id, membership.me)),
-                membership.get(node),
-            )
-            if isinstance(answer, Admitted) and admitter:
+            answer = peers.call(node, Admit(catalog.id, membership.me))
+            if isinstance(answer, Admitted) and (admitter := membership.get(node)):
                 ties.begin(answer.earlier_fences)
                 ties.add_neighbour(admitter)
                 ties.add_fences(answer.fences)

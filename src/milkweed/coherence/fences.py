@@ -3,8 +3,8 @@
 It goes through the job's meeting directory, which a node may still see when the network between agents
 is down. That directory may be full, and a client may cache what it knows of it. So there are two ways:
 
-- Each node makes a *permit* before it caches, and is stopped by its removal, which needs no room. A node
-  looks at its permit by touching it, which no client can answer from a cache. A permit is an empty
+- Each node makes a *permit* before it caches, and is stopped by its removal, which needs no room. A
+  node looks at its permit by touching it, which no client can answer from a cache. A permit is an empty
   directory, since NFS lets a client keep a file to itself.
 - A *fence* is a file, and so also stops nodes that are still to come. A node touches the directory
   before it lists it, which refreshes the listing.
@@ -47,15 +47,10 @@ class Fences:
     def __init__(
         self, state: Session, settings: Settings, membership: Membership, ties: Ties
     ) -> None:
-        self._state, self._settings, self._membership, self._ties = (
-            state,
-            settings,
-            membership,
-            ties,
-        )
-        self._everyone, self._shared_permit = (
-            Path(os.fsdecode(p)) for p in (state.fence, state.permit)
-        )
+        self._state, self._settings = state, settings
+        self._membership, self._ties = membership, ties
+        self._everyone = Path(os.fsdecode(state.fence))
+        self._shared_permit = Path(os.fsdecode(state.permit))
         self._directory, self._permits = self._everyone.parent, self._shared_permit.parent
         self._permit = self._permits / str(state.token)
         self._is_relayed = settings.pool_is_relayed

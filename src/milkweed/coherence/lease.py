@@ -44,7 +44,7 @@ class Lease:
         self._lock = threading.Lock()
 
     def start(self, was_live: bool) -> None:
-        """The first lease needs a look of this node's own: another may not know that it has no permit."""
+        """The first lease needs a look of our own: another node may not know that we lack a permit."""
         if not was_live:
             self._look()
         start_thread(self._keep_looking)

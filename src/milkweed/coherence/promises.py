@@ -1,8 +1,8 @@
 """How a healthy job renews its leases with next to no calls on its directory.
 
 The nodes with one catalog make a binary tree, the oldest on top. That one looks for fences on behalf
-of all, and each of the others asks its parent for what is left of its lease. The answer is 0 unless both
-have been told of the same fences.
+of all, and each of the others asks its parent for what is left of its lease. The answer is 0 unless
+both have been told of the same fences.
 
 If the directory does not answer, the top node gathers *promises* up the tree instead. A node promises,
 for one lease from now, that none of its changes will end without every node in the tree having heard.

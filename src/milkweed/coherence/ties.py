@@ -17,9 +17,7 @@ from milkweed.pool import Member
 
 
 class _Kept(msgspec.Struct):
-    neighbours: dict[
-        int, Member
-    ] = {}  # the node that admitted this one, and those that it admitted
+    neighbours: dict[int, Member] = {}  # who admitted this node, and whom it admitted
     fences: dict[str, list[int]] = {}  # that it has been told of, and the nodes that each stops
     earlier_fences: frozenset[str] = frozenset()  # that were there before the scan
 

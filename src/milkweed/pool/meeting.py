@@ -4,9 +4,9 @@ The files make a binary tree. A node follows the bits of its token down from `co
 free name, and greets the owner of the last file that it passed. So it reads about log N files, and is
 greeted by about two nodes. Only a node that finds nobody on its way lists the directory.
 
-Every file has the pool's key. A file counts only if its agent proves that key, so what a crashed job has
-left is harmless. Each release has a tree of its own, and a contact's fields must stay as they are, so
-that releases can notice each other.
+Every file has the pool's key. A file counts only if its agent proves that key, so what a crashed job
+has left is harmless. Each release has a tree of its own, and a contact's fields must stay as they are,
+so that releases can notice each other.
 """
 
 import os

@@ -33,9 +33,7 @@ from milkweed.pool.placement import (
 from milkweed.store import Copies, OpenTier
 
 ASK_AGAIN_SECONDS = 0.5  # the answer may have died with an agent
-SETTLING_SECONDS = (
-    1.0  # times the logarithm of the pool, for a new arbiter to hear from all holders
-)
+SETTLING_SECONDS = 1.0  # times the logarithm of the pool, for a new arbiter to hear all holders
 BATCH = 1000
 
 

@@ -47,7 +47,7 @@ class Server:
         on_change: Callable[[bytes], None] = lambda notes: None,
         warn: Warn,
     ) -> None:
-        """`on_read` is also given the number of the peer, if any, that the pump has waited for in vain."""
+        """`on_read` also gets the number of the peer, if any, that the pump has waited for in vain."""
         self._shims, self._warn = shims, warn
         self.on_read, self._on_message, self._on_change = on_read, on_message, on_change
         if shims:

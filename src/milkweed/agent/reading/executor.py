@@ -38,9 +38,7 @@ from milkweed.store import Copy, TierFailedError, Window, Writer, nameless_copy,
 
 PATIENCE_SECONDS = 4.5  # with lost nodes, in all; time spent waiting for the source does not count
 MOST_SEARCHES = 4
-GUEST_READS = (
-    8  # for other jobs at once, so that this node's own readers get their turn at the source
-)
+GUEST_READS = 8  # for other jobs at once, so that our own readers get their turn at the source
 ENDINGS = {
     Step.STREAM: Status.STREAM,
     Step.POOL_FULL: Status.FULL,
@@ -222,9 +220,7 @@ class Executor:
                 log.info("%r has changed since the scan", self._catalog.path_of(entry))
                 self._catalog.mark(entry, Mark.ALTERED)
             case TransferError(status=Status.FULL):
-                facts.holder_is_full = (
-                    facts.holder == Holder.PEER
-                )  # or else the arbiter's window is
+                facts.holder_is_full = facts.holder == Holder.PEER  # or the arbiter's window is
             case TierFailedError(tier=tier):
                 self._placer.drop(read.unit, failed_tier=tier)
                 self._search_again(read)

@@ -78,9 +78,7 @@ class Step(IntEnum):
 class Facts:
     need: Need
     size: int  # of the piece
-    is_whole_huge_file: bool = (
-        False  # the piece is the whole of a file that the pool holds in chunks
-    )
+    is_whole_huge_file: bool = False  # all of a file that the pool holds in chunks
     is_virtual: bool = False
     is_cacheable: bool = True
     has_changed: bool = False

@@ -28,7 +28,7 @@ class Lineup:
     def __init__(self, nodes: Iterable[Node] = ()) -> None:
         rows = sorted((n.placing_since, n.token, n.data, n.capacity) for n in nodes)
         table = np.array(rows, np.uint64).reshape(-1, 4)
-        self.digest = zlib.crc32(table)
+        self.digest = zlib.crc32(table.tobytes())
         self.since, self._tokens, self.data, self.capacities = table.T.copy()
         self.tokens: list[int] = self._tokens.tolist()  # the longest in placement first
         self.places = {token: place for place, token in enumerate(self.tokens)}
