@@ -1,24 +1,26 @@
 """How milkweed grows with files and with nodes.
 
-python benchmarks/scale.py [files] [synthetic] [simulated] [agents] [serving]
+python benchmarks/scale.py [files] [synthetic] [churn] [agents] [serving]
 """
 
 import os
-import random
 import re
 import resource
 import socket
 import stat
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
 from rig import new_cluster, publish
+
+# isort: split
+from churn import run_with_churn
 from testbed import KIB, MIB, close_all, finish_all, make_dataset, opens_in, python
 
 from milkweed.abi.layout import Flag, Session
-from milkweed.agent.reading.simulation import Simulation
 from milkweed.catalog.build import write_catalog
 from milkweed.catalog.mapped import Catalog
 from milkweed.sources.folder import Folder
@@ -140,27 +142,28 @@ def synthetic(count=10_000_000):
     publish("synthetic", [row], "files", "build, s", "files")
 
 
-def simulated():
-    """Sixteen units a node, with room for exactly that; three epochs of reshuffled shards."""
+def churn(epochs=4):
+    """Eight units a node. A tenth of the nodes are killed and replaced before each later epoch."""
     rows = []
-    for nodes in (16, 128, 1024):
-        units = 16 * nodes
-        orders = (random.Random(epoch).sample(range(units), units) for epoch in range(3))
-        reads = ((index % nodes, unit, MIB) for order in orders for index, unit in enumerate(order))
-        outcome = Simulation([MIB] * units, [16 * MIB] * nodes)
-        for node, unit, size in reads:
-            outcome.read(node, unit, unit, size, size)
-        rows.append(
-            {
-                "nodes": nodes,
-                "passes over the source": outcome.bytes_from_source / (units * MIB),
-                "messages a node": round(sum(outcome.messages) / nodes),
-                "busiest server over the mean": round(
-                    max(outcome.bytes_served) * nodes / sum(outcome.bytes_served), 2
-                ),
-            }
-        )
-    publish("simulated", rows, "nodes", "messages a node", "nodes")
+    for room in (1.0, 1.5):
+        for nodes in (64, 512, 4096):
+            with tempfile.TemporaryDirectory(dir="/dev/shm") as directory:
+                outcome = run_with_churn(Path(directory), nodes, room, epochs)
+            rows.append(
+                {
+                    "room": room,
+                    "nodes": nodes,
+                    "passes": round(outcome.passes, 3),
+                    "passes that left": round(outcome.passes_that_left, 3),
+                    "messages a node": round(outcome.messages.mean()),
+                    "most messages": int(outcome.messages.max()),
+                    "directory calls a node": round(outcome.directory_calls.mean(), 1),
+                    "most directory calls": int(outcome.directory_calls.max()),
+                    "busiest server over the mean": round(outcome.busiest_server, 2),
+                }
+            )
+            print(rows[-1], flush=True)
+    publish("churn", rows, "nodes", "messages a node", "nodes")
 
 
 def agents(nodes=32):
@@ -238,7 +241,7 @@ def serving(count=2000, passes=10):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (files, synthetic, simulated, agents, serving)}
+    parts = {part.__name__: part for part in (files, synthetic, churn, agents, serving)}
     if set(sys.argv[1:]) - set(parts):
         sys.exit(__doc__)
     for part in sys.argv[1:] or parts:

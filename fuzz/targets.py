@@ -7,6 +7,7 @@ import os
 import socket
 import tempfile
 import threading
+import types
 from pathlib import Path
 
 import msgspec
@@ -21,11 +22,12 @@ from milkweed.catalog.build import write_catalog
 from milkweed.catalog.mapped import Catalog
 from milkweed.coherence.changes import Changes
 from milkweed.coherence.protocol import parse_notes
+from milkweed.coherence.ties import Ties
 from milkweed.config.options import parse_amount
 from milkweed.errors import CannotCacheError, UsageError
-from milkweed.pool import messages
-from milkweed.pool.peers import PeerLostError
-from milkweed.pool.placement import machine as placement
+from milkweed.pool import Address, Member, Membership, News, PeerLostError, Peers, Stage, messages
+from milkweed.pool.placement import messages as placement
+from milkweed.pool.roster import Roster
 from milkweed.sources.combined import Sources
 from milkweed.sources.directory.scan import Scanner
 from milkweed.sources.filters import Filter
@@ -104,27 +106,28 @@ def records(data: bytes) -> None:
         sample().find(note.path)
 
 
-class NoNetwork:
-    """Stands in for the peers of one node of three."""
+OTHERS = [Member(token, 1, 0, Address("", 0), 1 << 30, stage=Stage.PLACING) for token in (2, 3)]
 
-    me, count, others, lost = 0, 3, (1, 2), frozenset()
-    roster = messages.Roster(
-        "", [messages.Member("", "", messages.Address("", 0), 1 << 30, 1 << 30)] * 3, True
-    )
 
+class NoNetwork(Peers):
     def call(self, *_: object) -> None:
         raise PeerLostError
 
-    def at_once(self, *_: object) -> None:
+    def check(self, node: int) -> None:
         pass
-
-    check = at_once
 
 
 @functools.cache
 def cache() -> Cache:
-    changes = Changes(Session(), sample(), NoNetwork(), None)
-    return Cache(Settings((), (), 0), sample(), Sources([]), [], NoNetwork(), changes, print)
+    """Of one node of three."""
+    membership = Membership(msgspec.structs.replace(OTHERS[0], token=1))
+    membership.merge(OTHERS)
+    peers = NoNetwork(membership, None)
+    changes = Changes(sample(), membership, peers, Ties(HOME / "ties"), None)
+    joining = types.SimpleNamespace(membership=membership, peers=peers)
+    made = Cache(Settings((), (), 0), sample(), Sources([]), [], joining, changes, print)
+    made.placer.start()
+    return made
 
 
 def message(data: bytes) -> None:
@@ -135,6 +138,13 @@ def message(data: bytes) -> None:
         decoded = messages.decode_message(data)
         if isinstance(decoded, messages.AboutCatalog):
             cache().hear(msgspec.structs.replace(decoded, catalog=sample().id))
+        elif isinstance(decoded, messages.Placing | messages.TakeOver):
+            cache().hear(decoded)
+        elif isinstance(decoded, News):
+            roster = Roster(OTHERS[0])
+            roster.hear(decoded)
+            for neighbour in roster.neighbours():
+                roster.news_for(neighbour)
 
 
 @functools.cache
@@ -178,6 +188,15 @@ def frames(data: bytes) -> None:
         assert os.fstat(copy.fileno()).st_size <= 10
 
 
+def named_fetch() -> Request:
+    """As the pump sends it, with the piece's identity."""
+    asker, answerer = socket.socketpair()
+    with asker, answerer:
+        answerer.shutdown(socket.SHUT_WR)
+        pump.fetch(sample().view, asker.fileno(), Request(length=10), -1, Reply())
+        return Request.from_buffer_copy(answerer.recv(1 << 10))
+
+
 def seeds(target: str) -> list[bytes]:
     """Well-formed inputs to start from."""
     if target == "sizes":
@@ -187,32 +206,28 @@ def seeds(target: str) -> list[bytes]:
         pump.make_record(sample().view, 1, 5, record)
         return [bytes(record) * 2, b'{"datasets": ["/data"]}']
     if target == "frames":
-        record = Record()
-        pump.make_record(sample().view, 0, 0, record)
-        fetch = Request(op=Op.FETCH, length=10, version=record.name.version)
         return [
-            bytes(fetch),
+            bytes(named_fetch()),
             bytes(Request(op=Op.MESSAGE, length=1)) + b"x",
             bytes(Reply(length=10)) + bytes(10),
         ]
     if target == "message":
-        refusals = placement.Refusals((), b"\xff" * 3)
+        key, refusals = int(sample().units["key"][0]), placement.Refusals(0, b"\xff" * 3)
         placing = [
-            placement.Ask(0, True),
-            placement.Offer(1, refusals),
-            placement.Refuse(0, refusals),
+            placement.Ask(key, 2, 0, 40, True, False, False, 0),
+            placement.Offer(key, (3,), refusals),
+            placement.Refuse(key, refusals),
+            placement.Tell(key, 2),
+            placement.Yield(key, 3),
+            *(kind(key) for kind in (placement.Holds, placement.Released, placement.HasSpare)),
+            placement.Remind(),
         ]
-        placing += [
-            placement.Tell(2, 1),
-            placement.Holds(0),
-            placement.Yield(1, 2),
-            placement.Released(0),
-        ]
-        each = [messages.Placing(0, 1, [2], placing), messages.Changed(0, 1, [(3, 2)])]
-        each += [
-            messages.HasCopies(0, 1, [0]),
-            messages.Join(NoNetwork.roster.members[0]),
-            NoNetwork.roster,
+        each = [
+            messages.Placing(2, OTHERS, [3], placing),
+            messages.TakeOver(2, [key]),
+            messages.Changed(0, [(3, 2)], {"fence.2.0": [3]}),
+            messages.Admit(0, OTHERS[1]),
+            News(3, OTHERS, 0, 2, 0, True),
         ]
         return list(map(messages.encode, each))
     return [b"\0\x40\x01"]

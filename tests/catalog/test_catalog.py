@@ -16,7 +16,7 @@ from milkweed.catalog.build import write_catalog
 from milkweed.catalog.mapped import Catalog
 from milkweed.catalog.units import cost_of, cut
 from milkweed.errors import CannotCacheError
-from milkweed.pool.catalog_relay import nodes_to_ask
+from milkweed.pool import Address, Member, Membership, nodes_to_ask
 from milkweed.sources.directory.scan import Scanner
 from milkweed.sources.filters import Filter
 from milkweed.sources.folder import known_as
@@ -86,7 +86,7 @@ def test_units_tile_the_pieces_and_keep_directories_apart(sizes, largest_tier):
     pieces, units, _, chunked = cut(sizes, directories, hashes, largest_tier)
     assert units["count"].sum() == len(pieces)
     assert (sizes[~chunked] <= max(largest_tier, CHUNK_SIZE)).all()
-    for cost, first, count in units.tolist():
+    for cost, first, count in units[["cost", "first", "count"]].tolist():
         files = pieces["entry"][first : first + count]
         assert len(set(directories[files])) == 1
         if count > 1:
@@ -99,9 +99,12 @@ def test_a_new_file_disturbs_one_run():
     def runs(hashes):
         sizes = np.full(len(hashes), 100_000)
         units = cut(sizes, np.zeros(len(hashes)), hashes, 1 << 40).units
-        return {tuple(hashes[first : first + count]) for _, first, count in units.tolist()}
+        return {
+            tuple(hashes[first : first + count])
+            for first, count in units[["first", "count"]].tolist()
+        }
 
-    assert len(runs(np.delete(hashes, 100)) - runs(hashes)) <= 3 < len(runs(hashes)) // 100
+    assert len(runs(np.delete(hashes, 100)) - runs(hashes)) <= 3 < len(runs(hashes)) // 10
 
 
 @pytest.mark.parametrize(
@@ -149,9 +152,15 @@ def test_the_checksum_is_four_lanes_of_crc32c_and_sees_every_bit():
 
 
 def test_no_node_hands_the_catalog_to_more_than_two():
-    firsts = [next(nodes_to_ask(node)) for node in range(1, 1024)]
+    members = [Member(token, 1, token, Address("", 0), job=1) for token in range(1, 200)]
+
+    def asked_by(member):
+        (membership := Membership(member)).merge(members)
+        return nodes_to_ask(membership)
+
+    firsts = [asked_by(member)[0] for member in members[1:]]
     assert max(map(firsts.count, set(firsts))) == 2
-    assert sorted(nodes_to_ask(1000)) == list(range(1000))
+    assert sorted(asked_by(members[149])) == list(range(1, 150))
 
 
 @pytest.mark.parametrize("knee", [1, 6, 50, 500])

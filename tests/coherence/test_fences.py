@@ -14,7 +14,8 @@ from milkweed.abi.layout import LEASE_MS
 
 STALE_LISTINGS = """
     from milkweed.coherence import fences
-    fences.fences_in = lambda directory: frozenset()
+    assert fences.Fences._list_fences
+    fences.Fences._list_fences = lambda self: frozenset()
 """
 HANGS_WHILE_THE_FLAG_IS_THERE = """
     def hanging(function):
@@ -103,9 +104,9 @@ def test_one_node_too_many_comes_after_a_change(cluster, data):
     writer("Path(D, 'note').write_text('first')")
     # As a launcher's job, where a complete pool cannot be another job's.
     unique = """
-    from milkweed.pool.meeting import Meeting
-    attend = Meeting.attend
-    Meeting.attend = lambda self, on_leading, unique: attend(self, on_leading, True)
+    from milkweed.agent import joining
+    choose = joining.choose_job
+    joining.choose_job = lambda me, all, lost, most, wait: choose(me, all, lost, None, wait)
     """
     late = cluster.puppet(data, 2, 2, env=patching_the_agent(cluster, unique))
     assert late("read('note'), read('memo')") == ["first", "old"]
@@ -129,7 +130,7 @@ def test_a_hung_directory_costs_a_healthy_pool_nothing(cluster, data):
 def test_a_change_that_no_fence_can_cover_is_refused(cluster, data):
     writer, reader = cluster.puppets(data, 2)
     assert reader("read('note')") == "old"
-    for permit in (cluster.folder / "pool").glob("*/permit.*"):
+    for permit in (cluster.folder / "pool").glob("*/permits/*"):
         (permit / "keeps it from being removed").touch()
     pause(*reader.process.pids())
     assert writer("Path(D, 'note').write_text('new')") == "EIO"
@@ -177,15 +178,15 @@ def test_a_change_made_by_a_node_that_the_others_gave_up_waiting_for(cluster, da
     slow_to_start = f"""
     from milkweed.agent import indexing, node
     node.START_BARRIER_SECONDS, obtain = 0.5, indexing.Indexing.obtain
-    def slowly(self, peers):
+    def slowly(*arguments):
         while os.environ.get("SLOW") and not os.path.exists("{flag}"):
             time.sleep(0.05)
-        return obtain(self, peers)
+        return obtain(*arguments)
     indexing.Indexing.obtain = slowly
     """
     env = patching_the_agent(cluster, slow_to_start)
     reader = cluster.puppet(data, 0, 2, env=env)
-    wait_until(lambda: list(cluster.folder.glob("pool/*/lead.0")), "the lead")
+    wait_until(lambda: list(cluster.folder.glob("pool/*/*/contact.")), "its contact")
     writer = cluster.puppet(data, 1, 2, "0", env=env | {"SLOW": "1"})
     reader("await_cache()")
     size = "os.stat(f'{D}/note').st_size"
@@ -200,7 +201,7 @@ def test_a_change_made_by_a_node_that_the_others_gave_up_waiting_for(cluster, da
 
 def test_a_session_that_is_wiped_before_the_pool_has_formed(cluster, data):
     wiped = cluster.puppet(data, 0, 2)
-    wait_until(lambda: list(cluster.folder.glob("pool/*/lead.0")), "the lead")
+    wait_until(lambda: list(cluster.folder.glob("pool/*/*/contact.")), "its contact")
     shutil.rmtree(session := wiped.process.session(), ignore_errors=True)
     wait_until((session / "notes").exists, "the session")
     other = cluster.puppet(data, 1, 2)

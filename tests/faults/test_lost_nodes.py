@@ -1,6 +1,7 @@
 """Lost peers and agents cost speed only. `epoch` fails on any wrong byte."""
 
 import os
+import re
 import signal
 
 import pytest
@@ -18,54 +19,56 @@ from testbed import (
 )
 
 
-def leader_of(cluster, nodes):
+def first_of(cluster, nodes):
     logs = [(cluster.folder / f"log-{node}").read_text() for node in range(nodes)]
-    return next(node for node, log in enumerate(logs) if "node 0 of" in log)
+    return next(node for node, log in enumerate(logs) if re.search(r"node (\w+) of job \1", log))
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
-def test_losing_the_leader_costs_only_its_share(cluster, shards, fault):
+def test_losing_the_first_node_costs_only_its_share(cluster, shards, fault):
     puppets = cluster.puppets(shards, 3, "12M")
     for node, puppet in enumerate(puppets):
         puppet(f"epoch(slice({node}, None, 3))")
-    puppets.pop(leader_of(cluster, 3)).process.signal_all(fault)
+    puppets.pop(first_of(cluster, 3)).process.signal_all(fault)
     with opens_in(shards) as opens:
         assert [puppet("epoch() + epoch()") for puppet in puppets] == [48, 48]
         close_all(puppets)
     assert opens.total() == 8
 
 
-def test_a_leader_that_dies_during_the_meeting_is_replaced(cluster, shards):
-    options = ["--join-timeout", 3]
-    leader = cluster.puppet(shards, 0, 4, options=["--join-timeout", 600])
-    wait_until(lambda: list(cluster.folder.glob("pool/*/lead.0")), "the lead")
+def test_the_first_node_dies_while_the_others_come(cluster, shards):
+    first = cluster.puppet(shards, 0, 4)
+    wait_until(lambda: list(cluster.folder.glob("pool/*/*/contact.")), "its contact")
     with opens_in(shards) as opens:
-        others = [cluster.puppet(shards, node, 4, "12M", options) for node in (1, 2)]
-        leader.process.signal_all()
+        others = [cluster.puppet(shards, node, 4, "12M") for node in (1, 2)]
+        first.process.signal_all()
         assert [puppet("await_cache() or epoch()") for puppet in others] == [24, 24]
     assert opens.total() == 24
 
 
 def test_a_node_that_never_comes(cluster, shards):
     with opens_in(shards) as opens:
-        command, options = workload(shards, "--epochs", 2), ["--join-timeout", 3]
-        nodes = [cluster.node(shards, command, node, 3, "12M", options) for node in (0, 1)]
+        command, options = workload(shards, "--epochs", 2), ["--join-timeout", 600]
+        nodes = [cluster.node(shards, command, node, 3, "24M", options) for node in (0, 1)]
         finish_all(nodes)
     assert opens.total() == 24
-    assert "only 2 of 3 nodes came within 3 s" in nodes[0].stderr
+    assert "only 2 of the 3 nodes that were expected have come" in nodes[0].stderr
 
 
-def test_a_latecomer_caches_alone_and_is_never_stale(cluster, shards):
-    (shards / "note").write_text("old")
+def test_a_latecomer_joins_and_is_never_stale(cluster, shards):
+    for name in ("note", "memo"):
+        (shards / name).write_text("old")
     first = cluster.puppet(shards, 0, 2, options=["--join-timeout", 0])
-    assert first("read('note')") == "old"
-    late = cluster.puppet(shards, 1, 2)
-    assert late("epoch() + epoch(), read('note')") == [48, "old"]
-    first("Path(D, 'note').write_text('new')")
-    assert late("read('note')") == "new"
-    late.close().finish()
-    assert "caches alone" in late.process.stderr
-    assert cluster.stats(1)["reads_from_node"] >= 24
+    assert first("epoch(), read('note'), read('memo')") == [24, "old", "old"]
+    first("Path(D, 'memo').write_text('new')")
+    with opens_in(shards / "class-000") as opens:
+        late = cluster.puppet(shards, 1, 2)
+        assert late("epoch(), read('note'), read('memo')") == [24, "old", "new"]
+        first("Path(D, 'note').write_text('new')")
+        assert late("epoch(), read('note')") == [24, "new"]
+        late("Path(D, 'note').write_text('newer')")
+        assert first("epoch(), read('note')") == [24, "newer"]
+    assert not opens
 
 
 def test_a_killed_agent_is_restarted_with_all_that_it_held(cluster, shards):
@@ -117,18 +120,18 @@ def test_only_the_silent_peer_is_lost_when_two_reads_wait_for_it(cluster):
 
 def test_a_peer_that_refused_a_message_once_is_taken_back(cluster, shards):
     refuse_once = """
-    from milkweed.agent.cache import Cache
-    hear, refusals = Cache.hear, [OSError(24, "Too many open files")]
+    from milkweed.pool import Placer
+    hear, refusals = Placer.hear, [OSError(24, "Too many open files")]
     def refuse(*arguments):
         if refusals:
             raise refusals.pop()
         hear(*arguments)
-    Cache.hear = refuse
+    Placer.hear = refuse
     """
     refuser = cluster.puppet(shards, 0, 2, env=patching_the_agent(cluster, refuse_once))
     reader = cluster.puppet(shards, 1, 2)
     assert reader("await_cache() or epoch()") == 24
-    wait_until(lambda: "are back" in (cluster.folder / "log-1").read_text(), "the return")
+    wait_until(lambda: "is back" in (cluster.folder / "log-1").read_text(), "the return")
     assert "it has refused a message" in (cluster.folder / "log-1").read_text()
     with opens_in(shards) as opens:
         assert refuser("epoch()") == 24
@@ -157,7 +160,7 @@ def test_a_paused_node_rejoins(cluster, shards):
     pause(*paused.process.pids())
     assert reader("epoch()") == 24
     paused.process.signal_all(signal.SIGCONT)
-    wait_until(lambda: "are back" in (cluster.folder / "log-1").read_text(), "the return")
+    wait_until(lambda: "is back" in (cluster.folder / "log-1").read_text(), "the return")
     reader("epoch()")
     with opens_in(shards) as opens:
         assert reader("epoch()") == 24

@@ -13,15 +13,15 @@ import pytest
 from testbed import MIB, close_all, copies_in, workload
 
 from milkweed.abi.layout import Op, Reply, Request, Status
-from milkweed.pool.meeting import Lead
+from milkweed.pool.meeting import Contact
 from milkweed.pool.wire import dial
 
 
 @pytest.fixture
 def pool(cluster, shards):
     puppets = cluster.puppets(shards, 2, "12M")
-    [path] = cluster.folder.glob("pool/*/lead.0")
-    yield puppets, msgspec.json.decode(path.read_bytes(), type=Lead)
+    [path] = cluster.folder.glob("pool/*/*/contact.")
+    yield puppets, msgspec.json.decode(path.read_bytes(), type=Contact)
     assert [puppet("epoch()") for puppet in puppets] == [24, 24]
     close_all(puppets)
     assert cluster.stats(0)["bytes_from_source"] + cluster.stats(1)["bytes_from_source"] == 24 * MIB
@@ -42,9 +42,9 @@ def test_nothing_of_ours_is_open_to_others(cluster, pool):
     for root in (cluster.cache(), cluster.folder / "pool", puppet.process.session().parent):
         tops = [root] if root.name.startswith("milkweed-") else list(root.iterdir())
         assert tops and all(stat.S_IMODE(top.stat().st_mode) == 0o700 for top in tops)
-    [lead] = cluster.folder.glob("pool/*/lead.0")
-    assert stat.S_IMODE(lead.stat().st_mode) == 0o600
-    key = json.loads(lead.read_text())["key"]
+    contacts = list(cluster.folder.glob("pool/*/*/contact.*"))
+    assert [stat.S_IMODE(contact.stat().st_mode) for contact in contacts] == [0o600] * 2
+    key = json.loads(contacts[0].read_text())["key"]
     assert key not in (cluster.folder / "log-0").read_text()
 
 
@@ -58,8 +58,8 @@ def test_a_stranger_is_dropped(pool, says):
 
 
 def test_a_crowd_of_silent_strangers_does_not_stop_the_job(pool):
-    puppets, lead = pool
-    crowd = [socket.create_connection((lead.address.host, lead.address.port)) for _ in range(300)]
+    puppets, address = pool[0], pool[1].address
+    crowd = [socket.create_connection((address.host, address.port)) for _ in range(300)]
     assert [puppet("epoch()") for puppet in puppets] == [24, 24]
     assert all(map(is_dropped, crowd))
 
@@ -68,9 +68,6 @@ def test_a_crowd_of_silent_strangers_does_not_stop_the_job(pool):
     "frame",
     [
         Request(op=Op.MESSAGE, length=1 << 60),
-        Request(op=Op.FETCH, piece=1 << 31),
-        Request(op=Op.FETCH, piece=0, length=10, version=1),
-        Request(op=Op.FETCH, piece=0, offset=(1 << 64) - 1, length=2),
         Request(op=Op.OPEN),
         Request(op=999),
     ],
@@ -81,17 +78,36 @@ def test_a_malformed_request_ends_the_connection(pool, frame):
         assert is_dropped(peer)
 
 
+def status_of_reply(peer):
+    size = len(bytes(Reply()))
+    while (
+        reply := Reply.from_buffer_copy(peer.recv(size, socket.MSG_WAITALL))
+    ).status == Status.WAIT:
+        pass
+    return reply.status
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [
+        Request(op=Op.FETCH, piece=1 << 31),
+        Request(op=Op.FETCH, piece=0, length=10, identity=1),
+        Request(op=Op.FETCH, piece=0, offset=(1 << 64) - 1, length=2),
+    ],
+)
+def test_a_peer_that_has_no_such_piece_says_so(pool, frame):
+    with socket.socket(fileno=dial(pool[1].address, pool[1].key)) as peer:
+        peer.sendall(bytes(frame))
+        assert status_of_reply(peer) == Status.STRANGER
+
+
 @pytest.mark.parametrize(
     "payload", [b"", random.Random(0).randbytes(99), b"\x91" * 100_000, b"\xdd\xff\xff\xff\xff"]
 )
 def test_a_malformed_message_is_refused(pool, payload):
     with socket.socket(fileno=dial(pool[1].address, pool[1].key)) as peer:
         peer.sendall(bytes(Request(op=Op.MESSAGE, length=len(payload))) + payload)
-        while (
-            status := Reply.from_buffer_copy(peer.recv(32, socket.MSG_WAITALL)).status
-        ) == Status.WAIT:
-            pass
-        assert status == Status.REFUSED
+        assert status_of_reply(peer) == Status.REFUSED
 
 
 @pytest.mark.parametrize("planted", ["link", "open directory", "file", "another user's directory"])

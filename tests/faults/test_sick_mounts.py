@@ -21,9 +21,9 @@ def test_a_holder_whose_mount_hangs_is_passed_over_until_it_works_again(cluster,
     flag.touch()
     assert reader("epoch()") == 24
     log = cluster.folder / "log-1"
-    assert log.read_text().count("lost node") == 1 and "are back" not in log.read_text()
+    assert log.read_text().count("lost node") == 1 and "is back" not in log.read_text()
     flag.unlink()
-    wait_until(lambda: "are back" in log.read_text(), "the return")
+    wait_until(lambda: "is back" in log.read_text(), "the return")
     holder("epoch()")
     with opens_in(shards) as opens:
         assert reader("epoch()") == 24

@@ -188,7 +188,7 @@ def test_prometheus_counters_are_refreshed_while_the_job_runs(cluster, shards):
 def test_the_log_records_the_agents_events(cluster, shards):
     finish_all(cluster.job(shards, 2, "13M"))
     log = (cluster.folder / "log-0").read_text()
-    assert " of 2 in pool " in log and "serving" in log and "bytes_from_source" in log
+    assert " of job " in log and "serving" in log and "bytes_from_source" in log
 
 
 @pytest.mark.parametrize(("command", "answer"), [("status", "Nothing is"), ("clean", "freed 0 B")])

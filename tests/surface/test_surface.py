@@ -13,7 +13,7 @@ from milkweed.cli import milkweed
 from milkweed.config.options import OPTIONS
 
 POOL = "--cache --pool --nodes --join-timeout --listen --include --exclude --config --dry-run"
-JOB = f"{POOL} --memory --linger --stats --log --quiet --strict"
+JOB = f"{POOL} --share --memory --linger --stats --log --quiet --strict"
 FLAGS = {
     "run": f"{JOB} --trace",
     "stage": JOB,

@@ -4,7 +4,7 @@ from milkweed.pool.catalog_relay import CatalogRelay, nodes_to_ask
 from milkweed.pool.gossip import Gossip
 from milkweed.pool.jobs import choose_job
 from milkweed.pool.leftovers import sweep_dead_meetings
-from milkweed.pool.meeting import Meeting
+from milkweed.pool.meeting import CONTACT, RELEASE, Contact, Meeting
 from milkweed.pool.membership import Membership
 from milkweed.pool.peers import PeerLostError, Peers
 from milkweed.pool.placement import NOBODY
@@ -15,10 +15,13 @@ from milkweed.pool.wire import SILENCE, Listener, is_an_agent
 
 __all__ = [
     "BATCH",
+    "CONTACT",
     "NOBODY",
+    "RELEASE",
     "SILENCE",
     "Address",
     "CatalogRelay",
+    "Contact",
     "Gossip",
     "Listener",
     "Meeting",

@@ -11,6 +11,7 @@ from milkweed.abi.transfer_errors import TransferError
 from milkweed.base.threads import Workers, start_thread
 from milkweed.pool.meeting import Contact
 from milkweed.pool.membership import Membership
+from milkweed.pool.messages import Ping
 from milkweed.pool.peers import PeerLostError, Peers
 from milkweed.pool.roster import News, Roster
 from milkweed.pool.wire import dial, exchange
@@ -70,16 +71,23 @@ class Gossip:
             if time.monotonic() >= next_poll:
                 next_poll = time.monotonic() + POLL_SECONDS
                 due = membership.ask(lambda roster: roster.neighbours(membership.lost))
+                watched = membership.ask(lambda roster: roster.watched(membership.lost))
+                if watched and watched not in due and watched not in self._calling:
+                    self._calling.add(watched)
+                    self._workers.submit(self._call, watched, False)
             for token in due - self._calling:
                 self._calling.add(token)
                 self._workers.submit(self._call, token)
             size = membership.ask(lambda roster: len(roster.live))
             time.sleep(GATHERING_SECONDS * (size // 4).bit_length())
 
-    def _call(self, token: int) -> None:
+    def _call(self, token: int, is_neighbour: bool = True) -> None:
         try:
-            news = self._membership.ask(lambda roster: roster.news_for(token))
-            self._hear(self._peers.call(token, news))
+            if is_neighbour:
+                news = self._membership.ask(lambda roster: roster.news_for(token))
+                self._hear(self._peers.call(token, news))
+            else:
+                self._peers.call(token, Ping())
         except (PeerLostError, OSError):
             time.sleep(RETRY_SECONDS)
         finally:

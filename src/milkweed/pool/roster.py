@@ -170,6 +170,11 @@ class Roster:
         near = self.live if len(self.live) <= SMALL_POOL else self._children
         return {*near, parent or self.me.token}.difference(lost, [self.me.token])
 
+    def watched(self, lost: Collection[int] = ()) -> int | None:
+        """The next member round a ring. Else one that died along with its neighbours would stay."""
+        others = self.live.difference(lost, [self.me.token])
+        return min(filter(self.me.token.__lt__, others), default=min(others, default=None))
+
     def has_heard(self, token: int, end: int) -> bool:
         return self._told.get(token, 0) >= end
 

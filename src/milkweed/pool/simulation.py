@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 
 from milkweed.abi.layout import KEY_SHIFT
-from milkweed.pool.placement import Lineup, Outbox, Placement, Reservations, Units
+from milkweed.pool.placement import Lineup, Message, Outbox, Placement, Reservations, Units
 from milkweed.pool.roster import Address, Member, Stage
 
 
@@ -36,8 +36,10 @@ class SimulatedPool:
         while post:
             sender, receiver, message = post.popleft()
             self.messages[sender] += sender != receiver
-            if node := self.nodes.get(receiver):
-                post += ((receiver, *reply) for reply in node.receive(sender, message))
+            post += ((receiver, *reply) for reply in self.receive(receiver, sender, message))
+
+    def receive(self, node: int, sender: int, message: Message) -> Outbox:
+        return self.nodes[node].receive(sender, message)
 
     def locate(self, node: int, unit: int) -> int:
         """The unit's holder, or NOBODY. The first to ask has it placed."""

@@ -83,7 +83,7 @@ FILE small virtual filtered          : SOURCE_TO_NAMELESS PASS_THROUGH
 FILE small virtual fault             : SOURCE_TO_NAMELESS PASS_THROUGH
 FILE small virtual source-failed     : PASS_THROUGH
 FILE small virtual changed           : CHANGED
-FILE shard virtual peer glances      : PEER_TO_WINDOW SOURCE_TO_NAMELESS PASS_THROUGH
+FILE shard virtual peer glances      : PEER_TO_WINDOW PEER_TO_NAMELESS SOURCE_TO_NAMELESS PASS_THROUGH
 FILE huge virtual copy               : OPEN_COPY STAND_IN PASS_THROUGH
 RANGE shard virtual nobody           : SOURCE_TO_NAMELESS PASS_THROUGH
 WHOLE_NOW huge virtual               : AWAIT_WHOLE_COPY POOL_FULL

@@ -1,54 +1,80 @@
 """The real placement code, under any order of messages."""
 
 import random
+from collections import Counter, defaultdict, deque
 
 import msgspec
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from milkweed.abi.layout import NOBODY
 from milkweed.agent.reading.simulation import Simulation
-from milkweed.pool.placement.machine import Message, ranking
-from milkweed.pool.placement.simulation import make_pool
+from milkweed.pool.placement import NOBODY, Lineup, Message
+from milkweed.pool.simulation import SimulatedPool
 
 ANY = st.integers(0, 1000)
 
 
 def pick(items, index):
-    return items[index % len(items)]
+    return list(items)[index % len(items)]
+
+
+class OpenPool(SimulatedPool):
+    def __init__(self, costs, capacities):
+        self.members = {}
+        super().__init__(costs, capacities)
+
+    def new_node(self, capacity):
+        member = super().new_node(capacity)
+        member = msgspec.structs.replace(member, placing_since=member.joined)
+        self.members[member.token] = member
+        return member
+
+    def kill(self, token):
+        del self.nodes[token], self.members[token]
+
+    def agree(self):
+        lineup = Lineup(self.members.values())
+        outboxes = [(token, node.set_lineup(lineup)) for token, node in self.nodes.items()]
+        for token, outbox in outboxes:
+            self.deliver(token, outbox)
+
+    def holders(self, unit):
+        return [token for token, node in self.nodes.items() if unit in node.pinned]
 
 
 class Pool(RuleBasedStateMachine):
-    """Messages are delayed, reordered and repeated; nodes keep spares and give units up."""
+    """Each connection keeps its order, but is delayed and repeats itself as it likes. Nodes keep
+    spares, and give units up."""
 
     @initialize(
         costs=st.lists(st.integers(1, 9), min_size=1, max_size=8),
         capacities=st.lists(st.integers(0, 20), min_size=1, max_size=5),
     )
     def start(self, costs, capacities):
-        self.costs, self.capacities = costs, capacities
-        self.everyone = make_pool(costs, capacities)
-        self.nodes, self.post = list(self.everyone), []
+        self.costs, self.pool, self.post = costs, OpenPool(costs, capacities), defaultdict(deque)
+
+    def any_node(self, index):
+        return pick(self.pool.nodes.values(), index)
 
     def send(self, node, outbox):
         for receiver, message in outbox:
             as_sent = msgspec.msgpack.decode(msgspec.msgpack.encode(message), type=Message)
-            self.post.append((node.me, receiver, as_sent))
+            self.post[node.me, receiver].append(as_sent)
 
     @rule(node=ANY, unit=ANY)
     def ask(self, node, unit):
-        node = pick(self.nodes, node)
+        node = self.any_node(node)
         self.send(node, node.ask(unit % len(self.costs)))
 
     @rule(node=ANY, unit=ANY)
     def reserve_spare(self, node, unit):
-        pick(self.nodes, node).reservations.reserve_spare(unit % len(self.costs))
+        self.any_node(node).reservations.reserve_spare(unit % len(self.costs))
 
     @rule(node=ANY, unit=ANY)
     def release(self, node, unit):
-        node = pick(self.nodes, node)
+        node = self.any_node(node)
         self.send(node, node.release(unit % len(self.costs)))
 
     @precondition(lambda self: self.post)
@@ -56,100 +82,136 @@ class Pool(RuleBasedStateMachine):
     def deliver(self, indices, repeated=False):
         for index in indices:
             if self.post:
-                letter = self.post.pop(index % len(self.post))
-                self.post += [letter] * repeated
-                sender, receiver, message = letter
-                if (node := self.everyone[receiver]) in self.nodes:
+                sender, receiver = pair = pick(self.post, index)
+                message = self.post[pair][0] if repeated else self.post[pair].popleft()
+                if not self.post[pair]:
+                    del self.post[pair]
+                if node := self.pool.nodes.get(receiver):
+                    self.before_hearing(node, sender)
                     self.send(node, node.receive(sender, message))
+
+    def before_hearing(self, node, sender):
+        pass
 
     def settle(self):
         for _ in range(10_000):
             self.deliver([0])
         assert not self.post
 
-    def holders(self, unit):
-        return [node.me for node in self.nodes if unit in node.pinned]
-
     @invariant()
     def no_limit_is_exceeded(self):
-        for node in self.nodes:
-            kept = [
-                unit
-                for unit in range(len(self.costs))
-                if node.reservations.tier_of(unit) is not None
-            ]
-            assert sum(self.costs[unit] for unit in kept) <= self.capacities[node.me]
-            assert node.pinned <= set(kept)
+        for token, node in self.pool.nodes.items():
+            kept = {u for u in range(len(self.costs)) if node.reservations.tier_of(u) is not None}
+            assert sum(self.costs[unit] for unit in kept) <= self.pool.members[token].capacity
+            assert node.pinned.keys() <= kept
 
     @invariant()
     def at_most_one_pinned_copy(self):
-        assert all(len(self.holders(unit)) <= 1 for unit in range(len(self.costs)))
+        assert all(len(self.pool.holders(unit)) <= 1 for unit in range(len(self.costs)))
 
     def teardown(self):
         """Every question gets an answer in the end."""
         units = range(len(getattr(self, "costs", ())))
         for _ in range(3 if units else 0):
-            for node in self.nodes:
+            for node in self.pool.nodes.values():
                 self.send(node, [letter for unit in units for letter in node.ask(unit)])
             self.settle()
         for unit in units:
-            assert len(self.holders(unit)) <= 1
-            assert None not in [node.holder(unit) for node in self.nodes]
+            assert len(self.pool.holders(unit)) <= 1
+            assert None not in [node.holder(unit) for node in self.pool.nodes.values()]
 
 
-class PoolWithLosses(Pool):
-    """Nodes die, and each survivor hears of it in its own time."""
+class PoolWithChurn(Pool):
+    """Nodes come and die, and each of the others hears of it in its own time."""
 
-    @precondition(lambda self: len(self.nodes) > 1)
+    @precondition(lambda self: len(self.pool.nodes) > 1)
     @rule(node=ANY)
     def die(self, node):
-        self.nodes.remove(pick(self.nodes, node))
+        self.pool.kill(self.any_node(node).me)
+
+    @rule(capacity=st.integers(0, 20))
+    def join(self, capacity):
+        self.pool.new_node(capacity)
+        self.notice(len(self.pool.nodes) - 1)
 
     @rule(node=ANY)
     def notice(self, node):
-        node = pick(self.nodes, node)
-        self.send(node, node.set_lost(n.me for n in self.everyone if n not in self.nodes))
+        node = self.any_node(node)
+        self.send(node, node.set_lineup(Lineup(self.pool.members.values())))
+
+    @rule(node=ANY)
+    def have_waited_for_reports(self, node):
+        self.any_node(node).is_new = False
+
+    def before_hearing(self, node, sender):
+        """A message comes with its sender's description."""
+        if sender in self.pool.nodes and sender not in node.lineup:
+            self.notice(list(self.pool.nodes).index(node.me))
 
     def at_most_one_pinned_copy(self):
         """Holds again only once the nodes agree, which teardown checks."""
 
     def teardown(self):
-        for index in range(len(getattr(self, "nodes", ()))):
+        for index in range(len(self.pool.nodes) if hasattr(self, "pool") else 0):
             self.notice(index)
         super().teardown()
 
 
-TestPool, TestPoolWithLosses = Pool.TestCase, PoolWithLosses.TestCase
-TestPool.settings = TestPoolWithLosses.settings = settings(max_examples=150, stateful_step_count=60)
+TestPool, TestPoolWithChurn = Pool.TestCase, PoolWithChurn.TestCase
+# Shrinking takes minutes here.
+TestPool.settings = TestPoolWithChurn.settings = settings(
+    max_examples=150, stateful_step_count=60, phases=[Phase.generate], report_multiple_bugs=False
+)
 
 
 def test_arbiters_are_spread_evenly_and_stay_when_a_node_is_added():
-    firsts = [ranking(unit, 8)[0] for unit in range(8000)]
-    assert all(850 < firsts.count(node) < 1150 for node in range(8))
-    for unit in range(100):
-        assert [node for node in ranking(unit, 9) if node != 8] == list(ranking(unit, 8))
+    pool = OpenPool([1] * 8000, [1] * 9)
+    *eight, ninth = pool.members.values()
+    fewer, more = Lineup(eight), Lineup([*eight, ninth])
+    firsts = {key: next(iter(fewer.arbiters(key))) for key in pool.units.keys}
+    assert all(850 < count < 1150 for count in Counter(firsts.values()).values())
+    assert all(next(iter(more.arbiters(key))) in (was, ninth.token) for key, was in firsts.items())
 
 
 def test_a_lost_arbiter_takes_no_knowledge_with_it():
-    pool = make_pool([1] * 60, [30] * 4)
+    pool = OpenPool([1] * 60, [30] * 4)
+    first, *others = pool.nodes
+    holders = [pool.locate(others[unit % 3], unit) for unit in range(60)]
+    pool.kill(first)
+    pool.agree()
+    assert [pool.locate(others[0], unit) for unit in range(60)] == holders == others * 20
 
-    def deliver(sender, outbox):
-        for receiver, message in outbox:
-            deliver(receiver, pool[receiver].receive(sender, message))
 
-    for unit in range(60):
-        deliver(1 + unit % 3, pool[1 + unit % 3].ask(unit))
-    pool[1].set_lost([0]), pool[2].set_lost([0]), pool[3].set_lost([0])
-    for unit in range(60):
-        deliver(1, pool[1].ask(unit))
-        assert pool[1].holder(unit) == 1 + unit % 3
+@pytest.mark.parametrize("has_heard_from_the_holders", [False, True])
+def test_a_join_moves_no_data(has_heard_from_the_holders):
+    pool = OpenPool([1] * 60, [30] * 3)
+    holders = [pool.locate(pick(pool.nodes, unit), unit) for unit in range(60)]
+    newcomers = [pool.new_node(60).token for _ in range(5)]
+    for token in newcomers:
+        pool.nodes[token].set_lineup(Lineup(pool.members.values()))
+    if has_heard_from_the_holders:
+        pool.agree()
+    assert [pool.locate(pick(newcomers, unit), unit) for unit in range(60)] == holders
+
+
+def test_a_spare_takes_the_place_of_a_pinned_copy_before_anybody_asks():
+    pool = OpenPool([1] * 9, [9] * 4)
+    holder, keeper, *_ = pool.nodes
+    units = [unit for unit in range(9) if pool.locate(holder, unit) == holder]
+    for unit in units:
+        pool.locate(keeper, unit)
+        pool.nodes[keeper].reservations.reserve_spare(unit)
+    pool.kill(holder)
+    pool.agree()
+    assert units and all(pool.holders(unit) == [keeper] for unit in units)
 
 
 def replay(unit_sizes, capacities, reads):
-    simulation = Simulation(unit_sizes, capacities)
+    simulation = Simulation(pool := SimulatedPool(unit_sizes, capacities))
+    tokens = list(pool.nodes)
     for node, unit, size in reads:
-        simulation.read(node, unit, unit, size, size)
-    return simulation
+        simulation.read(tokens[node], unit, unit, size, size)
+    return pool, simulation
 
 
 def reshuffled(nodes, units, epochs):
@@ -163,32 +225,32 @@ def test_a_thousand_nodes_read_the_source_once_with_no_more_messages_each(room):
     messages = []
     for nodes in (64, 1024):
         units = 8 * nodes
-        outcome = replay([100] * units, [int(800 * room)] * nodes, reshuffled(nodes, units, 2))
+        pool, outcome = replay(
+            [100] * units, [int(800 * room)] * nodes, reshuffled(nodes, units, 2)
+        )
         assert outcome.bytes_from_source == 100 * units * (2 - min(room, 1))
-        assert max(outcome.bytes_served) <= 2 * sum(outcome.bytes_served) / nodes
-        messages.append(sum(outcome.messages) / nodes)
+        assert max(outcome.bytes_served.values()) <= 2 * outcome.bytes_served.total() / nodes
+        messages.append(sum(pool.messages.values()) / nodes)
     assert messages[1] <= 1.3 * messages[0]
 
 
 def test_one_fast_reader_does_not_end_up_serving_everything():
     reads = [(node, unit, 100) for unit in range(320) for node in range(16)]
-    outcome = replay([100] * 320, [10**6] * 16, reads)
+    _, outcome = replay([100] * 320, [10**6] * 16, reads)
     assert outcome.bytes_from_source == 32_000
-    assert max(outcome.bytes_served) <= 2 * sum(outcome.bytes_served) / 16
+    assert max(outcome.bytes_served.values()) <= 2 * outcome.bytes_served.total() / 16
 
 
 def test_a_question_from_a_lost_node_does_not_get_it_the_unit():
-    pool = make_pool([1], [1, 1])
-    arbiter, asker = (pool[node] for node in pool[0].arbiters(0))
+    pool = OpenPool([1], [1, 1])
+    arbiter, asker = (pool.nodes[token] for token in Lineup(pool.members.values()).arbiters(0))
     [(_, question)] = asker.ask(0)
-    arbiter.set_lost([asker.me])
+    pool.kill(asker.me)
+    pool.agree()
     assert [node for node, _ in arbiter.receive(asker.me, question)] == [arbiter.me]
 
 
 def test_a_full_pool_says_so():
-    [node] = make_pool([5, 5], [7])
-    for unit in (0, 1):
-        post = node.ask(unit)
-        while post:
-            post += node.receive(0, post.pop()[1])
-    assert [node.holder(0), node.holder(1)] == [0, NOBODY]
+    pool = SimulatedPool([5, 5], [7])
+    [node] = pool.nodes
+    assert [pool.locate(node, unit) for unit in (0, 1)] == [node, NOBODY]

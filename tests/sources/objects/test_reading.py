@@ -83,6 +83,24 @@ def test_four_nodes_and_three_epochs_download_each_object_once(bucket, proxy, cl
     assert not bucket.path.parent.exists()
 
 
+def test_nodes_that_show_a_bucket_at_different_places_share_it(bucket, proxy, cluster, small_files):
+    bucket.upload(small_files)
+    for node in range(2):
+        place = cluster.folder / f"place-{node}"
+        puppet = cluster.puppet(f"{place}={bucket.url}", node, 2)
+        assert puppet(f"D = {str(place)!r}; await_cache(); epoch()") == 600
+    assert len(proxy.downloads()) == 600
+
+
+def test_an_object_that_fits_neither_tier_nor_window_comes_from_its_holder(bucket, proxy, reader):
+    objects = bucket.put({"large": content(17 * MIB)})
+    holder, other = reader(0, 2), reader(1, 2, "0")
+    assert holder(crc_of("large")) == zlib.crc32(objects["large"])
+    downloads = len(proxy.downloads())
+    assert other(crc_of("large")) == zlib.crc32(objects["large"])
+    assert len(proxy.downloads()) == downloads
+
+
 def test_a_large_object_comes_in_parallel_ranges(bucket, proxy, reader):
     objects = bucket.put({"large": content(17 * MIB + 1)})
     proxy.delay = 0.1

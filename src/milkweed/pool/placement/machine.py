@@ -148,10 +148,11 @@ class Placement:
             case Holds(key):
                 return self._record(sender, key)
             case Refuse(key) | Released(key):
-                self._merge(message.refusals if isinstance(message, Refuse) else None)
-                if self._holders.get(key) == sender:
+                if self._holders.get(key) == sender != self.me:
                     del self._holders[key]
-                return self._try_another(key, sender)
+                if isinstance(message, Refuse):
+                    self._merge(message.refusals)
+                    return self._try_another(key, sender)
             case Yield(key, holder) if (unit := self._pinned_unit(key)) is not None:
                 return self.release(unit) + self._learn(key, holder)
             case HasSpare(key) if (unit := self._pinned_unit(key)) is not None:
@@ -216,8 +217,7 @@ class Placement:
     def _record(self, sender: int, key: int) -> Outbox:
         holder = self._holder(key)
         if holder and holder != sender:
-            is_arbiter = next(iter(self.lineup.arbiters(key)), None) == self.me
-            return [(sender, Yield(key, holder))] if is_arbiter else []
+            return [(sender, Yield(key, holder))] if self._is_arbiter(key) else []
         self._holders_by_name[key >> KEY_SHIFT] = sender
         self._referred.discard(key)
         return self._learn(key, sender) + self._end_search(key, sender)
@@ -236,6 +236,8 @@ class Placement:
     def _consider(self, arbiter: int, offer: Offer) -> Outbox:
         self._merge(offer.refusals)
         key, unit = offer.key, self._units.with_key(offer.key)
+        if (holder := self._holder(key)) and holder != self.me and self._is_arbiter(key):
+            return [(arbiter, Refuse(key, self._refusals()))]  # the offer is an earlier arbiter's
         if unit is not None and (unit in self.pinned or (self._can_pin(unit) and self._pin(unit))):
             for node in reversed(offer.spares):
                 if node != self.me:
@@ -292,6 +294,9 @@ class Placement:
         if node == self.me or node in self.lineup.places:
             return node
         return NOBODY if key in self._without_room else None
+
+    def _is_arbiter(self, key: int) -> bool:
+        return next(iter(self.lineup.arbiters(key)), None) == self.me
 
     def _learn(self, key: int, holder: int) -> Outbox:
         if self._holder(key) or holder == self.me:
