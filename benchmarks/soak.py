@@ -1,8 +1,10 @@
-"""Six nodes in network namespaces run job after job under seeded faults: python benchmarks/soak.py
+"""Six nodes in network namespaces share a pool under seeded faults: python benchmarks/soak.py
 
-Agents and whole nodes are killed and paused, links are cut, and disks fill up. It fails on a wrong
-byte, a hang, or an agent whose descriptors or memory keep growing. Node 0 is never killed, so that
-its agent lives long enough to show growth. Needs unshare, nsenter and ip, but not root.
+In each round, four of them run one job, and two run one-node jobs that end and are followed by others.
+Agents and whole nodes are killed and paused, links are cut, and disks fill up; a killed node comes back
+as a newcomer. It fails on a wrong byte, a hang, or an agent whose descriptors or memory keep growing.
+Node 0 is never killed, so that its agent lives long enough to show growth. Needs unshare, nsenter and
+ip, but not root.
 """
 
 import argparse
@@ -21,10 +23,9 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 from testbed import KIB, MIB, Cluster, make_dataset, python, wait_until
 
-NODES = 6
-FAULTS = (
-    ["kill agent"] * 3 + ["pause agent", "pause node", "partition", "full disk"] * 2 + ["kill node"]
-)
+NODES, IN_THE_LARGE_JOB = 6, 4
+FAULTS = ["kill agent", "kill node", "end job"] * 3
+FAULTS += ["pause agent", "pause node", "partition", "full disk"] * 2
 HANG_SECONDS = 20
 MOST_DESCRIPTORS, MOST_GROWTH = 150, 24 * MIB
 
@@ -88,6 +89,7 @@ class Soak:
         self.switch = bridged_node(cluster)
         self.entries = [self.make_node(node) for node in range(NODES)]
         self.faults, self.reads, self.longest, self.growth = Counter(), 0, 0.0, []
+        self.nodes, self.stops, self.starts, self.from_peers = {}, {}, 0, 0
 
     def make_node(self, node):
         enter = bridged_node(self.cluster, node, self.switch)
@@ -95,25 +97,40 @@ class Soak:
         run("mount", "-t", "tmpfs", "-o", "size=20m", "none", self.cluster.cache(node))
         return enter
 
-    def job(self, number, faults):
-        stop = self.cluster.folder / f"stop-{number}"
-        for path in self.random.sample(sorted(self.data.rglob("*.bin")), 150):
-            os.utime(path)  # so that each job has fills to be interrupted
-        self.nodes = {
-            node: self.cluster.node(
-                self.data,
-                python(READER, self.data, stop, f"{number}/{node}"),
-                *(
-                    node,
-                    NODES,
-                    "14M",
-                    ["--listen", f"10.78.0.{node + 1}", "--linger", 3],
-                    self.entries[node],
-                ),
-                env={"PYTHONPATH": sys.path[0]},
-            )
-            for node in range(NODES)
+    def start(self, node):
+        self.starts += 1
+        is_alone, stop = node >= IN_THE_LARGE_JOB, self.cluster.folder / f"stop-{self.starts}"
+        slurm = {
+            "SLURM_ARRAY_JOB_ID": "1",
+            "SLURM_JOB_ID": str(self.starts if is_alone else self.large_job),
+            "SLURM_STEP_ID": "0",
+            "SLURM_STEP_NUM_NODES": str(1 if is_alone else IN_THE_LARGE_JOB),
         }
+        options = ["--pool", self.cluster.folder / "pool", "--listen", f"10.78.0.{node + 1}"]
+        self.stops[node] = stop
+        self.nodes[node] = self.cluster.node(
+            self.data,
+            python(READER, self.data, stop, self.starts),
+            node,
+            size="14M",
+            options=[*options, "--linger", 3],
+            before=self.entries[node],
+            env={"PYTHONPATH": sys.path[0], **slurm},
+        )
+
+    def finish(self, node):
+        process = self.nodes[node]
+        reads, longest = json.loads(process.finish(60).splitlines()[-1])
+        self.reads, self.longest = self.reads + reads, max(self.longest, longest)
+        self.from_peers += self.cluster.stats(node)["reads_from_peers"]
+        wait_until(lambda: not process.pids(), "every process to end", 20)
+
+    def play_round(self, number, faults):
+        for path in self.random.sample(sorted(self.data.rglob("*.bin")), 150):
+            os.utime(path)  # so that each round has fills to be interrupted
+        self.large_job = self.starts + 1
+        for node in range(NODES):
+            self.start(node)
         wait_until(
             lambda: all("warm" in node.stdout for node in self.nodes.values()), "the start", 120
         )
@@ -121,13 +138,12 @@ class Soak:
         self.inflict(faults)
         after = footprint(self.nodes[0].agent())
         self.growth.append((after[0], after[1] - before[1]))
-        stop.touch()
-        for node in self.nodes.values():
-            reads, longest = json.loads(node.finish(60).splitlines()[-1])
-            self.reads, self.longest = self.reads + reads, max(self.longest, longest)
-            wait_until(lambda node=node: not node.pids(), "every process to end", 20)
+        for stop in self.stops.values():
+            stop.touch()
+        for node in self.nodes:
+            self.finish(node)
         print(
-            f"job {number}: node 0's agent had {before[0]} then {after[0]} descriptors, and "
+            f"round {number}: node 0's agent had {before[0]} then {after[0]} descriptors, and "
             f"{before[1] / MIB:.0f} then {after[1] / MIB:.0f} MiB",
             flush=True,
         )
@@ -140,9 +156,7 @@ class Soak:
             for node in [node for node, (due, _) in cures.items() if due <= time.monotonic()]:
                 cures.pop(node)[1]()
             fault, node = self.random.choice(FAULTS), self.random.choice(sorted(self.nodes))
-            spared = fault.startswith("kill") and (
-                node == 0 or (fault == "kill node" and len(self.nodes) <= 3)
-            )
+            spared = fault.startswith("kill") and node == 0
             if faults and node not in cures and not spared and (cure := self.begin(fault, node)):
                 cures[node] = time.monotonic() + self.random.uniform(0.5, 6), cure
                 self.faults[fault] += 1
@@ -157,8 +171,14 @@ class Soak:
             os.kill(agent, signal.SIGKILL if fault == "kill agent" else signal.SIGSTOP)
             return lambda: process.agent() == agent and os.kill(agent, signal.SIGCONT)
         if fault == "kill node":
-            self.nodes.pop(node).signal_all()
-            return process.signal_all
+            assert process.popen.poll() is None, process.stderr
+            process.signal_all()
+            return lambda: self.start(node)
+        if fault == "end job":
+            if node < IN_THE_LARGE_JOB:
+                return None
+            self.stops[node].touch()
+            return lambda: self.finish(node) or self.start(node)
         if fault == "pause node":
             process.signal_all(signal.SIGSTOP)
             return lambda: process.signal_all(signal.SIGCONT)
@@ -187,7 +207,7 @@ def footprint(pid):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=200)
-    parser.add_argument("--jobs", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--inside", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -208,12 +228,14 @@ def main():
     os.environ["PATH"] += ":/usr/sbin:/sbin"
     with closing(Cluster(options.inside)) as cluster:
         soak = Soak(cluster, options.seed)
-        for number in range(options.jobs):
-            soak.job(number, options.faults // options.jobs)
+        for number in range(options.rounds):
+            soak.play_round(number, options.faults // options.rounds)
     print(f"{soak.faults.total()} faults: {dict(soak.faults)}")
-    print(f"{soak.reads:,} files read, none wrong; the longest call took {soak.longest:.1f} s")
+    print(f"{soak.starts - NODES * options.rounds} nodes came while others were at work")
+    print(f"{soak.reads:,} files read, none wrong; {soak.from_peers:,} reads came from peers")
+    print(f"the longest call took {soak.longest:.1f} s")
     descriptors, growth = map(max, zip(*soak.growth, strict=True))
-    print(f"at most {descriptors} descriptors, and {growth / MIB:.1f} MiB of growth in a job")
+    print(f"at most {descriptors} descriptors, and {growth / MIB:.1f} MiB of growth in a round")
     return soak.longest > HANG_SECONDS or descriptors > MOST_DESCRIPTORS or growth > MOST_GROWTH
 
 
