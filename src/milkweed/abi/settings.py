@@ -29,6 +29,7 @@ class Tier:
     path: Path  # absolute; need not exist yet
     size: int
     share: float = 0.0  # if `size` is this share of the free room, old copies count as free
+    in_memory: bool = False  # its copies count against the job's memory limit
 
 
 @dataclass(frozen=True)

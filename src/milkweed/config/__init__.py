@@ -3,7 +3,8 @@
 from milkweed.config.datasets import lies_within, made_absolute, parse_datasets, split_dataset
 from milkweed.config.given import Flags, Given
 from milkweed.config.options import OPTIONS, Option, parse_directory
-from milkweed.config.resolution import Resolution, resolve, tier_directories
+from milkweed.config.resolution import Resolution, resolve
+from milkweed.config.storage import tier_directories
 
 __all__ = [
     "OPTIONS",

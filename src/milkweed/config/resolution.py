@@ -1,30 +1,21 @@
 """Fills in everything that the user left out, and remembers where each choice came from."""
 
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from milkweed.abi.layout import MAX_TIERS
-from milkweed.abi.settings import Dataset, Settings, Tier
-from milkweed.base.sizes import format_size
-from milkweed.config.datasets import lies_within, parse_datasets
+from milkweed.abi.settings import Dataset, Settings
+from milkweed.config.datasets import parse_datasets
 from milkweed.config.given import Flags, Given
 from milkweed.config.host import (
-    default_memory,
     default_pool,
-    is_writable,
-    local_disks,
-    memory_limit,
-    nearest_existing,
-    room_in,
 )
 from milkweed.config.launchers import Launch, detect_allocation, detect_array, detect_launch
-from milkweed.config.options import OPTIONS, Amount, WantedTier
+from milkweed.config.options import OPTIONS
+from milkweed.config.storage import Storage
 from milkweed.errors import CannotCacheError, UsageError
 
 LOOPBACK = "127.0.0.1"
-DEFAULT_TIER_SIZE = Amount(share=0.8)  # the rest is for checkpoints, and for other jobs
 PLAIN_OPTIONS = [
     *("join_timeout", "linger", "include", "exclude"),
     *("stats", "log", "trace", "quiet", "strict"),
@@ -41,13 +32,6 @@ class Resolution(NamedTuple):
 def resolve(flags: Flags, datasets: Sequence[str], command: Sequence[str] = ()) -> Resolution:
     """Raises UsageError at the first mistake. Creates nothing, and waits for nothing."""
     return _Resolver(Given(flags), detect_launch(command)).resolve(datasets)
-
-
-def tier_directories(flags: Flags) -> list[Path]:
-    wanted: Sequence[WantedTier] | None = Given(flags).get("cache")
-    if wanted is None:
-        return [disk.directory for disk in local_disks()]
-    return [tier.path for tier in wanted]
 
 
 class _Resolver:
@@ -71,10 +55,11 @@ class _Resolver:
             say(f"this node caches alone, since it found no {lack}")
             nodes, may_grow, pool = 1, False, None
             self.origins["nodes"] = "this node cannot meet the others"
+        storage = Storage(self.given, self.origins, self.notes, self._warn)
         settings = Settings(
             datasets=datasets,
-            tiers=self._tiers(datasets),
-            memory=self._memory(),
+            tiers=storage.tiers(datasets),
+            memory=storage.memory(),
             nodes=nodes,
             may_grow=may_grow,
             pool=pool,
@@ -97,43 +82,6 @@ class _Resolver:
             return parse_datasets(text.words)
         except UsageError as error:
             raise UsageError(f"{text.origin}: {error}") from None
-
-    def _tiers(self, datasets: Sequence[Dataset]) -> tuple[Tier, ...]:
-        wanted: Sequence[WantedTier] | None = self.given.get("cache")
-        self.origins["tiers"] = origin = self.given.origin("cache")
-        if wanted is None:
-            wanted = self._default_tiers(datasets)
-        if len(wanted) > MAX_TIERS:
-            raise UsageError(f"{origin}: a node can have {MAX_TIERS} tiers, not {len(wanted)}")
-        for index, tier in enumerate(wanted):
-            if holder := _dataset_holding(tier.path, datasets):
-                raise UsageError(f"{origin}: {tier.path} lies within the dataset {holder}")
-            if any(tier.path == earlier.path for earlier in wanted[:index]):
-                raise UsageError(f"{origin}: {tier.path} is given twice")
-            # In a real run the agent says so.
-            if self.given.get("dry_run") and not is_writable(place := nearest_existing(tier.path)):
-                self.notes.append(f"{origin}: {place} is not a writable directory")
-        return tuple(_sized(path, size or DEFAULT_TIER_SIZE) for path, size in wanted)
-
-    def _default_tiers(self, datasets: Sequence[Dataset]) -> list[WantedTier]:
-        disks = [disk for disk in local_disks() if not _dataset_holding(disk.directory, datasets)]
-        del disks[MAX_TIERS:]
-        if disks:
-            found = ", ".join(f"{disk.kind} on {disk.speed} storage" for disk in disks)
-            self.origins["tiers"] = f"{DEFAULT_TIER_SIZE.share:.0%} of the room on {found}"
-        else:
-            self.origins["tiers"] = "no local disk is writable"
-            self._warn(
-                "this node keeps no copies, since it has no writable local disk: give --cache"
-            )
-        return [WantedTier(disk.directory, None) for disk in disks]
-
-    def _memory(self) -> int:
-        wanted: Amount | None = self.given.get("memory")
-        if wanted is not None:
-            return wanted.of(memory_limit)
-        self.origins["memory"] = f"a share of the job's {format_size(memory_limit())}"
-        return default_memory()
 
     def _nodes_and_job(self) -> tuple[int, str | None]:
         launch, nodes = self.launch, self.given.get("nodes")
@@ -192,11 +140,3 @@ class _Resolver:
         if self.given.get("strict") and not self.given.get("dry_run"):
             raise CannotCacheError(message)
         self.notes.append(message)
-
-
-def _sized(path: Path, size: Amount) -> Tier:
-    return Tier(path, size.of(partial(room_in, path)), size.share)
-
-
-def _dataset_holding(path: Path, datasets: Sequence[Dataset]) -> Path | None:
-    return next((data.path for data in datasets if lies_within(path, data.path)), None)
