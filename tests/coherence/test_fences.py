@@ -235,3 +235,85 @@ def test_a_program_with_another_dev_shm_is_named(cluster, data, unshared):
     node = cluster.node(data, [*unshared, "sh", "-c", script])
     assert node.finish() == "old"
     assert "'cat' ran uncached" in node.stderr and "a /dev/shm of its own" in node.stderr
+
+
+def uncounted(cluster, data, node, variables=(), **more):
+    """Of a job that has a name, but no count of its nodes."""
+    task = {"PBS_JOBID": "7.server", "PBS_TASKNUM": str(node + 2), "PBS_NODENUM": str(node)}
+    pool = ["--pool", cluster.folder / "pool", "--listen", "127.0.0.1"]
+    puppet = cluster.puppet(data, node, 1, "1G", pool, env=task | dict(variables), **more)
+    puppet("await_cache()")
+    return puppet
+
+
+NO_ROUTE_WHILE_THE_FLAG_IS_THERE = """
+    from milkweed.abi import pump
+    from milkweed.pool import gossip, peers
+    is_cut = lambda: os.path.exists(os.environ["FLAG"])
+    dial, take = peers.dial, pump.take_connection
+    peers.dial = gossip.dial = lambda to, *rest: dial(type(to)(to.host, 1) if is_cut() else to, *rest)
+    pump.take_connection = lambda node: -1 if is_cut() else take(node)
+"""
+
+
+def test_a_node_that_is_cut_off_from_everything_does_not_take_itself_for_the_last(cluster, data):
+    hangs = HANGS_WHILE_THE_FLAG_IS_THERE.replace('os.environ["FLAG"]', "os.getenv('HANGS', '')")
+    flag = cluster.folder / "cut"
+    env = patching_the_agent(cluster, NO_ROUTE_WHILE_THE_FLAG_IS_THERE + hangs) | {"FLAG": flag}
+    writer = uncounted(cluster, data, 0, env)
+    reader = uncounted(cluster, data, 1, env | {"HANGS": flag})
+    assert reader("read('note')") == "old"
+    flag.touch()
+    writer("Path(D, 'note').write_text('new')")
+    assert reader("read('note')") == "new"
+
+
+def test_a_node_that_cannot_meet_a_writer_tells_it_from_a_killed_one(cluster, data):
+    writer = uncounted(cluster, data, 0)
+    writer("Path(D, 'memo').write_text('new')")
+    env = patching_the_agent(cluster, NO_ROUTE_WHILE_THE_FLAG_IS_THERE) | {"FLAG": "/"}
+    (next(cluster.folder.glob("pool/*/release.*")) / "contact.").unlink()
+    reader = uncounted(cluster, data, 1, env)
+    assert reader("read('note')") == "old"
+    writer("Path(D, 'note').write_text('new')")
+    assert reader("read('note')") == "new"
+    writer.process.signal_all()
+    wait_until(lambda: reader("epoch(slice(1)) and counters()['reads_from_node']"), "the cache")
+
+
+def test_a_node_that_hears_of_a_fence_against_it_is_stopped(cluster, data):
+    code = """
+    from milkweed.pool import messages, peers
+    call = peers.Peers.call
+    def losing_changes(self, node, message):
+        if isinstance(message, messages.Changed) and not message.fences:
+            raise peers.PeerLostError
+        return call(self, node, message)
+    peers.Peers.call = losing_changes
+    """
+    writer = uncounted(cluster, data, 0, patching_the_agent(cluster, code))
+    reader = uncounted(cluster, data, 1)
+    assert reader("read('note')") == "old"
+    writer("Path(D, 'memo').write_text('new'), Path(D, 'note').write_text('new')")
+    assert reader("read('note')") == "new"
+
+
+def test_a_newcomer_is_admitted_by_a_node_that_was_not_fenced(cluster, data):
+    first, writer = (uncounted(cluster, data, node) for node in range(2))
+    pause(*first.process.pids())
+    writer("Path(D, 'memo').write_text('new')")
+    first.process.signal_all(signal.SIGCONT)
+    wait_until(lambda: "out of touch" in first.process.stderr, "the fence to be seen")
+    late = uncounted(cluster, data, 2)
+    assert late("read('memo')") == "new"
+    assert late("epoch(), epoch(), counters()['reads_from_node']")[2] >= 8
+
+
+def test_nodes_with_only_a_pool_s_directory_in_common_see_each_other_s_changes(cluster, data):
+    pool = ["--pool", cluster.folder / "pool", "--listen", "127.0.0.1"]
+    writer, reader = (cluster.puppet(data, node, 1, "1G", pool) for node in range(2))
+    writer("await_cache()")
+    assert reader("await_cache(), read('note')")[1] == "old"
+    writer("Path(D, 'note').write_text('new')")
+    assert reader("read('note')") == "new"
+    wait_until(lambda: "--nodes" in reader.process.stderr, "the cause")

@@ -220,3 +220,45 @@ def test_nodes_that_come_while_another_keeps_writing_read_nothing_old(cluster):
     writer.result()
     close_all([writer, *readers])
     assert not any("out of touch" in reader.process.stderr for reader in readers)
+
+
+def test_a_job_that_was_suspended_meets_those_that_came_meanwhile(cluster, shards):
+    first = job(cluster, shards, 0)
+    first("epoch()")
+    pause(*first.process.pids())
+    close_all([job(cluster, shards, 1)])
+    third = job(cluster, shards, 2)
+    first.process.signal_all(signal.SIGCONT)
+    files = iter(range(24))
+
+    def reads_from_a_peer():
+        time.sleep(0.7)
+        return third(f"epoch(slice(n := {next(files)}, n + 1)) and counters()['reads_from_peers']")
+
+    wait_until(reads_from_a_peer, "the two to meet")
+
+
+def test_a_job_that_is_still_scanning_is_handed_the_copies_too(cluster, shards):
+    slow_scan = """
+    from milkweed.agent.indexing import Indexing
+    walk = Indexing._walk
+    Indexing._walk = lambda self: time.sleep(2) or walk(self)
+    """
+    first = job(cluster, shards, 0)
+    first("epoch()")
+    options = ["--pool", cluster.folder / "pool", "--listen", "127.0.0.1", "--share", "sweep"]
+    second = cluster.puppet(shards, 1, 1, "1G", options, env=patching_the_agent(cluster, slow_scan))
+    log = cluster.folder / "log-1"
+    wait_until(lambda: log.exists() and "of job" in log.read_text(), "it to join")
+    close_all([first])
+    with opens_in(shards) as opens:
+        second("await_cache(), epoch()")
+    assert opens.total() == 0
+
+
+def test_a_pool_whose_first_job_has_no_room_cuts_its_units_alike(cluster, small_files):
+    first, second = job(cluster, small_files, 0, "0"), job(cluster, small_files, 1)
+    second("epoch()")
+    with opens_in(small_files) as opens:
+        first("epoch()")
+    assert opens.total() == 0

@@ -66,7 +66,7 @@ def meeting_topics(settings: Settings) -> list[str]:
 
 
 def _name_for(settings: Settings) -> str:
-    if settings.job is None and not settings.spans_nodes:
+    if settings.job is None and settings.nodes == 1:
         return os.urandom(8).hex()
     where = settings.datasets, settings.pool, [tier.path for tier in settings.tiers[:1]]
     return digest(LAYOUT_VERSION, job_topic(settings), settings.share, *where)

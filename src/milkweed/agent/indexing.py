@@ -68,7 +68,7 @@ class Indexing:
             catalog = self._offer(Catalog(self._path, state))
             catalog.map_tables(self._session.path / "tables")
         else:
-            largest_tier = _agree_on_largest_tier(membership)
+            largest_tier = _agree_on_largest_tier(membership, self._settings.memory)
             received = None if self._scan else self._from_a_peer(membership, peers)
             catalog = received or self._by_scanning(largest_tier)
             describe_mounts(catalog, state)
@@ -149,11 +149,11 @@ class Indexing:
         return [path for path in paths if path]
 
 
-def _agree_on_largest_tier(membership: Membership) -> int:
+def _agree_on_largest_tier(membership: Membership, window: int) -> int:
     """Jobs share only the units that they cut alike, so the pool's first choice stands."""
     members = sorted(membership.reachable(), key=lambda member: member.age)
     chosen = next((member.cut_for for member in members if member.cut_for), None)
-    largest_tier = chosen or max(member.largest_tier for member in members)
+    largest_tier = chosen or max(member.largest_tier for member in members) or window // 4 or 1
     membership.change(cut_for=largest_tier)
     return largest_tier
 

@@ -27,7 +27,7 @@ from milkweed.coherence.protocol import Happening, advance
 from milkweed.coherence.ties import Ties
 from milkweed.coherence.writes import fence_if_noted
 from milkweed.errors import UNCACHED, CannotCacheError
-from milkweed.pool import News, Server, Stage
+from milkweed.pool import Member, News, Server, Stage
 from milkweed.pool.messages import Answer, GetCatalog, Message, Ping, Promise
 from milkweed.sources.combined import Sources
 from milkweed.store import OpenTier, open_tiers
@@ -266,10 +266,22 @@ class Node:
         """For at most --linger, however much the other jobs ask."""
         if not self._cache or not self._live.is_set() or not self._has_job_finished():
             return
-        if any(member.is_working for member in joining.membership.reachable()):
-            deadline = time.monotonic() + self._settings.linger
+        membership, cache, linger = joining.membership, self._cache, self._settings.linger
+
+        def is_starting(other: Member) -> bool:
+            is_heir = other.is_working and other.data == membership.me.data
+            return is_heir and other.stage < Stage.READY
+
+        def hand_over() -> None:
+            membership.wait_for(
+                lambda: not any(map(is_starting, membership.reachable())), linger / 2
+            )
+            cache.hand_over()
+
+        if any(member.is_working for member in membership.reachable()):
+            deadline = time.monotonic() + linger
             with suppress(RuntimeError):
-                handing = Workers(1).submit(self._cache.hand_over)
+                handing = Workers(1).submit(hand_over)
                 while self._wrappers.lingering and time.monotonic() < deadline:
                     with suppress(TimeoutError):
                         return handing.result(0.02)

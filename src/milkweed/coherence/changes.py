@@ -10,7 +10,8 @@ from contextlib import suppress
 import numpy as np
 from numpy.typing import NDArray
 
-from milkweed.abi.layout import Mark
+from milkweed.abi.layout import Mark, Status
+from milkweed.abi.transfer_errors import TransferError
 from milkweed.catalog import Catalog
 from milkweed.coherence.fences import Fences
 from milkweed.coherence.protocol import EVERYWHERE, is_known_everywhere, marks_for, parse_notes
@@ -77,6 +78,8 @@ class Changes:
             return self._ties.neighbours
 
     def admit(self, member: Member) -> Admitted:
+        if self._fences and self._fences.has_stopped_us:
+            raise TransferError(Status.REFUSED)  # our marks may be short
         self._membership.merge([member])
         with self._admitting:
             self._ties.add_neighbour(member)

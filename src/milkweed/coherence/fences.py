@@ -15,28 +15,32 @@ is down. That directory may be full, and a client may cache what it knows of it.
     fence.TOKEN.all         stops every node
     fence.TOKEN.all.early   the same, until that node has sent out the changes it made while starting
 
+A writer keeps touching its fence, so that a node which finds one at its start can tell a job that it
+cannot reach from one that was killed.
+
 Under Ray each node has a directory of its own, so there are only the fences, which are relayed.
 """
 
 import errno
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
 from milkweed.abi.layout import FENCE_MS, Session
 from milkweed.abi.session import now_ms
 from milkweed.abi.settings import Settings
-from milkweed.base.threads import Workers
+from milkweed.base.threads import Workers, start_thread
 from milkweed.coherence.ties import Ties
 from milkweed.coherence.writes import leave_sign
 from milkweed.errors import OUT_OF_ROOM
-from milkweed.pool import Membership
+from milkweed.pool import Member, Membership
 
-SLOW_SECONDS = 1.0
+SLOW_SECONDS = TOUCH_SECONDS = 1.0
 EARLY = ".early"
 OUT_OF_TOUCH = "the job changed its dataset while some nodes were out of touch"
+OTHER_JOB = "the dataset was changed by a node that came after --nodes others, as another job"
 
 
 class FencedError(Exception):
@@ -56,7 +60,8 @@ class Fences:
         self._is_relayed = settings.pool_is_relayed
         self._why_no_permit: str | None = None
         self._may_lose_permits = True
-        self.awaits_all_nodes = False
+        self._abandoned: set[str] = set()  # fences that nobody touches any more
+        self.awaits_all_nodes = self.has_stopped_us = False
 
     def has_all_nodes(self) -> bool:
         """As many as were expected have this catalog. More may yet come."""
@@ -95,15 +100,33 @@ class Fences:
         unknown = names - known.keys()
         earlier = set(filter(self._may_be_an_ended_jobs, unknown))
         if not all(name.endswith(EARLY) for name in unknown - earlier):
-            raise FencedError(OUT_OF_TOUCH)
-        # Under the same name, it may also be from a node of this job that cannot meet us.
-        self.awaits_all_nodes = bool(earlier and self._settings.job and not self.has_all_nodes())
+            raise FencedError(self._cause_of(unknown - earlier))
+        # It may also be from a node of this job that cannot meet us.
+        is_short = bool(earlier and self._settings.job and not self.has_all_nodes())
+        self.awaits_all_nodes = is_short or any(map(self._is_kept_fresh, earlier))
         return 0 if unknown - earlier or self.awaits_all_nodes else looked_at
 
-    def _may_be_an_ended_jobs(self, name: str) -> bool:
+    def _writer_of(self, name: str) -> Member | None:
         token = name.split(".")[1]
-        writer = self._membership.get(int(token)) if token.isdecimal() else None
+        return self._membership.get(int(token)) if token.isdecimal() else None
+
+    def _cause_of(self, names: Iterable[str]) -> str:
+        jobs = {writer.job for writer in map(self._writer_of, names) if writer}
+        return OTHER_JOB if jobs - {self._membership.me.job} else OUT_OF_TOUCH
+
+    def _may_be_an_ended_jobs(self, name: str) -> bool:
+        writer = self._writer_of(name)
         return name in self._ties.earlier_fences and not (writer and writer.is_working)
+
+    def _is_kept_fresh(self, name: str) -> bool:
+        if name in self._abandoned or self._writer_of(name):
+            return False
+        with suppress(FileNotFoundError):
+            (path := self._directory / name).chmod(0o600)  # which no client answers from its cache
+            if self._permit.stat().st_mtime - path.stat().st_mtime < FENCE_MS / 1000:
+                return True
+        self._abandoned.add(name)
+        return False
 
     def _list_fences(self) -> frozenset[str]:
         _touch(self._directory)
@@ -159,6 +182,18 @@ class Fences:
     def _list_permits(self) -> list[str]:
         _touch(self._permits)
         return list(filter(str.isdecimal, _names_in(self._permits)))
+
+    def keep_ours_fresh(self) -> None:
+        def keep_touching() -> None:
+            while True:
+                time.sleep(TOUCH_SECONDS)
+                prefix = f"fence.{self._state.token}."
+                ours = [name for name in self._ties.fences if name.startswith(prefix)]
+                with suppress(OSError):
+                    any(_touch(self._directory / name) for name in reversed(ours))
+
+        if not self._is_relayed:
+            start_thread(keep_touching)
 
     def lift_early_fence(self) -> None:
         if self._state.held_back_at:

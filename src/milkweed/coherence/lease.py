@@ -49,10 +49,12 @@ class Lease:
             self._look()
         start_thread(self._keep_looking)
         start_thread(self._keep_asking)
+        self._fences.keep_ours_fresh()
 
     def _end(self, reason: str) -> None:
         with self._lock:
             self._has_ended, self._state.lease_until = True, 0
+        self._fences.has_stopped_us = True
         self._warn(reason, fallback="this node reads from the source from now on")
 
     def _keep_asking(self) -> None:
@@ -80,7 +82,7 @@ class Lease:
             if self._fences.awaits_all_nodes:
                 self._warn(
                     "a node that this one has not met may be changing the dataset, so reads go to "
-                    "the source until all the job's nodes have come"
+                    "the source until it has come, or has ended"
                 )
 
     def _extend(self, until: int) -> None:

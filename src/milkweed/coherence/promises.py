@@ -47,11 +47,12 @@ class Promises:
     def until(self) -> int:
         """How long this node may use its cache."""
         with self._lock:
-            if self._until - now_ms() < FRESH_MS and now_ms() >= self._next_try:
+            is_due = self._until - now_ms() < FRESH_MS and now_ms() >= self._next_try
+            if is_due and not self._is_stopped():
                 tree, until = self._tree(), 0
                 if place := tree.index(self._peers.me):
                     until = self._ask(tree[(place - 1) // 2], None)
-                elif self._fences.has_all_nodes():
+                elif self._can_ask_all():
                     until = self._of_subtree(tree)
                 self._until = max(self._until, until)
                 self._next_try = 0 if until > now_ms() else now_ms() + RETRY_MS
@@ -65,6 +66,16 @@ class Promises:
         # Compared last: the time may come from a look that passed a fence which is new to the asker.
         return max(until - now_ms(), 0) if asked.fences == self._ties.digest_of_fences() else 0
 
+    def _is_stopped(self) -> bool:
+        """By a fence that it has been told of. The writer may then pass it by."""
+        return any(self._peers.me in nodes for nodes in self._ties.fences.values())
+
+    def _can_ask_all(self) -> bool:
+        """A node that is taken for dead may only be cut off, and has promised nothing."""
+        catalog = self._membership.me.catalog
+        has_lost_one = any(m.is_dead and m.catalog == catalog for m in self._membership.all())
+        return not has_lost_one and self._fences.has_all_nodes()
+
     def _tree(self) -> tuple[int, ...]:
         me = self._membership.me
         mates = [m for m in self._membership.all() if m.catalog == me.catalog and m.is_live]
@@ -72,8 +83,8 @@ class Promises:
 
     def _of_subtree(self, tree: Sequence[int]) -> int:
         until, place = now_ms() + LEASE_MS, tree.index(self._peers.me)
-        is_stopped = any(self._peers.me in nodes for nodes in self._ties.fences.values())
-        if self._state.fences_all or self._has_seen_a_fence or is_stopped or not self.has_told_all:
+        is_fenced = self._has_seen_a_fence or self._is_stopped()
+        if self._state.fences_all or is_fenced or not self.has_told_all:
             return 0
         for child in tree[2 * place + 1 : 2 * place + 3]:
             until = min(until, self._ask(child, hash(tree)))

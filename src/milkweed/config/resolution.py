@@ -44,7 +44,12 @@ class _Resolver:
         plain = {name: self.given.get(name) for name in PLAIN_OPTIONS if self.given.text(name)}
         datasets = self._datasets(words)
         nodes, job = self._nodes_and_job()
-        may_grow, share = self.launch.estimated, self._share()
+        share = self._share()
+        # Such nodes may be one job, so none may miss another's changes.
+        is_by_hand = bool(
+            self.given.text("pool") and not (job or share or self.given.text("nodes"))
+        )
+        may_grow = self.launch.estimated or is_by_hand
         is_wanted = nodes > 1 or bool(self.given.text("share") or self.given.text("pool"))
         meets = is_wanted or may_grow or share is not None
         pool, listen = self._pool(meets), self._listen(meets)

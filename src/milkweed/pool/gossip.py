@@ -5,8 +5,8 @@ So a member that dies is soon missed by a neighbour, and the rest hear of it wit
 
 import os
 import time
-from contextlib import suppress
 
+from milkweed.abi.layout import Status
 from milkweed.abi.transfer_errors import TransferError
 from milkweed.base.threads import Workers, start_thread
 from milkweed.pool.meeting import Contact
@@ -36,20 +36,28 @@ class Gossip:
             return roster.news_for(news.sender)
 
     def greet(self, contact: Contact, as_parent: bool) -> bool:
-        """Returns whether it answered."""
+        """Returns whether it answered. Raises TimeoutError if it may only be paused."""
         membership = self._membership
         if not membership.is_reachable(contact.token):
-            with suppress(TransferError, PeerLostError):
-                connection = dial(contact.address, self._peers.key)
-                try:
-                    news = membership.ask(lambda roster: roster.news_for(contact.token))
-                    self._hear(exchange(connection, news))
-                finally:
-                    os.close(connection)
+            try:
+                self._introduce_to(contact)
+            except PeerLostError:
+                pass
+            except TransferError as error:
+                if error.status == Status.SILENT:
+                    raise TimeoutError from None
         with membership.roster() as roster:
             if as_parent and contact.token in roster.live:
                 roster.prefer_as_parent(contact.token)
             return contact.token in roster.live
+
+    def _introduce_to(self, contact: Contact) -> None:
+        connection = dial(contact.address, self._peers.key)
+        try:
+            news = self._membership.ask(lambda roster: roster.news_for(contact.token))
+            self._hear(exchange(connection, news))
+        finally:
+            os.close(connection)
 
     def flush(self, seconds: float = 1.0) -> None:
         """Waits until the neighbours know what this node knows now."""

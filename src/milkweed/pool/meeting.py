@@ -5,14 +5,16 @@ free name, and greets the owner of the last file that it passed. So it reads abo
 greeted by about two nodes. Only a node that finds nobody on its way lists the directory.
 
 Every file has the pool's key. A file counts only if its agent proves that key, so what a crashed job
-has left is harmless. Each release has a tree of its own, and a contact's fields must stay as they are,
-so that releases can notice each other.
+has left is harmless. That of a silent agent is put aside, for its key: the agent may wake, and must
+then be able to meet those who came meanwhile. Each release has a tree of its own, and a contact's
+fields must stay as they are, so that releases can notice each other.
 """
 
 import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Protocol
 
@@ -22,7 +24,7 @@ from milkweed.abi.layout import LAYOUT_VERSION
 from milkweed.base.files import publish
 from milkweed.pool.roster import Address, Token
 
-CONTACT, RELEASE = "contact.", "release."
+CONTACT, SILENT, RELEASE = "contact.", "silent.", "release."
 ENOUGH_CONTACTS, LOOKING_SECONDS = 4, 3.0
 ATTEMPTS = 5  # the last members may be tidying up
 
@@ -46,7 +48,8 @@ class Meeting:
         keeper: HasKey,
         greet: Callable[[Contact, bool], bool],
     ) -> None:
-        """`greet` is told whether the contact is to be this node's parent, and says if it lives."""
+        """`greet` is told whether the contact is to be this node's parent, and says if it lives,
+        or raises TimeoutError."""
         self.directory = directory / f"{RELEASE}{LAYOUT_VERSION}"
         self._token, self._address, self._keeper, self._greet = token, address, keeper, greet
         self._ours: Path | None = None
@@ -55,9 +58,8 @@ class Meeting:
         """A node that has met others elsewhere must keep its key. Raises OSError."""
         passed = self._claim_a_name(may_take_key)
         for path, contact in reversed(passed):
-            if self._greet(contact, True):
+            if self._meet(path, contact, as_parent=True):
                 return
-            path.unlink(missing_ok=True)
         self._look_around()
 
     def revisit(self) -> None:
@@ -71,7 +73,9 @@ class Meeting:
     def other_releases(self) -> Iterator[Address]:
         for name in os.listdir(self.directory.parent):
             if name.startswith(RELEASE) and name != self.directory.name:
-                for _, contact in list(_contacts_in(self.directory.parent / name, ENOUGH_CONTACTS)):
+                for _, contact in islice(
+                    _contacts_in(self.directory.parent / name), ENOUGH_CONTACTS
+                ):
                     yield contact.address
 
     def leave(self, is_gone: Callable[[int], bool] | None) -> None:
@@ -79,6 +83,7 @@ class Meeting:
         with suppress(OSError):
             if self._ours and (ours := _read(self._ours)) and ours.token == self._token:
                 self._ours.unlink()
+            (self.directory / f"{SILENT}{self._token}").unlink(missing_ok=True)
             for path, contact in _contacts_in(self.directory) if is_gone else ():
                 if is_gone and is_gone(contact.token):
                     path.unlink(missing_ok=True)
@@ -109,7 +114,7 @@ class Meeting:
             self._ours = path = self.directory / f"{CONTACT}{bits[: len(passed)]}"
             contact = _read(path)
             if may_take_key and not passed:
-                listed = (each for _, each in _contacts_in(self.directory))
+                listed = (each for _, each in _contacts_in(self.directory, (CONTACT, SILENT)))
                 self._keeper.key = (contact or next(listed, self._keeper)).key
             if contact and contact.token != self._token and len(passed) < len(bits):
                 passed.append((path, contact))
@@ -118,23 +123,32 @@ class Meeting:
             if publish(path, ours, replace=bool(contact)):
                 return passed
 
+    def _meet(self, path: Path, contact: Contact, as_parent: bool) -> bool:
+        try:
+            if self._greet(contact, as_parent):
+                return True
+            path.unlink(missing_ok=True)
+        except TimeoutError:
+            with suppress(FileNotFoundError):
+                path.rename(self.directory / f"{SILENT}{contact.token}")
+        return False
+
     def _look_around(self) -> None:
         met, deadline = 0, time.monotonic() + LOOKING_SECONDS
         for path, contact in _contacts_in(self.directory):
             if contact.token == self._token:
                 continue
-            if self._greet(contact, False):
-                met += 1
-            else:
-                path.unlink(missing_ok=True)
+            met += self._meet(path, contact, as_parent=False)
             if met >= ENOUGH_CONTACTS or time.monotonic() > deadline:
                 return
 
 
-def _contacts_in(directory: Path, most: int | None = None) -> Iterator[tuple[Path, Contact]]:
+def _contacts_in(
+    directory: Path, kinds: tuple[str, ...] = (CONTACT,)
+) -> Iterator[tuple[Path, Contact]]:
     """From the top of the tree."""
-    names = [name for name in os.listdir(directory) if name.startswith(CONTACT)]
-    for name in sorted(names, key=len)[:most]:
+    names = [name for name in os.listdir(directory) if name.startswith(kinds)]
+    for name in sorted(names, key=len):
         if contact := _read(directory / name):
             yield directory / name, contact
 
