@@ -155,7 +155,16 @@ static bool or_refuse(bool is_known) {
     return is_known;
 }
 
+static void await_a_listener(int directory, const char *path, int how, bool only_if_absent) {
+    const char *lines = path ? awaited_listener() : NULL;
+    if (!lines) return;
+    KEEP_ERRNO;
+    if (only_if_absent && raw_stat(directory, path, &(struct stat){0}, AT_SYMLINK_NOFOLLOW) == 0) return;
+    if (is_in_an_awaited_root(lines, directory, path, how)) await_session_to_change(lines);
+}
+
 bool before_change(int change, int directory, const char *path, int how) {
+    await_a_listener(directory, path, how, false);
     if (!may_write(directory, path, how)) return false;
     return or_refuse(note_change(change, directory, path, how, false));
 }
@@ -163,6 +172,7 @@ bool before_change(int change, int directory, const char *path, int how) {
 bool before_create(int directory, const char *path) {
     struct stat status;
     int error = errno;
+    await_a_listener(directory, path, 0, true);
     if (may_write(directory, path, 0)) return or_refuse(note_change(CHANGE_REPLACE, directory, path, 0, true));
     /* As on any read-only file system, a name that exists gets EEXIST. */
     bool taken = raw_stat(directory, path, &status, AT_SYMLINK_NOFOLLOW) == 0;
@@ -179,10 +189,9 @@ static void look_before_opening(Target *target, int flags, char *buffer) {
 }
 
 bool before_open_to_write(int directory, const char **path, int flags, char *buffer) {
-    int error = errno;
-    bool is_ours = *path && **path && has_session();
-    errno = error;
-    if (!is_ours) return true;
+    if (!*path || !**path) return true;
+    await_a_listener(directory, *path, FOLLOW, false);
+    if (!has_session()) return true;
     BUFFER(resolved_path);
     Target target = {.directory = directory, .given = *path, .path = resolved_path};
     look_before_opening(&target, flags, buffer);

@@ -289,9 +289,27 @@ static uint32_t look_up_and_count(const char *path, int how) {
     return NO_ENTRY;
 }
 
+static bool spell_relative(int directory, const char *path, char *absolute) {
+    long base = absolute ? spell_directory(directory, absolute) : -1;
+    if (!strncmp(path, "./", 2)) path += 2;
+    if (base < 0 || base + strlen(path) + 2 > PATH_SIZE) return false;
+    absolute[base] = '/';
+    strcpy(absolute + base + 1, path);
+    return true;
+}
+
+__attribute__((cold)) static bool gets_a_session(int directory, const char *path) {
+    const char *lines = awaited_session(false);
+    if (!lines) return has_session();
+    KEEP_ERRNO;
+    if (*path == '/') return await_session_to_read(lines, path);
+    BUFFER(absolute);
+    return spell_relative(directory, path, absolute) && await_session_to_read(lines, absolute);
+}
+
 /* Returns a known entry that the path leads to, if the cache may be used at all. */
 uint32_t look_up(int directory, const char *path, int how) {
-    if (!path || !*path || !has_session()) return NO_ENTRY;
+    if (!path || !*path || !(has_session() || gets_a_session(directory, path))) return NO_ENTRY;
     if (LOAD(shared.session->phase) == PHASE_OVER && all_have_fallbacks()) return NO_ENTRY;
     size_t length = strlen(path);
     if (length >= PATH_SIZE) return NO_ENTRY;
@@ -310,10 +328,5 @@ bool is_spelled_in_a_dataset(int directory, const char *path) {
     if (!path || !*path || !has_session()) return false;
     if (*path == '/') return root_of(path);
     BUFFER(absolute);
-    long base = absolute ? spell_directory(directory, absolute) : -1;
-    if (!strncmp(path, "./", 2)) path += 2;
-    if (base < 0 || base + strlen(path) + 2 > PATH_SIZE) return false;
-    absolute[base] = '/';
-    strcpy(absolute + base + 1, path);
-    return root_of(absolute);
+    return spell_relative(directory, path, absolute) && root_of(absolute);
 }

@@ -13,6 +13,11 @@ uid_t cache_owner;
 static char directory[sizeof((struct sockaddr_un *)0)->sun_path];
 static bool no_session, catalog_mapped;
 
+/* For a session that may yet come: see arrival.c. */
+#define LOOK_AGAIN_MS 100
+static char awaited[ROOTS_SIZE];
+static int64_t next_look;
+
 const char *session_directory(void) { return directory; }
 
 /* At a logout, systemd may delete all that a user has in /dev/shm. `run` puts the session
@@ -61,23 +66,55 @@ static void *map_once(void **winner, const char *name, bool writable, size_t lea
     return LOAD(*winner);
 }
 
-bool has_session(void) {
+/* Kept, since programs overwrite their environment. Threads may race here, but all write the same. */
+static bool read_variables(void) {
+    static bool is_done;
+    if (LOAD(is_done)) return true;
+    const char *name = getenv("MILKWEED_SESSION"), *lines = getenv("MILKWEED_AWAITED");
+    if (!name || !*name || strlen(name) >= sizeof directory - sizeof "/agent") return false;
+    strcpy(directory, name);
+    if (lines && strlen(lines) < sizeof awaited - 1)
+        for (size_t at = 0; lines[at]; at++) awaited[at] = lines[at] == '\n' ? '\0' : lines[at];
+    STORE(is_done, true);
+    return true;
+}
+
+static void look_for_session(void) {
     static void *mapping;
-    if (LOAD(shared.session)) return true;
-    if (no_session || !environ) return false;
-    const char *name = getenv("MILKWEED_SESSION");
-    if (name && *name && strlen(name) < sizeof directory - sizeof "/agent") {
-        strcpy(directory, name);
+    KEEP_ERRNO;
+    if (read_variables()) {
         Session *session = map_once(&mapping, "session", true, sizeof *session);
         if (session && session->version == LAYOUT_VERSION) {
             cache_owner = real_owner();
             STORE(shared.session, session);
-            return true;
+            return;
         }
-        if (!session && (errno == EMFILE || errno == ENFILE || errno == ENOMEM)) return false;
+        if (!session && (errno == EMFILE || errno == ENFILE || errno == ENOMEM)) return;
+        if (!session && *awaited && !time_of_sign(directory, "over")) {
+            STORE(next_look, now_ms() + LOOK_AGAIN_MS);
+            return;
+        }
     }
     no_session = true;
-    return false;
+}
+
+bool has_session(void) {
+    if (LOAD(shared.session)) return true;
+    if (no_session || !environ || (LOAD(next_look) && now_ms() < LOAD(next_look))) return false;
+    look_for_session();
+    return LOAD(shared.session);
+}
+
+const char *awaited_session(bool looks_now) {
+    if (looks_now && !LOAD(shared.session) && !no_session) STORE(next_look, 0);
+    return has_session() || no_session || !*awaited ? NULL : awaited;
+}
+
+const char *awaited_listener(void) {
+    if (!LOAD(shared.session)) return awaited_session(true);
+    if (!*awaited || LOAD(shared.session->phase) != PHASE_OVER) return NULL;
+    KEEP_ERRNO;
+    return time_of_sign(directory, "over") ? NULL : awaited;
 }
 
 bool has_catalog(void) {
@@ -119,10 +156,8 @@ void await_catalog(int root) {
 }
 
 int root_of(const char *path) {
-    for (const char *root = (char *)shared.session->roots; *root; root += strlen(root) + 1) {
-        size_t length = strlen(root + 1);
-        if (!strncmp(path, root + 1, length) && (path[length] == '/' || !path[length])) return *root;
-    }
+    for (const char *root = (char *)shared.session->roots; *root; root += strlen(root) + 1)
+        if (lies_within(path, root + 1)) return *root;
     return 0;
 }
 

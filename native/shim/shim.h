@@ -40,12 +40,25 @@ void return_buffer(char *const *buffer);
 const char *spell_descriptor(char *buffer, int fd);
 bool names_a_descriptor(const char *path); /* or anything else in /proc */
 
+/* ---- signs.c: times, left beside a session that need not exist. Each gives 0 for none. Neither keeps errno. ---- */
+
+int64_t time_of_sign(const char *session, const char *name);
+int64_t leave_sign(const char *session, const char *name); /* the first to be left stays */
+
+static inline int64_t leading_number(const char *text) {
+    uint64_t number = 0;
+    while (*text >= '0' && *text <= '9') number = 10 * number + (*text++ - '0');
+    return number;
+}
+
 /* ---- session.c: what this node's agent shares with us ---- */
 
 extern View shared; /* all but `session` is valid only once has_catalog() has said so */
 extern uid_t cache_owner;
 
 bool has_session(void);
+const char *awaited_session(bool looks_now); /* the lines of MILKWEED_AWAITED, while one may yet come; or NULL */
+const char *awaited_listener(void);          /* the same, also if the session has ended before the job */
 bool has_catalog(void);
 bool is_serving(void);
 void await_catalog(int root);
@@ -83,6 +96,17 @@ static inline bool is_as_catalogued(uint32_t id) {
 /* How long a process goes on believing what it has learnt of its mounts and its rights, unless it sees a call
  * that changes them. */
 #define RECHECK_MS 1000
+
+/* ---- arrival.c: calls that come before their session. None of these keeps errno. ---- */
+
+const char *next_awaited_root(const char *line); /* after the first line, or after another root; NULL at the end */
+bool await_session_to_read(const char *lines, const char *path);
+void await_session_to_change(const char *lines);
+
+static inline bool lies_within(const char *path, const char *root) {
+    size_t length = strlen(root);
+    return !strncmp(path, root, length) && (path[length] == '/' || !path[length]);
+}
 
 /* ---- mounts.c: entries that a path no longer leads to, in this process ---- */
 
@@ -173,7 +197,7 @@ void want_whole_copy_later(int fd);
 
 /* ---- virtual/stand_ins.c: see virtual/virtual.h ---- */
 
-/* ---- targets.c: what a call is about to change. Neither of these keeps errno. ---- */
+/* ---- targets.c: what a call is about to change. None of these keeps errno. ---- */
 
 typedef struct {
     int directory;
@@ -185,6 +209,7 @@ typedef struct {
     Inode parent_inode; /* the directory that has its last name */
 } Target;
 
+bool is_in_an_awaited_root(const char *lines, int directory, const char *path, int how);
 void look_at(Target *target, int how); /* given `directory` and `given`: one stat */
 void find_in_catalog(Target *target);  /* after that, given a buffer as `path` */
 

@@ -2,6 +2,21 @@
  * Second mounts and deleted directories hide the path, and some file systems renumber inodes, so it takes both. */
 #include "shim.h"
 
+/* With no session to say where the datasets really are on this node, their links are read too. */
+bool is_in_an_awaited_root(const char *lines, int directory, const char *path, int how) {
+    BUFFER(real_path);
+    BUFFER(real_root);
+    Resolved unused;
+    if (!real_path) return false;
+    *real_path = '\0';
+    resolve(directory, path, how, real_path, &unused); /* it fails below a virtual dataset that has yet to appear */
+    for (const char *root = lines; (root = next_awaited_root(root));) {
+        if (lies_within(path, root + 1)) return true;
+        if (resolve(AT_FDCWD, root + 1, FOLLOW, real_root, &unused) && lies_within(real_path, real_root)) return true;
+    }
+    return false;
+}
+
 void look_at(Target *target, int how) {
     target->exists =
         raw_stat(target->directory, target->given, &target->status, AT_EMPTY_PATH | AT_SYMLINK_NOFOLLOW) == 0;

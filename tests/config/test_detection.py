@@ -21,7 +21,7 @@ TORCHRUN = {"GROUP_WORLD_SIZE": 2, "TORCHELASTIC_RUN_ID": "r", "MASTER_PORT": 1}
         ({**STEP, "SLURM_STEP_ID": 0xFFFFFFFA}, 1),
         ({**STEP, "SLURM_PTY_PORT": 1}, 1),
         (OPEN_MPI_5, 2),
-        ({**OPEN_MPI_5, "OMPI_COMM_WORLD_LOCAL_SIZE": 3}, 1),
+        ({**OPEN_MPI_5, "OMPI_COMM_WORLD_LOCAL_SIZE": 3}, 2),
         ({**STEP, **OPEN_MPI_5, "OMPI_MCA_orte_num_nodes": 4}, 4),
         ({"PMI_SIZE": 6, "MPI_LOCALNRANKS": 2}, 3),
         ({**STEP, "PMI_SIZE": 6}, 3),
@@ -64,13 +64,48 @@ def test_steps_join_one_pool_when_nodes_is_more_than_each_has(resolved, export):
     assert resolved(nodes="4").settings.job == first.job is not None
 
 
-def test_nodes_mends_an_uneven_placement(resolved, export):
+def test_nodes_with_unequal_numbers_of_ranks_are_one_job(resolved, export):
     export(**{**OPEN_MPI_5, "OMPI_COMM_WORLD_LOCAL_SIZE": 7})
-    assert "give --nodes" in resolved().notes[0]
-    full = resolved(nodes="2")
+    full = resolved().settings
     export(OMPI_COMM_WORLD_LOCAL_SIZE=1)
-    assert resolved(nodes="2").settings.job == full.settings.job is not None
-    assert full.notes == []
+    other = resolved().settings
+    assert full.job == other.job is not None
+    assert full.may_grow and other.may_grow
+
+
+@pytest.mark.parametrize(
+    ("first", "sibling", "stranger"),
+    [
+        (
+            {**BATCH, "SLURM_ARRAY_JOB_ID": 7, "SLURM_ARRAY_TASK_ID": 0},
+            {"SLURM_JOB_ID": 8, "SLURM_ARRAY_TASK_ID": 1},
+            {"SLURM_ARRAY_JOB_ID": 9},
+        ),
+        ({"PBS_JOBID": "7[0].a"}, {"PBS_JOBID": "7[11].a"}, {"PBS_JOBID": "8[11].a"}),
+    ],
+    ids=["Slurm", "PBS"],
+)
+def test_the_elements_of_an_array_share(resolved, export, first, sibling, stranger):
+    shares = []
+    for variables in (first, sibling, stranger):
+        export(**variables)
+        shares.append(resolved().settings.share)
+    assert None not in shares
+    assert shares[0] == shares[1] != shares[2]
+    assert resolved(share="mine").settings.share == "mine"
+
+
+@pytest.mark.parametrize("variables", [BATCH, STEP, {"PBS_JOBID": "7.a"}], ids=str)
+def test_other_jobs_share_nothing(resolved, export, variables):
+    export(**variables)
+    assert resolved().settings.share is None
+
+
+def test_pbsdshs_tasks_meet_without_a_count(resolved, export):
+    export(PBS_JOBID=1, PBS_TASKNUM="0000000A")
+    resolution = resolved(cache=["c"])
+    assert resolution.settings.spans_nodes
+    assert (resolution.settings.job, resolution.notes) == ("pbs-1", [])
 
 
 @pytest.mark.parametrize(
@@ -81,7 +116,6 @@ def test_nodes_mends_an_uneven_placement(resolved, export):
         ({}, "/usr/bin/mpiexec.hydra -n 8 train", "put milkweed inside: mpiexec.hydra"),
         ({}, "ray start --block", "--nodes"),
         ({"PBS_JOBID": 1, "PBS_TASKNUM": 1, "PBS_NODEFILE": "hosts"}, "train", "has 2 nodes"),
-        ({"PBS_JOBID": 1, "PBS_TASKNUM": "0000000A"}, "train", "give --nodes"),
     ],
     ids=str,
 )
@@ -114,6 +148,20 @@ def test_a_lone_node_waits_for_nobody_and_says_how_to_do_better(
 def test_torchruns_options(resolved, command, nodes, job):
     settings = resolved(*command.split()).settings
     assert (settings.nodes, settings.job) == (nodes, job)
+
+
+@pytest.mark.parametrize(("nodes", "may_grow"), [("1:3", True), ("1:1", False), ("1", False)])
+def test_an_elastic_torchrun_may_grow_from_one_node(resolved, nodes, may_grow):
+    settings = resolved("torchrun", "--nnodes", nodes, "t.py").settings
+    assert (settings.nodes, settings.may_grow) == (1, may_grow)
+
+
+def test_an_elastic_torchrun_is_one_job_whoever_starts_its_nodes(resolved, export):
+    command = ["torchrun", "--nnodes=1:8", "--rdzv-endpoint=a:1", "t.py"]
+    by_hand = resolved(*command).settings
+    export(**STEP)
+    in_a_step = resolved(*command).settings
+    assert (in_a_step.job, in_a_step.nodes) == (by_hand.job, 3)
 
 
 def test_torchruns_options_from_its_variables(resolved, export):

@@ -30,6 +30,12 @@ def test_relative_datasets_start_at_the_driver_s_directory(cache, tmp_path):
     assert datasets == [f"{tmp_path}/{name}" for name in ("data", "home/data", "x=s3://bucket/a")]
 
 
-def test_an_unknown_option_is_refused(cache, data):
-    with pytest.raises(UsageError, match="unknown option 'pool'"):
-        cache(data, pool="/shared")
+@pytest.mark.parametrize("name", ["pool", "share"])
+def test_an_option_that_ray_decides_is_refused(cache, data, name):
+    with pytest.raises(UsageError, match=f"unknown option '{name}'"):
+        cache(data, **{name: "shared"})
+
+
+def test_workers_are_told_which_datasets_to_wait_for(cache, data):
+    roots = cache(data, "/mnt/x=s3://bucket").runtime_env["env_vars"]["MILKWEED_AWAITED"].splitlines()[1:]
+    assert roots == [f"r{data}", "v/mnt/x"]

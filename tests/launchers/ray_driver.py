@@ -5,15 +5,18 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import ray
+from ray.core.generated.autoscaler_pb2 import DrainNodeReason
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import milkweed.ray
 from milkweed.abi.session import SessionDirectory, now_ms
 from milkweed.errors import MilkweedError
+from milkweed.run.ray_relay import Relay
 
 job, dataset, reader = sys.argv[1:]
 
@@ -83,12 +86,130 @@ def is_leased():
     return now_ms() < SessionDirectory(Path(os.environ["MILKWEED_SESSION"])).state.lease_until
 
 
-def mistake():
+def mistakes():
+    for words, options in [([dataset], {"cache": "/var/tmp:12Q"}), ([f"{dataset}/absent"], {})]:
+        try:
+            with milkweed.ray.Cache(*words, **options):
+                print("started")
+        except MilkweedError as error:
+            print(error)
+
+
+def on(node, function, *arguments, cache=None):
+    """Pending until there is such a node."""
+    options = {"resources": {node: 1}, "runtime_env": cache and cache.runtime_env}
+    return Worker.options(**options).remote().call.remote(function, *arguments)
+
+
+def wait_until(condition):
+    while not condition():
+        time.sleep(0.1)
+
+
+def without_a_mount():
+    with milkweed.ray.Cache(dataset) as cache:
+        print(ray.get(on("node1", read, cache=cache)))
+        print(ray.get(on("node2", os.path.exists, f"{dataset}/class-0", cache=cache)))
     try:
-        with milkweed.ray.Cache(dataset, cache="/var/tmp:12Q"):
+        with milkweed.ray.Cache(dataset, strict=True):
             print("started")
     except MilkweedError as error:
-        print(error)
+        print(type(error).__name__)
+
+
+def put_tasks_first():
+    """A late node's keeper is launched only once a task there has called what this returns."""
+    launch, folder = Relay._launch, Path(dataset).parent
+
+    def launch_late(relay, node):
+        wait_until(lambda: node.is_founder or (folder / node.name).exists())
+        return launch(relay, node)
+
+    Relay._launch = launch_late
+    return lambda: (folder / os.uname().nodename).touch()
+
+
+def grow_and_shrink(lose):
+    """Each node reads a third, so the one that is lost may have the only copy of its own."""
+    begin = put_tasks_first()
+
+    def read_third(index):
+        begin()
+        return sum(len(file.read_bytes()) for file in Path(dataset, f"class-{index}").iterdir())
+
+    with milkweed.ray.Cache(dataset) as cache:
+        ray.get(on("node1", read_third, 0, cache=cache))
+        pending = [on(f"node{index + 1}", read_third, index, cache=cache) for index in (1, 2)]
+        print("pending", flush=True)
+        ray.get(pending)
+        del pending
+        (lost,) = [node for node in ray.nodes() if "node3" in node["Resources"]]
+        lose(lost["NodeID"])
+        wait_until(lambda: sum(node["Alive"] for node in ray.nodes()) == 2)
+        print(*ray.get([on(node, read_when_leased, cache=cache) for node in ("node1", "node2")]))
+
+
+def read_when_leased():
+    wait_until(is_leased)
+    return read()
+
+
+def scale_down():
+    """As the autoscaler does. A node refuses unless it is idle."""
+    client = ray._private.worker.global_worker.gcs_client
+    reason = DrainNodeReason.DRAIN_NODE_REASON_IDLE_TERMINATION
+    grow_and_shrink(lambda node: wait_until(lambda: client.drain_node(node, reason, "idle", 0)[0]))
+
+
+def crash():
+    def kill_all_there(_):
+        network = ray.get(on("node3", os.readlink, "/proc/self/ns/net"))
+        for process in psutil.process_iter():
+            with suppress(OSError, psutil.Error):
+                if os.readlink(f"/proc/{process.pid}/ns/net") == network:
+                    process.kill()
+
+    grow_and_shrink(kill_all_there)
+
+
+def write_across_a_join():
+    earlier, later, untouched = sorted(Path(dataset).glob("*/*"))[:3]
+    begin = put_tasks_first()
+
+    def write_at_once():
+        begin()
+        later.write_text("later")
+
+    def look():
+        untouched.read_bytes()
+        return earlier.read_bytes()[:10], later.read_bytes()[:10], is_leased()
+
+    with milkweed.ray.Cache(dataset) as cache:
+        ray.get(on("node1", look, cache=cache))
+        ray.get(on("node1", earlier.write_text, "earlier", cache=cache))
+        pending = on("node2", write_at_once, cache=cache)
+        print("pending", flush=True)
+        ray.get(pending)
+        for node in ("node1", "node2"):
+            print(*ray.get(on(node, look, cache=cache)))
+
+
+def lose_a_keeper():
+    file = next(Path(dataset).glob("*/*"))
+
+    def write_without_a_keeper():
+        session = SessionDirectory(Path(os.environ["MILKWEED_SESSION"]))
+        for process in psutil.process_iter(["cmdline"]):
+            is_keeper = "milkweed.run.ray_keeper" in (process.info["cmdline"] or ())
+            if is_keeper and os.path.samefile(f"/proc/{process.pid}/ns/net", "/proc/self/ns/net"):
+                process.kill()
+        wait_until(lambda: session.state.closed)
+        file.write_text("new")
+
+    with milkweed.ray.Cache(dataset, strict=True) as cache:
+        ray.get(on("node1", file.read_bytes, cache=cache))
+        ray.get(on("node2", write_without_a_keeper, cache=cache))
+        print(ray.get(on("node1", file.read_bytes, cache=cache))[:10])
 
 
 ray.init(address="auto", log_to_driver=False)

@@ -7,19 +7,19 @@ HYDRA = ["mpiexec.hydra", "-hosts", HOSTS]
 
 
 @pytest.mark.parametrize(
-    ("launcher", "ranks", "options"),
+    ("launcher", "ranks"),
     [
-        (OPEN_MPI, 6, []),
-        (OPEN_MPI, 4, []),
-        (OPEN_MPI, 5, ["--nodes=3"]),
-        (HYDRA, 6, []),
-        (HYDRA, 3, ["--nodes=2"]),
+        (OPEN_MPI, 6),
+        (OPEN_MPI, 4),
+        (OPEN_MPI, 5),
+        (HYDRA, 6),
+        (HYDRA, 3),
     ],
     ids=["open-mpi", "open-mpi-spare-host", "open-mpi-uneven", "hydra", "hydra-uneven"],
 )
-def test_each_file_is_read_once(nodes, files, read_once, launcher, ranks, options):
+def test_each_file_is_read_once(nodes, files, read_once, launcher, ranks):
     need("ompi_info" if launcher is OPEN_MPI else launcher[0])
     expected = digests(files, ranks)
     with read_once(files):
-        job = nodes.run(*launcher, "-np", ranks, *cached_reader(files, *options))
+        job = nodes.run(*launcher, "-np", ranks, *cached_reader(files))
     assert job.stdout.split() == expected

@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 from launchers.simulated import READER, cached_reader, digests
-from testbed import wait_until
+from testbed import opens_in, wait_until
 
 
 def submit(slurm, output, words, *options):
@@ -49,11 +49,18 @@ def test_steps_of_different_sizes_find_the_copies_of_earlier_ones(slurm, files, 
     assert job.stdout.split() == expected
 
 
-def test_each_element_of_an_array_is_a_pool(slurm, files, tmp_path):
+def test_the_elements_of_an_array_share_across_nodes(slurm, files, tmp_path):
+    """An element takes a whole node, and the first three wait for each other, as long jobs overlap."""
     output, (digest,) = tmp_path / "out", digests(files, 1)
-    submit(slurm, output, ["srun", *cached_reader(files, "--strict")], "-N3", "--array=0-1")
-    wait_for_a_clean_end(slurm)
-    assert output.read_text().count(digest) == 6
+    overlap = f"until [ $(grep -c {digest} {output}) -ge 3 ]; do sleep 0.1; done"
+    words = ["milkweed", "run", files, "--", "sh", "-c", f"hostname; {READER} {files}; {overlap}"]
+    with opens_in(files) as opens:
+        submit(slurm, output, words, "--array=0-11%3", "--exclusive")
+        wait_for_lines(output, digest, 12)
+        wait_for_a_clean_end(slurm)
+    assert {"node1", "node2", "node3"} <= set(output.read_text().split())
+    print(f"{opens.total()} opens of {len(opens)} files")
+    assert opens.total() <= 1.1 * len(opens)  # the nodes' own disks alone would make three passes
 
 
 @pytest.mark.parametrize("inner", [[], ["srun"]], ids=["alone", "around-srun"])

@@ -27,7 +27,7 @@ static bool is_in_a_virtual_dataset(int directory, const char *path, bool *file,
 /* The agent makes them once it has the catalog. */
 void await_directories(int directory, const char *path) {
     KEEP_ERRNO;
-    if (has_session() && shared.session->has_virtual_datasets && LOAD(shared.session->phase) < PHASE_LIVE)
+    if (!has_session() || (shared.session->has_virtual_datasets && LOAD(shared.session->phase) < PHASE_LIVE))
         look_up(directory, path, FOLLOW);
 }
 

@@ -60,6 +60,8 @@ class Fences:
 
     def has_all_nodes(self) -> bool:
         """As many as were expected have this catalog. More may yet come."""
+        if self._is_relayed:
+            return False  # Ray may add a node at any time, and no permit would show it
         catalog = self._membership.me.catalog
         members = [m for m in self._membership.all() if m.catalog == catalog and not m.is_dead]
         return len(members) >= int(self._state.expected_nodes)

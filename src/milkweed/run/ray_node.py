@@ -1,127 +1,104 @@
-"""The actor that holds one Ray node's agent.
-
-The nodes may share no directory, so each has a pool directory of its own. The leader's file is
-handed to the others before they start, and the driver carries each fence to all (ray_relay.py).
-"""
+"""The short Ray task that finds out whether a node can cache, and starts its keeper (ray_keeper.py)."""
 
 import dataclasses
 import os
+import pickle
+import socket
+import subprocess
+import sys
 import tempfile
-import time
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
-from milkweed.abi.libraries import library, preloads_for
-from milkweed.abi.session import HOMES, job_topic, now_ms
-from milkweed.base.console import say
-from milkweed.base.files import make_private, private_paths
-from milkweed.config import Flags, resolve
-from milkweed.errors import UNCACHED, CannotCacheError
-from milkweed.run.job import finish, refresh_stats
-from milkweed.run.summary import summary
-from milkweed.run.supervisor import Supervisor
-
-LOOK_SECONDS = 0.05
-LEAD_SECONDS = 30.0
-FIRST_LEAD = "lead.0"
-EVERYONE = "fence.all.ray"
+from milkweed.abi.settings import Settings
+from milkweed.config import Flags, resolve, split_dataset
+from milkweed.errors import CannotCacheError, MilkweedError
+from milkweed.run.ray_keeper import Charge
+from milkweed.run.ray_signs import Signs, worker_variables
 
 
-def worker_variables(name: str, virtual_datasets: bool) -> dict[str, str]:
-    """One set must fit all nodes. Ray puts each node's own preloads in place of the braces."""
-    ours = [str(library(part)) for part in preloads_for(virtual_datasets)]
-    return {
-        "LD_PRELOAD": ":".join(["${LD_PRELOAD}", *ours]),
-        "MILKWEED_SESSION": str(private_paths(HOMES[0])[0] / f"job-{name}"),
-    }
+class Plan(NamedTuple):
+    """The same for all nodes."""
+
+    name: str
+    datasets: Sequence[str]
+    flags: Flags
+    variables: Mapping[str, str]  # that the driver gives to its workers
 
 
-class RayNode:
-    def __init__(self) -> None:
-        self._stack = ExitStack()
-        self._supervisor: Supervisor | None = None
+class NotMountedError(CannotCacheError):
+    """Other nodes may well have the dataset."""
 
-    def prepare(
-        self,
-        flags: Flags,
-        datasets: Sequence[str],
-        name: str,
-        nodes: int,
-        variables: Mapping[str, str],
-    ) -> None:
-        pool = self._stack.enter_context(tempfile.TemporaryDirectory(prefix="milkweed-pool-"))
-        resolution = resolve({**flags, "nodes": str(nodes), "pool": pool}, datasets)
-        for note in resolution.notes:
-            say(note)
-        self._settings = dataclasses.replace(resolution.settings, job=name, pool_is_relayed=True)
-        self._name, self._variables = name, variables
-        self._meeting = make_private(Path(pool), job_topic(self._settings))
 
-    def start(self, invitation: Mapping[str, bytes]) -> dict[str, bytes]:
-        """Without an invitation, lead. Returns the invitation for the others, if there is one."""
-        for name, content in invitation.items():
-            (self._meeting / name).touch(mode=0o600)
-            (self._meeting / name).write_bytes(content)
-        supervisor = Supervisor(self._settings, self._name)
-        refresh_stats(supervisor)
-        try:
-            self._supervisor = self._stack.enter_context(supervisor)
-            self._check_paths(supervisor)
-        except CannotCacheError as error:
-            if self._settings.strict or self._settings.has_virtual_datasets:
-                raise
-            say(f"{error}; {UNCACHED}")
-        if self._supervisor is None or self._settings.nodes == 1:
-            return {}
-        return {} if invitation else self._invitation(supervisor)
+class MissingDatasetError(NotMountedError):
+    """If no node has it, that is the user's mistake."""
 
-    def wait_if_strict(self) -> None:
-        if self._supervisor and self._settings.strict:
-            self._supervisor.wait_until_ready()
 
-    def exchange_fences(self, names: set[str], complete_as_of: int) -> tuple[set[str], int]:
-        """Makes the other nodes' fences here. Returns this node's, and the time on its clock.
+class Launched(NamedTuple):
+    port: int
+    secret: bytes
+    notes: list[str]
+    problem: MilkweedError | None  # why the node is left out
 
-        `names` has every fence that any node made before this one's clock showed `complete_as_of`.
-        """
-        if not self._supervisor:
-            return set(), 0
-        state, now = self._supervisor.session.state, now_ms()
-        ours = {EVERYONE} if state.fences_all else set()
-        try:
-            here = {name for name in os.listdir(self._meeting) if name.startswith("fence.")}
-        except OSError:
-            return {EVERYONE} if state.fences_all else set(), now
-        with suppress(OSError):  # the lease then lapses
-            for name in names - here:
-                (self._meeting / name).touch(mode=0o600)
-            state.relayed_at = complete_as_of
-        return ours | here, now
 
-    def finish(self, succeeded: bool) -> list[str]:
-        """Returns the node's summary."""
-        with self._stack:
-            if self._supervisor is None:
-                return []
-            finish(self._supervisor, succeeded)
-            quiet = self._settings.quiet or not succeeded
-            lines = [] if quiet else summary(self._supervisor.session, expects_reads=False)
-        return [f"{os.uname().nodename}: {line}" for line in lines]
+def launch_keeper(plan: Plan, host: str, is_founder: bool) -> Launched:
+    """A founder is a node that is there before any has scanned the dataset."""
+    session = Path(plan.variables["MILKWEED_SESSION"])
+    if is_founder:
+        Signs(
+            session
+        ).clear()  # of tasks that ran before the block: the scan will see their changes
+    settings, notes, problem = None, list[str](), None
+    try:
+        settings, notes = _settings(plan)
+    except MilkweedError as error:
+        problem = error
+    secret, family = os.urandom(32), socket.AF_INET6 if ":" in host else socket.AF_INET
+    with socket.create_server((host, 0), family=family) as listener:
+        _detach(Charge(listener.fileno(), secret, session, settings))
+        return Launched(listener.getsockname()[1], secret, notes, problem)
 
-    def _check_paths(self, supervisor: Supervisor) -> None:
-        here = worker_variables(self._name, self._settings.has_virtual_datasets)
-        here["MILKWEED_SESSION"] = str(supervisor.session.path)
-        if any(here[name] != self._variables.get(name) for name in here):
-            raise CannotCacheError(
-                "this node's tasks cannot find their agent: milkweed must be installed at the same "
-                "path, and run as the same user, as in the driver"
-            )
 
-    def _invitation(self, supervisor: Supervisor) -> dict[str, bytes]:
-        deadline = time.monotonic() + LEAD_SECONDS
-        while time.monotonic() < deadline and not supervisor.has_ended():
-            with suppress(FileNotFoundError):
-                return {FIRST_LEAD: (self._meeting / FIRST_LEAD).read_bytes()}
-            time.sleep(LOOK_SECONDS)
-        return {}
+def _settings(plan: Plan) -> tuple[Settings, list[str]]:
+    for path, url in map(split_dataset, plan.datasets):
+        if path.startswith("/") and not url:
+            _check_mount(path)
+    # The keeper fills in these two. Giving them sets aside whatever launcher started Ray.
+    resolution = resolve({**plan.flags, "nodes": "1", "pool": tempfile.gettempdir()}, plan.datasets)
+    if worker_variables(plan.name, plan.datasets) != plan.variables:
+        raise CannotCacheError(
+            "this node's tasks cannot find their agent: milkweed must be installed at the same "
+            "path, and run as the same user, as in the driver"
+        )
+    settings = dataclasses.replace(
+        resolution.settings, job=plan.name, share=None, may_grow=True, pool_is_relayed=True
+    )
+    return settings, resolution.notes
+
+
+def _check_mount(path: str) -> None:
+    try:
+        os.stat(path)
+    except OSError as error:
+        raise MissingDatasetError(f"dataset {path}: {error.strerror}") from None
+    with suppress(OSError), os.scandir(path) as names:
+        if next(names, None) is None:  # as a bare mount point is
+            raise NotMountedError(f"dataset {path}: an empty directory")
+
+
+def _detach(charge: Charge) -> None:
+    with tempfile.TemporaryFile("a+b") as output:
+        ended = subprocess.run(
+            [sys.executable, "-Pm", "milkweed.run.ray_keeper"],
+            input=pickle.dumps(tuple(charge)),
+            stdout=subprocess.DEVNULL,
+            stderr=output,
+            pass_fds=[charge.listener],
+            start_new_session=True,
+        )
+        if ended.returncode:
+            output.seek(0)
+            last_words = output.read().decode(errors="replace").strip().rpartition("\n")[2]
+            raise CannotCacheError(f"cannot start the agent's keeper: {last_words}")

@@ -1,65 +1,230 @@
-"""Carries fences between Ray's nodes, from the driver, in rounds.
+"""The driver's threads: one follows Ray's list of nodes, and one for each node talks to its keeper.
 
-A node may renew its lease only as of a time up to which it has every other node's fences. Each round
-begins when all have answered the last, so what a node is given in one round is complete up to its
-own answer two rounds before. A node that does not answer holds the rounds up, and the others' leases
-lapse, until Ray declares it dead. So a writer needs no word that its fence has arrived.
+The nodes may share no directory, so contacts and fences go this way. ray_roll.py has the rules.
 """
 
 import threading
-from collections.abc import Mapping
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray.exceptions import ActorDiedError, RayError
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from milkweed.run.ray_node import EVERYONE
+from milkweed.abi.layout import LEASE_MS
+from milkweed.abi.session import now_ms
+from milkweed.base.console import say
+from milkweed.base.threads import start_thread
+from milkweed.errors import UNCACHED, CannotCacheError, MilkweedError, UsageError
+from milkweed.run.ray_link import Link, Report
+from milkweed.run.ray_node import (
+    Launched,
+    MissingDatasetError,
+    NotMountedError,
+    Plan,
+    launch_keeper,
+)
+from milkweed.run.ray_roll import Roll
 
-ROUND_SECONDS = 0.4
+ROUND_SECONDS = 0.25  # a fence takes up to three to arrive, which must leave most of a lease
 
 
-class FenceRelay:
-    def __init__(self, actors: Mapping[str, Any]) -> None:
-        """`actors` has a RayNode for each node's id."""
-        self._actors = dict(actors)
-        self._fences: set[str] = set()
-        self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._relay, daemon=True)
-        self._thread.start()
+@dataclass
+class _Node:
+    id: str
+    name: str
+    host: str
+    is_founder: bool
+    problem: MilkweedError | None = None  # why it is left out
+    is_launched: bool = False  # or it cannot be
+    is_linked: bool = False
+    was_silent: bool = False
 
-    def stop(self) -> None:
-        self._stopped.set()
-        self._thread.join()
 
-    def _relay(self) -> None:
-        earlier: dict[str, int] = {}
-        last: dict[str, int] = {}
-        while (times := self._round(earlier)) is not None:
-            earlier, last = last, times
-            self._stopped.wait(ROUND_SECONDS)
+class Relay:
+    def __init__(self, plan: Plan, is_strict: bool, needs_agents: bool) -> None:
+        """With `needs_agents`, a dataset cannot be read on a node that has none."""
+        self._plan, self._is_strict, self._needs_agents = plan, is_strict, needs_agents
+        self._roll = Roll()
+        self._nodes: dict[str, _Node] = {}  # those in the roll
+        self._changed = threading.Condition()
+        self._is_stopped = False
 
-    def _round(self, complete_as_of: Mapping[str, int]) -> dict[str, int] | None:
-        """Returns each node's time once all have answered; None if we are stopped first."""
-        fences, times = set(self._fences), dict[str, int]()
+    def start(self) -> None:
+        """Returns when the nodes that are here now have their sessions. Raises MilkweedError."""
+        self._count(are_founders=True)
+        founders = list(self._nodes.values())
+        start_thread(self._keep_counting)
+        self._await(lambda node: node.is_launched or not node.is_founder)
+        self._judge(founders)
+        with self._changed:
+            self._roll.found()
+        self._await(lambda node: not node.is_founder or self._is_up(self._report_of(node)))
+        for report in map(self._report_of, founders):
+            if report.trouble and report.is_mistake:
+                raise UsageError(report.trouble)
+            if report.trouble and (self._is_strict or self._needs_agents):
+                raise CannotCacheError(report.trouble)
 
-        def ask(node: str) -> Any:
-            return self._actors[node].exchange_fences.remote(fences, complete_as_of.get(node, 0))
+    def stop(self, succeeded: bool) -> None:
+        """Returns when the agents have ended."""
+        with self._changed:
+            self._roll.succeeded = succeeded
+        try:
+            self._await(lambda node: not node.is_linked)
+        finally:
+            self._is_stopped = True
 
-        calls = {ask(node): node for node in self._actors}
-        while calls and not self._stopped.is_set():
-            for call in ray.wait(list(calls), num_returns=len(calls), timeout=ROUND_SECONDS)[0]:
-                node = calls.pop(call)
-                try:
-                    theirs, times[node] = ray.get(call)
-                    self._fences |= theirs
-                except ActorDiedError:
-                    self._lose(node)
-                except RayError:
-                    self._stopped.wait(ROUND_SECONDS)
-                    calls[ask(node)] = node
-        return None if self._stopped.is_set() else times
+    def _await(self, holds: Callable[[_Node], bool]) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: all(map(holds, self._nodes.values())))
 
-    def _lose(self, node: str) -> None:
-        del self._actors[node]
-        if any(each["NodeID"] == node and each["Alive"] for each in ray.nodes()):
-            self._fences.add(EVERYONE)  # its tasks go on, with no agent to pass their changes on
+    def _report_of(self, node: _Node) -> Report:
+        entry = self._roll.entries.get(node.id)
+        return entry.report if entry else Report()
+
+    def _is_up(self, report: Report) -> bool:
+        return report.is_settled if self._is_strict else report.has_started
+
+    def _judge(self, founders: list[_Node]) -> None:
+        if all(isinstance(node.problem, MissingDatasetError) for node in founders):
+            raise UsageError(f"{founders[0].problem}, on every Ray node")
+        for node in founders:
+            if isinstance(node.problem, UsageError):
+                raise node.problem
+            is_vital = self._needs_agents and not isinstance(node.problem, NotMountedError)
+            if node.problem and (self._is_strict or is_vital):
+                raise CannotCacheError(f"{node.name}: {node.problem}")
+        for node in founders:
+            _warn_if_left_out(node)
+
+    # The cluster
+
+    def _keep_counting(self) -> None:
+        while not self._is_stopped:
+            began = now_ms()
+            time.sleep(ROUND_SECONDS)
+            with suppress(RayError):  # leases lapse until Ray answers again
+                if ray.is_initialized():
+                    self._count(are_founders=False)
+                    self._warn_of_silence(since=began - LEASE_MS)
+
+    def _count(self, are_founders: bool) -> None:
+        asked_at = now_ms()
+        alive = {each["NodeID"]: each for each in ray.nodes() if each["Alive"]}
+        with self._changed:
+            for gone in self._nodes.keys() - alive.keys():
+                del self._nodes[gone]
+            for new in self._roll.count(alive, asked_at):
+                name, host = alive[new]["NodeManagerHostname"], alive[new]["NodeManagerAddress"]
+                self._nodes[new] = _Node(new, name, host, are_founders)
+                start_thread(self._attend, self._nodes[new])
+            self._changed.notify_all()
+
+    def _warn_of_silence(self, since: int) -> None:
+        with self._changed:
+            for node in self._nodes.values():
+                if 0 < self._roll.entries[node.id].known_until < since and not node.was_silent:
+                    node.was_silent = True
+                    say(
+                        f"{node.name} does not answer, so all nodes read from the source until it "
+                        "does, or Ray declares it dead"
+                    )
+
+    # One node
+
+    def _attend(self, node: _Node) -> None:
+        if not (link := self._launch(node)):
+            return
+        try:
+            with closing(link):
+                self._exchange(node, link)
+            is_lost = False
+        except OSError:
+            is_lost = True
+        finally:
+            with self._changed:
+                node.is_linked = False
+                self._changed.notify_all()
+        self._let_go(node, is_lost)
+
+    def _launch(self, node: _Node) -> Link | None:
+        link = None
+        try:
+            launched: Launched = self._run(
+                node, launch_keeper, self._plan, node.host, node.is_founder
+            )
+            link, node.problem = (
+                Link.dial((node.host, launched.port), launched.secret),
+                launched.problem,
+            )
+            for note in launched.notes:
+                say(f"{node.name}: {note}")
+        except Exception as error:  # whatever it is, `start` must not wait for ever
+            cause = str(error).strip().rpartition("\n")[2]
+            node.problem = CannotCacheError(
+                f"cannot start an agent, nor see what this node changes in the dataset ({cause})"
+            )
+        if not node.is_founder and self._roll.succeeded is None:
+            _warn_if_left_out(node)
+        with self._changed:
+            node.is_launched, node.is_linked = True, bool(link)
+            if not link:
+                self._roll.give_up_on(node.id, stops_all=False)
+            elif entry := self._roll.entries.get(node.id):
+                entry.is_left_out = bool(node.problem)
+            self._changed.notify_all()
+        return link
+
+    def _exchange(self, node: _Node, link: Link) -> None:
+        while True:
+            with self._changed:
+                orders, asked_at = self._roll.orders(node.id), now_ms()
+            link.send(orders)
+            report = link.receive(Report)
+            answered_at = now_ms()
+            with self._changed:
+                self._roll.hear(node.id, report, asked_at, answered_at)
+            for line in report.lines:
+                say(f"{node.name}: {line}")
+            if report.has_ended:
+                if orders.succeeded is None:
+                    raise ConnectionError("the keeper has failed")
+                return
+            time.sleep(ROUND_SECONDS)
+
+    def _let_go(self, node: _Node, is_lost: bool) -> None:
+        """Ray is slow to notice a dead node, so a task shows whether a lost keeper's node lives on."""
+        if is_lost:
+            try:
+                self._run(node, lambda: None)
+            except RayError:
+                return  # it holds the others back until it is off the roll
+            say(
+                f"{node.name} has lost its agent, and its tasks' changes would go unseen, so all "
+                "nodes read from the source from now on"
+            )
+        with self._changed:
+            self._roll.give_up_on(node.id, stops_all=is_lost)
+
+    def _run(self, node: _Node, function: Callable[..., Any], *arguments: object) -> Any:
+        """Raises RayError, also if the block ends first."""
+        if self._roll.succeeded is None:
+            task: Any = ray.remote(max_calls=1)(function)
+            call = task.options(
+                num_cpus=0,  # the node may be full of tasks that wait for its session
+                scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, soft=False),
+                runtime_env={"env_vars": {"MILKWEED_SESSION": ""}},
+            ).remote(*arguments)
+            while self._roll.succeeded is None:
+                if ray.wait([call], timeout=ROUND_SECONDS)[0]:
+                    return ray.get(call)
+        raise RayError("the block has ended")
+
+
+def _warn_if_left_out(node: _Node) -> None:
+    if node.problem:
+        say(f"{node.name}: {node.problem}; {UNCACHED} there")

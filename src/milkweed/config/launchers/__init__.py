@@ -19,6 +19,9 @@ def detect_launch(command: Sequence[str]) -> Launch:
     if listed := distmonarch.worker():
         return listed
     if starter and starter.nodes > 1:
+        if torchrun.is_elastic(command) and (elastic := torchrun.wrapped(command)):
+            # Other launches may add nodes, which only the rendezvous ties to these.
+            return elastic._replace(nodes=starter.nodes, rank=starter.rank)
         return starter
     # A cluster may be put together by hand, from a launch on each node.
     described = torchrun.wrapped(command) or tensorflow.task()

@@ -15,7 +15,7 @@ def open_mpi_rank() -> Launch | None:
     launch = Launch("Open MPI", job=job, rank=number("OMPI_COMM_WORLD_RANK") or 0)
     if nodes := number("OMPI_MCA_orte_num_nodes"):
         return launch._replace(nodes=nodes)
-    return _evenly_spread(launch, ranks, local_ranks, number("OMPI_COMM_WORLD_LOCAL_RANK"))
+    return _evenly_spread(launch, ranks, local_ranks)
 
 
 def hydra_rank() -> Launch | None:
@@ -24,7 +24,7 @@ def hydra_rank() -> Launch | None:
     if not ranks or not local_ranks:
         return None
     launch = Launch("Hydra", job=_hydra_job(), rank=number("PMI_RANK") or 0)
-    return _evenly_spread(launch, ranks, local_ranks, number("MPI_LOCALRANKID"))
+    return _evenly_spread(launch, ranks, local_ranks)
 
 
 def _hydra_job() -> str | None:
@@ -35,8 +35,8 @@ def _hydra_job() -> str | None:
     return None
 
 
-def _evenly_spread(launch: Launch, ranks: int, local_ranks: int, local_rank: int | None) -> Launch:
-    if ranks % local_ranks == 0:
-        return launch._replace(nodes=ranks // local_ranks, estimated=True)
-    advice = "this node caches alone, since the nodes have unequal numbers of ranks: give --nodes"
-    return launch._replace(estimated=True, advice=advice, rank=local_rank or 0)
+def _evenly_spread(launch: Launch, ranks: int, local_ranks: int) -> Launch:
+    """If they are not, all that is sure is a second node. The rest meet by the job's name."""
+    return launch._replace(
+        nodes=ranks // local_ranks if ranks % local_ranks == 0 else 2, estimated=True
+    )

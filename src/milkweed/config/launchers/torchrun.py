@@ -26,22 +26,31 @@ def worker() -> Launch | None:
     return Launch("torchrun", nodes, job, number("RANK") or 0)
 
 
+def is_elastic(command: Sequence[str]) -> bool:
+    """Whether the command is a torchrun whose job may grow, by --nnodes MIN:MAX."""
+    fewest, _, most = _values(command)["nnodes"].partition(":")
+    return most not in ("", fewest)
+
+
 def wrapped(command: Sequence[str]) -> Launch | None:
-    given = _options(command)
-    if given is None or "standalone" in given:
-        return None
-    value = {
-        name: given.get(name, os.environ.get(f"PET_{name.upper()}", default))
-        for name, default in DEFAULTS.items()
-    }
-    # Of an elastic job's MIN:MAX, only MIN are sure to come.
-    fewest, elastic, _ = value["nnodes"].partition(":")
-    if not is_number(fewest) or (int(fewest) < 2 and not elastic):
+    value = _values(command)
+    fewest = value["nnodes"].partition(":")[0]  # the rest are not sure to come
+    if not is_number(fewest) or (int(fewest) < 2 and not is_elastic(command)):
         return None
     endpoint = value["rdzv_endpoint"] or f"{value['master_addr']}:{value['master_port']}"
     job = job_name("torchrun", value["rdzv_id"], endpoint)
     rank = int(value["node_rank"]) if is_number(value["node_rank"]) else 0
     return Launch("torchrun's options", max(int(fewest), 1), job, rank, estimated=True)
+
+
+def _values(command: Sequence[str]) -> dict[str, str]:
+    given = _options(command)
+    if given is None or "standalone" in given:
+        return DEFAULTS
+    return {
+        name: given.get(name, os.environ.get(f"PET_{name.upper()}", default))
+        for name, default in DEFAULTS.items()
+    }
 
 
 def _options(command: Sequence[str]) -> dict[str, str] | None:

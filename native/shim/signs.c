@@ -1,0 +1,36 @@
+/* A sign is a link named NAME.SESSION, whose text is the time at which it was left. So it appears whole, and the
+ * first writer wins. src/milkweed/run/ray_signs.py says what each means. */
+#include <sys/un.h>
+
+#include "shim.h"
+
+#define SIGN_SIZE (sizeof(struct sockaddr_un) + 16) /* a session's path fits in a socket's address */
+#define TIME_SIZE 20
+
+/* Returns where the last name begins. */
+static char *spell_sign(char *path, const char *session, const char *name) {
+    char *start = mempcpy(path, session, last_name(session) - session);
+    strcpy(stpcpy(stpcpy(start, name), "."), last_name(session));
+    return start;
+}
+
+int64_t time_of_sign(const char *session, const char *name) {
+    char path[SIGN_SIZE], text[TIME_SIZE] = "";
+    struct stat status;
+    spell_sign(path, session, name);
+    if (raw_stat(AT_FDCWD, path, &status, AT_SYMLINK_NOFOLLOW) < 0 || status.st_uid != syscall(SYS_geteuid)) return 0;
+    syscall(SYS_readlinkat, AT_FDCWD, path, text, sizeof text - 1);
+    return leading_number(text);
+}
+
+int64_t leave_sign(const char *session, const char *name) {
+    int64_t earlier = time_of_sign(session, name);
+    if (earlier) return earlier;
+    char path[SIGN_SIZE], text[TIME_SIZE] = "", *digits = text + sizeof text - 1;
+    for (int64_t rest = now_ms(); rest; rest /= 10) *--digits = '0' + rest % 10;
+    *spell_sign(path, session, name) = '\0';
+    syscall(SYS_mkdirat, AT_FDCWD, path, 0700);
+    spell_sign(path, session, name);
+    syscall(SYS_symlinkat, digits, AT_FDCWD, path);
+    return time_of_sign(session, name);
+}

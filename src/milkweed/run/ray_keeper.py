@@ -1,0 +1,184 @@
+"""The process that holds one Ray node's agent, as `milkweed run` does, and obeys the driver.
+
+It is no actor, since Ray never counts a node with an actor as idle, and so never scales it down.
+A node that cannot cache has a keeper too, which reports what its tasks change.
+"""
+
+import dataclasses
+import os
+import pickle
+import signal
+import socket
+import sys
+import tempfile
+import threading
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from milkweed.abi.control import Event, Kind
+from milkweed.abi.session import job_topic, now_ms
+from milkweed.abi.settings import Settings
+from milkweed.base.console import STDERR, say
+from milkweed.base.files import make_private
+from milkweed.base.threads import start_thread
+from milkweed.errors import UNCACHED, CannotCacheError, MilkweedError, UsageError
+from milkweed.run.job import finish, refresh_stats
+from milkweed.run.ray_directory import RelayedDirectory
+from milkweed.run.ray_link import EVERYONE, Link, Orders, Report
+from milkweed.run.ray_signs import Sign, Signs
+from milkweed.run.summary import summary
+from milkweed.run.supervisor import Supervisor
+
+
+class Charge(NamedTuple):
+    """What the keeper is started with. Its stderr must be a file, which it passes on to the driver."""
+
+    listener: int
+    secret: bytes
+    session: Path  # where the workers look for it
+    settings: Settings | None  # None if the node is left out
+
+
+class Keeper:
+    def __init__(self, charge: Charge) -> None:
+        self._charge, self._signs = charge, Signs(charge.session)
+        self._orders = Orders(frozenset(), 0, [], 0, None)
+        self._ordered = threading.Condition()
+        self._running: tuple[Supervisor, RelayedDirectory] | None = None
+        self._failure: Exception | None = None
+        self._has_started = self._is_ready = self._has_ended = False
+        self._printed = 0
+
+    def live(self) -> None:
+        self._signs.sweep_old_blocks()
+        try:
+            link = Link.accept(socket.socket(fileno=self._charge.listener), self._charge.secret)
+        except OSError:
+            return self._signs.leave(Sign.OVER)
+        start_thread(self._keep)
+        # In this thread, so that a start or an end that takes long holds up no other node's lease.
+        with suppress(OSError):
+            while True:
+                link.send(report := self._obey(link.receive(Orders)))
+                if report.has_ended:
+                    return None
+        with self._ordered:
+            self._orders = Orders(frozenset(), 0, [], 0, succeeded=False)
+            self._ordered.notify_all()
+            self._ordered.wait_for(lambda: self._has_ended)
+        return None
+
+    # The agent
+
+    def _keep(self) -> None:
+        try:
+            with ExitStack() as stack:
+                with self._ordered:
+                    self._ordered.wait_for(lambda: self._orders.nodes or self._is_to_end())
+                if self._charge.settings and not self._is_to_end():
+                    self._try_to_start(self._charge.settings, stack)
+                if not self._running:
+                    self._signs.leave(Sign.NONE)
+                with self._ordered:
+                    self._has_started = True
+                    self._ordered.wait_for(self._is_to_end)
+                self._signs.leave(Sign.OVER)
+                if self._running:
+                    _finish(self._running[0], bool(self._orders.succeeded))
+        finally:
+            with self._ordered:
+                self._has_ended = True
+                self._ordered.notify_all()
+
+    def _is_to_end(self) -> bool:
+        return self._orders.succeeded is not None
+
+    def _try_to_start(self, settings: Settings, stack: ExitStack) -> None:
+        try:
+            self._start(settings, stack)
+        except (MilkweedError, OSError) as error:
+            self._failure = error
+            say(f"{error}; {UNCACHED}")
+            stack.close()
+
+    def _start(self, settings: Settings, stack: ExitStack) -> None:
+        pool = tempfile.TemporaryDirectory(prefix="milkweed-pool-", ignore_cleanup_errors=True)
+        settings = dataclasses.replace(
+            settings, pool=Path(stack.enter_context(pool)), nodes=self._orders.nodes
+        )
+        directory = RelayedDirectory(make_private(Path(pool.name), job_topic(settings)))
+        directory.add_contacts(self._orders.contacts)
+        supervisor = Supervisor(settings, settings.job)
+        supervisor.listeners.append(self._note)
+        refresh_stats(supervisor)
+        stack.enter_context(supervisor)
+        if supervisor.session.path != self._charge.session or not supervisor.session.state.fence:
+            raise CannotCacheError(f"cannot make {self._charge.session}, where the tasks look")
+        # Not always `directory`: Ray nodes on one host have one session, and it is the first one's.
+        meeting = Path(os.fsdecode(supervisor.session.state.fence)).parent
+        self._running = supervisor, RelayedDirectory(meeting)
+
+    def _note(self, event: Event) -> None:
+        self._is_ready |= event["kind"] == Kind.READY
+
+    # The driver
+
+    def _obey(self, orders: Orders) -> Report:
+        with self._ordered:
+            self._orders = orders
+            self._ordered.notify_all()
+            has_started, has_ended = self._has_started, self._has_ended
+        fences = {EVERYONE} if self._signs.has(Sign.CHANGED) else set()
+        contact, is_settled = None, has_started
+        trouble = str(self._failure) if self._failure else None
+        if self._running:
+            supervisor, directory = self._running
+            state, trouble = supervisor.session.state, supervisor.trouble
+            is_settled = self._is_ready or bool(trouble) or supervisor.has_ended()
+            with suppress(OSError):  # the lease then lapses
+                fences |= directory.exchange_fences(orders.fences, state.token)
+                state.relayed_at = orders.complete_as_of
+            if state.fences_all:
+                fences.add(EVERYONE)
+            if not self._is_to_end():
+                directory.add_contacts(orders.contacts)
+                contact = directory.own_contact(state.token)
+        return Report(
+            now=now_ms(),
+            fences=frozenset(fences),
+            contact=contact,
+            lines=self._new_lines(),
+            has_started=has_started,
+            is_settled=is_settled,
+            has_ended=has_ended,
+            trouble=trouble,
+            is_mistake=isinstance(self._failure, UsageError),
+        )
+
+    def _new_lines(self) -> list[str]:
+        text = os.pread(STDERR, 1 << 16, self._printed)
+        text = text[: text.rfind(b"\n") + 1]
+        self._printed += len(text)
+        lines = text.decode(errors="replace").splitlines()
+        return [line.removeprefix("milkweed: ") for line in lines]
+
+
+def _finish(supervisor: Supervisor, succeeded: bool) -> None:
+    finish(supervisor, succeeded)
+    if succeeded and not supervisor.settings.quiet:
+        for line in summary(supervisor.session, expects_reads=False):
+            say(line)
+
+
+def main() -> None:
+    charge = pickle.load(sys.stdin.buffer)
+    if os.fork():  # Ray kills a worker's children when the worker ends
+        os._exit(0)
+    # When a node shuts down, the driver must hear that from Ray, not take it for a lost keeper.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    Keeper(Charge(*charge)).live()
+
+
+if __name__ == "__main__":
+    main()
