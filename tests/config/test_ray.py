@@ -37,5 +37,5 @@ def test_an_option_that_ray_decides_is_refused(cache, data, name):
 
 
 def test_workers_are_told_which_datasets_to_wait_for(cache, data):
-    roots = cache(data, "/mnt/x=s3://bucket").runtime_env["env_vars"]["MILKWEED_AWAITED"].splitlines()[1:]
-    assert roots == [f"r{data}", "v/mnt/x"]
+    variables = cache(data, "/mnt/x=s3://bucket").runtime_env["env_vars"]
+    assert variables["MILKWEED_AWAITED"].splitlines()[1:] == [f"r{data}", "v/mnt/x"]
