@@ -17,6 +17,7 @@ class Launch(NamedTuple):
     estimated: bool = False  # more nodes may come; --nodes corrects the count, and adds no launches
     address: str | None = None  # this node's, where the launcher names one for us
     advice: str | None = None  # for a user who gave no --nodes
+    rendezvous: str | None = None  # HOST:PORT of the first node; the launcher itself listens there
 
 
 def is_number(text: str) -> bool:
