@@ -7,6 +7,7 @@ import random
 import runpy
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -88,6 +89,14 @@ def pause(*pids):
         os.kill(pid, signal.SIGSTOP)
     threads = [Path(f"/proc/{pid}/task") for pid in pids]
     wait_until(lambda: not any(is_running(t) for each in threads for t in each.iterdir()), "a stop")
+
+
+def free_port():
+    """Below those that the kernel hands out, so that no connection takes it meanwhile."""
+    while True:
+        port = random.SystemRandom().randrange(22000, 29000)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def copies_in(cache):

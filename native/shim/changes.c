@@ -124,7 +124,7 @@ static bool note_change(int change, int directory, const char *path, int how, bo
 
 static bool looks_like_a_reader(const Target *target, int flags) {
     return target->found.entry != NO_ENTRY && shared.entries[target->found.entry].flags & FLAG_KNOWN &&
-           (flags & (O_ACCMODE | O_TRUNC | O_APPEND)) == O_RDWR && strcmp(last_name(target->path), "lock.mdb");
+           (flags & (O_ACCMODE | O_TRUNC | O_APPEND)) == O_RDWR && target->status.st_size;
 }
 
 /* SQLite tries to write first, and reads if it may not. */
@@ -145,7 +145,8 @@ static bool note_open_to_write(Target *target, int flags) {
     bool is_elsewhere =
         target->indexed && target->found.entry == NO_ENTRY && !is_news(&note, target->path, &target->found);
     if (is_elsewhere || (flags & O_ACCMODE && is_read_only(target))) return true;
-    if (looks_like_a_reader(target, flags)) count_bypass(BYPASS_OPENED_FOR_WRITING, target->path);
+    if (looks_like_a_reader(target, flags))
+        count_bypass(BYPASS_OPENED_FOR_WRITING, target->path, target->status.st_size);
     return announce(CHANGE_ALTER, target);
 }
 

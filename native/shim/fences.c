@@ -49,7 +49,7 @@ static bool has_run_fenced(const Session *session) {
 bool fence_everyone(const char *path) {
     Session *session = shared.session;
     if (LOAD(session->phase) == PHASE_OVER) return true;
-    count_bypass(BYPASS_FAULT, path);
+    count_bypass(BYPASS_FAULT, path, UNSIZED);
     if (*session->fence) {
         if (!LOAD(session->fenced_at)) {
             STORE(session->fences_all, true);

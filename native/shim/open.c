@@ -17,8 +17,15 @@ static bool is_planned_from_the_source(uint32_t piece) {
 
 static const Opening source = {.way = USE_SOURCE};
 
-static Opening bypass(int reason, const char *path) {
-    count_bypass(reason, path);
+static Opening bypass(int reason, const char *path, const Entry *entry) {
+    count_bypass(reason, path, entry->size);
+    return source;
+}
+
+/* The catalog's size is out of date. */
+static Opening bypass_changed(int directory, const char *path) {
+    struct stat status;
+    count_bypass(BYPASS_CHANGED, path, raw_stat(directory, path, &status, 0) == 0 ? status.st_size : 0);
     return source;
 }
 
@@ -30,7 +37,7 @@ static Opening answer_with_flags(int fd, int flags) {
     return answer(fd);
 }
 
-static Opening open_by_agent(uint32_t id, const char *path, int flags) {
+static Opening open_by_agent(uint32_t id, int directory, const char *path, int flags) {
     const Entry *entry = &shared.entries[id];
     uint32_t piece = whole_piece(entry);
     Reply reply = {.status = STATUS_FULL};
@@ -44,11 +51,10 @@ static Opening open_by_agent(uint32_t id, const char *path, int flags) {
     switch (reply.status) {
     case STATUS_STREAM: return (Opening){.way = STREAM_SOURCE, .entry = id};
     case STATUS_FULL:
-        count(shared.session, COUNTER_BYTES_FROM_SOURCE, entry->size);
-        count_bypass(BYPASS_POOL_FULL, path);
+        count_source_read(BYPASS_POOL_FULL, path, entry->size);
         return (Opening){.way = CHECK_SOURCE, .entry = id};
-    case STATUS_CHANGED: return bypass(BYPASS_CHANGED, path);
-    default: return bypass(BYPASS_FAULT, path);
+    case STATUS_CHANGED: return bypass_changed(directory, path);
+    default: return bypass(BYPASS_FAULT, path, entry);
     }
 }
 
@@ -60,12 +66,12 @@ static Opening find_and_open(int directory, const char *path, int flags, int *er
     const Entry *entry = &shared.entries[owner_of(id)];
     if (has_fallback(id)) {
         if (flags & O_PATH || (flags & O_NOATIME && entry->uid != geteuid())) return source;
-        if (!is_as_catalogued(id)) return bypass(BYPASS_CHANGED, path);
-        if (entry->flags & FLAG_UNCACHED) return bypass(BYPASS_JOURNALED, path);
+        if (!is_as_catalogued(id)) return bypass_changed(directory, path);
+        if (entry->flags & FLAG_UNCACHED) return bypass(BYPASS_JOURNALED, path, entry);
         if (!is_allowed(own_rights(), id, R_OK)) return source;
     }
     int fd = open_ready_copy(whole_piece(entry), flags & ~O_PATH);
-    if (fd < 0 && has_fallback(id)) return open_by_agent(owner_of(id), path, flags);
+    if (fd < 0 && has_fallback(id)) return open_by_agent(owner_of(id), directory, path, flags);
     if (fd < 0) return answer_with_flags(open_without_fallback(id, flags, error), flags);
     count_read(ORIGIN_NODE, entry->size);
     return answer(fd);

@@ -263,11 +263,6 @@ static uint32_t look_up_absolute(const char *path, uint64_t directory, int how) 
     return look_through_links(path, directory, how, &root);
 }
 
-static bool opens_a_regular_file(const char *path, int how) {
-    struct stat status;
-    return how & TO_OPEN && raw_stat(AT_FDCWD, path, &status, 0) == 0 && S_ISREG(status.st_mode);
-}
-
 static uint32_t look_up_and_count(const char *path, int how) {
     uint64_t directory = hash_directory(path);
     if (is_plainly_outside(directory, how)) return NO_ENTRY;
@@ -278,13 +273,15 @@ static uint32_t look_up_and_count(const char *path, int how) {
     if (LOAD(covered_count) != covered_before) return look_up_and_count(path, how);
     if (is_entry(id) && (is_serving() || !has_fallback(id))) return id;
     if ((id == UNLISTED || id == REPLACED || id == COVERED) && is_serving()) {
-        if (opens_a_regular_file(path, how))
+        struct stat status;
+        if (how & TO_OPEN && raw_stat(AT_FDCWD, path, &status, 0) == 0 && S_ISREG(status.st_mode))
             count_bypass(id == COVERED    ? BYPASS_OTHER_MOUNT
                          : id == REPLACED ? BYPASS_CHANGED
                                           : BYPASS_NOT_IN_CATALOG,
-                         path);
+                         path, status.st_size);
     } else if (how & TO_OPEN && (id != NO_ENTRY || (!has_catalog() && root_of(path))) && !is_serving()) {
-        count_bypass(LOAD(shared.session->phase) < PHASE_LIVE ? BYPASS_NOT_READY : BYPASS_FAULT, path);
+        count_bypass(LOAD(shared.session->phase) < PHASE_LIVE ? BYPASS_NOT_READY : BYPASS_FAULT, path,
+                     is_entry(id) ? shared.entries[id].size : UNSIZED);
     }
     return NO_ENTRY;
 }

@@ -157,6 +157,7 @@ __attribute__((noinline)) static void notice_deep_binding(const char *path) {
 EXPORT FRAMELESS void *hook_dlopen(const char *path, int flags) __asm__("dlopen");
 
 HOOK(void *, dlopen, (const char *path, int flags)) {
+    count_libraries();
     if (flags & RTLD_DEEPBIND) notice_deep_binding(path);
     JUMP_TO NEXT(dlopen)(path, flags);
 }

@@ -26,7 +26,8 @@ static int read_piece(uint32_t piece, char *out, size_t size, uint64_t offset, b
     if (served)
         count_read(reply.origin, size);
     else
-        count_bypass(reply.status == STATUS_FULL ? BYPASS_POOL_FULL : BYPASS_FAULT, NULL);
+        count_source_read(reply.status == STATUS_FULL ? BYPASS_POOL_FULL : BYPASS_FAULT, NULL,
+                          has_fallback(shared.pieces[piece].entry) ? size : 0);
     return served ? 0 : error_for(&reply);
 }
 
@@ -45,7 +46,6 @@ static int read_range(int fd, Stream *stream, char *out, size_t size, uint64_t o
         uint32_t piece = whole ? whole_piece(entry) : entry->link + offset / CHUNK_SIZE;
         int error = read_piece(piece, out, part, whole ? offset : offset % CHUNK_SIZE, sequential);
         if (error && !read_fully(fd, out, part, offset)) return error;
-        if (error) count(shared.session, COUNTER_BYTES_FROM_SOURCE, part);
     }
     return 0;
 }
@@ -54,11 +54,15 @@ static int read_range(int fd, Stream *stream, char *out, size_t size, uint64_t o
 static ssize_t serve(int fd, const struct iovec *parts, int part_count, off_t offset, int *error) {
     KEEP_ERRNO;
     Stream *stream = stream_of(fd);
-    if (!stream || !parts || part_count <= 0 || part_count > UIO_MAXIOV) return NOT_OURS;
+    if (!streams[fd].entry || !parts || part_count <= 0 || part_count > UIO_MAXIOV) return NOT_OURS;
     size_t wanted = 0;
     for (int i = 0; i < part_count; i++) {
         if ((ssize_t)parts[i].iov_len < 0) return NOT_OURS;
         wanted = SMALLER(wanted + parts[i].iov_len, (size_t)MAX_READ);
+    }
+    if (!stream) {
+        int reason = is_as_catalogued(streams[fd].entry) ? BYPASS_FAULT : BYPASS_CHANGED;
+        return count_bypass(reason, NULL, wanted), NOT_OURS;
     }
     /* Claiming the range in one seek keeps threads that share the offset from reading the same bytes. */
     bool seeks = offset < 0;

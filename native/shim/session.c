@@ -170,13 +170,36 @@ void tell_tracer(int origin) {
 /* The agent counts the bytes that it fetches. */
 void count_read(int origin, uint64_t bytes) {
     count(shared.session, COUNTER_READS_FROM_NODE + origin - ORIGIN_NODE, 1);
+    count(shared.session, COUNTER_BYTES_READ, bytes);
     if (origin == ORIGIN_NODE) count(shared.session, COUNTER_BYTES_FROM_NODE, bytes);
     tell_tracer(origin);
 }
 
-void count_bypass(int reason, const char *path) {
+/* As in "lock", "lock.mdb", "data.lock" or "LOCK". Nobody wants one cached. */
+static bool names_a_lock(const char *path) {
+    const char *name = last_name(path), *dot = strrchr(name, '.'), *ending = dot ? dot + 1 : name;
+    return !strcmp(ending, "lock") || !strcmp(ending, "LOCK") || !strcmp(ending, "lck") || !strcmp(name, "lock.mdb");
+}
+
+static void note_bypass(int reason, const char *path, uint64_t bytes) {
     ADD(shared.session->bypasses[reason], 1);
-    keep_example(&shared.session->examples[reason], path);
+    if (bytes) keep_example(&shared.session->examples[reason], path);
+    if (bytes == UNSIZED)
+        ADD(shared.session->unsized_bypasses, 1);
+    else
+        ADD(shared.session->bypassed_bytes[reason], bytes);
+}
+
+void count_bypass(int reason, const char *path, uint64_t most_bytes) {
+    if (path && reason != BYPASS_FAULT && names_a_lock(path)) return;
+    note_bypass(reason, path, most_bytes);
+    if (most_bytes != UNSIZED) count(shared.session, COUNTER_BYTES_BYPASSED, most_bytes);
+}
+
+void count_source_read(int reason, const char *path, uint64_t bytes) {
+    note_bypass(reason, path, bytes);
+    count(shared.session, COUNTER_BYTES_READ, bytes);
+    count(shared.session, COUNTER_BYTES_FROM_SOURCE, bytes);
 }
 
 void notice_unseen(int way, const char *example) { keep_example(&shared.session->unseen[way], example); }

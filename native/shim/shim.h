@@ -28,6 +28,8 @@ static inline int raw_stat(int directory, const char *path, struct stat *status,
     return syscall(SYS_newfstatat, directory, path, status, flags);
 }
 
+static inline const char *last_name(const char *path) { return strrchr(path, '/') ? strrchr(path, '/') + 1 : path; }
+
 /* ---- buffers.c ---- */
 
 /* A path buffer that is not on the stack, which may be a signal handler's. It can be NULL. */
@@ -68,7 +70,9 @@ const char *session_directory(void);
 bool have_session_restored(void); /* after ENOENT: whether to try again. Keeps errno. */
 void pause_ms(int64_t milliseconds);
 void count_read(int origin, uint64_t bytes);
-void count_bypass(int reason, const char *path);
+#define UNSIZED UINT64_MAX
+void count_bypass(int reason, const char *path, uint64_t most_bytes); /* that may now leave the source */
+void count_source_read(int reason, const char *path, uint64_t bytes); /* that are taken to */
 void notice_unseen(int way, const char *example);
 void tell_tracer(int origin);
 
@@ -213,8 +217,6 @@ bool is_in_an_awaited_root(const char *lines, int directory, const char *path, i
 void look_at(Target *target, int how); /* given `directory` and `given`: one stat */
 void find_in_catalog(Target *target);  /* after that, given a buffer as `path` */
 
-static inline const char *last_name(const char *path) { return strrchr(path, '/') ? strrchr(path, '/') + 1 : path; }
-
 static inline Inode inode_of(const struct stat *status) {
     return (Inode){status->st_dev, status->st_ino, as_ns(status->st_ctim)};
 }
@@ -257,6 +259,10 @@ int statx_without_libc(int directory, const char *path, int flags, unsigned mask
 int change_for_mode(mode_t mode, int directory, const char *path);
 int change_for_owner(uid_t user, gid_t group, int directory, const char *path);
 int change_for_key(const char *key, int directory, const char *path);
+
+/* ---- libraries.c ---- */
+
+void count_libraries(void);
 
 /* ---- programs.c ---- */
 

@@ -49,7 +49,8 @@ Stream *stream_of(int fd) {
 static void give_up_on_a_copy(Stream *stream) {
     BUFFER(buffer);
     stream->gave_up_on_a_copy = true;
-    count_bypass(BYPASS_NOT_BY_READ, buffer ? spell_entry(&shared, stream->entry, buffer) : NULL);
+    count_bypass(BYPASS_NOT_BY_READ, buffer ? spell_entry(&shared, stream->entry, buffer) : NULL,
+                 shared.entries[stream->entry].size);
 }
 
 static int ask_for_whole(const Stream *stream, int wants, Reply *reply) {

@@ -106,30 +106,6 @@ def test_nothing_is_left_behind(cluster, shards, killed):
     wait_until(lambda: not puppet.process.pids() and not session.exists(), "the end", 10)
 
 
-def test_the_summary_says_where_reads_came_from(cluster, shards):
-    node = cluster.node(shards, workload(shards, "--epochs", 3))
-    node.finish()
-    assert node.stderr == (
-        "milkweed: read 48 MiB from this node, 0 B from peers and 24 MiB from the source\n"
-    )
-    quiet = cluster.node(shards, workload(shards), options=["--quiet"])
-    quiet.finish()
-    assert quiet.stderr == ""
-
-
-def test_the_summary_names_what_bypassed_the_cache(cluster, shards):
-    path = next(shards.rglob("*.bin"))
-    node = cluster.node(shards, python("import sys; open(sys.argv[1], 'r+b').read()", path))
-    node.finish()
-    assert f"{path}': opened for writing: pass mode='r'" in node.stderr
-
-
-def test_the_summary_says_if_no_read_was_seen(cluster, shards):
-    node = cluster.node(shards, ["env", "-i", "/bin/cat", next(shards.rglob("*.bin"))])
-    node.finish()
-    assert "no read was seen" in node.stderr
-
-
 @pytest.mark.parametrize("on_a_terminal", [False, True])
 def test_long_work_shows_progress(cluster, on_a_terminal):
     screen, terminal = pty.openpty()

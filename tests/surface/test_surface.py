@@ -17,7 +17,7 @@ JOB = f"{POOL} --share --memory --linger --stats --log --quiet --strict"
 FLAGS = {
     "run": f"{JOB} --trace",
     "stage": JOB,
-    "status": "--cache --config --json",
+    "status": "--cache --pool --config --json --watch",
     "clean": "--cache --config --dry-run",
     "bench": POOL,
     "trace": "-o --output --all --limit --buffer --node",
@@ -28,7 +28,7 @@ COUNTERS = """
     reads_from_node reads_from_peers reads_from_source stats_from_catalog listings_from_catalog
     bypassed_opened_for_writing bypassed_changed bypassed_not_in_catalog bypassed_not_ready
     bypassed_fault bypassed_pool_full bypassed_not_by_read bypassed_journaled
-    bypassed_other_mount
+    bypassed_other_mount bypassed_library bytes_read bytes_bypassed
 """
 
 

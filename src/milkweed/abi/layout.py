@@ -6,7 +6,7 @@ Only `CopyName` and `Record` outlive a job; changing either needs a new `STORE_F
 import ctypes as c
 from enum import IntEnum
 
-LAYOUT_VERSION = 5
+LAYOUT_VERSION = 6
 STORE_FORMAT = 2
 
 NO_ENTRY = 0xFFFF_FFFF
@@ -22,6 +22,7 @@ LONGEST_NAME = 255
 ROOTS_SIZE = 1 << 16
 MOST_NAMES = 8  # for one inode, besides hard links: it has one for each mount that shows it
 GRANTS = 4096
+LIBRARIES = 2048  # that a node can count
 COUNTER_STRIPES = 32  # so that loaders on different cores do not share a cache line
 
 SMALL_FILE = 1 << 20  # below this, files are grouped into units; from here on they are shards
@@ -147,6 +148,10 @@ class Counter(IntEnum):
     STATS_FROM_CATALOG = 7
     LISTINGS_FROM_CATALOG = 8
     REQUESTS_FROM_PEERS = 9
+    BYTES_READ = 10  # what the job would have taken from the source; an open counts the whole file
+    BYTES_BYPASSED = (
+        11  # the sizes of files that went round the cache, and so may have left the source
+    )
 
 
 class Bypass(IntEnum):
@@ -159,6 +164,7 @@ class Bypass(IntEnum):
     NOT_BY_READ = 6
     JOURNALED = 7
     OTHER_MOUNT = 8
+    LIBRARY = 9
 
 
 class Unseen(IntEnum):
@@ -243,6 +249,9 @@ class Session(c.Structure):
     _fields_ = (
         ("counters", (c.c_uint64 * 16) * COUNTER_STRIPES),
         ("bypasses", c.c_uint64 * len(Bypass)),
+        ("bypassed_bytes", c.c_uint64 * len(Bypass)),
+        ("unsized_bypasses", c.c_uint64),  # of files whose size would have cost a call to learn
+        ("libraries", c.c_uint64 * LIBRARIES),  # hashes of the paths that have been counted
         ("version", c.c_uint32),
         ("phase", c.c_uint32),
         ("has_virtual_datasets", c.c_uint32),

@@ -17,6 +17,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 
 from milkweed.abi.layout import (
@@ -24,10 +25,11 @@ from milkweed.abi.layout import (
     ROOTS_SIZE,
     Bypass,
     Counter,
+    Phase,
     Root,
     Session,
 )
-from milkweed.abi.settings import Settings
+from milkweed.abi.settings import Endpoint, Settings
 from milkweed.base.files import DRAFT_PREFIX, make_private, open_if_private, private_paths
 from milkweed.errors import OUT_OF_ROOM, CannotCacheError
 
@@ -121,13 +123,13 @@ class SessionDirectory:
             (path / "settings").write_bytes(pickle.dumps(settings))
             (path / "notes").touch()
             # Written out in full: touching a hole in a mapped file on a full disk is SIGBUS.
-            (path / "session").write_bytes(bytes(_initial_state(settings)))
+            (path / "session").write_bytes(bytes(_initial_state(settings, path)))
             return cls(path)
         except OSError:
             shutil.rmtree(path, ignore_errors=True)
             raise
 
-    @property
+    @cached_property
     def settings(self) -> Settings:
         settings: Settings = pickle.loads((self.path / "settings").read_bytes())
         return settings
@@ -210,9 +212,11 @@ class SessionDirectory:
         counts = {counter.name.lower(): self.counter(counter) for counter in Counter}
         return counts | {f"bypassed_{why.name.lower()}": self.state.bypasses[why] for why in Bypass}
 
-    def reads_seen(self) -> int:
-        counts = self.counters().items()
-        return sum(count for name, count in counts if name.startswith(("reads_", "bypassed_")))
+    def condition(self) -> str:
+        if self.state.phase < Phase.LIVE:
+            return "starting"
+        is_leased = self.state.phase == Phase.LIVE and now_ms() < self.state.lease_until
+        return "serving" if is_leased else "uncached"
 
     def leave(self) -> None:
         while self._held:
@@ -251,7 +255,7 @@ def running_sessions() -> Iterator[SessionDirectory]:
                 session.leave()
 
 
-def _initial_state(settings: Settings) -> Session:
+def _initial_state(settings: Settings, path: Path) -> Session:
     token = int.from_bytes(os.urandom(8)) >> 1 | 1
     state = Session(version=LAYOUT_VERSION, token=token, expected_nodes=settings.nodes)
     state.has_virtual_datasets = settings.has_virtual_datasets
@@ -264,10 +268,13 @@ def _initial_state(settings: Settings) -> Session:
     if len(roots) >= ROOTS_SIZE:
         raise CannotCacheError("too many datasets: name a directory that holds them instead")
     ctypes.memmove(state.roots, roots, len(roots))
-    if settings.pool and settings.spans_nodes:
+    if isinstance(settings.pool, Endpoint) and settings.spans_nodes:
+        # No other node sees it, but the shim waits as long as for one that they do.
+        state.fence = os.fsencode(path / f"fence.{token}.all")
+    elif settings.pool_directory and settings.spans_nodes:
         # The agent says what is wrong with the pool's directory.
         with suppress(OSError, ValueError):
-            meeting = _meeting_directory(settings.pool, job_topic(settings))
+            meeting = _meeting_directory(settings.pool_directory, job_topic(settings))
             state.permit = os.fsencode(meeting / "permits" / "all")
             state.fence = os.fsencode(meeting / f"fence.{token}.all")
     return state

@@ -4,6 +4,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+SECRET_VARIABLE = "MILKWEED_SECRET"
+
 
 @dataclass(frozen=True)
 class Dataset:
@@ -33,13 +35,25 @@ class Tier:
 
 
 @dataclass(frozen=True)
+class Endpoint:
+    """Where nodes with no directory in common meet. The one that has this address listens there."""
+
+    host: str  # a name or an address
+    port: int
+
+    def __str__(self) -> str:
+        return f"tcp://{f'[{self.host}]' if ':' in self.host else self.host}:{self.port}"
+
+
+@dataclass(frozen=True)
 class Settings:
     datasets: tuple[Dataset, ...]
     tiers: tuple[Tier, ...]  # fastest first; with none, the node only reads from its peers
     memory: int
     nodes: int = 1  # a hint: more may come, or fewer
     may_grow: bool = False  # others may come even if `nodes` is 1
-    pool: Path | None = None  # None if this node meets no other
+    pool: Path | Endpoint | None = None  # None if this node meets no other
+    pool_may_be_local: bool = False  # nothing shows that other nodes see its directory
     share: str | None = None
     pool_is_relayed: bool = False  # each node has its own, and Ray carries the fences between them
     job: str | None = None  # the same for all ranks of one launch, and for no other launch
@@ -49,6 +63,7 @@ class Settings:
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     stats: Path | None = None
+    stats_file: str | None = None  # equal on nodes where `stats` is the very same file
     log: Path | None = None
     trace: Path | None = None
     quiet: bool = False
@@ -58,6 +73,10 @@ class Settings:
     def spans_nodes(self) -> bool:
         """Whether other nodes may be part of this job."""
         return self.nodes > 1 or self.may_grow
+
+    @property
+    def pool_directory(self) -> Path | None:
+        return self.pool if isinstance(self.pool, Path) else None
 
     @property
     def has_virtual_datasets(self) -> bool:

@@ -142,7 +142,7 @@ class Indexing:
         settings = self._settings
         paths = [self._session.path.parent, settings.stats, settings.log, settings.trace]
         paths += [path for tier in settings.tiers for path in private_paths(tier.path)]
-        if pool := settings.pool:
+        if pool := settings.pool_directory:
             paths += [
                 path for topic in meeting_topics(settings) for path in private_paths(pool, topic)
             ]

@@ -9,31 +9,21 @@ from contextlib import suppress
 import msgspec
 
 from milkweed.abi import pump
-from milkweed.abi.session import SessionDirectory, data_digest, digest, job_topic, meeting_topics
-from milkweed.abi.settings import Settings
-from milkweed.base.files import make_private, publish
+from milkweed.abi.session import SessionDirectory, data_digest, digest, job_topic
+from milkweed.abi.settings import Dataset, Endpoint, Settings
+from milkweed.agent.meetings import AtEndpoint, InDirectory
+from milkweed.agent.tallies import Tallies
+from milkweed.base.files import publish
 from milkweed.base.threads import start_thread
-from milkweed.errors import OUT_OF_ROOM, CannotCacheError, Warn
-from milkweed.pool import (
-    Address,
-    Gossip,
-    Listener,
-    Meeting,
-    Member,
-    Membership,
-    Peers,
-    Stage,
-    choose_job,
-    is_an_agent,
-    sweep_dead_meetings,
-)
+from milkweed.errors import CannotCacheError, Warn
+from milkweed.pool import Address, Gossip, Listener, Member, Membership, Peers, Stage, choose_job
 from milkweed.store import OpenTier
 
 # Nodes that are launched together come within moments of each other. Going on without them would cost
 # reads of the source, since they may have room or copies.
 QUIET_SECONDS, MOST_GATHERING_SECONDS = 1.5, 5.0
 ELDERS_SECONDS = 5.0
-REVISIT_SECONDS = 5.0
+LONELY_SECONDS = 60.0
 KEPT_MEMBERS = 16
 RESTART_STEP = 1 << 32  # of a member's version
 log = logging.getLogger(__name__)
@@ -58,7 +48,6 @@ class Joining:
     ) -> None:
         self._state, self._settings, self._warn = session.state, settings, warn
         self._path = session.path / "standing"
-        self._meetings: list[Meeting] = []
         if self._path.exists():
             standing = msgspec.msgpack.decode(self._path.read_bytes(), type=_Standing)
         else:
@@ -72,7 +61,16 @@ class Joining:
         self.membership.merge(standing.others)
         self.peers = Peers(self.membership, self._listener)
         self.gossip = Gossip(self.membership, self.peers)
+        self.tallies = Tallies(self.membership, self.peers, settings.stats_file)
+        self._meetings = self._choose_meetings(self._listener) if self._listener else None
         self._keep()
+
+    def _choose_meetings(self, listener: Listener) -> AtEndpoint | InDirectory:
+        pool, parts = self._settings.pool, (self.membership, self.gossip, listener, self._warn)
+        if isinstance(pool, Endpoint):
+            return AtEndpoint(pool, *parts)
+        assert pool
+        return InDirectory(pool, self._settings, *parts)
 
     def _listen(self, standing: _Standing, most_waiting: int) -> Listener | None:
         address = standing.me.address
@@ -116,7 +114,7 @@ class Joining:
         if self.membership.me.job:  # it was restarted, and the directory may hang
             start_thread(self._meet, False)
             return
-        self._meet(may_take_key=True)
+        self._meet(is_new=True)
         self.gossip.flush()
         settings, membership = self._settings, self.membership
         most = None if settings.job else settings.nodes
@@ -128,57 +126,35 @@ class Joining:
 
         self._state.job = membership.wait_for(decide, ELDERS_SECONDS) or decide(may_wait=False)
         self._keep()
+        if settings.nodes > 1:
+            start_thread(self._warn_if_left_alone)
         log.info("node %x of job %x", self.peers.me, self._state.job)
 
-    def _meet(self, may_take_key: bool) -> None:
-        settings, listener = self._settings, self._listener
-        if not settings.pool or not listener:
-            return
-        try:
-            for topic in meeting_topics(settings):
-                directory = make_private(settings.pool, topic)
-                meeting = Meeting(
-                    directory, self.peers.me, listener.address, listener, self.gossip.greet
-                )
-                self._meetings.append(meeting)
-                meeting.attend(may_take_key and len(self._meetings) == 1)
-                self._look_for_other_releases(meeting)
-        except OSError as error:
-            # With no room, the node gets no permit either, and says so then.
-            if error.errno not in OUT_OF_ROOM or not settings.spans_nodes:
-                is_blind = settings.spans_nodes and not self._state.fence
-                self._warn(
-                    f"cannot meet the other nodes in {settings.pool}: {error.strerror}",
-                    fallback="this node caches alone"
-                    + ", and will not see what others change in the dataset" * is_blind,
-                )
+    def _meet(self, is_new: bool) -> None:
         if self._meetings:
-            start_thread(self._look_after_the_directory, self._meetings[0])
+            self._meetings.attend(is_new, has_fences=bool(self._state.fence))
 
-    def _look_for_other_releases(self, meeting: Meeting) -> None:
-        if any(map(is_an_agent, meeting.other_releases())):
-            self._warn(
-                "some nodes run another release of milkweed, which cannot talk to this one, so the "
-                "two cache apart: give all jobs the same release"
-            )
+    @property
+    def is_stranded(self) -> bool:
+        """It is still trying to meet the others, but that is overdue."""
+        return bool(self._meetings and self._meetings.is_stranded)
 
-    def _look_after_the_directory(self, meeting: Meeting) -> None:
-        """The oldest member does that for all."""
-        has_swept = False
-        while self.membership.me.stage < Stage.LEAVING:
-            is_oldest = not self.membership.ask(lambda roster: roster.parent(self.membership.lost))
-            if is_oldest and not has_swept:
-                has_swept = True
-                sweep_dead_meetings(meeting.directory.parent)
-            time.sleep(REVISIT_SECONDS)
-            if is_oldest and self.membership.me.stage < Stage.LEAVING:
-                with suppress(OSError):
-                    meeting.revisit()
-                    self._look_for_other_releases(meeting)
+    def _warn_if_left_alone(self) -> None:
+        """A long job should not have to end for its user to hear of it."""
+        time.sleep(LONELY_SECONDS)
+        if self.nodes_that_came() == 1:
+            self.warn_of_missing_nodes()
+
+    def warn_of_missing_nodes(self) -> None:
+        came, expected = self.nodes_that_came(), self._settings.nodes
+        if came < expected:
+            why = f". {self._meetings.why_nodes_are_missing()}" if self._meetings else ""
+            text = f"only {came} of the {expected} nodes that were expected have come{why}"
+            self._warn(text, topic="missing nodes")
 
     def nodes_that_came(self) -> int:
         job = self.membership.me.job
-        return sum(member.job == job for member in self.membership.all())
+        return sum(member.job == job for member in self.membership.all()) if job else 1
 
     def await_nodes(self, patiently: bool = False) -> None:
         """For those that are expected, as long as they keep coming."""
@@ -193,21 +169,12 @@ class Joining:
     # Going
 
     def tidy(self) -> None:
-        membership = self.membership
-
-        def is_gone(token: int) -> bool:
-            member = membership.get(token)
-            return bool(member and not member.is_live)
-
-        is_last = not membership.reachable()
-        for meeting in self._meetings:
-            meeting.leave(is_gone if is_last else None)
-            with suppress(OSError):
-                meeting.directory.parent.rmdir()
+        if self._meetings:
+            self._meetings.leave()
 
 
 def _describe(settings: Settings, token: int, tiers: Sequence[OpenTier]) -> Member:
-    limits = [tier.limit for tier in tiers]
+    limits, is_at_endpoint = [tier.limit for tier in tiers], isinstance(settings.pool, Endpoint)
     return Member(
         token,
         version=1,
@@ -219,7 +186,14 @@ def _describe(settings: Settings, token: int, tiers: Sequence[OpenTier]) -> Memb
         topic=_number(job_topic(settings) if settings.spans_nodes else token),
         data=_number(data_digest(settings)),
         paths=_number(sorted(map(str, settings.datasets))),
+        may_write=not (is_at_endpoint and all(map(_is_read_only, settings.datasets))),
     )
+
+
+def _is_read_only(dataset: Dataset) -> bool:
+    with suppress(OSError):
+        return dataset.is_virtual or bool(os.statvfs(dataset.path).f_flag & os.ST_RDONLY)
+    return False
 
 
 def _number(*parts: object) -> int:

@@ -12,8 +12,10 @@ from milkweed.abi import pump
 from milkweed.abi.control import BEAT_SECONDS, Kind
 from milkweed.abi.layout import Counter, Phase, Status
 from milkweed.abi.session import SessionDirectory, now_ms
+from milkweed.abi.tally import Outcome, Tally
 from milkweed.abi.transfer_errors import TransferError
 from milkweed.agent.cache import Cache, descriptors_allowed
+from milkweed.agent.description import Describer
 from milkweed.agent.indexing import Indexing
 from milkweed.agent.joining import Joining
 from milkweed.agent.warm import claim_units
@@ -25,10 +27,11 @@ from milkweed.coherence.lease import Lease, hold_lease_alone
 from milkweed.coherence.promises import Promises
 from milkweed.coherence.protocol import Happening, advance
 from milkweed.coherence.ties import Ties
+from milkweed.coherence.unfenced import Unfenced
 from milkweed.coherence.writes import fence_if_noted
 from milkweed.errors import UNCACHED, CannotCacheError
 from milkweed.pool import Member, News, Server, Stage
-from milkweed.pool.messages import Answer, GetCatalog, Message, Ping, Promise
+from milkweed.pool.messages import Answer, Describe, GetCatalog, Message, Ping, Promise, TakeTallies
 from milkweed.sources.combined import Sources
 from milkweed.store import OpenTier, open_tiers
 
@@ -56,6 +59,7 @@ class Node:
         self._has_told_all = False  # of the changes made before the agent was up
         self._wrappers = Wrappers(wrappers, self._start_staging)
         self._warn = self._wrappers.warn
+        self._describer = Describer(session)
         self._sources = Sources(self._settings.datasets)
         self._ties = Ties(session.path / "ties")
         self._indexing = Indexing(session, self._settings, self._sources, self._ties, self._warn)
@@ -131,7 +135,8 @@ class Node:
             self._session, settings, self._tiers, most_waiting, self._warn
         )
         if state.fence:
-            indexing.fences = self._fences = Fences(state, settings, joining.membership, self._ties)
+            kind = Fences if settings.pool_directory else Unfenced
+            indexing.fences = self._fences = kind(state, settings, joining.membership, self._ties)
         if not state.indexed:
             joining.join()
             indexing.start_scan_if_first(joining.membership)
@@ -175,9 +180,15 @@ class Node:
                 return None
             case News():
                 return self._joining.gossip.answer(message) if self._joining else None
+            case TakeTallies():
+                return self._joining.tallies.take(message) if self._joining else None
+            case Describe():
+                assert self._joining
+                membership = self._joining.membership
+                members = membership.reachable() if message.with_members else []
+                return self._describer.describe(membership.me, self._tiers, members)
             case Promise():
-                is_ours = self._cache and self._cache.catalog.id == message.catalog
-                return self._promises.answer(message) if self._promises and is_ours else 0
+                return self._promises.answer(message) if self._promises and self._cache else 0
         pump.add_to_counter(self._state, Counter.REQUESTS_FROM_PEERS, 1)
         if isinstance(message, GetCatalog):
             self._state.asked_at = now_ms()
@@ -188,6 +199,7 @@ class Node:
         while True:
             time.sleep(BEAT_SECONDS)
             self._wrappers.tell_all(Kind.BEAT)
+            self._describer.sample()
             if tree := self._indexing.tree:
                 self._wrappers.tell_one(Kind.SCANNING, found=tree.found, described=tree.described)
             if self._staging:
@@ -229,7 +241,8 @@ class Node:
         while self._wrappers.lingering:
             self._say_if_finished(True)
             is_idle = now_ms() - max(began, self._state.asked_at) >= 1000 * self._settings.linger
-            if is_idle or (self._gathered.is_set() and self._has_job_finished()):
+            has_gathered = self._gathered.is_set() or (self._joining and self._joining.is_stranded)
+            if is_idle or (has_gathered and self._has_job_finished()):
                 return
             self._wrappers.changed.wait(0.02)
 
@@ -246,21 +259,35 @@ class Node:
         if not self._has_job_finished() or not self._has_all_nodes_come():
             self._fence_if_changes_are_untold()
         advance(self._state, Happening.JOB_ENDED)
+        self._settle_tallies()
         if self._joining:
             self._joining.reach(Stage.LEAVING)
             self._hand_over(self._joining)
-            self._joining.reach(Stage.LEFT)
+            if not self._fences or self._fences.may_say_it_has_left():
+                self._joining.reach(Stage.LEFT)
         self._tidy_up()
         log.info("done: %s", self._session.counters())
         self._wrappers.say_goodbye()
         self._session.leave()
 
     def _has_all_nodes_come(self) -> bool:
-        came = self._joining.nodes_that_came() if self._joining else 1
-        expected = self._settings.nodes
-        if came < expected and self._gathered.is_set() and self._wrappers.lingering:
-            self._warn(f"only {came} of the {expected} nodes that were expected have come")
-        return came >= expected
+        return (self._joining.nodes_that_came() if self._joining else 1) >= self._settings.nodes
+
+    def _settle_tallies(self) -> None:
+        own = Tally.of(self._session)
+        own.capacity = sum(tier.limit for tier in self._tiers)
+        own.shortage = self._cache.placer.shortage() if self._cache else 0
+        own.has_trouble = self._wrappers.has_trouble
+        outcome = self._joining.tallies.settle(own) if self._joining else Outcome([own])
+        if (
+            self._joining
+            and outcome.tallies
+            and self._gathered.is_set()
+            and self._wrappers.lingering
+        ):
+            self._joining.warn_of_missing_nodes()
+        with suppress(OSError):
+            outcome.keep_in(self._session)
 
     def _hand_over(self, joining: Joining) -> None:
         """For at most --linger, however much the other jobs ask."""

@@ -22,7 +22,7 @@ class Wrappers:
         self.lingering: Channel | None = None  # the last to finish, if its command succeeded
         self._leaving: Channel | None = None
         self._topics: set[Hashable] = set()
-        self._ready = self._closed = False
+        self._ready = self._closed = self.has_trouble = False
         self._admit(listener.accept()[0])  # whoever starts an agent has connected already
         start_thread(self._accept)
 
@@ -92,6 +92,7 @@ class Wrappers:
             if (topic or text) in self._topics:
                 return
             self._topics.add(topic or text)
+            self.has_trouble |= bool(fallback)
         log.warning("%s", f"{text}; {fallback}" if fallback else text)
         (self.tell_all if fallback else self.tell_one)(Kind.WARNING, text=text, fallback=fallback)
 

@@ -38,6 +38,11 @@ def say(text: str) -> None:
     _write(sys.stderr, f"milkweed: {printable(text)}\n")
 
 
+def start_page() -> None:
+    """For a result that takes the place of the last."""
+    _write(sys.stdout, "\x1b[H\x1b[2J" if sys.stdout.isatty() else "\n")
+
+
 def redraw(line: str) -> None:
     """Over the terminal's last line."""
     _write(sys.stderr, f"\r{printable(line)}")

@@ -40,7 +40,8 @@ def private_paths(parent: Path, topic: str = "") -> list[Path]:
     return [parent / f"milkweed-{os.geteuid()}{topic}{suffix}" for suffix in _SUFFIXES]
 
 
-def open_if_private(path: Path) -> int | None:
+def open_if_private(path: Path, is_remote: bool = False) -> int | None:
+    """A server may give our files another owner, as NFS does to root's."""
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     except OSError as error:
@@ -48,10 +49,23 @@ def open_if_private(path: Path) -> int | None:
             return None
         raise
     status = os.fstat(descriptor)
-    if status.st_uid == os.geteuid() and not stat.S_IMODE(status.st_mode) & 0o077:
+    if not stat.S_IMODE(status.st_mode) & 0o077 and (
+        status.st_uid == os.geteuid() or (is_remote and status.st_uid == _our_owner_in(descriptor))
+    ):
         return descriptor
     os.close(descriptor)
     return None
+
+
+def _our_owner_in(directory: int) -> int | None:
+    name = f"{DRAFT_PREFIX}{os.urandom(6).hex()}"
+    try:
+        os.mkdir(name, 0o700, dir_fd=directory)
+        owner = os.stat(name, dir_fd=directory, follow_symlinks=False).st_uid
+        os.rmdir(name, dir_fd=directory)
+    except OSError:
+        return None
+    return owner
 
 
 def make_private(parent: Path, topic: str = "") -> Path:
@@ -61,12 +75,15 @@ def make_private(parent: Path, topic: str = "") -> Path:
 
 
 def open_private(parent: Path, topic: str = "") -> tuple[Path, int]:
-    """Make the directory, and return it with a descriptor that stays true if somebody moves it."""
+    """Make the directory, and return it with a descriptor that stays true if somebody moves it.
+
+    One with a `topic` is where nodes meet, and so may be remote.
+    """
     _make_like_its_parent(parent)
     for path in private_paths(parent, topic):
         with suppress(FileExistsError):
             path.mkdir(mode=0o700)
-        if (descriptor := open_if_private(path)) is not None:
+        if (descriptor := open_if_private(path, is_remote=bool(topic))) is not None:
             return path, descriptor
     raise PermissionError(errno.EPERM, "no directory there can be made private", str(parent))
 

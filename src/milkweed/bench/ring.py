@@ -13,7 +13,7 @@ from typing import IO
 from milkweed.abi import pump
 from milkweed.abi.layout import Flag, Request, Session, Status
 from milkweed.abi.session import job_topic
-from milkweed.abi.settings import Settings
+from milkweed.abi.settings import Endpoint, Settings
 from milkweed.base.console import say
 from milkweed.base.files import make_private
 from milkweed.bench.timers import Timer, forget
@@ -30,6 +30,8 @@ from milkweed.pool import (
     Served,
     Server,
     Stage,
+    TcpMeeting,
+    key_from_secret,
 )
 from milkweed.pool.messages import Answer, Message
 from milkweed.sources.folder import Folder
@@ -45,7 +47,6 @@ class Ring:
     def __init__(
         self, settings: Settings, files: Mapping[str, IO[bytes]], sizes: Sequence[int]
     ) -> None:
-        assert settings.pool
         self._settings, self._sizes = settings, sizes
         self._catalog = _made_up_catalog(
             {f"{kind}-{n}": n for kind in (DISK, MEMORY) for n in sizes}
@@ -55,8 +56,6 @@ class Ring:
             for kind, file in files.items()
             for size in sizes
         }
-        self._made = [path for path in (settings.pool, *settings.pool.parents) if not path.exists()]
-        directory = make_private(settings.pool, job_topic(settings) + "-bench")
         server = Server(None, on_read=self._serve, on_message=self._answer, warn=_print_warning)
         server.serve_from(self._catalog)
         self._listener = Listener(settings.listen, 0, 1024, pump.admit_peer)
@@ -65,14 +64,33 @@ class Ring:
         self._membership = Membership(Member(token, 1, time.time_ns(), address, sum(limits)))
         self._peers = Peers(self._membership, self._listener)
         self._gossip = Gossip(self._membership, self._peers)
-        self._meeting = Meeting(directory, token, address, self._listener, self._gossip.greet)
+        self._meeting: Meeting | None = None
+        self._made: list[Path] = []
+
+    def _attend(self, deadline: float) -> None:
+        pool, listener, gossip = self._settings.pool, self._listener, self._gossip
+        if isinstance(pool, Endpoint):
+            listener.key = key_from_secret(b"bench")
+            meeting = TcpMeeting(pool, listener.key, gossip.greet_whoever_is_at)
+            while not meeting.attend():
+                if time.monotonic() > deadline:
+                    raise MilkweedError(f"cannot meet the other nodes at {pool}: {meeting.trouble}")
+                time.sleep(0.2)
+        elif pool:
+            missing = [path for path in (pool, *pool.parents) if not path.exists()]
+            directory = make_private(pool, job_topic(self._settings) + "-bench")
+            self._made = [directory, *missing]
+            self._meeting = Meeting(
+                directory, self._peers.me, listener.address, listener, gossip.greet
+            )
+            self._meeting.attend(may_take_key=True)
 
     def meet(self) -> list[Member]:
         """Returns the nodes that came in time, in the ring's order."""
         membership, settings = self._membership, self._settings
         self._listener.open()
         self._gossip.start()
-        self._meeting.attend(may_take_key=True)
+        self._attend(time.monotonic() + settings.join_timeout)
         if any(member.stage >= Stage.READY for member in membership.reachable()):
             raise MilkweedError("the other nodes went on without this one: raise --join-timeout")
 
@@ -107,8 +125,9 @@ class Ring:
     def tidy(self) -> None:
         self._membership.change(stage=Stage.LEFT)
         self._gossip.flush()
-        self._meeting.leave(None)
-        for directory in (self._meeting.directory.parent, *self._made):
+        if self._meeting:
+            self._meeting.leave(None)
+        for directory in self._made:
             with suppress(OSError):
                 directory.rmdir()
 

@@ -9,7 +9,7 @@ from milkweed.abi.session import sweep_dead_sessions
 from milkweed.base.console import say, show
 from milkweed.base.sizes import format_size
 from milkweed.cli.options import datasets_argument, options
-from milkweed.config import Given, split_dataset, tier_directories
+from milkweed.config import Given, is_in_a_job, split_dataset, tier_directories
 
 
 @click.command(short_help="Delete this node's copies, except those in use.")
@@ -37,3 +37,8 @@ def clean(datasets: tuple[str, ...], **flags: Any) -> None:
     if not pretend:
         sweep_dead_sessions()
     show(f"{'would free' if pretend else 'freed'} {format_size(freed)}")
+    if not freed and not is_in_a_job():
+        say(
+            "this cleans only the node that it runs on. To reach the others, run it there, as in "
+            "`srun -w NODES milkweed clean` or `mpiexec -ppn 1 milkweed clean`"
+        )

@@ -41,6 +41,10 @@ SLOW_SECONDS = TOUCH_SECONDS = 1.0
 EARLY = ".early"
 OUT_OF_TOUCH = "the job changed its dataset while some nodes were out of touch"
 OTHER_JOB = "the dataset was changed by a node that came after --nodes others, as another job"
+UNMET = (
+    "a node that this one has not met may be changing the dataset, so reads go to the source until "
+    "it has come, or has ended"
+)
 
 
 class FencedError(Exception):
@@ -48,6 +52,8 @@ class FencedError(Exception):
 
 
 class Fences:
+    relies_on_promises = False
+
     def __init__(
         self, state: Session, settings: Settings, membership: Membership, ties: Ties
     ) -> None:
@@ -61,15 +67,27 @@ class Fences:
         self._why_no_permit: str | None = None
         self._may_lose_permits = True
         self._abandoned: set[str] = set()  # fences that nobody touches any more
-        self.awaits_all_nodes = self.has_stopped_us = False
+        self.has_stopped_us = False
+        self.why_waiting: str | None = None  # for the user, while this node can have no lease
+
+    def circle_of(self, member: Member) -> int:
+        """Nodes with the same one renew their leases together."""
+        return member.catalog
+
+    def has_lost_a_mate(self) -> bool:
+        """One that is taken for dead may only be cut off, and has promised nothing."""
+        return any(mate.is_dead for mate in self.mates())
 
     def has_all_nodes(self) -> bool:
-        """As many as were expected have this catalog. More may yet come."""
+        """As many as were expected are in this node's circle. More may yet come."""
         if self._is_relayed:
             return False  # Ray may add a node at any time, and no permit would show it
-        catalog = self._membership.me.catalog
-        members = [m for m in self._membership.all() if m.catalog == catalog and not m.is_dead]
-        return len(members) >= int(self._state.expected_nodes)
+        return sum(not mate.is_dead for mate in self.mates()) >= int(self._state.expected_nodes)
+
+    def mates(self) -> list[Member]:
+        """Those of this node's circle, itself and the departed included."""
+        circle = self.circle_of(self._membership.me)
+        return [member for member in self._membership.all() if self.circle_of(member) == circle]
 
     # As a reader
 
@@ -105,8 +123,8 @@ class Fences:
             raise FencedError(self._cause_of(unknown - earlier))
         # It may also be from a node of this job that cannot meet us.
         is_short = bool(earlier and self._settings.job and not self.has_all_nodes())
-        self.awaits_all_nodes = is_short or any(map(self._is_kept_fresh, earlier))
-        return 0 if unknown - earlier or self.awaits_all_nodes else looked_at
+        self.why_waiting = UNMET if is_short or any(map(self._is_kept_fresh, earlier)) else None
+        return 0 if unknown - earlier or self.why_waiting else looked_at
 
     def _writer_of(self, name: str) -> Member | None:
         token = name.split(".")[1]
@@ -209,6 +227,10 @@ class Fences:
         return False
 
     # At the end
+
+    def may_say_it_has_left(self) -> bool:
+        """The others then no longer count on its promise."""
+        return True
 
     def tidy(self, is_last: bool) -> None:
         """The last node with a permit removes the fences."""

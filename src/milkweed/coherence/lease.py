@@ -47,6 +47,8 @@ class Lease:
         """The first lease needs a look of our own: another node may not know that we lack a permit."""
         if not was_live:
             self._look()
+            if self._fences.relies_on_promises:
+                self._extend(self._promises.until())
         start_thread(self._keep_looking)
         start_thread(self._keep_asking)
         self._fences.keep_ours_fresh()
@@ -79,11 +81,8 @@ class Lease:
                 self._end(str(error))
             self._promises.note_look(clear_as_of)
             self._extend(clear_as_of and clear_as_of + LEASE_MS)
-            if self._fences.awaits_all_nodes:
-                self._warn(
-                    "a node that this one has not met may be changing the dataset, so reads go to "
-                    "the source until it has come, or has ended"
-                )
+        if self._fences.why_waiting:
+            self._warn(self._fences.why_waiting)
 
     def _extend(self, until: int) -> None:
         with self._lock:

@@ -1,8 +1,8 @@
 """How a healthy job renews its leases with next to no calls on its directory.
 
-The nodes with one catalog make a binary tree, the oldest on top. That one looks for fences on behalf
-of all, and each of the others asks its parent for what is left of its lease. The answer is 0 unless
-both have been told of the same fences.
+The nodes with one catalog, a *circle*, make a binary tree, the oldest on top. That one looks for fences
+on behalf of all, and each of the others asks its parent for what is left of its lease. The answer is 0
+unless both have been told of the same fences.
 
 If the directory does not answer, the top node gathers *promises* up the tree instead. A node promises,
 for one lease from now, that none of its changes will end without every node in the tree having heard.
@@ -59,6 +59,8 @@ class Promises:
             return self._until
 
     def answer(self, asked: Promise) -> int:
+        if asked.circle != self._circle():
+            return 0
         if asked.tree is None:
             until = self.until()
         else:
@@ -71,15 +73,14 @@ class Promises:
         return any(self._peers.me in nodes for nodes in self._ties.fences.values())
 
     def _can_ask_all(self) -> bool:
-        """A node that is taken for dead may only be cut off, and has promised nothing."""
-        catalog = self._membership.me.catalog
-        has_lost_one = any(m.is_dead and m.catalog == catalog for m in self._membership.all())
-        return not has_lost_one and self._fences.has_all_nodes()
+        return self._fences.has_all_nodes() and not self._fences.has_lost_a_mate()
+
+    def _circle(self) -> int:
+        return self._fences.circle_of(self._membership.me)
 
     def _tree(self) -> tuple[int, ...]:
-        me = self._membership.me
-        mates = [m for m in self._membership.all() if m.catalog == me.catalog and m.is_live]
-        return tuple(member.token for member in sorted({me, *mates}, key=lambda each: each.age))
+        mates = {self._membership.me, *(mate for mate in self._fences.mates() if mate.is_live)}
+        return tuple(member.token for member in sorted(mates, key=lambda each: each.age))
 
     def _of_subtree(self, tree: Sequence[int]) -> int:
         until, place = now_ms() + LEASE_MS, tree.index(self._peers.me)
@@ -92,6 +93,6 @@ class Promises:
 
     def _ask(self, node: int, tree: int | None) -> int:
         asked_at = now_ms()
-        question = Promise(self._membership.me.catalog, self._ties.digest_of_fences(), tree)
+        question = Promise(self._circle(), self._ties.digest_of_fences(), tree)
         left = self._peers.ask_once(node, question)
         return asked_at + min(left, LEASE_MS) if isinstance(left, int) and left else 0

@@ -3,7 +3,7 @@
 from milkweed.config.datasets import lies_within, made_absolute, parse_datasets, split_dataset
 from milkweed.config.given import Flags, Given
 from milkweed.config.options import OPTIONS, Option, parse_directory
-from milkweed.config.resolution import Resolution, resolve
+from milkweed.config.resolution import Resolution, is_in_a_job, pool_to_ask, resolve
 from milkweed.config.storage import tier_directories
 
 __all__ = [
@@ -12,10 +12,12 @@ __all__ = [
     "Given",
     "Option",
     "Resolution",
+    "is_in_a_job",
     "lies_within",
     "made_absolute",
     "parse_datasets",
     "parse_directory",
+    "pool_to_ask",
     "resolve",
     "split_dataset",
     "tier_directories",

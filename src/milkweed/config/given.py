@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from milkweed.abi.settings import SECRET_VARIABLE
 from milkweed.config.layer import Layer, Text
 from milkweed.config.options import OPTIONS, Option
 from milkweed.errors import UsageError
@@ -66,6 +67,7 @@ def _from_variables(options: Mapping[str, Option]) -> Layer:
 def _misspelt_variables() -> Iterator[str]:
     """Only near misses: a site may have variables of its own under our prefix."""
     known = {option.name.upper(): option.variable for option in OPTIONS.values()}
+    known["SECRET"] = SECRET_VARIABLE
     for variable in os.environ:
         name = variable.removeprefix("MILKWEED_")
         if name != variable and name not in (*known, "SESSION") and not name.startswith("TRACE_"):

@@ -4,9 +4,11 @@ import math
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from milkweed.abi.settings import Endpoint
 from milkweed.base.sizes import parse_size
 from milkweed.errors import UsageError
 
@@ -70,6 +72,19 @@ def parse_directory(text: str) -> Path:
     if os.path.exists(path) and not os.path.isdir(path):
         raise UsageError(f"{path} is not a directory")
     return path
+
+
+def parse_pool(text: str) -> Path | Endpoint:
+    if not re.match(r"\s*\w+://", text):
+        return parse_directory(text)
+    from urllib.parse import urlsplit
+
+    with suppress(ValueError):
+        url = urlsplit(text.strip())
+        is_plain = not (url.path.strip("/") or url.query or url.fragment or "@" in url.netloc)
+        if url.scheme == "tcp" and url.hostname and url.port and is_plain:
+            return Endpoint(url.hostname.encode("idna").decode(), url.port)
+    raise UsageError(f"{text!r} is neither a directory nor tcp://HOST:PORT")
 
 
 def parse_count(text: str) -> int:
@@ -152,8 +167,9 @@ _ALL = [
     Option(
         "pool",
         "DIR",
-        parse_directory,
-        "Where the nodes meet: a directory that all of them see. Default: under your home.",
+        parse_pool,
+        "Where the nodes meet: a directory that all of them see; or tcp://HOST:PORT, on one of them, "
+        "which needs MILKWEED_SECRET. Default: under your home.",
     ),
     Option(
         "share",
@@ -192,7 +208,7 @@ _ALL = [
         "stats",
         "FILE",
         parse_output_file,
-        "Write this node's counters as JSON. {host} stands for the node's name.",
+        "Write the counters as JSON. {host} stands for the node's name, to give each a file.",
     ),
     Option("log", "FILE", parse_output_file, "Record the agent's events. {host} works here too."),
     Option("trace", "DIR", parse_directory, "Record the job's I/O, for `milkweed report`."),

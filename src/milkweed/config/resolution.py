@@ -1,21 +1,21 @@
 """Fills in everything that the user left out, and remembers where each choice came from."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from milkweed.abi.settings import Dataset, Settings
+from milkweed.abi.settings import SECRET_VARIABLE, Dataset, Endpoint, Settings
 from milkweed.config.datasets import parse_datasets
 from milkweed.config.given import Flags, Given
-from milkweed.config.host import (
-    default_pool,
-)
+from milkweed.config.host import default_pool, is_on_the_network, name_across_nodes
 from milkweed.config.launchers import Launch, detect_allocation, detect_array, detect_launch
 from milkweed.config.options import OPTIONS
 from milkweed.config.storage import Storage
 from milkweed.errors import CannotCacheError, UsageError
 
 LOOPBACK = "127.0.0.1"
+FIRST_PORT, PORTS = 21000, 1000  # below those that the kernel hands out, and those of PyTorch
 PLAIN_OPTIONS = [
     *("join_timeout", "linger", "include", "exclude"),
     *("stats", "log", "trace", "quiet", "strict"),
@@ -34,6 +34,30 @@ def resolve(flags: Flags, datasets: Sequence[str], command: Sequence[str] = ()) 
     return _Resolver(Given(flags), detect_launch(command)).resolve(datasets)
 
 
+def is_in_a_job() -> bool:
+    """As opposed to a login shell or a batch script, which are on one node only."""
+    return detect_launch(()).job is not None
+
+
+def pool_to_ask(flags: Flags) -> Path | Endpoint | None:
+    """Where jobs that are started with these flags meet."""
+    return _given_pool(Given(flags)) or (default_pool() or (None,))[0]
+
+
+def _given_pool(given: Given) -> Path | Endpoint | None:
+    pool: Path | Endpoint | None = given.get("pool")
+    if isinstance(pool, Endpoint) and not _has_secret():
+        raise UsageError(
+            f"{given.origin('pool')}: {pool} needs {SECRET_VARIABLE}, the same on all nodes, to keep "
+            "others out. `openssl rand -hex 32` makes one"
+        )
+    return pool
+
+
+def _has_secret() -> bool:
+    return bool(os.environ.get(SECRET_VARIABLE, "").strip())
+
+
 class _Resolver:
     def __init__(self, given: Given, launch: Launch) -> None:
         self.given, self.launch = given, launch
@@ -45,14 +69,15 @@ class _Resolver:
         datasets = self._datasets(words)
         nodes, job = self._nodes_and_job()
         share = self._share()
+        is_unnamed = not (job or share or self.given.text("nodes"))
         # Such nodes may be one job, so none may miss another's changes.
-        is_by_hand = bool(
-            self.given.text("pool") and not (job or share or self.given.text("nodes"))
-        )
+        is_by_hand = is_unnamed and bool(self.given.text("pool"))
         may_grow = self.launch.estimated or is_by_hand
         is_wanted = nodes > 1 or bool(self.given.text("share") or self.given.text("pool"))
         meets = is_wanted or may_grow or share is not None
         pool, listen = self._pool(meets), self._listen(meets)
+        if is_by_hand and isinstance(pool, Endpoint):
+            job, self.origins["job"] = "tcp", "all that meet there with these datasets"
         if meets and not (pool and listen):
             lack = "network interface: give --listen" if pool else "shared directory: give --pool"
             # A job that has not asked for others must not fail for lack of them.
@@ -68,9 +93,11 @@ class _Resolver:
             nodes=nodes,
             may_grow=may_grow,
             pool=pool,
+            pool_may_be_local=isinstance(pool, Path) and not is_on_the_network(pool),
             share=share,
             job=job,
             listen=listen or LOOPBACK,
+            stats_file=name_across_nodes(plain["stats"]) if "stats" in plain else None,
             **plain,
         )
         return Resolution(settings, self.origins, self.notes, self.given.get("dry_run", False))
@@ -109,13 +136,24 @@ class _Resolver:
             share, self.origins["share"] = array.job, f"{array.launcher}'s array"
         return share
 
-    def _pool(self, meets: bool) -> Path | None:
-        pool: Path | None = self.given.get("pool")
-        if pool is None and not meets:
-            self.origins["pool"] = "one node needs none"
-        elif pool is None and (found := default_pool()):
+    def _pool(self, meets: bool) -> Path | Endpoint | None:
+        pool = _given_pool(self.given)
+        if pool or not meets:
+            self.origins["pool"] = self.origins["pool"] if pool else "one node needs none"
+            return pool
+        if found := default_pool():
             pool, self.origins["pool"] = found
+        if _has_secret() and not (found and is_on_the_network(found[0])):
+            return self._near_the_rendezvous() or pool
         return pool
+
+    def _near_the_rendezvous(self) -> Endpoint | None:
+        """On the job's first node, at a port that differs for jobs whose own do."""
+        host, _, port = (self.launch.rendezvous or "").rpartition(":")
+        if not host or not port.isdecimal():
+            return None
+        self.origins["pool"] = f"{self.launch.launcher}'s first node, as {SECRET_VARIABLE} is set"
+        return Endpoint(host.strip("[]"), FIRST_PORT + int(port) % PORTS)
 
     def _listen(self, meets: bool) -> str | None:
         text, origin = self.given.get("listen"), self.given.origin("listen")

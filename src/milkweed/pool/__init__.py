@@ -11,6 +11,7 @@ from milkweed.pool.placement import NOBODY
 from milkweed.pool.placer import BATCH, Placer
 from milkweed.pool.roster import Address, Member, News, Stage
 from milkweed.pool.server import Served, Server
+from milkweed.pool.tcp_meeting import TcpMeeting, key_from_secret
 from milkweed.pool.wire import SILENCE, Listener, is_an_agent
 
 __all__ = [
@@ -34,8 +35,11 @@ __all__ = [
     "Served",
     "Server",
     "Stage",
+    "TcpMeeting",
     "choose_job",
+    "inquiry",
     "is_an_agent",
+    "key_from_secret",
     "messages",
     "nodes_to_ask",
     "simulation",

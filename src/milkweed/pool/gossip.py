@@ -13,7 +13,8 @@ from milkweed.pool.meeting import Contact
 from milkweed.pool.membership import Membership
 from milkweed.pool.messages import Ping
 from milkweed.pool.peers import PeerLostError, Peers
-from milkweed.pool.roster import News, Roster
+from milkweed.pool.placement import NOBODY
+from milkweed.pool.roster import Address, News, Roster
 from milkweed.pool.wire import dial, exchange
 
 POLL_SECONDS = 1.0
@@ -40,7 +41,7 @@ class Gossip:
         membership = self._membership
         if not membership.is_reachable(contact.token):
             try:
-                self._introduce_to(contact)
+                self._introduce_to(contact.address, contact.token)
             except PeerLostError:
                 pass
             except TransferError as error:
@@ -51,10 +52,17 @@ class Gossip:
                 roster.prefer_as_parent(contact.token)
             return contact.token in roster.live
 
-    def _introduce_to(self, contact: Contact) -> None:
-        connection = dial(contact.address, self._peers.key)
+    def greet_whoever_is_at(self, address: Address) -> bool:
         try:
-            news = self._membership.ask(lambda roster: roster.news_for(contact.token))
+            self._introduce_to(address, NOBODY)
+        except (PeerLostError, TransferError, OSError):
+            return False
+        return True
+
+    def _introduce_to(self, address: Address, token: int) -> None:
+        connection = dial(address, self._peers.key)
+        try:
+            news = self._membership.ask(lambda roster: roster.news_for(token))
             self._hear(exchange(connection, news))
         finally:
             os.close(connection)

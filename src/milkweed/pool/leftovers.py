@@ -1,8 +1,9 @@
-"""Removes the meeting directories that killed jobs have left in the pool's directory."""
+"""Finds a user's meeting directories, and removes those that killed jobs have left."""
 
 import os
 import re
 import shutil
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,19 +12,26 @@ from milkweed.base.files import open_if_private
 DEAD_SECONDS = 3600  # a living job touches its own every few seconds
 
 
+def _named_as_ours(pool: Path, kinds: str) -> list[Path]:
+    pattern = re.compile(rf"milkweed-{os.geteuid()}-[0-9a-f]{{16}}{kinds}(\.\d)?")
+    return [pool / name for name in sorted(filter(pattern.fullmatch, os.listdir(pool)))]
+
+
+def _is_ours(directory: Path) -> bool:
+    if (descriptor := open_if_private(directory, is_remote=True)) is not None:
+        os.close(descriptor)
+    return descriptor is not None
+
+
+def meetings_in(pool: Path) -> Iterator[Path]:
+    return filter(_is_ours, _named_as_ours(pool, ""))
+
+
 def sweep_dead_meetings(ours: Path) -> None:
     """If this is ever wrong, that job loses its permits, which costs it speed only."""
-    pattern = re.compile(rf"milkweed-{os.geteuid()}-[0-9a-f]{{16}}(-bench)?(\.\d)?")
     with suppress(OSError):
         now = ours.stat().st_mtime  # just changed, and by the same clock as the others
-        for name in filter(pattern.fullmatch, os.listdir(ours.parent)):
+        for directory in _named_as_ours(ours.parent, "(-bench)?"):
             with suppress(OSError):
-                _remove_if_older(ours.parent / name, now - DEAD_SECONDS)
-
-
-def _remove_if_older(directory: Path, time: float) -> None:
-    if (descriptor := open_if_private(directory)) is not None:
-        is_old = os.fstat(descriptor).st_mtime < time
-        os.close(descriptor)
-        if is_old:
-            shutil.rmtree(directory)
+                if directory.lstat().st_mtime < now - DEAD_SECONDS and _is_ours(directory):
+                    shutil.rmtree(directory)

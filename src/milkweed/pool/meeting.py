@@ -53,6 +53,7 @@ class Meeting:
         self.directory = directory / f"{RELEASE}{LAYOUT_VERSION}"
         self._token, self._address, self._keeper, self._greet = token, address, keeper, greet
         self._ours: Path | None = None
+        self.unanswered: Address | None = None  # the last contact that did not
 
     def attend(self, may_take_key: bool) -> None:
         """A node that has met others elsewhere must keep its key. Raises OSError."""
@@ -131,6 +132,7 @@ class Meeting:
         except TimeoutError:
             with suppress(FileNotFoundError):
                 path.rename(self.directory / f"{SILENT}{contact.token}")
+        self.unanswered = contact.address
         return False
 
     def _look_around(self) -> None:
@@ -141,6 +143,14 @@ class Meeting:
             met += self._meet(path, contact, as_parent=False)
             if met >= ENOUGH_CONTACTS or time.monotonic() > deadline:
                 return
+
+
+def contacts_of(directory: Path) -> list[Contact]:
+    """The top of this release's tree, for a visitor."""
+    with suppress(FileNotFoundError):
+        contacts = _contacts_in(directory / f"{RELEASE}{LAYOUT_VERSION}", (CONTACT, SILENT))
+        return [contact for _, contact in islice(contacts, 8 * ENOUGH_CONTACTS)]
+    return []
 
 
 def _contacts_in(

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from milkweed.abi.layout import Mark
+from milkweed.abi.tally import Tally
 from milkweed.pool.placement import Message as PlacementMessage
 from milkweed.pool.roster import Count, Member, News, Text, Token
 
@@ -50,6 +51,16 @@ class NoCatalog(Struct, tag=True, frozen=True):
     reason: str
 
 
+class TakeTallies(Struct, tag=True, frozen=True):
+    """From a node that is leaving. Answered by TalliesTaken, or by None if the receiver is too."""
+
+    tallies: list[Tally]
+
+
+class TalliesTaken(Struct, tag=True, frozen=True):
+    stats_file: str | None
+
+
 class AboutCatalog(Struct, frozen=True):
     """A node with another catalog refuses these."""
 
@@ -75,15 +86,61 @@ class Changed(AboutCatalog, tag=True, frozen=True):
     fences: dict[Text, list[Token]]  # that are about to be raised, and the nodes that each stops
 
 
-class Promise(AboutCatalog, tag=True, frozen=True):
+class Promise(Struct, tag=True, frozen=True):
     """Answered by the milliseconds left of the receiver's lease, or of its subtree's promises."""
 
+    circle: int  # nodes of another give none
     fences: int  # a digest of those that the sender has been told of
     tree: int | None  # a digest of the job's nodes, to ask for the subtree
 
 
-Message = Ping | News | Placing | TakeOver | GetCatalog | Admit | Changed | Promise
-Answer = News | CatalogPart | NoCatalog | Admitted | list[Member] | Count | None
+# From `milkweed status`
+
+
+class Describe(Struct, tag=True, frozen=True):
+    """Answered by Description."""
+
+    with_members: bool
+
+
+class Description(Struct, tag=True, frozen=True):
+    """Its texts are printable."""
+
+    host: str
+    job: str
+    share: str | None
+    datasets: list[str]
+    state: str
+    capacity: int
+    used: int
+    counters: dict[str, int]
+    rates: dict[str, float]  # of the counters of bytes, in the last few seconds
+    members: list[Member]
+
+
+Message = (
+    Ping
+    | News
+    | Placing
+    | TakeOver
+    | GetCatalog
+    | Admit
+    | Changed
+    | Promise
+    | TakeTallies
+    | Describe
+)
+Answer = (
+    News
+    | CatalogPart
+    | NoCatalog
+    | Admitted
+    | TalliesTaken
+    | Description
+    | list[Member]
+    | Count
+    | None
+)
 
 encode = msgspec.msgpack.encode
 decode_message = msgspec.msgpack.Decoder(Message).decode

@@ -84,6 +84,12 @@ class Placer:
     def has_room(self, unit: int) -> bool:
         return self._reservations.tier_of(unit) is not None
 
+    def shortage(self) -> int:
+        """The room lacked by the units that this node has tried to place."""
+        with self._news:
+            units = map(self._catalog.unit_with_key, self._placement.unplaced)
+            return sum(self._costs[unit] for unit in units if unit is not None)
+
     def window_arbiter(self, unit: int) -> int:
         with self._news:
             return self._placement.window_arbiter(unit)

@@ -51,6 +51,7 @@ class Member(Struct, frozen=True, array_like=True, gc=False):
     topic: Count = 0  # its job's name and datasets
     data: Count = 0  # its datasets
     paths: Count = 0  # where it shows them
+    may_write: bool = True  # under tcp://, False if all its datasets are read-only to it
     # What it fills in as it starts
     job: Token = 0  # the job's first node
     cut_for: Count = 0  # the size of tier that its units are cut for

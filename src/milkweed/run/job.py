@@ -7,9 +7,10 @@ import time
 from contextlib import ExitStack, nullcontext, suppress
 from typing import TYPE_CHECKING
 
-from milkweed.abi.control import Event, Kind
+from milkweed.abi.control import Event
 from milkweed.abi.session import SessionDirectory
 from milkweed.abi.settings import Settings
+from milkweed.abi.tally import Outcome, Tally
 from milkweed.base.console import say
 from milkweed.coherence.writes import announce_write
 from milkweed.errors import UNCACHED, CannotCacheError
@@ -44,10 +45,9 @@ def run_job(settings: Settings, command: list[str]) -> int:
                 environment |= recording.environment(environment)
             status = run_command(command, environment)
         if supervisor:
-            finish(supervisor, succeeded=status == 0)
-            if supervisor.was_last and not settings.quiet:
-                expects_reads = status == 0 and not supervisor.trouble
-                for line in summary(supervisor.session, expects_reads):
+            outcome = finish(supervisor, succeeded=status == 0)
+            if not settings.quiet:
+                for line in summary(outcome, expects_reads=status == 0 and not supervisor.trouble):
                     say(line)
     return status
 
@@ -87,26 +87,29 @@ def refresh_stats(supervisor: Supervisor) -> None:
 
     def refresh(event: Event) -> None:
         nonlocal written_at
-        if event["kind"] != Kind.GOODBYE and time.monotonic() - written_at >= STATS_SECONDS:
+        if not supervisor.is_finishing and time.monotonic() - written_at >= STATS_SECONDS:
             written_at = time.monotonic()
-            refresh_file(supervisor.settings, supervisor.session.counters())
+            refresh_file(supervisor.settings, Tally.of(supervisor.session))
 
     if is_prometheus(supervisor.settings):
         supervisor.listeners.append(refresh)
 
 
-def finish(supervisor: Supervisor, succeeded: bool) -> None:
-    """Of a node's ranks, the last to leave writes last, and so leaves the whole job's counters."""
-    settings = supervisor.settings
+def finish(supervisor: Supervisor, succeeded: bool) -> Outcome:
+    """Only the last of the job's ranks to leave gets any tallies."""
+    settings, session = supervisor.settings, supervisor.session
     if not settings.quiet:
-        look_for_unseen_changes(supervisor.session)
-    refresh_file(settings, supervisor.session.counters())
-    counters = supervisor.finish(succeeded)
+        look_for_unseen_changes(session)
+    refresh_file(settings, Tally.of(session))  # in case the job is killed while this node lingers
+    supervisor.finish(succeeded)
+    if not supervisor.was_last:
+        return Outcome()
+    outcome = Outcome.found_in(session)
     try:
-        if supervisor.was_last:
-            write_stats(settings, counters)
+        write_stats(settings, Tally.of(session), outcome)
     except OSError as error:
         say(f"cannot write {settings.stats}: {error.strerror}")
+    return outcome
 
 
 def _note_inherited_outputs(session: SessionDirectory) -> None:

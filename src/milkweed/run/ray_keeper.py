@@ -25,7 +25,7 @@ from milkweed.base.threads import start_thread
 from milkweed.errors import UNCACHED, CannotCacheError, MilkweedError, UsageError
 from milkweed.run.job import finish, refresh_stats
 from milkweed.run.ray_directory import RelayedDirectory
-from milkweed.run.ray_link import EVERYONE, Link, Orders, Report
+from milkweed.run.ray_link import EVERYONE, FOR_THE_JOB, Link, Orders, Report
 from milkweed.run.ray_signs import Sign, Signs
 from milkweed.run.summary import summary
 from milkweed.run.supervisor import Supervisor
@@ -165,10 +165,10 @@ class Keeper:
 
 
 def _finish(supervisor: Supervisor, succeeded: bool) -> None:
-    finish(supervisor, succeeded)
+    outcome = finish(supervisor, succeeded)
     if succeeded and not supervisor.settings.quiet:
-        for line in summary(supervisor.session, expects_reads=False):
-            say(line)
+        for line in summary(outcome, expects_reads=False):
+            say(FOR_THE_JOB + line)
 
 
 def main() -> None:

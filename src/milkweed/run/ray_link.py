@@ -14,6 +14,7 @@ import msgspec
 SILENCE_SECONDS = 60
 PROVING_SECONDS = 2.0
 EVERYONE = "fence.all.ray"  # no agent has been told of this fence, so it stops them all
+FOR_THE_JOB = "all nodes: "  # starts a line that the driver must not put down to one node
 
 
 class Orders(msgspec.Struct, frozen=True):

@@ -19,7 +19,7 @@ from milkweed.abi.session import now_ms
 from milkweed.base.console import say
 from milkweed.base.threads import start_thread
 from milkweed.errors import UNCACHED, CannotCacheError, MilkweedError, UsageError
-from milkweed.run.ray_link import Link, Report
+from milkweed.run.ray_link import FOR_THE_JOB, Link, Report
 from milkweed.run.ray_node import (
     Launched,
     MissingDatasetError,
@@ -189,7 +189,8 @@ class Relay:
             with self._changed:
                 self._roll.hear(node.id, report, asked_at, answered_at)
             for line in report.lines:
-                say(f"{node.name}: {line}")
+                is_the_job_s = line.startswith(FOR_THE_JOB)
+                say(line.removeprefix(FOR_THE_JOB) if is_the_job_s else f"{node.name}: {line}")
             if report.has_ended:
                 if orders.succeeded is None:
                     raise ConnectionError("the keeper has failed")

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from milkweed.abi.layout import Phase
-from milkweed.abi.session import SessionDirectory, now_ms, running_sessions
+from milkweed.abi.session import SessionDirectory, running_sessions
+from milkweed.abi.tally import reads_in
 
 
 @dataclass(frozen=True)
@@ -22,15 +22,13 @@ def running_jobs() -> list[RunningJob]:
 
 def _describe(session: SessionDirectory) -> RunningJob:
     settings, counters = session.settings, session.counters()
-    reads = session.reads_seen()
+    reads = reads_in(counters)
     hits = counters["reads_from_node"] + counters["reads_from_peers"]
-    is_leased = session.state.phase == Phase.LIVE and now_ms() < session.state.lease_until
-    state = "serving" if is_leased else "uncached"
     return RunningJob(
         datasets=[dataset.url or str(dataset.path) for dataset in settings.datasets],
         tiers=[str(tier.path) for tier in settings.tiers],
         nodes=settings.nodes,
-        state="starting" if session.state.phase < Phase.LIVE else state,
+        state=session.condition(),
         hit_rate=hits / reads if reads else None,
         counters=counters,
     )

@@ -1,38 +1,47 @@
-"""--stats: a node's counters as JSON, or as Prometheus text if the name ends in .prom."""
+"""--stats: the counters as JSON, or as Prometheus text if the name ends in .prom.
+
+Where several nodes name the very same file, the one that prints the summary writes it last, for all.
+"""
 
 import errno
 import json
 import os
 import select
-import socket
 import time
 from contextlib import suppress
 from pathlib import Path
 
 from milkweed.abi.settings import Settings
+from milkweed.abi.tally import Outcome, Tally, total_of
 from milkweed.base.files import publish
 from milkweed.run.outputs import own_output
 
 STREAM_SECONDS = 5.0  # for a pipe's reader to come, and to take the text
 
 
-def refresh_file(settings: Settings, counters: dict[str, int]) -> None:
+def refresh_file(settings: Settings, own: Tally) -> None:
     """For counters that are not yet final. A pipe or a device gets only the final ones."""
     if settings.stats and not _is_stream(settings.stats):
         with suppress(OSError):
-            _replace(settings.stats, _spelled(settings, counters))
+            _replace(settings.stats, _spelled(settings, [own]))
 
 
-def write_stats(settings: Settings, counters: dict[str, int]) -> None:
-    if settings.stats:
-        write = _send if _is_stream(settings.stats) else _replace
-        write(settings.stats, _spelled(settings, counters))
+def write_stats(settings: Settings, own: Tally, outcome: Outcome) -> None:
+    if not settings.stats:
+        return
+    if _is_stream(settings.stats):
+        _send(settings.stats, _spelled(settings, [own]))
+    elif outcome.heirs_stats_file != own.stats_file:
+        alike = [tally for tally in outcome.tallies if tally.stats_file == own.stats_file]
+        tallies = [own, *(tally for tally in alike if tally.token != own.token)]
+        _replace(settings.stats, _spelled(settings, sorted(tallies, key=lambda each: each.host)))
 
 
-def _spelled(settings: Settings, counters: dict[str, int]) -> str:
+def _spelled(settings: Settings, tallies: list[Tally]) -> str:
     if is_prometheus(settings):
-        return _as_prometheus(settings, counters)
-    return json.dumps(counters) + "\n"
+        return _as_prometheus(settings, tallies)
+    nodes = [{"host": tally.host, "counters": tally.counters} for tally in tallies]
+    return json.dumps(total_of(tallies) | ({"nodes": nodes} if len(nodes) > 1 else {})) + "\n"
 
 
 def _is_stream(path: Path) -> bool:
@@ -76,13 +85,18 @@ def is_prometheus(settings: Settings) -> bool:
     return Path(settings.stats or "").suffix == ".prom"
 
 
-def _as_prometheus(settings: Settings, counters: dict[str, int]) -> str:
-    labels = {"node": socket.gethostname(), "dataset": str(settings.datasets[0].path)}
-    spelled = ",".join(f'{name}="{_escaped(value)}"' for name, value in labels.items())
-    return "".join(
-        f"# TYPE milkweed_{name}_total counter\nmilkweed_{name}_total{{{spelled}}} {count}\n"
-        for name, count in counters.items()
-    )
+def _as_prometheus(settings: Settings, tallies: list[Tally]) -> str:
+    dataset, by_labels = _escaped(str(settings.datasets[0].path)), dict[str, list[Tally]]()
+    for tally in tallies:
+        by_labels.setdefault(f'node="{_escaped(tally.host)}",dataset="{dataset}"', []).append(tally)
+    totals = {labels: total_of(group) for labels, group in by_labels.items()}
+    lines = []
+    for name in tallies[0].counters:
+        lines.append(f"# TYPE milkweed_{name}_total counter\n")
+        lines += (
+            f"milkweed_{name}_total{{{labels}}} {of[name]}\n" for labels, of in totals.items()
+        )
+    return "".join(lines)
 
 
 def _escaped(text: str) -> str:

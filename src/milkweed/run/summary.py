@@ -1,39 +1,67 @@
-"""The few lines at the end of a job: where its reads came from, and what missed the cache."""
+"""The few lines at the end of a job: what the source was spared, and what went round the cache."""
 
-import os
+from typing import NamedTuple
 
 from milkweed.abi.layout import Bypass, Unseen
-from milkweed.abi.session import SessionDirectory
+from milkweed.abi.tally import Outcome, Tally, reads_in, total_of
 from milkweed.base.sizes import format_size
 
-ADVICE = {
-    Bypass.OPENED_FOR_WRITING: "opened for writing: pass mode='r' if the job only reads "
-    "(np.memmap: mode='r'; sqlite3: 'file:PATH?mode=ro', uri=True; lmdb: readonly=True, lock=False)",
-    Bypass.CHANGED: "the file has changed since the job began, or is SQLite in WAL mode",
-    Bypass.NOT_IN_CATALOG: "the file is new, or left out by --include or --exclude",
-    Bypass.NOT_READY: "the scan, or the wait for other nodes, had not ended",
-    Bypass.FAULT: "an agent, a peer or the file could not be reached; --log FILE tells more",
-    Bypass.POOL_FULL: "the caches are full: add nodes, or give --cache more room",
-    Bypass.NOT_BY_READ: "a large file was mapped or read through stdio, which takes a whole copy on "
-    "this node; later opens get one if --cache has the room",
-    Bypass.JOURNALED: "a SQLite file has a journal beside it, so somebody may be writing it",
-    Bypass.OTHER_MOUNT: "the path leads to other files than at the job's start; mount them before "
-    "`milkweed run`, or run it inside the container",
+MOST_LINES = 4
+
+# What went round the cache, and the cure
+BYPASSES = {
+    Bypass.OPENED_FOR_WRITING: (
+        "files opened for writing",
+        "pass mode='r' if the job only reads (np.memmap: mode='r'; sqlite3: 'file:PATH?mode=ro', "
+        "uri=True; lmdb: readonly=True, lock=False)",
+    ),
+    Bypass.CHANGED: (
+        "files that have changed since the job began, or are SQLite in WAL mode",
+        "the next job caches what stays unchanged",
+    ),
+    Bypass.NOT_IN_CATALOG: (
+        "files that are new, or left out",
+        "check --include and --exclude; the next job caches new files",
+    ),
+    Bypass.NOT_READY: (
+        "files opened before the scan, or the wait for other nodes, had ended",
+        "--strict holds the command back until then",
+    ),
+    Bypass.FAULT: (
+        "reads for which an agent, a peer or the file could not be reached",
+        "--log FILE tells more",
+    ),
+    Bypass.NOT_BY_READ: (
+        "large files that were mapped, or read through stdio",
+        "that takes a whole copy on each node, which later opens get if --cache has the room",
+    ),
+    Bypass.JOURNALED: (
+        "SQLite files with a journal beside them",
+        "close the database cleanly, so that its -wal or -journal file goes",
+    ),
+    Bypass.OTHER_MOUNT: (
+        "a path that leads to other files than at the job's start",
+        "mount them before `milkweed run`, or run it inside the container",
+    ),
+    Bypass.LIBRARY: (
+        "programs and shared libraries",
+        "the dynamic loader reads them from the source, so keep them on a local disk or in an image",
+    ),
 }
 UNSEEN = {
+    Unseen.CHANGE: "warning: {} changed unseen while it was cached, so the job may have read its old "
+    "content. Write it from a program that milkweed can see, or --exclude it",
     Unseen.OWN_PRELOAD: "{} ran uncached, and its writes were not seen, since the job replaced "
     "LD_PRELOAD: add to it instead, as in LD_PRELOAD=yours.so:$LD_PRELOAD",
     Unseen.SCRUBBED_ENVIRONMENT: "{} ran uncached, and its writes were not seen: keep LD_PRELOAD and "
     "MILKWEED_SESSION in its environment",
     Unseen.STATIC_PROGRAM: "{} is a static program, so it ran uncached, and its writes were not "
     "seen: use a dynamically linked build",
+    Unseen.NO_SESSION: "{} ran uncached, and its writes were not seen, since it has a /dev/shm of "
+    "its own: share the node's with it, or run milkweed inside the container",
     Unseen.DEEP_BINDING: "{} was loaded with RTLD_DEEPBIND, so its own reads were not cached, nor its "
     "writes seen: load it without that flag if it touches the dataset",
     Unseen.RAW_CALL: "{} was opened by a raw system call, which is not cached: use libc's open",
-    Unseen.NO_SESSION: "{} ran uncached, and its writes were not seen, since it has a /dev/shm of "
-    "its own: share the node's with it, or run milkweed inside the container",
-    Unseen.CHANGE: "warning: {} changed unseen while it was cached, so the job may have read its old "
-    "content. Write it from a program that milkweed can see, or --exclude it",
 }
 NOTHING_SEEN = (
     "no read was seen under the dataset. Check its path; milkweed cannot see into static programs, "
@@ -42,24 +70,91 @@ NOTHING_SEEN = (
 )
 
 
-def summary(session: SessionDirectory, expects_reads: bool) -> list[str]:
-    counts, state = session.counters(), session.state
-    sizes = [format_size(counts[f"bytes_from_{origin}"]) for origin in ("node", "peers", "source")]
-    lines = ["read {} from this node, {} from peers and {} from the source".format(*sizes)]
-    if any(state.bypasses[reason] for reason in Bypass if reason != Bypass.POOL_FULL):
-        lines[0] += ", not counting what bypassed the cache"
-    if counts["bytes_to_peers"]:
-        lines.append(f"served {format_size(counts['bytes_to_peers'])} to peers")
-    for reason in Bypass:
-        if times := state.bypasses[reason]:
-            example = os.fsdecode(state.examples[reason].path)
-            which = f", first {example!r}" if example else ""
-            lines.append(
-                f"bypassed the cache {times:,} time{'s' * (times > 1)}{which}: {ADVICE[reason]}"
-            )
-    for way in Unseen:
-        if state.unseen[way].taken:
-            lines.append(UNSEEN[way].format(repr(os.fsdecode(state.unseen[way].path))))
-    if expects_reads and not session.reads_seen():
-        lines.append(NOTHING_SEEN)
+class Miss(NamedTuple):
+    name: str  # for a line that must list several
+    line: str
+    size: int = 0
+
+
+def summary(outcome: Outcome, expects_reads: bool) -> list[str]:
+    """Nothing, if another node prints it."""
+    if not (tallies := outcome.tallies):
+        return []
+    unseen = _unseen(tallies)
+    sized = sorted([*_bypasses(tallies), *_shortage(outcome)], key=lambda miss: -miss.size)
+    misses = [*unseen, *sized]
+    has_trouble = any(tally.has_trouble for tally in tallies)
+    if expects_reads and not has_trouble and not reads_in(total_of(tallies)):
+        misses.append(Miss("no read was seen", NOTHING_SEEN))
+    lines = [_headline(outcome), *(miss.line for miss in misses)]
+    if len(lines) > MOST_LINES:
+        rest = "; ".join(miss.name for miss in misses[MOST_LINES - 2 :])
+        lines[MOST_LINES - 1 :] = [f"also uncached (see the troubleshooting page): {rest}"]
     return lines
+
+
+def _headline(outcome: Outcome) -> str:
+    total = total_of(outcome.tallies)
+    source, bypassed = total["bytes_from_source"], total["bytes_bypassed"]
+    read = total["bytes_read"] + bypassed
+    nodes = len(outcome.tallies) + outcome.lost_nodes
+    where = _several(nodes, "node")
+    if outcome.other_nodes:
+        where += f", in a pool of {nodes + outcome.other_nodes}"
+    share = 100 * max(read - source - bypassed, 0) // max(read, 1)
+    line = (
+        f"spared the source {'at least ' * bool(bypassed and share)}{share}% of {format_size(read)} "
+        f"read on {where}: {format_size(source)} came from the source"
+    )
+    if bypassed:
+        line += f", and up to {format_size(bypassed)} more round the cache"
+    if uncounted := _uncounted(outcome):
+        line += f". That is a lower bound, not counting {' or '.join(uncounted)}"
+    return line
+
+
+def _uncounted(outcome: Outcome) -> list[str]:
+    unsized = sum(tally.unsized_bypasses for tally in outcome.tallies)
+    ways = {way for tally in outcome.tallies for way in tally.unseen} - {Unseen.CHANGE.name}
+    parts = {
+        _several(outcome.lost_nodes, "lost node"): outcome.lost_nodes,
+        _several(unsized, "uncached open"): unsized,
+        "what was not seen": ways,
+    }
+    return [words for words, is_so in parts.items() if is_so]
+
+
+def _unseen(tallies: list[Tally]) -> list[Miss]:
+    found = {way: f"'{name}'" for tally in tallies for way, name in tally.unseen.items()}
+    named = ((found[way.name], text) for way, text in UNSEEN.items() if way.name in found)
+    return [Miss(name, text.format(name)) for name, text in named]
+
+
+def _bypasses(tallies: list[Tally]) -> list[Miss]:
+    misses = []
+    examples = {why: path for tally in tallies for why, path in tally.examples.items()}
+    for reason, (what, cure) in BYPASSES.items():
+        size = sum(tally.bypassed_bytes.get(reason.name, 0) for tally in tallies)
+        if size or reason.name in examples:
+            name = f"{what} ({format_size(size)})" if size else what
+            example = f", such as '{examples[reason.name]}'" if reason.name in examples else ""
+            misses.append(Miss(name, f"uncached: {name}{example}: {cure}", size))
+    return misses
+
+
+def _shortage(outcome: Outcome) -> list[Miss]:
+    tallies = outcome.tallies
+    # Each node knows only of the units that it is the arbiter of.
+    nodes = len(tallies) + outcome.lost_nodes + outcome.other_nodes
+    lacking = sum(tally.shortage for tally in tallies) * nodes // len(tallies)
+    reread = sum(tally.bypassed_bytes.get(Bypass.POOL_FULL.name, 0) for tally in tallies)
+    if not lacking and not reread:
+        return []
+    name = f"the pool is {f'about {format_size(lacking)} ' * bool(lacking)}too small"
+    room = format_size(sum(tally.capacity for tally in tallies))
+    line = f"{name}, with {room} on this job's nodes: add nodes, or give --cache more room"
+    return [Miss(name, line, max(lacking, reread))]
+
+
+def _several(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

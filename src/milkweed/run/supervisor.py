@@ -114,8 +114,12 @@ class Supervisor:
     def has_ended(self) -> bool:
         return self._ended.is_set()
 
-    def finish(self, succeeded: bool) -> dict[str, int]:
-        """Lingers if this is the node's last command. Returns the node's counters."""
+    @property
+    def is_finishing(self) -> bool:
+        return self._succeeded is not None
+
+    def finish(self, succeeded: bool) -> None:
+        """Lingers if this is the node's last command."""
         self._succeeded = succeeded
         self.send(Kind.DONE, succeeded=succeeded)
         while not self._ended.wait(0.1):
@@ -125,7 +129,6 @@ class Supervisor:
         if self._agent and self.was_last:
             with suppress(subprocess.TimeoutExpired):
                 self._agent.wait(1)
-        return self.session.counters()
 
     def _connect(self) -> None:
         with self.session.exclusively():

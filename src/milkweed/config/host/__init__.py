@@ -3,14 +3,16 @@
 from milkweed.config.host.disks import local_disks, room_in
 from milkweed.config.host.memory import default_memory, memory_limit
 from milkweed.config.host.mounts import is_writable, nearest_existing
-from milkweed.config.host.shared_directory import default_pool
+from milkweed.config.host.shared_directory import default_pool, is_on_the_network, name_across_nodes
 
 __all__ = [
     "default_memory",
     "default_pool",
+    "is_on_the_network",
     "is_writable",
     "local_disks",
     "memory_limit",
+    "name_across_nodes",
     "nearest_existing",
     "network",
     "room_in",

@@ -1,6 +1,7 @@
 """Finds a directory that all of a job's nodes see."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from milkweed.config.host.mounts import (
@@ -12,6 +13,23 @@ from milkweed.config.host.mounts import (
 )
 
 SHARED_VARIABLES = ["SCRATCH", "WORK", "SLURM_SUBMIT_DIR", "PBS_O_WORKDIR", "PWD"]
+
+
+def is_on_the_network(path: Path) -> bool:
+    mount = mount_of(path, read_mounts())
+    return bool(mount and mount.kind in NETWORK_TYPES)
+
+
+def name_across_nodes(path: Path) -> str:
+    """The same on all nodes if the file is on the network; otherwise only on this machine."""
+    parent = os.path.realpath(path.parent)
+    where = ""
+    if not is_on_the_network(path):
+        with suppress(OSError):
+            where = (
+                f"{Path('/proc/sys/kernel/random/boot_id').read_text()} {os.stat(parent).st_dev}"
+            )
+    return ascii((where, parent, path.name))
 
 
 def default_pool() -> tuple[Path, str] | None:

@@ -74,6 +74,7 @@ class Placement:
         self.pinned: dict[int, dict[int, int]] = {}  # and the arbiters that have been told
         self.spares_elsewhere: dict[int, list[int]] = {}  # of those that are pinned here
         # By key
+        self.unplaced: set[int] = set()  # that found no room when this node was their arbiter
         self._holders: dict[int, int] = {}
         self._without_room: set[int] = set()
         self._searches: dict[int, _Search] = {}
@@ -195,6 +196,7 @@ class Placement:
             candidate, refusals = lineup.first(key, may_accept), self._refusals()
         if not candidate:
             self._without_room.add(key)
+            self.unplaced.add(key)
             return self._end_search(key, NOBODY)
         search.candidate = candidate
         return [(candidate, Offer(key, self._spares_of(key), refusals))]
@@ -220,6 +222,7 @@ class Placement:
             return [(sender, Yield(key, holder))] if self._is_arbiter(key) else []
         self._holders_by_name[key >> KEY_SHIFT] = sender
         self._referred.discard(key)
+        self.unplaced.discard(key)
         return self._learn(key, sender) + self._end_search(key, sender)
 
     def _end_search(self, key: int, holder: int) -> Outbox:

@@ -1,0 +1,50 @@
+/* Counts the programs and libraries that lie in a dataset, for the summary: the kernel and the dynamic loader
+ * read them from the source, by no call that we can interpose. */
+#include <link.h>
+
+#include "shim.h"
+
+/* Once for the node, since its processes share the pages. */
+static bool is_first_sight(const char *path) {
+    uint64_t hash = hash_name(1, path, strlen(path)) | 1;
+    for (unsigned step = 0; step < LIBRARIES; step++) {
+        uint64_t found = 0, *slot = &shared.session->libraries[(hash / 2 + step) % LIBRARIES];
+        if (__atomic_compare_exchange_n(slot, &found, hash, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE)) return true;
+        if (found == hash) break;
+    }
+    return false;
+}
+
+static void count_if_in_a_dataset(const char *path) {
+    struct stat status;
+    if (strchr(path, '/') && is_spelled_in_a_dataset(AT_FDCWD, path) && is_first_sight(path) &&
+        raw_stat(AT_FDCWD, path, &status, 0) == 0)
+        count_bypass(BYPASS_LIBRARY, path, status.st_size);
+}
+
+static int count_one(struct dl_phdr_info *library, size_t size, void *unused) {
+    (void)size, (void)unused;
+    count_if_in_a_dataset(library->dlpi_name);
+    return 0;
+}
+
+static long loaded_by;
+
+/* Not in a child of fork, where the loader's lock may belong to a thread that is no more. */
+void count_libraries(void) {
+    KEEP_ERRNO;
+    if (has_session() && loaded_by == syscall(SYS_getpid)) dl_iterate_phdr(count_one, NULL);
+}
+
+/* A program may end with no destructor run, so it is looked at here, and before each dlopen, too. */
+__attribute__((constructor)) static void count_at_the_start(void) {
+    KEEP_ERRNO;
+    loaded_by = syscall(SYS_getpid);
+    if (!has_session()) return;
+    BUFFER(program);
+    long length = program ? syscall(SYS_readlinkat, AT_FDCWD, "/proc/self/exe", program, PATH_SIZE - 1) : -1;
+    if (length > 0) program[length] = '\0', count_if_in_a_dataset(program);
+    count_libraries();
+}
+
+__attribute__((destructor)) static void count_at_the_end(void) { count_libraries(); }

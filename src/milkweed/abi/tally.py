@@ -1,0 +1,75 @@
+"""What each node has counted, as it travels to the one that prints the job's summary."""
+
+import json
+import os
+from dataclasses import asdict, dataclass, field
+
+from milkweed.abi.layout import Bypass, Unseen
+from milkweed.abi.session import SessionDirectory
+from milkweed.base.console import printable
+from milkweed.base.files import publish
+
+
+@dataclass
+class Tally:
+    token: int
+    host: str
+    counters: dict[str, int]
+    # By the name of a Bypass or an Unseen, and only if there was one. Names of files are printable.
+    bypassed_bytes: dict[str, int]
+    examples: dict[str, str]
+    unseen: dict[str, str]
+    unsized_bypasses: int
+    stats_file: str | None  # equal on nodes that write the very same one
+    capacity: int = 0
+    shortage: int = 0  # of the units that it is the arbiter of, what found no room
+    has_trouble: bool = False
+
+    @classmethod
+    def of(cls, session: SessionDirectory) -> "Tally":
+        state = session.state
+        examples = {why.name: state.examples[why].path for why in Bypass}
+        unseen = {way.name: state.unseen[way].path for way in Unseen if state.unseen[way].taken}
+        return cls(
+            state.token,
+            printable(os.uname().nodename),
+            session.counters(),
+            {why.name: size for why in Bypass if (size := state.bypassed_bytes[why])},
+            {why: printable(os.fsdecode(path)) for why, path in examples.items() if path},
+            {way: printable(os.fsdecode(path)) for way, path in unseen.items()},
+            state.unsized_bypasses,
+            session.settings.stats_file,
+        )
+
+
+def reads_in(counters: dict[str, int]) -> int:
+    return sum(
+        count for name, count in counters.items() if name.startswith(("reads_", "bypassed_"))
+    )
+
+
+def total_of(tallies: list[Tally]) -> dict[str, int]:
+    names = tallies[0].counters
+    return {name: sum(tally.counters.get(name, 0) for tally in tallies) for name in names}
+
+
+@dataclass
+class Outcome:
+    """What an agent leaves in the session for its node's last `run`."""
+
+    tallies: list[Tally] = field(default_factory=list)  # none if another node has taken them
+    heirs_stats_file: str | None = None  # that node's
+    lost_nodes: int = 0
+    other_nodes: int = 0  # in the pool, of other jobs
+
+    def keep_in(self, session: SessionDirectory) -> None:
+        publish(session.path / "outcome", json.dumps(asdict(self)).encode())
+
+    @classmethod
+    def found_in(cls, session: SessionDirectory) -> "Outcome":
+        """If the agent has left none, this node speaks for itself."""
+        try:
+            fields = json.loads((session.path / "outcome").read_bytes())
+        except OSError:
+            return cls([Tally.of(session)])
+        return cls(**fields | {"tallies": [Tally(**each) for each in fields["tallies"]]})
