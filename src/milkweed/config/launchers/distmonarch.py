@@ -18,6 +18,6 @@ def worker() -> Launch | None:
         )
     hosts = [host_of(place) for place in places]
     job = job_name("distmonarch", digest(places))
-    return Launch(
-        "WRKS_ADDRS", len(set(hosts)), job, int(index), estimated=True, address=hosts[int(index)]
-    )
+    launch = Launch("WRKS_ADDRS", len(set(hosts)), job, int(index), estimated=True)
+    has_port = places[0].strip("[]") != hosts[0]
+    return launch._replace(address=hosts[int(index)], rendezvous=places[0] if has_port else None)

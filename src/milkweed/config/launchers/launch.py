@@ -8,6 +8,12 @@ from typing import NamedTuple
 
 from milkweed.base.sizes import MOST_DIGITS
 
+# Ends the sentence that says why a job has no name.
+BY_HAND = (
+    ", so this node caches alone. To pool the nodes' caches, give each of them --nodes, and a "
+    "--pool directory that only this job uses"
+)
+
 
 class Launch(NamedTuple):
     launcher: str
@@ -18,6 +24,14 @@ class Launch(NamedTuple):
     address: str | None = None  # this node's, where the launcher names one for us
     advice: str | None = None  # for a user who gave no --nodes
     rendezvous: str | None = None  # HOST:PORT of the first node; the launcher itself listens there
+    is_elastic: bool = False  # its nodes may come from several launches
+    is_inferred: bool = False  # --nodes with --pool overrules its name, which may be spelt two ways
+
+
+class ProcessStatus(NamedTuple):
+    parent: int
+    session: int
+    terminal: int  # 0 if it has none
 
 
 def is_number(text: str) -> bool:
@@ -33,6 +47,10 @@ def job_name(launcher: str, *parts: object) -> str:
     return "-".join([launcher, *(str(part) for part in parts if part not in (None, ""))])
 
 
+def named_by(launcher: str, *variables: str) -> str:
+    return job_name(launcher, *map(os.environ.get, variables))
+
+
 def digest(value: object) -> str:
     return f"{zlib.crc32(ascii(value).encode()):08x}"
 
@@ -44,13 +62,21 @@ def host_of(endpoint: str) -> str:
     return endpoint.partition(":")[0] if endpoint.count(":") == 1 else endpoint
 
 
+def process_status(pid: int) -> ProcessStatus | None:
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        return ProcessStatus(int(fields[1]), int(fields[3]), int(fields[4]))
+    except (OSError, IndexError):
+        return None
+
+
 def ancestors() -> Iterator[list[str]]:
     """The command lines above this process, nearest first, as far as they can be seen."""
     pid = os.getppid()
-    while pid:
+    while status := process_status(pid):
         try:
             command_line = Path(f"/proc/{pid}/cmdline").read_bytes()
-            pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
         except OSError:
             return
         yield os.fsdecode(command_line).split("\0")
+        pid = status.parent

@@ -28,6 +28,7 @@ def task() -> Launch | None:
         job=job_name("tensorflow", digest(sorted(readers))),
         rank=readers.index(own) if own in readers else len(readers),
         estimated=True,
+        rendezvous=next(iter(readers), None),
     )
 
 
