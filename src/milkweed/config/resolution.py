@@ -96,7 +96,8 @@ class _Resolver:
             if launch.advice and launch.rank == 0:
                 self.notes.append(launch.advice)
             return launch.nodes, launch.job
-        if nodes <= launch.nodes or launch.estimated:
+        is_overruled = launch.is_inferred and self.given.text("pool")
+        if not is_overruled and (nodes <= launch.nodes or launch.estimated):
             return nodes, launch.job
         # Several launches make up this pool, such as an srun for each node of a Ray cluster.
         allocation = detect_allocation()
