@@ -16,7 +16,7 @@ def warnings(process):
     return [
         line
         for line in process.stderr.splitlines()
-        if not line.split()[1].startswith(("read", "served", "bypassed"))
+        if not line.split()[1].startswith(("spared", "uncached:"))
     ]
 
 

@@ -52,7 +52,7 @@ def test_a_node_that_never_comes(cluster, shards):
         nodes = [cluster.node(shards, command, node, 3, "24M", options) for node in (0, 1)]
         finish_all(nodes)
     assert opens.total() == 24
-    assert "only 2 of the 3 nodes that were expected have come" in nodes[0].stderr
+    assert sum("only 2 of the 3 nodes that were expected have" in n.stderr for n in nodes) == 1
 
 
 def test_a_latecomer_joins_and_is_never_stale(cluster, shards):

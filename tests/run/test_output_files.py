@@ -13,8 +13,9 @@ def test_a_named_pipe_gets_the_final_counters_once(cluster, shards, name):
     reader = cluster.start(["cat", pipe])
     node = cluster.node(shards, workload(shards), options=["--stats", pipe])
     node.finish(30)
-    [line] = [line for line in reader.finish(30).splitlines() if str(24 * MIB) in line]
-    assert "bytes_from_source" in line and "cannot write" not in node.stderr
+    lines = reader.finish(30).splitlines()
+    [line] = [line for line in lines if "bytes_from_source" in line and "TYPE" not in line]
+    assert str(24 * MIB) in line and "cannot write" not in node.stderr
 
 
 @pytest.mark.parametrize("stalled", [False, True])

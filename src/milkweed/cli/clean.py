@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from milkweed.abi.session import sweep_dead_sessions
-from milkweed.base.console import say, show
+from milkweed.base.console import lost_output, say, show
 from milkweed.base.sizes import format_size
 from milkweed.cli.options import datasets_argument, options
 from milkweed.config import Given, is_in_a_job, split_dataset, tier_directories
@@ -37,7 +37,7 @@ def clean(datasets: tuple[str, ...], **flags: Any) -> None:
     if not pretend:
         sweep_dead_sessions()
     show(f"{'would free' if pretend else 'freed'} {format_size(freed)}")
-    if not freed and not is_in_a_job():
+    if not (freed or lost_output() or is_in_a_job()):
         say(
             "this cleans only the node that it runs on. To reach the others, run it there, as in "
             "`srun -w NODES milkweed clean` or `mpiexec -ppn 1 milkweed clean`"

@@ -152,7 +152,9 @@ def _shortage(outcome: Outcome) -> list[Miss]:
         return []
     name = f"the pool is {f'about {format_size(lacking)} ' * bool(lacking)}too small"
     room = format_size(sum(tally.capacity for tally in tallies))
-    line = f"{name}, with {room} on this job's nodes: add nodes, or give --cache more room"
+    line = (
+        f"uncached: {name}, with {room} on this job's nodes: add nodes, or give --cache more room"
+    )
     return [Miss(name, line, max(lacking, reread))]
 
 
