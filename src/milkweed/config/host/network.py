@@ -1,6 +1,7 @@
 """Chooses the address at which peers reach this node."""
 
 import ipaddress
+import os
 import socket
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +15,12 @@ PRIVATE_NAMES = (
     *("docker", "br-", "virbr", "podman", "cni", "lxcbr", "lxdbr", "sbr", "vboxnet", "vmnet"),
     *("flannel", "cali", "cilium", "kube-", "nodelocaldns", "tunl", "dummy", "idrac", "bmc"),
 )
+# A tunnel's speed is made up, often as 10 Gbit/s, and a VPN takes the default route. The kernel's
+# word for a device is the surest sign; the name serves where /sys is hidden, or another namespace's.
+TUNNEL_NAMES = ("tun", "tap", "wg", "tailscale", "zt", "nebula", "ppp", "ipsec", "vpn", "cscotun")
+TUNNEL_DEVICES = {"DEVTYPE=wireguard", "DEVTYPE=vxlan", "DEVTYPE=geneve"}
+# From linux/if_arp.h: PPP, IP in IPv4 and in IPv6, SIT, GRE in both, and no link layer at all.
+TUNNEL_LINK_TYPES = {"512", "768", "769", "776", "778", "823", "65534"}
 
 
 class Interface(NamedTuple):
@@ -42,11 +49,12 @@ def interfaces() -> list[Interface]:
 
 
 def fastest_interface() -> Interface | None:
-    """Ties go to the default route, and then to the first name, so that all nodes choose alike."""
+    """A tunnel is the last resort. Ties go to the default route, and then to the first name, so
+    that all nodes choose alike."""
     routed = _default_route_interfaces()
     return min(
         (interface for interface in interfaces() if _reaches_other_nodes(interface)),
-        key=lambda interface: (-interface.megabits, interface.name not in routed, interface.name),
+        key=lambda it: (_is_tunnel(it.name), -it.megabits, it.name not in routed, it.name),
         default=None,
     )
 
@@ -81,6 +89,17 @@ def _reaches_other_nodes(interface: Interface) -> bool:
     if not bridge_ports.is_dir():
         return True
     return any(not port.name.startswith(("veth", "tap", "vnet")) for port in bridge_ports.iterdir())
+
+
+def _is_tunnel(name: str) -> bool:
+    device = DEVICES / name.partition(":")[0]
+    if name.startswith(TUNNEL_NAMES) or os.path.exists(device / "tun_flags"):
+        return True
+    try:
+        link_type, facts = ((device / file).read_text() for file in ("type", "uevent"))
+    except OSError:
+        return False
+    return link_type.strip() in TUNNEL_LINK_TYPES or not TUNNEL_DEVICES.isdisjoint(facts.split())
 
 
 def _default_route_interfaces() -> set[str]:
