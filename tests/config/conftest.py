@@ -7,7 +7,8 @@ from milkweed.config.resolution import resolve
 
 FOREIGN = (
     *("MILKWEED_", "MONARCH_", "SLURM_", "OMPI_", "PMI", "MPI_", "PBS_", "PET_", "TORCHELASTIC_"),
-    *("TF_CONFIG", "WRKS_ADDRS", "TASK_ID", "XDG_", "SCRATCH", "WORK", "LOCAL_SCRATCH"),
+    *("TF_CONFIG", "WRKS_ADDRS", "TASK_ID", "XDG_", "SCRATCH", "WORK", "LOCAL", "L_SCRATCH"),
+    *("LSB_", "__LSF_", "SNIC_"),
 )
 
 

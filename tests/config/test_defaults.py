@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from milkweed.config.host import disks, memory, mounts, network
+from milkweed.config.host import disks, memory, mounts, network, scratch
 from milkweed.config.host.network import Interface
 from milkweed.errors import CannotCacheError
 
@@ -19,11 +19,11 @@ def mount(monkeypatch, tmp_path):
     (tmp_path / "block").mkdir()
     monkeypatch.setattr(mounts, "MOUNT_TABLE", table)
     monkeypatch.setattr(disks, "BLOCK_DEVICES", tmp_path / "block")
-    monkeypatch.setattr(disks, "SYSTEM_DIRECTORIES", set())
+    monkeypatch.setattr(scratch, "SYSTEM_DIRECTORIES", set())
 
     def mount(name, kind, *devices, rotational=0):
         point = tmp_path / name
-        point.mkdir(exist_ok=True)
+        point.mkdir(parents=True, exist_ok=True)
         number = f"8:{len(table.read_text().splitlines())}"
         escaped = str(point).replace(" ", r"\040")
         with table.open("a") as file:
@@ -54,11 +54,33 @@ def test_tiers_are_local_disks_fastest_first(resolved, mount, export):
     assert tier_paths(resolved()) == [raid, solid, spinning]
 
 
-def test_a_disk_gives_one_tier_in_the_place_that_the_site_names(resolved, mount, export):
-    scratch = mount("disk", "xfs", "nvme0n1") / "job.7"
-    scratch.mkdir()
-    export(SLURM_TMPDIR=scratch)
-    assert tier_paths(resolved()) == [scratch]
+@pytest.mark.parametrize("variable", ["SLURM_TMPDIR", "PBS_JOBFS", "__LSF_JOB_TMPDIR__", "LOCAL"])
+def test_a_disk_gives_one_tier_in_the_place_that_the_site_names(resolved, mount, export, variable):
+    (place := mount("disk", "xfs", "nvme0n1") / "ours").mkdir()
+    export(**{variable: place})
+    assert tier_paths(resolved()) == [place]
+
+
+@pytest.mark.parametrize(
+    ("variable", "name"),
+    [("SLURM_JOB_ID", "7"), ("SLURM_JOB_ID", "ada/job_7"), ("LSB_JOBID", "job.7")],
+)
+def test_a_directory_that_is_named_after_the_job_is_found(resolved, mount, export, variable, name):
+    disk = mount("lscratch", "xfs", "nvme0n1")
+    for directory in (name.replace("7", "6"), name):
+        (disk / directory).mkdir(parents=True)
+    export(USER="ada", **{variable: 7})
+    assert tier_paths(resolved()) == [disk / name]
+
+
+def test_below_a_system_directory_only_a_disk_named_for_data_counts(
+    resolved, mount, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(scratch, "SYSTEM_DIRECTORIES", {tmp_path.parts[1]})
+    mount("var/lib/docker", "xfs", "nvme0n1")
+    mount("opt/software", "ext4", "nvme1n1")
+    instance_store = mount("opt/dlami/nvme", "ext4", "dm-0", "nvme2n1")
+    assert tier_paths(resolved()) == [instance_store]
 
 
 def test_the_systems_disk_is_the_last_resort(resolved, mount, export, tmp_path):
@@ -79,15 +101,15 @@ def test_a_node_without_a_disk_says_so_or_fails_if_strict(resolved, mount):
 
 
 def test_a_tier_leaves_room(resolved, monkeypatch):
-    monkeypatch.setattr("milkweed.config.resolution.room_in", lambda path: 100 * GIB)
+    monkeypatch.setattr("milkweed.config.storage.room_in", lambda path: 100 * GIB)
     tiers = resolved(cache=["a", "b:25%", "odd:name/c"]).settings.tiers
     assert [tier.size for tier in tiers] == [80 * GIB, 25 * GIB, 80 * GIB]
     assert [tier.share for tier in tiers] == [0.8, 0.25, 0.8]
 
 
 def test_the_pool_is_on_a_network_mount(resolved, mount, export):
-    export(SCRATCH=(scratch := mount("scratch", "lustre")))
-    assert resolved(nodes="2").settings.pool == scratch / ".milkweed-pools"
+    export(SCRATCH=(lustre := mount("scratch", "lustre")))
+    assert resolved(nodes="2").settings.pool == lustre / ".milkweed-pools"
     home = mount("home", "nfs4")
     assert resolved(nodes="2").settings.pool == home / ".cache/milkweed/pools"
 
@@ -141,6 +163,31 @@ def test_the_address_is_on_the_fastest_interface_that_leads_out(resolved, monkey
     alone = resolved(nodes="2", listen=None, cache=["c"])
     assert alone.settings.nodes == 1
     assert "give --listen" in alone.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "files"),
+    [
+        ("office", {"type": "65534", "uevent": "DEVTYPE=wireguard"}),
+        ("bridged", {"type": "1", "uevent": "", "tun_flags": "0x1002"}),
+        ("overlay", {"type": "1", "uevent": "DEVTYPE=vxlan"}),
+        ("campus", {"type": "778", "uevent": ""}),
+        ("tailscale0", {}),
+    ],
+)
+def test_a_tunnel_is_the_last_resort(resolved, monkeypatch, name, files):
+    for device, contents in {name: files, "eth0": {"type": "1", "uevent": ""}}.items():
+        Path("net", device).mkdir(parents=True)
+        for file, content in contents.items():
+            Path("net", device, file).write_text(f"{content}\n")
+    Path("routes").write_text(f"{name}\t00000000\n")
+    found = [Interface(name, "100.64.0.1", 10_000), Interface("eth0", "10.0.0.1", 0)]
+    monkeypatch.setattr(network, "interfaces", lambda: found)
+    monkeypatch.setattr(network, "ROUTES", Path("routes"))
+    monkeypatch.setattr(network, "DEVICES", Path("net"))
+    assert resolved(nodes="2", listen=None).settings.listen == "10.0.0.1"
+    found.pop()
+    assert resolved(nodes="2", listen=None).settings.listen == "100.64.0.1"
 
 
 def test_listen_takes_an_interface(resolved):

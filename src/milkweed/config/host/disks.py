@@ -1,24 +1,19 @@
 """Finds the node's local disks, and how much of each a cache may take."""
 
 import os
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from milkweed.config.host.mounts import (
     DISK_TYPES,
-    Mount,
     is_writable,
     mount_of,
     nearest_existing,
     read_mounts,
 )
+from milkweed.config.host.scratch import scratch_directories
 
 BLOCK_DEVICES = Path("/sys/dev/block")
-SCRATCH_VARIABLES = ["SLURM_TMPDIR", "LOCAL_SCRATCH", "TMPDIR"]
-SCRATCH_DIRECTORIES = ["/local", "/localscratch", "/local_scratch", "/scratch", "/raid"]
-TEMPORARY_DIRECTORIES = ["/tmp", "/var/tmp"]
-SYSTEM_DIRECTORIES = {"boot", "efi", "etc", "home", "nix", "opt", "root", "run", "usr", "var"}
 SPEEDS = ["NVMe", "solid-state", "unidentified", "spinning"]
 # Block devices that are really across a network, or in memory.
 NOT_DISKS = ("rbd", "nbd", "drbd", "zram", "ram")
@@ -36,11 +31,11 @@ def local_disks() -> list[Disk]:
     mounts = read_mounts()
     system = mount_of(Path("/"), mounts)
     disks: dict[str, Disk] = {}
-    for directory in _candidates(mounts):
-        mount = mount_of(directory, mounts)
+    for directory in scratch_directories(mounts):
+        mount = mount_of(directory, mounts) if is_writable(directory) else None
         if mount is None or mount.kind not in DISK_TYPES or mount.device in disks:
             continue
-        if is_writable(directory) and (speed := _speed(BLOCK_DEVICES / mount.device)):
+        if speed := _speed(BLOCK_DEVICES / mount.device):
             holds_system = system is not None and mount.device == system.device
             disks[mount.device] = Disk(directory, speed, mount.kind, holds_system)
     chosen = [disk for disk in disks.values() if not disk.holds_system] or disks.values()
@@ -54,24 +49,6 @@ def room_in(directory: Path) -> int:
     except OSError:
         return 0
     return space.f_bavail * space.f_frsize
-
-
-def _candidates(mounts: Sequence[Mount]) -> Iterator[Path]:
-    for variable in SCRATCH_VARIABLES:
-        if os.path.isabs(value := os.environ.get(variable, "")):
-            yield Path(value)
-    user = os.environ.get("USER")
-    data_disks = [mount.point for mount in mounts if _is_data_disk(mount)]
-    for place in (*map(Path, SCRATCH_DIRECTORIES), *sorted(data_disks)):
-        if user:
-            yield place / user
-        yield from (place / "scratch", place / "tmp", place)
-    yield from map(Path, TEMPORARY_DIRECTORIES)
-
-
-def _is_data_disk(mount: Mount) -> bool:
-    top = mount.point.parts[1:2]
-    return mount.kind in DISK_TYPES and mount.whole and bool(set(top) - SYSTEM_DIRECTORIES)
 
 
 def _speed(device: Path) -> str | None:
