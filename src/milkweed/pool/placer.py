@@ -34,6 +34,7 @@ from milkweed.store import Copies, OpenTier
 
 ASK_AGAIN_SECONDS = 0.5  # the answer may have died with an agent
 SETTLING_SECONDS = 1.0  # times the logarithm of the pool, for a new arbiter to hear all holders
+ANNOUNCING_SECONDS = 1.0
 BATCH = 1000
 
 
@@ -59,6 +60,7 @@ class Placer:
         self._news = threading.Condition()
         self._outboxes: defaultdict[int, deque[Message]] = defaultdict(deque)
         self._senders = Workers(64)
+        self._may_resize, self._resized = any(tier.in_memory for tier in tiers), threading.Event()
         self.has_peers = False
         self.copies = Copies(tiers, catalog, self._reservations.table, warn)
 
@@ -67,6 +69,9 @@ class Placer:
         self._membership.on_change = self._follow_members
         self._follow_members()
         start_thread(self._settle)
+        if self._may_resize:
+            self._resized.set()  # the agent that this one replaces may have had less room
+            start_thread(self._announce_room)
 
     def _settle(self) -> None:
         time.sleep(SETTLING_SECONDS * (2 + len(self._placement.lineup.tokens).bit_length()))
@@ -150,6 +155,20 @@ class Placer:
             if failed_tier is not None:
                 self._reservations.close_tier(failed_tier)
 
+    def resize_tier(self, tier: int, limit: int) -> None:
+        """Returns once the copies that no longer fit are deleted."""
+        with self._deciding() as outbox:
+            outbox += self._placement.resize(tier, limit)
+        self._resized.set()
+
+    def _announce_room(self) -> None:
+        """Each announcement gives every node a new lineup, so one stands for many changes."""
+        while self._resized.wait():
+            self._resized.clear()
+            if (capacity := sum(self._reservations.limits)) != self._membership.me.capacity:
+                self._membership.change(capacity=capacity)
+                time.sleep(ANNOUNCING_SECONDS)
+
     # What the nodes tell each other
 
     def disown(self, unit: int) -> None:
@@ -195,8 +214,8 @@ class Placer:
             self._post(outbox)
             evicted = self._reservations.take_evicted()
             self._news.notify_all()
-        for unit in evicted:
-            self.copies.evict(unit)
+        if evicted:
+            self.copies.evict(evicted)
 
     def _post(self, outbox: Outbox) -> None:
         me, unsent = self._peers.me, deque(outbox)

@@ -77,6 +77,12 @@ class Pool(RuleBasedStateMachine):
         node = self.any_node(node)
         self.send(node, node.release(unit % len(self.costs)))
 
+    @rule(node=ANY, limit=st.integers(0, 20))
+    def resize(self, node, limit):
+        node = self.any_node(node)
+        self.send(node, node.resize(0, limit))
+        assert node.reservations.used(0) <= limit
+
     @precondition(lambda self: self.post)
     @rule(indices=st.lists(ANY, min_size=1, max_size=4), repeated=st.booleans())
     def deliver(self, indices, repeated=False):
@@ -204,6 +210,28 @@ def test_a_spare_takes_the_place_of_a_pinned_copy_before_anybody_asks():
     pool.kill(holder)
     pool.agree()
     assert units and all(pool.holders(unit) == [keeper] for unit in units)
+
+
+def test_a_node_that_shrinks_keeps_pinned_copies_before_spares_and_fills_again_as_it_grows():
+    pool = OpenPool([1] * 8, [6, 4])
+    first, second = pool.nodes
+
+    def resize(limit):
+        pool.deliver(first, pool.nodes[first].resize(0, limit))
+        pool.members[first] = msgspec.structs.replace(pool.members[first], capacity=limit)
+        pool.agree()
+
+    def holders():
+        return Counter(pool.locate(first, unit) for unit in range(8))
+
+    assert [pool.locate(first if unit < 4 else second, unit) for unit in range(8)].count(first) == 4
+    assert pool.nodes[first].reservations.reserve_spare(7)
+    resize(4)
+    assert len(pool.nodes[first].pinned) == 4 and not list(pool.nodes[first].reservations.spares())
+    resize(1)
+    assert holders() == {first: 1, second: 4, NOBODY: 3}
+    resize(6)
+    assert holders() == {first: 4, second: 4}
 
 
 def replay(unit_sizes, capacities, reads):

@@ -37,6 +37,9 @@ class Lineup:
     def __contains__(self, token: object) -> bool:
         return token in self.places
 
+    def has_the_nodes_of(self, other: "Lineup") -> bool:
+        return self.tokens == other.tokens and np.array_equal(self.since, other.since)
+
     def first(self, key: int, among: NDArray[np.bool_] | slice) -> int | None:
         """In rendezvous order: a node that comes or goes leaves the order of the rest."""
         tokens = self._tokens[among]

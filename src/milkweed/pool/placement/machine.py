@@ -117,8 +117,21 @@ class Placement:
         self._unpin(unit)
         return [(node, Released(key)) for node in self.lineup.arbiters(key)]
 
+    def resize(self, tier: int, limit: int) -> Outbox:
+        """Drop what no longer fits. The others learn of the new room from the next lineup."""
+        out: Outbox = []
+        for unit in self.reservations.resize(tier, limit):
+            out += self.release(unit) if unit in self.pinned else []
+            self.reservations.drop(unit)
+        return out
+
     def set_lineup(self, lineup: Lineup) -> Outbox:
         earlier, self.lineup = self.lineup, lineup
+        if lineup.has_the_nodes_of(earlier):  # only their room differs, so no arbiter has changed
+            lineup.arbiters = earlier.arbiters
+            self._start_afresh()
+            return []
+        self._referred.clear()
         departed = earlier.places.keys() - lineup.places.keys()
         returned = self._departed & lineup.places.keys()
         self._departed = (self._departed | departed) - returned
@@ -319,7 +332,6 @@ class Placement:
         self._share = FAIR_SHARE * self._units.total_cost * ours / max(float(room), 1)
         self._refused = np.where(lineup.capacities > 0, NEVER_REFUSED, 0).astype(np.uint8)
         self._without_room.clear()
-        self._referred.clear()
 
     def _refusals(self) -> Refusals:
         return Refusals(self.lineup.digest, self._refused.tobytes())

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 class Reservations:
     def __init__(self, limits: Sequence[int], costs: Sequence[int]) -> None:
         self.limits = list(limits)
+        self._ceilings = list(limits)  # which no resizing passes
         self._evicted: list[int] = []
         self._costs = costs
         self.table = bytearray(len(costs))  # by unit: 0, or its tier counted from 1
@@ -93,4 +94,15 @@ class Reservations:
         """The disk is full, whatever its limit said: set nothing more aside there."""
         while self._spares[tier]:
             self.drop(next(iter(self._spares[tier])))
-        self.limits[tier] = self._pinned[tier]
+        self.limits[tier] = self._ceilings[tier] = self._pinned[tier]
+
+    def resize(self, tier: int, limit: int) -> list[int]:
+        """Spares give way first. Returns the pinned units that must go too, for the caller to drop."""
+        self.limits[tier] = limit = min(limit, self._ceilings[tier])
+        while self._spares[tier] and self.used(tier) > limit:
+            self.drop(next(iter(self._spares[tier])))
+        excess, going, unit = self.used(tier) - limit, [], len(self.table)
+        while excess > 0:
+            going.append(unit := self.table.rindex(tier + 1, 0, unit))
+            excess -= self._costs[unit]
+        return going
