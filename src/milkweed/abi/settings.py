@@ -30,6 +30,11 @@ class Tier:
     size: int
     share: float = 0.0  # if `size` is this share of the free room, old copies count as free
     in_memory: bool = False  # its copies count against the job's memory limit
+    is_temporary: bool = False  # it ends with the agent, and uses `path` only if it must
+
+    @property
+    def name(self) -> str:
+        return "memory" if self.is_temporary else str(self.path)
 
 
 @dataclass(frozen=True)
