@@ -134,11 +134,12 @@ class Copies:
                 return Copy(descriptor, int(self._catalog.checksums[piece]), is_new)
             os.close(descriptor)
         if self.delete(piece) and was_ready:
-            where = self._tiers[tier].path
-            self._warn(
-                f"copies in {where} were deleted or damaged; fetching them again", "lost copies"
-            )
+            self._tell_of_loss(self._tiers[tier], "deleted or damaged")
         return None
+
+    def _tell_of_loss(self, tier: OpenTier, how: str) -> None:
+        if not tier.has_ended:
+            self._warn(f"copies in {tier.name} were {how}; fetching them again", "lost copies")
 
     def _verify(self, piece: int, descriptor: int) -> bool:
         try:
@@ -188,8 +189,9 @@ class Copies:
             tier.release(cost)
             if not isinstance(error, OSError) or error.errno in OUT_OF_DESCRIPTORS:
                 raise
-            cause = f"cannot write to {tier.path} ({error.strerror})"
-            self._warn(f"{cause}: keeping what is there", tier.path)
+            if not tier.has_ended:
+                cause = f"cannot write to {tier.name} ({error.strerror})"
+                self._warn(f"{cause}: keeping what is there", tier.name)
             raise TierFailedError(index) from None
         self._delete_if_evicted(piece)
 
@@ -206,10 +208,10 @@ class Copies:
         """Returns whether another try may succeed."""
         tier = self._tiers[index]
         if error.errno in OUT_OF_ROOM:
-            return tier.make_way(max(4 * cost, tier.limit // 16))
+            return tier.make_way(max(4 * cost, tier.size // 16))
         if error.errno != errno.ENOENT:
             return False
-        self._warn(f"copies in {tier.path} were deleted; fetching them again", "lost copies")
+        self._tell_of_loss(tier, "deleted")
         tier.recreate()
         self._catalog.show_tier_to_shims(index, tier.directory.path)
         return True
@@ -241,10 +243,9 @@ class Copies:
         """Returns whether there was a copy."""
         return bool(pump.delete_copy(self._store, piece))
 
-    def evict(self, unit: int) -> None:
-        """Placement has taken the unit's room back, though it may since have given it another."""
-        for piece in self._catalog.pieces_of(unit):
-            self._delete_if_evicted(piece)
+    def evict(self, units: Sequence[int]) -> None:
+        """Placement has taken their room back, though it may since have given them another."""
+        pump.evict_units(self._store, (ctypes.c_uint32 * len(units))(*units), len(units))
 
     def _delete_if_evicted(self, piece: int) -> None:
         if self._tier_of(piece) != self._reserved_tier(piece):

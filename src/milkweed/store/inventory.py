@@ -8,6 +8,7 @@ from pathlib import Path
 
 from milkweed.base.files import open_if_private, private_paths
 from milkweed.store.directory import StoreDirectory, directories_in
+from milkweed.store.temporary import is_temporary
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Holding:
     bytes: int
     last_used: float
     in_use: bool
+    is_temporary: bool  # in memory, until its job ends
 
 
 def _directories(tiers: Iterable[Path]) -> Iterator[StoreDirectory]:
@@ -40,6 +42,7 @@ def _describe(directory: StoreDirectory, in_use: bool) -> Holding:
         sum(sizes),
         directory.last_used(),
         in_use,
+        is_temporary(directory.path.parent.parent),
     )
 
 

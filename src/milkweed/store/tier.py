@@ -17,6 +17,7 @@ from milkweed.base.sizes import format_size
 from milkweed.errors import CannotCacheError, Warn
 from milkweed.store.directory import LABEL, StoreDirectory, directories_in
 from milkweed.store.ledger import open_ledger
+from milkweed.store.temporary import TemporaryPlace
 
 DISK_RESERVE = 256 << 10  # for the ledger and the directories
 EVICTION_SECONDS = 2.0
@@ -35,18 +36,26 @@ class _Idle:
 
 class OpenTier:
     def __init__(self, tier: Tier, key: str, datasets: Sequence[str]) -> None:
-        self.path, self._wanted, self._key, self._datasets = tier.path, tier, key, datasets
-        self.state = TierState(ledger=-1)
+        self.name, self._wanted, self._key, self._datasets = tier.name, tier, key, datasets
+        self.in_memory, self.state = tier.in_memory, TierState(ledger=-1)
+        self._temporary: TemporaryPlace | None = None
         self._claim_directory()
         if len(os.fsencode(self.directory.path)) + COPY_NAME_SIZE > PATH_SIZE:
             raise CannotCacheError("its path is too long")
         self._check_timestamps()
-        self.limit = self.state.vacant = self._room_on_disk()
+        self.size = self._temporary.room if self._temporary else self._room_on_disk()
+        self.limit = self.state.vacant = self.size  # the limit is lower while memory is short
         self._idle: deque[_Idle] = deque()
         self._lock = threading.RLock()
+        self.has_ended = False
 
     def _claim_directory(self) -> None:
-        self._home_path, self._home = open_private(self.path)
+        place = self._wanted.path
+        if self._wanted.is_temporary:
+            self._give_up_temporary_place()
+            self._temporary = TemporaryPlace(self._wanted)
+            place = self._temporary.path
+        self._home_path, self._home = open_private(place)
         self.directory = StoreDirectory.claim(
             self._home, self._home_path, self._key, self._datasets
         )
@@ -55,16 +64,23 @@ class OpenTier:
     def recreate(self) -> None:
         """If somebody has deleted our directory, or a part of it."""
         with self._lock:
-            if not self.directory.is_whole():
+            if not self.has_ended and not self.directory.is_whole():
                 # Other threads may still be using the old descriptors, so those stay open.
                 self.directory.unlock()
                 self._claim_directory()
                 self.state.ledger = open_ledger(self.directory)
 
     def remove_if_empty(self) -> None:
-        """At the job's end."""
-        if self.directory.is_empty():
-            self.directory.remove()
+        """At the job's end. A temporary tier goes whatever it holds."""
+        with self._lock:
+            self.has_ended = True
+            if self.directory.is_empty():
+                self.directory.remove()
+            self._give_up_temporary_place()
+
+    def _give_up_temporary_place(self) -> None:
+        if self._temporary:
+            self._temporary.give_up()
 
     def _check_timestamps(self) -> None:
         """A copy's mtime is its identity, so every digit of it must be kept."""
@@ -76,6 +92,8 @@ class OpenTier:
 
     def _room_on_disk(self) -> int:
         disk = os.statvfs(self._home)
+        if self.in_memory and not disk.f_blocks:  # it has no size of its own
+            return self._wanted.size
         free = disk.f_bavail * disk.f_frsize - DISK_RESERVE
         if free >= self._wanted.size and not self._wanted.share:
             return self._wanted.size
@@ -88,6 +106,8 @@ class OpenTier:
 
     def is_quicker_than_memory(self) -> bool:
         """For a nameless file that is written, read and closed at once."""
+        if self.in_memory:
+            return False
 
         def quickest(create: Callable[[], int]) -> float:
             seconds = []
@@ -126,9 +146,21 @@ class OpenTier:
             directory.close()
         self.make_way(0)
 
+    @property
+    def held(self) -> int:
+        """By this job's copies, and by what ended jobs left."""
+        with self._lock:
+            return int(self.state.used) + sum(idle.size for idle in self._idle)
+
+    def resize(self, limit: int) -> None:
+        """Placement evicts this job's own copies; here those of ended jobs give way."""
+        with self._lock:
+            self.limit = limit
+            self.make_way(self.held - limit)
+
     def reserve(self, cost: int) -> bool:
         deadline = time.monotonic() + EVICTION_SECONDS
-        while not pump.take_space(self.state, cost, self.limit):
+        while not pump.take_space(self.state, cost, self.size):
             # Room is promised before an evicted unit's last fills have ended and given theirs back.
             if time.monotonic() > deadline:
                 return False
@@ -177,9 +209,17 @@ def open_tiers(settings: Settings, warn: Warn) -> list[OpenTier]:
             tiers.append(tier := OpenTier(wanted, key, datasets))
         except (OSError, CannotCacheError) as error:
             cause = error.strerror if isinstance(error, OSError) and error.strerror else error
-            warn(f"cannot cache in {wanted.path}: {cause}", fallback=fallback)
+            warn(f"cannot cache in {wanted.name}: {cause}", fallback=fallback)
             continue
-        if tier.limit < 0.9 * wanted.size:
-            room = f"{format_size(tier.limit)} of the {format_size(wanted.size)} asked for"
-            warn(f"{tier.path} has room for only {room}", tier.path)
+        if tier.size >= 0.9 * wanted.size:
+            continue
+        room = f"only {format_size(tier.size)} of the {format_size(wanted.size)}"
+        if wanted.is_temporary:
+            warn(
+                f"this node has no disk and no user namespaces, and {wanted.path} can spare {room} "
+                "of memory for copies; the rest holds only large files, while they are recent: "
+                f"make {wanted.path} larger, or give --cache"
+            )
+        else:
+            warn(f"{tier.name} has room for {room} asked for", tier.name)
     return tiers

@@ -21,8 +21,9 @@ def nameless_copy(catalog: Catalog, piece: int, write: Writer) -> Copy:
 
 
 class Window:
-    def __init__(self, catalog: Catalog, limit: int, most_copies: int) -> None:
-        self._catalog, self.limit, self._most_copies = catalog, limit, most_copies
+    def __init__(self, catalog: Catalog, size: int, most_copies: int) -> None:
+        self._catalog, self._most_copies = catalog, most_copies
+        self.size = self.limit = size  # the limit is lower while the job needs the memory
         self._copies: OrderedDict[int, Copy] = OrderedDict()  # least recently used first
         self.used = 0
         self._lock = threading.Lock()
@@ -55,6 +56,14 @@ class Window:
         with self._lock:
             self._copies[piece] = kept
             return kept._replace(descriptor=pump.checked(pump.reopen(kept.descriptor)))
+
+    def resize(self, limit: int) -> None:
+        self.limit = limit
+        self.trim()
+
+    def trim(self) -> None:
+        if self.used > self.limit:
+            self._reserve(0)
 
     def _reserve(self, cost: int) -> bool:
         if cost > self.limit:
