@@ -9,6 +9,7 @@ from milkweed.abi.settings import Settings
 from milkweed.abi.transfer_errors import TransferError
 from milkweed.agent.handover import hand_over, take_over
 from milkweed.agent.joining import Joining
+from milkweed.agent.pressure import Pressure
 from milkweed.agent.reading import Executor, SourceReader
 from milkweed.agent.warm import adopt_copies
 from milkweed.catalog import Catalog
@@ -22,6 +23,12 @@ from milkweed.store import MOST_COPIES, OpenTier, Window
 
 def descriptors_allowed() -> int:
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def _window_size(settings: Settings, tiers: Sequence[OpenTier]) -> int:
+    """It needs no file system, so it takes the room that a temporary tier could not find on one."""
+    wanted = sum(tier.size for tier in settings.tiers if tier.is_temporary)
+    return settings.memory + max(wanted - sum(tier.size for tier in tiers), 0)
 
 
 class Cache:
@@ -44,11 +51,12 @@ class Cache:
         # Each of these may use an eighth of the descriptors.
         share = max(descriptors_allowed() // 8, 2)
         pump.limit_idle_connections(share)
-        window = Window(catalog, settings.memory, min(share, MOST_COPIES))
+        window = Window(catalog, _window_size(settings, tiers), min(share, MOST_COPIES))
         self._source = source = SourceReader(catalog, sources, placer, peers, share // 2)
         self.throttle = source.throttle
         self.executor = Executor(catalog, placer, peers, window, source, warn)
         self.copies.start_shortcuts(has_peers=settings.pool is not None)
+        Pressure(tiers, window, placer, warn).start()
 
     def hear(self, message: Placing | TakeOver | Admit | Changed) -> Answer:
         match message:

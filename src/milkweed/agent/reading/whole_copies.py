@@ -64,10 +64,12 @@ class WholeCopies:
             self._placer.drop(self._catalog.unit_of(piece), failed_tier=tier)
 
     def _write(self, piece: int, to: int) -> int:
-        self._chunks.map(partial(self._write_chunk, to), self._catalog.chunks_from(piece))
+        self._chunks.map(partial(self._write_chunk, piece, to), self._catalog.chunks_from(piece))
         return pump.checksum_of_file(to, self._catalog.size_of(piece))
 
-    def _write_chunk(self, to: int, chunk: int) -> None:
+    def _write_chunk(self, piece: int, to: int, chunk: int) -> None:
+        if not self._placer.has_room(self._catalog.unit_of(piece)):
+            raise TransferError(Status.FULL)  # the job needs the memory
         served = self._read_chunk(chunk)
         pump.raise_for(served.status)
         try:
