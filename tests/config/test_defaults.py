@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from milkweed.config.host import disks, memory, mounts, network, scratch
+from milkweed.base import memory_limits
+from milkweed.config.host import disks, mounts, network, scratch
 from milkweed.config.host.network import Interface
-from milkweed.errors import CannotCacheError
 
-GIB = 1 << 30
+MIB, GIB = 1 << 20, 1 << 30
 
 
 @pytest.fixture
@@ -91,16 +91,27 @@ def test_the_systems_disk_is_the_last_resort(resolved, mount, export, tmp_path):
     assert tier_paths(resolved()) == [other]
 
 
-def test_a_node_without_a_disk_says_so_or_fails_if_strict(resolved, mount):
+def test_a_node_without_a_disk_takes_a_quarter_of_the_jobs_memory(resolved, mount, export):
     mount("data", "xfs", "sda")  # the dataset itself
-    resolution = resolved()
-    assert resolution.settings.tiers == ()
-    assert "give --cache" in resolution.notes[0]
-    with pytest.raises(CannotCacheError, match="give --cache"):
-        resolved(strict=True)
+    export(SLURM_MEM_PER_NODE=160)
+    resolution = resolved(strict=True)
+    [tier] = resolution.settings.tiers
+    assert (tier.size, tier.in_memory, tier.is_temporary) == (40 * MIB, True, True)
+    assert "25% of the job's 160 MiB" in resolution.origins["tiers"]
 
 
-def test_a_tier_leaves_room(resolved, monkeypatch):
+def test_tiers_in_memory_and_the_window_get_half_of_the_jobs_limit(resolved, mount, export):
+    disk = mount("disk", "xfs", "sda")
+    export(SLURM_MEM_PER_NODE=160)
+    assert not resolved(cache=["a:70M"]).notes
+    resolution = resolved(cache=["a:300M", "b:100M", f"{disk}:1G"], memory="20M")
+    tiers = [(tier.size, tier.in_memory) for tier in resolution.settings.tiers]
+    assert tiers == [(45 * MIB, True), (15 * MIB, True), (GIB, False)]
+    assert "only 60 MiB" in resolution.notes[0]
+
+
+def test_a_tier_leaves_room(resolved, monkeypatch, mount):
+    mount(".", "xfs", "sda")
     monkeypatch.setattr("milkweed.config.storage.room_in", lambda path: 100 * GIB)
     tiers = resolved(cache=["a", "b:25%", "odd:name/c"]).settings.tiers
     assert [tier.size for tier in tiers] == [80 * GIB, 25 * GIB, 80 * GIB]
@@ -132,14 +143,50 @@ def test_memory_is_a_share_of_the_tightest_cgroup(resolved, monkeypatch, members
     Path(limit_file).with_name("step").mkdir(parents=True)
     Path(limit_file).write_text(f"{160 << 20}\n")
     (Path(limit_file).with_name("step") / Path(limit_file).name).write_text("max\n")
-    monkeypatch.setattr(memory, "MEMBERSHIPS", Path("cgroup"))
-    monkeypatch.setattr(memory, "CGROUPS", Path())
+    monkeypatch.setattr(memory_limits, "MEMBERSHIPS", Path("cgroup"))
+    monkeypatch.setattr(memory_limits, "CGROUPS", Path())
     assert resolved().settings.memory == 10 << 20
     assert resolved(memory="50%").settings.memory == 80 << 20
 
 
 @pytest.mark.parametrize(
-    "limit", [{"SLURM_MEM_PER_NODE": 160}, {"SLURM_MEM_PER_CPU": 40, "SLURM_CPUS_ON_NODE": 4}]
+    ("membership", "files"),
+    [
+        (
+            "0::/job/step",
+            {
+                "job/memory.max": 900,
+                "job/memory.high": 800,
+                "job/memory.current": 790,
+                "job/memory.stat": "file 600\nshmem 300\nactive_file 100\ninactive_file 200",
+            },
+        ),
+        (
+            "4:memory:/a/path/of/the/host",
+            {
+                "memory/memory.limit_in_bytes": 800,
+                "memory/memory.usage_in_bytes": 790,
+                "memory/memory.stat": "active_file 1\ntotal_active_file 100\ntotal_inactive_file 200",
+            },
+        ),
+    ],
+)
+def test_page_cache_counts_as_left_and_a_tmpfs_does_not(monkeypatch, membership, files):
+    for name, content in {"cgroup": membership, **files}.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(f"{content}\n")
+    monkeypatch.setattr(memory_limits, "MEMBERSHIPS", Path("cgroup"))
+    monkeypatch.setattr(memory_limits, "CGROUPS", Path())
+    assert [cgroup.left() for cgroup in memory_limits.limiting_cgroups()] == [310]
+
+
+@pytest.mark.parametrize(
+    "limit",
+    [
+        {"SLURM_MEM_PER_NODE": 160},
+        {"SLURM_MEM_PER_CPU": 40, "SLURM_CPUS_ON_NODE": 4},
+        {"SLURM_MEM_PER_GPU": 80, "SLURM_GPUS_ON_NODE": 2},
+    ],
 )
 def test_slurm_s_limit_counts_without_a_cgroup(resolved, export, limit):
     export(**limit)

@@ -62,7 +62,8 @@ def test_files_as_people_save_them(text, encoding, name):
 
 def test_a_memory_tier_is_kept_in_shared_memory():
     resolution = read(FLAT.replace("file_system", "tbb_memory_buffer", 1))
-    assert resolution.settings.tiers == (Tier(Path("/dev/shm"), 110 << 30),)
+    [tier] = resolution.settings.tiers
+    assert (tier.path, tier.in_memory) == (Path("/dev/shm"), True)
     assert "/dev/shm" in resolution.notes[-1]
 
 

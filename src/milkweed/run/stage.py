@@ -1,6 +1,7 @@
 """`milkweed stage` on one node."""
 
 import queue
+from dataclasses import replace
 
 from milkweed.abi.control import Event, Kind
 from milkweed.abi.settings import Settings
@@ -16,6 +17,7 @@ from milkweed.run.supervisor import Supervisor
 def stage_datasets(settings: Settings) -> int:
     """What does not fit is only a warning, as it is for a job; what cannot be read is a failure."""
     leave_tidily_on_signals()
+    settings = _with_lasting_tiers(settings)
     supervisor = Supervisor(settings)
     supervisor.holds_warnings = True
     events: queue.SimpleQueue[Event] = queue.SimpleQueue()
@@ -39,6 +41,20 @@ def stage_datasets(settings: Settings) -> int:
             f"{format_size(outcome['failed'])} could not be read, or not be stored"
         )
     return 0
+
+
+def _with_lasting_tiers(settings: Settings) -> Settings:
+    """The node's share then goes to those that can keep it."""
+    lasting = tuple(tier for tier in settings.tiers if not tier.is_temporary)
+    if lasting != settings.tiers:
+        lack = (
+            "this node stages nothing, since it has no disk and its copies in memory would end with "
+            "this command: to keep them, give --cache /dev/shm here and to the job"
+        )
+        if settings.strict:
+            raise CannotCacheError(lack)
+        say(lack)
+    return replace(settings, tiers=lasting)
 
 
 def _follow(supervisor: Supervisor, events: queue.SimpleQueue[Event]) -> Event:

@@ -1,17 +1,19 @@
 """What this machine offers: disks, memory, a network, and a directory that others see."""
 
-from milkweed.config.host.disks import local_disks, room_in
-from milkweed.config.host.memory import default_memory, memory_limit
-from milkweed.config.host.mounts import is_writable, nearest_existing
+from milkweed.config.host.disks import local_disks, room_in, size_of_disk
+from milkweed.config.host.memory import default_memory
+from milkweed.config.host.mounts import is_in_memory, is_writable, nearest_existing, read_mounts
 from milkweed.config.host.shared_directory import default_pool
 
 __all__ = [
     "default_memory",
     "default_pool",
+    "is_in_memory",
     "is_writable",
     "local_disks",
-    "memory_limit",
     "nearest_existing",
     "network",
+    "read_mounts",
     "room_in",
+    "size_of_disk",
 ]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from milkweed.config.host.mounts import (
     DISK_TYPES,
+    is_in_memory,
     is_writable,
     mount_of,
     nearest_existing,
@@ -35,7 +36,7 @@ def local_disks() -> list[Disk]:
         mount = mount_of(directory, mounts) if is_writable(directory) else None
         if mount is None or mount.kind not in DISK_TYPES or mount.device in disks:
             continue
-        if speed := _speed(BLOCK_DEVICES / mount.device):
+        if not is_in_memory(directory, mounts) and (speed := _speed(BLOCK_DEVICES / mount.device)):
             holds_system = system is not None and mount.device == system.device
             disks[mount.device] = Disk(directory, speed, mount.kind, holds_system)
     chosen = [disk for disk in disks.values() if not disk.holds_system] or disks.values()
@@ -44,11 +45,21 @@ def local_disks() -> list[Disk]:
 
 
 def room_in(directory: Path) -> int:
+    space = _space_in(directory)
+    return space.f_bavail * space.f_frsize if space else 0
+
+
+def size_of_disk(directory: Path) -> int:
+    """0 for a file system in memory that has no size of its own."""
+    space = _space_in(directory)
+    return space.f_blocks * space.f_frsize if space else 0
+
+
+def _space_in(directory: Path) -> os.statvfs_result | None:
     try:
-        space = os.statvfs(nearest_existing(directory))
+        return os.statvfs(nearest_existing(directory))
     except OSError:
-        return 0
-    return space.f_bavail * space.f_frsize
+        return None
 
 
 def _speed(device: Path) -> str | None:

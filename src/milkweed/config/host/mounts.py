@@ -1,17 +1,25 @@
 """What kind of file system a path lies on."""
 
+import errno
+import fcntl
 import os
 import re
+import struct
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from milkweed.base.memory_limits import physical_memory
+
 MOUNT_TABLE = Path("/proc/self/mountinfo")
 DISK_TYPES = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "overlay"}
+MEMORY_TYPES = {"tmpfs", "ramfs", "rootfs", "devtmpfs"}
 NETWORK_TYPES = {
     *("nfs", "nfs4", "lustre", "gpfs", "beegfs", "ceph", "panfs", "wekafs", "cifs", "smb3"),
     *("dvs", "pvfs2", "afs", "fuse.glusterfs", "fuse.ceph-fuse", "fuse.daos", "fuse.juicefs"),
 }
+FS_IOC_FIEMAP = 0xC020660B
+FIRST_BYTE = struct.pack("QQ16x", 0, 1)  # as that call's question
 
 
 class Mount(NamedTuple):
@@ -40,6 +48,28 @@ def mount_of(path: Path, mounts: Sequence[Mount]) -> Mount | None:
     real = os.path.realpath(path) + "/"
     above = [mount for mount in mounts if real.startswith(str(mount.point).rstrip("/") + "/")]
     return max(reversed(above), key=lambda mount: len(mount.point.parts), default=None)
+
+
+def is_in_memory(path: Path, mounts: Sequence[Mount]) -> bool:
+    """Whether what is written there counts against the job's memory."""
+    kind = mount.kind if (mount := mount_of(path, mounts)) else None
+    return kind in MEMORY_TYPES or (kind == "overlay" and _lacks_blocks(nearest_existing(path)))
+
+
+def _lacks_blocks(directory: Path) -> bool:
+    """A container cannot see its overlay's upper layer, but can ask where on the disk a new file is.
+    ZFS has no answer either, so the size must also be one that a tmpfs could have."""
+    import tempfile
+
+    try:
+        space = os.statvfs(directory)
+        if space.f_blocks * space.f_frsize > 2 * physical_memory():
+            return False
+        with tempfile.TemporaryFile(dir=directory) as file:
+            fcntl.ioctl(file, FS_IOC_FIEMAP, FIRST_BYTE)
+    except OSError as error:
+        return error.errno == errno.EOPNOTSUPP
+    return False
 
 
 def nearest_existing(path: Path) -> Path:
