@@ -55,7 +55,7 @@ class _Resolver:
             say(f"this node caches alone, since it found no {lack}")
             nodes, may_grow, pool = 1, False, None
             self.origins["nodes"] = "this node cannot meet the others"
-        storage = Storage(self.given, self.origins, self.notes, self._warn)
+        storage = Storage(self.given, self.origins, self.notes if self.launch.rank == 0 else [])
         settings = Settings(
             datasets=datasets,
             tiers=storage.tiers(datasets),
