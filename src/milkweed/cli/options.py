@@ -95,7 +95,7 @@ def _table(resolution: Resolution) -> list[str]:
 def _choices(settings: Settings) -> list[tuple[str, str, list[str]]]:
     choices = [
         ("datasets", "dataset", list(map(str, settings.datasets))),
-        ("tiers", "cache", [f"{tier.path}:{format_size(tier.size)}" for tier in settings.tiers]),
+        ("tiers", "cache", [f"{tier.name}:{format_size(tier.size)}" for tier in settings.tiers]),
         ("memory", "memory", [format_size(settings.memory)]),
     ]
     for field, value in vars(settings).items():

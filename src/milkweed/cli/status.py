@@ -41,7 +41,7 @@ def status(as_json: bool, **flags: Any) -> None:
                 format_size(holding.bytes),
                 f"{holding.copies:,}",
                 "in use" if holding.in_use else _date(holding.last_used),
-                str(Path(holding.path).parent.parent),
+                "memory" if holding.is_temporary else str(Path(holding.path).parent.parent),
             ]
             for holding in held
         ],

@@ -58,7 +58,7 @@ def _recording(settings: Settings) -> "Recording | None":
     from milkweed.config.trace_options import resolve_trace
     from milkweed.tracing.record.recording import Recording
 
-    disks = [tier.path for tier in settings.tiers]
+    disks = [tier.path for tier in settings.tiers if not tier.is_temporary]
     return Recording(settings, settings.trace, resolve_trace({}), disks)
 
 

@@ -1,6 +1,8 @@
 """This user's jobs on this node, as their sessions show them."""
 
+import os
 from dataclasses import dataclass
+from pathlib import Path
 
 from milkweed.abi.layout import Phase
 from milkweed.abi.session import SessionDirectory, now_ms, running_sessions
@@ -20,6 +22,14 @@ def running_jobs() -> list[RunningJob]:
     return [_describe(session) for session in running_sessions()]
 
 
+def _tier_directories(session: SessionDirectory) -> list[str]:
+    """Only the agent knows where it has put a temporary tier, which is then the only one."""
+    tiers, store = session.settings.tiers, os.fsdecode(session.state.tiers[0].value)
+    if store and any(tier.is_temporary for tier in tiers):
+        return [str(Path(store).parent.parent)]
+    return [str(tier.path) for tier in tiers]
+
+
 def _describe(session: SessionDirectory) -> RunningJob:
     settings, counters = session.settings, session.counters()
     reads = session.reads_seen()
@@ -28,7 +38,7 @@ def _describe(session: SessionDirectory) -> RunningJob:
     state = "serving" if is_leased else "uncached"
     return RunningJob(
         datasets=[dataset.url or str(dataset.path) for dataset in settings.datasets],
-        tiers=[str(tier.path) for tier in settings.tiers],
+        tiers=_tier_directories(session),
         nodes=settings.nodes,
         state="starting" if session.state.phase < Phase.LIVE else state,
         hit_rate=hits / reads if reads else None,
