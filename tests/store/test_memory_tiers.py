@@ -20,6 +20,8 @@ from testbed import (
     wait_until,
 )
 
+from milkweed.base.files import publish
+
 DISKLESS = python(
     """
     import runpy
@@ -190,7 +192,7 @@ class Gauge:
         self.env = {"SLURM_MEM_PER_NODE": "256", **patching_the_agent(cluster, code)}
 
     def show(self, left):
-        self._path.write_text(f"MemAvailable: {left >> 10} kB\n")
+        publish(self._path, b"MemAvailable: %d kB\n" % (left >> 10))
 
 
 def is_removed(group):
@@ -250,6 +252,16 @@ def test_the_window_is_given_back_too(cluster, shards):
     assert node("epoch()") == 24
     close_all([node])
     assert "memory is short" in node.process.stderr
+
+
+def test_copies_that_the_job_keeps_open_stay_right_and_are_named(cluster, container):
+    data, gauge = make_dataset(cluster.folder / "data", 10, 4 * MIB), Gauge(cluster)
+    node = diskless(cluster, data, before=container("8m")[0], env=gauge.env)
+    node("kept = [open(path, 'rb') for path in Path(D).glob('*/*')]")
+    gauge.show(0)
+    wait_until(lambda: "keeps open or mapped, 40 MiB" in node.process.stderr, "the warning")
+    assert node("all(f'{zlib.crc32(file.read()):08x}' in file.name for file in kept)")
+    close_all([node])
 
 
 def test_an_earlier_jobs_copies_in_a_named_tmpfs_stay_until_memory_is_short(

@@ -63,12 +63,7 @@ class Pressure:
             self._calm_since, self._fewest_since = time.monotonic(), STEPS
         if self._steps < STEPS:
             self._window.trim()  # of copies that were open before
-            if self._lacks_room(held):
-                self._warn(
-                    f"memory is short ({format_size(max(left, 0))} left), so this node keeps fewer "
-                    "copies in it for now: give the job more memory",
-                    "memory",
-                )
+            self._tell(held, left)
         shortest = SHORTEST_PAUSE if held else IDLE_PAUSE
         return min(max(shortest, (left - self._margin) / FASTEST_GROWTH), LONGEST_PAUSE)
 
@@ -86,6 +81,22 @@ class Pressure:
 
     def _share_of(self, size: int) -> int:
         return size * self._steps // STEPS
+
+    def _tell(self, held: int, left: int) -> None:
+        if self._lacks_room(held):
+            self._warn(
+                f"memory is short ({format_size(max(left, 0))} left), so this node keeps fewer "
+                "copies in it for now: give the job more memory",
+                "memory",
+            )
+        stuck = max(self._window.used - self._window.limit, 0)
+        stuck += sum(tier.evicted_but_open for tier in self._tiers.values())
+        if stuck > self._margin // 2:
+            self._warn(
+                "cannot give back the copies in memory that the job keeps open or mapped, "
+                f"{format_size(stuck)} so far: if it runs out, give a smaller --cache and --memory",
+                "open copies",
+            )
 
     def _lacks_room(self, held: int) -> bool:
         """Less room is no news to a job that would not use it."""

@@ -152,6 +152,11 @@ class OpenTier:
         with self._lock:
             return int(self.state.used) + sum(idle.size for idle in self._idle)
 
+    @property
+    def evicted_but_open(self) -> int:
+        """As far as we can tell."""
+        return max(self._temporary.in_use() - self.held, 0) if self._temporary else 0
+
     def resize(self, limit: int) -> None:
         """Placement evicts this job's own copies; here those of ended jobs give way."""
         with self._lock:
