@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from milkweed.abi.settings import Tier
-from milkweed.config.resolution import tier_directories
+from milkweed.config.storage import tier_directories
 from milkweed.errors import UsageError
 
 
