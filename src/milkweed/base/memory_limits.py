@@ -91,7 +91,7 @@ def _slurm_limit() -> int:
 
 def _number(variable: str) -> int:
     text = os.environ.get(variable, "").strip()
-    return int(text) if text.isdecimal() else 0
+    return int(text) if text.isdecimal() and len(text) < 20 else 0
 
 
 def _read(file: Path) -> bytes:
