@@ -54,7 +54,7 @@ def test_tiers_are_local_disks_fastest_first(resolved, mount, export):
     assert tier_paths(resolved()) == [raid, solid, spinning]
 
 
-@pytest.mark.parametrize("variable", ["SLURM_TMPDIR", "PBS_JOBFS", "__LSF_JOB_TMPDIR__", "LOCAL"])
+@pytest.mark.parametrize("variable", ["SLURM_TMPDIR", "PBS_JOBFS", "__LSF_JOB_TMPDIR__"])
 def test_a_disk_gives_one_tier_in_the_place_that_the_site_names(resolved, mount, export, variable):
     (place := mount("disk", "xfs", "nvme0n1") / "ours").mkdir()
     export(**{variable: place})

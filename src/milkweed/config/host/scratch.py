@@ -9,7 +9,7 @@ from milkweed.config.host.mounts import DISK_TYPES, NETWORK_TYPES, Mount, mount_
 
 SCRATCH_VARIABLES = [
     *("SLURM_TMPDIR", "LOCAL_SCRATCH", "TMPDIR", "SLURM_SCRATCH", "PBS_JOBFS"),
-    *("__LSF_JOB_TMPDIR__", "L_SCRATCH_JOB", "LOCALWORKDIR", "SNIC_TMP", "LOCAL"),
+    *("__LSF_JOB_TMPDIR__", "L_SCRATCH_JOB", "LOCALWORKDIR", "SNIC_TMP"),
 ]
 SCRATCH_DIRECTORIES = [
     *("/local", "/localscratch", "/local_scratch", "/scratch", "/raid"),
