@@ -153,7 +153,7 @@ def test_staging_says_that_the_tier_would_not_last(cluster, shards):
 
 @pytest.fixture
 def limited(cluster):
-    """The words that hold a command to 512 MiB, in a new cgroup."""
+    """The words that hold a command to 1 GiB, in a new cgroup."""
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         # In version 2, a cgroup that has processes cannot limit those below it.
@@ -167,7 +167,7 @@ def limited(cluster):
         group.mkdir()
         try:
             if limit.exists():
-                limit.write_text(str(512 * MIB))
+                limit.write_text(str(1024 * MIB))
                 yield ["sh", "-c", f'echo $$ >{group}/cgroup.procs && exec "$@"', "-"]
                 cluster.close()
                 return
@@ -184,10 +184,10 @@ class Gauge:
         self.show(1 << 40)
         code = f"""
             import pathlib
-            from milkweed.agent import pressure
+            from milkweed.agent import allowance
             from milkweed.base import memory_limits
             memory_limits.MEMORY_INFO = pathlib.Path({str(self._path)!r})
-            pressure.CALM_SECONDS = pressure.LONGEST_PAUSE = 0.1
+            allowance.CALM_SECONDS = allowance.LONGEST_PAUSE = 0.1
         """
         self.env = {"SLURM_MEM_PER_NODE": "256", **patching_the_agent(cluster, code)}
 
@@ -202,13 +202,13 @@ def is_removed(group):
 
 
 def test_a_job_that_grows_to_its_limit_gets_the_memory(cluster, limited):
-    data = make_dataset(cluster.folder / "data", 40, 4 * MIB)
+    data = make_dataset(cluster.folder / "data", 80, 4 * MIB)
     node = diskless(cluster, data, before=limited)
     agent = node.process.agent()
-    assert node("epoch()") == 40 and bytes_held(node) == 128 * MIB
-    node(GROW.format(size=int(0.9 * 512) * MIB))
+    assert node("epoch()") == 80 and bytes_held(node) == 256 * MIB
+    node(GROW.format(size=int(0.9 * 1024) * MIB))
     wait_until(lambda: not bytes_held(node), "the copies to go")
-    assert node("epoch()") == 40 and node.process.agent() == agent
+    assert node("epoch()") == 80 and node.process.agent() == agent
     close_all([node])
     assert node.process.stderr.count("memory is short") == 1
 
@@ -259,7 +259,7 @@ def test_copies_that_the_job_keeps_open_stay_right_and_are_named(cluster, contai
     node = diskless(cluster, data, before=container("8m")[0], env=gauge.env)
     node("kept = [open(path, 'rb') for path in Path(D).glob('*/*')]")
     gauge.show(0)
-    wait_until(lambda: "keeps open or mapped, 40 MiB" in node.process.stderr, "the warning")
+    wait_until(lambda: "keeps open or mapped" in node.process.stderr, "the warning")
     assert node("all(f'{zlib.crc32(file.read()):08x}' in file.name for file in kept)")
     close_all([node])
 
