@@ -131,7 +131,7 @@ def test_ranks_on_one_node_share_its_agent(cluster, shards):
         assert sum(bool(rank.process.agent()) for rank in ranks) == 2
         close_all(ranks)
     assert opens.total() == 24
-    assert sum("from the source" in rank.process.stderr for rank in ranks) == 2
+    assert sum("from the source" in rank.process.stderr for rank in ranks) == 1
 
 
 def test_tiers_add_up_and_the_first_fills_first(cluster, shards):

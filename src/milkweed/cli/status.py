@@ -87,7 +87,7 @@ def _holdings(held: list["Holding"]) -> list[str]:
             format_size(holding.bytes),
             f"{holding.copies:,}",
             "in use" if holding.in_use else _date(holding.last_used),
-            str(Path(holding.path).parent.parent),
+            "memory" if holding.is_temporary else str(Path(holding.path).parent.parent),
         ]
         for holding in held
     ]
