@@ -29,6 +29,15 @@ def need(*programs, modules=()):
         pytest.skip(f"{missing[0]} is not installed")
 
 
+def from_conda(package, program):
+    """Where `make launcher-programs` puts it, unless it is on the PATH."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    found = shutil.which(program, path=f"{os.environ['PATH']}:{cache}/milkweed-{package}/bin")
+    if not found:
+        pytest.skip(f"{package} is not installed: make launcher-programs")
+    return Path(found)
+
+
 def cached_reader(dataset, *options):
     return ["milkweed", "run", *options, dataset, "--", READER, dataset]
 

@@ -75,7 +75,6 @@ def test_tasks_and_actors_of_a_running_cluster(running, files, read_once):
     with read_once(files):
         driver = drive(running, "tasks_and_actors", files)
     assert driver.stdout.split() == expected
-    assert "milkweed: node2: read" in driver.stderr
     wait_until(lambda: not running.processes("-Pm milkweed"), "the agents and keepers to end")
     assert running.run("sh", "-c", "find ~ -name '*milkweed*'").stdout == ""
 

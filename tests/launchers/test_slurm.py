@@ -5,7 +5,7 @@ import re
 import shlex
 
 import pytest
-from launchers.simulated import READER, cached_reader, digests
+from launchers.simulated import READER, cached_reader, digests, need
 from testbed import opens_in, wait_until
 
 
@@ -47,6 +47,58 @@ def test_steps_of_different_sizes_find_the_copies_of_earlier_ones(slurm, files, 
     with read_once(files):
         job = slurm.run("salloc", "-N3", "-n6", "--ntasks-per-node=2", "sh", "-ec", steps)
     assert job.stdout.split() == expected
+
+
+@pytest.mark.parametrize(
+    "shell",
+    ["salloc -N3", "salloc -N3 srun --interactive --preserve-env --pty", "srun -N3 --pty"],
+    ids=["salloc", "salloc-on-a-node", "srun-pty"],
+)
+def test_in_an_interactive_shell_only_srun_makes_a_pool(slurm, files, tmp_path, read_once, shell):
+    need("script")
+    alone = f"milkweed run --dry-run {files} >{tmp_path}/alone 2>&1"
+    step = f"srun --overlap {shlex.join(map(str, cached_reader(files)))} >{tmp_path}/step"
+    (tmp_path / "typed").write_text(f"{alone}; {step}; exit\n")
+    expected = digests(files, 3)
+    with read_once(files):
+        slurm.run("sh", "-c", f"script -qec '{shell} bash --norc' /dev/null <{tmp_path}/typed")
+    assert (tmp_path / "step").read_text().split() == expected
+    choices = (tmp_path / "alone").read_text()
+    assert re.search(r"^nodes +1 ", choices, re.MULTILINE)
+    assert "srun milkweed run DATASET" in choices
+    wait_for_a_clean_end(slurm)
+
+
+def test_a_step_with_a_terminal_is_one_pool(slurm, files, tmp_path, read_once):
+    need("script")
+    (digest,), output = digests(files, 1), tmp_path / "out"
+    # srun shows only the first task's output, and ends the step with it.
+    overlap = f"until [ $(wc -l <{output}) = 3 ]; do sleep 0.1; done"
+    words = ["srun", "-N3", "--pty", "milkweed", "run", files, "--", "sh", "-c"]
+    step = shlex.join(map(str, [*words, f"{READER} {files} >>{output}; {overlap}"]))
+    with read_once(files):
+        slurm.run("script", "-qec", step, "/dev/null")
+    assert output.read_text().split() == [digest] * 3
+    wait_for_a_clean_end(slurm)
+
+
+SUBMIT = """
+import subprocess, sys, submitit
+
+folder, dataset, reader = sys.argv[1:]
+executor = submitit.AutoExecutor(folder, slurm_python=f"milkweed run {dataset} -- {sys.executable}")
+executor.update_parameters(nodes=3, tasks_per_node=2, timeout_min=10)
+print(*executor.submit(subprocess.getoutput, f"{reader} {dataset}").results())
+"""
+
+
+def test_submitit(slurm, files, tmp_path, read_once):
+    need(modules=["submitit"])
+    (digest,) = digests(files, 1)
+    with read_once(files):
+        job = slurm.run("python", "-c", SUBMIT, tmp_path / "logs", files, READER)
+        wait_for_a_clean_end(slurm)
+    assert job.stdout.count(digest) == 6  # among its warnings that the cluster has no sacct
 
 
 def test_the_elements_of_an_array_share_across_nodes(slurm, files, tmp_path):
