@@ -12,6 +12,7 @@ REMOTE_STARTERS = (
     *("pbsdsh", "aprun", "blaunch", "jsrun"),
 )
 SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
+SHELL_SETTINGS = ("errexit", "nounset", "pipefail", "xtrace")  # they follow a shell's -o
 # Those that a script's name often follows. Any option that another follows is a switch too.
 SWITCHES = ("standalone", "m", "module", "no_python", "run_path", "virtual_local_rank", "use_env")
 MOST_SCRIPT_BYTES = 1 << 16
@@ -122,10 +123,10 @@ def script_in(command: Sequence[str]) -> Script | None:
     shell_options: list[str] | None = None
     for index in _local_places(command):
         word, program = command[index], os.path.basename(command[index])
-        if shell_options is not None and word.startswith("-"):
+        if shell_options is not None and (word.startswith("-") or word in SHELL_SETTINGS):
             shell_options.append(word)
         elif shell_options is not None:
-            if any("c" in option and option[1] != "-" for option in shell_options):
+            if any(re.fullmatch(r"-\w*c\w*", option) for option in shell_options):
                 return Script(word, command[index + 1 :])
             return _read(command[index:], needs_shebang=False)
         elif program in SHELLS:
@@ -144,7 +145,8 @@ def _read(command: Sequence[str], needs_shebang: bool) -> Script | None:
             text = file.read()
     except OSError:
         return None
-    return None if needs_shebang and not re.match(r"#!.*sh\b", text) else Script(text, command)
+    is_shell = re.match(rf"#!.*[/ ]({'|'.join(SHELLS)})\s", text)
+    return Script(text, command) if is_shell or not needs_shebang else None
 
 
 def _local_places(words: Sequence[str]) -> list[int]:

@@ -24,6 +24,7 @@ class Launch(NamedTuple):
     address: str | None = None  # this node's, where the launcher names one for us
     advice: str | None = None  # for a user who gave no --nodes
     rendezvous: str | None = None  # HOST:PORT of the first node; the launcher itself listens there
+    is_uncounted: bool = False  # others may be starting right now, but nothing says how many
     is_elastic: bool = False  # its nodes may come from several launches
     is_inferred: bool = False  # --nodes with --pool overrules its name, which may be spelt two ways
 

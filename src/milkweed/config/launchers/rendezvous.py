@@ -138,7 +138,7 @@ def in_variables(trusts_rank: bool) -> Launch | None:
     """Kubeflow and Lightning use PyTorch's. WORLD_SIZE counts ranks, so it gives no count of nodes."""
     options = dict(_with_torchruns_variables({}))
     node = number("NODE_RANK")
-    if "nnodes" not in options:
+    if is_uncounted := "nnodes" not in options:
         if number("WORLD_SIZE") == 1:
             return None
         if node is None and not (trusts_rank and "RANK" in os.environ and exported()):
@@ -150,7 +150,7 @@ def in_variables(trusts_rank: bool) -> Launch | None:
     if launch and launch.job is None:
         advice = f"this is one of several nodes, but MASTER_ADDR or MASTER_PORT is not set{BY_HAND}"
         return launch._replace(advice=advice)
-    return launch and launch._replace(launcher="PyTorch's variables")
+    return launch and launch._replace(launcher="PyTorch's variables", is_uncounted=is_uncounted)
 
 
 def exported() -> str | None:
@@ -187,7 +187,7 @@ def _launch_by(program: Program, given: Options, defaults: Options) -> Launch | 
         endpoint = _joined(host_of(endpoint), C10D_PORT)
     rank = int(text) if is_number(text := options.get(program.rank, "")) else 0
     launch = Launch(launcher, nodes, job, rank, estimated=True, rendezvous=endpoint)
-    return launch._replace(is_elastic=is_elastic, is_inferred=True)
+    return launch._replace(is_uncounted=UNKNOWN in fewest, is_elastic=is_elastic, is_inferred=True)
 
 
 def _job_at(endpoint: str, run: str = "none") -> str:

@@ -174,9 +174,11 @@ def _launch_by(starter: Starter) -> Launch:
     if counted and counted > 1 and job is None:
         advice = f"{starter.launcher} gives this job of {counted} nodes no name of its own{BY_HAND}"
         return Launch(starter.launcher, rank=rank, advice=advice)
-    nodes = counted or _estimate(rank, *map(number, starter.spread))
+    ranks, here, place_here = map(number, starter.spread)
+    nodes = counted or _estimate(rank, ranks, here, place_here)
     place = exported() if starter.sets_rendezvous else None
-    return Launch(starter.launcher, nodes, job, rank, estimated=not counted, rendezvous=place)
+    launch = Launch(starter.launcher, nodes, job, rank, estimated=not counted, rendezvous=place)
+    return launch._replace(is_uncounted=not counted and not (ranks and here))
 
 
 def _estimate(rank: int, ranks: int | None, here: int | None, place: int | None) -> int:
