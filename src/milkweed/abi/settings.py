@@ -46,6 +46,7 @@ class Settings:
     listen: str = "127.0.0.1"  # an IPv4 or IPv6 address that peers can reach
     join_timeout: float = 60.0
     linger: float = 30.0
+    is_uncounted: bool = False  # others may be starting right now, whatever `nodes` says
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     stats: Path | None = None

@@ -184,7 +184,8 @@ class Joining:
         """For those that are expected, as long as they keep coming."""
         most = self._settings.join_timeout
         deadline = time.monotonic() + (most if patiently else min(most, MOST_GATHERING_SECONDS))
-        while (came := self.nodes_that_came()) < self._state.expected_nodes:
+        takes_any = self._settings.is_uncounted and not patiently
+        while (came := self.nodes_that_came()) < self._state.expected_nodes or takes_any:
             left = deadline - time.monotonic()
             seconds = left if patiently else min(left, QUIET_SECONDS)
             if not self.membership.wait_for(lambda: self.nodes_that_came() > came, seconds):

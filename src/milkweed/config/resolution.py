@@ -66,6 +66,7 @@ class _Resolver:
             tiers=storage.tiers(datasets),
             memory=storage.memory(),
             nodes=nodes,
+            is_uncounted=may_grow and self.launch.is_uncounted and not self.given.text("nodes"),
             may_grow=may_grow,
             pool=pool,
             share=share,
