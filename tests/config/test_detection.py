@@ -7,6 +7,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from hypothesis import HealthCheck, given
+from hypothesis import settings as examples
+from hypothesis import strategies as st
 
 from milkweed.config.launchers import detect_launch
 from milkweed.errors import UsageError
@@ -135,6 +138,27 @@ def test_the_jobs_name(resolved, export, launch, change, same_job):
 def test_pytorchs_variables_on_one_node_make_no_pool(resolved, export, variables):
     export(**variables)
     assert not resolved().settings.spans_nodes
+
+
+@pytest.mark.parametrize(
+    ("variables", "is_uncounted"),
+    [
+        (PALS, True),
+        (BLAUNCH, True),
+        ({**LIGHTNING, "NODE_RANK": 1}, True),
+        ({**PALS, "PMI_SIZE": 4, "PALS_LOCAL_SIZE": 4}, False),
+        (KUBEFLOW, False),
+        (STEP, False),
+        ({"PET_NNODES": "1:4", "PET_RDZV_ENDPOINT": "b:2"}, False),
+    ],
+    ids=str,
+)
+def test_nodes_that_nobody_counts_give_each_other_a_moment(
+    resolved, export, variables, is_uncounted
+):
+    export(**variables)
+    assert resolved().settings.is_uncounted == is_uncounted
+    assert not resolved(nodes="3").settings.is_uncounted
 
 
 def test_a_loopback_rendezvous_is_one_machines_own(resolved, export):
@@ -356,7 +380,7 @@ uv run torchrun "${ARGS[@]}" \\
         ("torchrun --nproc-per-node 8 t.py", 1, None, False),
     ],
 )
-@pytest.mark.parametrize("way", ["./train", "bash -e train", "uv run train.sh", "sh -ec"])
+@pytest.mark.parametrize("way", ["./train", "bash -eo pipefail train", "uv run train.sh", "sh -ec"])
 def test_a_launcher_in_a_script(resolved, export, way, script, nodes, job, is_advised):
     export(HEAD="a")
     for name in ("train", "train.sh"):
@@ -366,6 +390,19 @@ def test_a_launcher_in_a_script(resolved, export, way, script, nodes, job, is_ad
     resolution = resolved(*command, *arguments, cache=["c"])
     assert (resolution.settings.nodes, resolution.settings.job) == (nodes, job)
     assert ["give each of them --nodes" in note for note in resolution.notes] == [True] * is_advised
+
+
+PIECES = "torchrun --nnodes --rdzv-endpoint --master-addr 2 1:3 : [ ] a:1 A= $A ${A:- } $1 - -- $@"
+
+
+@examples(max_examples=100, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.lists(st.sampled_from([*PIECES.split(), *" \n\"'\\#(`;²\udcff", ""])), st.booleans())
+def test_no_command_or_script_gives_a_broken_name(pieces, is_script):
+    words = ["torchrun", "--nnodes=2", *pieces]
+    launch = detect_launch(["sh", "-c", " ".join(words)] if is_script else words)
+    assert launch.nodes >= 1
+    assert launch.job or launch.nodes == 1
+    assert "\0" not in f"{launch.job}{launch.rendezvous}{launch.advice}"
 
 
 @pytest.mark.parametrize(("nodes", "may_grow"), [("1:3", True), ("1:1", False), ("1", False)])
