@@ -91,6 +91,7 @@ class _Resolver:
             tiers=storage.tiers(datasets),
             memory=storage.memory(),
             nodes=nodes,
+            is_uncounted=may_grow and self.launch.is_uncounted and not self.given.text("nodes"),
             may_grow=may_grow,
             pool=pool,
             pool_may_be_local=isinstance(pool, Path) and not is_on_the_network(pool),
