@@ -139,7 +139,7 @@ _ALL = [
         "DIR[:SIZE]",
         parse_tier,
         "A node-local directory for copies; repeat it, fastest first. SIZE as in 110G, 64M, "
-        "1.5TiB or 80%. Default: the node's local disks.",
+        "1.5TiB or 80%. Default: the node's local disks, or else a quarter of the job's memory.",
         repeats=True,
     ),
     Option(
