@@ -184,7 +184,7 @@ def frames(data: bytes) -> None:
     with asker, answerer, open(pump.create_nameless(), "rb") as copy:
         answerer.sendall(data)
         answerer.shutdown(socket.SHUT_WR)
-        pump.fetch(sample().view, asker.fileno(), Request(length=10), copy.fileno(), Reply())
+        pump.fetch(sample().view, asker.fileno(), Request(length=10), copy.fileno(), 0, Reply())
         assert os.fstat(copy.fileno()).st_size <= 10
 
 
@@ -193,7 +193,7 @@ def named_fetch() -> Request:
     asker, answerer = socket.socketpair()
     with asker, answerer:
         answerer.shutdown(socket.SHUT_WR)
-        pump.fetch(sample().view, asker.fileno(), Request(length=10), -1, Reply())
+        pump.fetch(sample().view, asker.fileno(), Request(length=10), -1, 0, Reply())
         return Request.from_buffer_copy(answerer.recv(1 << 10))
 
 

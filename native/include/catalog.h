@@ -204,6 +204,11 @@ static inline bool is_unchanged(const Entry *entry, uint64_t ino, const struct s
            as_ns(status->st_ctim) == entry->ctime;
 }
 
+/* A checkpoint has no entry, so its copy is named by its attributes alone. Its mtime is 0. */
+static inline CopyName checkpoint_name(uint64_t ino, uint64_t size, int64_t mtime, int64_t ctime) {
+    return (CopyName){hash_inode(ino), mix(mix(mix(hash_inode(ino), size), mtime), ctime)};
+}
+
 /* Returns a pointer into the buffer, which holds PATH_SIZE bytes, or NULL if it is too small. */
 static inline const char *spell_entry(const View *view, uint32_t id, char *buffer) {
     char *start = buffer + PATH_SIZE - 1;

@@ -92,7 +92,7 @@ static int receive_into_file(int connection, uint64_t length, int to, uint64_t t
 }
 
 /* The connection can be used again after any Status below STATUS_CLOSED. */
-int complete_fetch(const View *view, int connection, const Request *request, int to, Reply *reply) {
+int complete_fetch(const View *view, int connection, const Request *request, int to, uint64_t at, Reply *reply) {
     HugePages pages;
     char *page = first_huge_page(&pages, to, request->length); /* while the peer finds its copy */
     int status = await_reply(connection, reply);
@@ -102,12 +102,12 @@ int complete_fetch(const View *view, int connection, const Request *request, int
     for (; status == STATUS_OK && page; page = next_huge_page(&pages), done += HUGE_PAGE)
         if ((status = receive_fully(connection, page, HUGE_PAGE)) == STATUS_OK) checksum_add(&sum, page, HUGE_PAGE);
     end_huge_pages(&pages);
-    if (status == STATUS_OK) status = receive_into_file(connection, request->length - done, to, done, &sum);
+    if (status == STATUS_OK) status = receive_into_file(connection, request->length - done, to, at + done, &sum);
     if (status != STATUS_OK) return status;
     count(view->session, COUNTER_BYTES_FROM_PEERS, reply->length);
     return checksum_value(&sum) == reply->checksum ? STATUS_OK : STATUS_DAMAGED;
 }
 
-BLOCKING int fetch(const View *view, int connection, Request *request, int to, Reply *reply) {
-    return begin_fetch(view, connection, request) ?: complete_fetch(view, connection, request, to, reply);
+BLOCKING int fetch(const View *view, int connection, Request *request, int to, uint64_t at, Reply *reply) {
+    return begin_fetch(view, connection, request) ?: complete_fetch(view, connection, request, to, at, reply);
 }

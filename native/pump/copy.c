@@ -111,10 +111,12 @@ BLOCKING int open_source(const char *path, const Entry *entry, uint64_t offset, 
 
 /* The three steps above in one call, since each return to Python waits for the GIL. */
 BLOCKING int copy_from_source(const char *path, const Entry *entry, uint64_t offset, uint64_t length, int to,
-                              uint64_t *checksum) {
+                              uint64_t to_offset, uint64_t *checksum) {
     int from = open_source(path, entry, offset, length);
     if (from < 0) return -from;
-    int status = transfer(from, offset, length, to, 0, checksum, true);
+    /* What a client would read ahead is most likely another node's to read. */
+    if (length < entry->size) posix_fadvise(from, 0, 0, POSIX_FADV_RANDOM);
+    int status = transfer(from, offset, length, to, to_offset, checksum, true);
     if (status == STATUS_OK) status = check_source(entry, from);
     int error = errno;
     ON_THE_SOURCE(close(from));

@@ -20,7 +20,7 @@ static int read_source(const View *view, uint32_t piece, int to, uint64_t *check
     const char *path = spell_entry(view, view->pieces[piece].entry, buffer);
     Entry entry = *entry_of(view, piece);
     entry.ino = expected_ino(view, &entry);
-    int status = path ? copy_from_source(path, &entry, 0, entry.size, to, checksum) : STATUS_REFUSED;
+    int status = path ? copy_from_source(path, &entry, 0, entry.size, to, 0, checksum) : STATUS_REFUSED;
     if (status == STATUS_OK) count(view->session, COUNTER_BYTES_FROM_SOURCE, entry.size);
     return status;
 }
@@ -31,7 +31,7 @@ static int write_copy(Store *store, uint32_t piece, int tier, int connection) {
     Request request = {.piece = piece, .length = piece_size(store->view, piece)};
     Reply reply;
     int status = connection == FROM_THE_SOURCE ? read_source(store->view, piece, fd, &reply.checksum)
-                                               : fetch(store->view, connection, &request, fd, &reply);
+                                               : fetch(store->view, connection, &request, fd, 0, &reply);
     if (status != STATUS_OK) return discard_draft(store, piece, tier, fd), status;
     return publish_draft(store, piece, tier, fd, reply.checksum) < 0 ? STATUS_REFUSED : STATUS_OK;
 }

@@ -11,14 +11,14 @@
 
 static bool lacks_huge_pages;
 
-static bool is_nameless_in_memory(int fd) {
+static bool is_empty_and_nameless(int fd) {
     struct stat status;
-    return fcntl(fd, GET_SEALS) >= 0 && fstat(fd, &status) == 0 && !status.st_nlink;
+    return fcntl(fd, GET_SEALS) >= 0 && fstat(fd, &status) == 0 && !status.st_nlink && !status.st_size;
 }
 
 static bool map(HugePages *pages, uint64_t size) {
     size_t length = size / HUGE_PAGE * HUGE_PAGE;
-    if (!length || LOAD(lacks_huge_pages) || !is_nameless_in_memory(pages->fd) || ftruncate(pages->fd, size) < 0)
+    if (!length || LOAD(lacks_huge_pages) || !is_empty_and_nameless(pages->fd) || ftruncate(pages->fd, size) < 0)
         return false;
     pages->space = mmap(NULL, length + HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (pages->space == MAP_FAILED) return false;
@@ -80,7 +80,7 @@ void end_huge_pages(HugePages *pages) {
     if (pages->length) munmap(pages->space, pages->length + HUGE_PAGE);
 }
 
-/* Before a copy is written. Does nothing unless it is a nameless file in memory. */
+/* Before a copy is written. Does nothing unless it is an empty, nameless file in memory. */
 BLOCKING void give_huge_pages(int fd, uint64_t size) {
     HugePages pages;
     for (char *page = first_huge_page(&pages, fd, size); page; page = next_huge_page(&pages)) {}

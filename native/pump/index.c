@@ -74,6 +74,11 @@ QUICK const char *name_of_copy(const View *view, uint32_t piece, int format, cha
     return buffer + 1;
 }
 
+QUICK const char *name_of_checkpoint(const Entry *entry, char *buffer) {
+    spell_copy(buffer, checkpoint_name(entry->ino, entry->size, entry->mtime, entry->ctime));
+    return buffer + 1;
+}
+
 static uint32_t check_of(const Record *record, int format) {
     return mix(mix(mix(mix(format, record->name.path), record->name.version), record->checksum), record->part);
 }

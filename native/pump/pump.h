@@ -73,7 +73,7 @@ int fill_spare(Store *store, uint32_t piece, int connection);
 /* client.c */
 bool send_fully(int connection, const void *data, size_t size, int flags);
 int begin_fetch(const View *view, int connection, Request *request);
-int complete_fetch(const View *view, int connection, const Request *request, int to, Reply *reply);
+int complete_fetch(const View *view, int connection, const Request *request, int to, uint64_t at, Reply *reply);
 
 /* shortcuts.c */
 int follow_shortcut(uint32_t piece, uint16_t *silent_peer);

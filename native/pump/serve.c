@@ -116,18 +116,20 @@ BLOCKING void reply_with_descriptor(Incoming *incoming, Reply *reply, int fd) {
 
 static bool is_from_a_guest(const Request *request) { return request->job != LOAD(view->session->job); }
 
-/* Sends the range that was asked for. `reply` comes with the checksum of the whole piece. */
+/* Sends the range that was asked for. `reply` comes with the checksum of the whole piece, and with where
+ * the range starts in the descriptor. */
 BLOCKING void reply_with_content(Incoming *incoming, Reply *reply, int fd) {
     Exchange *exchange = exchange_of(incoming);
     const Request *request = &exchange->incoming.request;
     bool takes_a_turn = is_from_a_guest(request);
     while (takes_a_turn && sem_wait(&guest_turns) < 0) {}
-    reply->length = request->length;
+    off_t start = reply->offset;
+    reply->offset = 0, reply->length = request->length;
     if (request->length != piece_size(view, request->piece) &&
-        copy_range(fd, request->offset, request->length, -1, 0, &reply->checksum) != STATUS_OK)
+        copy_range(fd, start, request->length, -1, 0, &reply->checksum) != STATUS_OK)
         *reply = (Reply){.status = STATUS_REFUSED};
     reply_with_bytes(&exchange->incoming, reply, NULL);
-    for (off_t at = request->offset, end = at + reply->length; at < end && !exchange->broken;) {
+    for (off_t at = start, end = at + reply->length; at < end && !exchange->broken;) {
         ssize_t sent = sendfile(exchange->connection, fd, &at, end - at);
         exchange->broken = !sent || (sent < 0 && errno != EINTR);
     }
@@ -140,7 +142,7 @@ static bool serve_ready_copy(Exchange *exchange) {
     if (!is_ready(view, request->piece) || request->flags & WANT_RECHECKED) return false;
     int fd = open_any_copy(view, request->piece);
     if (fd < 0) return false;
-    Reply reply = {.window_pays = true, .checksum = LOAD(view->checksums[request->piece])};
+    Reply reply = {.window_pays = true, .offset = request->offset, .checksum = LOAD(view->checksums[request->piece])};
     reply_with_content(&exchange->incoming, &reply, fd);
     close(fd);
     return true;
@@ -185,9 +187,10 @@ static bool receive_request(Exchange *exchange, size_t received) {
     if (exchange->from_peer != (request->op == OP_FETCH || request->op == OP_MESSAGE)) return false;
     switch (request->op) {
     case OP_MESSAGE: return receive_payload(exchange, MAX_MESSAGE);
-    case OP_CHANGE: return receive_payload(exchange, sizeof(Note) + PATH_SIZE);
+    case OP_CHANGE:
+    case OP_CHECKPOINT: return receive_payload(exchange, sizeof(Note) + PATH_SIZE);
     case OP_FETCH: return true;
-    default: return request->op >= OP_OPEN && request->op <= OP_COPY_WHOLE && names_a_range(request);
+    default: return request->op >= OP_OPEN && request->op <= OP_MAP && names_a_range(request);
     }
 }
 

@@ -37,7 +37,7 @@ static int fetch_nameless(uint32_t piece, int connection, int *copy) {
     int writable = create_quickest_nameless(request.length);
     if (writable < 0) return STATUS_UNWRITABLE;
     int readable = reopen(writable); /* now, while the peer is at work */
-    status = complete_fetch(store->view, connection, &request, writable, &reply);
+    status = complete_fetch(store->view, connection, &request, writable, 0, &reply);
     if (status == STATUS_UNWRITABLE) STORE(quick_directory, -1);
     if (status == STATUS_OK && stamp_copy(store->view, piece, writable) == 0)
         *copy = readable;

@@ -76,7 +76,7 @@ BLOCKING void discard_draft(Store *store, uint32_t piece, int tier, int fd) {
     errno = error;
 }
 
-BLOCKING void record_copy(Store *store, uint32_t piece, uint64_t checksum, int tier, bool is_verified) {
+BLOCKING void record_checksum(Store *store, uint32_t piece, uint64_t checksum, int tier) {
     int ledger = LOAD(store->tiers[tier]->ledger);
     if (ledger >= 0 && !(entry_of(store->view, piece)->flags & FLAG_FRESH)) {
         Record record;
@@ -84,6 +84,10 @@ BLOCKING void record_copy(Store *store, uint32_t piece, uint64_t checksum, int t
         if (write(ledger, &record, sizeof record) < 0) {} /* it is only the next job that will miss this copy */
     }
     STORE(store->view->checksums[piece], checksum);
+}
+
+BLOCKING void record_copy(Store *store, uint32_t piece, uint64_t checksum, int tier, bool is_verified) {
+    record_checksum(store, piece, checksum, tier);
     __atomic_store_n(&store->view->copy_tiers[piece], (tier + 1) | (is_verified ? 0 : UNVERIFIED), __ATOMIC_SEQ_CST);
 }
 

@@ -76,6 +76,11 @@ int ask_agent(Request request, Reply *reply, int cloexec) {
     }
 }
 
+int ask_for_checkpoint(const char *path, Reply *reply) {
+    call((Request){.op = OP_CHECKPOINT}, &(Note){.path_size = strlen(path) + 1}, path, reply, 0);
+    return reply->status;
+}
+
 int tell_agent(const Note *note, const char *path) {
     Reply reply;
     call((Request){.op = OP_CHANGE}, note, path, &reply, 0);

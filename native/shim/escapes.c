@@ -1,34 +1,55 @@
-/* Ways to read a file that do not pass through `read`. A stream needs a whole copy for them, and a copy may be on
- * a file system that refuses them. The program's descriptor stays what it is: others may share its offset. */
+/* Ways to read a file, besides mapping it, that do not pass through `read`. They are made on a copy, or on a chunk,
+ * which may be on a file system that refuses them. The program's descriptor stays what it is: others may share its
+ * offset. */
 #include <stdarg.h>
 #include <sys/mman.h>
 
 #include "shim.h"
 #include "virtual/virtual.h"
 
-typedef void *Mapper(void *, size_t, int, int, int, off_t);
+/* Where the next bytes of a stream are to be had. */
+typedef struct {
+    int from; /* or NO_COPY; or FAILED, with errno set */
+    off_t at;
+    size_t size;
+    int origin; /* 0 if they have been counted */
+} Part;
 
-static void *map(Mapper *next, void *address, size_t size, int protection, int flags, int fd, off_t at) {
-    /* Allocators call this while they start, when dlsym must not. */
-    if (!next) return (void *)syscall(SYS_mmap, address, size, protection, flags, fd, at);
-    int copy = flags & MAP_ANONYMOUS ? NO_COPY : open_whole_copy(fd);
-    if (copy == FAILED) return MAP_FAILED;
-    void *mapping = next(address, size, protection, flags, copy >= 0 ? copy : fd, at);
-    if (copy >= 0) raw_close(copy);
-    if (mapping != MAP_FAILED || errno != EPERM || !(protection & PROT_EXEC)) return mapping;
-    /* The tier may be mounted noexec. */
-    int source = copy >= 0 ? fd : open_source_of(fd);
-    if (source < 0) return errno = EPERM, MAP_FAILED;
-    mapping = next(address, size, protection, flags, source, at);
-    if (source != fd) raw_close(source);
-    return mapping;
+static Part part_of_huge_file(const Stream *stream, off_t offset, size_t size) {
+    const Entry *entry = &shared.entries[stream->entry];
+    if ((uint64_t)offset >= entry->size) offset = entry->size - 1, size = 0;
+    int whole = open_ready_copy(whole_piece(entry), O_CLOEXEC);
+    if (whole >= 0) return (Part){whole, offset, size, ORIGIN_NODE};
+    Request request = {OP_READ, WANT_SEQUENTIAL, entry->link + offset / CHUNK_SIZE, .offset = offset % CHUNK_SIZE};
+    request.length = SMALLER(size, piece_size(&shared, request.piece) - request.offset);
+    Reply reply = {.origin = ORIGIN_NODE, .offset = request.offset};
+    int from = open_ready_copy(request.piece, O_CLOEXEC);
+    if (from < 0) from = ask_agent(request, &reply, O_CLOEXEC);
+    if (from >= 0) return (Part){from, reply.offset, request.length, reply.origin};
+    if (!has_fallback(stream->entry)) return errno = EINVAL, (Part){.from = FAILED};
+    count_bypass(reply.status == STATUS_FULL ? BYPASS_POOL_FULL : BYPASS_FAULT, NULL,
+                 SMALLER(size, entry->size - offset));
+    return (Part){.from = NO_COPY};
 }
 
-/* The copy is read from the descriptor's offset, which then moves on as the kernel would move it. */
-static bool take_offset(int copy, int fd) {
-    off_t offset = syscall(SYS_lseek, fd, 0, SEEK_CUR);
-    if (offset >= STALE_OFFSET) return errno = EIO, false;
-    return syscall(SYS_lseek, copy, offset, SEEK_SET) >= 0;
+/* Callers take EINVAL for a sign to fall back on `read`. */
+static Part find_part(int fd, const off_t *at, size_t size) {
+    off_t offset = at ? *at : syscall(SYS_lseek, fd, 0, SEEK_CUR);
+    if (offset < 0) return (Part){.from = NO_COPY};
+    if (is_a_checkpoint(fd)) return (Part){open_checkpoint(fd, &(uint64_t){0}), offset, size, ORIGIN_NODE};
+    Stream *stream = stream_of(fd);
+    if (!stream) return (Part){.from = NO_COPY};
+    if (!at && offset >= STALE_OFFSET) return errno = EIO, (Part){.from = FAILED};
+    if (shared.entries[stream->entry].flags & FLAG_HUGE) return part_of_huge_file(stream, offset, size);
+    Part part = {open_whole_copy(fd), offset, size, 0};
+    return errno = EINVAL, part;
+}
+
+static Part next_part(int fd, const off_t *at, size_t size) {
+    int before = errno;
+    Part part = may_be_streamed(fd) ? find_part(fd, at, size) : (Part){.from = NO_COPY};
+    if (part.from != FAILED) errno = before;
+    return part;
 }
 
 static ssize_t moved_on(int fd, ssize_t sent) {
@@ -36,25 +57,31 @@ static ssize_t moved_on(int fd, ssize_t sent) {
     return sent;
 }
 
-/* `call` reads `from`. Callers take EINVAL for a sign to fall back on `read`. */
-#define SEND(call)                                                              \
-    int from = open_whole_copy(fd);                                             \
-    if (from == FAILED) return errno = EINVAL, -1;                              \
-    if (from == NO_COPY) return from = fd, call;                                \
-    ssize_t sent = at ? call : take_offset(from, fd) ? moved_on(fd, call) : -1; \
-    raw_close(from);                                                            \
-    return sent
+/* The program's offset moves on as the kernel would have moved it. */
+static ssize_t after_sending(Part part, int fd, off_t *at, ssize_t sent) {
+    KEEP_ERRNO;
+    raw_close(part.from);
+    if (sent > 0 && part.origin) count_read(part.origin, sent);
+    if (sent > 0 && at) *at += sent;
+    return at ? sent : moved_on(fd, sent);
+}
 
-#define ESCAPE_FAMILY(suffix)                                                                               \
-    HOOK(void *, mmap##suffix, (void *address, size_t size, int protection, int flags, int fd, off_t at)) { \
-        return map(NEXT_IF_FOUND(mmap##suffix), address, size, protection, flags, fd, at);                  \
-    }                                                                                                       \
-    HOOK(ssize_t, sendfile##suffix, (int to, int fd, off_t *at, size_t size)) {                             \
-        SEND(NEXT(sendfile##suffix)(to, from, at, size));                                                   \
-    }
+/* `call` reads `size` bytes of `from`, at `from_at`. */
+#define SEND(call)                                         \
+    Part part = next_part(fd, at, size);                   \
+    if (part.from == FAILED) return -1;                    \
+    int from = part.from == NO_COPY ? fd : part.from;      \
+    off_t *from_at = part.from == NO_COPY ? at : &part.at; \
+    if (part.from == NO_COPY) return call;                 \
+    size = part.size;                                      \
+    return after_sending(part, fd, at, call)
 
-ESCAPE_FAMILY()
-ESCAPE_FAMILY(64)
+HOOK(ssize_t, sendfile, (int to, int fd, off_t *at, size_t size)) { SEND(NEXT(sendfile)(to, from, from_at, size)); }
+HOOK(ssize_t, sendfile64, (int to, int fd, off_t *at, size_t size)) { SEND(NEXT(sendfile64)(to, from, from_at, size)); }
+
+HOOK(ssize_t, splice, (int fd, off_t *at, int to, off_t *to_at, size_t size, unsigned flags)) {
+    SEND(NEXT(splice)(from, from_at, to, to_at, size, flags));
+}
 
 /* Returns as copy_file_range does, and moves the offsets only by what was written. */
 static ssize_t copy_through_memory(int from, off_t *at, int to, off_t *to_at, size_t size) {
@@ -87,17 +114,18 @@ static bool is_a_copy(int fd) {
 typedef ssize_t RangeCopier(int, off_t *, int, off_t *, size_t, unsigned);
 
 /* The kernel copies only within a file system, and the source may well have been on the right one. */
-static ssize_t copy_range(RangeCopier *next, int from, off_t *at, int to, off_t *to_at, size_t size, unsigned flags) {
+static ssize_t copy_range(RangeCopier *next, bool is_ours, int from, off_t *at, int to, off_t *to_at, size_t size,
+                          unsigned flags) {
     int before = errno;
     ssize_t result = next(from, at, to, to_at, size, flags);
-    if (result >= 0 || (errno != EXDEV && errno != EOPNOTSUPP) || !is_a_copy(from)) return result;
+    if (result >= 0 || (errno != EXDEV && errno != EOPNOTSUPP) || !(is_ours || is_a_copy(from))) return result;
     errno = before;
     return copy_through_memory(from, at, to, to_at, size);
 }
 
 HOOK(ssize_t, copy_file_range, (int fd, off_t *at, int to, off_t *to_at, size_t size, unsigned flags)) {
     if (may_be_streamed(fd) && is_stand_in(fd)) return errno = EXDEV, -1; /* `read` needs no whole copy */
-    SEND(copy_range(NEXT(copy_file_range), from, at, to, to_at, size, flags));
+    SEND(copy_range(NEXT(copy_file_range), from != fd, from, from_at, to, to_at, size, flags));
 }
 
 /* FICLONE and FICLONERANGE, which old headers lack. */

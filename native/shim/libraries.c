@@ -4,27 +4,17 @@
 
 #include "shim.h"
 
-/* Once for the node, since its processes share the pages. */
-static bool is_first_sight(const char *path) {
-    uint64_t hash = hash_name(1, path, strlen(path)) | 1;
-    for (unsigned step = 0; step < LIBRARIES; step++) {
-        uint64_t found = 0, *slot = &shared.session->libraries[(hash / 2 + step) % LIBRARIES];
-        if (__atomic_compare_exchange_n(slot, &found, hash, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE)) return true;
-        if (found == hash) break;
-    }
-    return false;
-}
-
 static void count_if_in_a_dataset(const char *path) {
     struct stat status;
-    if (strchr(path, '/') && is_spelled_in_a_dataset(AT_FDCWD, path) && is_first_sight(path) &&
-        raw_stat(AT_FDCWD, path, &status, 0) == 0)
+    if (strchr(path, '/') && is_spelled_in_a_dataset(AT_FDCWD, path) &&
+        is_first_sight(hash_name(1, path, strlen(path))) && raw_stat(AT_FDCWD, path, &status, 0) == 0)
         count_bypass(BYPASS_LIBRARY, path, status.st_size);
 }
 
 static int count_one(struct dl_phdr_info *library, size_t size, void *unused) {
     (void)size, (void)unused;
     count_if_in_a_dataset(library->dlpi_name);
+    if (!strncmp(last_name(library->dlpi_name), "liburing", 8)) notice_asynchronous_reads(); /* it needs no libc */
     return 0;
 }
 

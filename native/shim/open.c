@@ -25,7 +25,9 @@ static Opening bypass(int reason, const char *path, const Entry *entry) {
 /* The catalog's size is out of date. */
 static Opening bypass_changed(int directory, const char *path) {
     struct stat status;
-    count_bypass(BYPASS_CHANGED, path, raw_stat(directory, path, &status, 0) == 0 ? status.st_size : 0);
+    uint64_t size = raw_stat(directory, path, &status, 0) == 0 ? status.st_size : 0;
+    if (size >= LEAST_CHECKPOINT) return (Opening){.way = CHECKPOINT, .entry = BYPASS_CHANGED};
+    count_bypass(BYPASS_CHANGED, path, size);
     return source;
 }
 
@@ -62,6 +64,8 @@ static Opening find_and_open(int directory, const char *path, int flags, int *er
     if (flags & O_DIRECTORY) await_directories(directory, path);
     if (flags & ~(PLAIN_READ | O_PATH)) return source;
     uint32_t id = look_up(directory, path, (flags & O_PATH ? 0 : TO_OPEN) | (flags & O_NOFOLLOW ? 0 : FOLLOW));
+    if (id == LARGE_AND_UNLISTED) return (Opening){.way = CHECKPOINT, .entry = BYPASS_NOT_IN_CATALOG};
+    if (id == LARGE_AND_REPLACED) return (Opening){.way = CHECKPOINT, .entry = BYPASS_CHANGED};
     if (id == NO_ENTRY || !S_ISREG(shared.entries[id].mode)) return source;
     const Entry *entry = &shared.entries[owner_of(id)];
     if (has_fallback(id)) {
@@ -78,6 +82,7 @@ static Opening find_and_open(int directory, const char *path, int flags, int *er
 }
 
 Opening open_cached(int directory, const char *path, int flags) {
+    attend_to_mappings();
     int error = errno;
     Opening opening = find_and_open(directory, path, flags, &error);
     if (opening.way == USE_SOURCE && !all_have_fallbacks() && !(flags & (O_NOFOLLOW | O_DIRECTORY))) {
@@ -90,6 +95,8 @@ Opening open_cached(int directory, const char *path, int flags) {
 }
 
 void after_opening_source(int fd, Opening opening) {
+    KEEP_ERRNO;
+    if (opening.way == CHECKPOINT) start_reading_checkpoint(fd, opening.entry);
     if (opening.way == STREAM_SOURCE) start_streaming(fd, opening.entry);
     if (opening.way == CHECK_SOURCE) check_source(fd, opening.entry, &(struct stat){0});
 }

@@ -274,11 +274,13 @@ static uint32_t look_up_and_count(const char *path, int how) {
     if (is_entry(id) && (is_serving() || !has_fallback(id))) return id;
     if ((id == UNLISTED || id == REPLACED || id == COVERED) && is_serving()) {
         struct stat status;
-        if (how & TO_OPEN && raw_stat(AT_FDCWD, path, &status, 0) == 0 && S_ISREG(status.st_mode))
-            count_bypass(id == COVERED    ? BYPASS_OTHER_MOUNT
-                         : id == REPLACED ? BYPASS_CHANGED
-                                          : BYPASS_NOT_IN_CATALOG,
-                         path, status.st_size);
+        if (!(how & TO_OPEN) || raw_stat(AT_FDCWD, path, &status, 0) < 0 || !S_ISREG(status.st_mode)) return NO_ENTRY;
+        if (status.st_size >= LEAST_CHECKPOINT && id != COVERED)
+            return id == REPLACED ? LARGE_AND_REPLACED : LARGE_AND_UNLISTED;
+        count_bypass(id == COVERED    ? BYPASS_OTHER_MOUNT
+                     : id == REPLACED ? BYPASS_CHANGED
+                                      : BYPASS_NOT_IN_CATALOG,
+                     path, status.st_size);
     } else if (how & TO_OPEN && (id != NO_ENTRY || (!has_catalog() && root_of(path))) && !is_serving()) {
         count_bypass(LOAD(shared.session->phase) < PHASE_LIVE ? BYPASS_NOT_READY : BYPASS_FAULT, path,
                      is_entry(id) ? shared.entries[id].size : UNSIZED);

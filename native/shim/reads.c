@@ -50,20 +50,36 @@ static int read_range(int fd, Stream *stream, char *out, size_t size, uint64_t o
     return 0;
 }
 
+/* What the copy does not give, for whatever reason, is asked of the source. */
+static ssize_t read_checkpoint(int fd, const struct iovec *parts, int part_count, off_t offset, size_t wanted) {
+    uint64_t size;
+    int copy = open_checkpoint(fd, &size);
+    if (copy < 0) return NOT_OURS;
+    bool seeks = offset < 0;
+    if (seeks) offset = syscall(SYS_lseek, fd, wanted, SEEK_CUR) - wanted;
+    ssize_t done = offset < 0 ? -1 : syscall(SYS_preadv, copy, parts, part_count, offset, 0);
+    raw_close(copy);
+    if (seeks && offset >= 0 && done < (ssize_t)wanted)
+        syscall(SYS_lseek, fd, (off_t)((done < 0 ? 0 : done) - wanted), SEEK_CUR);
+    if (done > 0) count_read(ORIGIN_NODE, done);
+    return done > 0 ? done : NOT_OURS;
+}
+
 /* An offset of -1 means the descriptor's own. */
 static ssize_t serve(int fd, const struct iovec *parts, int part_count, off_t offset, int *error) {
     KEEP_ERRNO;
-    Stream *stream = stream_of(fd);
-    if (!streams[fd].entry || !parts || part_count <= 0 || part_count > UIO_MAXIOV) return NOT_OURS;
+    if (!parts || part_count <= 0 || part_count > UIO_MAXIOV) return NOT_OURS;
     size_t wanted = 0;
     for (int i = 0; i < part_count; i++) {
         if ((ssize_t)parts[i].iov_len < 0) return NOT_OURS;
         wanted = SMALLER(wanted + parts[i].iov_len, (size_t)MAX_READ);
     }
-    if (!stream) {
-        int reason = is_as_catalogued(streams[fd].entry) ? BYPASS_FAULT : BYPASS_CHANGED;
-        return count_bypass(reason, NULL, wanted), NOT_OURS;
-    }
+    if (is_a_checkpoint(fd)) return read_checkpoint(fd, parts, part_count, offset, wanted);
+    Stream *stream = stream_of(fd);
+    uint32_t id = LOAD(streams[fd].entry);
+    if (!stream && id && id != NO_ENTRY)
+        count_bypass(is_as_catalogued(id) ? BYPASS_FAULT : BYPASS_CHANGED, NULL, wanted);
+    if (!stream) return NOT_OURS;
     /* Claiming the range in one seek keeps threads that share the offset from reading the same bytes. */
     bool seeks = offset < 0;
     if (seeks && (offset = syscall(SYS_lseek, fd, wanted, SEEK_CUR) - wanted) < 0) return NOT_OURS;
@@ -86,9 +102,11 @@ static ssize_t serve(int fd, const struct iovec *parts, int part_count, off_t of
 #define READS(name, parameters, arguments, usual, parts, part_count, offset)                                       \
     __attribute__((noinline)) static ssize_t attend_##name parameters;                                             \
     HOOK(ssize_t, name, parameters) {                                                                              \
-        return may_be_streamed(fd) || !all_have_fallbacks() ? attend_##name arguments : NEXT(name) arguments;      \
+        bool is_ours = may_be_streamed(fd) || !all_have_fallbacks() || LOAD(followed_mappings);                    \
+        return is_ours ? attend_##name arguments : NEXT(name) arguments;                                           \
     }                                                                                                              \
     static ssize_t attend_##name parameters {                                                                      \
+        attend_to_mappings();                                                                                      \
         int error = 0, before = errno;                                                                             \
         ssize_t result = may_be_streamed(fd) && (usual) ? serve(fd, parts, part_count, offset, &error) : NOT_OURS; \
         if (result == -1) errno = error;                                                                           \

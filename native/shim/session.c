@@ -202,4 +202,14 @@ void count_source_read(int reason, const char *path, uint64_t bytes) {
     count(shared.session, COUNTER_BYTES_FROM_SOURCE, bytes);
 }
 
+bool is_first_sight(uint64_t hash) {
+    hash |= 1;
+    for (unsigned step = 0; step < SIGHTS; step++) {
+        uint64_t found = 0, *cell = &shared.session->sights[(hash / 2 + step) % SIGHTS];
+        if (__atomic_compare_exchange_n(cell, &found, hash, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE)) return true;
+        if (found == hash) return false;
+    }
+    return true;
+}
+
 void notice_unseen(int way, const char *example) { keep_example(&shared.session->unseen[way], example); }

@@ -73,6 +73,7 @@ void count_read(int origin, uint64_t bytes);
 #define UNSIZED UINT64_MAX
 void count_bypass(int reason, const char *path, uint64_t most_bytes); /* that may now leave the source */
 void count_source_read(int reason, const char *path, uint64_t bytes); /* that are taken to */
+bool is_first_sight(uint64_t hash); /* on this node, whose processes share their pages */
 void notice_unseen(int way, const char *example);
 void tell_tracer(int origin);
 
@@ -138,7 +139,8 @@ void after_rights_changed(bool for_files_only);
 
 /* Returns the descriptor that came with the reply, or -1. Neither of these keeps errno. */
 int ask_agent(Request request, Reply *reply, int cloexec);
-int tell_agent(const Note *note, const char *path); /* a Status */
+int tell_agent(const Note *note, const char *path);     /* a Status */
+int ask_for_checkpoint(const char *path, Reply *reply); /* the same */
 
 /* ---- fences.c ---- */
 
@@ -157,6 +159,11 @@ typedef struct {
 enum { FOLLOW = 1, TO_OPEN = 2, IF_ALLOWED = 4 }; /* bits of `how` */
 
 bool resolve(int directory, const char *path, int how, char *resolved_path, Resolved *result);
+
+/* Under TO_OPEN, look_up gives these for files that may be checkpoints, and leaves it to its caller to count them. */
+#define LARGE_AND_UNLISTED (NO_ENTRY - 5)
+#define LARGE_AND_REPLACED (NO_ENTRY - 6)
+
 uint32_t look_up(int directory, const char *path, int how);
 bool is_spelled_in_a_dataset(int directory, const char *path);
 
@@ -180,9 +187,10 @@ void put_in_place_of(int fd, int other);
 
 /* Only a hint: the number may have been closed and reused, so each use checks the descriptor. */
 typedef struct {
-    uint32_t entry;            /* 0, the root, for none */
+    uint32_t entry;            /* 0, the root, for none; NO_ENTRY for a checkpoint */
     uint32_t sequential_bytes; /* read since the last seek */
     uint64_t ino, end_of_last_read;
+    uint8_t tier;           /* of a checkpoint's copy */
     bool counted_whole;     /* a whole copy of it has been counted as read */
     bool gave_up_on_a_copy; /* so what needs a whole copy goes to the source */
 } Stream;
@@ -191,13 +199,52 @@ extern Stream streams[MAX_FD] __attribute__((visibility("hidden")));
 
 static inline bool may_be_streamed(int fd) { return (unsigned)fd < MAX_FD && streams[fd].entry; }
 
+static inline bool is_a_checkpoint(int fd) { return may_be_streamed(fd) && streams[fd].entry == NO_ENTRY; }
+
 enum { NO_COPY = -1, FAILED = -2 };
 
 bool check_source(int fd, uint32_t id, struct stat *status);
 void start_streaming(int fd, uint32_t id);
 Stream *stream_of(int fd); /* checked, or NULL; does not keep errno */
 int open_whole_copy(int fd);
+int open_copy_to_map(int fd, int *token); /* with NO_COPY, *token may be a descriptor: see STATUS_COMING */
 void want_whole_copy_later(int fd);
+void notice_asynchronous_reads(void); /* this process can make them, so its streams may not be served */
+
+/* ---- checkpoints.c: large files that the job has written. Neither keeps errno. ---- */
+
+void start_reading_checkpoint(int fd, int reason); /* or counts it as a Bypass */
+int open_checkpoint(int fd, uint64_t *size);       /* its copy, or NO_COPY */
+
+/* ---- moving.c: puts copies in the place of mapped sources ---- */
+
+/* Around any call that unmaps, moves or protects memory. */
+void begin_remapping(void);
+void end_remapping(void);
+
+typedef struct {
+    uint32_t entry;
+    uint64_t ino;
+    bool is_left; /* set if it is still mapped from the source, for now */
+} Move;
+
+#define MOST_MOVES 256
+bool begin_moving(void); /* false if now is no time for it. Then, with all signals blocked: */
+void move_mappings(Move *moves, int count);
+void end_moving(void);
+
+/* ---- mappings.c: huge files that are mapped from the source, while their copies are made. All keep errno. ---- */
+
+extern int followed_mappings __attribute__((visibility("hidden")));
+
+void follow_mapping(void *start, size_t size, int fd, int token); /* closes the token */
+void after_unmapping(void *start, size_t size);
+void after_remapping(void *start, size_t size, void *new_start, size_t new_size);
+void look_for_ready_copies(void);
+
+static inline void attend_to_mappings(void) {
+    if (LOAD(followed_mappings)) look_for_ready_copies();
+}
 
 /* ---- virtual/stand_ins.c: see virtual/virtual.h ---- */
 
@@ -241,6 +288,7 @@ typedef struct {
         USE_SOURCE,
         CHECK_SOURCE,  /* use it, after comparing it with the entry */
         STREAM_SOURCE, /* open it, and serve its reads */
+        CHECKPOINT,    /* open it, and ask for a copy; `entry` is the Bypass if there is none */
         ANSWERED,      /* by `fd`, which is -1, with errno set, if there is no source to try */
     } way;
     int fd;

@@ -28,6 +28,7 @@ static bool make_readable_by_stdio(int fresh) {
 static FILE *from_source(FILE *stream, const char *path, Opening opening) {
     if (!stream) return explained(-1, AT_FDCWD, path, EINVAL), NULL;
     after_opening_source(fileno(stream), opening);
+    if (is_a_checkpoint(fileno(stream))) count_bypass(BYPASS_NOT_BY_READ, path, UNSIZED);
     if (opening.way == STREAM_SOURCE) make_readable_by_stdio(fileno(stream));
     return stream;
 }

@@ -19,9 +19,26 @@ bool check_source(int fd, uint32_t id, struct stat *status) {
     return false;
 }
 
+static uint32_t last_streamed;
+static bool reads_asynchronously;
+
+static void keep_path_of(uint32_t id, Example *example) {
+    if (LOAD(example->taken)) return;
+    BUFFER(buffer);
+    keep_example(example, buffer ? spell_entry(&shared, id, buffer) : NULL);
+}
+
+void notice_asynchronous_reads(void) {
+    STORE(reads_asynchronously, true);
+    if (LOAD(last_streamed)) keep_path_of(LOAD(last_streamed), &shared.session->unseen[UNSEEN_ASYNCHRONOUS_READ]);
+}
+
 void start_streaming(int fd, uint32_t id) {
     struct stat status;
     if (fd < MAX_FD && check_source(fd, id, &status)) streams[fd] = (Stream){.entry = id, .ino = status.st_ino};
+    keep_path_of(id, &shared.session->first_stream);
+    STORE(last_streamed, id);
+    if (LOAD(reads_asynchronously)) notice_asynchronous_reads();
 }
 
 /* fstat on a network file system can be a round trip, which statx lets us decline. */
@@ -41,57 +58,71 @@ static bool is_still(int fd, const Stream *stream) {
 
 Stream *stream_of(int fd) {
     Stream *stream = &streams[fd];
+    if (is_a_checkpoint(fd)) return NULL;
+    if (!LOAD(shared.session->has_read_a_stream)) STORE(shared.session->has_read_a_stream, true);
     if (!is_still(fd, stream)) stream->entry = 0;
     return stream->entry && (is_serving() || !has_fallback(stream->entry)) && is_as_catalogued(stream->entry) ? stream
                                                                                                               : NULL;
 }
 
-static void give_up_on_a_copy(Stream *stream) {
+static void count_as_not_by_read(const Stream *stream, int status) {
     BUFFER(buffer);
-    stream->gave_up_on_a_copy = true;
+    const Entry *entry = &shared.entries[stream->entry];
+    if (status == STATUS_FULL) STORE(shared.session->lacked_room_for, entry->size);
     count_bypass(BYPASS_NOT_BY_READ, buffer ? spell_entry(&shared, stream->entry, buffer) : NULL,
-                 shared.entries[stream->entry].size);
+                 is_first_sight(entry->hash) ? entry->size : 0);
 }
 
-static int ask_for_whole(const Stream *stream, int wants, Reply *reply) {
-    uint32_t piece = whole_piece(&shared.entries[stream->entry]);
-    int copy = open_ready_copy(piece, O_CLOEXEC);
+static void give_up_on_a_copy(Stream *stream, int status) {
+    stream->gave_up_on_a_copy = true;
+    count_as_not_by_read(stream, status);
+}
+
+static int ask_for_whole(const Stream *stream, Request request, Reply *reply) {
+    request.piece = whole_piece(&shared.entries[stream->entry]);
+    int copy = open_ready_copy(request.piece, O_CLOEXEC);
     *reply = (Reply){.origin = ORIGIN_NODE};
-    return copy >= 0 ? copy
-                     : ask_agent((Request){.op = OP_COPY_WHOLE, .flags = wants, .piece = piece}, reply, O_CLOEXEC);
+    return copy >= 0 ? copy : ask_agent(request, reply, O_CLOEXEC);
 }
 
-/* Returns NO_COPY if the descriptor itself is to be read: a huge file's copy is only begun, for later
- * opens. With nothing to fall back on it is needed now, and without it this returns FAILED and sets errno. */
-int open_whole_copy(int fd) {
+/* Returns NO_COPY if the descriptor itself is to be read: a huge file's copy may only have been begun. With nothing
+ * to fall back on it is needed now, and without it this returns FAILED and sets errno. */
+static int open_whole(int fd, int op, int *token) {
     if (!may_be_streamed(fd)) return NO_COPY;
-    int error = errno, copy = NO_COPY;
+    int error = errno;
     Stream *stream = stream_of(fd);
-    if (stream && !stream->gave_up_on_a_copy) {
-        Reply reply;
-        if ((copy = ask_for_whole(stream, 0, &reply)) >= 0) {
-            if (!stream->counted_whole)
-                count_read(reply.origin, shared.entries[stream->entry].size);
-            else if (reply.origin != ORIGIN_NODE && has_fallback(stream->entry))
-                give_up_on_a_copy(stream); /* the window does not keep it, and each call would load it again */
-            stream->counted_whole = true;
-        } else if (!has_fallback(stream->entry)) {
-            error = error_for(&reply), copy = FAILED;
-        } else {
-            give_up_on_a_copy(stream);
-        }
+    if (!stream || stream->gave_up_on_a_copy) return errno = error, NO_COPY;
+    Reply reply;
+    int copy = ask_for_whole(stream, (Request){.op = op}, &reply);
+    if (copy >= 0 && reply.status == STATUS_COMING) {
+        count_as_not_by_read(stream, reply.status);
+        *token = copy, copy = NO_COPY;
+    } else if (copy >= 0) {
+        if (!stream->counted_whole)
+            count_read(reply.origin, shared.entries[stream->entry].size);
+        else if (reply.origin != ORIGIN_NODE && has_fallback(stream->entry))
+            give_up_on_a_copy(stream, STATUS_FULL); /* the window does not keep it, and each call would load it again */
+        stream->counted_whole = true;
+    } else if (!has_fallback(stream->entry)) {
+        error = error_for(&reply), copy = FAILED;
+    } else {
+        give_up_on_a_copy(stream, reply.status);
     }
     errno = error;
     return copy;
 }
 
+int open_whole_copy(int fd) { return open_whole(fd, OP_COPY_WHOLE, &(int){0}); }
+int open_copy_to_map(int fd, int *token) { return open_whole(fd, OP_MAP, token); }
+
 void want_whole_copy_later(int fd) {
     KEEP_ERRNO;
     Stream *stream = stream_of(fd);
     if (!stream || stream->gave_up_on_a_copy) return;
-    int copy = ask_for_whole(stream, WANT_FOR_LATER, &(Reply){0});
+    Reply reply;
+    int copy = ask_for_whole(stream, (Request){.op = OP_COPY_WHOLE, .flags = WANT_FOR_LATER}, &reply);
     if (copy >= 0) raw_close(copy);
-    give_up_on_a_copy(stream);
+    give_up_on_a_copy(stream, reply.status);
 }
 
 /* After `program < huge`, it is the shell that has opened the file. */

@@ -4,6 +4,7 @@
 #include "statx.h"
 
 /* Old headers lack these, which are the same on every architecture. */
+#define IO_URING_SETUP 425
 #define MOVE_MOUNT 429
 #define OPENAT2 437
 #define FCHMODAT2 452
@@ -16,6 +17,8 @@
 typedef enum {
     NOTHING,
     STATUS,
+    REMAPS,
+    READS_ASYNCHRONOUSLY,
     MOUNTS,
     RIGHTS,
     RIGHTS_FOR_FILES,
@@ -88,6 +91,12 @@ static const Shape shapes[] = {
     [SYS_fremovexattr] = {.concern = SETS_KEY, .at = 1, .detail = 2},
     [REMOVEXATTRAT] = {.concern = SETS_KEY, .at = 1, .path = 2, .flags = 3, .detail = 4, .follows = true},
     [SYS_statx] = {.concern = STATUS},
+    [SYS_mmap] = {.concern = REMAPS},
+    [SYS_munmap] = {.concern = REMAPS},
+    [SYS_mremap] = {.concern = REMAPS},
+    [SYS_mprotect] = {.concern = REMAPS},
+    [SYS_io_setup] = {.concern = READS_ASYNCHRONOUSLY},
+    [IO_URING_SETUP] = {.concern = READS_ASYNCHRONOUSLY},
     [SYS_mount] = {.concern = MOUNTS},
     [MOVE_MOUNT] = {.concern = MOUNTS},
     [SYS_umount2] = {.concern = MOUNTS},
@@ -192,7 +201,11 @@ __attribute__((noinline)) static long attend(long number, long a, long b, long c
     Concern concern = concern_of(number);
     if (concern == STATUS) return statx_without_libc(a, PATH(b), c, d, (void *)e);
     if (concern >= OPENS) return call_on_file((long[]){number, a, b, c, d, e, f});
+    if (concern == REMAPS) begin_remapping();
     long result = syscall(number, a, b, c, d, e, f);
+    if (concern == REMAPS && number == SYS_munmap && result == 0) after_unmapping((void *)a, b);
+    if (concern == REMAPS) end_remapping();
+    if (concern == READS_ASYNCHRONOUSLY && result >= 0) notice_asynchronous_reads();
     if (concern >= MOUNTS) after_rights_changed(concern == RIGHTS_FOR_FILES);
     if (concern == MOUNTS) after_mounting();
     return result;

@@ -6,7 +6,7 @@ Only `CopyName` and `Record` outlive a job; changing either needs a new `STORE_F
 import ctypes as c
 from enum import IntEnum
 
-LAYOUT_VERSION = 6
+LAYOUT_VERSION = 7
 STORE_FORMAT = 2
 
 NO_ENTRY = 0xFFFF_FFFF
@@ -22,11 +22,12 @@ LONGEST_NAME = 255
 ROOTS_SIZE = 1 << 16
 MOST_NAMES = 8  # for one inode, besides hard links: it has one for each mount that shows it
 GRANTS = 4096
-LIBRARIES = 2048  # that a node can count
+SIGHTS = 4096  # libraries and mapped files that a node can tell apart, to count each once
 COUNTER_STRIPES = 32  # so that loaders on different cores do not share a cache line
 
 SMALL_FILE = 1 << 20  # below this, files are grouped into units; from here on they are shards
 CHUNK_SIZE = 4 << 20
+LEAST_CHECKPOINT = 16 << 20  # smaller files that the job has written are left to the source
 WINDOW_SAMPLE = 16  # one small file in this many always tries the window, to see if it pays
 PEER_SHIFT = 16
 MAX_MESSAGE = 8 << 20
@@ -99,9 +100,11 @@ class Op(IntEnum):
     OPEN = 1  # shim to agent: a descriptor for a whole file
     READ = 2  # shim to agent: a descriptor that holds a range
     COPY_WHOLE = 3  # shim to agent: this streamed file is read in ways that we cannot serve
-    CHANGE = 4  # shim to agent, followed by a Note
-    FETCH = 5  # agent to agent: a piece, or a range of it
-    MESSAGE = 6  # agent to agent, followed by a message
+    MAP = 4  # shim to agent: this streamed file is being mapped
+    CHANGE = 5  # shim to agent, followed by a Note
+    CHECKPOINT = 6  # shim to agent, followed by a Note with the path of a file that the catalog lacks
+    FETCH = 7  # agent to agent: a piece, or a range of it
+    MESSAGE = 8  # agent to agent, followed by a message
 
 
 class Want(IntEnum):
@@ -123,12 +126,13 @@ class Status(IntEnum):
     CHANGED = 5
     FULL = 6
     STRANGER = 7  # this agent's catalog is another, or lacks that piece
+    COMING = 8  # map the source, and the descriptor too: a whole copy is made while that stays mapped
     # The rest never travel: they tell the caller how a transfer failed.
-    CLOSED = 8
-    SILENT = 9
-    DAMAGED = 10
-    UNWRITABLE = 11
-    NO_DESCRIPTORS = 12  # the asking process has none left
+    CLOSED = 9
+    SILENT = 10
+    DAMAGED = 11
+    UNWRITABLE = 12
+    NO_DESCRIPTORS = 13  # the asking process has none left
 
 
 class Origin(IntEnum):
@@ -177,6 +181,7 @@ class Unseen(IntEnum):
     RAW_CALL = 4
     CHANGE = 5
     NO_SESSION = 6
+    ASYNCHRONOUS_READ = 7
 
 
 class Entry(c.Structure):
@@ -251,7 +256,10 @@ class Session(c.Structure):
         ("bypasses", c.c_uint64 * len(Bypass)),
         ("bypassed_bytes", c.c_uint64 * len(Bypass)),
         ("unsized_bypasses", c.c_uint64),  # of files whose size would have cost a call to learn
-        ("libraries", c.c_uint64 * LIBRARIES),  # hashes of the paths that have been counted
+        ("sights", c.c_uint64 * SIGHTS),  # hashes of their paths
+        ("lacked_room_for", c.c_uint64),  # the size of a file that could have no whole copy
+        ("first_stream", Example),  # a file that was opened to be streamed
+        ("has_read_a_stream", c.c_uint32),
         ("version", c.c_uint32),
         ("phase", c.c_uint32),
         ("has_virtual_datasets", c.c_uint32),

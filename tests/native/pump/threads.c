@@ -113,7 +113,7 @@ static void fetch_from_holder(uint32_t piece) {
     int connection = take_connection(0), to = create_nameless();
     if (connection < 0) connection = connect_to_holder();
     Request request = {.piece = piece, .length = size_of(piece)};
-    int status = fetch(&reader.view, connection, &request, to, &(Reply){0});
+    int status = fetch(&reader.view, connection, &request, to, 0, &(Reply){0});
     assert(status == STATUS_OK || status == STATUS_REFUSED);
     if (status == STATUS_OK) check_content(to, piece), ADD(fetched, 1), ADD(fetched_large, !piece);
     keep_connection(0, connection);
