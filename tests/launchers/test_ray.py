@@ -75,6 +75,8 @@ def test_tasks_and_actors_of_a_running_cluster(running, files, read_once):
     with read_once(files):
         driver = drive(running, "tasks_and_actors", files)
     assert driver.stdout.split() == expected
+    [summary] = [line for line in driver.stderr.splitlines() if "spared the source" in line]
+    assert "on 2 nodes" in summary
     wait_until(lambda: not running.processes("-Pm milkweed"), "the agents and keepers to end")
     assert running.run("sh", "-c", "find ~ -name '*milkweed*'").stdout == ""
 

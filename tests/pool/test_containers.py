@@ -6,6 +6,8 @@ import signal
 import socket
 import subprocess
 import threading
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from testbed import (
@@ -19,10 +21,14 @@ from testbed import (
     wait_until,
 )
 
-from milkweed.abi.settings import Endpoint
+from milkweed.abi.layout import LEASE_MS, Session
+from milkweed.abi.settings import Endpoint, Settings
+from milkweed.agent.meetings import CALL_SECONDS
+from milkweed.coherence import unfenced
+from milkweed.coherence.ties import Ties
 from milkweed.config.options import parse_pool
 from milkweed.errors import UsageError
-from milkweed.pool import key_from_secret
+from milkweed.pool import Address, Member, Membership, key_from_secret
 
 SECRET = "correct horse battery staple"
 IMPATIENT = "from milkweed.agent import meetings; meetings.HOST_SECONDS = 0.3"
@@ -168,6 +174,13 @@ def test_a_secret_is_enough_where_the_launcher_names_a_first_node(cluster, shard
     assert "tcp://127.0.0.1:21400" in cluster.milkweed(*words, env=env).finish()
 
 
+def test_a_first_node_that_calls_itself_localhost_listens_where_the_others_look(cluster, shards):
+    env = {"MILKWEED_SECRET": SECRET, "HOME": str(cluster.folder)}
+    torchrun = ["torchrun", "--nnodes", "2", "--master-addr", "localhost", "train.py"]
+    words = ["run", "--dry-run", "--listen", "lo", shards, "--", *torchrun]
+    assert f"tcp://{os.uname().nodename}:21500" in cluster.milkweed(*words, env=env).finish()
+
+
 def test_a_node_that_stays_alone_says_why(cluster, shards):
     options = [["--pool", cluster.folder / f"local-{n}"] for n in range(2)]
     finish_all(job := [cluster.node(shards, ["true"], n, 2, options=options[n]) for n in range(2)])
@@ -189,3 +202,15 @@ def test_a_meeting_directory_is_ours_if_the_server_gives_our_files_its_owner(tmp
     tmp_path.chmod(0o777)
     output = subprocess.check_output(python(code), cwd=tmp_path, text=True)
     assert output == "milkweed-0-other.1\nmilkweed-0-job 65534 []\n"
+
+
+@pytest.mark.parametrize("expected", [1, 2])
+def test_a_host_that_starts_again_outwaits_the_leases_of_those_it_has_not_met(
+    monkeypatch, expected
+):
+    membership, waits = Membership(Member(1, 1, 1, Address("127.0.0.1", 1))), []
+    state, settings = Session(token=1, expected_nodes=expected), Settings((), (), 0)
+    fences = unfenced.Unfenced(state, settings, membership, Ties(Path("/nonexistent")))
+    monkeypatch.setattr(unfenced, "time", SimpleNamespace(sleep=waits.append))
+    fences.raise_fence("fence.1.a", [], {1}, set)
+    assert (sum(waits) > CALL_SECONDS + LEASE_MS / 1000) == (expected == 2)

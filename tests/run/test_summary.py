@@ -4,13 +4,25 @@ import json
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
-from testbed import MIB, close_all, finish_all, python, wait_until, workload, write_checked
+from testbed import (
+    MIB,
+    close_all,
+    finish_all,
+    patching_the_agent,
+    python,
+    wait_until,
+    workload,
+    write_checked,
+)
 
 from milkweed.abi.layout import Bypass, Counter, Unseen
 from milkweed.abi.tally import Outcome, Tally
 from milkweed.base.sizes import parse_size
+from milkweed.config.host import shared_directory
+from milkweed.config.host.mounts import Mount
 from milkweed.run.summary import BYPASSES, UNSEEN, summary
 
 
@@ -52,7 +64,7 @@ def test_a_killed_node_makes_the_figures_a_bound(cluster, shards):
     first.process.signal_all()
     close_all([second])
     assert "on 2 nodes" in second.process.stderr
-    assert "lower bound, not counting 1 lost node" in second.process.stderr
+    assert "may have served more: this is not counting 1 lost node" in second.process.stderr
 
 
 def test_a_pool_that_is_too_small_says_by_how_much(cluster, shards):
@@ -109,6 +121,13 @@ def test_it_says_if_no_read_was_seen(cluster, shards):
     assert "no read was seen" in text and "not counting what was not seen" in text
 
 
+@pytest.mark.parametrize("lost", [0, 1])
+def test_the_share_is_called_a_bound_only_if_all_was_counted(lost):
+    counters = {"bytes_read": 8, "bytes_from_source": 1, "bytes_bypassed": 2}
+    outcome = Outcome([Tally(1, "a", counters, {}, {}, {}, 0, None)], lost_nodes=lost)
+    assert ("at least 70%" in summary(outcome, False)[0]) == (not lost)
+
+
 def test_whatever_went_wrong_fits_four_lines():
     counters = {each.name.lower(): 1 for each in Counter}
     sizes = {why.name: MIB << why for why in Bypass}
@@ -146,3 +165,22 @@ def test_so_does_one_for_prometheus(cluster, shards, unshared):
     close_all(puppets)
     found = re.findall(r'milkweed_bytes_read_total{node="(\w+)".*} (\d+)', path.read_text())
     assert found == [("node0", str(24 * MIB)), ("node1", str(24 * MIB))]
+
+
+def test_a_node_that_tidies_up_does_not_take_itself_for_fenced(cluster, shards):
+    slow = """
+        from milkweed.agent.joining import Joining
+        Joining.tidy = lambda _: time.sleep(1.2)
+    """
+    puppets = cluster.puppets(shards, 2, env=patching_the_agent(cluster, slow))
+    close_all(puppets)
+    assert not any("out of touch" in each.process.stderr for each in puppets)
+
+
+@pytest.mark.parametrize("kind", ["nfs", "virtiofs", "fuse.gcsfuse", "ext4", "tmpfs"])
+def test_a_stats_file_counts_as_shared_unless_it_is_surely_local(tmp_path, monkeypatch, kind):
+    mounts = [Mount(Path("/"), kind, "0:1", True)]
+    monkeypatch.setattr(shared_directory, "read_mounts", lambda: mounts)
+    machine = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    name = shared_directory.name_across_nodes(tmp_path / "stats.json")
+    assert (machine in name) == (kind in ("ext4", "tmpfs"))

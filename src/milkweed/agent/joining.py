@@ -66,11 +66,12 @@ class Joining:
         self._keep()
 
     def _choose_meetings(self, listener: Listener) -> AtEndpoint | InDirectory:
-        pool, parts = self._settings.pool, (self.membership, self.gossip, listener, self._warn)
+        pool = self._settings.pool
+        parts = self._settings, self.membership, self.gossip, listener, self._warn
         if isinstance(pool, Endpoint):
             return AtEndpoint(pool, *parts)
         assert pool
-        return InDirectory(pool, self._settings, *parts)
+        return InDirectory(pool, *parts)
 
     def _listen(self, standing: _Standing, most_waiting: int) -> Listener | None:
         address = standing.me.address

@@ -23,6 +23,7 @@ from milkweed.pool import (
 
 REVISIT_SECONDS = 5.0
 RETRY_SECONDS = 0.2
+CALL_SECONDS = 0.5  # with a lease, less than a writer waits for the nodes that it has not met
 HOST_SECONDS = 8.0  # for the node that listens at a tcp:// address, within a first access's wait
 SAME_COMMAND = "Each must run milkweed with the same datasets and filters"
 
@@ -121,6 +122,7 @@ class AtEndpoint:
     def __init__(
         self,
         endpoint: Endpoint,
+        settings: Settings,
         membership: Membership,
         gossip: Gossip,
         listener: Listener,
@@ -130,10 +132,12 @@ class AtEndpoint:
         listener.key = key_from_secret()
         self._meeting = TcpMeeting(endpoint, listener.key, gossip.greet_whoever_is_at)
         self._has_met = self.is_stranded = False
+        self._is_needed = settings.has_virtual_datasets  # those have no source to fall back on
 
     def attend(self, is_new: bool, has_fences: bool) -> None:
         """Where the others may change the dataset, a scan from before the meeting could be stale."""
-        may_go_alone = not (is_new and has_fences and self._membership.me.may_write)
+        could_be_stale = is_new and has_fences and self._membership.me.may_write
+        may_go_alone = self._is_needed or not could_be_stale
         deadline = time.monotonic() + HOST_SECONDS
         while not self._visit():
             self.is_stranded = is_late = time.monotonic() > deadline
@@ -156,9 +160,9 @@ class AtEndpoint:
         return has_met
 
     def _keep_visiting(self) -> None:
-        """The oldest member joins up a pool that has split."""
+        """The oldest member joins up a pool that has split, or whose host has started again."""
         while True:
-            time.sleep(REVISIT_SECONDS if self._has_met else 5 * RETRY_SECONDS)
+            time.sleep(CALL_SECONDS if self._has_met else 5 * RETRY_SECONDS)
             if self._membership.me.stage >= Stage.LEAVING:
                 return
             if not self._has_met or _is_oldest(self._membership):

@@ -57,7 +57,8 @@ class Lease:
         with self._lock:
             self._has_ended, self._state.lease_until = True, 0
         self._fences.has_stopped_us = True
-        self._warn(reason, fallback="this node reads from the source from now on")
+        if not self._state.closed:  # a node that leaves removes its own permit
+            self._warn(reason, fallback="this node reads from the source from now on")
 
     def _keep_asking(self) -> None:
         while not self._has_ended:

@@ -49,7 +49,9 @@ class Unfenced(Fences):
     def raise_fence(
         self, name: str, against: Sequence[int], told: set[int], tell_again: Callable[[], set[int]]
     ) -> bool:
-        if against or any(mate.is_live and mate.token not in told for mate in self.mates()):
+        has_untold = any(mate.is_live and mate.token not in told for mate in self.mates())
+        # A host that starts again knows nobody, but the others' leases run until they have called.
+        if against or has_untold or not self.has_all_nodes():
             time.sleep(FENCE_MS / 1000)
         return True
 

@@ -9,7 +9,13 @@ from milkweed.abi.settings import SECRET_VARIABLE, Dataset, Endpoint, Settings
 from milkweed.config.datasets import parse_datasets
 from milkweed.config.given import Flags, Given
 from milkweed.config.host import default_pool, is_on_the_network, name_across_nodes
-from milkweed.config.launchers import Launch, detect_allocation, detect_array, detect_launch
+from milkweed.config.launchers import (
+    Launch,
+    detect_allocation,
+    detect_array,
+    detect_launch,
+    is_loopback,
+)
 from milkweed.config.options import OPTIONS
 from milkweed.config.storage import Storage
 from milkweed.errors import CannotCacheError, UsageError
@@ -154,8 +160,10 @@ class _Resolver:
         host, _, port = (self.launch.rendezvous or "").rpartition(":")
         if not host or not port.isdecimal():
             return None
-        self.origins["pool"] = f"{self.launch.launcher}'s first node, as {SECRET_VARIABLE} is set"
-        return Endpoint(host.strip("[]"), FIRST_PORT + int(port) % PORTS)
+        if is_loopback(host := host.strip("[]")) and self.given.get("listen") != LOOPBACK:
+            host = os.uname().nodename  # by which the others know this node
+        self.origins["pool"] = f"the job's first node, as {SECRET_VARIABLE} is set"
+        return Endpoint(host, FIRST_PORT + int(port) % PORTS)
 
     def _listen(self, meets: bool) -> str | None:
         text, origin = self.given.get("listen"), self.given.origin("listen")

@@ -104,9 +104,12 @@ def finish(supervisor: Supervisor, succeeded: bool) -> Outcome:
     supervisor.finish(succeeded)
     if not supervisor.was_last:
         return Outcome()
-    outcome = Outcome.found_in(session)
+    outcome, own = Outcome.found_in(session), Tally.of(session)
+    for tally in outcome.tallies:
+        if tally.token == own.token:
+            tally.counters = own.counters  # the agent may have read on since it counted
     try:
-        write_stats(settings, Tally.of(session), outcome)
+        write_stats(settings, own, outcome)
     except OSError as error:
         say(f"cannot write {settings.stats}: {error.strerror}")
     return outcome

@@ -102,14 +102,16 @@ def _headline(outcome: Outcome) -> str:
     if outcome.other_nodes:
         where += f", in a pool of {nodes + outcome.other_nodes}"
     share = 100 * max(read - source - bypassed, 0) // max(read, 1)
+    uncounted = _uncounted(outcome)  # which may move the share either way
+    is_bound = bool(bypassed and share and not uncounted)
     line = (
-        f"spared the source {'at least ' * bool(bypassed and share)}{share}% of {format_size(read)} "
+        f"spared the source {'at least ' * is_bound}{share}% of {format_size(read)} "
         f"read on {where}: {format_size(source)} came from the source"
     )
     if bypassed:
         line += f", and up to {format_size(bypassed)} more round the cache"
-    if uncounted := _uncounted(outcome):
-        line += f". That is a lower bound, not counting {' or '.join(uncounted)}"
+    if uncounted:
+        line += f". The source may have served more: this is not counting {' or '.join(uncounted)}"
     return line
 
 

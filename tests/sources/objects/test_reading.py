@@ -9,7 +9,17 @@ from pathlib import Path
 
 import pytest
 from sources.objects.proxy import Answer, Cut
-from testbed import KIB, MIB, close_all, finish_all, make_dataset, python, wait_until, workload
+from testbed import (
+    KIB,
+    MIB,
+    close_all,
+    finish_all,
+    make_dataset,
+    patching_the_agent,
+    python,
+    wait_until,
+    workload,
+)
 
 from milkweed.run.command import WATCHED
 
@@ -272,3 +282,16 @@ def test_many_readers_with_few_descriptors(bucket, cluster):
     """
     few = ["sh", "-c", 'ulimit -n 256 && exec "$@"', "-"]
     assert cluster.node(bucket.word, python(code, bucket.path), before=few).finish() == "400"
+
+
+def test_a_bucket_is_read_although_nobody_is_at_the_tcp_address(cluster, bucket, shards):
+    """Beside a writable directory, for whose sake the node would otherwise wait."""
+    bucket.put({"note": b"here"})
+    nobody = """
+        from milkweed.agent import meetings
+        meetings.HOST_SECONDS, meetings.TcpMeeting.attend = 0, lambda _: False
+    """
+    env = patching_the_agent(cluster, nobody) | {"MILKWEED_SECRET": "secret"}
+    options = ["--pool", "tcp://127.0.0.1:1", "--listen", "127.0.0.1", shards]
+    node = cluster.node(bucket.word, ["cat", bucket.path / "note"], options=options, env=env)
+    assert node.finish(20) == "here" and "cannot meet the other nodes" in node.stderr

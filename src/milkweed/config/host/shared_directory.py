@@ -5,6 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from milkweed.config.host.mounts import (
+    DISK_TYPES,
+    MEMORY_TYPES,
     NETWORK_TYPES,
     is_writable,
     mount_of,
@@ -21,10 +23,10 @@ def is_on_the_network(path: Path) -> bool:
 
 
 def name_across_nodes(path: Path) -> str:
-    """The same on all nodes if the file is on the network; otherwise only on this machine."""
-    parent = os.path.realpath(path.parent)
+    """The same on all nodes, unless the file is surely local: we cannot know every shared kind."""
+    parent, mount = os.path.realpath(path.parent), mount_of(path, read_mounts())
     where = ""
-    if not is_on_the_network(path):
+    if mount and mount.kind in DISK_TYPES | MEMORY_TYPES:
         with suppress(OSError):
             where = (
                 f"{Path('/proc/sys/kernel/random/boot_id').read_text()} {os.stat(parent).st_dev}"

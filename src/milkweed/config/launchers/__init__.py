@@ -9,10 +9,10 @@ from collections.abc import Sequence
 
 from milkweed.config.launchers import distmonarch, rendezvous, schedulers, starters, tensorflow
 from milkweed.config.launchers.commands import remote_starter
-from milkweed.config.launchers.launch import Launch, ancestors, number
+from milkweed.config.launchers.launch import Launch, ancestors, is_loopback, number
 from milkweed.config.launchers.schedulers import detect_allocation, detect_array
 
-__all__ = ["Launch", "detect_allocation", "detect_array", "detect_launch", "number"]
+__all__ = ["Launch", "detect_allocation", "detect_array", "detect_launch", "is_loopback", "number"]
 
 
 def detect_launch(command: Sequence[str]) -> Launch:

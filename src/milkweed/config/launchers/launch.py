@@ -63,6 +63,11 @@ def host_of(endpoint: str) -> str:
     return endpoint.partition(":")[0] if endpoint.count(":") == 1 else endpoint
 
 
+def is_loopback(host: str) -> bool:
+    """Or like it, in that only the machine itself is reached by it."""
+    return host in ("", "localhost", "::1", "0.0.0.0") or host.startswith("127.")
+
+
 def process_status(pid: int) -> ProcessStatus | None:
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()

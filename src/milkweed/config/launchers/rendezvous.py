@@ -6,7 +6,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from milkweed.config.launchers.commands import UNKNOWN, calls, leading_options, script_in
-from milkweed.config.launchers.launch import BY_HAND, Launch, host_of, is_number, job_name, number
+from milkweed.config.launchers.launch import (
+    BY_HAND,
+    Launch,
+    host_of,
+    is_loopback,
+    is_number,
+    job_name,
+    number,
+)
 
 Options = Mapping[str, str]
 C10D_PORT = 29400
@@ -193,7 +201,7 @@ def _launch_by(program: Program, given: Options, defaults: Options) -> Launch | 
 def _job_at(endpoint: str, run: str = "none") -> str:
     """All of these programs come down to torchrun's rendezvous, so nodes may differ in which."""
     host = host_of(endpoint)
-    if host in ("", "localhost", "::1", "0.0.0.0") or host.startswith("127."):
+    if is_loopback(host):
         # Each machine has a loopback of its own, and the others know this one by its name.
         endpoint = os.uname().nodename + endpoint.lstrip("[").removeprefix(host).lstrip("]")
     return job_name("torchrun", run, endpoint)
