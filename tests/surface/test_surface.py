@@ -61,6 +61,7 @@ def test_counters_and_status_fields(cluster, shards):
         "bytes",
         "last_used",
         "in_use",
+        "is_temporary",
     }
     assert set(status["jobs"][0]) == {"datasets", "tiers", "nodes", "state", "hit_rate", "counters"}
 
