@@ -139,10 +139,14 @@ BLOCKING void reply_with_content(Incoming *incoming, Reply *reply, int fd) {
 
 static bool serve_ready_copy(Exchange *exchange) {
     const Request *request = &exchange->incoming.request;
-    if (!is_ready(view, request->piece) || request->flags & WANT_RECHECKED) return false;
-    int fd = open_any_copy(view, request->piece);
+    uint32_t piece = request->piece;
+    uint64_t start = request->offset;
+    if (!is_ready(view, piece) && part_of(view, piece))
+        start += (uint64_t)(part_of(view, piece) - 1) * CHUNK_SIZE, piece = whole_piece(entry_of(view, piece));
+    if (!is_ready(view, piece) || request->flags & WANT_RECHECKED) return false;
+    int fd = open_any_copy(view, piece);
     if (fd < 0) return false;
-    Reply reply = {.window_pays = true, .offset = request->offset, .checksum = LOAD(view->checksums[request->piece])};
+    Reply reply = {.window_pays = true, .offset = start, .checksum = LOAD(view->checksums[request->piece])};
     reply_with_content(&exchange->incoming, &reply, fd);
     close(fd);
     return true;

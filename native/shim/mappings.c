@@ -3,6 +3,7 @@
  * For each, a page of a *token* is mapped too. The kernel then tells the agent whether any process still wants the
  * copy, through fork, exec and death. The addresses kept here serve only to drop the token early: moving.c asks the
  * kernel what is really mapped, so threads may race on them. */
+#include <signal.h>
 #include <sys/mman.h>
 
 #include "shim.h"

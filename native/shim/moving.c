@@ -28,8 +28,9 @@ __attribute__((constructor)) static void allow_moving(void) {
 void begin_remapping(void) {
     __atomic_add_fetch(&remapping, 1, __ATOMIC_SEQ_CST);
     KEEP_ERRNO;
+    static const struct timespec moment = {0, 50000};
     while (__atomic_load_n(&mover, __ATOMIC_SEQ_CST) && LOAD(mover) == syscall(SYS_getpid))
-        syscall(SYS_nanosleep, &(struct timespec){0, 50000}, NULL);
+        syscall(SYS_nanosleep, &moment, NULL);
 }
 
 void end_remapping(void) { __atomic_sub_fetch(&remapping, 1, __ATOMIC_SEQ_CST); }

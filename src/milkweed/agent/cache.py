@@ -54,7 +54,7 @@ class Cache:
         window = Window(catalog, _window_size(settings, tiers), min(share, MOST_COPIES))
         self._source = source = SourceReader(catalog, sources, placer, peers, share // 2)
         self.throttle = source.throttle
-        self.executor = Executor(catalog, placer, peers, window, source, warn)
+        self.executor = Executor(catalog, placer, peers, window, source, min(share, MOST_COPIES), warn)
         self.copies.start_shortcuts(has_peers=settings.pool is not None)
         Pressure(tiers, window, placer, warn).start()
 

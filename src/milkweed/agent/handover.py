@@ -20,7 +20,8 @@ UNITS_A_CALL = 8
 
 def hand_over(catalog: Catalog, placer: Placer, peers: Peers) -> None:
     """Once this node is leaving, asking for a unit has it placed elsewhere."""
-    units = np.unique(catalog.pieces["unit"][np.flatnonzero(catalog.copy_tiers)])
+    pieces = np.union1d(np.flatnonzero(catalog.copy_tiers), placer.copies.chunks_inside())
+    units = np.unique(catalog.pieces["unit"][pieces])
     units = units[catalog.pooled[units]]
 
     def call(order: tuple[int, list[int]]) -> None:

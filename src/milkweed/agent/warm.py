@@ -14,6 +14,12 @@ def adopt_copies(catalog: Catalog, placer: Placer) -> tuple[list[int], list[int]
     What the limits no longer leave room for is deleted.
     """
     tiers = placer.copies.tiers_at_hand()
+    for piece in catalog.huge_files:
+        if tiers[piece] and placer.reserve_spare(catalog.unit_of(piece), int(tiers[piece]) - 1):
+            placer.keep_whole(piece)
+    for chunk in placer.copies.chunks_inside().tolist():
+        tiers[chunk] = tiers[chunk] or placer.has_room(catalog.unit_of(chunk))
+    tiers[~catalog.pooled[catalog.pieces["unit"]]] = 0
     present = np.flatnonzero(tiers)
     units, firsts, counts = np.unique(
         catalog.pieces["unit"][present], return_index=True, return_counts=True
@@ -24,11 +30,7 @@ def adopt_copies(catalog: Catalog, placer: Placer) -> tuple[list[int], list[int]
     partial: list[int] = []
     for index in np.lexsort((~is_whole, ~was_pinned)).tolist():
         unit, piece = int(units[index]), int(present[firsts[index]])
-        if not placer.reserve_spare(unit, int(tiers[piece]) - 1):
-            continue
-        if not catalog.pooled[unit]:
-            placer.pin_for_this_node(unit)
-        else:
+        if placer.reserve_spare(unit, int(tiers[piece]) - 1):
             (whole if is_whole[index] else partial).append(unit)
     placer.restore_pins()
     placer.copies.fit_reservations()

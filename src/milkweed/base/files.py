@@ -1,6 +1,7 @@
 """Files that appear whole, and directories that only this user can enter."""
 
 import errno
+import fcntl
 import os
 import stat
 from contextlib import suppress
@@ -109,3 +110,13 @@ def _make_like_its_parent(directory: Path) -> None:
     with suppress(OSError):
         os.fchmod(descriptor, mode | (stat.S_ISVTX if mode & 0o022 else 0))
     os.close(descriptor)
+
+
+def is_open_elsewhere(descriptor: int) -> bool:
+    """Or mapped, which the kernel shows by refusing a lease. Nobody may open it meanwhile."""
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    return False

@@ -120,10 +120,8 @@ class Catalog:
         return not self.flags_of(piece) & Flag.UNCACHED
 
     def identity_of(self, entry: int) -> Identity:
-        it, version = self.view.entries[entry], b""
-        if it.device == VIRTUAL_DEVICE:
-            start = self._names_at + it.name_at + it.name_length + 1
-            version = self.content[start : self.content.find(b"\0", start)]
+        it = self.view.entries[entry]
+        version = self.after_name(entry) if it.device == VIRTUAL_DEVICE else b""
         ino = 0 if self.view.session.contents.inodes_differ else it.ino
         return Identity(self.path_of(entry), it.size, it.mode, ino, it.mtime, it.ctime, version)
 
@@ -147,6 +145,17 @@ class Catalog:
         whole = entry.link + -(-entry.size // CHUNK_SIZE)
         return range(entry.link if piece == whole else piece, whole)
 
+    def whole_piece(self, entry: int) -> int:
+        """The piece that is all of a file."""
+        it = self.view.entries[entry]
+        return self.chunks_from(it.link).stop if it.flags & Flag.HUGE else int(it.link)
+
+    @cached_property
+    def huge_files(self) -> list[int]:
+        """Their whole pieces."""
+        flags = self.entries["flags"] & (Flag.HUGE | Flag.ALIAS)
+        return list(map(self.whole_piece, np.flatnonzero(flags == Flag.HUGE).tolist()))
+
     @cached_property
     def pooled(self) -> NDArray[np.bool_]:
         """By unit: false for whole copies of chunked files, which each node makes for itself,
@@ -154,8 +163,7 @@ class Catalog:
         pooled = (
             self.entries["flags"][self.pieces["entry"][self.units["first"]]] & Flag.UNCACHED == 0
         )
-        for entry in np.flatnonzero(self.entries["flags"] & Flag.HUGE).tolist():
-            pooled[self.unit_of(self.chunks_from(self.view.entries[entry].link).stop)] = False
+        pooled[self.pieces["unit"][self.huge_files]] = False
         return np.asarray(pooled)
 
     def has_changed(self, piece: int) -> bool:
@@ -164,6 +172,17 @@ class Catalog:
     def path_of(self, entry: int) -> bytes:
         buffer = ctypes.create_string_buffer(PATH_SIZE)
         return bytes(pump.path_of_entry(self.view, entry, buffer) or b"")
+
+    def name_of(self, entry: int) -> bytes:
+        it = self.view.entries[entry]
+        start = self._names_at + it.name_at
+        return self.content[start : start + it.name_length]
+
+    def after_name(self, entry: int) -> bytes:
+        """A link's target, or a virtual file's version."""
+        it = self.view.entries[entry]
+        start = self._names_at + it.name_at + it.name_length + 1
+        return self.content[start : self.content.find(b"\0", start)]
 
     def find(self, path: bytes) -> tuple[int, int]:
         """The entries of a path without links, and of its directory. Either can be NO_ENTRY."""

@@ -89,15 +89,15 @@ class Peers:
                 return self._use_connection(node, connection, lambda each: exchange(each, message))
         return None
 
-    def fetch(self, node: int, view: View, request: Request, to: int) -> int:
-        """Write a piece, or a range of it, into a descriptor, and return its checksum.
+    def fetch(self, node: int, view: View, request: Request, to: int, at: int) -> int:
+        """Write a piece, or a range of it, into a descriptor at an offset, and return its checksum.
 
         Raises PeerLostError, or TransferError with the peer's answer.
         """
         reply = Reply()
 
         def transfer(connection: int) -> None:
-            pump.raise_for(pump.fetch(view, connection, request, to, reply))
+            pump.raise_for(pump.fetch(view, connection, request, to, at, reply))
 
         self._awaited.append(request.piece)
         try:

@@ -133,18 +133,32 @@ class Placer:
         with self._news:  # evicts nothing, and tells nobody
             return self._reservations.reserve_spare(unit, tier)
 
-    def pin_for_this_node(self, unit: int, instead_of: Iterable[int] = ()) -> bool:
-        """For a unit that the pool does not share. The others are given up if that makes room."""
-        with self._deciding() as outbox:
-            if self._reservations.pin(unit):
-                return True
-            yielding = self._placement.pinned.keys() & instead_of
-            if self._reservations.largest_gap(without=yielding) < self._costs[unit]:
-                return False
-            for other in yielding:
-                outbox += self._placement.release(other)
-                self._reservations.drop(other)
-            return self._reservations.pin(unit)
+    def may_duplicate(self, whole: int) -> bool:
+        """This and the next two take the piece that is all of a huge file."""
+        with self._news:
+            return self._placement.may_duplicate(self._costs[self._catalog.unit_of(whole)])
+
+    def could_keep_whole(self, whole: int) -> bool:
+        with self._news:
+            return self._reservations.tier_for_whole(*self._units_of(whole)) is not None
+
+    def keep_whole(self, whole: int) -> bool:
+        """Set room aside for it. Its chunks stay in the pool, and lie inside it."""
+        with self._deciding():
+            return self._reservations.cover(*self._units_of(whole))
+
+    def _units_of(self, whole: int) -> tuple[int, range]:
+        unit = self._catalog.unit_of(whole)
+        return unit, range(unit - len(self._catalog.chunks_from(whole)), unit)
+
+    def lend(self, cost: int) -> int | None:
+        """Room for something that is not in the catalog. Returns the tier."""
+        with self._deciding():
+            return self._reservations.lend(cost)
+
+    def take_back(self, tier: int, cost: int) -> None:
+        with self._news:
+            self._reservations.take_back(tier, cost)
 
     def restore_pins(self) -> None:
         """Of the agent that this one replaces."""
@@ -155,9 +169,7 @@ class Placer:
     def drop(self, unit: int, failed_tier: int | None = None) -> None:
         """Give up the unit's room, and set nothing more aside on a tier that has failed."""
         with self._deciding() as outbox:
-            if self.is_holder(unit):
-                outbox += self._placement.release(unit)
-            self._reservations.drop(unit)
+            outbox += self._placement.drop(unit)
             if failed_tier is not None:
                 self._reservations.close_tier(failed_tier)
 

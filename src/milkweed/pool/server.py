@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from milkweed.abi import pump
-from milkweed.abi.layout import Op, Reply, Request, Status
+from milkweed.abi.layout import Note, Op, Reply, Request, Status
 from milkweed.abi.transfer_errors import TransferError
 from milkweed.base.threads import start_thread
 from milkweed.catalog import Catalog
@@ -31,7 +31,7 @@ class Served(NamedTuple):
     descriptor: int = -1  # which whoever gets it must close
     origin: int = 0
     checksum: int = 0
-    starts_at: int = 0  # where in the piece the descriptor's first byte lies
+    starts_at: int = 0  # where in the piece the descriptor's first byte lies, or how far before it
     window_pays: bool = True
 
 
@@ -45,11 +45,16 @@ class Server:
         on_read: Callable[[Request, int | None], Served],
         on_message: Callable[[Message], Answer],
         on_change: Callable[[bytes], None] = lambda notes: None,
+        on_checkpoint: Callable[[bytes], int | None] = lambda path: None,
         warn: Warn,
     ) -> None:
-        """`on_read` also gets the number of the peer, if any, that the pump has waited for in vain."""
+        """`on_read` also gets the number of the peer, if any, that the pump has waited for in vain.
+
+        `on_checkpoint` returns the tier that has a copy.
+        """
         self._shims, self._warn = shims, warn
         self.on_read, self._on_message, self._on_change = on_read, on_message, on_change
+        self._on_checkpoint = on_checkpoint
         if shims:
             shims.setblocking(False)
         if not pump.start_serving(shims.fileno() if shims else -1):
@@ -104,6 +109,11 @@ class Server:
         elif request.op == Op.CHANGE:
             self._on_change(ctypes.string_at(incoming.payload, request.length))
             pump.reply_with_bytes(exchange, Reply(), None)
+        elif request.op == Op.CHECKPOINT:
+            path = ctypes.string_at(incoming.payload, request.length)[ctypes.sizeof(Note) :]
+            tier = self._on_checkpoint(path.partition(b"\0")[0])
+            reply = Reply(Status.REFUSED) if tier is None else Reply(offset=tier)
+            pump.reply_with_bytes(exchange, reply, None)
         else:
             silent_peer = incoming.silent_peer - 1 if incoming.silent_peer else None
             _reply(exchange, request, self.on_read(request, silent_peer))
@@ -114,10 +124,11 @@ def _reply(exchange: Any, request: Request, served: Served) -> None:
     if served.descriptor < 0:
         pump.reply_with_bytes(exchange, Reply(served.status), None)
         return
+    offset = request.offset - served.starts_at
     if request.op == Op.FETCH:
-        reply = Reply(window_pays=served.window_pays, checksum=served.checksum)
+        reply = Reply(window_pays=served.window_pays, offset=offset, checksum=served.checksum)
         pump.reply_with_content(exchange, reply, served.descriptor)
     else:
-        reply = Reply(served.status, served.origin, offset=request.offset - served.starts_at)
+        reply = Reply(served.status, served.origin, offset=offset)
         pump.reply_with_descriptor(exchange, reply, served.descriptor)
     os.close(served.descriptor)

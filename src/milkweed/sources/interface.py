@@ -41,8 +41,8 @@ class Source(Protocol):
     def identify(self, path: bytes) -> Identity | None:
         """What is there now; None if there is nothing, or if it cannot be told."""
 
-    def read(self, file: Identity, start: int, size: int, to: int) -> int:
-        """Write a range of that version at the start of a descriptor, and return its checksum.
+    def read(self, file: Identity, start: int, size: int, to: int, at: int = 0) -> int:
+        """Write a range of that version into a descriptor at an offset, and return its checksum.
 
         Raises TransferError if the source fails or has changed, and OSError if the writing does.
         """

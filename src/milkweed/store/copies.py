@@ -6,6 +6,7 @@ Invariants, which native/pump/store.c and fill.c keep too:
 - Only the thread that has a piece's lock makes or verifies its copy.
 - A copy lies on the tier where placement has reserved room for its unit. Placement may take that
   room back at any time, so whoever makes a copy looks again afterwards.
+- Where a huge file has room as a whole, its chunks are written inside that: see assemblies.py.
 """
 
 import ctypes
@@ -13,6 +14,7 @@ import errno
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -23,17 +25,19 @@ from milkweed.abi.layout import COPY_NAME_SIZE, STORE_FORMAT, UNVERIFIED, Store,
 from milkweed.abi.transfer_errors import TransferError
 from milkweed.catalog import Catalog
 from milkweed.errors import OUT_OF_DESCRIPTORS, OUT_OF_ROOM, Warn
+from milkweed.store.assemblies import SOUND, Assemblies
 from milkweed.store.neighbours import Neighbours
 from milkweed.store.recovery import recover
 from milkweed.store.tier import OpenTier
 
-Writer = Callable[[int], int]  # fills a descriptor, and returns the checksum
+Writer = Callable[[int, int], int]  # writes into a descriptor at an offset, and returns the checksum
 
 
 class Copy(NamedTuple):
     descriptor: int  # which whoever gets it must close
     checksum: int
     is_new: bool = False  # written just now, rather than found on this node
+    offset: int = 0  # of the piece, in the descriptor
 
 
 class TierFailedError(Exception):
@@ -56,7 +60,9 @@ class Copies:
         for index, tier in enumerate(tiers):
             self._store.tiers[index] = ctypes.pointer(tier.state)
             catalog.show_tier_to_shims(index, tier.directory.path)
-        recover(tiers, catalog)
+        self._assemblies = Assemblies(tiers, catalog, self._store)
+        self._inside = self._assemblies.inside
+        recover(tiers, catalog, self._assemblies)
         self._neighbours = Neighbours(tiers, catalog, self._store)
 
     # Start-up
@@ -65,7 +71,14 @@ class Copies:
         """By piece: the tier where this job or another has a copy, counted from 1; or 0."""
         self._neighbours.look()
         ours = self._catalog.copy_tiers % UNVERIFIED
+        for whole in self._catalog.huge_files:
+            if (tier := self._tier_of(whole)) is not None:
+                ours[whole] = tier + 1
         return np.where(ours, ours, self._neighbours.tiers_by_piece())
+
+    def chunks_inside(self) -> NDArray[np.intp]:
+        """Of whole copies, finished or not."""
+        return np.flatnonzero(np.frombuffer(self._inside, np.uint8))
 
     def fit_reservations(self) -> None:
         """Delete what has no room, and link what ended jobs have before their copies give way."""
@@ -73,7 +86,10 @@ class Copies:
         ours = self._catalog.copy_tiers % UNVERIFIED
         for piece in np.flatnonzero((ours != 0) & (ours != reserved)).tolist():
             self.delete(piece)
-        for piece in self._neighbours.pieces_of_ended_jobs():
+        for whole in self._catalog.huge_files:
+            self._delete_if_evicted(whole)
+        # Backwards, so that a whole copy comes before its chunks.
+        for piece in reversed(self._neighbours.pieces_of_ended_jobs()):
             if (tier := self._reserved_tier(piece)) is not None and not self.has(piece):
                 self._link(piece, tier)
         for each in self._tiers:
@@ -88,17 +104,20 @@ class Copies:
     # Questions
 
     def has(self, piece: int) -> bool:
+        return bool(self._copy_tiers[piece] or self._inside[piece])
+
+    def has_own_file(self, piece: int) -> bool:
         return bool(self._copy_tiers[piece])
 
     def is_ready(self, piece: int) -> bool:
-        return 0 < self._copy_tiers[piece] < UNVERIFIED
+        return 0 < self._copy_tiers[piece] < UNVERIFIED or self._inside[piece] == SOUND
 
     def is_locked(self, piece: int) -> bool:
         return bool(self._locked[piece])
 
     def _tier_of(self, piece: int) -> int | None:
         number = self._copy_tiers[piece] % UNVERIFIED
-        return number - 1 if number else None
+        return number - 1 if number else self._assemblies.tier_of_draft(piece)
 
     def _reserved_tier(self, piece: int) -> int | None:
         number = self._reserved[self._catalog.unit_of(piece)]
@@ -123,9 +142,9 @@ class Copies:
             return self._open(piece, recheck)
 
     def _open(self, piece: int, recheck: bool = False, is_new: bool = False) -> Copy | None:
-        if (tier := self._tier_of(piece)) is None:
-            return None
-        was_ready = self.is_ready(piece)
+        if not (number := self._copy_tiers[piece]):
+            return self._open_inside(piece, recheck, is_new) if self._inside[piece] else None
+        tier, was_ready = number % UNVERIFIED - 1, number < UNVERIFIED
         descriptor: int = pump.open_any_copy(self._catalog.view, piece)
         if descriptor < 0 and (error := pump.last_error()).errno in OUT_OF_DESCRIPTORS:
             raise error
@@ -137,16 +156,40 @@ class Copies:
             self._tell_of_loss(self._tiers[tier], "deleted or damaged")
         return None
 
+    def _open_inside(self, chunk: int, recheck: bool, is_new: bool) -> Copy | None:
+        whole = self._catalog.chunks_from(chunk).stop
+        tier, was_ready = self._tier_of(whole), self.is_ready(whole)
+        try:
+            descriptor = self._assemblies.open(whole)
+        except OSError as error:
+            if error.errno in OUT_OF_DESCRIPTORS:
+                raise
+            self.delete(whole)
+            if tier is not None:
+                self._tell_of_loss(self._tiers[tier], "deleted or damaged")
+            return None
+        is_sound = self._inside[chunk] == SOUND and not recheck
+        if not is_sound and not self._assemblies.verify_chunk(chunk, descriptor):
+            os.close(descriptor)
+            if not (copy := self.open(whole, recheck=was_ready)):
+                return None
+            descriptor = copy.descriptor
+        checksum = int(self._catalog.checksums[chunk])
+        return Copy(descriptor, checksum, is_new, self._catalog.start_of(chunk))
+
     def _tell_of_loss(self, tier: OpenTier, how: str) -> None:
         if not tier.has_ended:
             self._warn(f"copies in {tier.name} were {how}; fetching them again", "lost copies")
 
     def _verify(self, piece: int, descriptor: int) -> bool:
-        try:
-            checksum = pump.checksum_of_file(descriptor, self._catalog.size_of(piece))
-        except TransferError:
-            return False
-        is_sound = checksum == int(self._catalog.checksums[piece])
+        if self._catalog.is_whole_huge_file(piece):
+            is_sound = self._assemblies.verify_whole(piece, descriptor)
+        else:
+            try:
+                checksum = pump.checksum_of_file(descriptor, self._catalog.size_of(piece))
+            except TransferError:
+                return False
+            is_sound = checksum == int(self._catalog.checksums[piece])
         return is_sound and bool(pump.set_verified(self._store, piece))
 
     # Making
@@ -157,34 +200,61 @@ class Copies:
         Raises TierFailedError, and whatever `write` does.
         """
         with self.locked(piece):
-            if copy := self._open(piece):
+            if copy := self._open_or_link(piece):
                 return copy
-            self._neighbours.look()
-            tier = self._reserved_tier(piece)
-            if tier is not None and self._link(piece, tier) and (copy := self._open(piece)):
-                return copy
-            self.make(piece, write)
+            self._make(piece, write)
             return self._open(piece, is_new=True)
+
+    def open_or_link(self, piece: int) -> Copy | None:
+        with self.locked(piece):
+            return self._open_or_link(piece)
+
+    def _open_or_link(self, piece: int) -> Copy | None:
+        if copy := self._open(piece):
+            return copy
+        self._neighbours.look()
+        tier = self._reserved_tier(piece)
+        return self._open(piece) if tier is not None and self._link(piece, tier) else None
+
+    def move_inside(self, chunk: int) -> None:
+        """If it has a file of its own. That goes first, since there may be no space for both."""
+        with self.locked(chunk):
+            if self._inside[chunk]:
+                self.delete(chunk)
+            if not self._copy_tiers[chunk] or not (own := self._open(chunk)):
+                return
+
+            def write(to: int, at: int) -> int:
+                size, unused = self._catalog.size_of(chunk), ctypes.c_uint64()
+                pump.raise_for(pump.copy_range(own.descriptor, 0, size, to, at, unused))
+                return own.checksum
+
+            try:
+                self.delete(chunk)
+                self._make(chunk, write)
+            finally:
+                os.close(own.descriptor)
 
     def fill_from_source(self, pieces: range, work: Work) -> int:
         """For small files of a directory, which the pump copies with no return to Python between
         them. Returns the first piece that it left to `fill`."""
         return int(pump.fill_from_source(self._store, pieces.start, pieces.stop, work))
 
-    def make(self, piece: int, write: Writer) -> None:
-        """For a caller that has the piece's lock, or is the only one ever to make this piece."""
-        if (index := self._reserved_tier(piece)) is None:
+    def _make(self, piece: int, write: Writer) -> None:
+        host = self._host_of(piece)
+        if (index := self._reserved_tier(host)) is None:
             return
+        attempt = partial(self._write if host == piece else self._assemblies.write, piece, index, write)
         tier, cost = self._tiers[index], pump.cost_of_copy(self._catalog.view, piece)
         if not tier.reserve(cost):
             return
         try:
             try:
-                self._write(piece, index, write)
+                is_kept = attempt()
             except OSError as error:
                 if not self._mend(index, error, cost):
                     raise
-                self._write(piece, index, write)
+                is_kept = attempt()
         except BaseException as error:
             tier.release(cost)
             if not isinstance(error, OSError) or error.errno in OUT_OF_DESCRIPTORS:
@@ -193,16 +263,26 @@ class Copies:
                 cause = f"cannot write to {tier.name} ({error.strerror})"
                 self._warn(f"{cause}: keeping what is there", tier.name)
             raise TierFailedError(index) from None
-        self._delete_if_evicted(piece)
+        if not is_kept:
+            tier.release(cost)
+        self._delete_if_evicted(host)
 
-    def _write(self, piece: int, tier: int, write: Writer) -> None:
+    def _host_of(self, piece: int) -> int:
+        """The piece whose file is to hold this one."""
+        if not self._catalog.is_chunk(piece):
+            return piece
+        whole = self._catalog.chunks_from(piece).stop
+        return piece if self._reserved_tier(whole) is None else whole
+
+    def _write(self, piece: int, tier: int, write: Writer) -> bool:
         draft = pump.checked(pump.begin_draft(self._store, piece, tier))
         try:
-            checksum = write(draft)
+            checksum = write(draft, 0)
         except BaseException:
             pump.discard_draft(self._store, piece, tier, draft)
             raise
         pump.checked(pump.publish_draft(self._store, piece, tier, draft, checksum))
+        return True
 
     def _mend(self, index: int, error: OSError, cost: int) -> bool:
         """Returns whether another try may succeed."""
@@ -225,6 +305,10 @@ class Copies:
         old, new = (
             pump.name_of_copy(view, piece, f, buffer) for f in (theirs.format, STORE_FORMAT)
         )
+        if self._catalog.is_whole_huge_file(piece) and os.access(
+            old, os.F_OK, dir_fd=theirs.descriptor
+        ):
+            self.delete(piece)  # our draft, for its space
         if not tier.reserve(cost := pump.cost_of_copy(view, piece)):
             return False
         try:
@@ -234,6 +318,7 @@ class Copies:
             tier.release(cost)
             return False
         pump.record_copy(self._store, piece, checksum, index, False)
+        self._follow_whole(piece)
         self._delete_if_evicted(piece)
         return True
 
@@ -241,12 +326,20 @@ class Copies:
 
     def delete(self, piece: int) -> bool:
         """Returns whether there was a copy."""
-        return bool(pump.delete_copy(self._store, piece))
+        had_one = bool(pump.delete_copy(self._store, piece))
+        self._follow_whole(piece)
+        return had_one
 
-    def evict(self, units: Sequence[int]) -> None:
+    def _follow_whole(self, piece: int) -> None:
+        if self._catalog.is_whole_huge_file(piece):
+            self._assemblies.start_over(piece)
+
+    def evict(self, units: list[int]) -> None:
         """Placement has taken their room back, though it may since have given them another."""
+        for unit in np.array(units)[~self._catalog.pooled[units]].tolist():
+            self._delete_if_evicted(self._catalog.pieces_of(unit).start)
         pump.evict_units(self._store, (ctypes.c_uint32 * len(units))(*units), len(units))
 
     def _delete_if_evicted(self, piece: int) -> None:
-        if self._tier_of(piece) != self._reserved_tier(piece):
+        if self._tier_of(piece) not in (None, self._reserved_tier(piece)):
             self.delete(piece)

@@ -1,11 +1,11 @@
 """Copies in memory, for what has no room on disk, within --memory."""
 
-import fcntl
 import os
 import threading
 from collections import OrderedDict
 
 from milkweed.abi import pump
+from milkweed.base.files import is_open_elsewhere
 from milkweed.catalog import Catalog, cost_of
 from milkweed.store.copies import Copy, Writer
 
@@ -15,7 +15,7 @@ MOST_COPIES = 1024
 def nameless_copy(catalog: Catalog, piece: int, write: Writer) -> Copy:
     """A nameless file in memory, which lasts while somebody has it open."""
     with open(pump.checked(pump.create_nameless()), "rb", buffering=0) as file:
-        checksum = write(file.fileno())
+        checksum = write(file.fileno(), 0)
         descriptor = pump.checked(pump.finish_nameless(catalog.view, piece, file.fileno()))
         return Copy(descriptor, checksum, is_new=True)
 
@@ -73,7 +73,7 @@ class Window:
             for piece, copy in list(self._copies.items()):
                 if self.used + cost <= self.limit and len(self._copies) < self._most_copies:
                     break
-                if not _is_open_elsewhere(copy.descriptor):
+                if not is_open_elsewhere(copy.descriptor):  # or closing it would free nothing
                     evicted.append(self._copies.pop(piece).descriptor)
                     self.used -= cost_of(self._catalog.size_of(piece))
             fits = self.used + cost <= self.limit and len(self._copies) < self._most_copies
@@ -81,14 +81,3 @@ class Window:
         for descriptor in evicted:
             os.close(descriptor)
         return fits
-
-
-def _is_open_elsewhere(descriptor: int) -> bool:
-    """Closing a copy that a program has open or mapped would free nothing. The kernel tells us
-    of such a one by refusing F_SETLEASE."""
-    try:
-        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_WRLCK)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
-    return False

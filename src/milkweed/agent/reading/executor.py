@@ -26,12 +26,13 @@ from milkweed.abi.layout import (
     Want,
 )
 from milkweed.abi.transfer_errors import SourceError, TransferError
+from milkweed.agent.reading.mappings import Mappings
 from milkweed.agent.reading.plan import Facts, Fault, Holder, Need, Step, plan_read, plan_shortcut
 from milkweed.agent.reading.prefetch import Prefetch
 from milkweed.agent.reading.source_reader import SourceReader
 from milkweed.agent.reading.trials import ShardTrial, WindowTrial
 from milkweed.agent.reading.whole_copies import WholeCopies
-from milkweed.catalog import Catalog
+from milkweed.catalog import HEAD_SIZE, Catalog, Weights, is_weights_by_content
 from milkweed.errors import Warn, warn_of_fault
 from milkweed.pool import NOBODY, SILENCE, PeerLostError, Peers, Placer, Served
 from milkweed.store import Copy, TierFailedError, Window, Writer, nameless_copy, stand_in
@@ -70,6 +71,7 @@ class Executor:
         peers: Peers,
         window: Window,
         source: SourceReader,
+        most_mapped: int,
         warn: Warn,
     ) -> None:
         self._catalog, self._placer, self._peers, self._warn = catalog, placer, peers, warn
@@ -79,7 +81,11 @@ class Executor:
         self._guest_turns = threading.Semaphore(GUEST_READS)
         peers.on_window_verdict = self._follow_window_verdict
         self._prefetch = Prefetch(catalog, source.throttle, self._prefetch_pinned, placer)
-        self._whole_copies = WholeCopies(catalog, placer, partial(self._read_piece, Need.CHUNK))
+        self._weights = Weights(catalog)
+        self._recognised: dict[int, bool] = {}  # by whole piece: whether it is weights
+        keep = partial(self._read_piece, Need.KEEP)
+        self.whole_copies = WholeCopies(catalog, placer, self._weights, keep)
+        self._mappings = Mappings(catalog, self.whole_copies, most_mapped)
 
     def serve(self, request: Request, silent_peer: int | None = None) -> Served:
         """For a shim or a peer."""
@@ -89,6 +95,8 @@ class Executor:
         if silent_peer is not None and (node := self._peers.node_numbered(silent_peer)):
             self._peers.lose(node, "it has gone silent")
             read.has_lost_a_peer, read.deadline = True, read.deadline - SILENCE
+        if need == Need.FILE and read.facts.size >= SMALL_FILE:
+            self.whole_copies.read_ahead_of(read.piece)
         if request.op != Op.FETCH:
             return self._carry_out(read)
         # Whoever asks for a spare may have a turn on its own node, so it must not wait for one here.
@@ -108,7 +116,7 @@ class Executor:
 
     def _foresee(self, need: Need, piece: int) -> None:
         """Start prefetch, and update the shard trial."""
-        reads_it_all = need in (Need.SCAN, Need.WHOLE_NOW, Need.WHOLE_LATER)
+        reads_it_all = need in (Need.SCAN, Need.MAP, Need.WHOLE_NOW, Need.WHOLE_LATER)
         if reads_it_all and self._catalog.is_chunk(piece):
             self._prefetch.next_chunks(piece)
         elif reads_it_all and not self._catalog.is_whole_huge_file(piece):
@@ -140,6 +148,9 @@ class Executor:
             is_fetching=self._peers.is_fetching(piece),
             is_sample=WindowTrial.samples(piece),
         )
+        if facts.is_whole_huge_file:
+            facts.is_weights = self._recognised.get(piece)
+            facts.may_duplicate = self._placer.may_duplicate(piece)
         return _Read(request, piece, unit, facts, time.monotonic() + PATIENCE_SECONDS)
 
     def _carry_out(self, read: _Read) -> Served:
@@ -196,10 +207,16 @@ class Executor:
                 return self._read_into_nameless(read, Origin.SOURCE)
             case Step.PEER_TO_NAMELESS:
                 return self._read_into_nameless(read, Origin.PEER)
+            case Step.RECOGNISE:
+                read.facts.is_weights = self._recognise(piece)
+            case Step.COPY_WHILE_MAPPED:
+                has_room = self._placer.could_keep_whole(piece)
+                if has_room and (token := self._mappings.token_for(piece)) is not None:
+                    return Served(Status.COMING, token)
             case Step.START_WHOLE_COPY:
-                self._whole_copies.start(piece)
+                self.whole_copies.start(piece)
             case Step.AWAIT_WHOLE_COPY:
-                return _served(self._whole_copies.wait_for(piece), Origin.SOURCE)
+                return _served(self.whole_copies.wait_for(piece), Origin.SOURCE)
             case Step.STAND_IN:
                 return Served(Status.STREAM, stand_in(self._catalog, piece), Origin.SOURCE)
         return None
@@ -265,6 +282,19 @@ class Executor:
             peer = self._peers.number_of(holder) if facts.holder == Holder.PEER else 0
             self._catalog.shortcuts[unit] = shortcut | peer << PEER_SHIFT if shortcut else 0
 
+    def _recognise(self, whole: int) -> bool | None:
+        """By a name if that tells, or else by the first bytes, which come through the pool."""
+        if (is_weights := self._weights.by_name(whole)) is None:
+            head = Request(piece=self._catalog.chunks_from(whole).start, length=HEAD_SIZE)
+            served = self._carry_out(self._begin(Need.RANGE, head))
+            if served.descriptor < 0:
+                return None
+            with open(served.descriptor, "rb", buffering=0) as file:
+                content = os.pread(file.fileno(), HEAD_SIZE, -served.starts_at)
+            is_weights = is_weights_by_content(content)
+        self._recognised[whole] = is_weights
+        return is_weights
+
     def _from_source(self, read: _Read) -> Writer:
         return partial(self._source.read_piece, read.piece)
 
@@ -318,6 +348,8 @@ def _need_of(request: Request) -> Need:
         return Need.FILE
     if op == Op.READ:
         return Need.SCAN if flags & Want.SEQUENTIAL else Need.RANGE
+    if op == Op.MAP:
+        return Need.MAP
     if op == Op.COPY_WHOLE:
         return Need.WHOLE_LATER if flags & Want.FOR_LATER else Need.WHOLE_NOW
     if flags & Want.AS_SPARE:
@@ -329,4 +361,4 @@ def _served(copy: Copy | None, origin_if_new: Origin = Origin.NODE) -> Served | 
     if not copy:
         return None
     origin = origin_if_new if copy.is_new else Origin.NODE
-    return Served(Status.OK, copy.descriptor, origin, copy.checksum)
+    return Served(Status.OK, copy.descriptor, origin, copy.checksum, -copy.offset)

@@ -26,10 +26,11 @@ class Need(IntEnum):
     FILE = auto()  # it opens the file
     RANGE = auto()  # a part of a streamed file, which it reads here and there
     SCAN = auto()  # the same, but it reads in order
-    WHOLE_NOW = auto()  # it maps a streamed file, or reads it through stdio
+    MAP = auto()  # it maps a streamed file
+    WHOLE_NOW = auto()  # it reads one through stdio
     WHOLE_LATER = auto()  # the same, where only later opens can gain
     # This agent
-    CHUNK = auto()  # for the whole copy of a huge file
+    KEEP = auto()  # this node wants a copy, whoever holds it: of a chunk, or of a model's shard
     AHEAD = auto()  # nobody waits for it yet
     # A peer. The name is the part that it expects this node to play.
     AS_HOLDER = auto()
@@ -53,6 +54,7 @@ class Fault(IntEnum):
 class Step(IntEnum):
     # These find something out, or set something going.
     FIND_HOLDER = auto()
+    RECOGNISE = auto()  # whether a huge file is weights
     START_WHOLE_COPY = auto()
     # These give a descriptor, if they work.
     OPEN_COPY = auto()
@@ -65,6 +67,7 @@ class Step(IntEnum):
     SOURCE_TO_NAMELESS = auto()  # into a nameless file, which lasts while it is open
     PEER_TO_NAMELESS = auto()
     AWAIT_WHOLE_COPY = auto()
+    COPY_WHILE_MAPPED = auto()  # a token: the program maps the source, and that too
     STAND_IN = auto()  # for a huge virtual file: a descriptor whose reads the shim serves
     # These end the read without one.
     STREAM = auto()  # the program opens the source, and asks us for ranges
@@ -79,6 +82,8 @@ class Facts:
     need: Need
     size: int  # of the piece
     is_whole_huge_file: bool = False  # all of a file that the pool holds in chunks
+    is_weights: bool | None = None  # of such a file, once it is known
+    may_duplicate: bool = False  # all nodes could keep it whole at no great cost to the pool
     is_virtual: bool = False
     is_cacheable: bool = True
     has_changed: bool = False
@@ -110,7 +115,7 @@ def plan_read(facts: Facts) -> Step:
     if facts.is_whole_huge_file:
         return _huge_virtual_file(facts) if facts.is_virtual else _huge_file(facts)
     step = _through_the_cache(facts)
-    if facts.is_virtual and facts.need < Need.CHUNK and step in _TO_THE_SOURCE:
+    if facts.is_virtual and facts.need < Need.KEEP and step in _TO_THE_SOURCE:
         return _without_the_cache(facts)
     return step
 
@@ -135,6 +140,8 @@ def _through_the_cache(facts: Facts) -> Step:
     need = facts.need
     if facts.has_changed:
         return Step.CHANGED
+    if need == Need.KEEP:
+        return _keep(facts)
     if facts.fault or need == Need.WHOLE_LATER:
         return Step.PASS_THROUGH
     if facts.is_virtual and not facts.is_cacheable:
@@ -145,8 +152,6 @@ def _through_the_cache(facts: Facts) -> Step:
         return Step.OPEN_COPY
     if need == Need.AHEAD:
         return _first(facts, facts.has_room and Step.SOURCE_TO_TIER, otherwise=Step.PASS_THROUGH)
-    if need == Need.CHUNK:
-        return _chunk(facts)
     if facts.holder_is_full:
         return Step.POOL_FULL
     is_range = need in (Need.RANGE, Need.SCAN)
@@ -192,34 +197,45 @@ def _load(facts: Facts) -> Step:
     return _first(facts, from_arbiter, Step.SOURCE_TO_WINDOW, otherwise=Step.POOL_FULL)
 
 
-def _chunk(facts: Facts) -> Step:
-    """Through the pool, so that nodes that all map the file still read it once."""
-    if facts.has_peers and facts.holder == Holder.UNKNOWN:
+def _keep(facts: Facts) -> Step:
+    """Through the pool, so that nodes that all want it still read it once."""
+    if facts.has_copy and Step.OPEN_COPY not in facts.tried:
+        return Step.OPEN_COPY
+    if facts.holder == Holder.UNKNOWN and not facts.fault:
         return Step.FIND_HOLDER
-    return _first(
-        facts,
-        facts.holder == Holder.HERE and Step.SOURCE_TO_TIER,
-        facts.holder == Holder.PEER and Step.PEER_TO_NAMELESS,
-        Step.SOURCE_TO_NAMELESS,
-        otherwise=Step.PASS_THROUGH,
-    )
+    if not facts.has_room or not facts.is_cacheable or facts.fault == Fault.SOURCE:
+        return Step.PASS_THROUGH
+    from_peer = facts.holder == Holder.PEER and Step.PEER_TO_TIER
+    return _first(facts, from_peer, Step.SOURCE_TO_TIER, otherwise=Step.PASS_THROUGH)
 
 
 def _huge_file(facts: Facts) -> Step:
-    """The program never waits for a whole copy: that is for later opens."""
-    if facts.need in (Need.WHOLE_NOW, Need.WHOLE_LATER):
-        return _first(facts, Step.START_WHOLE_COPY, otherwise=Step.PASS_THROUGH)
-    is_open = facts.need == Need.FILE
-    if is_open and facts.has_copy and not facts.is_verified and facts.size > QUICKLY_VERIFIED:
-        return _first(facts, Step.START_WHOLE_COPY, otherwise=Step.STREAM)
+    """Weights will be read whole, so the program waits for their copy. For others it never does."""
+    need = facts.need
     if facts.has_changed:
         return Step.CHANGED
-    without = Step.STREAM if is_open and not facts.fault else Step.PASS_THROUGH
-    return _first(facts, facts.has_copy and Step.OPEN_COPY, otherwise=without)
+    if facts.fault or need not in (Need.FILE, Need.MAP, Need.WHOLE_NOW, Need.WHOLE_LATER):
+        return Step.PASS_THROUGH
+    if need in (Need.WHOLE_NOW, Need.WHOLE_LATER):
+        without = Step.PASS_THROUGH if facts.has_room else Step.POOL_FULL
+        return _first(facts, Step.START_WHOLE_COPY, otherwise=without)
+    is_at_hand = facts.has_copy and (facts.is_verified or facts.size <= QUICKLY_VERIFIED)
+    # Until it is mapped, it may be one of a dataset's many shards, which are better spread.
+    is_wanted = need == Need.MAP or facts.has_room or facts.may_duplicate
+    is_weights = bool(facts.is_weights)
+    return _first(
+        facts,
+        is_at_hand and Step.OPEN_COPY,
+        is_wanted and facts.is_weights is None and Step.RECOGNISE,
+        is_wanted and is_weights and Step.AWAIT_WHOLE_COPY,
+        need == Need.MAP and not is_weights and Step.COPY_WHILE_MAPPED,
+        need == Need.FILE and facts.has_copy and Step.START_WHOLE_COPY,  # which verifies it
+        otherwise=Step.STREAM if need == Need.FILE else Step.POOL_FULL,
+    )
 
 
 def _huge_virtual_file(facts: Facts) -> Step:
-    if facts.need in (Need.WHOLE_NOW, Need.WHOLE_LATER):
+    if facts.need in (Need.MAP, Need.WHOLE_NOW, Need.WHOLE_LATER):
         without = Step.PASS_THROUGH if facts.fault else Step.POOL_FULL
         return _first(facts, Step.AWAIT_WHOLE_COPY, otherwise=without)
     if facts.has_copy and Step.OPEN_COPY not in facts.tried:

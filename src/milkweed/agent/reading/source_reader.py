@@ -8,6 +8,7 @@ from milkweed.abi.transfer_errors import TransferError
 from milkweed.agent.reading.throttle import Throttle
 from milkweed.catalog import Catalog
 from milkweed.pool import PeerLostError, Peers, Placer
+from milkweed.sources import Identity
 from milkweed.sources.combined import Sources
 
 
@@ -24,26 +25,28 @@ class SourceReader:
             return False
         return self._sources.of(self._catalog.path_of(self._catalog.entry_of(piece))).is_virtual
 
-    def read_piece(self, piece: int, to: int) -> int:
+    def read_piece(self, piece: int, to: int, at: int) -> int:
         """Returns the checksum. A spare on a peer is tried before the source."""
         size = self._catalog.size_of(piece)
         for node in self._placer.nodes_with_spares(self._catalog.unit_of(piece)):
             self._peers.check(node)  # a ping first: a dead node would cost the reader 3 s
             with suppress(TransferError, PeerLostError):
-                return self.read_spare(node, piece, to)
+                return self.read_spare(node, piece, to, at)
         if size >= SMALL_FILE:
             pump.give_huge_pages(to, size)
-        return self.read_range(piece, 0, size, to)
+        return self.read_range(piece, 0, size, to, at)
 
-    def read_spare(self, node: int, piece: int, to: int) -> int:
+    def read_spare(self, node: int, piece: int, to: int, at: int) -> int:
         wanted = Request(flags=Want.AS_SPARE, piece=piece, length=self._catalog.size_of(piece))
-        return self._peers.fetch(node, self._catalog.view, wanted, to)
+        return self._peers.fetch(node, self._catalog.view, wanted, to, at)
 
-    def read_range(self, piece: int, start: int, size: int, to: int) -> int:
+    def read_range(self, piece: int, start: int, size: int, to: int, at: int) -> int:
         file = self._catalog.identity_of(self._catalog.entry_of(piece))
-        source, start = self._sources.of(file.path), start + self._catalog.start_of(piece)
+        return self.read_file(file, start + self._catalog.start_of(piece), size, to, at)
+
+    def read_file(self, file: Identity, start: int, size: int, to: int, at: int) -> int:
         with self.throttle.reading(Work(files=1, bytes=size)):
-            checksum = source.read(file, start, size, to)
+            checksum = self._sources.of(file.path).read(file, start, size, to, at)
         self._catalog.count(Counter.BYTES_FROM_SOURCE, size)
         return checksum
 

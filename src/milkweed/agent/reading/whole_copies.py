@@ -1,80 +1,124 @@
-"""Whole local copies of huge files, for programs that map them or read them through stdio."""
+"""Gathers whole local copies of huge files from the pool, for programs that go round `read`.
 
-import ctypes
+Any number of passes over a file may run at once, or stop half-way: each only adds the chunks that it
+finds missing, and the store publishes the copy when the last has come.
+"""
+
 import logging
 import os
+import random
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
-from functools import partial
 
-from milkweed.abi import pump
 from milkweed.abi.layout import Status
 from milkweed.abi.transfer_errors import TransferError
-from milkweed.base.threads import Workers
-from milkweed.catalog import Catalog
+from milkweed.base.threads import KeyedLock, Workers
+from milkweed.catalog import Catalog, Weights
 from milkweed.pool import Placer, Served
 from milkweed.store import Copy, TierFailedError
 
+AWAITED_AT_ONCE, BACKGROUND_AT_ONCE = 12, 4  # chunks
 log = logging.getLogger(__name__)
+
+
+def _always() -> bool:
+    return True
 
 
 class WholeCopies:
     def __init__(
-        self, catalog: Catalog, placer: Placer, read_chunk: Callable[[int], Served]
+        self, catalog: Catalog, placer: Placer, weights: Weights, keep: Callable[[int], Served]
     ) -> None:
-        self._catalog, self._placer, self._read_chunk = catalog, placer, read_chunk
+        self._catalog, self._placer, self._weights, self._keep = catalog, placer, weights, keep
         self._copies = placer.copies
-        self._making: dict[int, Future[None]] = {}
+        self._awaited, self._background = Workers(AWAITED_AT_ONCE), Workers(BACKGROUND_AT_ONCE)
+        self._files, self._one_waiter = Workers(1), KeyedLock()
+        self._started: set[int] = set()  # those that have failed stay, and are not tried again
+        self._read_ahead: set[int] = set()
         self._lock = threading.Lock()
-        # Being the only maker of these copies, the one thread needs no piece's lock, and readers of
-        # the file never wait behind it.
-        self._files, self._chunks = Workers(1), Workers(4)
-
-    def start(self, piece: int) -> Future[None] | None:
-        """Makes the copy, or verifies it. Returns None if there is no room for it."""
-        unit = self._catalog.unit_of(piece)
-        # Chunks are no use to a program that maps the file, so they give way if that helps.
-        chunks = map(self._catalog.unit_of, self._catalog.chunks_from(piece))
-        with self._lock:
-            making = self._making.get(piece)
-            if (not making or making.done()) and self._placer.pin_for_this_node(unit, chunks):
-                self._making[piece] = self._files.submit(self._make, piece)
-            return self._making.get(piece)
 
     def wait_for(self, piece: int) -> Copy | None:
         """Returns None if there is no room; raises TransferError if the making has failed."""
-        if making := self.start(piece):
-            making.result()
-        if copy := self._copies.open(piece):
-            return copy._replace(is_new=True)
-        if making:
-            raise TransferError(Status.REFUSED)
-        return None
-
-    def _make(self, piece: int) -> None:
-        try:
+        with self._one_waiter(piece):
+            if not self._copies.is_ready(piece) and not self._placer.keep_whole(piece):
+                return None
+            is_new = not self._copies.has(piece)
+            self._gather(piece, self._awaited, _always)
             if copy := self._copies.open(piece):
-                os.close(copy.descriptor)
-            else:
-                self._copies.make(piece, partial(self._write, piece))
-        except (TransferError, TierFailedError, OSError) as error:
-            log.warning("no whole copy of piece %d: %r", piece, error)
-            tier = error.tier if isinstance(error, TierFailedError) else None
-            self._placer.drop(self._catalog.unit_of(piece), failed_tier=tier)
+                return copy._replace(is_new=is_new)
+            if self._placer.has_room(self._catalog.unit_of(piece)):
+                raise TransferError(Status.REFUSED)
+            return None
 
-    def _write(self, piece: int, to: int) -> int:
-        self._chunks.map(partial(self._write_chunk, piece, to), self._catalog.chunks_from(piece))
-        return pump.checksum_of_file(to, self._catalog.size_of(piece))
+    def start(self, piece: int, is_wanted: Callable[[], bool] = _always) -> bool:
+        """Makes the copy in the background, or verifies it. Returns whether there is room."""
+        if not self._placer.keep_whole(piece):
+            return False
+        with self._lock:
+            if piece not in self._started:
+                self._started.add(piece)
+                self._files.submit(self._make, piece, is_wanted)
+        return True
 
-    def _write_chunk(self, piece: int, to: int, chunk: int) -> None:
-        if not self._placer.has_room(self._catalog.unit_of(piece)):
-            raise TransferError(Status.FULL)  # the job needs the memory
-        served = self._read_chunk(chunk)
-        pump.raise_for(served.status)
+    def is_done_with(self, piece: int) -> bool:
+        return self._copies.is_ready(piece) or self._catalog.has_changed(piece)
+
+    def read_ahead_of(self, piece: int) -> None:
+        """If it is a shard of a checkpoint, the others follow."""
+        with self._lock:
+            if piece not in self._read_ahead:
+                self._read_ahead.add(piece)
+                self._files.submit(self._read_later_shards, piece, priority=-1)
+
+    def _read_later_shards(self, piece: int) -> None:
+        shards = self._weights.later_shards(piece)
+        with self._lock:
+            shards = [shard for shard in shards if shard not in self._read_ahead]
+            self._read_ahead.update(shards)
+        for shard in shards:
+            if not self._catalog.is_whole_huge_file(shard):
+                self._background.submit(self._keep_one, shard)
+            elif self._placer.keep_whole(shard):  # only now, or it might take an earlier one's room
+                self._make(shard, _always)
+
+    def _make(self, piece: int, is_wanted: Callable[[], bool]) -> None:
         try:
-            size, start = self._catalog.size_of(chunk), self._catalog.start_of(chunk)
-            unused = ctypes.byref(ctypes.c_uint64())
-            pump.raise_for(pump.copy_range(served.descriptor, 0, size, to, start, unused))
-        finally:
+            self._gather(piece, self._background, is_wanted)
+        except (TransferError, OSError) as error:
+            log.warning("no whole copy of piece %d: %r", piece, error)
+        else:
+            self._started.discard(piece)
+
+    def _gather(self, piece: int, workers: Workers, is_wanted: Callable[[], bool]) -> None:
+        unit, chunks = self._catalog.unit_of(piece), list(self._catalog.chunks_from(piece))
+        failures: list[int] = []
+
+        def add(chunk: int) -> None:
+            if failures or not self._placer.has_room(unit):  # the job may need the memory
+                return
+            is_missing = not self._copies.is_ready(chunk) and is_wanted()
+            if is_missing and (status := self._keep_one(chunk)) != Status.OK:
+                failures.append(status)
+            self._copies.move_inside(chunk)
+
+        try:
+            if copy := self._copies.open_or_link(piece):
+                os.close(copy.descriptor)
+            # The first node to ask for a chunk reads it from the source, so each has its own order.
+            random.shuffle(chunks)
+            for _ in range(2):  # a chunk that was here may turn out to be damaged
+                missing = (c for c in chunks if not self._is_in_place(c))
+                workers.map(add, sorted(missing, key=self._copies.has_own_file, reverse=True))
+        except TierFailedError as failure:
+            self._placer.drop(unit, failed_tier=failure.tier)
+        if failures and self._placer.has_room(unit):
+            raise TransferError(failures[0])
+
+    def _is_in_place(self, chunk: int) -> bool:
+        return self._copies.is_ready(chunk) and not self._copies.has_own_file(chunk)
+
+    def _keep_one(self, piece: int) -> int:
+        served = self._keep(piece)
+        if served.descriptor >= 0:
             os.close(served.descriptor)
+        return served.status

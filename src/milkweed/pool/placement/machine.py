@@ -41,6 +41,7 @@ from milkweed.pool.placement.reservations import Reservations
 # The first reader gets a unit, but only up to this much of its share of the dataset. Otherwise the
 # fastest node would end up serving everything.
 FAIR_SHARE = 1.5
+WHOLES_SHARE = 0.25  # of a node's room, that whole copies may take from a pool that lacks it
 MOST_SPARES = 6  # that are remembered of one unit
 
 
@@ -120,11 +121,21 @@ class Placement:
 
     def resize(self, tier: int, limit: int) -> Outbox:
         """Drop what no longer fits. The others learn of the new room from the next lineup."""
-        out: Outbox = []
-        for unit in self.reservations.resize(tier, limit):
-            out += self.release(unit) if unit in self.pinned else []
-            self.reservations.drop(unit)
+        return [each for unit in self.reservations.resize(tier, limit) for each in self.drop(unit)]
+
+    def drop(self, unit: int) -> Outbox:
+        """Give up its room."""
+        pinned = [each for each in self.reservations.bound_to(unit) if each in self.pinned]
+        out = [letter for each in pinned for letter in self.release(each)]
+        self.reservations.drop(unit)
         return out
+
+    def may_duplicate(self, cost: int) -> bool:
+        """Whether every node could have one more whole copy, and leave the pool the room it needs."""
+        rooms = self.lineup.capacities[self._has_our_data]
+        wholes = self.reservations.whole_cost + cost
+        all_fits = self._units.total_cost + wholes * (len(rooms) - 1) <= int(rooms.sum())
+        return len(rooms) < 2 or all_fits or wholes <= WHOLES_SHARE * sum(self.reservations.limits)
 
     def set_lineup(self, lineup: Lineup) -> Outbox:
         earlier, self.lineup = self.lineup, lineup

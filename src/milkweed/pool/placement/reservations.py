@@ -1,7 +1,12 @@
-"""Which units one node has set room aside for. Pure: the store follows what is decided here."""
+"""Which units one node has set room aside for. Pure: the store follows what is decided here.
+
+The room of a huge file's whole copy *covers* its chunks, which lie inside it. They count as pinned,
+cost nothing more, and go when it does.
+"""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+import operator
+from collections.abc import Iterator, Sequence
 
 
 class Reservations:
@@ -14,6 +19,8 @@ class Reservations:
         self._pinned = [0] * len(limits)
         self._spare = [0] * len(limits)
         self._spares: list[dict[int, None]] = [{} for _ in limits]  # oldest first
+        self._covers: dict[int, range] = {}  # by any of them: a file's chunks, and then its whole
+        self.whole_cost = 0
 
     def tier_of(self, unit: int) -> int | None:
         return self.table[unit] - 1 if self.table[unit] else None
@@ -36,12 +43,58 @@ class Reservations:
     def used(self, tier: int) -> int:
         return self._pinned[tier] + self._spare[tier]
 
-    def largest_gap(self, without: Iterable[int] = ()) -> int:
-        """The most that one more pinned unit could cost, perhaps after dropping some others."""
-        gaps = [limit - taken for limit, taken in zip(self.limits, self._pinned, strict=True)]
-        for unit in without:
-            gaps[self.table[unit] - 1] += self._costs[unit]
-        return max(gaps, default=0)
+    def largest_gap(self) -> int:
+        """The most that one more pinned unit could cost."""
+        return max(map(operator.sub, self.limits, self._pinned), default=0)
+
+    def bound_to(self, unit: int) -> Sequence[int]:
+        """The units that are dropped with this one, itself included."""
+        return self._covers.get(unit, [unit])
+
+    def tier_for_whole(self, whole: int, chunks: range) -> int | None:
+        """One with free room, or else one where spares can give way."""
+        if self.table[whole]:
+            return self.tier_of(whole)
+        free = [limit - self.used(tier) for tier, limit in enumerate(self.limits)]
+        gaps = list(map(operator.sub, self.limits, self._pinned))
+        for chunk in filter(self.table.__getitem__, chunks):
+            free[self.table[chunk] - 1] += self._costs[chunk]
+            gaps[self.table[chunk] - 1] += self._costs[chunk] * self.is_pinned(chunk)
+        rooms = itertools.chain(enumerate(free), enumerate(gaps))
+        return next((tier for tier, room in rooms if room >= self._costs[whole]), None)
+
+    def cover(self, whole: int, chunks: range) -> bool:
+        """The whole's unit follows those of its chunks."""
+        if whole in self._covers:
+            return True
+        if (tier := self.tier_for_whole(whole, chunks)) is None:
+            return False
+        units = range(chunks.start, whole + 1)
+        for unit in units:
+            self._stop_counting(unit)
+            self.table[unit], self._covers[unit] = tier + 1, units
+        self._set_aside(tier, self._costs[whole])
+        self.whole_cost += self._costs[whole]
+        return True
+
+    def lend(self, cost: int) -> int | None:
+        """Room for something that is no unit. Returns the tier."""
+        for tier, limit in enumerate(self.limits):
+            if self._pinned[tier] + cost <= limit:
+                self._set_aside(tier, cost)
+                return tier
+        return None
+
+    def take_back(self, tier: int, cost: int) -> None:
+        self._pinned[tier] -= cost
+
+    def _set_aside(self, tier: int, cost: int) -> None:
+        self._pinned[tier] += cost
+        self._evict_excess_spares(tier)
+
+    def _evict_excess_spares(self, tier: int) -> None:
+        while self._spares[tier] and self.used(tier) > self.limits[tier]:
+            self.drop(next(iter(self._spares[tier])))
 
     def reserve_spare(self, unit: int, tier: int | None = None) -> bool:
         """Uses free room only: under a shuffle, one spare copy is as good as another."""
@@ -68,6 +121,8 @@ class Reservations:
 
     def unpin(self, unit: int) -> None:
         """It stays, as a spare."""
+        if unit in self._covers:
+            return
         tier = self.table[unit] - 1
         self._pinned[tier] -= self._costs[unit]
         self._spare[tier] += self._costs[unit]
@@ -82,13 +137,21 @@ class Reservations:
         return False
 
     def drop(self, unit: int) -> None:
-        if (tier := self.tier_of(unit)) is None:
+        if not self.table[unit]:
             return
-        totals = self._pinned if self.is_pinned(unit) else self._spare
-        totals[tier] -= self._costs[unit]
-        self._spares[tier].pop(unit, None)
-        self.table[unit] = 0
-        self._evicted.append(unit)
+        units = self.bound_to(unit)
+        self._stop_counting(units[-1])
+        self.whole_cost -= self._costs[units[-1]] * (unit in self._covers)
+        for each in units:
+            self.table[each] = 0
+            self._covers.pop(each, None)
+        self._evicted += units
+
+    def _stop_counting(self, unit: int) -> None:
+        if (tier := self.tier_of(unit)) is not None:
+            totals = self._pinned if self.is_pinned(unit) else self._spare
+            totals[tier] -= self._costs[unit]
+            self._spares[tier].pop(unit, None)
 
     def close_tier(self, tier: int) -> None:
         """The disk is full, whatever its limit said: set nothing more aside there."""
@@ -99,10 +162,11 @@ class Reservations:
     def resize(self, tier: int, limit: int) -> list[int]:
         """Spares give way first. Returns the pinned units that must go too, for the caller to drop."""
         self.limits[tier] = limit = min(limit, self._ceilings[tier])
-        while self._spares[tier] and self.used(tier) > limit:
-            self.drop(next(iter(self._spares[tier])))
-        excess, going, unit = self.used(tier) - limit, [], len(self.table)
-        while excess > 0:
-            going.append(unit := self.table.rindex(tier + 1, 0, unit))
+        self._evict_excess_spares(tier)
+        going: list[int] = []
+        excess, unit = self.used(tier) - limit, len(self.table)
+        while excess > 0 and (unit := self.table.rfind(tier + 1, 0, unit)) >= 0:
             excess -= self._costs[unit]
+            going += (units := self.bound_to(unit))
+            unit = units[0]
         return going

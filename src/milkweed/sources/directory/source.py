@@ -51,19 +51,18 @@ class DirectorySource:
             path, now.st_size, now.st_mode, now.st_ino, now.st_mtime_ns, now.st_ctime_ns
         )
 
-    def read(self, file: Identity, start: int, size: int, to: int) -> int:
+    def read(self, file: Identity, start: int, size: int, to: int, at: int = 0) -> int:
         expected = Entry(
             size=file.size, mode=file.mode, ino=file.ino, mtime=file.mtime, ctime=file.ctime
         )
         if size > CHUNK_SIZE:
-            return self._read_in_parallel(file.path, expected, start, size, to)
+            return self._read_in_parallel(file.path, expected, start, size, to, at)
         checksum = ctypes.c_uint64()
-        status = pump.copy_from_source(file.path, expected, start, size, to, ctypes.byref(checksum))
-        pump.raise_for(status)
+        pump.raise_for(pump.copy_from_source(file.path, expected, start, size, to, at, checksum))
         return checksum.value
 
     def _read_in_parallel(
-        self, path: bytes, expected: Entry, start: int, size: int, to: int
+        self, path: bytes, expected: Entry, start: int, size: int, to: int, at: int
     ) -> int:
         source = pump.open_source(path, expected, start, size)
         if source < 0:
@@ -72,16 +71,16 @@ class DirectorySource:
         # Small ranges keep all threads on one shard, so that its reader gets it sooner.
         stride = SMALLEST_RANGE if size < PARALLEL_RANGES * CHUNK_SIZE else CHUNK_SIZE
 
-        def copy(at: int) -> None:
-            length = min(stride, size - at)
-            pump.raise_for(pump.copy_source_range(source, start + at, length, to, at))
+        def copy(done: int) -> None:
+            length = min(stride, size - done)
+            pump.raise_for(pump.copy_source_range(source, start + done, length, to, at + done))
 
         try:
             self._workers.map(copy, range(0, size, stride))
             pump.raise_for(pump.check_source(expected, source))
         finally:
             os.close(source)
-        return pump.checksum_of_file(to, size)
+        return pump.checksum_of_file(to, size, at)
 
 
 def _flag_journaled(folder: Folder) -> None:

@@ -52,15 +52,16 @@ class ObjectSource:
             return None
         return found and identity_of(self._root, self._url, _as_member(found, client.prefix))
 
-    def read(self, file: Identity, start: int, size: int, to: int) -> int:
+    def read(self, file: Identity, start: int, size: int, to: int, at: int = 0) -> int:
         name, etag = self._name_of(file.path), file.version.decode()
         version = Version(name, etag, file.size, file.mtime // SECOND)
         failures: list[Exception] = []
 
-        def copy(at: int) -> None:
+        def copy(done: int) -> None:
             try:
                 if not failures:  # or else each range would wait out its own retries
-                    self._downloader.copy(version, start + at, min(CHUNK_SIZE, size - at), to, at)
+                    length = min(CHUNK_SIZE, size - done)
+                    self._downloader.copy(version, start + done, length, to, at + done)
             except Exception as error:
                 failures.append(error)
 
@@ -70,7 +71,7 @@ class ObjectSource:
             self._workers.map(copy, range(0, size, CHUNK_SIZE))
         if failures:
             raise failures[0]
-        return pump.checksum_of_file(to, size)
+        return pump.checksum_of_file(to, size, at)
 
     def _name_of(self, path: bytes) -> str:
         return path[len(self._root) + 1 :].decode()

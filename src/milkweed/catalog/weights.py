@@ -1,0 +1,95 @@
+"""Which files are a model's weights, and which of those belong together."""
+
+import os
+import re
+import stat
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+
+from milkweed.abi.layout import NO_ENTRY, SMALL_FILE, Flag
+from milkweed.catalog.mapped import Catalog
+
+HEAD_SIZE = 4096
+MOST_NAMES = 20_000  # of links, and of large files, that are looked at; a model has far fewer
+MOST_HOPS = 8
+
+_WEIGHTS = re.compile(rb"\.(safetensors|gguf|pth?|ckpt|onnx|onnx[._]data)\Z", re.IGNORECASE)
+_NEVER_MAPPED = re.compile(
+    rb"(\.(tar|t?gz|zst|xz|bz2|jsonl?|csv|parquet|mp4|mkv|avi|webm)|\.tfrecords?|-of-\d+)\Z",
+    re.IGNORECASE,
+)
+# A dataset's shards are numbered in the same way, but have no such stem.
+_SHARD = re.compile(
+    rb"(.*(?:model|consolidated|weights).*|.*(?=-\d+-of-\d+\.gguf))"
+    rb"-\d+(-of-\d+\.(?:safetensors|gguf|bin|pth?))\Z",
+    re.IGNORECASE,
+)
+_HEAD = re.compile(
+    rb""" .{4}\0{4}\{\s*"                                   # safetensors
+        | GGUF
+        | PK\x03\x04.{26}[^/]*/(data\.pkl|\.format_version)  # torch.save
+        | \x80[\x02-\x05](\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19  # before 1.6
+        | .{4}(TFL3|ET\d\d)                                  # LiteRT, ExecuTorch
+    """,
+    re.DOTALL | re.VERBOSE,
+)
+
+
+def is_weights_by_name(name: bytes) -> bool | None:
+    """None if only the content can tell."""
+    return True if _WEIGHTS.search(name) else False if _NEVER_MAPPED.search(name) else None
+
+
+def is_weights_by_content(head: bytes) -> bool:
+    return bool(_HEAD.match(head))
+
+
+class Weights:
+    """Files go by their whole pieces. Links count as names: in a Hugging Face cache, the only ones."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+
+    def by_name(self, piece: int) -> bool | None:
+        verdict = is_weights_by_name(self._catalog.name_of(self._catalog.entry_of(piece)))
+        return True if verdict is None and piece in self._shards else verdict
+
+    def later_shards(self, piece: int) -> list[int]:
+        """The others of its checkpoint, from the next one round to the one before."""
+        shards = self._shards.get(piece, [piece])
+        return shards[shards.index(piece) + 1 :] + shards[: shards.index(piece)]
+
+    @cached_property
+    def _shards(self) -> dict[int, list[int]]:
+        """For each file that has a name of weights: the shards of its checkpoint, in order."""
+        groups = defaultdict[object, list[int]](list)
+        for name, entry in sorted(self._named_entries()):
+            if (piece := self._file_behind(entry)) is not None:
+                shard, parent = _SHARD.match(name), self._catalog.view.entries[entry].parent
+                groups[(parent, shard.groups()) if shard else entry].append(piece)
+        return {piece: group for group in sorted(groups.values(), key=len) for piece in group}
+
+    def _named_entries(self) -> Iterator[tuple[bytes, int]]:
+        entries = self._catalog.entries
+        is_link = entries["mode"] & 0o170000 == stat.S_IFLNK
+        for chosen in (is_link, entries["size"] >= SMALL_FILE):
+            for entry in np.flatnonzero(chosen)[:MOST_NAMES].tolist():
+                name = self._catalog.name_of(entry)
+                if _WEIGHTS.search(name) or (b"-of-" in name and _SHARD.match(name)):
+                    yield name, entry
+
+    def _file_behind(self, entry: int) -> int | None:
+        catalog = self._catalog
+        for _ in range(MOST_HOPS):
+            it = catalog.view.entries[entry]
+            if stat.S_ISREG(it.mode) and it.flags & Flag.KNOWN and it.size >= SMALL_FILE:
+                return catalog.whole_piece(it.link if it.flags & Flag.ALIAS else entry)
+            if not stat.S_ISLNK(it.mode):
+                break
+            target = os.path.join(catalog.path_of(it.parent), catalog.after_name(entry))
+            if (entry := catalog.find(os.path.normpath(target))[0]) == NO_ENTRY:
+                break
+        return None
