@@ -51,9 +51,10 @@ def diskless(cluster, dataset, *options, before=(), env=None):
 
 def bytes_in(directory):
     total = 0
-    for path in directory.glob("**/store*/?/*"):
-        with suppress(FileNotFoundError):
-            total += path.stat().st_size
+    for folder, _, names in os.walk(directory):  # unlike glob, it passes over what vanishes
+        for name in names if Path(folder).match("store*/?") else []:
+            with suppress(FileNotFoundError):
+                total += os.path.getsize(f"{folder}/{name}")
     return total
 
 
