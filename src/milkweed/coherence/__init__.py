@@ -3,4 +3,4 @@
 Each module is imported by its own name: `run` must not load what only the agent needs.
 """
 
-__all__ = ["changes", "fences", "lease", "promises", "protocol", "ties", "writes"]
+__all__ = ["changes", "fences", "lease", "promises", "protocol", "ties", "unfenced", "writes"]
