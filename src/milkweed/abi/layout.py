@@ -102,7 +102,9 @@ class Op(IntEnum):
     COPY_WHOLE = 3  # shim to agent: this streamed file is read in ways that we cannot serve
     MAP = 4  # shim to agent: this streamed file is being mapped
     CHANGE = 5  # shim to agent, followed by a Note
-    CHECKPOINT = 6  # shim to agent, followed by a Note with the path of a file that the catalog lacks
+    CHECKPOINT = (
+        6  # shim to agent, followed by a Note with the path of a file that the catalog lacks
+    )
     FETCH = 7  # agent to agent: a piece, or a range of it
     MESSAGE = 8  # agent to agent, followed by a message
 
@@ -126,7 +128,9 @@ class Status(IntEnum):
     CHANGED = 5
     FULL = 6
     STRANGER = 7  # this agent's catalog is another, or lacks that piece
-    COMING = 8  # map the source, and the descriptor too: a whole copy is made while that stays mapped
+    COMING = (
+        8  # map the source, and the descriptor too: a whole copy is made while that stays mapped
+    )
     # The rest never travel: they tell the caller how a transfer failed.
     CLOSED = 9
     SILENT = 10

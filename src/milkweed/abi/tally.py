@@ -24,12 +24,15 @@ class Tally:
     capacity: int = 0
     shortage: int = 0  # of the units that it is the arbiter of, what found no room
     has_trouble: bool = False
+    lacked_room_for: int = 0  # the size of a file that could have no whole copy here
 
     @classmethod
     def of(cls, session: SessionDirectory) -> "Tally":
         state = session.state
         examples = {why.name: state.examples[why].path for why in Bypass}
         unseen = {way.name: state.unseen[way].path for way in Unseen if state.unseen[way].taken}
+        if state.first_stream.taken and not state.has_read_a_stream:  # by no way that we know of
+            unseen.setdefault(Unseen.ASYNCHRONOUS_READ.name, state.first_stream.path)
         return cls(
             state.token,
             printable(os.uname().nodename),
@@ -39,6 +42,7 @@ class Tally:
             {way: printable(os.fsdecode(path)) for way, path in unseen.items()},
             state.unsized_bypasses,
             session.settings.stats_file,
+            lacked_room_for=state.lacked_room_for,
         )
 
 

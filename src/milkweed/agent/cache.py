@@ -7,6 +7,7 @@ from milkweed.abi import pump
 from milkweed.abi.layout import Status
 from milkweed.abi.settings import Settings
 from milkweed.abi.transfer_errors import TransferError
+from milkweed.agent.checkpoints import Checkpoints
 from milkweed.agent.handover import hand_over, take_over
 from milkweed.agent.joining import Joining
 from milkweed.agent.pressure import Pressure
@@ -16,7 +17,7 @@ from milkweed.catalog import Catalog
 from milkweed.coherence.changes import Changes
 from milkweed.errors import Warn
 from milkweed.pool import Placer, Stage
-from milkweed.pool.messages import Admit, Answer, Changed, Placing, TakeOver
+from milkweed.pool.messages import Admit, Answer, Changed, GetCheckpointChunk, Placing, TakeOver
 from milkweed.sources.combined import Sources
 from milkweed.store import MOST_COPIES, OpenTier, Window
 
@@ -54,16 +55,21 @@ class Cache:
         window = Window(catalog, _window_size(settings, tiers), min(share, MOST_COPIES))
         self._source = source = SourceReader(catalog, sources, placer, peers, share // 2)
         self.throttle = source.throttle
-        self.executor = Executor(catalog, placer, peers, window, source, min(share, MOST_COPIES), warn)
+        self.executor = Executor(
+            catalog, placer, peers, window, source, min(share, MOST_COPIES), warn
+        )
         self.copies.start_shortcuts(has_peers=settings.pool is not None)
-        Pressure(tiers, window, placer, warn).start()
+        self.checkpoints = Checkpoints(settings, catalog, sources, tiers, placer, peers, source)
+        Pressure(tiers, window, placer, self.checkpoints, warn).start()
 
-    def hear(self, message: Placing | TakeOver | Admit | Changed) -> Answer:
+    def hear(self, message: Placing | TakeOver | GetCheckpointChunk | Admit | Changed) -> Answer:
         match message:
             case Placing():
                 self.placer.hear(message)
             case TakeOver():
                 take_over(message, self.catalog, self.placer, self._source)
+            case GetCheckpointChunk():
+                return self.checkpoints.answer(message)
             case _ if message.catalog != self.catalog.id:
                 raise TransferError(Status.STRANGER)
             case Admit():

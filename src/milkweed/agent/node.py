@@ -68,6 +68,7 @@ class Node:
             shims,
             on_read=lambda *request: self._await_cache().executor.serve(*request),
             on_change=lambda notes: self._await_cache().changes.announce(notes),
+            on_checkpoint=lambda path: self._await_cache().checkpoints.load(path),
             on_message=self._answer,
             warn=self._warn,
         )
@@ -319,6 +320,8 @@ class Node:
                 self._fences.tidy(is_last=not joining.membership.reachable())
             joining.tidy()
 
+        if self._cache:
+            self._cache.checkpoints.delete_all()
         for tier in self._tiers:
             tier.remove_if_empty()
         with suppress(TimeoutError, RuntimeError):  # the pool's directory may hang

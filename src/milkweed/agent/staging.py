@@ -1,10 +1,13 @@
-"""Fills the pool ahead of any reader."""
+"""Fills the pool ahead of any reader, and leaves huge files ready to map where there is room."""
 
+import os
 import threading
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
+from milkweed.abi.transfer_errors import TransferError
 from milkweed.agent.cache import Cache
 from milkweed.agent.joining import Joining
 from milkweed.agent.reading import Backlog
@@ -28,6 +31,10 @@ def stage(cache: Cache, joining: Joining, progress: Progress) -> None:
     joining.await_nodes(patiently=True)  # their room is what staging is about
     joining.membership.await_stage(Stage.READY, None)
     catalog = cache.catalog
+    wholes = _worth_keeping_whole(cache)
+    # Where no choice has to be made, chunks need not be moved inside later.
+    if int(catalog.units["cost"][catalog.pooled].sum()) <= joining.membership.me.capacity:
+        wholes = list(filter(cache.placer.keep_whole, wholes))
     mine = cache.placer.our_part_of(np.flatnonzero(catalog.pooled).tolist())
     for start in range(0, len(mine), BATCH):
         units = mine[start : start + BATCH]
@@ -37,6 +44,24 @@ def stage(cache: Cache, joining: Joining, progress: Progress) -> None:
     joining.reach(Stage.STAGED)
     joining.membership.await_stage(Stage.STAGED, None)
 
+    wholes = list(filter(cache.placer.keep_whole, wholes))  # in the room that the pool has left
+    _fill_pinned(cache, progress)
+    for piece in wholes:
+        with suppress(TransferError, OSError):  # its chunks are in the pool all the same
+            if copy := cache.executor.whole_copies.wait_for(piece):
+                os.close(copy.descriptor)
+    progress.finished = True
+
+
+def _worth_keeping_whole(cache: Cache) -> list[int]:
+    """Weights first, and nothing of a format that is only ever streamed."""
+    verdicts = {piece: cache.executor.weights.by_name(piece) for piece in cache.catalog.huge_files}
+    wanted = [piece for piece, verdict in verdicts.items() if verdict is not False]
+    return sorted(filter(cache.catalog.is_cacheable, wanted), key=lambda piece: not verdicts[piece])
+
+
+def _fill_pinned(cache: Cache, progress: Progress) -> None:
+    catalog = cache.catalog
     pinned = [catalog.pieces_of(unit) for unit in cache.placer.pinned_units()]
     progress.total = sum(catalog.size_of(piece) for pieces in pinned for piece in pieces)
     left, counted = sum(map(len, pinned)), threading.Condition()
@@ -65,4 +90,3 @@ def stage(cache: Cache, joining: Joining, progress: Progress) -> None:
         backlog.add(pieces)
     with counted:
         counted.wait_for(lambda: not left)
-    progress.finished = True

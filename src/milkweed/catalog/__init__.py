@@ -1,6 +1,6 @@
 """The job's snapshot of its datasets, cut into units and mapped as a file. Knows no kind of source."""
 
-from milkweed.catalog.build import write_catalog
+from milkweed.catalog.build import COARSE_TICK, FINE_TICK, write_catalog
 from milkweed.catalog.local_view import (
     describe_mounts,
     hold_mounts,
@@ -9,13 +9,25 @@ from milkweed.catalog.local_view import (
 from milkweed.catalog.mapped import Catalog
 from milkweed.catalog.same_files import sees_the_same_files
 from milkweed.catalog.units import cost_of, cut
+from milkweed.catalog.weights import (
+    HEAD_SIZE,
+    Weights,
+    is_weights_by_content,
+    is_weights_by_name,
+)
 
 __all__ = [
+    "COARSE_TICK",
+    "FINE_TICK",
+    "HEAD_SIZE",
     "Catalog",
+    "Weights",
     "cost_of",
     "cut",
     "describe_mounts",
     "hold_mounts",
+    "is_weights_by_content",
+    "is_weights_by_name",
     "make_virtual_directories",
     "sees_the_same_files",
     "write_catalog",

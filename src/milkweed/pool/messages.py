@@ -61,6 +61,20 @@ class TalliesTaken(Struct, tag=True, frozen=True):
     stats_file: str | None
 
 
+class GetCheckpointChunk(Struct, tag=True, frozen=True):
+    """Answered by CheckpointChunk, or by None if the receiver has no room or sees another file."""
+
+    path: bytes
+    version: tuple[int, int, int]  # the size, mtime and ctime
+    ino: int  # 0 if the nodes may number inodes differently
+    chunk: Count
+
+
+class CheckpointChunk(Struct, tag=True, frozen=True):
+    content: bytes
+    checksum: int
+
+
 class AboutCatalog(Struct, frozen=True):
     """A node with another catalog refuses these."""
 
@@ -124,6 +138,7 @@ Message = (
     | Placing
     | TakeOver
     | GetCatalog
+    | GetCheckpointChunk
     | Admit
     | Changed
     | Promise
@@ -134,6 +149,7 @@ Answer = (
     News
     | CatalogPart
     | NoCatalog
+    | CheckpointChunk
     | Admitted
     | TalliesTaken
     | Description

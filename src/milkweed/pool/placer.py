@@ -101,8 +101,14 @@ class Placer:
 
     def our_part_of(self, units: Iterable[int]) -> list[int]:
         """Divides units among the job's nodes. Those that differ on who is there leave none out."""
+        units = list(units)
+        nodes = self.divide([self._keys[unit] for unit in units])
+        return [unit for unit, node in zip(units, nodes, strict=True) if node == self._peers.me]
+
+    def divide(self, keys: Iterable[int]) -> list[int]:
+        """One of the job's nodes for each."""
         lineup = Lineup(self._membership.of_our_job())
-        return [u for u in units if lineup.first(self._keys[u], slice(None)) == self._peers.me]
+        return [lineup.first(key, slice(None)) or self._peers.me for key in keys]
 
     def nodes_with_spares(self, unit: int) -> Sequence[int]:
         """Those to try before the source, for a unit that is pinned here."""

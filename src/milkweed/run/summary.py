@@ -13,7 +13,8 @@ BYPASSES = {
     Bypass.OPENED_FOR_WRITING: (
         "files opened for writing",
         "pass mode='r' if the job only reads (np.memmap: mode='r'; sqlite3: 'file:PATH?mode=ro', "
-        "uri=True; lmdb: readonly=True, lock=False)",
+        "uri=True; lmdb: readonly=True, lock=False; tensordict: make the files read-only, "
+        "as with chmod a-w)",
     ),
     Bypass.CHANGED: (
         "files that have changed since the job began, or are SQLite in WAL mode",
@@ -33,7 +34,7 @@ BYPASSES = {
     ),
     Bypass.NOT_BY_READ: (
         "large files that were mapped, or read through stdio",
-        "that takes a whole copy on each node, which later opens get if --cache has the room",
+        "that lasts until the node has a whole copy, which `milkweed stage` makes beforehand",
     ),
     Bypass.JOURNALED: (
         "SQLite files with a journal beside them",
@@ -62,7 +63,10 @@ UNSEEN = {
     Unseen.DEEP_BINDING: "{} was loaded with RTLD_DEEPBIND, so its own reads were not cached, nor its "
     "writes seen: load it without that flag if it touches the dataset",
     Unseen.RAW_CALL: "{} was opened by a raw system call, which is not cached: use libc's open",
+    Unseen.ASYNCHRONOUS_READ: "{} may have been read by kernel aio or io_uring, which go to the "
+    "source unless the node has a whole copy: `milkweed stage` makes one",
 }
+NEED_WHOLE_COPIES = (Bypass.NOT_BY_READ, Bypass.NOT_IN_CATALOG, Bypass.CHANGED)
 NOTHING_SEEN = (
     "no read was seen under the dataset. Check its path; milkweed cannot see into static programs, "
     "processes started with a scrubbed environment (keep LD_PRELOAD and MILKWEED_SESSION), or "
@@ -135,7 +139,13 @@ def _unseen(tallies: list[Tally]) -> list[Miss]:
 def _bypasses(tallies: list[Tally]) -> list[Miss]:
     misses = []
     examples = {why: path for tally in tallies for why, path in tally.examples.items()}
+    cramped = [tally.lacked_room_for for tally in tallies if tally.lacked_room_for]
     for reason, (what, cure) in BYPASSES.items():
+        if cramped and reason == next((r for r in NEED_WHOLE_COPIES if r.name in examples), None):
+            cure = (
+                f"{_several(len(cramped), 'node')} had no room for a whole copy of "
+                f"{format_size(max(cramped))}, so give --cache more"
+            )
         size = sum(tally.bypassed_bytes.get(reason.name, 0) for tally in tallies)
         if size or reason.name in examples:
             name = f"{what} ({format_size(size)})" if size else what

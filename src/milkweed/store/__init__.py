@@ -1,5 +1,6 @@
 """Copies, on a node's disks and in its memory. docs/architecture.md gives the format."""
 
+from milkweed.store.checkpoint_copy import CheckpointCopy
 from milkweed.store.copies import Copies, Copy, TierFailedError, Writer
 from milkweed.store.stand_ins import stand_in
 from milkweed.store.tier import OpenTier, open_tiers
@@ -7,6 +8,7 @@ from milkweed.store.window import MOST_COPIES, Window, nameless_copy
 
 __all__ = [
     "MOST_COPIES",
+    "CheckpointCopy",
     "Copies",
     "Copy",
     "OpenTier",

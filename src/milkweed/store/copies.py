@@ -30,7 +30,9 @@ from milkweed.store.neighbours import Neighbours
 from milkweed.store.recovery import recover
 from milkweed.store.tier import OpenTier
 
-Writer = Callable[[int, int], int]  # writes into a descriptor at an offset, and returns the checksum
+Writer = Callable[
+    [int, int], int
+]  # writes into a descriptor at an offset, and returns the checksum
 
 
 class Copy(NamedTuple):
@@ -244,7 +246,9 @@ class Copies:
         host = self._host_of(piece)
         if (index := self._reserved_tier(host)) is None:
             return
-        attempt = partial(self._write if host == piece else self._assemblies.write, piece, index, write)
+        attempt = partial(
+            self._write if host == piece else self._assemblies.write, piece, index, write
+        )
         tier, cost = self._tiers[index], pump.cost_of_copy(self._catalog.view, piece)
         if not tier.reserve(cost):
             return

@@ -27,6 +27,9 @@ WORDS = {
     "virtual": {"is_virtual": True},
     "filtered": {"is_cacheable": False},
     "holder-full": {"holder_is_full": True},
+    "weights": {"is_weights": True},
+    "data": {"is_weights": False},
+    "roomy": {"may_duplicate": True},
     "fault": {"fault": Fault.CACHE},
     "source-failed": {"fault": Fault.SOURCE},
 }
@@ -51,7 +54,12 @@ FILE shard peer glances room         : PEER_TO_TIER PEER_TO_WINDOW STREAM
 FILE shard nobody                    : ARBITER_TO_WINDOW SOURCE_TO_WINDOW POOL_FULL
 FILE shard nobody arbiter alone      : SOURCE_TO_WINDOW POOL_FULL
 FILE huge                            : STREAM
-FILE huge unverified                 : OPEN_COPY STREAM
+FILE huge roomy                      : RECOGNISE STREAM
+FILE huge roomy data                 : STREAM
+FILE huge roomy weights              : AWAIT_WHOLE_COPY STREAM
+FILE huge weights                    : STREAM
+FILE vast weights room unverified    : AWAIT_WHOLE_COPY START_WHOLE_COPY STREAM
+FILE huge unverified                 : OPEN_COPY START_WHOLE_COPY STREAM
 FILE vast unverified                 : START_WHOLE_COPY STREAM
 FILE huge copy changed               : CHANGED
 RANGE shard peer                     : PEER_TO_NAMELESS POOL_FULL
@@ -62,13 +70,20 @@ RANGE huge                           : PASS_THROUGH
 SCAN shard peer                      : PEER_TO_WINDOW PEER_TO_NAMELESS POOL_FULL
 SCAN shard nobody                    : ARBITER_TO_WINDOW SOURCE_TO_WINDOW POOL_FULL
 WHOLE_NOW shard peer glances         : PEER_TO_WINDOW STREAM
-WHOLE_NOW huge                       : START_WHOLE_COPY PASS_THROUGH
+WHOLE_NOW huge room                  : START_WHOLE_COPY PASS_THROUGH
+WHOLE_NOW huge                       : START_WHOLE_COPY POOL_FULL
+MAP shard peer glances               : PEER_TO_WINDOW STREAM
+MAP huge                             : RECOGNISE COPY_WHILE_MAPPED POOL_FULL
+MAP huge weights                     : AWAIT_WHOLE_COPY POOL_FULL
+MAP vast data room unverified        : COPY_WHILE_MAPPED POOL_FULL
+MAP huge virtual                     : AWAIT_WHOLE_COPY POOL_FULL
 WHOLE_LATER shard peer room          : PASS_THROUGH
-CHUNK shard                          : FIND_HOLDER
-CHUNK shard alone                    : SOURCE_TO_NAMELESS PASS_THROUGH
-CHUNK shard here room                : SOURCE_TO_TIER SOURCE_TO_NAMELESS PASS_THROUGH
-CHUNK shard peer room                : PEER_TO_NAMELESS SOURCE_TO_NAMELESS PASS_THROUGH
-CHUNK shard virtual filtered         : SOURCE_TO_NAMELESS PASS_THROUGH
+KEEP shard                           : FIND_HOLDER
+KEEP shard here room                 : SOURCE_TO_TIER PASS_THROUGH
+KEEP shard peer room                 : PEER_TO_TIER SOURCE_TO_TIER PASS_THROUGH
+KEEP shard peer                      : PASS_THROUGH
+KEEP shard room fault                : SOURCE_TO_TIER PASS_THROUGH
+KEEP shard here room source-failed   : PASS_THROUGH
 AHEAD small room                     : SOURCE_TO_TIER PASS_THROUGH
 AHEAD small virtual                  : PASS_THROUGH
 AS_HOLDER small copy                 : OPEN_COPY NOT_THE_HOLDER
@@ -138,7 +153,7 @@ def test_the_invariants(need, size, words):
     steps = list(steps_for(facts))
     if need >= Need.AS_HOLDER:
         assert not [step for step in steps if step.name.startswith(("PEER", "ARBITER", "FIND"))]
-    elif facts.is_virtual and need < Need.CHUNK:
+    elif facts.is_virtual and need < Need.KEEP:
         assert steps[-1] != Step.STREAM
     if facts.has_changed and not (facts.is_whole_huge_file and facts.is_virtual):
         assert Step.OPEN_COPY not in steps

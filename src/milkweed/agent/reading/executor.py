@@ -81,10 +81,10 @@ class Executor:
         self._guest_turns = threading.Semaphore(GUEST_READS)
         peers.on_window_verdict = self._follow_window_verdict
         self._prefetch = Prefetch(catalog, source.throttle, self._prefetch_pinned, placer)
-        self._weights = Weights(catalog)
+        self.weights = Weights(catalog)
         self._recognised: dict[int, bool] = {}  # by whole piece: whether it is weights
         keep = partial(self._read_piece, Need.KEEP)
-        self.whole_copies = WholeCopies(catalog, placer, self._weights, keep)
+        self.whole_copies = WholeCopies(catalog, placer, self.weights, keep)
         self._mappings = Mappings(catalog, self.whole_copies, most_mapped)
 
     def serve(self, request: Request, silent_peer: int | None = None) -> Served:
@@ -284,7 +284,7 @@ class Executor:
 
     def _recognise(self, whole: int) -> bool | None:
         """By a name if that tells, or else by the first bytes, which come through the pool."""
-        if (is_weights := self._weights.by_name(whole)) is None:
+        if (is_weights := self.weights.by_name(whole)) is None:
             head = Request(piece=self._catalog.chunks_from(whole).start, length=HEAD_SIZE)
             served = self._carry_out(self._begin(Need.RANGE, head))
             if served.descriptor < 0:
