@@ -172,7 +172,7 @@ class Assemblies:
     def _checksum_of(self, descriptor: int, piece: int) -> int:
         start, size = self._catalog.start_of(piece), self._catalog.size_of(piece)
         checksum = ctypes.c_uint64()
-        has_failed = pump.copy_range(descriptor, start, size, -1, 0, checksum)
+        has_failed = pump.copy_range(descriptor, start, size, -1, 0, ctypes.byref(checksum))
         return UNREADABLE if has_failed else checksum.value
 
     def _chunks_of(self, whole: int) -> slice:

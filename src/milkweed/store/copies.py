@@ -228,7 +228,9 @@ class Copies:
 
             def write(to: int, at: int) -> int:
                 size, unused = self._catalog.size_of(chunk), ctypes.c_uint64()
-                pump.raise_for(pump.copy_range(own.descriptor, 0, size, to, at, unused))
+                pump.raise_for(
+                    pump.copy_range(own.descriptor, 0, size, to, at, ctypes.byref(unused))
+                )
                 return own.checksum
 
             try:

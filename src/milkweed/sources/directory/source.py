@@ -58,7 +58,9 @@ class DirectorySource:
         if size > CHUNK_SIZE:
             return self._read_in_parallel(file.path, expected, start, size, to, at)
         checksum = ctypes.c_uint64()
-        pump.raise_for(pump.copy_from_source(file.path, expected, start, size, to, at, checksum))
+        pump.raise_for(
+            pump.copy_from_source(file.path, expected, start, size, to, at, ctypes.byref(checksum))
+        )
         return checksum.value
 
     def _read_in_parallel(
