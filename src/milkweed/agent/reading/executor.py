@@ -84,7 +84,7 @@ class Executor:
         self.weights = Weights(catalog)
         self._recognised: dict[int, bool] = {}  # by whole piece: whether it is weights
         keep = partial(self._read_piece, Need.KEEP)
-        self.whole_copies = WholeCopies(catalog, placer, self.weights, keep)
+        self.whole_copies = WholeCopies(catalog, placer, self.weights, keep, warn)
         self._mappings = Mappings(catalog, self.whole_copies, most_mapped)
 
     def serve(self, request: Request, silent_peer: int | None = None) -> Served:

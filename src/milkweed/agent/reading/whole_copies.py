@@ -9,11 +9,13 @@ import os
 import random
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 
 from milkweed.abi.layout import Status
 from milkweed.abi.transfer_errors import TransferError
 from milkweed.base.threads import KeyedLock, Workers
 from milkweed.catalog import Catalog, Weights
+from milkweed.errors import Warn
 from milkweed.pool import Placer, Served
 from milkweed.store import Copy, TierFailedError
 
@@ -27,10 +29,15 @@ def _always() -> bool:
 
 class WholeCopies:
     def __init__(
-        self, catalog: Catalog, placer: Placer, weights: Weights, keep: Callable[[int], Served]
+        self,
+        catalog: Catalog,
+        placer: Placer,
+        weights: Weights,
+        keep: Callable[[int], Served],
+        warn: Warn,
     ) -> None:
         self._catalog, self._placer, self._weights, self._keep = catalog, placer, weights, keep
-        self._copies = placer.copies
+        self._copies, self._warn = placer.copies, warn
         self._awaited, self._background = Workers(AWAITED_AT_ONCE), Workers(BACKGROUND_AT_ONCE)
         self._files, self._one_waiter = Workers(1), KeyedLock()
         self._started: set[int] = set()  # those that have failed stay, and are not tried again
@@ -57,7 +64,9 @@ class WholeCopies:
         with self._lock:
             if piece not in self._started:
                 self._started.add(piece)
-                self._files.submit(self._make, piece, is_wanted)
+                self._files.submit(self._make, piece, is_wanted).add_done_callback(
+                    self._tell_of_bug
+                )
         return True
 
     def is_done_with(self, piece: int) -> bool:
@@ -68,7 +77,13 @@ class WholeCopies:
         with self._lock:
             if piece not in self._read_ahead:
                 self._read_ahead.add(piece)
-                self._files.submit(self._read_later_shards, piece, priority=-1)
+                reading = self._files.submit(self._read_later_shards, piece, priority=-1)
+                reading.add_done_callback(self._tell_of_bug)
+
+    def _tell_of_bug(self, work: Future[None]) -> None:
+        if error := work.exception():
+            log.error("failed to make a whole copy", exc_info=error)
+            self._warn(f"a file has no whole copy after a fault of ours: {error!r}", "bug")
 
     def _read_later_shards(self, piece: int) -> None:
         shards = self._weights.later_shards(piece)
