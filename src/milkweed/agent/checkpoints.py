@@ -36,9 +36,8 @@ from milkweed.catalog import (
 )
 from milkweed.pool import PeerLostError, Peers, Placer
 from milkweed.pool.messages import CheckpointChunk, GetCheckpointChunk
-from milkweed.sources import Identity
+from milkweed.sources import Filter, Identity
 from milkweed.sources.combined import Sources
-from milkweed.sources.filters import Filter
 from milkweed.store import CheckpointCopy, OpenTier
 
 AT_ONCE = 12  # chunks
