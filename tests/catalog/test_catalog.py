@@ -94,7 +94,7 @@ def test_units_tile_the_pieces_and_keep_directories_apart(sizes, largest_tier):
 
 
 def test_a_new_file_disturbs_one_run():
-    hashes = np.random.default_rng(0).integers(1 << 62, size=5001, dtype=np.uint64)
+    hashes = np.random.default_rng(0).integers(1 << 62, size=10_001, dtype=np.uint64)
 
     def runs(hashes):
         sizes = np.full(len(hashes), 100_000)

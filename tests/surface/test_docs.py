@@ -10,7 +10,7 @@ import shlex
 
 import pytest
 from manual import PAGES, S3_PAGE, fenced, path_with
-from testbed import workload
+from testbed import free_port, workload
 
 WITHOUT_S3 = [page for page in PAGES if page != S3_PAGE]  # tests/sources/objects runs that one
 
@@ -56,6 +56,9 @@ def test_a_command_runs(shell, shards, block):
             words = re.sub(r"\$\w+|\$\{\w+\}", "2", words) + " --dry-run"
         words = re.sub(r"(--cache|--pool|--stats|--log)[ =]/", r"\1 ", words)
         words = re.sub(r"(?<= )/[\w/.-]+", str(shards), words)
+        if "export MILKWEED_SECRET=" in block:
+            here = f"tcp://127.0.0.1:{free_port()} --listen 127.0.0.1"
+            words = "MILKWEED_SECRET=secret " + re.sub(r"tcp://\S+", here, words)
         if "MONARCH_CONFIGS_PATH=" in line:
             shape = {"type": "file_system", "subtype": "posix", "prefix": str(shards)}
             config = json.dumps({"data_plane": {"hierarchy": [shape]}})
