@@ -12,6 +12,7 @@ from testbed import (
     close_all,
     finish_all,
     patching_the_agent,
+    pause,
     python,
     wait_until,
     workload,
@@ -61,6 +62,7 @@ def test_nodes_that_end_one_after_another_pass_their_tallies_on(cluster, shards)
 def test_a_killed_node_makes_the_figures_a_bound(cluster, shards):
     first, second = cluster.puppets(shards, 2)
     first("epoch()"), second("epoch()")
+    pause(first.process.agent())  # or it might see its command die, and hand its tally on
     first.process.signal_all()
     close_all([second])
     assert "on 2 nodes" in second.process.stderr

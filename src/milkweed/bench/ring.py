@@ -39,6 +39,7 @@ from milkweed.sources.tree import Tree
 from milkweed.store import nameless_copy
 
 DISK, MEMORY = "disk", "memory"
+TIDYING_TRIES = 50
 
 
 class Ring:
@@ -127,9 +128,13 @@ class Ring:
         self._gossip.flush()
         if self._meeting:
             self._meeting.leave(None)
-        for directory in self._made:
-            with suppress(OSError):
-                directory.rmdir()
+        for _ in range(TIDYING_TRIES):  # the others may be a moment behind
+            for directory in self._made:
+                with suppress(OSError):
+                    directory.rmdir()
+            if not any(map(Path.exists, self._made)):
+                return
+            time.sleep(0.02)
 
     def _piece(self, kind: str, size: int) -> int:
         entry, _ = self._catalog.find(f"/{kind}-{size}".encode())

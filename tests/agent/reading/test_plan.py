@@ -82,6 +82,7 @@ KEEP shard                           : FIND_HOLDER
 KEEP shard here room                 : SOURCE_TO_TIER PASS_THROUGH
 KEEP shard peer room                 : PEER_TO_TIER SOURCE_TO_TIER PASS_THROUGH
 KEEP shard peer                      : PASS_THROUGH
+KEEP shard virtual filtered room     : SOURCE_TO_TIER PASS_THROUGH
 KEEP shard room fault                : SOURCE_TO_TIER PASS_THROUGH
 KEEP shard here room source-failed   : PASS_THROUGH
 AHEAD small room                     : SOURCE_TO_TIER PASS_THROUGH

@@ -153,6 +153,16 @@ static void probe_descriptor(const char *path) {
     EACH(name, "fcntl", "fcntl64") show_descriptor(CALL(name, fd, F_DUPFD_CLOEXEC, 60), path);
     show_stream(POINTER("fdopen", dup(fd), "r"), path);
     EACH(name, "mmap", "mmap64") show_bytes(POINTER(name, 0, 100, PROT_READ, MAP_SHARED, fd, 0), 5);
+    char *mapped = mmap(NULL, 100, PROT_READ, MAP_PRIVATE, fd, 0);
+    if (mapped != MAP_FAILED) {
+        EACH(name, "mprotect", "pkey_mprotect") CALL(name, mapped, 100, PROT_READ, -1), CALL(name, mapped + 1, 1, 0, -1);
+        show_bytes(mapped = POINTER("mremap", mapped, 100, 9000, MREMAP_MAYMOVE), 5);
+        CALL("munmap", mapped + 1, 1), CALL("munmap", mapped, 9000);
+    }
+    int ends[2];
+    if (pipe(ends)) abort();
+    if (CALL("splice", fd, &(off_t){2}, ends[1], NULL, 5) > 0) show_bytes(bytes, read(ends[0], bytes, 5));
+    close(ends[0]), close(ends[1]);
     EACH(name, "sendfile", "sendfile64") CALL(name, sink, fd, &(off_t){0}, 5);
     CALL("copy_file_range", sink, &(off_t){0}, sink, &(off_t){20}, 5);
     /* The number of a closed descriptor comes back as another file. */

@@ -198,7 +198,7 @@ def test_a_write_to_a_huge_file_shows_through_open_descriptors_on_other_nodes(cl
     assert reader("os.pread(fd, 4, 0).decode()") == "NEW!"
 
 
-def test_a_mapped_huge_file_gets_a_whole_copy_that_lasts(cluster):
+def test_a_staged_huge_file_is_mapped_with_no_open_at_the_source(cluster):
     path = cluster.folder / "data" / "data.mdb"
     path.parent.mkdir()
     with path.open("wb") as file:
@@ -208,15 +208,8 @@ def test_a_mapped_huge_file_gets_a_whole_copy_that_lasts(cluster):
         import mmap, sys
         with open(sys.argv[1], "rb") as file:
             print(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)[:5], flush=True)
-        sys.stdin.read()
     """
     cluster.milkweed("stage", *cluster.options(size="300M"), path.parent).finish()
-    reader, writer = os.pipe()
-    first = cluster.node(path.parent, python(code, path), size="300M", stdin=reader)
-    [ledger] = cluster.cache().glob("*/*/ledger")
-    wait_until(lambda: ledger.stat().st_size == (65 + 1) * 32, "the record of the whole copy")
-    os.close(writer)
-    assert first.finish() == "b'first'" and "mapped" in first.stderr
     with opens_in(path.parent) as opens:
         assert cluster.node(path.parent, python(code, path), size="300M").finish() == "b'first'"
     assert not opens

@@ -201,9 +201,9 @@ def _keep(facts: Facts) -> Step:
     """Through the pool, so that nodes that all want it still read it once."""
     if facts.has_copy and Step.OPEN_COPY not in facts.tried:
         return Step.OPEN_COPY
-    if facts.holder == Holder.UNKNOWN and not facts.fault:
+    if facts.holder == Holder.UNKNOWN and facts.is_cacheable and not facts.fault:
         return Step.FIND_HOLDER
-    if not facts.has_room or not facts.is_cacheable or facts.fault == Fault.SOURCE:
+    if not facts.has_room or facts.fault == Fault.SOURCE:
         return Step.PASS_THROUGH
     from_peer = facts.holder == Holder.PEER and Step.PEER_TO_TIER
     return _first(facts, from_peer, Step.SOURCE_TO_TIER, otherwise=Step.PASS_THROUGH)

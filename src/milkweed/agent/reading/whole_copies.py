@@ -90,7 +90,7 @@ class WholeCopies:
         with self._lock:
             shards = [shard for shard in shards if shard not in self._read_ahead]
             self._read_ahead.update(shards)
-        for shard in shards:
+        for shard in filter(self._catalog.is_cacheable, shards):
             if not self._catalog.is_whole_huge_file(shard):
                 self._background.submit(self._keep_one, shard)
             elif self._placer.keep_whole(shard):  # only now, or it might take an earlier one's room
