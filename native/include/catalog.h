@@ -164,10 +164,13 @@ static inline bool is_ready(const View *view, uint32_t piece) {
 }
 
 /* Format 1 left the inode out. Its names are needed to take its copies over. */
-static inline CopyName copy_name_in(const View *view, uint32_t piece, int format) {
-    const Entry *entry = entry_of(view, piece);
-    uint64_t version = mix(mix(mix(mix(entry->hash, entry->size), entry->mtime), entry->ctime), part_of(view, piece));
+static inline CopyName name_of_part(const Entry *entry, uint32_t part, int format) {
+    uint64_t version = mix(mix(mix(mix(entry->hash, entry->size), entry->mtime), entry->ctime), part);
     return (CopyName){entry->hash, format == 1 ? version : mix(version, entry->ino)};
+}
+
+static inline CopyName copy_name_in(const View *view, uint32_t piece, int format) {
+    return name_of_part(entry_of(view, piece), part_of(view, piece), format);
 }
 
 static inline CopyName copy_name(const View *view, uint32_t piece) { return copy_name_in(view, piece, STORE_FORMAT); }
@@ -184,14 +187,32 @@ static inline void spell_copy(char *path, CopyName name) {
 }
 
 /* A write or a truncation moves the mtime, and another user's file has another owner. */
+static inline bool is_stamped(const struct stat *status, uint64_t hash, uint64_t size, uid_t owner) {
+    struct timespec tag = tag_as_time(hash);
+    return status->st_mode == COPY_MODE && status->st_uid == owner && (uint64_t)status->st_size == size &&
+           status->st_mtim.tv_sec == tag.tv_sec && status->st_mtim.tv_nsec == tag.tv_nsec;
+}
+
 static inline bool is_intact_copy(const View *view, uint32_t piece, const struct stat *status, uid_t owner) {
-    struct timespec tag = tag_as_time(entry_of(view, piece)->hash);
-    return status->st_mode == COPY_MODE && status->st_uid == owner &&
-           (uint64_t)status->st_size == piece_size(view, piece) && status->st_mtim.tv_sec == tag.tv_sec &&
-           status->st_mtim.tv_nsec == tag.tv_nsec;
+    return is_stamped(status, entry_of(view, piece)->hash, piece_size(view, piece), owner);
 }
 
 static inline int64_t as_ns(struct timespec time) { return (uint64_t)time.tv_sec * NS_PER_S + time.tv_nsec; }
+
+/* A copy that is known to be good is *sealed*: its atime is set ahead of its ctime, by a few days that differ with
+ * each boot. Nobody can touch it without moving the ctime, so a later job need not read it to trust it. Reading it
+ * moves the atime only once that has been passed, and then its checksum is tested again. */
+#define SEALING_NS 20000000 /* from reading the clock to the rename */
+
+static inline bool is_sealed(const Session *session, const struct stat *status) {
+    return (uint64_t)as_ns(status->st_ctim) + session->seal_ns - as_ns(status->st_atim) < SEALING_NS;
+}
+
+/* Of an intact copy. A whole copy of a huge file is left to Python, which must find its chunks' checksums. */
+static inline void verify_by_seal(const View *view, uint32_t piece, const struct stat *status) {
+    if (is_sealed(view->session, status) && (part_of(view, piece) || !(entry_of(view, piece)->flags & FLAG_HUGE)))
+        __atomic_and_fetch(&view->copy_tiers[piece], (uint8_t)~UNVERIFIED, __ATOMIC_SEQ_CST);
+}
 
 /* Returns 0 where this node numbers inodes unlike the one that scanned. */
 static inline uint64_t expected_ino(const View *view, const Entry *entry) {

@@ -124,8 +124,20 @@ BLOCKING int copy_from_source(const char *path, const Entry *entry, uint64_t off
     return status;
 }
 
-/* Gives a copy the mode and mtime by which it is known. Returns 0 or -1. */
+/* A fresh file's copy is good for this job only. */
+static struct timespec seal_for(const View *view, uint32_t piece) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME_COARSE, &now);
+    int64_t seal = as_ns(now) + view->session->seal_ns;
+    return entry_of(view, piece)->flags & FLAG_FRESH ? now : (struct timespec){seal / NS_PER_S, seal % NS_PER_S};
+}
+
+/* Gives a copy the mode and mtime by which it is known, and seals it. Returns 0 or -1. */
 BLOCKING int stamp_copy(const View *view, uint32_t piece, int fd) {
-    struct timespec times[] = {{0, UTIME_NOW}, tag_as_time(entry_of(view, piece)->hash)};
-    return fchmod(fd, COPY_MODE & ~S_IFMT) < 0 ? -1 : futimens(fd, times);
+    if (fchmod(fd, COPY_MODE & ~S_IFMT) < 0) return -1;
+    return futimens(fd, (struct timespec[]){seal_for(view, piece), tag_as_time(entry_of(view, piece)->hash)});
+}
+
+BLOCKING void seal_copy(const View *view, uint32_t piece, int fd) {
+    futimens(fd, (struct timespec[]){seal_for(view, piece), {0, UTIME_OMIT}});
 }

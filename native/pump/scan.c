@@ -39,8 +39,9 @@ static uint64_t hash_acl(int directory, const char *name, const struct stat *sta
     return 0;
 }
 
+/* Python adds the device, which each node numbers in its own way. */
 static uint64_t hash_permissions(const struct stat *status, uint64_t acl) {
-    return mix(mix(mix(mix(acl, status->st_dev), status->st_uid), status->st_gid), status->st_mode) | 1;
+    return mix(mix(mix(acl, status->st_uid), status->st_gid), status->st_mode) | 1;
 }
 
 /* Describes the entries that come flagged as known, and clears the flag where it cannot. */

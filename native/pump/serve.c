@@ -87,7 +87,7 @@ BLOCKING void reassure_askers(void) {
     bool is_stalled = is_source_stalled();
     for (Exchange *exchange = LOAD(exchanges); exchange; exchange = exchange->next) {
         pthread_mutex_lock(&exchange->lock);
-        if (exchange->unanswered && !(is_stalled && exchange->from_peer && exchange->incoming.request.op == OP_FETCH))
+        if (exchange->unanswered && !(is_stalled && exchange->from_peer))
             send(exchange->connection, &wait, sizeof wait, MSG_DONTWAIT | MSG_NOSIGNAL);
         pthread_mutex_unlock(&exchange->lock);
     }
@@ -141,11 +141,11 @@ static bool serve_ready_copy(Exchange *exchange) {
     const Request *request = &exchange->incoming.request;
     uint32_t piece = request->piece;
     uint64_t start = request->offset;
-    if (!is_ready(view, piece) && part_of(view, piece))
+    if (!LOAD(view->copy_tiers[piece]) && part_of(view, piece))
         start += (uint64_t)(part_of(view, piece) - 1) * CHUNK_SIZE, piece = whole_piece(entry_of(view, piece));
-    if (!is_ready(view, piece) || request->flags & WANT_RECHECKED) return false;
-    int fd = open_any_copy(view, piece);
+    int fd = request->flags & WANT_RECHECKED ? -1 : open_any_copy(view, piece);
     if (fd < 0) return false;
+    if (!is_ready(view, piece)) return close(fd), false;
     Reply reply = {.window_pays = true, .offset = start, .checksum = LOAD(view->checksums[request->piece])};
     reply_with_content(&exchange->incoming, &reply, fd);
     close(fd);

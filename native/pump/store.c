@@ -49,6 +49,12 @@ QUICK int64_t cost_of_copy(const View *view, uint32_t piece) {
     return (size + DISK_BLOCK - 1) / DISK_BLOCK * DISK_BLOCK + (size < SMALL_FILE ? BOOKKEEPING : 0);
 }
 
+BLOCKING int64_t cost_of_copies(const View *view, const uint32_t pieces[], size_t piece_count) {
+    int64_t total = 0;
+    for (size_t i = 0; i < piece_count; i++) total += cost_of_copy(view, pieces[i]);
+    return total;
+}
+
 /* Both are relative to the job's directory in the tier. */
 typedef struct {
     char copy[COPY_NAME_SIZE], draft[COPY_NAME_SIZE + sizeof ".part"];
@@ -64,8 +70,11 @@ static Names names_of(const Store *store, uint32_t piece) {
 
 /* Returns a descriptor, or -1. */
 BLOCKING int begin_draft(Store *store, uint32_t piece, int tier) {
-    return openat(LOAD(store->tiers[tier]->directory), names_of(store, piece).draft,
-                  O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+    int directory = LOAD(store->tiers[tier]->directory), flags = O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC;
+    Names names = names_of(store, piece);
+    int fd = openat(directory, names.draft, flags, 0600);
+    if (fd >= 0 || errno != EEXIST || unlinkat(directory, names.draft, 0) < 0) return fd;
+    return openat(directory, names.draft, flags, 0600); /* an earlier job had begun it as it ended */
 }
 
 /* Closes the descriptor, unless it is negative. Keeps errno. */
@@ -112,6 +121,7 @@ BLOCKING bool delete_copy(Store *store, uint32_t piece) {
     int tier = (__atomic_exchange_n(&store->view->copy_tiers[piece], 0, __ATOMIC_SEQ_CST) & ~UNVERIFIED) - 1;
     if (tier < 0) return false;
     TierState *state = store->tiers[tier];
+    STORE(state->has_deleted, true);
     unlinkat(LOAD(state->directory), names_of(store, piece).copy, 0);
     return_space(state, cost_of_copy(store->view, piece));
     return true;
@@ -127,7 +137,11 @@ BLOCKING int open_any_copy(const View *view, uint32_t piece) {
     spell_copy(stpcpy(path, view->session->tiers[tier]), copy_name(view, piece));
     int fd = open(path, O_RDONLY | O_CLOEXEC);
     struct stat status;
-    if (fd < 0 || (fstat(fd, &status) == 0 && is_intact_copy(view, piece, &status, owner))) return fd;
+    if (fd < 0) return fd;
+    if (fstat(fd, &status) == 0 && is_intact_copy(view, piece, &status, owner)) {
+        if (!is_ready(view, piece)) verify_by_seal(view, piece, &status);
+        return fd;
+    }
     close(fd);
     errno = EBADMSG;
     return -1;

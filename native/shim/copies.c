@@ -1,23 +1,66 @@
 /* From a piece to a descriptor of its copy, and from such a descriptor back to the source. */
 #include "shim.h"
 
-int open_ready_copy(uint32_t piece, int flags) {
-    uint8_t number = LOAD(shared.copy_tiers[piece]);
-    if (!number || number > MAX_TIERS) return -1; /* none, or not yet verified */
-    const char *tier = shared.session->tiers[number - 1];
-    size_t length = strlen(tier);
+int open_in_tier(int tier, CopyName name, int flags, struct stat *status) {
+    size_t length = strlen(shared.session->tiers[tier]);
     char path[length + COPY_NAME_SIZE];
-    spell_copy(mempcpy(path, tier, length), copy_name(&shared, piece));
+    spell_copy(mempcpy(path, shared.session->tiers[tier], length), name);
     int fd = raw_open(path, flags);
-    struct stat status;
-    if (fd < 0 || (raw_fstat(fd, &status) == 0 && is_intact_copy(&shared, piece, &status, cache_owner))) return fd;
+    if (fd < 0 || raw_fstat(fd, status) == 0) return fd;
     raw_close(fd);
     return -1;
+}
+
+int open_ready_copy(uint32_t piece, int flags) {
+    uint8_t number = LOAD(shared.copy_tiers[piece]);
+    struct stat status;
+    int fd = number ? open_in_tier((number & ~UNVERIFIED) - 1, copy_name(&shared, piece), flags, &status) : -1;
+    if (fd < 0) return -1;
+    if (is_intact_copy(&shared, piece, &status, cache_owner)) {
+        if (!(number & UNVERIFIED)) return fd;
+        verify_by_seal(&shared, piece, &status);
+        if (is_sealed(shared.session, &status)) return fd;
+    }
+    raw_close(fd);
+    return -1;
+}
+
+#define REMEMBERED 256
+
+/* What fstat and its kin need of a copy that early.c has opened, until the catalog has it. */
+static struct {
+    uint64_t tag; /* 0 while the rest is being written */
+    struct stat status;
+    char path[LONGEST_EARLY_PATH];
+} remembered[REMEMBERED];
+static uint32_t next_to_forget;
+
+void remember_early_copy(uint64_t hash, const struct stat *status, const char *path) {
+    __typeof__(&remembered[0]) row = &remembered[ADD(next_to_forget, 1) % REMEMBERED];
+    __atomic_store_n(&row->tag, 0, __ATOMIC_SEQ_CST);
+    row->status = *status;
+    strcpy(row->path, path);
+    STORE(row->tag, hash >> TAG_SHIFT);
+}
+
+bool recall_early_copy(const struct stat *copy, struct stat *source, char *path) {
+    if (!LOAD(next_to_forget) || !is_a_copys(copy->st_mode)) return false;
+    uint64_t tag = time_as_tag(copy->st_mtim.tv_sec, copy->st_mtim.tv_nsec) >> TAG_SHIFT;
+    for (uint32_t age = 1, next = LOAD(next_to_forget); age <= REMEMBERED; age++) {
+        __typeof__(&remembered[0]) row = &remembered[(next - age) % REMEMBERED];
+        if (LOAD(row->tag) != tag) continue;
+        struct stat status = row->status;
+        if (path) memcpy(path, row->path, LONGEST_EARLY_PATH);
+        __atomic_thread_fence(__ATOMIC_ACQUIRE);
+        if (LOAD(row->tag) == tag) return *source = status, true;
+    }
+    return false;
 }
 
 uint32_t entry_of_copy(mode_t mode, int64_t mtime_s, int64_t mtime_ns) {
     if (!is_a_copys(mode)) return NO_ENTRY;
     KEEP_ERRNO;
+    await_catalog_for_a_copy();
     return has_catalog() ? find_tag(&shared, time_as_tag(mtime_s, mtime_ns)) : NO_ENTRY;
 }
 
@@ -28,6 +71,7 @@ static bool is_reached_by_its_path(uint32_t id) {
 }
 
 static const char *source_of(const struct stat *status, char *buffer) {
+    if (buffer && !has_catalog() && recall_early_copy(status, &(struct stat){0}, buffer)) return buffer;
     uint32_t id = entry_of_copy(status->st_mode, status->st_mtim.tv_sec, status->st_mtim.tv_nsec);
     const char *path = id == NO_ENTRY || !buffer ? NULL : spell_entry(&shared, id, buffer);
     struct stat now;

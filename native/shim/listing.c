@@ -34,7 +34,7 @@ static DIR *serve(DIR *stream, int directory, const char *path) {
     Cursor **kept = cursor_for_fd_of(stream);
     if (!kept) return stream;
     forget(stream);
-    uint32_t id = look_up(directory, path, FOLLOW);
+    uint32_t id = look_up(directory, path, FOLLOW | TO_LIST);
     if (id == NO_ENTRY || !(shared.entries[id].flags & FLAG_LISTED) || !is_as_catalogued(id)) return stream;
     /* With timestamps in whole seconds, a name added in the scan's second would not show. */
     if (has_fallback(id) && shared.entries[id].flags & FLAG_FRESH && shared.entries[id].ctime % NS_PER_S == 0)

@@ -63,7 +63,11 @@ static Opening open_by_agent(uint32_t id, int directory, const char *path, int f
 static Opening find_and_open(int directory, const char *path, int flags, int *error) {
     if (flags & O_DIRECTORY) await_directories(directory, path);
     if (flags & ~(PLAIN_READ | O_PATH)) return source;
-    uint32_t id = look_up(directory, path, (flags & O_PATH ? 0 : TO_OPEN) | (flags & O_NOFOLLOW ? 0 : FOLLOW));
+    int early = open_early_copy(directory, path, flags);
+    if (early >= 0) return answer(early);
+    int how = OR_ABSENT | (flags & O_PATH ? 0 : TO_OPEN) | (flags & O_NOFOLLOW ? 0 : FOLLOW);
+    uint32_t id = look_up(directory, path, how);
+    if (id == ABSENT) return *error = ENOENT, answer(-1);
     if (id == LARGE_AND_UNLISTED) return (Opening){.way = CHECKPOINT, .entry = BYPASS_NOT_IN_CATALOG};
     if (id == LARGE_AND_REPLACED) return (Opening){.way = CHECKPOINT, .entry = BYPASS_CHANGED};
     if (id == NO_ENTRY || !S_ISREG(shared.entries[id].mode)) return source;

@@ -4,11 +4,13 @@
  * Invariants that an edit must keep:
  * - look_up gives an entry only if the kernel would have let this thread come to that very file.
  *   NO_ENTRY is always safe.
- * - No name is taken to be absent: one that the catalog lacks goes to the source.
+ * - A name that the catalog lacks goes to the source, unless the user has promised that nobody else adds any.
  * - The hints are shared by threads without a lock, so a wrong one may cost speed only. */
 #include "shim.h"
 
 #define MAX_NESTING 8
+#define HINTS 1024
+#define BY_HEARSAY 256 /* for `resolve`: a directory that was no link before is taken to be none now */
 
 /* What a walk can give in place of an entry, besides NO_ENTRY for a path outside the catalog. */
 #define DOUBT (NO_ENTRY - 1)    /* inside the catalog's part of the tree, but only the source can tell */
@@ -16,13 +18,19 @@
 #define REPLACED (NO_ENTRY - 3) /* by a name that the job has removed or renamed */
 #define COVERED (NO_ENTRY - 4)  /* see mounts.c */
 
-static bool is_entry(uint32_t id) { return id < COVERED; }
+static bool is_entry(uint32_t id) { return id < ABSENT; }
 static bool is_directory(uint32_t id) { return S_ISDIR(shared.entries[id].mode); }
 static bool is_dot(const char *name, size_t length) { return length == 1 && name[0] == '.'; }
 static bool is_dot_dot(const char *name, size_t length) { return length == 2 && name[0] == '.' && name[1] == '.'; }
 
 static bool is_trusted(uint32_t id) {
     return shared.entries[id].flags & FLAG_KNOWN && !(LOAD(shared.marks[id]) & MARK_GONE) && !is_covered(id);
+}
+
+/* A virtual directory gives its own ENOENT at no cost. */
+static bool has_no_other_names(uint32_t id) {
+    return shared.session->is_immutable && shared.entries[id].flags & FLAG_LISTED && is_as_catalogued(id) &&
+           has_fallback(id);
 }
 
 static const char *target_of(const Entry *link) { return shared.names + link->name_at + link->name_length + 1; }
@@ -56,6 +64,7 @@ static uint32_t walk(uint32_t at, const char *path, bool follow, int nesting, Tr
         if (child != NO_ENTRY && shared.entries[child].flags & FLAG_KNOWN && !is_trusted(child))
             return shared.entries[at].flags & FLAG_LISTED || shared.entries[child].flags & FLAG_LISTED ? REPLACED
                                                                                                        : NO_ENTRY;
+        if (child == NO_ENTRY && length <= LONGEST_NAME && has_no_other_names(at)) return ABSENT;
         if (child == NO_ENTRY || !is_trusted(child))
             return shared.entries[at].flags & FLAG_LISTED ? UNLISTED : NO_ENTRY;
         if (S_ISLNK(shared.entries[child].mode) && (follow || *path)) {
@@ -125,6 +134,8 @@ static bool prepend(const char *buffer, char **rest, const char *text, size_t le
     return true;
 }
 
+static uint64_t plain_directories[HINTS]; /* hashes of their paths */
+
 /* Fails where the call itself would, or where the path is too long. Its last name need not exist. */
 bool resolve(int directory, const char *path, int how, char *resolved_path, Resolved *result) {
     BUFFER(buffer);
@@ -175,7 +186,10 @@ bool resolve(int directory, const char *path, int how, char *resolved_path, Reso
             }
             target_length = strlen(target = target_of(entry));
         } else {
+            uint64_t hash = how & BY_HEARSAY && !last ? hash_name(1, at.path, at.length) : 0;
+            if (hash && LOAD(plain_directories[hash % HINTS]) == hash) continue;
             target_length = syscall(SYS_readlinkat, AT_FDCWD, at.path, buffer, rest - buffer);
+            if (hash && target_length < 0 && errno == EINVAL) STORE(plain_directories[hash % HINTS], hash);
             if (target_length < 0 && (errno == EINVAL || (errno == ENOENT && last))) continue;
             if (target_length < 0 || target_length == rest - buffer) return false;
             result->through_a_link = true;
@@ -192,7 +206,6 @@ bool resolve(int directory, const char *path, int how, char *resolved_path, Reso
 /* A path outside the catalog may still reach a dataset through a link. Looking costs too much to
  * do for every file that a program touches, so each directory remembers whether it was worth it.
  * A wrong guess only sends a read to the source; where there may be none to fall back on, we always look. */
-#define HINTS 1024
 #define EARLY_LOOKS 32
 #define LATER_ONE_IN 256
 
@@ -215,14 +228,23 @@ static Hint *hint_if_worth_a_look(uint64_t hash, int how) {
     return how & TO_OPEN && is_due_a_look(++hint->uses) ? hint : NULL;
 }
 
+/* Python writes these itself, so they are never links. A program opens thousands. */
+static bool is_bytecode(const char *path) { return !strcmp(strrchr(path, '.') ?: "", ".pyc"); }
+
 static uint32_t look_through_links(const char *path, uint64_t directory, int how, int *root) {
-    Hint unused, *hint = all_have_fallbacks() ? hint_if_worth_a_look(directory, how) : &unused;
+    Hint unused, *hint = all_have_fallbacks() ? hint_if_worth_a_look(directory, is_bytecode(path) ? 0 : how) : &unused;
     if (!hint) return NO_ENTRY;
     BUFFER(resolved_path);
-    Resolved found;
+    Resolved found = {NO_ENTRY, NO_ENTRY, false};
     /* These links lead to whatever a process has open, under names that may be out of date. */
     if (names_a_descriptor(path) || !resolved_path) return NO_ENTRY;
     *resolved_path = '\0';
+    /* Hearsay may show that a path stays outside, but never that it leads to a certain file. */
+    if (hint != &unused && !hint->leads_in) {
+        resolve(AT_FDCWD, path, how | BY_HEARSAY, resolved_path, &found);
+        if (!root_of(resolved_path) && found.entry == NO_ENTRY && !(found.through_a_link && found.parent != NO_ENTRY))
+            return NO_ENTRY;
+    }
     bool resolved = resolve(AT_FDCWD, path, how | IF_ALLOWED, resolved_path, &found);
     bool in_a_dataset = (*root = root_of(resolved_path));
     if (!resolved) return in_a_dataset ? DOUBT : NO_ENTRY;
@@ -251,6 +273,8 @@ static uint32_t look_up_absolute(const char *path, uint64_t directory, int how) 
     int root = 0;
     if (LOAD(shared.session->phase) < PHASE_LIVE) {
         if (!(root = root_of(path)) && look_through_links(path, directory, how, &root) == NO_ENTRY) return NO_ENTRY;
+        /* A warm node is not held up for the sake of one stat. */
+        if (root == ROOT_REAL && !(how & (TO_OPEN | TO_LIST)) && await_warmth()) return NO_ENTRY;
         await_catalog(root);
     }
     if (!has_catalog()) return NO_ENTRY;
@@ -270,7 +294,9 @@ static uint32_t look_up_and_count(const char *path, int how) {
     if (is_entry(id) && shared.entries[id].flags & FLAG_BRIDGE) return NO_ENTRY;
     /* Only now, so that a program that never comes to a dataset never reads its mounts. */
     if (is_entry(id) && !check_mounts() && has_fallback(id)) return NO_ENTRY;
+    if (id == ABSENT && !check_mounts()) return NO_ENTRY;
     if (LOAD(covered_count) != covered_before) return look_up_and_count(path, how);
+    if (id == ABSENT) return how & OR_ABSENT && is_serving() ? ABSENT : NO_ENTRY;
     if (is_entry(id) && (is_serving() || !has_fallback(id))) return id;
     if ((id == UNLISTED || id == REPLACED || id == COVERED) && is_serving()) {
         struct stat status;
@@ -288,7 +314,8 @@ static uint32_t look_up_and_count(const char *path, int how) {
     return NO_ENTRY;
 }
 
-static bool spell_relative(int directory, const char *path, char *absolute) {
+bool spell_absolute(int directory, const char *path, char *absolute) {
+    if (*path == '/') return absolute && strlen(path) < PATH_SIZE && strcpy(absolute, path);
     long base = absolute ? spell_directory(directory, absolute) : -1;
     if (!strncmp(path, "./", 2)) path += 2;
     if (base < 0 || base + strlen(path) + 2 > PATH_SIZE) return false;
@@ -303,7 +330,7 @@ __attribute__((cold)) static bool gets_a_session(int directory, const char *path
     KEEP_ERRNO;
     if (*path == '/') return await_session_to_read(lines, path);
     BUFFER(absolute);
-    return spell_relative(directory, path, absolute) && await_session_to_read(lines, absolute);
+    return spell_absolute(directory, path, absolute) && await_session_to_read(lines, absolute);
 }
 
 /* Returns a known entry that the path leads to, if the cache may be used at all. */
@@ -327,5 +354,5 @@ bool is_spelled_in_a_dataset(int directory, const char *path) {
     if (!path || !*path || !has_session()) return false;
     if (*path == '/') return root_of(path);
     BUFFER(absolute);
-    return spell_relative(directory, path, absolute) && root_of(absolute);
+    return spell_absolute(directory, path, absolute) && root_of(absolute);
 }

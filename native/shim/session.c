@@ -7,6 +7,8 @@
 
 #include "shim.h"
 
+#define QUICK_SCAN_MS 400
+
 View shared;
 uid_t cache_owner;
 
@@ -143,16 +145,37 @@ static bool session_exists(void) {
     return raw_stat(AT_FDCWD, directory, &status, 0) == 0;
 }
 
-/* The deadline is the node's, so a script of many short programs waits once. With nothing to fall back
- * on, the wait lasts until `milkweed run` or the agent gives up. */
-void await_catalog(int root) {
-    Session *session = shared.session;
-    while (root == ROOT_VIRTUAL && LOAD(session->phase) < PHASE_LIVE && session_exists()) pause_ms(5);
-    if (LOAD(session->phase) >= PHASE_LIVE) return;
+/* The deadline is the node's, so a script of many short programs waits once. */
+static int64_t end_of_patience(void) {
     int64_t unset = 0;
-    __atomic_compare_exchange_n(&session->patient_until, &unset, now_ms() + FIRST_ACCESS_MS, false, __ATOMIC_ACQ_REL,
-                                __ATOMIC_ACQUIRE);
-    while (LOAD(session->phase) < PHASE_LIVE && now_ms() < LOAD(session->patient_until)) pause_ms(2);
+    __atomic_compare_exchange_n(&shared.session->patient_until, &unset, now_ms() + FIRST_ACCESS_MS, false,
+                                __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE);
+    return LOAD(shared.session->patient_until);
+}
+
+static bool is_starting(void) { return LOAD(shared.session->phase) < PHASE_LIVE; }
+
+/* With nothing to fall back on, the wait lasts until `milkweed run` or the agent gives up. */
+void await_catalog(int root) {
+    while (root == ROOT_VIRTUAL && is_starting() && session_exists()) pause_ms(5);
+    while (is_starting() && now_ms() < end_of_patience()) pause_ms(2);
+}
+
+/* A quick scan is worth waiting for: it spares the source every look. */
+bool await_warmth(void) {
+    for (; is_starting(); pause_ms(2)) {
+        int64_t waited = now_ms() - (end_of_patience() - FIRST_ACCESS_MS);
+        if (LOAD(shared.session->is_warm) && waited >= QUICK_SCAN_MS) return true;
+        if (waited >= FIRST_ACCESS_MS) break;
+    }
+    return false;
+}
+
+/* It was opened early, by a process that has not passed on what it knew. */
+void await_catalog_for_a_copy(void) {
+    while (has_session() && LOAD(shared.session->is_warm) && !LOAD(shared.session->indexed) && is_starting() &&
+           session_exists())
+        pause_ms(5);
 }
 
 int root_of(const char *path) {

@@ -64,6 +64,8 @@ const char *awaited_listener(void);          /* the same, also if the session ha
 bool has_catalog(void);
 bool is_serving(void);
 void await_catalog(int root);
+bool await_warmth(void); /* true if there is no catalog yet, but copies to be had without one */
+void await_catalog_for_a_copy(void);
 int root_of(const char *path); /* a Root, or 0 */
 int open_in_session(const char *name, int flags);
 const char *session_directory(void);
@@ -156,7 +158,7 @@ typedef struct {
 
 #define MAX_LINKS 40 /* the kernel's limit */
 
-enum { FOLLOW = 1, TO_OPEN = 2, IF_ALLOWED = 4 }; /* bits of `how` */
+enum { FOLLOW = 1, TO_OPEN = 2, IF_ALLOWED = 4, TO_LIST = 8, OR_ABSENT = 16 }; /* bits of `how` */
 
 bool resolve(int directory, const char *path, int how, char *resolved_path, Resolved *result);
 
@@ -164,6 +166,9 @@ bool resolve(int directory, const char *path, int how, char *resolved_path, Reso
 #define LARGE_AND_UNLISTED (NO_ENTRY - 5)
 #define LARGE_AND_REPLACED (NO_ENTRY - 6)
 
+#define ABSENT (NO_ENTRY - 7) /* under OR_ABSENT: the source would surely say ENOENT */
+
+bool spell_absolute(int directory, const char *path, char *absolute);
 uint32_t look_up(int directory, const char *path, int how);
 bool is_spelled_in_a_dataset(int directory, const char *path);
 
@@ -172,12 +177,22 @@ bool is_spelled_in_a_dataset(int directory, const char *path);
 /* With or without the right to read, which a stand-in lacks. */
 static inline bool is_a_copys(mode_t mode) { return (mode | S_IRUSR) == COPY_MODE; }
 
+int open_in_tier(int tier, CopyName name, int flags, struct stat *status);
 int open_ready_copy(uint32_t piece, int flags);
 uint32_t entry_of_copy(mode_t mode, int64_t mtime_s, int64_t mtime_ns);
 const char *source_of_descriptor(int fd, char *buffer);
 const char *source_behind(int directory, const char *path, char *buffer);
 int open_source_of(int fd);
+
+#define LONGEST_EARLY_PATH 512
+void remember_early_copy(uint64_t hash, const struct stat *source, const char *path);
+bool recall_early_copy(const struct stat *copy, struct stat *source, char *path); /* which may be NULL */
+
 void put_in_place_of(int fd, int other);
+
+/* ---- early.c: copies that are opened before there is a catalog ---- */
+
+int open_early_copy(int directory, const char *path, int flags);                  /* or -1; does not keep errno */
 
 /* ---- virtual/errors.c: see virtual/virtual.h ---- */
 

@@ -56,9 +56,11 @@ static void as_statx(const struct stat *status, Statx *out) {
     };
 }
 
+/* Or NO_ENTRY, or ABSENT. */
 static uint32_t unchanged_entry(int directory, const char *path, int flags) {
     KEEP_ERRNO;
-    uint32_t id = look_up(directory, path, flags & AT_SYMLINK_NOFOLLOW ? 0 : FOLLOW);
+    uint32_t id = look_up(directory, path, OR_ABSENT | (flags & AT_SYMLINK_NOFOLLOW ? 0 : FOLLOW));
+    if (id == ABSENT) return id;
     if (id == NO_ENTRY || !is_as_catalogued(id)) return NO_ENTRY;
     const Entry *entry = &shared.entries[id];
     /* Programs compare these with fstat of a real descriptor. */
@@ -73,12 +75,17 @@ static bool answered(void) {
     return true;
 }
 
-static bool stat_from_catalog(int directory, const char *path, struct stat *status, int flags) {
-    if (!status || flags & ~(AT_SYMLINK_NOFOLLOW | AT_NO_AUTOMOUNT | AT_EMPTY_PATH)) return false;
+#define UNANSWERED 1 /* in place of a call's result */
+
+static int absent(void) { return answered(), errno = ENOENT, -1; }
+
+static int stat_from_catalog(int directory, const char *path, struct stat *status, int flags) {
+    if (!status || flags & ~(AT_SYMLINK_NOFOLLOW | AT_NO_AUTOMOUNT | AT_EMPTY_PATH)) return UNANSWERED;
     uint32_t id = unchanged_entry(directory, path, flags);
-    if (id == NO_ENTRY) return false;
+    if (id == NO_ENTRY) return UNANSWERED;
+    if (id == ABSENT) return absent();
     describe(id, status);
-    return answered();
+    return answered(), 0;
 }
 
 /* A copy keeps the old content whatever happens to its source, so newer attributes are shown
@@ -105,17 +112,19 @@ static bool is_about_a_descriptor(int directory, const char *path) {
 static int corrected(int result, int directory, const char *path, struct stat *status) {
     if (result != 0) return explained(result, directory, path, EINVAL);
     if (!is_a_copys(status->st_mode) || !is_about_a_descriptor(directory, path)) return result;
+    if (recall_early_copy(status, status, NULL)) return 0;
     uint32_t id = entry_of_copy(status->st_mode, status->st_mtim.tv_sec, status->st_mtim.tv_nsec);
     if (id != NO_ENTRY) describe_copy(id, status);
     return 0;
 }
 
 /* Each glibc offers only one of the two generations to dlsym, so the other goes to the kernel. */
-#define BY_PATH(name, parameters, arguments, usual, directory, flags)                                  \
-    HOOK(int, name, parameters) {                                                                      \
-        if (usual && stat_from_catalog(directory, path, status, flags)) return 0;                      \
-        int result = HAS_NEXT(name) ? NEXT(name) arguments : raw_stat(directory, path, status, flags); \
-        return corrected(result, directory, path, status);                                             \
+#define BY_PATH(name, parameters, arguments, usual, directory, flags)                              \
+    HOOK(int, name, parameters) {                                                                  \
+        int result = usual ? stat_from_catalog(directory, path, status, flags) : UNANSWERED;       \
+        if (result != UNANSWERED) return result;                                                   \
+        result = HAS_NEXT(name) ? NEXT(name) arguments : raw_stat(directory, path, status, flags); \
+        return corrected(result, directory, path, status);                                         \
     }
 
 #define BY_DESCRIPTOR(name, parameters, arguments)                                                         \
@@ -147,7 +156,7 @@ static bool catalog_suffices(unsigned mask) { return !(mask & ~BASIC_STATS) || m
 
 static bool lacks_a_fallback(int directory, const char *path) {
     uint32_t id = unchanged_entry(directory, path, 0);
-    return id != NO_ENTRY && !has_fallback(id);
+    return id != NO_ENTRY && id != ABSENT && !has_fallback(id);
 }
 
 typedef int StatxCall(int, const char *, int, unsigned, Statx *);
@@ -155,11 +164,11 @@ typedef int StatxCall(int, const char *, int, unsigned, Statx *);
 static int answer_statx(StatxCall *next, int directory, const char *path, int flags, unsigned mask, Statx *out) {
     struct stat status;
     bool suffices = catalog_suffices(mask) && !(flags & FORCE_SYNC);
-    if (out && suffices && stat_from_catalog(directory, path, &status, flags & ~DONT_SYNC)) {
-        as_statx(&status, out);
-        return 0;
-    }
-    int before = errno, result = next(directory, path, flags, mask, out);
+    int before = errno;
+    int result = out && suffices ? stat_from_catalog(directory, path, &status, flags & ~DONT_SYNC) : UNANSWERED;
+    if (result == 0) as_statx(&status, out);
+    if (result != UNANSWERED) return result;
+    result = next(directory, path, flags, mask, out);
     if (result != 0 && errno == ENOENT && !suffices && lacks_a_fallback(directory, path)) {
         errno = before;
         return answer_statx(next, directory, path, flags & ~FORCE_SYNC, BASIC_STATS, out);
@@ -168,6 +177,8 @@ static int answer_statx(StatxCall *next, int directory, const char *path, int fl
     if (!is_a_copys(out->mode) || !is_about_a_descriptor(directory, path)) return 0;
     /* The kernel may leave out the mtime unless it is asked for. */
     if (next(directory, path, flags, mask | BASIC_STATS, out) != 0) return -1;
+    status = (struct stat){.st_mode = out->mode, .st_mtim = {out->mtime.seconds, out->mtime.nanoseconds}};
+    if (recall_early_copy(&status, &status, NULL)) return as_statx(&status, out), 0;
     uint32_t id = entry_of_copy(out->mode, out->mtime.seconds, out->mtime.nanoseconds);
     if (id == NO_ENTRY) return 0;
     describe_copy(id, &status);
@@ -187,20 +198,25 @@ int statx_without_libc(int directory, const char *path, int flags, unsigned mask
     return answer_statx(raw_statx, directory, path, flags, mask, out);
 }
 
-/* Only a yes is ever given. */
-static bool is_surely_accessible(int directory, const char *path, int mode, int flags) {
-    KEEP_ERRNO;
-    if (mode & ~R_OK || flags & ~(AT_EACCESS | AT_SYMLINK_NOFOLLOW)) return false;
+/* Only the source ever refuses. */
+static int access_from_catalog(int directory, const char *path, int mode, int flags) {
+    if (mode & ~R_OK || flags & ~(AT_EACCESS | AT_SYMLINK_NOFOLLOW)) return UNANSWERED;
     uint32_t id = unchanged_entry(directory, path, flags);
-    if (id == NO_ENTRY || S_ISLNK(shared.entries[id].mode)) return false;
+    if (id == NO_ENTRY) return UNANSWERED;
+    int before = errno;
     Rights rights = own_rights();
-    if (rights & REAL_IDS_DIFFER && !(flags & AT_EACCESS) && has_fallback(id)) return false;
-    return (mode == F_OK || is_allowed(rights, id, R_OK)) && answered();
+    bool by_other_ids = rights & REAL_IDS_DIFFER && !(flags & AT_EACCESS);
+    if (id == ABSENT) return errno = before, by_other_ids ? UNANSWERED : absent();
+    bool is_sure = !S_ISLNK(shared.entries[id].mode) && !(by_other_ids && has_fallback(id)) &&
+                   (mode == F_OK || is_allowed(rights, id, R_OK));
+    errno = before;
+    return is_sure ? (answered(), 0) : UNANSWERED;
 }
 
 #define ACCESSES(name, parameters, arguments, directory, flags)            \
     HOOK(int, name, parameters) {                                          \
-        if (is_surely_accessible(directory, path, mode, flags)) return 0;  \
+        int result = access_from_catalog(directory, path, mode, flags);    \
+        if (result != UNANSWERED) return result;                           \
         if (mode & W_OK && !may_write(directory, path, FOLLOW)) return -1; \
         return explained(NEXT(name) arguments, directory, path, EACCES);   \
     }
@@ -218,7 +234,7 @@ static ssize_t read_link(int directory, const char *path, char *out, size_t size
     const char *target = names_a_descriptor(path) ? source_behind(directory, path, buffer) : path;
     if (target == path || !strstr(path, "/fd/")) {
         uint32_t id = unchanged_entry(directory, path, AT_SYMLINK_NOFOLLOW);
-        if (id == NO_ENTRY || !S_ISLNK(shared.entries[id].mode) || !answered()) return 0;
+        if (id == NO_ENTRY || id == ABSENT || !S_ISLNK(shared.entries[id].mode) || !answered()) return 0;
         target = shared.names + shared.entries[id].name_at + shared.entries[id].name_length + 1;
     }
     size = strnlen(target, size);

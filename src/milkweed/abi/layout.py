@@ -1,12 +1,14 @@
 """Every structure and number that Python and C both read. The build writes layout.h from this.
 
-Only `CopyName` and `Record` outlive a job; changing either needs a new `STORE_FORMAT`.
+Some outlive a job. Changing `CopyName` or `Record` needs a new `STORE_FORMAT`, and changing what is in
+a catalog a new `CATALOG_FORMAT`.
 """
 
 import ctypes as c
 from enum import IntEnum
 
-LAYOUT_VERSION = 7
+LAYOUT_VERSION = 8
+CATALOG_FORMAT = 1
 STORE_FORMAT = 2
 
 NO_ENTRY = 0xFFFF_FFFF
@@ -88,6 +90,8 @@ class Shortcut(IntEnum):
     PEER_TO_TIER = 1
     PEER_TO_NAMELESS = 2
     POOL_FULL = 3  # open the source
+    STEP_ASIDE = 4  # the same
+    UNIT_TO_TIER = 5  # as PEER_TO_TIER, and then once for all its other files that the peer has ready
 
 
 class Change(IntEnum):
@@ -131,12 +135,13 @@ class Status(IntEnum):
     COMING = (
         8  # map the source, and the descriptor too: a whole copy is made while that stays mapped
     )
+    SLOWER = 9  # a peer has it, but the source is quicker
     # The rest never travel: they tell the caller how a transfer failed.
-    CLOSED = 9
-    SILENT = 10
-    DAMAGED = 11
-    UNWRITABLE = 12
-    NO_DESCRIPTORS = 13  # the asking process has none left
+    CLOSED = 10
+    SILENT = 11
+    DAMAGED = 12
+    UNWRITABLE = 13
+    NO_DESCRIPTORS = 14  # the asking process has none left
 
 
 class Origin(IntEnum):
@@ -173,6 +178,7 @@ class Bypass(IntEnum):
     JOURNALED = 7
     OTHER_MOUNT = 8
     LIBRARY = 9
+    PEERS_SLOWER = 10
 
 
 class Unseen(IntEnum):
@@ -252,6 +258,12 @@ class Example(c.Structure):
     _fields_ = (("taken", c.c_uint32), ("path", c.c_char * 508))
 
 
+class Effort(c.Structure):
+    """Totals of transfers. Those that overlap each count their own time."""
+
+    _fields_ = (("files", c.c_uint64), ("bytes", c.c_uint64), ("ns", c.c_uint64))
+
+
 class Session(c.Structure):
     """What the agent, `run` and the shims of one node share from the first moment."""
 
@@ -264,6 +276,11 @@ class Session(c.Structure):
         ("lacked_room_for", c.c_uint64),  # the size of a file that could have no whole copy
         ("first_stream", Example),  # a file that was opened to be streamed
         ("has_read_a_stream", c.c_uint32),
+        ("from_peers", Effort),  # of what they had ready
+        ("from_source", Effort),
+        ("seal_ns", c.c_int64),  # see native/include/catalog.h
+        ("is_warm", c.c_uint32),  # `tiers` is set, and an earlier job has left copies there
+        ("is_immutable", c.c_uint32),
         ("version", c.c_uint32),
         ("phase", c.c_uint32),
         ("has_virtual_datasets", c.c_uint32),
@@ -314,6 +331,12 @@ class Record(c.Structure):
     )
 
 
+class Run(c.Structure):
+    """How a program has read a stream since it last sought, this read included."""
+
+    _fields_ = (("bytes", c.c_uint64), ("calls", c.c_uint64), ("bytes_last_time", c.c_uint64))
+
+
 class Request(c.Structure):
     _fields_ = (
         ("op", c.c_uint16),
@@ -325,6 +348,7 @@ class Request(c.Structure):
         ("identity", c.c_uint64),
         ("unit_key", c.c_uint64),
         ("job", c.c_uint64),
+        ("run", Run),  # from a shim
     )
 
 
@@ -385,6 +409,7 @@ class TierState(c.Structure):
         ("ledger", c.c_int32),  # or -1
         ("used", c.c_int64),  # by copies, and by fills under way
         ("vacant", c.c_int64),  # how much can be used before an earlier job's copies must give way
+        ("has_deleted", c.c_uint32),  # so the ledger names copies that are gone
     )
 
 

@@ -36,6 +36,7 @@ from milkweed.errors import OUT_OF_ROOM, CannotCacheError
 # Not TMPDIR: a socket's path must be short, and all ranks must agree on it.
 HOMES = (Path("/dev/shm"), Path("/tmp"))
 LOCK_SECONDS = 5.0
+SEAL_NS = 2 * 24 * 3600 * 10**9
 LEAST_ROOM = 1 << 20
 PLENTY_OF_DESCRIPTORS = 256
 
@@ -258,7 +259,11 @@ def running_sessions() -> Iterator[SessionDirectory]:
 def _initial_state(settings: Settings, path: Path) -> Session:
     token = int.from_bytes(os.urandom(8)) >> 1 | 1
     state = Session(version=LAYOUT_VERSION, token=token, expected_nodes=settings.nodes)
-    state.has_virtual_datasets = settings.has_virtual_datasets
+    state.has_virtual_datasets, state.is_immutable = (
+        settings.has_virtual_datasets,
+        settings.immutable,
+    )
+    state.seal_ns = _seal_of_this_boot()
     spellings = {
         bytes([Root.VIRTUAL if dataset.is_virtual else Root.REAL]) + os.fsencode(path) + b"\0"
         for dataset in settings.datasets
@@ -278,6 +283,14 @@ def _initial_state(settings: Settings, path: Path) -> Session:
             state.permit = os.fsencode(meeting / "permits" / "all")
             state.fence = os.fsencode(meeting / f"fence.{token}.all")
     return state
+
+
+def _seal_of_this_boot() -> int:
+    """Nothing is synced, so a copy from before a crash must not seem sealed."""
+    boot = os.urandom(16).hex()
+    with suppress(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+    return SEAL_NS + int(digest(boot), 16) % SEAL_NS
 
 
 def _meeting_directory(pool: Path, topic: str) -> Path:

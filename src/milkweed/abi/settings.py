@@ -74,6 +74,8 @@ class Settings:
     trace: Path | None = None
     quiet: bool = False
     strict: bool = False
+    immutable: bool = False
+    kept_catalogs: Path | None = None  # the pool directory, or where it would be
 
     @property
     def spans_nodes(self) -> bool:

@@ -1,10 +1,12 @@
-"""Comes by the job's catalog: from a dead agent's files, from a peer, or by scanning."""
+"""Comes by the job's catalog: from a dead agent, a peer or an earlier job, or else by scanning."""
 
 import ctypes
 import logging
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from milkweed.base.files import private_paths
 from milkweed.base.threads import Workers
 from milkweed.catalog import (
     Catalog,
+    KeptCatalog,
     describe_mounts,
     hold_mounts,
     make_virtual_directories,
@@ -25,11 +28,13 @@ from milkweed.coherence.fences import Fences
 from milkweed.coherence.ties import Ties
 from milkweed.errors import CannotCacheError, Warn
 from milkweed.pool import CatalogRelay, Membership, Peers, nodes_to_ask
+from milkweed.pool.messages import ScannedPart, ScanPart
 from milkweed.sources import Filter
 from milkweed.sources.combined import Sources
-from milkweed.sources.tree import Tree
+from milkweed.sources.tree import Helper, Tree
 
 BYTES_A_NAME = 150
+KEEPING_SECONDS = 10.0  # at the job's end
 log = logging.getLogger(__name__)
 
 
@@ -51,14 +56,24 @@ class Indexing:
         self.fails_everywhere = False  # no node can have a catalog
         self._sees_other_files = False
         self._scan: Future[Tree] | None = None
+        self._helpers: Callable[[], list[Helper]] = list
+        self._kept: KeptCatalog | None = None
+        self._keeper = Workers(1)  # its directory may hang
+        self._keeping: Future[None] | None = None
 
     def start_scan(self) -> None:
+        """Unless there may be no need, which shows only when the nodes have met."""
+        if not self._settings.kept_catalogs:
+            self._start_scan()
+
+    def _start_scan(self) -> None:
         if not self._scan:
             if self.fences:
                 self.fences.before_scanning()
             self._scan = Workers(1).submit(self._walk)
 
-    def start_scan_if_first(self, membership: Membership) -> None:
+    def start_scan_if_first(self, membership: Membership, peers: Peers) -> None:
+        self._helpers = partial(_helpers_among, membership, peers)
         if not nodes_to_ask(membership):
             self.start_scan()
 
@@ -70,7 +85,9 @@ class Indexing:
         else:
             largest_tier = _agree_on_largest_tier(membership, self._settings.memory)
             received = None if self._scan else self._from_a_peer(membership, peers)
-            catalog = received or self._by_scanning(largest_tier)
+            if self._settings.kept_catalogs:
+                self._kept = KeptCatalog(self._settings, self._sources, largest_tier)
+            catalog = received or self._from_an_earlier_job() or self._by_scanning(largest_tier)
             describe_mounts(catalog, state)
         make_virtual_directories(catalog)
         hold_mounts(catalog)
@@ -102,11 +119,42 @@ class Indexing:
             self.fences.make_permit()
         return catalog
 
+    def _from_an_earlier_job(self) -> Catalog | None:
+        if not self._kept or self._sees_other_files:
+            return None
+        if self.fences:
+            self.fences.before_scanning()
+        fresh_file = partial(self._session.fresh_file, "catalog")
+        catalog = self._kept.load(fresh_file, self._session.state)
+        if not catalog or not sees_the_same_files(catalog, self._settings.datasets, self._sources):
+            return None
+        log.info("using the kept catalog")
+        self._map_fresh_tables(catalog)
+        return self._offer(catalog)
+
+    def _keep(self, kept: KeptCatalog, catalog: Catalog) -> None:
+        try:
+            kept.save(catalog)
+        except OSError as error:
+            where = self._settings.kept_catalogs
+            self._warn(
+                f"cannot keep the catalog in {where} ({error.strerror}), "
+                "so the next job scans again: give --pool"
+            )
+
+    def forget_if_changed(self, catalog: Catalog, waits: bool = True) -> None:
+        """The job has broken the promise itself, or has found it broken."""
+        if (kept := self._kept) and catalog.marks.any():
+            self._kept, self._keeping = None, self._keeper.submit(kept.forget)
+        if waits and self._keeping:
+            with suppress(TimeoutError):
+                self._keeping.result(KEEPING_SECONDS)
+
     def _map_fresh_tables(self, catalog: Catalog) -> None:
         catalog.map_tables(self._session.fresh_file("tables", catalog.tables_size))
 
     def _by_scanning(self, largest_tier: int) -> Catalog:
-        self.start_scan()
+        self._start_scan()
         assert self._scan
         try:
             tree = self._scan.result()
@@ -118,6 +166,8 @@ class Indexing:
             raise
         _return_free_memory()
         self._map_fresh_tables(catalog := Catalog(self._path, self._session.state))
+        if self._kept and not self._sees_other_files:
+            self._keeping = self._keeper.submit(self._keep, self._kept, catalog)
         return self._offer(catalog)
 
     def _offer(self, catalog: Catalog) -> Catalog:
@@ -127,7 +177,7 @@ class Indexing:
 
     def _walk(self) -> Tree:
         settings, started = self._settings, time.monotonic()
-        self.tree = tree = Tree()
+        self.tree = tree = Tree(list if self._sees_other_files else self._helpers)
         try:
             chosen = Filter(settings.include, settings.exclude)
             for warning in self._sources.list(tree, chosen, self._our_own_files()):
@@ -147,6 +197,21 @@ class Indexing:
                 path for topic in meeting_topics(settings) for path in private_paths(pool, topic)
             ]
         return [path for path in paths if path]
+
+
+@dataclass(frozen=True)
+class _Helper:
+    peers: Peers
+    node: int
+
+    def __call__(self, order: bytes) -> bytes | None:
+        answer = self.peers.ask_once(self.node, ScanPart(order))
+        return answer.result if isinstance(answer, ScannedPart) else None
+
+
+def _helpers_among(membership: Membership, peers: Peers) -> list[Helper]:
+    mates = (each for each in membership.of_our_job() if each.paths == membership.me.paths)
+    return [_Helper(peers, mate.token) for mate in mates if mate.token != peers.me]
 
 
 def _agree_on_largest_tier(membership: Membership, window: int) -> int:

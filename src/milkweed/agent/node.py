@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from milkweed.abi import pump
 from milkweed.abi.control import BEAT_SECONDS, Kind
-from milkweed.abi.layout import Counter, Phase, Status
+from milkweed.abi.layout import MAX_MESSAGE, Counter, Phase, Status
 from milkweed.abi.session import SessionDirectory, now_ms
 from milkweed.abi.tally import Outcome, Tally
 from milkweed.abi.transfer_errors import TransferError
@@ -31,9 +31,19 @@ from milkweed.coherence.unfenced import Unfenced
 from milkweed.coherence.writes import fence_if_noted
 from milkweed.errors import UNCACHED, CannotCacheError
 from milkweed.pool import Member, News, Server, Stage
-from milkweed.pool.messages import Answer, Describe, GetCatalog, Message, Ping, Promise, TakeTallies
+from milkweed.pool.messages import (
+    Answer,
+    Describe,
+    GetCatalog,
+    Message,
+    Ping,
+    Promise,
+    ScannedPart,
+    ScanPart,
+    TakeTallies,
+)
 from milkweed.sources.combined import Sources
-from milkweed.store import OpenTier, open_tiers
+from milkweed.store import OpenTier, open_tiers, show_to_shims
 
 if TYPE_CHECKING:
     from milkweed.agent.staging import Progress
@@ -130,6 +140,7 @@ class Node:
         if not settings.spans_nodes and not state.indexed:
             indexing.start_scan()
         self._tiers = open_tiers(settings, self._warn)
+        show_to_shims(self._tiers, state)
         self._tiers_opened.set()
         most_waiting = max(min(descriptors_allowed() // 8, 1024), 4)
         self._joining = joining = Joining(
@@ -140,7 +151,7 @@ class Node:
             indexing.fences = self._fences = kind(state, settings, joining.membership, self._ties)
         if not state.indexed:
             joining.join()
-            indexing.start_scan_if_first(joining.membership)
+            indexing.start_scan_if_first(joining.membership, joining.peers)
             joining.await_nodes()
         self._gathered.set()
         return joining
@@ -183,6 +194,10 @@ class Node:
                 return self._joining.gossip.answer(message) if self._joining else None
             case TakeTallies():
                 return self._joining.tallies.take(message) if self._joining else None
+            case ScanPart():
+                self._state.asked_at = now_ms()
+                result = self._sources.scan_part(message.order)
+                return ScannedPart(result) if result and len(result) < MAX_MESSAGE - 64 else None
             case Describe():
                 assert self._joining
                 membership = self._joining.membership
@@ -203,6 +218,8 @@ class Node:
             self._describer.sample()
             if tree := self._indexing.tree:
                 self._wrappers.tell_one(Kind.SCANNING, found=tree.found, described=tree.described)
+            if self._cache:
+                self._indexing.forget_if_changed(self._cache.catalog, waits=False)
             if self._staging:
                 self._wrappers.tell_all(Kind.STAGING, **asdict(self._staging))
 
@@ -322,6 +339,8 @@ class Node:
 
         if self._cache:
             self._cache.checkpoints.delete_all()
+            self._cache.copies.finish()
+            self._indexing.forget_if_changed(self._cache.catalog)
         for tier in self._tiers:
             tier.remove_if_empty()
         with suppress(TimeoutError, RuntimeError):  # the pool's directory may hang

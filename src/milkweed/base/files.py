@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import mmap
 import os
 import stat
 from contextlib import suppress
@@ -14,7 +15,12 @@ _NOT_OURS = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES, errno.ENAME
 
 
 def publish(
-    path: Path, content: bytes, *, mode: int = 0o600, at: int | None = None, replace: bool = True
+    path: Path,
+    content: bytes | mmap.mmap,
+    *,
+    mode: int = 0o600,
+    at: int | None = None,
+    replace: bool = True,
 ) -> bool:
     """Readers see the old file or all of the new one. Nothing is synced, so a crash may lose it.
 

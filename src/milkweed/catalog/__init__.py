@@ -1,6 +1,7 @@
 """The job's snapshot of its datasets, cut into units and mapped as a file. Knows no kind of source."""
 
 from milkweed.catalog.build import COARSE_TICK, FINE_TICK, write_catalog
+from milkweed.catalog.kept import KeptCatalog, forget_catalogs
 from milkweed.catalog.local_view import (
     describe_mounts,
     hold_mounts,
@@ -21,10 +22,12 @@ __all__ = [
     "FINE_TICK",
     "HEAD_SIZE",
     "Catalog",
+    "KeptCatalog",
     "Weights",
     "cost_of",
     "cut",
     "describe_mounts",
+    "forget_catalogs",
     "hold_mounts",
     "is_weights_by_content",
     "is_weights_by_name",

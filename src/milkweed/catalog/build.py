@@ -11,7 +11,7 @@ from typing import BinaryIO
 import numpy as np
 
 from milkweed.abi import pump
-from milkweed.abi.layout import LAYOUT_VERSION, TAG_SHIFT, VIRTUAL_DEVICE, CatalogHeader, Flag, View
+from milkweed.abi.layout import CATALOG_FORMAT, TAG_SHIFT, VIRTUAL_DEVICE, CatalogHeader, Flag, View
 from milkweed.catalog.units import cut
 from milkweed.errors import CannotCacheError
 from milkweed.sources.folder import ENTRY, Entries, Folder, known_as
@@ -105,7 +105,7 @@ def _write_units(
     file.write(units.data)
     file.write(pieces.data)
     return CatalogHeader(
-        version=LAYOUT_VERSION,
+        version=CATALOG_FORMAT,
         entry_count=len(entries),
         unit_count=len(units),
         piece_count=len(pieces),

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from milkweed.abi import pump
 from milkweed.abi.layout import (
+    CATALOG_FORMAT,
     CHUNK_SIZE,
-    LAYOUT_VERSION,
     MOST_NAMES,
     NO_ENTRY,
     PATH_SIZE,
@@ -47,7 +47,7 @@ class Catalog:
         parts = (ENTRY, header.entry_count), (UNIT, header.unit_count), (PIECE, header.piece_count)
         size = HEADER + sum(kind.itemsize * count for kind, count in parts)
         if (
-            header.version != LAYOUT_VERSION
+            header.version != CATALOG_FORMAT
             or len(self.content) != size + 4 * header.hash_table_size + header.names_size
             or header.checksum != checksum_of_catalog(self.content)
         ):

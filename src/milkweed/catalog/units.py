@@ -11,6 +11,7 @@ PIECE, UNIT = np.dtype(Piece), np.dtype(Unit)
 
 HUGE_FILE = 256 << 20
 FILES_PER_UNIT = 128
+TIER_THAT_CUTS_NO_OTHER_WAY = 512 << 20  # than any larger one
 
 
 def cost_of(size: Any) -> Any:

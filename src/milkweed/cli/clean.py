@@ -9,18 +9,27 @@ from milkweed.abi.session import sweep_dead_sessions
 from milkweed.base.console import lost_output, say, show
 from milkweed.base.sizes import format_size
 from milkweed.cli.options import datasets_argument, options
-from milkweed.config import Given, is_in_a_job, split_dataset, tier_directories
+from milkweed.config import (
+    Given,
+    directory_for_catalogs,
+    is_in_a_job,
+    split_dataset,
+    tier_directories,
+)
 
 
 @click.command(short_help="Delete this node's copies, except those in use.")
 @datasets_argument("[DATASET]...")
-@options("cache", "config")
+@options("cache", "pool", "config")
 @options("dry_run", help="Say what would go, and delete nothing.")
 def clean(datasets: tuple[str, ...], **flags: Any) -> None:
     """Delete your copies of each DATASET on this node, or of all. Those in use stay.
 
+    Catalogs that --immutable has kept of them are forgotten, for all nodes.
+
     Only files that milkweed made are deleted. To clean several nodes: srun milkweed clean
     """
+    from milkweed.catalog import forget_catalogs
     from milkweed.store.inventory import remove
 
     names = [split_dataset(name)[1] or os.path.realpath(name) for name in datasets]
@@ -32,6 +41,10 @@ def clean(datasets: tuple[str, ...], **flags: Any) -> None:
         what = f"{format_size(holding.bytes)} of {', '.join(holding.datasets) or 'unknown data'}"
         show(f"{verb}: {what} in {holding.path}")
         freed += 0 if holding.in_use else holding.bytes
+    home = directory_for_catalogs(Given(flags).get("pool"))
+    for its in forget_catalogs(home, names, pretend) if home else ():
+        uncached -= set(its)
+        show(f"{'would forget' if pretend else 'forgot'}: the catalog of {', '.join(its)}")
     for name in sorted(uncached):
         say(f"nothing of {name} is cached on this node")
     if not pretend:

@@ -3,7 +3,13 @@
 from milkweed.config.datasets import lies_within, made_absolute, parse_datasets, split_dataset
 from milkweed.config.given import Flags, Given
 from milkweed.config.options import OPTIONS, Option, parse_directory
-from milkweed.config.resolution import Resolution, is_in_a_job, pool_to_ask, resolve
+from milkweed.config.resolution import (
+    Resolution,
+    directory_for_catalogs,
+    is_in_a_job,
+    pool_to_ask,
+    resolve,
+)
 from milkweed.config.storage import tier_directories
 
 __all__ = [
@@ -12,6 +18,7 @@ __all__ = [
     "Given",
     "Option",
     "Resolution",
+    "directory_for_catalogs",
     "is_in_a_job",
     "lies_within",
     "made_absolute",

@@ -213,6 +213,9 @@ _ALL = [
     Option("log", "FILE", parse_output_file, "Record the agent's events. {host} works here too."),
     Option("trace", "DIR", parse_directory, "Record the job's I/O, for `milkweed report`."),
     Option("config", "FILE", parse_path, "Take defaults from a TOML file, or Monarch's YAML."),
+    Option(
+        "immutable", None, parse_switch, "The data does not change: keep its catalog between jobs."
+    ),
     Option("quiet", None, parse_switch, "Print no summary at the end."),
     Option("strict", None, parse_switch, "Fail where milkweed would warn and run uncached."),
     Option("dry_run", None, parse_switch, "Print each choice and its origin, and run nothing."),

@@ -23,7 +23,7 @@ from milkweed.errors import CannotCacheError, UsageError
 LOOPBACK = "127.0.0.1"
 FIRST_PORT, PORTS = 21000, 1000  # below those that the kernel hands out, and those of PyTorch
 PLAIN_OPTIONS = [
-    *("join_timeout", "linger", "include", "exclude"),
+    *("join_timeout", "linger", "include", "exclude", "immutable"),
     *("stats", "log", "trace", "quiet", "strict"),
 ]
 
@@ -48,6 +48,10 @@ def is_in_a_job() -> bool:
 def pool_to_ask(flags: Flags) -> Path | Endpoint | None:
     """Where jobs that are started with these flags meet."""
     return _given_pool(Given(flags)) or (default_pool() or (None,))[0]
+
+
+def directory_for_catalogs(pool: Path | Endpoint | None) -> Path | None:
+    return pool if isinstance(pool, Path) else (default_pool() or (None,))[0]
 
 
 def _given_pool(given: Given) -> Path | Endpoint | None:
@@ -105,6 +109,9 @@ class _Resolver:
             job=job,
             listen=listen or LOOPBACK,
             stats_file=name_across_nodes(plain["stats"]) if "stats" in plain else None,
+            kept_catalogs=directory_for_catalogs(pool or self.given.get("pool"))
+            if plain.get("immutable")
+            else None,
             **plain,
         )
         return Resolution(settings, self.origins, self.notes, self.given.get("dry_run", False))

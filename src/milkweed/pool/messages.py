@@ -51,6 +51,16 @@ class NoCatalog(Struct, tag=True, frozen=True):
     reason: str
 
 
+class ScanPart(Struct, tag=True, frozen=True):
+    """Answered by ScannedPart, or by None. Only sources/ can read either."""
+
+    order: bytes
+
+
+class ScannedPart(Struct, tag=True, frozen=True):
+    result: bytes
+
+
 class TakeTallies(Struct, tag=True, frozen=True):
     """From a node that is leaving. Answered by TalliesTaken, or by None if the receiver is too."""
 
@@ -138,6 +148,7 @@ Message = (
     | Placing
     | TakeOver
     | GetCatalog
+    | ScanPart
     | GetCheckpointChunk
     | Admit
     | Changed
@@ -149,6 +160,7 @@ Answer = (
     News
     | CatalogPart
     | NoCatalog
+    | ScannedPart
     | CheckpointChunk
     | Admitted
     | TalliesTaken

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from milkweed.abi.settings import Dataset
-from milkweed.sources.directory import DirectorySource
+from milkweed.sources.directory import DirectorySource, scan_part
 from milkweed.sources.filters import Filter
 from milkweed.sources.interface import Source
 from milkweed.sources.kinds import module_for
@@ -32,6 +32,11 @@ class Sources:
         """Returns warnings for the user."""
         sources = [self._directories, *self._virtual.values()]
         return [warning for source in sources for warning in source.list(tree, chosen, off_limits)]
+
+    @staticmethod
+    def scan_part(order: bytes) -> bytes | None:
+        """As a helper of another node's scan."""
+        return scan_part(order)
 
     def of(self, path: bytes) -> Source:
         for root, source in self._virtual.items():

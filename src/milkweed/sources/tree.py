@@ -3,6 +3,7 @@
 import threading
 import time
 from collections import defaultdict
+from collections.abc import Callable, Collection
 
 from milkweed.abi.layout import VIRTUAL_DEVICE, Flag
 from milkweed.errors import CannotCacheError
@@ -11,11 +12,15 @@ from milkweed.sources.folder import Folder
 MAX_FILES = 50_000_000
 SECOND = 1_000_000_000  # an entry's times are in nanoseconds
 
+# Another node: it gives an order to its `Sources.scan_part`, and returns the result or None.
+Helper = Callable[[bytes], bytes | None]
+
 
 class Tree:
     """Folders by their paths, which are free of links."""
 
-    def __init__(self) -> None:
+    def __init__(self, helpers: Callable[[], Collection[Helper]] = tuple) -> None:
+        self.helpers = helpers  # those that are at hand now
         self.started_ns = time.time_ns()
         self.listed: dict[bytes, Folder] = {}
         # Entries met one by one: on the way to a dataset, or as the targets of links.

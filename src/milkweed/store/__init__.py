@@ -3,7 +3,7 @@
 from milkweed.store.checkpoint_copy import CheckpointCopy
 from milkweed.store.copies import Copies, Copy, TierFailedError, Writer
 from milkweed.store.stand_ins import stand_in
-from milkweed.store.tier import OpenTier, open_tiers
+from milkweed.store.tier import OpenTier, open_tiers, show_to_shims
 from milkweed.store.window import MOST_COPIES, Window, nameless_copy
 
 __all__ = [
@@ -18,5 +18,6 @@ __all__ = [
     "inventory",
     "nameless_copy",
     "open_tiers",
+    "show_to_shims",
     "stand_in",
 ]

@@ -62,6 +62,7 @@ class Assemblies:
         with self._lock:
             if draft := self._drafts.pop(whole, None):
                 pump.discard_draft(self._store, whole, draft.tier, -1)
+                self._tiers[draft.tier].state.has_deleted = True
                 self._tiers[draft.tier].release(draft.cost)
             self._mark_all(whole, DOUBTFUL if self._catalog.copy_tiers[whole] else ABSENT)
 

@@ -21,7 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from milkweed.abi import pump
-from milkweed.abi.layout import COPY_NAME_SIZE, STORE_FORMAT, UNVERIFIED, Store, Work
+from milkweed.abi.layout import COPY_NAME_SIZE, STORE_FORMAT, UNVERIFIED, Flag, Store, Work
 from milkweed.abi.transfer_errors import TransferError
 from milkweed.catalog import Catalog
 from milkweed.errors import OUT_OF_DESCRIPTORS, OUT_OF_ROOM, Warn
@@ -103,6 +103,21 @@ class Copies:
         is_quick = has_peers and self._tiers and self._tiers[0].is_quicker_than_memory()
         pump.start_shortcuts(self._store, self._tiers[0].directory.descriptor if is_quick else -1)
 
+    def finish(self) -> None:
+        """At the job's end. Where a ledger names just the copies that are there, say so."""
+        catalog, tiers = self._catalog, self._catalog.copy_tiers
+        fresh = np.flatnonzero(catalog.entries["flags"] & Flag.FRESH)
+        is_unrecorded = len(fresh) and tiers[np.isin(catalog.pieces["entry"], fresh)].any()
+        is_half_made = any(
+            self._assemblies.tier_of_draft(whole) is not None
+            or (tiers[whole] and tiers[catalog.chunks_from(whole).start : whole].any())
+            for whole in catalog.huge_files
+        )
+        if not is_unrecorded and not is_half_made and 1 not in self._locked:
+            for tier in self._tiers:
+                if not tier.state.has_deleted and tier.state.ledger >= 0:
+                    tier.directory.vouch_for_ledger()
+
     # Questions
 
     def has(self, piece: int) -> bool:
@@ -151,7 +166,7 @@ class Copies:
         if descriptor < 0 and (error := pump.last_error()).errno in OUT_OF_DESCRIPTORS:
             raise error
         if descriptor >= 0:
-            if (was_ready and not recheck) or self._verify(piece, descriptor):
+            if (self.is_ready(piece) and not recheck) or self._verify(piece, descriptor):
                 return Copy(descriptor, int(self._catalog.checksums[piece]), is_new)
             os.close(descriptor)
         if self.delete(piece) and was_ready:
@@ -192,6 +207,8 @@ class Copies:
             except TransferError:
                 return False
             is_sound = checksum == int(self._catalog.checksums[piece])
+        if is_sound:
+            pump.seal_copy(self._catalog.view, piece, descriptor)
         return is_sound and bool(pump.set_verified(self._store, piece))
 
     # Making

@@ -13,13 +13,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from milkweed.abi.layout import STORE_FORMAT
-from milkweed.base.files import DRAFT_PREFIX
+from milkweed.base.files import DRAFT_PREFIX, publish
 
 DIRECTORY_NAME = re.compile(rf"store([1-{STORE_FORMAT}])-([0-9a-f]{{16}})-\d+")
 COPY_NAME = re.compile(r"[0-9a-f]{32}(\.part)?")
 SUBDIRECTORIES = "0123456789abcdef"
 AS_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
-LEDGER, LABEL, LOCK = "ledger", "label.json", "lock"
+LEDGER, LABEL, LOCK, VOUCHER = "ledger", "label.json", "lock", "voucher"
 DRAFTS = (DRAFT_PREFIX, "ledger.new")  # that a crash can leave; earlier releases used the second
 
 
@@ -125,6 +125,31 @@ class StoreDirectory:
                 times.append(os.stat(name, dir_fd=self.descriptor).st_mtime)
         return max(times)
 
+    def vouch_for_ledger(self) -> None:
+        """It names all the copies and no others, so the next job need not list them."""
+        with suppress(OSError):
+            publish(Path(VOUCHER), self._state(), at=self.descriptor)
+
+    def take_voucher(self) -> bool:
+        """Whether there is one, and nothing has been added or deleted since."""
+        try:
+            with open(self.open(VOUCHER, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+                return file.read(4096) == self._state()
+        except OSError:
+            return False
+        finally:
+            self.unlink(VOUCHER)
+
+    def _state(self) -> bytes:
+        found = (os.stat(name, dir_fd=self.descriptor) for name in (LEDGER, *SUBDIRECTORIES))
+        return " ".join(f"{each.st_ctime_ns}:{each.st_size}" for each in found).encode()
+
+    def has_records(self) -> bool:
+        try:
+            return os.stat(LEDGER, dir_fd=self.descriptor).st_size > 0
+        except OSError:
+            return False
+
     def names_in(self, subdirectory: str) -> list[str]:
         return list(filter(COPY_NAME.fullmatch, self._list(subdirectory)))
 
@@ -149,7 +174,15 @@ class StoreDirectory:
                 yield f"{subdirectory}/{name}", status.st_blocks * 512 // max(status.st_nlink, 1)
 
     def is_empty(self) -> bool:
-        return not any(map(self.names_in, SUBDIRECTORIES))
+        return not any(map(self._has_a_copy_in, SUBDIRECTORIES))
+
+    def _has_a_copy_in(self, subdirectory: str) -> bool:
+        """Without listing a million of them."""
+        try:
+            with os.scandir(self.path / subdirectory) as listing:
+                return any(COPY_NAME.fullmatch(each.name) for each in listing)
+        except OSError:
+            return False
 
     def size(self) -> int:
         return sum(size for _, size in self.copies())
@@ -162,7 +195,7 @@ class StoreDirectory:
             with suppress(OSError):
                 os.rmdir(subdirectory, dir_fd=self.descriptor)
         self._remove_drafts()
-        for name in (LEDGER, LABEL, LOCK):
+        for name in (LEDGER, LABEL, VOUCHER, LOCK):
             self.unlink(name)
         with suppress(OSError):
             os.rmdir(self.path.name, dir_fd=self._home)

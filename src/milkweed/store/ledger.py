@@ -19,6 +19,7 @@ from milkweed.base.files import publish
 from milkweed.store.directory import LEDGER, StoreDirectory
 
 RECORD = np.dtype(Record)
+OPAQUE = np.dtype((np.void, RECORD.itemsize))  # which numpy moves far faster
 BLOCK_RECORDS = 1 << 15
 Records = NDArray[Any]
 
@@ -30,6 +31,7 @@ class LedgerReader:
         self._directory, self._view = directory, view
         self._piece_count = view.catalog.contents.piece_count
         self._inode = self._offset = 0
+        self.unmatched = 0  # records that are damaged, or of no piece of this catalog
 
     def news(self) -> tuple[NDArray[np.uint32], Records]:
         """The unread records that are of this catalog's pieces, the last for each, by piece."""
@@ -38,8 +40,10 @@ class LedgerReader:
             matched = np.empty(len(block), np.uint32)
             format_, count = self._directory.format, len(block)
             pump.match_records(self._view, format_, block.ctypes.data, count, matched.ctypes.data)
-            pieces.append(matched[matched != NO_ENTRY])
-            records.append(block[matched != NO_ENTRY])
+            is_matched = matched != NO_ENTRY
+            pieces.append(matched[is_matched])
+            records.append(block if is_matched.all() else block[is_matched])
+            self.unmatched += count - len(pieces[-1])
             if sum(map(len, pieces)) > 2 * self._piece_count:
                 unique, lasts = _last_of_each(pieces, records)
                 pieces, records = [unique], [lasts]
@@ -62,8 +66,16 @@ class LedgerReader:
 
 
 def _last_of_each(pieces: list[Any], records: list[Records]) -> tuple[NDArray[np.uint32], Records]:
-    unique, lasts = np.unique(np.concatenate(pieces)[::-1], return_index=True)
-    return unique, np.concatenate(records)[::-1][lasts]
+    named = np.concatenate(pieces)
+    if len(named) < BLOCK_RECORDS:
+        unique, lasts = np.unique(named[::-1], return_index=True)
+        return unique, np.concatenate(records)[::-1][lasts]
+    places = np.zeros(named.max() + 1, np.uint32)  # several times quicker than sorting so many
+    np.maximum.at(places, named, np.arange(1, len(named) + 1, dtype=np.uint32))
+    unique = np.flatnonzero(places).astype(np.uint32)
+    return unique, np.concatenate([each.view(OPAQUE) for each in records]).take(
+        places[unique] - 1
+    ).view(RECORD)
 
 
 def rewrite_ledger(directory: StoreDirectory, records: Records) -> None:

@@ -1,4 +1,4 @@
-"""Finds what an earlier job left. It is unverified: each checksum is tested at the first use."""
+"""Finds what an earlier job left. Each copy's seal or checksum is tested at its first use."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -18,28 +18,45 @@ from milkweed.store.tier import OpenTier
 def recover(tiers: Sequence[OpenTier], catalog: Catalog, assemblies: Assemblies) -> None:
     catalog.copy_tiers[:] = 0
     for index, tier in enumerate(tiers):
-        pieces, records = LedgerReader(tier.directory, catalog.view).news()
-        new = catalog.copy_tiers[pieces] == 0
-        pieces, records = pieces[new], records[new]
-        chunks = _chunks_by_file(catalog, pieces[records["part"] != 0])
+        _recover_tier(index, tier, catalog, assemblies)
+        with suppress(OSError):
+            tier.state.ledger = open_ledger(tier.directory)
+
+
+def _recover_tier(index: int, tier: OpenTier, catalog: Catalog, assemblies: Assemblies) -> None:
+    is_vouched_for = tier.directory.take_voucher()
+    pieces, records = (ledger := LedgerReader(tier.directory, catalog.view)).news()
+    if not (is_new := catalog.copy_tiers[pieces] == 0).all():
+        pieces, records, is_vouched_for = pieces[is_new], records[is_new], False
+    is_vouched_for &= not ledger.unmatched
+    chunks = _chunks_by_file(catalog, pieces[records["part"] != 0])
+    found: list[int] = []
+    if is_vouched_for:
+        inside = (
+            [c for whole in np.intersect1d(list(chunks), pieces) for c in chunks[int(whole)]]
+            if chunks
+            else []
+        )
+        present = ~np.isin(pieces, inside)
+    else:
         drafts = {
             name_of_draft(catalog, whole): whole
             for whole in chunks
             if not catalog.copy_tiers[whole] and assemblies.tier_of_draft(whole) is None
         }
         present, found = _delete_strays(tier.directory, records["name"]["version"], drafts)
-        catalog.copy_tiers[pieces[present]] = (index + 1) | UNVERIFIED
-        tier.state.used = sum(pump.cost_of_copy(catalog.view, p) for p in pieces[present].tolist())
-        for whole in found:
-            assemblies.resume(whole, index, [c for c in chunks[whole] if not catalog.copy_tiers[c]])
-        for whole in catalog.huge_files:
-            if catalog.copy_tiers[whole]:
-                assemblies.start_over(whole)
-        kept = present | (np.frombuffer(assemblies.inside, np.uint8)[pieces] != 0)
-        catalog.checksums[pieces[kept]] = records["checksum"][kept]
+    here = pieces[present]
+    catalog.copy_tiers[here] = (index + 1) | UNVERIFIED
+    tier.state.used = pump.cost_of_copies(catalog.view, here.ctypes.data, len(here))
+    for whole in found:
+        assemblies.resume(whole, index, [c for c in chunks[whole] if not catalog.copy_tiers[c]])
+    for whole in catalog.huge_files:
+        if catalog.copy_tiers[whole]:
+            assemblies.start_over(whole)
+    kept = present | (np.frombuffer(assemblies.inside, np.uint8)[pieces] != 0)
+    catalog.checksums[pieces[kept]] = records["checksum"][kept]
+    if not is_vouched_for:
         rewrite_ledger(tier.directory, records[kept])
-        with suppress(OSError):
-            tier.state.ledger = open_ledger(tier.directory)
 
 
 def _chunks_by_file(catalog: Catalog, chunks: NDArray[np.uint32]) -> dict[int, list[int]]:

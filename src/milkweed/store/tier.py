@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from milkweed.abi import pump
-from milkweed.abi.layout import COPY_NAME_SIZE, PATH_SIZE, STORE_FORMAT, TierState
+from milkweed.abi.layout import COPY_NAME_SIZE, PATH_SIZE, STORE_FORMAT, Session, TierState
 from milkweed.abi.session import digest
 from milkweed.abi.settings import Settings, Tier
 from milkweed.base.files import open_private
@@ -202,6 +202,13 @@ class OpenTier:
                 oldest.directory.remove()
         self._idle.popleft().directory.close()
         return oldest.size
+
+
+def show_to_shims(tiers: Sequence[OpenTier], session: Session) -> None:
+    """From now on they can find an earlier job's copies, even with no catalog."""
+    for index, tier in enumerate(tiers):
+        session.tiers[index].value = os.fsencode(tier.directory.path)
+    session.is_warm = any(tier.directory.has_records() for tier in tiers)
 
 
 def open_tiers(settings: Settings, warn: Warn) -> list[OpenTier]:

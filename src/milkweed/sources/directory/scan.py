@@ -1,11 +1,9 @@
 """Walks directory datasets, many directories at a time, following links wherever they lead."""
 
 import os
-import queue
 import stat
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -14,13 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from milkweed.abi.layout import Flag
-from milkweed.base.threads import Workers
+from milkweed.sources.directory.crew import OWN_THREADS, Crew
+from milkweed.sources.directory.help import Directory, have_described, have_listed, may_be_helped
 from milkweed.sources.directory.listing import Names, as_folder, describe, list_names
 from milkweed.sources.filters import Filter, Parts
 from milkweed.sources.folder import Folder, known_as
-from milkweed.sources.tree import Tree
+from milkweed.sources.tree import Helper, Tree
 
-THREADS = 64
+FEWEST_IN_A_TASK, MOST_IN_A_TASK = 32, 4096  # names to describe
 MAX_LINKS = 40
 MAY_HOLD_FILES = (0, stat.S_IFDIR >> 12, stat.S_IFLNK >> 12)  # as d_type
 NOT_FILES = (Path("/proc"), Path("/sys"))
@@ -40,9 +39,7 @@ class Scanner:
         for path in (*NOT_FILES, *off_limits):
             parent = os.path.realpath(os.fsencode(path.parent))
             self._off_limits[parent].add(os.fsencode(path.name))
-        self._workers = Workers(THREADS)
-        self._tasks: queue.SimpleQueue[Future[None]] = queue.SimpleQueue()
-        self._failure: Exception | None = None
+        self._crew = Crew(tree.helpers)
         self._roots: list[bytes] = []
         self._entered: dict[bytes, object] = {}
         self._pending: list[PendingPath] = []
@@ -60,7 +57,7 @@ class Scanner:
             while self._pending:
                 self._follow_pending()
         finally:
-            self._workers.close()
+            self._crew.close()
 
     def _follow_pending(self) -> None:
         """Links are followed in rounds, when the listings have told us what we already have."""
@@ -70,11 +67,11 @@ class Scanner:
         wanted, self._wanted = self._wanted, defaultdict(dict)
         for path, names in wanted.items():
             self._describe_missing(path, names)
-        self._await_tasks()
+        self._crew.wait()
         for path, names in wanted.items():
             for folder in self._folders_at(path):
                 self._go_on_from(path, folder, names)
-        self._await_tasks()
+        self._crew.wait()
 
     def _want(self, pending: PendingPath) -> None:
         head, name = os.path.split(pending.path)
@@ -120,48 +117,88 @@ class Scanner:
             folder.entries["flags"] = Flag.KNOWN
             self._tree.count_found(len(missing))
             self._tree.loose[path].append(folder)
-            self._describe_all(path, folder, None)
+            self._describe_all(Directory(path, 0, 0, 0), folder, None)
 
     def _go_on_from(self, path: bytes, folder: Folder, names: dict[bytes, Parts | None]) -> None:
         for index in np.flatnonzero(known_as(folder.entries, stat.S_IFDIR)).tolist():
             if (parts := names.get(name := folder.name(index))) is not None:
-                self._enter(os.path.join(path, name), parts)
+                self._enter(os.path.join(path, name), folder.entries[index], parts)
         for index, target in list(folder.targets.items()):
             link = os.path.join(path, name := folder.name(index))
             if (parts := names.get(name)) is not None and link not in self._followed:
                 self._followed.add(link)
                 self._pending.append(PendingPath(os.path.join(path, target), parts))
 
-    def _enter(self, path: bytes, parts: Parts) -> None:
+    def _enter(self, path: bytes, entry: np.void, parts: Parts) -> None:
         # A link to ".." or to a home directory would otherwise pull in all that lies around it.
         above_a_root = any(root.startswith(path + b"/") for root in self._roots)
         if above_a_root and not any((path + b"/").startswith(root + b"/") for root in self._roots):
             return
         token = object()
         if self._entered.setdefault(path, token) is token:
-            self._submit(0, self._list, path, parts)
+            directory = Directory(
+                path, int(entry["ino"]), int(entry["ctime"]), int(entry["device"])
+            )
+            self._crew.submit(0, self._list, directory, parts)
 
-    def _list(self, path: bytes, parts: Parts) -> None:
+    def _list(self, helper: Helper | None, directory: Directory, parts: Parts) -> None:
+        """Lustre reads attributes ahead for a thread that lists a directory and then asks for them in
+        order. So, while that leaves no thread idle, one does all of a directory."""
+        most = MOST_IN_A_TASK if self._crew.has_plenty_to_do else FEWEST_IN_A_TASK
+        if (
+            helper
+            and may_be_helped(directory.path)
+            and self._have_listed(helper, directory, parts, most)
+        ):
+            return
         stretches, chosen = [], []
         try:
-            directory = os.open(path + b"/.", os.O_RDONLY | os.O_DIRECTORY)
+            descriptor = os.open(directory.path + b"/.", os.O_RDONLY | os.O_DIRECTORY)
         except OSError:
             return
         try:
-            for names in list_names(directory):
+            for names in list_names(descriptor):
                 stretches.append(names)
-                chosen.append(self._choose(path, parts, names))
+                chosen.append(self._choose(directory.path, parts, names))
                 self._tree.count_found(int(np.count_nonzero(chosen[-1])))
+            if sum(map(len, chosen)) > most:
+                self._crew.submit(
+                    1, self._unpack, directory, parts, stretches, np.concatenate(chosen)
+                )
+            elif stretches:
+                folder = self._add(directory, as_folder(stretches), np.concatenate(chosen))
+                self._describe_here(
+                    descriptor, directory, folder, range(len(folder.entries)), parts
+                )
         except OSError:
             return
         finally:
-            os.close(directory)
-        if stretches:
-            self._submit(1, self._unpack, path, parts, stretches, np.concatenate(chosen))
+            os.close(descriptor)
+
+    def _have_listed(self, helper: Helper, directory: Directory, parts: Parts, most: int) -> bool:
+        if self._is_choosy(directory.path):
+            most = 0
+        if not (folder := have_listed(helper, directory, most)):
+            return False
+        entries = folder.entries
+        chosen = self._choose(
+            directory.path, parts, Names(folder.names, entries["type"], entries["ino"])
+        )
+        self._tree.count_found(int(np.count_nonzero(chosen)))
+        if len(entries) > most:
+            self._describe_all(directory, self._add(directory, folder, chosen), parts)
+        else:
+            self._add(directory, folder, entries["flags"] == Flag.DOT)
+            self._tree.count_described(int(np.count_nonzero(entries["flags"] != Flag.DOT)))
+            self._go_deeper(directory, folder, range(len(entries)), directory.device, parts)
+        return True
+
+    def _is_choosy(self, path: bytes) -> bool:
+        return bool(self._filter) or path in self._off_limits
 
     def _choose(self, path: bytes, parts: Parts, names: Names) -> NDArray[np.bool_]:
         chosen = np.ones(len(names.types), bool)
-        if self._filter or path in self._off_limits:
+        if self._is_choosy(path):
             each = names.text.split(b"\0")[:-1]
             may_hold = np.isin(names.types, MAY_HOLD_FILES).tolist()
             chosen &= self._filter.choose(parts, each, may_hold)
@@ -169,61 +206,92 @@ class Scanner:
         return chosen
 
     def _unpack(
-        self, path: bytes, parts: Parts, names: list[Names], chosen: NDArray[np.bool_]
+        self,
+        _helper: Helper | None,
+        directory: Directory,
+        parts: Parts,
+        names: list[Names],
+        chosen: NDArray[np.bool_],
     ) -> None:
-        folder = as_folder(names)
+        """A task of its own, so that too large a dataset is refused before it takes memory."""
+        self._describe_all(directory, self._add(directory, as_folder(names), chosen), parts)
+
+    def _add(self, directory: Directory, folder: Folder, chosen: NDArray[np.bool_]) -> Folder:
         flags = folder.entries["flags"]
         self._tree.count_found(-int(np.count_nonzero(chosen & (flags == Flag.DOT))))
         flags[chosen & (flags == 0)] = Flag.KNOWN
-        self._tree.listed[path] = folder
-        self._describe_all(path, folder, parts)
+        self._tree.listed[directory.path] = folder
+        return folder
 
-    def _describe_all(self, path: bytes, folder: Folder, parts: Parts | None) -> None:
+    def _describe_all(self, directory: Directory, folder: Folder, parts: Parts | None) -> None:
         """Some file systems serve one lookup at a time in a directory, so directories take turns."""
-        size = min(max(len(folder.entries) // THREADS, 64), 4096)
-        for turn, start in enumerate(range(0, len(folder.entries), size)):
-            self._submit(2 + turn, self._describe, path, folder, start, start + size, parts)
+        every = range(len(folder.entries))
+        size = min(max(len(every) // (4 * OWN_THREADS), FEWEST_IN_A_TASK), MOST_IN_A_TASK)
+        for turn, start in enumerate(every[::size]):
+            self._crew.submit(
+                2 + turn, self._describe, directory, folder, every[start : start + size], parts
+            )
 
     def _describe(
-        self, path: bytes, folder: Folder, start: int, stop: int, parts: Parts | None
+        self,
+        helper: Helper | None,
+        directory: Directory,
+        folder: Folder,
+        some: range,
+        parts: Parts | None,
     ) -> None:
-        entries = folder.entries[start:stop]
-        self._tree.count_described(int(np.count_nonzero(entries["flags"] == Flag.KNOWN)))
+        flags = folder.entries["flags"][some.start : some.stop]
+        if helper and parts is not None and may_be_helped(directory.path):
+            count = int(np.count_nonzero(flags == Flag.KNOWN))
+            have_described(helper, directory, folder, some.start, some.stop)
+            self._tree.count_described(count)
+            return self._go_deeper(directory, folder, some, directory.device, parts)
         try:
-            directory = os.open(path, os.O_PATH | os.O_DIRECTORY)
+            descriptor = os.open(directory.path, os.O_PATH | os.O_DIRECTORY)
         except OSError:
-            entries["flags"] &= Flag.DOT.value
+            flags &= Flag.DOT.value
             return
         try:
-            devices = describe(directory, folder, start, stop)
+            self._describe_here(descriptor, directory, folder, some, parts)
         finally:
-            os.close(directory)
-        for device in set(devices[entries["flags"] == Flag.KNOWN].tolist()):
-            entries["device"][devices == device] = self._tree.index_of_device(device)
+            os.close(descriptor)
+
+    def _describe_here(
+        self,
+        descriptor: int,
+        directory: Directory,
+        folder: Folder,
+        some: range,
+        parts: Parts | None,
+    ) -> None:
+        flags = folder.entries["flags"][some.start : some.stop]
+        self._tree.count_described(int(np.count_nonzero(flags == Flag.KNOWN)))
+        devices = describe(descriptor, folder, some.start, some.stop)
+        indices = np.zeros(len(some), np.uint16)
+        for device in set(devices[flags == Flag.KNOWN].tolist()):
+            indices[devices == device] = self._tree.index_of_device(device)
+        self._go_deeper(directory, folder, some, indices, parts)
+
+    def _go_deeper(
+        self,
+        directory: Directory,
+        folder: Folder,
+        some: range,
+        devices: NDArray[np.uint16] | int,
+        parts: Parts | None,
+    ) -> None:
+        """From entries that have just been described, but for their devices."""
+        entries, path = folder.entries[some.start : some.stop], directory.path
+        entries["device"] = devices
+        entries["permissions"] ^= entries["device"].astype(np.uint64) << np.uint64(1)
         if parts is None:
             return
-        for index in (start + np.flatnonzero(known_as(entries, stat.S_IFDIR))).tolist():
+        for index in (some.start + np.flatnonzero(known_as(entries, stat.S_IFDIR))).tolist():
             name = folder.name(index)
-            self._enter(os.path.join(path, name), self._below(parts, name))
-        for index in (start + np.flatnonzero(known_as(entries, stat.S_IFLNK))).tolist():
+            self._enter(os.path.join(path, name), folder.entries[index], self._below(parts, name))
+        for index in (some.start + np.flatnonzero(known_as(entries, stat.S_IFLNK))).tolist():
             target = os.path.join(path, folder.targets[index])
             self._pending.append(PendingPath(target, self._below(parts, folder.name(index))))
 
     def _below(self, parts: Parts, name: bytes) -> Parts:
         return (*parts, os.fsdecode(name)) if self._filter else ()
-
-    def _submit(self, priority: int, work: Callable[..., None], *arguments: object) -> None:
-        self._tasks.put(self._workers.submit(self._attempt, work, arguments, priority=priority))
-
-    def _attempt(self, work: Callable[..., None], arguments: tuple[object, ...]) -> None:
-        if not self._failure:
-            try:
-                work(*arguments)
-            except Exception as error:
-                self._failure = error
-
-    def _await_tasks(self) -> None:
-        while not self._tasks.empty():
-            self._tasks.get().result()
-            if self._failure:
-                raise self._failure

@@ -1,0 +1,85 @@
+"""The threads of a scan. Some do their work on this node, and some have a helper do it."""
+
+import itertools
+import queue
+import threading
+import time
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from typing import Any
+
+from milkweed.base.threads import start_thread
+from milkweed.sources.tree import Helper
+
+OWN_THREADS, THREADS_A_HELPER, MOST_HELPERS = 64, 16, 15
+QUICK_SCAN_SECONDS = 0.2  # needs no help
+
+
+class HelpFailedError(Exception):
+    """Raised by a task that has changed nothing yet."""
+
+
+class Crew:
+    def __init__(self, helpers: Callable[[], Collection[Helper]]) -> None:
+        self._helpers, self._enlisted = helpers, set[Helper]()
+        self._tasks: queue.PriorityQueue[tuple[float, int, Any]] = queue.PriorityQueue()
+        self._order, self._own_threads = itertools.count(), 0
+        self._unfinished, self._changed = 0, threading.Condition()
+        self._failure: Exception | None = None
+        self._started = time.monotonic()
+
+    @property
+    def has_plenty_to_do(self) -> bool:
+        return self._unfinished > 2 * (OWN_THREADS + THREADS_A_HELPER * len(self._enlisted))
+
+    def submit(self, priority: int, work: Callable[..., None], *arguments: object) -> None:
+        """Lower numbers go first. The work gets a helper or None, and then the arguments."""
+        with self._changed:
+            self._unfinished += 1
+            self._tasks.put((priority, next(self._order), (work, arguments)))
+            if self._own_threads < min(self._unfinished, OWN_THREADS):
+                try:
+                    start_thread(self._work, None)
+                    self._own_threads += 1
+                except RuntimeError:  # the user's limit on processes
+                    if not self._own_threads:
+                        raise
+
+    def wait(self) -> None:
+        """Until all is done. Raises the first failure."""
+        with self._changed:
+            while not self._changed.wait_for(lambda: self._failure or not self._unfinished, 0.05):
+                if time.monotonic() > self._started + QUICK_SCAN_SECONDS:
+                    self._enlist()
+        if self._failure:
+            raise self._failure
+
+    def _enlist(self) -> None:
+        for helper in self._helpers() if len(self._enlisted) < MOST_HELPERS else ():
+            if helper not in self._enlisted and len(self._enlisted) < MOST_HELPERS:
+                self._enlisted.add(helper)
+                with suppress(RuntimeError):
+                    for _ in range(THREADS_A_HELPER):
+                        start_thread(self._work, helper)
+
+    def close(self) -> None:
+        for _ in range(self._own_threads + THREADS_A_HELPER * len(self._enlisted)):
+            self._tasks.put((-1, next(self._order), None))
+
+    def _work(self, helper: Helper | None) -> None:
+        while task := self._tasks.get()[2]:
+            work, arguments = task
+            try:
+                try:
+                    if not self._failure:
+                        work(helper, *arguments)
+                except HelpFailedError:
+                    helper = None  # one thread fewer tries it
+                    work(None, *arguments)
+            except Exception as error:
+                self._failure = self._failure or error
+            del task, arguments
+            with self._changed:
+                self._unfinished -= 1
+                if self._failure or not self._unfinished:
+                    self._changed.notify()

@@ -1,0 +1,124 @@
+"""Both ends of scanning for another node. A client has only a few requests in flight, so N nodes scan
+N times as fast.
+
+A helper's path may lead to other files. So it answers only for the very directory that the scanning
+node has seen, and only if nothing is mounted in it on either node.
+"""
+
+import os
+from functools import cache
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from milkweed.abi import pump
+from milkweed.abi.layout import Flag
+from milkweed.sources.directory.crew import HelpFailedError
+from milkweed.sources.directory.listing import as_folder, describe, list_names
+from milkweed.sources.folder import ENTRY, Folder
+from milkweed.sources.tree import Helper
+
+MOST_NAMES = 1 << 14  # in one answer
+
+
+class Directory(NamedTuple):
+    path: bytes
+    ino: int
+    ctime: int
+    device: int  # its index in the tree
+
+
+class _Order(msgspec.Struct, array_like=True):
+    directory: Directory
+    names: bytes | None  # to describe; None to list the directory
+    most_described: int = 0  # a listing with more names comes without their attributes
+
+
+class _Result(msgspec.Struct, array_like=True):
+    names: bytes  # none if there are too many
+    entries: bytes
+    targets: dict[int, bytes]
+
+
+def may_be_helped(path: bytes) -> bool:
+    return path not in _parents_of_mounts()
+
+
+@cache
+def _parents_of_mounts() -> set[bytes]:
+    import psutil
+
+    return {os.path.dirname(os.fsencode(m.mountpoint)) for m in psutil.disk_partitions(all=True)}
+
+
+def have_listed(helper: Helper, directory: Directory, most_described: int) -> Folder | None:
+    """None if it is too large to send. Only what has been described is flagged as known."""
+    return _ask(helper, _Order(directory, None, most_described))
+
+
+def have_described(
+    helper: Helper, directory: Directory, folder: Folder, start: int, stop: int
+) -> None:
+    """As `describe` would."""
+    entries = folder.entries[start:stop]
+    if not len(wanted := np.flatnonzero(entries["flags"] == Flag.KNOWN)):
+        return
+    names = b"".join(folder.name(start + index) + b"\0" for index in wanted.tolist())
+    if not (part := _ask(helper, _Order(directory, names))) or part.names != names:
+        raise HelpFailedError
+    for field in ("name_at", "type"):
+        part.entries[field] = entries[field][wanted]
+    unknown = part.entries["flags"] == 0
+    part.entries["ino"][unknown] = entries["ino"][wanted][unknown]
+    entries[wanted] = part.entries
+    folder.targets.update((start + int(wanted[at]), target) for at, target in part.targets.items())
+
+
+def _ask(helper: Helper, order: _Order) -> Folder | None:
+    if not (answer := helper(msgspec.msgpack.encode(order))):
+        raise HelpFailedError
+    result = msgspec.msgpack.decode(answer, type=_Result)
+    entries = np.frombuffer(result.entries, ENTRY).copy()
+    return Folder(result.names, entries, result.targets) if result.names else None
+
+
+def scan_part(encoded: bytes) -> bytes | None:
+    """The helper's end."""
+    order = msgspec.msgpack.decode(encoded, type=_Order)
+    timer = pump.begin_source_call()
+    try:
+        descriptor = os.open(order.directory.path + b"/.", os.O_RDONLY | os.O_DIRECTORY)
+    except OSError:
+        return None
+    finally:
+        pump.end_source_call(timer)
+    try:
+        result = _carry_out(order, descriptor)
+        return msgspec.msgpack.encode(result) if result else None
+    except OSError:
+        return None
+    finally:
+        os.close(descriptor)
+
+
+def _carry_out(order: _Order, descriptor: int) -> _Result | None:
+    status = os.fstat(descriptor)
+    if (status.st_ino, status.st_ctime_ns) != (order.directory.ino, order.directory.ctime):
+        return None
+    if order.names is None:
+        stretches = []
+        for names in list_names(descriptor):
+            stretches.append(names)
+            if sum(len(each.types) for each in stretches) > MOST_NAMES:
+                return _Result(b"", b"", {})
+        folder = as_folder(stretches)
+    else:
+        folder = Folder.of_names(order.names)
+    if order.names or len(folder.entries) <= order.most_described:
+        flags = folder.entries["flags"]
+        flags[flags == 0] = Flag.KNOWN
+        devices = describe(descriptor, folder, 0, len(flags))
+        if (devices[flags == Flag.KNOWN] != status.st_dev).any():
+            return None
+    return _Result(folder.names, folder.entries.tobytes(), folder.targets)
