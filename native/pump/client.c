@@ -71,11 +71,21 @@ BLOCKING int call(int connection, const Request *request, const void *payload, R
     return send_request(connection, request, payload) ?: await_reply(connection, reply);
 }
 
-int begin_fetch(const View *view, int connection, Request *request) {
-    request->op = OP_FETCH;
-    request->job = LOAD(view->session->job);
-    name_piece(view, request);
-    return send_request(connection, request, NULL);
+/* The answers come in the same order. */
+int begin_fetches(const View *view, int connection, Request *requests, size_t request_count) {
+    for (Request *request = requests; request < requests + request_count; request++) {
+        request->op = OP_FETCH;
+        request->job = LOAD(view->session->job);
+        name_piece(view, request);
+    }
+    if (send_fully(connection, requests, request_count * sizeof *requests, 0)) return STATUS_OK;
+    return errno == EAGAIN ? STATUS_SILENT : STATUS_CLOSED;
+}
+
+static int64_t now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return as_ns(now);
 }
 
 static int receive_into_file(int connection, uint64_t length, int to, uint64_t to_offset, Checksum *sum) {
@@ -85,17 +95,19 @@ static int receive_into_file(int connection, uint64_t length, int to, uint64_t t
         size = SMALLER(length - done, TRANSFER_BUFFER);
         if ((status = receive_fully(connection, buffer, size)) != STATUS_OK) break;
         checksum_add(sum, buffer, size);
-        if (!write_fully(to, buffer, size, to_offset + done)) status = STATUS_UNWRITABLE;
+        if (to >= 0 && !write_fully(to, buffer, size, to_offset + done)) status = STATUS_UNWRITABLE;
     }
     return_buffer(buffer);
     return status;
 }
 
-/* The connection can be used again after any Status below STATUS_CLOSED. */
+/* The connection can be used again after any Status below STATUS_CLOSED. With `to` negative, the bytes are dropped. */
 int complete_fetch(const View *view, int connection, const Request *request, int to, uint64_t at, Reply *reply) {
     HugePages pages;
     char *page = first_huge_page(&pages, to, request->length); /* while the peer finds its copy */
+    int64_t began = now_ns();
     int status = await_reply(connection, reply);
+    if (reply->origin != ORIGIN_NODE) began = now_ns(); /* the wait may have been for the source */
     if (status == STATUS_OK && reply->length != request->length) status = STATUS_CLOSED;
     Checksum sum = {0};
     uint64_t done = 0;
@@ -105,9 +117,11 @@ int complete_fetch(const View *view, int connection, const Request *request, int
     if (status == STATUS_OK) status = receive_into_file(connection, request->length - done, to, at + done, &sum);
     if (status != STATUS_OK) return status;
     count(view->session, COUNTER_BYTES_FROM_PEERS, reply->length);
+    Effort *effort = &view->session->from_peers;
+    ADD(effort->files, 1), ADD(effort->bytes, reply->length), ADD(effort->ns, now_ns() - began);
     return checksum_value(&sum) == reply->checksum ? STATUS_OK : STATUS_DAMAGED;
 }
 
 BLOCKING int fetch(const View *view, int connection, Request *request, int to, uint64_t at, Reply *reply) {
-    return begin_fetch(view, connection, request) ?: complete_fetch(view, connection, request, to, at, reply);
+    return begin_fetches(view, connection, request, 1) ?: complete_fetch(view, connection, request, to, at, reply);
 }

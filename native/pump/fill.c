@@ -2,7 +2,17 @@
  * first difficulty, and the executor (agent/reading/executor.py) then does that piece with care. */
 #include "pump.h"
 
-#define FROM_THE_SOURCE (-1) /* as a connection */
+#define AT_ONCE 256 /* requests, which must fit a socket's buffer: nobody reads answers meanwhile */
+
+/* Where a copy's content comes from. */
+typedef struct {
+    int connection;    /* -1 for the source */
+    Request *underway; /* a request that has been sent already; NULL once its answer has been taken */
+} Supply;
+
+static Request request_for(const Store *store, uint32_t piece, int flags) {
+    return (Request){.flags = flags, .piece = piece, .length = piece_size(store->view, piece)};
+}
 
 static int reserved_tier(const Store *store, uint32_t piece) {
     return __atomic_load_n(&store->reserved[store->view->pieces[piece].unit], __ATOMIC_SEQ_CST) - 1;
@@ -12,8 +22,10 @@ static int reserved_tier(const Store *store, uint32_t piece) {
 static bool needs_a_new_plan(const Store *store, uint32_t piece) {
     const View *view = store->view;
     return LOAD(view->copy_tiers[piece]) || LOAD(view->marks[view->pieces[piece].entry]) ||
-           LOAD(store->neighbours[piece]) || now_ms() >= LOAD(store->neighbours_known_until);
+           LOAD(store->neighbours[piece]);
 }
+
+static bool knows_its_neighbours(const Store *store) { return now_ms() < LOAD(store->neighbours_known_until); }
 
 static int read_source(const View *view, uint32_t piece, int to, uint64_t *checksum) {
     char buffer[PATH_SIZE];
@@ -25,25 +37,27 @@ static int read_source(const View *view, uint32_t piece, int to, uint64_t *check
     return status;
 }
 
-static int write_copy(Store *store, uint32_t piece, int tier, int connection) {
+static int write_copy(Store *store, uint32_t piece, int tier, Supply *supply) {
     int fd = begin_draft(store, piece, tier);
     if (fd < 0) return STATUS_REFUSED;
-    Request request = {.piece = piece, .length = piece_size(store->view, piece)};
-    Reply reply;
-    int status = connection == FROM_THE_SOURCE ? read_source(store->view, piece, fd, &reply.checksum)
-                                               : fetch(store->view, connection, &request, fd, 0, &reply);
+    Request request = request_for(store, piece, 0), *underway = supply->underway;
+    supply->underway = NULL;
+    Reply reply = {0};
+    int status = underway                  ? complete_fetch(store->view, supply->connection, underway, fd, 0, &reply)
+                 : supply->connection >= 0 ? fetch(store->view, supply->connection, &request, fd, 0, &reply)
+                                           : read_source(store->view, piece, fd, &reply.checksum);
     if (status != STATUS_OK) return discard_draft(store, piece, tier, fd), status;
     return publish_draft(store, piece, tier, fd, reply.checksum) < 0 ? STATUS_REFUSED : STATUS_OK;
 }
 
 /* Needs the piece's lock. */
-static int fill(Store *store, uint32_t piece, int connection) {
+static int fill(Store *store, uint32_t piece, Supply *supply) {
     int tier = reserved_tier(store, piece);
-    if (tier < 0 || needs_a_new_plan(store, piece)) return STATUS_REFUSED;
+    if (tier < 0 || needs_a_new_plan(store, piece) || !(supply->underway || knows_its_neighbours(store))) return STATUS_REFUSED;
     TierState *state = store->tiers[tier];
     int64_t cost = cost_of_copy(store->view, piece);
     if (!take_space(state, cost, LOAD(state->vacant))) return STATUS_REFUSED;
-    int status = write_copy(store, piece, tier, connection);
+    int status = write_copy(store, piece, tier, supply);
     if (status != STATUS_OK) return return_space(state, cost), status;
     /* The unit may have been evicted while this piece was on its way. */
     if (reserved_tier(store, piece) != tier) delete_copy(store, piece);
@@ -52,8 +66,30 @@ static int fill(Store *store, uint32_t piece, int connection) {
 
 int fill_spare(Store *store, uint32_t piece, int connection) {
     if (!try_lock_piece(store, piece)) return STATUS_REFUSED;
-    int status = fill(store, piece, connection);
+    int status = fill(store, piece, &(Supply){connection, NULL});
     unlock_piece(store, piece);
+    return status;
+}
+
+static int take_answer(Store *store, Request *request, int connection) {
+    Supply supply = {connection, request};
+    int status = STATUS_REFUSED;
+    if (try_lock_piece(store, request->piece)) {
+        status = fill(store, request->piece, &supply);
+        unlock_piece(store, request->piece);
+    }
+    return supply.underway ? complete_fetch(store->view, connection, request, -1, 0, &(Reply){0}) : status;
+}
+
+/* Asks at once for all that are missing here, and ready there. Returns how the connection has fared. */
+int fill_spares(Store *store, uint32_t piece, uint32_t end, int connection) {
+    Request requests[AT_ONCE];
+    size_t asked = 0;
+    for (; piece < end && asked < AT_ONCE; piece++)
+        if (reserved_tier(store, piece) >= 0 && !needs_a_new_plan(store, piece) && !LOAD(store->locked[piece]))
+            requests[asked++] = request_for(store, piece, WANT_IF_READY);
+    int status = begin_fetches(store->view, connection, requests, asked);
+    for (size_t i = 0; i < asked && status < STATUS_CLOSED; i++) status = take_answer(store, &requests[i], connection);
     return status;
 }
 
@@ -62,7 +98,7 @@ int fill_spare(Store *store, uint32_t piece, int connection) {
 BLOCKING uint32_t fill_from_source(Store *store, uint32_t piece, uint32_t end, Work *work) {
     for (; piece < end; piece++) {
         if (is_ready(store->view, piece) || !try_lock_piece(store, piece)) continue;
-        int status = fill(store, piece, FROM_THE_SOURCE);
+        int status = fill(store, piece, &(Supply){-1, NULL});
         unlock_piece(store, piece);
         if (status != STATUS_OK) break;
         work->files++;

@@ -146,7 +146,7 @@ static bool serve_ready_copy(Exchange *exchange) {
     int fd = request->flags & WANT_RECHECKED ? -1 : open_any_copy(view, piece);
     if (fd < 0) return false;
     if (!is_ready(view, piece)) return close(fd), false;
-    Reply reply = {.window_pays = true, .offset = start, .checksum = LOAD(view->checksums[request->piece])};
+    Reply reply = {.origin = ORIGIN_NODE, .window_pays = true, .offset = start, .checksum = LOAD(view->checksums[request->piece])};
     reply_with_content(&exchange->incoming, &reply, fd);
     close(fd);
     return true;
@@ -166,7 +166,9 @@ static bool serve_fetch(Exchange *exchange) {
     }
     count(view->session, COUNTER_REQUESTS_FROM_PEERS, 1);
     if (!is_from_a_guest(request)) STORE(view->session->asked_at, now_ms());
-    return serve_ready_copy(exchange);
+    if (serve_ready_copy(exchange)) return true;
+    if (request->flags & WANT_IF_READY) reply_with_bytes(&exchange->incoming, &(Reply){.status = STATUS_REFUSED}, NULL);
+    return request->flags & WANT_IF_READY;
 }
 
 static bool serve_by_shortcut(Exchange *exchange) {
@@ -174,6 +176,7 @@ static bool serve_by_shortcut(Exchange *exchange) {
     if (copy < 0) return false;
     reply_with_descriptor(&exchange->incoming, &(Reply){.origin = ORIGIN_PEER}, copy);
     close_later(copy);
+    fetch_rest_of_unit(exchange->incoming.request.piece);
     return true;
 }
 

@@ -30,8 +30,8 @@ void close_later(int fd) {
 
 static int fetch_nameless(uint32_t piece, int connection, int *copy) {
     Request request = {.piece = piece, .length = piece_size(store->view, piece)};
-    Reply reply;
-    int status = begin_fetch(store->view, connection, &request);
+    Reply reply = {0};
+    int status = begin_fetches(store->view, connection, &request, 1);
     if (status != STATUS_OK) return status;
     close_later(-1);
     int writable = create_quickest_nameless(request.length);
@@ -53,19 +53,35 @@ static int fetch_spare(uint32_t piece, int connection, int *copy) {
     return status;
 }
 
+static void be_done_with(int connection, uint32_t peer, int status) {
+    if (status < STATUS_CLOSED)
+        keep_connection(peer, connection);
+    else
+        close(connection);
+}
+
 /* Returns a descriptor, or -1. A silent peer is named, so that Python need not wait for it again. */
 int follow_shortcut(uint32_t piece, uint16_t *silent_peer) {
     if (!LOAD(store)) return -1;
     uint32_t published = LOAD(store->view->shortcuts[store->view->pieces[piece].unit]);
     uint32_t peer = published >> PEER_SHIFT, shortcut = published - (peer << PEER_SHIFT);
+    if (shortcut == SHORTCUT_UNIT_TO_TIER) shortcut = SHORTCUT_PEER_TO_TIER;
     if (shortcut != SHORTCUT_PEER_TO_TIER && shortcut != SHORTCUT_PEER_TO_NAMELESS) return -1;
     int copy = -1, connection = take_connection(peer);
     if (connection < 0) return -1;
     int status = (shortcut == SHORTCUT_PEER_TO_TIER ? fetch_spare : fetch_nameless)(piece, connection, &copy);
     if (status == STATUS_SILENT) *silent_peer = peer + 1;
-    if (status < STATUS_CLOSED)
-        keep_connection(peer, connection);
-    else
-        close(connection);
+    be_done_with(connection, peer, status);
     return copy;
+}
+
+/* After the shim has had its answer. */
+void fetch_rest_of_unit(uint32_t piece) {
+    uint32_t number = store->view->pieces[piece].unit, *cell = &store->view->shortcuts[number];
+    uint32_t peer = LOAD(*cell) >> PEER_SHIFT, planned = peer << PEER_SHIFT | SHORTCUT_UNIT_TO_TIER;
+    if (!__atomic_compare_exchange_n(cell, &planned, peer << PEER_SHIFT | SHORTCUT_PEER_TO_TIER, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE))
+        return;
+    const Unit *unit = &store->view->units[number];
+    int connection = take_connection(peer);
+    if (connection >= 0) be_done_with(connection, peer, fill_spares(store, unit->first, unit->first + unit->count, connection));
 }

@@ -10,9 +10,10 @@
     (O_CLOEXEC | O_NOCTTY | O_NONBLOCK | O_NOFOLLOW | O_DIRECT | O_NOATIME | O_SYNC | O_APPEND | O_ASYNC | O_EXCL | \
      0100000)
 
-/* Where the pool is full, a few files are asked for all the same, so that the agent can revise its plan. */
-static bool is_planned_from_the_source(uint32_t piece) {
-    return LOAD(shared.shortcuts[shared.pieces[piece].unit]) == SHORTCUT_POOL_FULL && piece % WINDOW_SAMPLE;
+/* STATUS_OK if there is none. A few files are asked for all the same, so that the agent can revise its plan. */
+static int published_refusal(uint32_t piece) {
+    uint32_t shortcut = piece % WINDOW_SAMPLE ? LOAD(shared.shortcuts[shared.pieces[piece].unit]) : 0;
+    return shortcut == SHORTCUT_POOL_FULL ? STATUS_FULL : shortcut == SHORTCUT_STEP_ASIDE ? STATUS_SLOWER : STATUS_OK;
 }
 
 static const Opening source = {.way = USE_SOURCE};
@@ -42,8 +43,8 @@ static Opening answer_with_flags(int fd, int flags) {
 static Opening open_by_agent(uint32_t id, int directory, const char *path, int flags) {
     const Entry *entry = &shared.entries[id];
     uint32_t piece = whole_piece(entry);
-    Reply reply = {.status = STATUS_FULL};
-    int fd = is_planned_from_the_source(piece)
+    Reply reply = {.status = published_refusal(piece)};
+    int fd = reply.status
                  ? -1
                  : ask_agent((Request){.op = OP_OPEN, .piece = piece}, &reply, flags & O_CLOEXEC);
     if (fd >= 0) {
@@ -53,7 +54,8 @@ static Opening open_by_agent(uint32_t id, int directory, const char *path, int f
     switch (reply.status) {
     case STATUS_STREAM: return (Opening){.way = STREAM_SOURCE, .entry = id};
     case STATUS_FULL:
-        count_source_read(BYPASS_POOL_FULL, path, entry->size);
+    case STATUS_SLOWER:
+        count_source_read(bypass_for(&reply), path, entry->size);
         return (Opening){.way = CHECK_SOURCE, .entry = id};
     case STATUS_CHANGED: return bypass_changed(directory, path);
     default: return bypass(BYPASS_FAULT, path, entry);

@@ -6,7 +6,6 @@
 #include "virtual/virtual.h"
 
 #define MAX_READ 0x7ffff000    /* the most that Linux reads in one call */
-#define SCAN_START (128 << 10) /* a first read of this size wants more than a header */
 #define NOT_OURS (-2)
 
 static bool read_fully(int fd, char *out, size_t size, uint64_t offset) {
@@ -16,35 +15,31 @@ static bool read_fully(int fd, char *out, size_t size, uint64_t offset) {
 }
 
 /* Returns 0, or an errno. */
-static int read_piece(uint32_t piece, char *out, size_t size, uint64_t offset, bool sequential) {
+static int read_piece(uint32_t piece, char *out, size_t size, uint64_t offset, Run run) {
     Reply reply = {.origin = ORIGIN_NODE, .offset = offset};
     int fd = open_ready_copy(piece, O_CLOEXEC);
-    Request request = {OP_READ, sequential ? WANT_SEQUENTIAL : 0, piece, offset, .length = size};
+    Request request = {OP_READ, 0, piece, offset, .length = size, .run = run};
     if (fd < 0) fd = ask_agent(request, &reply, O_CLOEXEC);
     bool served = fd >= 0 && read_fully(fd, out, size, reply.offset);
     if (fd >= 0) raw_close(fd);
     if (served)
         count_read(reply.origin, size);
     else
-        count_source_read(reply.status == STATUS_FULL ? BYPASS_POOL_FULL : BYPASS_FAULT, NULL,
+        count_source_read(bypass_for(&reply), NULL,
                           has_fallback(shared.pieces[piece].entry) ? size : 0);
     return served ? 0 : error_for(&reply);
 }
 
 static int read_range(int fd, Stream *stream, char *out, size_t size, uint64_t offset) {
     const Entry *entry = &shared.entries[stream->entry];
-    stream->sequential_bytes =
-        offset == stream->end_of_last_read ? SMALLER(stream->sequential_bytes + size, (size_t)CHUNK_SIZE) : 0;
-    stream->end_of_last_read = offset + size;
-    /* One record read in two calls is not yet a scan; but with no fallback, each small request crosses the network. */
-    bool sequential = stream->sequential_bytes >= (has_fallback(stream->entry) ? CHUNK_SIZE / 2 : 1);
-    if (!(entry->flags & FLAG_HUGE))
-        sequential |= stream->sequential_bytes >= (offset == 0 ? SCAN_START : SMALL_FILE / 2);
+    extend_run(stream, offset, size);
+    Run run = stream->run;
     bool whole = !(entry->flags & FLAG_HUGE) || is_ready(&shared, whole_piece(entry));
     for (size_t part; size; out += part, offset += part, size -= part) {
         part = SMALLER(size, CHUNK_SIZE - offset % CHUNK_SIZE);
         uint32_t piece = whole ? whole_piece(entry) : entry->link + offset / CHUNK_SIZE;
-        int error = read_piece(piece, out, part, whole ? offset : offset % CHUNK_SIZE, sequential);
+        run.bytes_to_come = size - part;
+        int error = read_piece(piece, out, part, whole ? offset : offset % CHUNK_SIZE, run);
         if (error && !read_fully(fd, out, part, offset)) return error;
     }
     return 0;

@@ -74,6 +74,7 @@ void pause_ms(int64_t milliseconds);
 void count_read(int origin, uint64_t bytes);
 #define UNSIZED UINT64_MAX
 void count_bypass(int reason, const char *path, uint64_t most_bytes); /* that may now leave the source */
+int bypass_for(const Reply *refusal);
 void count_source_read(int reason, const char *path, uint64_t bytes); /* that are taken to */
 bool is_first_sight(uint64_t hash); /* on this node, whose processes share their pages */
 void notice_unseen(int way, const char *example);
@@ -203,7 +204,7 @@ int open_early_copy(int directory, const char *path, int flags);                
 /* Only a hint: the number may have been closed and reused, so each use checks the descriptor. */
 typedef struct {
     uint32_t entry;            /* 0, the root, for none; NO_ENTRY for a checkpoint */
-    uint32_t sequential_bytes; /* read since the last seek */
+    Run run;
     uint64_t ino, end_of_last_read;
     uint8_t tier;           /* of a checkpoint's copy */
     bool counted_whole;     /* a whole copy of it has been counted as read */
@@ -220,6 +221,7 @@ enum { NO_COPY = -1, FAILED = -2 };
 
 bool check_source(int fd, uint32_t id, struct stat *status);
 void start_streaming(int fd, uint32_t id);
+void extend_run(Stream *stream, uint64_t offset, uint64_t size);
 Stream *stream_of(int fd); /* checked, or NULL; does not keep errno */
 int open_whole_copy(int fd);
 int open_copy_to_map(int fd, int *token); /* with NO_COPY, *token may be a descriptor: see STATUS_COMING */

@@ -65,11 +65,17 @@ Stream *stream_of(int fd) {
                                                                                                               : NULL;
 }
 
+void extend_run(Stream *stream, uint64_t offset, uint64_t size) {
+    if (offset != stream->end_of_last_read) stream->run = (Run){.bytes_last_time = stream->run.bytes ?: 1};
+    stream->run.calls++, stream->run.bytes += size;
+    stream->end_of_last_read = offset + size;
+}
+
 static void count_as_not_by_read(const Stream *stream, int status) {
     BUFFER(buffer);
     const Entry *entry = &shared.entries[stream->entry];
     if (status == STATUS_FULL) STORE(shared.session->lacked_room_for, entry->size);
-    count_bypass(BYPASS_NOT_BY_READ, buffer ? spell_entry(&shared, stream->entry, buffer) : NULL,
+    count_bypass(status == STATUS_SLOWER ? BYPASS_PEERS_SLOWER : BYPASS_NOT_BY_READ, buffer ? spell_entry(&shared, stream->entry, buffer) : NULL,
                  is_first_sight(entry->hash) ? entry->size : 0);
 }
 

@@ -116,7 +116,7 @@ class Op(IntEnum):
 class Want(IntEnum):
     """Bits of `Request.flags`."""
 
-    SEQUENTIAL = 1
+    IF_READY = 1  # do not wait for anything
     AS_ARBITER = 2  # from the window, since the unit has no holder
     AS_SPARE = 4  # do not go to the source for it
     RECHECKED = 8  # the last transfer had the wrong checksum
@@ -277,7 +277,6 @@ class Session(c.Structure):
         ("first_stream", Example),  # a file that was opened to be streamed
         ("has_read_a_stream", c.c_uint32),
         ("from_peers", Effort),  # of what they had ready
-        ("from_source", Effort),
         ("seal_ns", c.c_int64),  # see native/include/catalog.h
         ("is_warm", c.c_uint32),  # `tiers` is set, and an earlier job has left copies there
         ("is_immutable", c.c_uint32),
@@ -332,9 +331,14 @@ class Record(c.Structure):
 
 
 class Run(c.Structure):
-    """How a program has read a stream since it last sought, this read included."""
+    """How a program has read a stream since it last sought, this call included."""
 
-    _fields_ = (("bytes", c.c_uint64), ("calls", c.c_uint64), ("bytes_last_time", c.c_uint64))
+    _fields_ = (
+        ("calls", c.c_uint64),
+        ("bytes", c.c_uint64),
+        ("bytes_to_come", c.c_uint64),  # in this call, after the range that is asked for
+        ("bytes_last_time", c.c_uint64),  # 0 if it has not sought
+    )
 
 
 class Request(c.Structure):

@@ -13,6 +13,7 @@ from milkweed.agent.joining import Joining
 from milkweed.agent.pressure import Pressure
 from milkweed.agent.reading import Executor, SourceReader
 from milkweed.agent.warm import adopt_copies
+from milkweed.base.threads import start_thread
 from milkweed.catalog import Catalog
 from milkweed.coherence.changes import Changes
 from milkweed.errors import Warn
@@ -58,6 +59,8 @@ class Cache:
         self.executor = Executor(
             catalog, placer, peers, window, source, min(share, MOST_COPIES), warn
         )
+        if settings.pool and not settings.strict:
+            start_thread(self.executor.keep_timing)
         self.copies.start_shortcuts(has_peers=settings.pool is not None)
         self.checkpoints = Checkpoints(settings, catalog, sources, tiers, placer, peers, source)
         Pressure(tiers, window, placer, self.checkpoints, warn).start()

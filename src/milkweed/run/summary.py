@@ -44,6 +44,10 @@ BYPASSES = {
         "a path that leads to other files than at the job's start",
         "mount them before `milkweed run`, or run it inside the container",
     ),
+    Bypass.PEERS_SLOWER: (
+        "reads that a peer could have served, while the source was much quicker",
+        "--listen chooses a faster network, and --strict spares the source all the same",
+    ),
     Bypass.LIBRARY: (
         "programs and shared libraries",
         "the dynamic loader reads them from the source, so keep them on a local disk or in an image",

@@ -4,7 +4,7 @@ The modules that need numpy, which `run` does without, are imported by their own
 """
 
 from milkweed.sources.filters import Filter
-from milkweed.sources.interface import Identity, Source
+from milkweed.sources.interface import EDGE, Identity, Source
 from milkweed.sources.kinds import KINDS, prepared
 
-__all__ = ["KINDS", "Filter", "Identity", "Source", "combined", "folder", "prepared", "tree"]
+__all__ = ["EDGE", "KINDS", "Filter", "Identity", "Source", "combined", "folder", "prepared", "tree"]

@@ -1,7 +1,7 @@
 """What every kind of source does: it lists, identifies and reads."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 # Matches a relative path that cannot be shown as it is: a control character, or "", "." or "..".
 NO_PATH = re.compile(rb"[\x00-\x1f\x7f]|(?:^|/)\.{0,2}/|(?:^|/)\.\.?\Z")
+
+EDGE = 1 << 20  # at each end of a file, where formats keep their headers and indexes
 
 
 class Identity(NamedTuple):
@@ -41,8 +43,9 @@ class Source(Protocol):
     def identify(self, path: bytes) -> Identity | None:
         """What is there now; None if there is nothing, or if it cannot be told."""
 
-    def read(self, file: Identity, start: int, size: int, to: int, at: int = 0) -> int:
+    def read(self, file: Identity, start: int, size: int, to: int, at: int = 0, on_edges: Callable[[], None] | None = None) -> int:
         """Write a range of that version into a descriptor at an offset, and return its checksum.
 
+        It may write the first and the last EDGE bytes before the rest, and then call `on_edges`.
         Raises TransferError if the source fails or has changed, and OSError if the writing does.
         """

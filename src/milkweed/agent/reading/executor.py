@@ -10,6 +10,7 @@ import logging
 import os
 import threading
 import time
+from concurrent.futures import Future
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -27,11 +28,16 @@ from milkweed.abi.layout import (
 )
 from milkweed.abi.transfer_errors import SourceError, TransferError
 from milkweed.agent.reading.mappings import Mappings
-from milkweed.agent.reading.plan import Facts, Fault, Holder, Need, Step, plan_read, plan_shortcut
+from milkweed.agent.reading.pace import Totals
+from milkweed.agent.reading.patterns import chunks_ahead, scans_a_chunk, scans_a_shard
+from milkweed.agent.reading.plan import SLOW_TO_LOAD, TINY_FILE, Facts, Fault, Holder, Need, Step, may_answer_early, plan_read, plan_shortcut
 from milkweed.agent.reading.prefetch import Prefetch
 from milkweed.agent.reading.source_reader import SourceReader
 from milkweed.agent.reading.trials import ShardTrial, WindowTrial
 from milkweed.agent.reading.whole_copies import WholeCopies
+from milkweed.abi import pump
+from milkweed.base.threads import Workers
+from milkweed.sources import EDGE
 from milkweed.catalog import HEAD_SIZE, Catalog, Weights, is_weights_by_content
 from milkweed.errors import Warn, warn_of_fault
 from milkweed.pool import NOBODY, SILENCE, PeerLostError, Peers, Placer, Served
@@ -40,7 +46,11 @@ from milkweed.store import Copy, TierFailedError, Window, Writer, nameless_copy,
 PATIENCE_SECONDS = 4.5  # with lost nodes, in all; time spent waiting for the source does not count
 MOST_SEARCHES = 4
 GUEST_READS = 8  # for other jobs at once, so that our own readers get their turn at the source
+OPEN_SECONDS = 0.25  # for a large shard; after that the program gets a stream
+TIMING_SECONDS = 0.2
+MOST_EARLY = 256
 ENDINGS = {
+    Step.STEP_ASIDE: Status.SLOWER,
     Step.STREAM: Status.STREAM,
     Step.POOL_FULL: Status.FULL,
     Step.PASS_THROUGH: Status.REFUSED,
@@ -77,7 +87,8 @@ class Executor:
         self._catalog, self._placer, self._peers, self._warn = catalog, placer, peers, warn
         self._copies, self._window, self._source = placer.copies, window, source
         self._shard_trial, self._window_trial = ShardTrial(), WindowTrial()
-        self._window_pays = True
+        self._window_pays = self._answers_early = True
+        self._loaders = Workers(MOST_EARLY)
         self._guest_turns = threading.Semaphore(GUEST_READS)
         peers.on_window_verdict = self._follow_window_verdict
         self._prefetch = Prefetch(catalog, source.throttle, self._prefetch_pinned, placer)
@@ -89,14 +100,16 @@ class Executor:
 
     def serve(self, request: Request, silent_peer: int | None = None) -> Served:
         """For a shim or a peer."""
-        need = _need_of(request)
-        self._foresee(need, request.piece)
+        need = self._need_of(request)
+        self._foresee(need, request)
         read = self._begin(need, request)
         if silent_peer is not None and (node := self._peers.node_numbered(silent_peer)):
             self._peers.lose(node, "it has gone silent")
             read.has_lost_a_peer, read.deadline = True, read.deadline - SILENCE
         if need == Need.FILE and read.facts.size >= SMALL_FILE:
             self.whole_copies.read_ahead_of(read.piece)
+        if may_answer_early(read.facts) and self._is_read_by_calls(read.piece):
+            return self._carry_out_or_stream(read)
         if request.op != Op.FETCH:
             return self._carry_out(read)
         # Whoever asks for a spare may have a turn on its own node, so it must not wait for one here.
@@ -114,14 +127,52 @@ class Executor:
                     os.close(served.descriptor)
             piece += 1
 
-    def _foresee(self, need: Need, piece: int) -> None:
-        """Start prefetch, and update the shard trial."""
+    def keep_timing(self) -> None:
+        """For ever. Without this, the node never steps aside."""
+        pace, throttle = self._source.pace, self._source.throttle
+        peers = self._catalog.view.session.contents.from_peers
+        while True:
+            time.sleep(TIMING_SECONDS)
+            were_slower = pace.peers_are_slower
+            from_peers = Totals(peers.files, peers.bytes, peers.ns / 1e9)
+            pace.look(time.monotonic(), from_peers, Totals(throttle.files, throttle.bytes, throttle.seconds))
+            if pace.peers_are_slower != were_slower:
+                log.info("peers are %s slower than the source", "no longer" if were_slower else "now")
+                self._catalog.shortcuts[:] = 0
+
+    def _need_of(self, request: Request) -> Need:
+        if request.op != Op.READ:
+            return _need_by_op(request)
+        if self._catalog.is_chunk(request.piece):
+            is_a_scan = scans_a_chunk(request, self._source.is_virtual(request.piece))
+        else:
+            is_a_scan = scans_a_shard(request.run, self._catalog.size_of(request.piece))
+        return Need.SCAN if is_a_scan else Need.RANGE
+
+    def _foresee(self, need: Need, request: Request) -> None:
+        """Start prefetch, and learn how the job reads shards."""
+        piece = request.piece
         reads_it_all = need in (Need.SCAN, Need.MAP, Need.WHOLE_NOW, Need.WHOLE_LATER)
         if reads_it_all and self._catalog.is_chunk(piece):
-            self._prefetch.next_chunks(piece)
+            self._prefetch.next_chunks(piece, chunks_ahead(request.run))
         elif reads_it_all and not self._catalog.is_whole_huge_file(piece):
-            self._shard_trial.saw_one_read_whole()
+            self._shard_trial.saw_one_read_whole(self._catalog.size_of(piece))
+            self._answers_early &= need != Need.WHOLE_LATER  # such a reader could not use a stream
         self._prefetch.rest_of_unit(piece)
+
+    def _is_read_by_calls(self, piece: int) -> bool:
+        """As far as we can tell. Others would read the source behind a stream's back."""
+        if not self._answers_early or self._copies.has(piece) or self.weights.by_name(piece):
+            return False
+        return not self._catalog.name_of(self._catalog.entry_of(piece)).endswith(b".npy")
+
+    def _carry_out_or_stream(self, read: _Read) -> Served:
+        loading = self._loaders.submit(self._carry_out, read)
+        try:
+            return loading.result(OPEN_SECONDS)
+        except TimeoutError:
+            loading.add_done_callback(_close_result)
+            return Served(Status.STREAM)
 
     def _prefetch_pinned(self, pieces: range) -> None:
         unit = self._catalog.unit_of(pieces.start)
@@ -148,6 +199,9 @@ class Executor:
             is_fetching=self._peers.is_fetching(piece),
             is_sample=WindowTrial.samples(piece),
         )
+        if facts.size >= SLOW_TO_LOAD and need in (Need.RANGE, Need.SCAN, Need.AS_HOLDER):
+            is_edge = request.offset + request.length <= EDGE or request.offset >= facts.size - EDGE
+            facts.is_an_early_edge = is_edge and self._copies.is_locked(piece)
         if facts.is_whole_huge_file:
             facts.is_weights = self._recognised.get(piece)
             facts.may_duplicate = self._placer.may_duplicate(piece)
@@ -158,12 +212,19 @@ class Executor:
             read.facts.tried.add(step)
             try:
                 if served := self._do(step, read):
+                    self._count_if_aside(read, served)
                     return served
             except (PeerLostError, TransferError, TierFailedError, OSError) as failure:
                 self._learn_from(failure, step, read)
         if step == Step.NOT_THE_HOLDER and not read.facts.is_fetching:
             self._placer.disown(read.unit)
         return Served(ENDINGS[step])
+
+    def _count_if_aside(self, read: _Read, served: Served) -> None:
+        facts = read.facts
+        if facts.peers_are_slower and facts.holder == Holder.PEER and served.origin == Origin.SOURCE:
+            is_a_range = Step.SOURCE_TO_NAMELESS in facts.tried and read.request.op == Op.READ
+            pump.count_as_aside(self._catalog.view.session, read.request.length if is_a_range else facts.size)
 
     def _look_again(self, read: _Read) -> Facts:
         """Refresh the facts that other threads can change."""
@@ -172,7 +233,9 @@ class Executor:
         facts.has_copy, facts.is_verified = self._copies.has(piece), self._copies.is_ready(piece)
         facts.is_in_window, facts.window_pays = self._window.has(piece), self._window_pays
         facts.has_room = self._placer.has_room(read.unit)
-        facts.reads_shards_whole = read.is_counted or self._shard_trial.may_load()
+        facts.reads_shards_whole = read.is_counted or self._shard_trial.may_load(facts.size)
+        pace = self._source.pace
+        facts.peers_are_slower, facts.wants_source_timed = pace.peers_are_slower, pace.wants_source_timed
         if facts.need >= Need.AS_HOLDER or facts.holder == Holder.HERE:
             facts.holder = Holder.HERE if self._placer.is_holder(read.unit) else Holder.UNKNOWN
         return facts
@@ -186,6 +249,8 @@ class Executor:
                 return _served(self._copies.open(piece, bool(read.request.flags & Want.RECHECKED)))
             case Step.OPEN_WINDOW:
                 return _served(self._window.open(piece))
+            case Step.OPEN_EDGES if (descriptor := self._source.open_edges(piece)) is not None:
+                return Served(Status.OK, descriptor, Origin.SOURCE)
             case Step.SOURCE_TO_TIER:
                 return _served(self._copies.fill(piece, self._from_source(read)), Origin.SOURCE)
             case Step.PEER_TO_TIER:
@@ -278,8 +343,11 @@ class Executor:
                 self._peers.check(holder)  # quicker than a second full silence
             self._placer.reserve_spare(unit)
         if facts.need == Need.FILE and facts.size < SMALL_FILE:
+            files = self._catalog.view.units[unit]
+            facts.has_tiny_neighbours = files.cost <= files.count * TINY_FILE
             shortcut = holder != me and plan_shortcut(self._look_again(read))
-            peer = self._peers.number_of(holder) if facts.holder == Holder.PEER else 0
+            asks_a_peer = facts.holder == Holder.PEER and shortcut != Shortcut.STEP_ASIDE
+            peer = self._peers.number_of(holder) if asks_a_peer else 0
             self._catalog.shortcuts[unit] = shortcut | peer << PEER_SHIFT if shortcut else 0
 
     def _recognise(self, whole: int) -> bool | None:
@@ -342,12 +410,15 @@ class Executor:
             shortcuts[shortcuts == Shortcut.POOL_FULL] = 0
 
 
-def _need_of(request: Request) -> Need:
+def _close_result(loading: Future[Served]) -> None:
+    if not loading.exception() and (descriptor := loading.result().descriptor) >= 0:
+        os.close(descriptor)
+
+
+def _need_by_op(request: Request) -> Need:
     op, flags = request.op, request.flags
     if op == Op.OPEN:
         return Need.FILE
-    if op == Op.READ:
-        return Need.SCAN if flags & Want.SEQUENTIAL else Need.RANGE
     if op == Op.MAP:
         return Need.MAP
     if op == Op.COPY_WHOLE:

@@ -17,6 +17,8 @@ from enum import IntEnum, auto
 from milkweed.abi.layout import SMALL_FILE, Shortcut
 
 QUICKLY_VERIFIED = 4 << 30
+SLOW_TO_LOAD = 16 << 20  # from here on, a shard's ends are served while the rest is on its way
+TINY_FILE = 32 << 10  # asking for one costs more than its bytes do
 
 
 class Need(IntEnum):
@@ -59,6 +61,7 @@ class Step(IntEnum):
     # These give a descriptor, if they work.
     OPEN_COPY = auto()
     OPEN_WINDOW = auto()
+    OPEN_EDGES = auto()  # of a shard that this node is reading from the source
     SOURCE_TO_TIER = auto()
     PEER_TO_TIER = auto()
     SOURCE_TO_WINDOW = auto()
@@ -72,6 +75,7 @@ class Step(IntEnum):
     # These end the read without one.
     STREAM = auto()  # the program opens the source, and asks us for ranges
     POOL_FULL = auto()  # it reads the source, for lack of room
+    STEP_ASIDE = auto()  # it reads the source, which is quicker than the peer
     PASS_THROUGH = auto()  # it reads the source, for any other reason
     CHANGED = auto()
     NOT_THE_HOLDER = auto()
@@ -95,6 +99,11 @@ class Facts:
     is_arbiter: bool = False
     has_peers: bool = False
     is_fetching: bool = False  # this node is waiting for the same piece from a peer
+    is_an_early_edge: bool = False  # the range is at an end of a shard that is on its way here
+    has_tiny_neighbours: bool = False  # its unit's files are, on average
+    # What has been timed
+    peers_are_slower: bool = False
+    wants_source_timed: bool = False
     # What the trials say of how the job reads
     reads_shards_whole: bool = True
     window_pays: bool = False
@@ -105,8 +114,8 @@ class Facts:
     tried: set[Step] = field(default_factory=set)
 
 
-_TO_THE_SOURCE = (Step.STREAM, Step.POOL_FULL, Step.PASS_THROUGH)
-_SHORTCUTS = {Step[shortcut.name]: shortcut for shortcut in Shortcut}
+_TO_THE_SOURCE = (Step.STREAM, Step.POOL_FULL, Step.STEP_ASIDE, Step.PASS_THROUGH)
+_SHORTCUTS = {Step[each.name]: each for each in Shortcut if each.name in Step.__members__}
 
 
 def plan_read(facts: Facts) -> Step:
@@ -124,8 +133,16 @@ def plan_shortcut(facts: Facts) -> Shortcut | None:
     """What C may do for the other files of this one's unit, without asking."""
     if facts.size >= SMALL_FILE or (facts.holder == Holder.NOBODY and facts.has_room):
         return None  # with room, it has earlier copies here, which are still worth asking for
-    typical = replace(facts, has_changed=False, has_copy=False, is_sample=False, tried=set())
-    return _SHORTCUTS.get(plan_read(typical))
+    typical = replace(facts, has_changed=False, has_copy=False, is_sample=False, wants_source_timed=False, tried=set())
+    shortcut = _SHORTCUTS.get(plan_read(typical))
+    is_batched = shortcut == Shortcut.PEER_TO_TIER and facts.has_tiny_neighbours
+    return Shortcut.UNIT_TO_TIER if is_batched else shortcut
+
+
+def may_answer_early(facts: Facts) -> bool:
+    """Whether an open that takes long may end with STREAM, while the read goes on."""
+    is_a_large_shard = facts.size >= SLOW_TO_LOAD and not facts.is_whole_huge_file
+    return facts.need == Need.FILE and is_a_large_shard and not facts.is_virtual
 
 
 def _first(facts: Facts, *steps: Step | bool, otherwise: Step) -> Step:
@@ -159,6 +176,11 @@ def _through_the_cache(facts: Facts) -> Step:
         return Step.OPEN_WINDOW
     if facts.holder == Holder.UNKNOWN:
         return Step.FIND_HOLDER
+    if facts.peers_are_slower and facts.holder != Holder.HERE:
+        return _aside(facts)
+    early = Step.PEER_TO_NAMELESS if facts.holder == Holder.PEER else Step.OPEN_EDGES
+    if facts.is_an_early_edge and early not in facts.tried:
+        return early
     if _is_worth_loading(facts):
         step = _load(facts)
         if step != Step.STREAM or not is_range:
@@ -167,6 +189,18 @@ def _through_the_cache(facts: Facts) -> Step:
         from_peer = facts.holder == Holder.PEER and Step.PEER_TO_NAMELESS
         return _first(facts, from_peer, otherwise=Step.POOL_FULL)
     return _first(facts, facts.is_in_window and Step.OPEN_WINDOW, otherwise=Step.STREAM)
+
+
+def _aside(facts: Facts) -> Step:
+    fits_the_window = facts.size >= SMALL_FILE and facts.need == Need.FILE and facts.reads_shards_whole
+    is_brief = facts.size < SMALL_FILE or facts.need in (Need.RANGE, Need.SCAN)
+    return _first(
+        facts,
+        facts.has_room and Step.SOURCE_TO_TIER,
+        facts.wants_source_timed and fits_the_window and Step.SOURCE_TO_WINDOW,
+        facts.wants_source_timed and is_brief and Step.SOURCE_TO_NAMELESS,
+        otherwise=Step.STEP_ASIDE if facts.holder == Holder.PEER else Step.POOL_FULL,
+    )
 
 
 def _is_worth_loading(facts: Facts) -> bool:
@@ -205,7 +239,7 @@ def _keep(facts: Facts) -> Step:
         return Step.FIND_HOLDER
     if not facts.has_room or facts.fault == Fault.SOURCE:
         return Step.PASS_THROUGH
-    from_peer = facts.holder == Holder.PEER and Step.PEER_TO_TIER
+    from_peer = facts.holder == Holder.PEER and not facts.peers_are_slower and Step.PEER_TO_TIER
     return _first(facts, from_peer, Step.SOURCE_TO_TIER, otherwise=Step.PASS_THROUGH)
 
 
@@ -265,7 +299,7 @@ def _for_a_peer(facts: Facts) -> Step:
     if facts.need == Need.AS_SPARE:
         return Step.PASS_THROUGH
     if is_holder:
-        return _first(facts, Step.SOURCE_TO_TIER, otherwise=Step.POOL_FULL)
+        return _first(facts, facts.is_an_early_edge and Step.OPEN_EDGES, Step.SOURCE_TO_TIER, otherwise=Step.POOL_FULL)
     if facts.need == Need.AS_ARBITER:
         return _first(facts, Step.SOURCE_TO_WINDOW, otherwise=Step.POOL_FULL)
     return Step.NOT_THE_HOLDER

@@ -11,7 +11,6 @@ from milkweed.base.threads import start_thread
 from milkweed.catalog import Catalog
 from milkweed.pool import Placer
 
-CHUNKS_AHEAD = 4
 IDLE_SECONDS = 10.0
 INTERLEAVED = 8
 LONGEST_TURN = 8  # pieces
@@ -36,8 +35,8 @@ class Prefetch:
             self._backlog.add(range(piece + 1, pieces.stop))
             self._backlog.add(range(pieces.start, piece))
 
-    def next_chunks(self, chunk: int) -> None:
-        for piece in self._catalog.chunks_from(chunk)[1 : 1 + CHUNKS_AHEAD]:
+    def next_chunks(self, chunk: int, count: int) -> None:
+        for piece in self._catalog.chunks_from(chunk)[1 : 1 + count]:
             if not self._queued[unit := self._catalog.unit_of(piece)]:
                 self._queued[unit] = True
                 self._backlog.add(range(piece, piece + 1))

@@ -1,15 +1,33 @@
 """Reads pieces from their sources, and counts that for the throttle and the summary."""
 
+import threading
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 from milkweed.abi import pump
 from milkweed.abi.layout import SMALL_FILE, Counter, Request, Want, Work
 from milkweed.abi.transfer_errors import TransferError
+from milkweed.agent.reading.pace import Pace
+from milkweed.agent.reading.plan import SLOW_TO_LOAD
 from milkweed.agent.reading.throttle import Throttle
 from milkweed.catalog import Catalog
 from milkweed.pool import PeerLostError, Peers, Placer
 from milkweed.sources import Identity
 from milkweed.sources.combined import Sources
+
+
+@dataclass
+class _Edges:
+    """Of a shard that is being written."""
+
+    descriptor: int
+    are_there: bool = False
+    is_settled: threading.Event = field(default_factory=threading.Event)
+
+    def arrive(self) -> None:
+        self.are_there = True
+        self.is_settled.set()
 
 
 class SourceReader:
@@ -18,7 +36,9 @@ class SourceReader:
     ) -> None:
         self._catalog, self._sources, self._placer, self._peers = catalog, sources, placer, peers
         self._copies = placer.copies
-        self.throttle = Throttle(most_at_once)
+        self.throttle, self.pace = Throttle(most_at_once), Pace()
+        self._edges: dict[int, _Edges] = {}
+        self._edges_lock = threading.Lock()
 
     def is_virtual(self, piece: int) -> bool:
         if self._sources.are_all_real:  # spares most jobs the spelling of a path
@@ -28,13 +48,32 @@ class SourceReader:
     def read_piece(self, piece: int, to: int, at: int) -> int:
         """Returns the checksum. A spare on a peer is tried before the source."""
         size = self._catalog.size_of(piece)
-        for node in self._placer.nodes_with_spares(self._catalog.unit_of(piece)):
+        spares = self._placer.nodes_with_spares(self._catalog.unit_of(piece))
+        for node in () if self.pace.peers_are_slower else spares:
             self._peers.check(node)  # a ping first: a dead node would cost the reader 3 s
             with suppress(TransferError, PeerLostError):
                 return self.read_spare(node, piece, to, at)
         if size >= SMALL_FILE:
             pump.give_huge_pages(to, size)
-        return self.read_range(piece, 0, size, to, at)
+        if size < SLOW_TO_LOAD:
+            return self.read_range(piece, 0, size, to, at)
+        self._edges[piece] = edges = _Edges(to)
+        try:
+            file = self._catalog.identity_of(self._catalog.entry_of(piece))
+            return self.read_file(file, 0, size, to, at, edges.arrive)
+        finally:
+            with self._edges_lock:
+                self._edges.pop(piece, None)
+            edges.is_settled.set()
+
+    def open_edges(self, piece: int) -> int | None:
+        """If the shard is being read, waits for its ends, and gives a descriptor that has those."""
+        if not (edges := self._edges.get(piece)):
+            return None
+        edges.is_settled.wait()
+        with self._edges_lock:
+            is_open = edges.are_there and self._edges.get(piece) is edges
+            return pump.checked(pump.reopen(edges.descriptor)) if is_open else None
 
     def read_spare(self, node: int, piece: int, to: int, at: int) -> int:
         wanted = Request(flags=Want.AS_SPARE, piece=piece, length=self._catalog.size_of(piece))
@@ -44,9 +83,9 @@ class SourceReader:
         file = self._catalog.identity_of(self._catalog.entry_of(piece))
         return self.read_file(file, start + self._catalog.start_of(piece), size, to, at)
 
-    def read_file(self, file: Identity, start: int, size: int, to: int, at: int) -> int:
+    def read_file(self, file: Identity, start: int, size: int, to: int, at: int, on_edges: Callable[[], None] | None = None) -> int:
         with self.throttle.reading(Work(files=1, bytes=size)):
-            checksum = self._sources.of(file.path).read(file, start, size, to, at)
+            checksum = self._sources.of(file.path).read(file, start, size, to, at, on_edges)
         self._catalog.count(Counter.BYTES_FROM_SOURCE, size)
         return checksum
 

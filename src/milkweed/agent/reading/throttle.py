@@ -37,6 +37,8 @@ class Throttle:
         self._climber, self._most = Climber(), most
         self.limit = min(self._climber.limit, most)
         self._active = 0
+        self.files = self.bytes = 0
+        self.seconds = 0.0  # of all reads so far, each counted for itself
         self._lock = threading.Lock()
         self._turn = threading.Condition(self._lock)
         self._start_trial()
@@ -48,11 +50,14 @@ class Throttle:
             if not self._active:
                 self._start_trial()
             self._active += 1
+        began = time.monotonic()
         try:
             yield
         finally:
             with self._lock:
                 if work.files:
+                    self.files, self.bytes = self.files + work.files, self.bytes + work.bytes
+                    self.seconds += time.monotonic() - began
                     self._count(work)
                 self._active -= 1
                 if self._active < self.limit:

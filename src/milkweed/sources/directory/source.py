@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from milkweed.abi import pump
@@ -14,7 +14,7 @@ from milkweed.sources.directory.scan import Scanner
 from milkweed.sources.directory.sparse import leave_out_vast_holes
 from milkweed.sources.filters import Filter
 from milkweed.sources.folder import Folder
-from milkweed.sources.interface import Identity
+from milkweed.sources.interface import EDGE, Identity
 from milkweed.sources.tree import Tree
 
 PARALLEL_RANGES, SMALLEST_RANGE = 16, 1 << 20
@@ -51,12 +51,12 @@ class DirectorySource:
             path, now.st_size, now.st_mode, now.st_ino, now.st_mtime_ns, now.st_ctime_ns
         )
 
-    def read(self, file: Identity, start: int, size: int, to: int, at: int = 0) -> int:
+    def read(self, file: Identity, start: int, size: int, to: int, at: int = 0, on_edges: Callable[[], None] | None = None) -> int:
         expected = Entry(
             size=file.size, mode=file.mode, ino=file.ino, mtime=file.mtime, ctime=file.ctime
         )
         if size > CHUNK_SIZE:
-            return self._read_in_parallel(file.path, expected, start, size, to, at)
+            return self._read_in_parallel(file.path, expected, start, size, to, at, on_edges)
         checksum = ctypes.c_uint64()
         pump.raise_for(
             pump.copy_from_source(file.path, expected, start, size, to, at, ctypes.byref(checksum))
@@ -64,7 +64,7 @@ class DirectorySource:
         return checksum.value
 
     def _read_in_parallel(
-        self, path: bytes, expected: Entry, start: int, size: int, to: int, at: int
+        self, path: bytes, expected: Entry, start: int, size: int, to: int, at: int, on_edges: Callable[[], None] | None
     ) -> int:
         source = pump.open_source(path, expected, start, size)
         if source < 0:
@@ -73,12 +73,20 @@ class DirectorySource:
         # Small ranges keep all threads on one shard, so that its reader gets it sooner.
         stride = SMALLEST_RANGE if size < PARALLEL_RANGES * CHUNK_SIZE else CHUNK_SIZE
 
-        def copy(done: int) -> None:
-            length = min(stride, size - done)
-            pump.raise_for(pump.copy_source_range(source, start + done, length, to, at + done))
+        def copy(part: range) -> None:
+            pump.raise_for(pump.copy_source_range(source, start + part.start, len(part), to, at + part.start))
 
         try:
-            self._workers.map(copy, range(0, size, stride))
+            rest = range(size)
+            if on_edges:
+                # The rest stays aligned, as the source's own blocks are.
+                tail = (size - EDGE) // SMALLEST_RANGE * SMALLEST_RANGE
+                self._workers.map(copy, [rest[:EDGE], rest[tail:]], priority=-1)
+                pump.raise_for(pump.check_source(expected, source))
+                on_edges()
+                rest = rest[EDGE:tail]
+            strides = (range(max(cut, rest.start), min(cut + stride, rest.stop)) for cut in range(0, size, stride))
+            self._workers.map(copy, filter(None, strides))
             pump.raise_for(pump.check_source(expected, source))
         finally:
             os.close(source)

@@ -1,0 +1,70 @@
+"""Whether peers are so much slower than the source that this node should step aside. No I/O.
+
+Both are timed as a reader meets them: a transfer at a time, however many run beside it.
+"""
+
+from typing import NamedTuple
+
+from milkweed.agent.reading.throttle import REQUEST_COST
+
+CLEARLY = 2.0  # times the source's time, and on top of that
+GRACE = 1 / 200e6  # seconds a byte, which sparing the source is worth
+UNTIMED_SOURCE = 1 / 50e6  # seconds a byte, until it has been timed
+LOST_SECONDS, SLOW_LOOKS = 0.8, 3  # before stepping aside
+SPELL, SHORTEST_SPELL, LONGEST_SPELL = 20, 5.0, 120.0  # times what it took to find out; in seconds
+REMEMBERED_SECONDS = 1.0  # of transfers
+RETIMING_SECONDS = 2.0
+
+
+class Totals(NamedTuple):
+    files: int = 0
+    bytes: int = 0
+    seconds: float = 0.0
+
+
+class _Rate:
+    def __init__(self, unknown: float) -> None:
+        self.seconds_a_byte, self._totals = unknown, Totals()
+        self._work = self._seconds = 0.0
+
+    def update(self, totals: Totals) -> tuple[float, float]:
+        """Returns the work and the seconds that are new."""
+        files, size, seconds = (now - was for now, was in zip(totals, self._totals, strict=True))
+        self._totals, work = totals, size + files * REQUEST_COST
+        if work:
+            kept = min(REMEMBERED_SECONDS / max(self._seconds, 1e-9), 1)
+            self._work, self._seconds = self._work * kept + work, self._seconds * kept + seconds
+            self.seconds_a_byte = self._seconds / self._work
+        return work, seconds
+
+
+class Pace:
+    def __init__(self) -> None:
+        self.peers_are_slower = False
+        self.wants_source_timed = False  # a program's own reads of it are not
+        self._peers, self._source = _Rate(0), _Rate(UNTIMED_SOURCE)
+        self._lost, self._slow_looks = 0.0, 0
+        self._slow_since = self._aside_until = self._source_timed_at = 0.0
+
+    def look(self, now: float, from_peers: Totals, from_source: Totals) -> None:
+        if self._source.update(from_source)[0]:
+            self._source_timed_at = now
+        work, seconds = self._peers.update(from_peers)
+        fair = CLEARLY * self._source.seconds_a_byte + GRACE
+        if self.peers_are_slower:
+            # Peers are tried again after a spell, or once the source has become as slow.
+            self.peers_are_slower = now < self._aside_until and self._peers.seconds_a_byte > self._source.seconds_a_byte + GRACE
+        elif work:
+            self._count(now, seconds - work * fair)
+        is_stale = not self._source_timed_at or now > self._source_timed_at + RETIMING_SECONDS
+        self.wants_source_timed = self.peers_are_slower and is_stale
+
+    def _count(self, now: float, lost: float) -> None:
+        if not self._lost:
+            self._slow_since, self._slow_looks = now, 0
+        self._lost = max(self._lost + lost, 0) if lost < 0 else self._lost + min(lost, LOST_SECONDS)
+        self._slow_looks += lost > 0
+        if self._lost >= LOST_SECONDS and self._slow_looks >= SLOW_LOOKS:
+            spell = SPELL * max(now - self._slow_since, self._lost)
+            self._aside_until = now + min(max(spell, SHORTEST_SPELL), LONGEST_SPELL)
+            self.peers_are_slower, self._lost = True, 0.0
