@@ -101,8 +101,14 @@ class Placer:
 
     def our_part_of(self, units: Iterable[int]) -> list[int]:
         """Divides units among the job's nodes. Those that differ on who is there leave none out."""
+        units = list(units)
+        nodes = self.divide([self._keys[unit] for unit in units])
+        return [unit for unit, node in zip(units, nodes, strict=True) if node == self._peers.me]
+
+    def divide(self, keys: Iterable[int]) -> list[int]:
+        """One of the job's nodes for each."""
         lineup = Lineup(self._membership.of_our_job())
-        return [u for u in units if lineup.first(self._keys[u], slice(None)) == self._peers.me]
+        return [lineup.first(key, slice(None)) or self._peers.me for key in keys]
 
     def nodes_with_spares(self, unit: int) -> Sequence[int]:
         """Those to try before the source, for a unit that is pinned here."""
@@ -133,18 +139,32 @@ class Placer:
         with self._news:  # evicts nothing, and tells nobody
             return self._reservations.reserve_spare(unit, tier)
 
-    def pin_for_this_node(self, unit: int, instead_of: Iterable[int] = ()) -> bool:
-        """For a unit that the pool does not share. The others are given up if that makes room."""
-        with self._deciding() as outbox:
-            if self._reservations.pin(unit):
-                return True
-            yielding = self._placement.pinned.keys() & instead_of
-            if self._reservations.largest_gap(without=yielding) < self._costs[unit]:
-                return False
-            for other in yielding:
-                outbox += self._placement.release(other)
-                self._reservations.drop(other)
-            return self._reservations.pin(unit)
+    def may_duplicate(self, whole: int) -> bool:
+        """This and the next two take the piece that is all of a huge file."""
+        with self._news:
+            return self._placement.may_duplicate(self._costs[self._catalog.unit_of(whole)])
+
+    def could_keep_whole(self, whole: int) -> bool:
+        with self._news:
+            return self._reservations.tier_for_whole(*self._units_of(whole)) is not None
+
+    def keep_whole(self, whole: int) -> bool:
+        """Set room aside for it. Its chunks stay in the pool, and lie inside it."""
+        with self._deciding():
+            return self._reservations.cover(*self._units_of(whole))
+
+    def _units_of(self, whole: int) -> tuple[int, range]:
+        unit = self._catalog.unit_of(whole)
+        return unit, range(unit - len(self._catalog.chunks_from(whole)), unit)
+
+    def lend(self, cost: int) -> int | None:
+        """Room for something that is not in the catalog. Returns the tier."""
+        with self._deciding():
+            return self._reservations.lend(cost)
+
+    def take_back(self, tier: int, cost: int) -> None:
+        with self._news:
+            self._reservations.take_back(tier, cost)
 
     def restore_pins(self) -> None:
         """Of the agent that this one replaces."""
@@ -155,9 +175,7 @@ class Placer:
     def drop(self, unit: int, failed_tier: int | None = None) -> None:
         """Give up the unit's room, and set nothing more aside on a tier that has failed."""
         with self._deciding() as outbox:
-            if self.is_holder(unit):
-                outbox += self._placement.release(unit)
-            self._reservations.drop(unit)
+            outbox += self._placement.drop(unit)
             if failed_tier is not None:
                 self._reservations.close_tier(failed_tier)
 
