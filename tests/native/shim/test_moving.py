@@ -95,7 +95,8 @@ def test_threads_that_change_their_mappings_see_no_wrong_byte(cluster, data, see
 
 @pytest.mark.parametrize("afterwards", ["PROT_READ", "PROT_READ | PROT_WRITE"])
 def test_a_private_mapping_keeps_its_writes(node, afterwards):
-    node("m = map_file(0); call('mprotect', m + MIB, MIB, PROT_READ | PROT_WRITE)")
+    assert node("m = map_file(0); describe(m)") == "r--p source"
+    node("call('mprotect', m + MIB, MIB, PROT_READ | PROT_WRITE)")
     node(f"ctypes.memmove(m + MIB, b'mine', 4); call('mprotect', m + MIB, MIB, {afterwards})")
     let_it_move(node)
     assert node("ctypes.string_at(m + MIB, 4).decode()") == "mine"
