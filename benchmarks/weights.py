@@ -14,6 +14,7 @@ forward pass. A job's time is its slowest node's. Imports and milkweed's start-u
 are not timed. Passes count all that the source sends during a job, over the size of the model's files.
 """
 
+import argparse
 import os
 import runpy
 import statistics
@@ -31,7 +32,6 @@ REPOSITORY = "openai-community/gpt2"
 HUB = RESULTS / "hub"
 NODES = 4
 LATENCY_US, SOURCE_MIB_PER_S = 1000, 50
-ROUNDS = 5  # of the short jobs
 FETCH = f"""
 import huggingface_hub as hub
 files = ["config.json", "generation_config.json", "model.safetensors"]
@@ -108,14 +108,14 @@ class Nodes:
         env = ENVIRONMENT
         if way == "stream-together":
             env = env | TOGETHER | {"MASTER_PORT": str(free_port())}
-        os.sync()  # only clean pages can be dropped
-        for node in range(NODES):
-            set_pages(Path(f"{self.source.path}-{node}"), False)
-            set_pages(self.cluster.cache(node) if milkweed else self.disk(node), cached)
         before = self.source.load().bytes
         processes = [self.start(node, way, milkweed, env) for node in range(NODES)]
         for process in processes:
             next_line(process)
+        os.sync()  # only clean pages can be dropped
+        for node in range(NODES):
+            set_pages(Path(f"{self.source.path}-{node}"), False)
+            set_pages(self.cluster.cache(node) if milkweed else self.disk(node), cached)
         for process in processes:
             print(file=process.popen.stdin, flush=True)
         seconds, digests = zip(*(next_line(process).split() for process in processes), strict=True)
@@ -127,13 +127,13 @@ class Nodes:
         return Result(max(map(float, seconds)), passes, set(digests))
 
 
-def measure(nodes: Nodes) -> Iterator[tuple[str, Result]]:
+def measure(nodes: Nodes, rounds: int) -> Iterator[tuple[str, Result]]:
     for name, way in OTHERS.items():
         yield name, nodes.job(way)
     yield DISTRIBUTED, nodes.job("stream-together")
     yield "milkweed, cold", nodes.job("hub", milkweed=True)
     for pages, cached in PAGES.items():
-        for _ in range(ROUNDS):  # in turns, since the machine's speed drifts
+        for _ in range(rounds):  # in turns, since the machine's speed drifts
             yield f"milkweed, warm, {pages}", nodes.job("hub", milkweed=True, cached=cached)
             yield f"a local disk, {pages}", nodes.job("disk", cached=cached)
 
@@ -171,7 +171,7 @@ def report(results: dict[str, list[Result]]) -> bool:
     return identical
 
 
-def main(python: str, testbed: str) -> None:
+def main(python: str, testbed: str, rounds: int) -> None:
     if not os.environ.get("WEIGHTS_ISOLATED"):
         os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "WEIGHTS_ISOLATED": "1"}
         subprocess.run([python, "-c", FETCH], check=True)
@@ -182,13 +182,20 @@ def main(python: str, testbed: str) -> None:
         parallel_file_system(HUB, NODES, LATENCY_US, SOURCE_MIB_PER_S * MIB) as source,
         new_cluster() as cluster,
     ):
-        for name, result in measure(Nodes(python, cluster, source)):
+        for name, result in measure(Nodes(python, cluster, source), rounds):
             print(f"{name}: {result.seconds:.2f} s, {result.passes:.2f} passes", flush=True)
             results.setdefault(name, []).append(result)
     sys.exit(not report(results))
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 3:
-        sys.exit(__doc__)
-    main(*sys.argv[1:])
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("python", metavar="PYTHON")
+    parser.add_argument("testbed", metavar="TESTBED")
+    parser.add_argument("--rounds", type=int, default=5, help="of the warm and local jobs (5)")
+    options = parser.parse_args()
+    if options.rounds < 1:
+        parser.error("needs one round or more")
+    main(options.python, options.testbed, options.rounds)
