@@ -1,7 +1,13 @@
 """Weights that the job writes, and then loads on every node."""
 
+import os
+
 import pytest
-from testbed import MIB, close_all, copies_in
+from testbed import MIB, close_all, copies_in, patching_the_agent
+
+from milkweed.abi.settings import Tier
+from milkweed.sources import Identity
+from milkweed.store import CheckpointCopy, OpenTier
 
 SIZE = 18 * MIB + 5
 SAVE = """
@@ -14,6 +20,22 @@ LOADS = {
     "read": "zlib.crc32(Path(D, '{}').read_bytes())",
     "map": "zlib.crc32(mmap.mmap((f := open(f'{{D}}/{}')).fileno(), 0, mmap.MAP_PRIVATE))",
 }
+# No node gathers a checkpoint until two have set room aside for one, nor ends before both could.
+BOTH_BEGIN = """
+import glob
+from milkweed.agent.checkpoints import Checkpoints
+def meet(stage):
+    open(f"{folder}/{{stage}}-{{os.getpid()}}", "w").close()
+    while len(glob.glob(f"{folder}/{{stage}}-*")) < 2:
+        time.sleep(0.01)
+def together(*arguments, gather=Checkpoints._gather):
+    meet("begun")
+    try:
+        gather(*arguments)
+    finally:
+        meet("ended")
+Checkpoints._gather = together
+"""
 
 
 @pytest.fixture
@@ -87,3 +109,32 @@ def test_a_lost_nodes_chunks_come_from_the_source(cluster, data):
     checksum = save(writer, "new.pt")
     lost.process.signal_all()
     assert writer(LOADS["read"].format("new.pt")) == checksum
+
+
+def test_a_deleted_copy_cannot_publish_the_one_that_has_taken_its_name(tmp_path):
+    tier = OpenTier(Tier(tmp_path / "tier", 64 * MIB), "0" * 16, ["/data"])
+    file = Identity(b"/data/new.pt", 1, 0o100644, 1, 1, 1)
+    (evicted := CheckpointCopy(file, tier)).fill(0, lambda to, at: os.pwrite(to, b"x", at))
+    evicted.delete()
+    CheckpointCopy(file, tier)
+    with pytest.raises(FileNotFoundError):
+        evicted.publish()
+
+
+def test_nothing_gives_way_to_a_checkpoint_that_cannot_fit(cluster, data):
+    puppets = cluster.puppets(data, 2, "24M")
+    save(puppets[0], "model.pt")
+    puppets[0](f"Path(D, 'optimizer.pt').write_bytes(bytes({2 * SIZE}))")
+    for name in ["model.pt", "optimizer.pt", "model.pt"]:
+        puppets[0](LOADS["read"].format(name))
+    assert total(puppets, "bytes_from_source") == SIZE
+
+
+def test_a_checkpoint_that_is_being_loaded_does_not_give_way_to_a_peers(cluster, data):
+    env = patching_the_agent(cluster, BOTH_BEGIN.format(folder=cluster.folder))
+    puppets = cluster.puppets(data, 2, "24M", env=env)
+    checksums = [save(puppet, f"rank{rank}.pt", rank) for rank, puppet in enumerate(puppets)]
+    for rank, puppet in enumerate(puppets):
+        puppet.send(LOADS["read"].format(f"rank{rank}.pt"))
+    assert [puppet.result() for puppet in puppets] == checksums
+    assert total(puppets, "bytes_bypassed") == 0

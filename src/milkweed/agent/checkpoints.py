@@ -61,6 +61,7 @@ class Checkpoints:
         self._tiers, self._placer, self._peers, self._source = tiers, placer, peers, source
         self._kept: dict[bytes, tuple[CheckpointCopy, int]] = {}  # with their tiers; oldest first
         self._verdicts: dict[Identity, bool] = {}
+        self._loading: list[bytes] = []  # paths, once for each program that waits
         self._lock, self._one_loader = threading.Lock(), KeyedLock()
         self._workers = Workers(AT_ONCE)
 
@@ -68,6 +69,7 @@ class Checkpoints:
         """For a program that has opened the file. Returns the tier that has its copy."""
         if not self._placer.has_peers or not (file := self._identify(path)):
             return None
+        self._loading.append(path)
         try:
             with self._one_loader(path):
                 if not self._is_worth_a_copy(file) or not (kept := self._copy_of(file)):
@@ -78,6 +80,8 @@ class Checkpoints:
             log.info("no copy of the checkpoint %r: %r", path, error)
             self._forget(path)
             return None
+        finally:
+            self._loading.remove(path)
 
     def answer(self, asked: GetCheckpointChunk) -> CheckpointChunk | None:
         file = self._identify(asked.path)
@@ -132,17 +136,19 @@ class Checkpoints:
     # Room
 
     def _copy_of(self, file: Identity) -> tuple[CheckpointCopy, int] | None:
-        """An empty one, if need be, for which older checkpoints give way."""
+        """An empty one, if need be, for which older ones give way unless a program awaits them."""
         cost = int(cost_of(file.size))
         with self._lock:
             if (kept := self._kept.get(file.path)) and kept[0].file == file:
                 return kept
             self._delete(file.path)
+            could_fit = any(cost <= each.limit for each in self._tiers)
             while len(self._kept) >= MOST_KEPT or (tier := self._placer.lend(cost)) is None:
-                if not self._kept:
+                oldest = next((path for path in self._kept if path not in self._loading), None)
+                if not oldest or not could_fit:
                     self._catalog.view.session.contents.lacked_room_for = file.size
                     return None
-                self._delete(next(iter(self._kept)))
+                self._delete(oldest)
             try:
                 self._kept[file.path] = kept = CheckpointCopy(file, self._tiers[tier]), tier
             except OSError:

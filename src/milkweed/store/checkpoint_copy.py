@@ -25,6 +25,7 @@ class CheckpointCopy:
         self._final_name: str = pump.name_of_checkpoint(version, buffer).decode()
         self._name = f"{self._final_name}.part"
         self._checksums: dict[int, int] = {}  # of the chunks that are here
+        self._is_deleted = False
         self._writing, self._lock = KeyedLock(), threading.Lock()
         if not tier.reserve(self.cost):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -54,12 +55,19 @@ class CheckpointCopy:
 
     def _open(self, flags: int) -> int:
         with self._lock:
+            self._check_that_it_exists()
             return self._tier.directory.open(self._name, flags)
+
+    def _check_that_it_exists(self) -> None:
+        """A new copy of the same version has the same name, but not the same chunks."""
+        if self._is_deleted:
+            raise OSError(errno.ENOENT, os.strerror(errno.ENOENT))
 
     def publish(self) -> None:
         """Once all chunks are here. Any later write to it would spoil its mtime of 0."""
         at = self._tier.directory.descriptor
         with self._lock:
+            self._check_that_it_exists()
             if self._name != self._final_name:
                 os.utime(self._name, ns=(0, 0), dir_fd=at)
                 os.rename(self._name, self._final_name, src_dir_fd=at, dst_dir_fd=at)
@@ -67,5 +75,6 @@ class CheckpointCopy:
 
     def delete(self) -> None:
         with self._lock:
+            self._is_deleted = True
             self._tier.directory.unlink(self._name)
             self._tier.release(self.cost)
