@@ -7,6 +7,8 @@
 #include "shim.h"
 #include "virtual/virtual.h"
 
+#define MOST_SENT 0x7ffff000 /* by Linux, in one call */
+
 /* Where the next bytes of a stream are to be had. */
 typedef struct {
     int from; /* or NO_COPY; or FAILED, with errno set */
@@ -58,23 +60,40 @@ static ssize_t moved_on(int fd, ssize_t sent) {
 }
 
 /* The program's offset moves on as the kernel would have moved it. */
-static ssize_t after_sending(Part part, int fd, off_t *at, ssize_t sent) {
+static void after_sending(Part part, int fd, off_t *at, ssize_t sent) {
     KEEP_ERRNO;
     raw_close(part.from);
     if (sent > 0 && part.origin) count_read(part.origin, sent);
     if (sent > 0 && at) *at += sent;
-    return at ? sent : moved_on(fd, sent);
+    if (!at) moved_on(fd, sent);
 }
 
-/* `call` reads `size` bytes of `from`, at `from_at`. */
-#define SEND(call)                                         \
-    Part part = next_part(fd, at, size);                   \
-    if (part.from == FAILED) return -1;                    \
-    int from = part.from == NO_COPY ? fd : part.from;      \
-    off_t *from_at = part.from == NO_COPY ? at : &part.at; \
-    if (part.from == NO_COPY) return call;                 \
-    size = part.size;                                      \
-    return after_sending(part, fd, at, call)
+/* The kernel never waits for a pipe once it has sent something: the caller itself may be the one to drain it. */
+static bool is_a_pipe(int fd) {
+    KEEP_ERRNO;
+    struct stat status;
+    return raw_fstat(fd, &status) == 0 && S_ISFIFO(status.st_mode);
+}
+
+/* `call` sends `size` bytes of `from`, at `from_at`, to `to`. It is made for one part after another: programs count on
+ * a single call to copy all of a file. */
+#define SEND(call)                                                                                      \
+    if (!may_be_streamed(fd)) {                                                                         \
+        int from = fd;                                                                                  \
+        off_t *from_at = at;                                                                            \
+        return call;                                                                                    \
+    }                                                                                                   \
+    int before = errno;                                                                                 \
+    for (size_t wanted = SMALLER(size, (size_t)MOST_SENT), done = 0;; done += size) {                   \
+        Part part = next_part(fd, at, size = wanted - done);                                            \
+        int from = part.from == NO_COPY ? fd : part.from;                                               \
+        off_t *from_at = part.from == NO_COPY ? at : &part.at;                                          \
+        if (part.from >= 0) size = part.size;                                                           \
+        ssize_t sent = part.from == FAILED ? -1 : call;                                                 \
+        if (part.from >= 0) after_sending(part, fd, at, sent);                                          \
+        if (sent < 0) return done ? errno = before, (ssize_t)done : -1;                                 \
+        if (!sent || (size_t)sent < size || done + sent == wanted || is_a_pipe(to)) return done + sent; \
+    }
 
 HOOK(ssize_t, sendfile, (int to, int fd, off_t *at, size_t size)) { SEND(NEXT(sendfile)(to, from, from_at, size)); }
 HOOK(ssize_t, sendfile64, (int to, int fd, off_t *at, size_t size)) { SEND(NEXT(sendfile64)(to, from, from_at, size)); }
