@@ -16,7 +16,7 @@ typedef struct {
     bool is_taken;
     uint8_t tries;
     uint32_t entry;
-    uint64_t ino;
+    uint64_t device, ino;
     char *start, *end;
     char *token; /* set last, and taken first */
 } Followed;
@@ -40,11 +40,13 @@ static void forget(Followed *followed) {
 void follow_mapping(void *start, size_t size, int fd, int token) {
     KEEP_ERRNO;
     Stream stream = streams[fd];
+    struct stat status;
+    uint64_t device = raw_fstat(fd, &status) == 0 ? status.st_dev : 0;
     for (int row = 0; row < MOST_FOLLOWED && start != MAP_FAILED && stream.entry && stream.entry != NO_ENTRY; row++) {
         Followed *followed = &table[row];
         if (__atomic_test_and_set(&followed->is_taken, __ATOMIC_ACQUIRE)) continue;
         raise_to(&rows, row + 1);
-        followed->entry = stream.entry, followed->ino = stream.ino, followed->tries = 0;
+        followed->entry = stream.entry, followed->device = device, followed->ino = stream.ino, followed->tries = 0;
         followed->start = start, followed->end = (char *)start + size;
         char *page = (char *)syscall(SYS_mmap, NULL, 1, PROT_NONE, MAP_SHARED, token, 0);
         if (page == MAP_FAILED)
@@ -83,7 +85,7 @@ static int choose_moves(Move *moves) {
         if (!is_as_catalogued(each->entry)) forget(each);
         bool is_due = is_as_catalogued(each->entry) && is_ready(&shared, whole_piece(&shared.entries[each->entry]));
         for (int i = 0; is_due && i < count; i++) is_due = moves[i].entry != each->entry;
-        if (is_due && count < MOST_MOVES) moves[count++] = (Move){each->entry, each->ino, false};
+        if (is_due && count < MOST_MOVES) moves[count++] = (Move){each->entry, each->device, each->ino, false};
     }
     return count;
 }

@@ -82,7 +82,14 @@ static uint64_t take_number(const char **rest, unsigned base) {
     return number;
 }
 
-/* "START-END rwxp OFFSET MAJOR:MINOR INODE PATH". The device is not always the one that stat gives. */
+/* The device is not always the one that stat gives, nor the path the catalog's: a file can have several. */
+static bool is_file_of(const Move *move, uint64_t device, uint64_t ino, const char *path) {
+    if (move->ino != ino) return false;
+    const char *catalogued = spell_entry(&shared, move->entry, spelled);
+    return move->device == device || (catalogued && !strcmp(path, catalogued));
+}
+
+/* "START-END rwxp OFFSET MAJOR:MINOR INODE PATH" */
 static Range *begin_range(const char *line, Move *moves, int count) {
     Range range = {.start = take_number(&line, 16)};
     range.end = take_number(&line, 16);
@@ -90,11 +97,10 @@ static Range *begin_range(const char *line, Move *moves, int count) {
     range.flags = line[3] == 's' ? MAP_SHARED : MAP_PRIVATE;
     line += 5;
     range.offset = take_number(&line, 16);
-    line = strchrnul(line, ' ') + 1;
-    uint64_t ino = take_number(&line, 10);
+    uint64_t major = take_number(&line, 16), minor = take_number(&line, 16), ino = take_number(&line, 10);
+    uint64_t device = (minor & 0xff) | major << 8 | (minor & ~0xffu) << 12;
     for (Move *move = moves; ino && move < moves + count; move++) {
-        const char *path = move->ino == ino ? spell_entry(&shared, move->entry, spelled) : NULL;
-        if (!path || strcmp(line + strspn(line, " "), path)) continue;
+        if (!is_file_of(move, device, ino, line + strspn(line, " "))) continue;
         move->is_left |= range_count == MOST_RANGES || range.protection & PROT_WRITE;
         range.move = move;
         return range_count == MOST_RANGES ? NULL : memcpy(&ranges[range_count++], &range, sizeof range);

@@ -224,7 +224,7 @@ void end_remapping(void);
 
 typedef struct {
     uint32_t entry;
-    uint64_t ino;
+    uint64_t device, ino;
     bool is_left; /* set if it is still mapped from the source, for now */
 } Move;
 
