@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from milkweed.abi import pump
-from milkweed.abi.layout import COPY_NAME_SIZE, STORE_FORMAT, Store
+from milkweed.abi.layout import COPY_NAME_SIZE, STORE_FORMAT, UNVERIFIED, Store
 from milkweed.base.threads import Workers
 from milkweed.catalog import Catalog
 from milkweed.store.tier import OpenTier
@@ -156,7 +156,7 @@ class Assemblies:
         return is_sound
 
     def verify_whole(self, whole: int, descriptor: int) -> bool:
-        """This also finds the chunks' checksums, which peers are given."""
+        """This also finds the chunks' checksums, which peers are given, and later jobs."""
         catalog, chunks = self._catalog, self._catalog.chunks_from(whole)
         found = self._verifiers.map(lambda chunk: self._checksum_of(descriptor, chunk), chunks)
         expected = int(catalog.checksums[whole])
@@ -164,8 +164,10 @@ class Assemblies:
         if expected != _combined(found) and expected != self._checksum_of(descriptor, whole):
             return False
         with self._lock:
-            catalog.checksums[self._chunks_of(whole)] = found
-            if catalog.copy_tiers[whole]:
+            if number := int(catalog.copy_tiers[whole]) % UNVERIFIED:
+                for chunk, checksum in zip(chunks, found, strict=True):
+                    if checksum != int(catalog.checksums[chunk]):
+                        pump.record_checksum(self._store, chunk, checksum, number - 1)
                 self._mark_all(whole, SOUND)
         return True
 

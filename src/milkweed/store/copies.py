@@ -323,6 +323,10 @@ class Copies:
         except OSError:
             tier.release(cost)
             return False
+        if self._catalog.is_whole_huge_file(piece):  # so that a chunk can be verified by itself
+            for chunk in self._catalog.chunks_from(piece):
+                if known := self._neighbours.take(chunk, index):
+                    pump.record_checksum(self._store, chunk, known[1], index)
         pump.record_copy(self._store, piece, checksum, index, False)
         self._follow_whole(piece)
         self._delete_if_evicted(piece)
