@@ -148,9 +148,12 @@ class Placer:
         with self._news:
             return self._reservations.tier_for_whole(*self._units_of(whole)) is not None
 
-    def keep_whole(self, whole: int) -> bool:
+    def keep_whole(self, whole: int, instead_of: Iterable[int] = ()) -> bool:
         """Set room aside for it. Its chunks stay in the pool, and lie inside it."""
-        with self._deciding():
+        with self._deciding() as outbox:
+            if others := list(map(self._catalog.unit_of, instead_of)):
+                for unit in self._reservations.in_the_way_of(*self._units_of(whole), others):
+                    outbox += self._placement.drop(unit)
             return self._reservations.cover(*self._units_of(whole))
 
     def _units_of(self, whole: int) -> tuple[int, range]:

@@ -30,6 +30,11 @@ def gated(*arguments, read=SourceReader.read_file, count=itertools.count()):
     return read(*arguments)
 SourceReader.read_file = gated
 """
+SLOW_TO_VERIFY = """
+from milkweed.agent.reading import plan
+from milkweed.store.assemblies import Assemblies
+plan.QUICKLY_VERIFIED, Assemblies.verify_whole = 0, lambda *_: time.sleep(10)
+"""
 MAP = "m = mmap.mmap((f := open(f'{{D}}/{}', 'rb')).fileno(), 0, prot=mmap.PROT_READ); f.close()"
 IS_MOVED = "os.close(os.open('/dev/null', 0)); D not in Path('/proc/self/maps').read_text()"
 LOAD = """
@@ -260,6 +265,37 @@ def test_a_job_on_other_datasets_takes_over_the_whole_copy(cluster, data, env):
     assert from_source(cluster) == 0 and disk_use(cluster.cache()) < 1.1 * SIZE
 
 
+def test_a_glance_does_not_wait_for_a_copy_that_was_taken_over_to_be_verified(cluster, data, env):
+    write(data / "tokens.bin")
+    cluster.milkweed("stage", *cluster.options(), data / "tokens.bin", env=env).finish()
+    puppet = cluster.puppet(data, env=patching_the_agent(cluster, SMALL_IS_HUGE + SLOW_TO_VERIFY))
+    started = time.monotonic()
+    puppet(f"{MAP.format('tokens.bin')}; os.read(os.open(f'{{D}}/tokens.bin', 0), 9)")
+    assert time.monotonic() - started < 10
+
+
+def test_an_earlier_jobs_model_gives_way_to_this_ones(cluster, data, env):
+    checksums = {name: write(data / name) for name in ["a.gguf", "b.gguf", "c.gguf"]}
+    write(data / "too-large.gguf", size=3 * SIZE)
+    for name in ["a.gguf", "b.gguf"]:
+        load(cluster, data, name, env, size="50M")
+    puppet = cluster.puppet(data, size="50M", env=env)
+    puppet(f"{MAP.format('too-large.gguf')}; m.close()")
+    for name in ["b.gguf", "c.gguf", "b.gguf"]:
+        assert puppet(f"{MAP.format(name)}; zlib.crc32(m)") == checksums[name]
+        assert puppet(IS_MOVED)
+    close_all([puppet])
+    assert from_source(cluster) == SIZE
+
+
+def test_a_file_that_is_mapped_by_another_of_its_names_moves_too(cluster, data, env):
+    write(data / "a.bin")
+    os.link(data / "a.bin", data / "b.bin")
+    puppet = cluster.puppet(data, env=env)
+    puppet(f"{MAP.format('a.bin')}; other = m; {MAP.format('b.bin')}")
+    wait_until(lambda: puppet(IS_MOVED), "the move")
+
+
 @pytest.mark.parametrize("size", ["1G", "40M"])
 def test_stage_leaves_a_file_ready_to_map_on_every_node(cluster, data, env, size):
     checksum = write(data / "tokens.bin")
@@ -294,6 +330,28 @@ def test_ways_round_read_are_served_from_chunks(cluster, data, env, copy):
     close_all(puppets)
     assert from_source(cluster, 2) == SIZE
     assert [cluster.stats(node)["bytes_read"] for node in range(2)] == [SIZE] * 2
+
+
+@pytest.mark.parametrize(
+    "copy", ["os.sendfile(out, fd, None, 1 << 30)", "os.copy_file_range(fd, out, 1 << 30, 0)"]
+)
+def test_one_call_copies_all_the_chunks(cluster, data, env, copy):
+    checksum, puppet = write(data / "data.tar"), cluster.puppet(data, env=env)
+    code = f"""
+        fd, out = os.open(f"{{D}}/data.tar", 0), os.open(f"{{D}}/../out", os.O_RDWR | os.O_CREAT)
+        {copy}, zlib.crc32(os.pread(out, 1 << 25, 0)), counters()["bytes_read"]
+    """
+    assert puppet(code) == [SIZE, checksum, SIZE]
+
+
+def test_sendfile_does_not_wait_for_a_pipe_that_it_has_filled(cluster, data, env):
+    write(data / "data.tar")
+    code = f"""
+        import fcntl
+        size = fcntl.fcntl(w := os.pipe()[1], fcntl.F_GETPIPE_SZ)
+        os.sendfile(w, os.open(f"{{D}}/data.tar", 0), {4 * MIB} - size, 1 << 30) == size
+    """
+    assert cluster.puppet(data, env=env)(code) is True
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "data.tar"])

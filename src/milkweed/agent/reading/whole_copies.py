@@ -8,8 +8,9 @@ import logging
 import os
 import random
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 
 from milkweed.abi.layout import Status
 from milkweed.abi.transfer_errors import TransferError
@@ -20,6 +21,8 @@ from milkweed.pool import Placer, Served
 from milkweed.store import Copy, TierFailedError
 
 AWAITED_AT_ONCE, BACKGROUND_AT_ONCE = 12, 4  # chunks
+# A job loads a few models. If it wants more, they are a dataset, and it will want the old ones too.
+MOST_NEW_MODELS = 4
 log = logging.getLogger(__name__)
 
 
@@ -42,12 +45,14 @@ class WholeCopies:
         self._files, self._one_waiter = Workers(1), KeyedLock()
         self._started: set[int] = set()  # those that have failed stay, and are not tried again
         self._read_ahead: set[int] = set()
+        self._in_hand: list[int] = []  # once for each thread that is gathering it
+        self._new_models: set[int] = set()  # that others have given way to, by their least shards
         self._lock = threading.Lock()
 
     def wait_for(self, piece: int) -> Copy | None:
         """Returns None if there is no room; raises TransferError if the making has failed."""
-        with self._one_waiter(piece):
-            if not self._copies.is_ready(piece) and not self._placer.keep_whole(piece):
+        with self._one_waiter(piece), self._taken_in_hand(piece):
+            if not self._copies.is_ready(piece) and not self._make_room(piece):
                 return None
             is_new = not self._copies.has(piece)
             self._gather(piece, self._awaited, _always)
@@ -80,6 +85,31 @@ class WholeCopies:
                 reading = self._files.submit(self._read_later_shards, piece, priority=-1)
                 reading.add_done_callback(self._tell_of_bug)
 
+    @contextmanager
+    def _taken_in_hand(self, piece: int) -> Iterator[None]:
+        self._in_hand.append(piece)
+        try:
+            yield
+        finally:
+            self._in_hand.remove(piece)
+
+    def _make_room(self, piece: int) -> bool:
+        """Whole copies that this job has no use for give way: else the first model would stay for good."""
+        if self._placer.keep_whole(piece):
+            return True
+        shards = {piece, *self._weights.later_shards(piece)}
+        if len(self._new_models | {min(shards)}) > MOST_NEW_MODELS:
+            return False
+        unused = [p for p in self._catalog.huge_files if p not in shards and self._is_unused(p)]
+        if has_room := self._placer.keep_whole(piece, instead_of=unused):
+            self._new_models.add(min(shards))
+        return has_room
+
+    def _is_unused(self, piece: int) -> bool:
+        """An earlier job's copy is not ready until this one has opened it."""
+        is_coming = piece in self._in_hand or piece in self._started
+        return self._catalog.has_changed(piece) or not (is_coming or self._copies.is_ready(piece))
+
     def _tell_of_bug(self, work: Future[None]) -> None:
         if error := work.exception():
             log.error("failed to make a whole copy", exc_info=error)
@@ -93,8 +123,10 @@ class WholeCopies:
         for shard in filter(self._catalog.is_cacheable, shards):
             if not self._catalog.is_whole_huge_file(shard):
                 self._background.submit(self._keep_one, shard)
-            elif self._placer.keep_whole(shard):  # only now, or it might take an earlier one's room
-                self._make(shard, _always)
+                continue
+            with self._taken_in_hand(shard):
+                if self._make_room(shard):  # only now, or it might take an earlier one's
+                    self._make(shard, _always)
 
     def _make(self, piece: int, is_wanted: Callable[[], bool]) -> None:
         try:

@@ -55,13 +55,29 @@ class Reservations:
         """One with free room, or else one where spares can give way."""
         if self.table[whole]:
             return self.tier_of(whole)
+        rooms = itertools.chain.from_iterable(map(enumerate, self._rooms_for(chunks)))
+        return next((tier for tier, room in rooms if room >= self._costs[whole]), None)
+
+    def in_the_way_of(self, whole: int, chunks: range, others: Sequence[int]) -> list[int]:
+        """As few of these wholes as must go for it to have room; none if that would not do."""
+        for tier, room in enumerate(self._rooms_for(chunks)[1]):
+            going: list[int] = []
+            for other in others:
+                if room < self._costs[whole] and self.tier_of(other) == tier:
+                    going.append(other)
+                    room += self._costs[other]
+            if room >= self._costs[whole]:
+                return going
+        return []
+
+    def _rooms_for(self, chunks: range) -> tuple[list[int], list[int]]:
+        """By tier, once these cost nothing: what is free, and what is not pinned."""
         free = [limit - self.used(tier) for tier, limit in enumerate(self.limits)]
         gaps = list(map(operator.sub, self.limits, self._pinned))
         for chunk in filter(self.table.__getitem__, chunks):
             free[self.table[chunk] - 1] += self._costs[chunk]
             gaps[self.table[chunk] - 1] += self._costs[chunk] * self.is_pinned(chunk)
-        rooms = itertools.chain(enumerate(free), enumerate(gaps))
-        return next((tier for tier, room in rooms if room >= self._costs[whole]), None)
+        return free, gaps
 
     def cover(self, whole: int, chunks: range) -> bool:
         """The whole's unit follows those of its chunks."""
