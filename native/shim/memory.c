@@ -86,6 +86,7 @@ HOOK(void *, mremap, (void *address, size_t size, size_t new_size, int flags, ..
     va_end(rest);
     begin_remapping();
     void *mapping = (void *)NEXT_OR_KERNEL(mremap, address, size, new_size, flags, wanted);
+    if (mapping != MAP_FAILED && flags & MREMAP_FIXED) after_unmapping(mapping, new_size);
     if (mapping != MAP_FAILED) after_remapping(address, size, mapping, new_size);
     end_remapping();
     return mapping;
