@@ -58,6 +58,13 @@ void follow_mapping(void *start, size_t size, int fd, int token) {
     raw_close(token);
 }
 
+bool stop_following(void *start) {
+    KEEP_ERRNO;
+    EACH_FOLLOWED(each)
+    if (each->start == start) return forget(each), true;
+    return false;
+}
+
 void after_unmapping(void *address, size_t size) {
     if (!LOAD(followed_mappings)) return;
     KEEP_ERRNO;

@@ -238,6 +238,7 @@ void end_moving(void);
 extern int followed_mappings __attribute__((visibility("hidden")));
 
 void follow_mapping(void *start, size_t size, int fd, int token); /* closes the token */
+bool stop_following(void *start);                                 /* returns whether it was followed */
 void after_unmapping(void *start, size_t size);
 void after_remapping(void *start, size_t size, void *new_start, size_t new_size);
 void look_for_ready_copies(void);

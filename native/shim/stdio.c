@@ -25,11 +25,37 @@ static bool make_readable_by_stdio(int fresh) {
     return copy != FAILED;
 }
 
+/* stdio's reads are as unseen as page faults, and may be a mere glance too: py-lmdb reads a header so. So an open FILE
+ * is followed like a mapping, at its own address, and the copy is made while it lasts. */
+static void follow_file(FILE *stream) {
+    int fd = fileno(stream), token = -1, copy = open_copy_to_map(fd, &token);
+    if (copy >= 0) put_in_place_of(fd, copy);
+    if (token >= 0) follow_mapping(stream, 1, fd, token);
+}
+
+/* A file that has been read far into will most likely be read again, so its copy is finished all the same. */
+static void before_closing(FILE *stream) {
+    if (!LOAD(followed_mappings) || !stop_following(stream)) return;
+    KEEP_ERRNO;
+    int fd = fileno(stream);
+    Stream *file = may_be_streamed(fd) && syscall(SYS_lseek, fd, 0, SEEK_CUR) > CHUNK_SIZE ? stream_of(fd) : NULL;
+    if (!file) return;
+    Request request = {
+        .op = OP_COPY_WHOLE, .flags = WANT_FOR_LATER, .piece = whole_piece(&shared.entries[file->entry])};
+    int copy = ask_agent(request, &(Reply){0}, O_CLOEXEC);
+    if (copy >= 0) raw_close(copy);
+}
+
+HOOK(int, fclose, (FILE *stream)) {
+    before_closing(stream);
+    return NEXT(fclose)(stream);
+}
+
 static FILE *from_source(FILE *stream, const char *path, Opening opening) {
     if (!stream) return explained(-1, AT_FDCWD, path, EINVAL), NULL;
     after_opening_source(fileno(stream), opening);
     if (is_a_checkpoint(fileno(stream))) count_bypass(BYPASS_NOT_BY_READ, path, UNSIZED);
-    if (opening.way == STREAM_SOURCE) make_readable_by_stdio(fileno(stream));
+    if (opening.way == STREAM_SOURCE) follow_file(stream);
     return stream;
 }
 
@@ -82,6 +108,7 @@ static FILE *reopen_stream(FILE *(*next)(const char *, const char *, FILE *), co
                            FILE *stream) {
     int flags = flags_of(mode);
     char name[FD_PATH_SIZE];
+    before_closing(stream);
     if (opens_to_write(flags)) {
         BUFFER(buffer);
         const char *given = path ?: spell_descriptor(name, fileno(stream));

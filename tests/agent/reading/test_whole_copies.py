@@ -35,6 +35,7 @@ from milkweed.agent.reading import plan
 from milkweed.store.assemblies import Assemblies
 plan.QUICKLY_VERIFIED, Assemblies.verify_whole = 0, lambda *_: time.sleep(10)
 """
+LIBC = "import ctypes; libc = ctypes.CDLL(None); Pointer = type('Pointer', (ctypes.c_void_p,), {})"
 MAP = "m = mmap.mmap((f := open(f'{{D}}/{}', 'rb')).fileno(), 0, prot=mmap.PROT_READ); f.close()"
 IS_MOVED = "os.close(os.open('/dev/null', 0)); D not in Path('/proc/self/maps').read_text()"
 LOAD = """
@@ -169,6 +170,37 @@ def test_a_glance_pulls_only_the_first_chunk(cluster, data, env):
     puppet(f"{MAP.format('tokens.bin')}; m[7]; m.close(); time.sleep(1.2)")
     close_all([puppet])
     assert from_source(cluster) == 4 * MIB
+
+
+def test_stdio_gets_a_copy_for_later_unless_it_only_glances(cluster, data, env):
+    for name in ["glanced", "read", "open"]:
+        write(data / f"{name}.tar")
+    puppet = cluster.puppet(data, env=env)
+    puppet(f"""
+        {LIBC}
+        libc.fopen.restype, out = Pointer, ctypes.create_string_buffer({SIZE})
+        for name, size in [("glanced", 4096), ("read", {SIZE}), ("open", 4096)]:
+            libc.fread(out, 1, size, file := libc.fopen(f"{{D}}/{{name}}.tar".encode(), b"r"))
+            name == "open" or libc.fclose(file)
+    """)
+    wait_until(lambda: len(finished_sizes(cluster)) >= 2, "the copies")
+    close_all([puppet])
+    assert from_source(cluster) == 2 * SIZE
+
+
+def test_memory_that_is_moved_over_a_token_is_not_unmapped_with_it(cluster, data):
+    write(data / "data.tar")
+    code = f"""
+        {LIBC}
+        {MAP.format("data.tar")}
+        [token] = [line for line in open("/proc/self/maps") if "---s" in line]
+        libc.mmap.restype, token = Pointer, Pointer(int(token.split("-")[0], 16))
+        page = libc.mmap(None, 1, mmap.PROT_READ, mmap.MAP_PRIVATE | mmap.MAP_ANON, -1, 0)
+        libc.mremap(page, 1, 1, 3, token)  # MAYMOVE and FIXED
+        m.close()
+        libc.msync(token, 1, 0)
+    """
+    assert cluster.puppet(data, env=gated(cluster, 0))(code) == 0
 
 
 def test_the_copying_stops_when_the_program_lets_go(cluster, data):

@@ -90,7 +90,7 @@ static void probe_reading(const char *path) {
     EACH(name, "freopen", "freopen64") {
         FILE *stream = fopen("/dev/null", "r");
         if (POINTER(name, path, "r", stream)) show_descriptor(dup(fileno(stream)), path);
-        fclose(stream);
+        CALL("fclose", stream);
     }
 
     struct stat status;
