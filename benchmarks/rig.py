@@ -4,7 +4,7 @@ import struct
 import subprocess
 import sys
 import tempfile
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,30 +36,66 @@ def new_cluster():
         yield cluster
 
 
+class Source(NamedTuple):
+    path: Path
+    counters: Path
+
+    def load(self):
+        return Load(*struct.unpack_from("5Q", self.counters.read_bytes()))
+
+    def on(self, node):
+        """Put before a command, it shows that node's mount at `path`."""
+        script = 'mount --bind "$1" "$2" && shift 2 && exec "$@"'
+        return ["unshare", "--mount", "sh", "-c", script, "-", f"{self.path}-{node}", self.path]
+
+
+def slowfs_program():
+    program, code = RESULTS / "slowfs", HERE / "slowfs.c"
+    if not program.exists() or program.stat().st_mtime < code.stat().st_mtime:
+        RESULTS.mkdir(parents=True, exist_ok=True)
+        build = 'cc -O2 -o "$1" "$2" $(pkg-config --cflags --libs fuse3)'
+        if subprocess.call(["sh", "-c", build, "-", program, code]):
+            raise NoSlowSourceError("the slow source needs cc, pkg-config, fuse3 and libfuse3-dev")
+    return program
+
+
+@contextmanager
+def mirrors(backing, names, *behaviour):
+    """FUSE mirrors of a directory, which share their counts and their cap."""
+    with new_cluster() as cluster, ExitStack() as mounts:
+        source = Source(cluster.folder / "data", cluster.folder / "counters")
+        source.path.mkdir()
+        source.counters.write_bytes(bytes(48))
+
+        def mirror(mount):
+            mount.mkdir(exist_ok=True)
+            server = cluster.start([slowfs_program(), backing, mount, source.counters, *behaviour])
+            wait_until(lambda: mount.is_mount() or server.popen.poll() is not None, "slowfs", 20)
+            if not mount.is_mount():
+                reason = server.stderr.strip().partition("\n")[0]
+                raise NoSlowSourceError(f"cannot mount the slow source: {reason}")
+            return mounted(mount)
+
+        for name in names:
+            mounts.enter_context(mirror(cluster.folder / name))
+        yield source
+
+
 @contextmanager
 def slow_source(backing, latency_us=1000, mib_per_s=200, paged=False):
     """Gives a FUSE mirror of a directory, and a function that says what it has served.
 
     A rate of 0 is no cap. Only a `paged` mirror's files can be mapped.
     """
-    program = RESULTS / "slowfs"
-    if not program.exists():
-        RESULTS.mkdir(parents=True, exist_ok=True)
-        build = 'cc -O2 -o "$1" "$2" $(pkg-config --cflags --libs fuse3)'
-        if subprocess.call(["sh", "-c", build, "-", program, HERE / "slowfs.c"]):
-            raise NoSlowSourceError("the slow source needs cc, pkg-config, fuse3 and libfuse3-dev")
-    with new_cluster() as cluster:
-        mount, counters = cluster.folder / "data", cluster.folder / "counters"
-        mount.mkdir()
-        counters.write_bytes(bytes(40))
-        behaviour = [latency_us, mib_per_s * MIB, "paged" if paged else "direct"]
-        server = cluster.start([program, backing, mount, counters, *behaviour])
-        wait_until(lambda: mount.is_mount() or server.popen.poll() is not None, "slowfs", 20)
-        if not mount.is_mount():
-            reason = server.stderr.strip().partition("\n")[0]
-            raise NoSlowSourceError(f"cannot mount the slow source: {reason}")
-        with mounted(mount):
-            yield mount, lambda: Load(*struct.unpack("5Q", counters.read_bytes()))
+    mode = "paged" if paged else "direct"
+    with mirrors(backing, ["data"], latency_us, mib_per_s * MIB, mode) as source:
+        yield source.path, source.load
+
+
+def parallel_file_system(backing, nodes, latency_us, mib_per_s):
+    """A Lustre-like mount for each node, with its own page cache. Start commands with `Source.on`."""
+    names = [f"data-{node}" for node in range(nodes)]
+    return mirrors(backing, names, latency_us, mib_per_s * MIB, "client")
 
 
 @contextmanager

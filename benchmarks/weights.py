@@ -1,12 +1,12 @@
 """Four nodes load GPT-2 from a Hugging Face cache on a simulated, Lustre-like source.
 
-    python benchmarks/weights.py PYTHON TESTBED
+    python benchmarks/weights.py PYTHON
 
 PYTHON is that of an environment with:
 
     pip install torch transformers runai-model-streamer
 
-TESTBED is a testbed.py that has `parallel_file_system`. Needs FUSE, unshare, ip and the `report` extra.
+Needs FUSE, unshare, ip and the `report` extra.
 The model is fetched once, to build/benchmarks/hub; all else runs where there is only loopback.
 
 The nodes are let go together, and each is timed from just before `from_pretrained` to the end of one
@@ -16,16 +16,15 @@ are not timed. Passes count all that the source sends during a job, over the siz
 
 import argparse
 import os
-import runpy
 import statistics
 import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from rig import HERE, RESULTS, new_cluster, publish
+from rig import HERE, RESULTS, Source, new_cluster, parallel_file_system, publish
 from testbed import MIB, Cluster, Process, finish_all, free_port
 
 REPOSITORY = "openai-community/gpt2"
@@ -89,7 +88,7 @@ def next_line(process: Process) -> str:
 class Nodes:
     python: str
     cluster: Cluster
-    source: Any
+    source: Source
 
     def disk(self, node: int) -> Path:
         return self.cluster.folder / f"disk-{node}"
@@ -171,15 +170,14 @@ def report(results: dict[str, list[Result]]) -> bool:
     return identical
 
 
-def main(python: str, testbed: str, rounds: int) -> None:
+def main(python: str, rounds: int) -> None:
     if not os.environ.get("WEIGHTS_ISOLATED"):
         os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "WEIGHTS_ISOLATED": "1"}
         subprocess.run([python, "-c", FETCH], check=True)
         os.execvp(ISOLATED[0], [*ISOLATED, sys.executable, *sys.argv])
-    parallel_file_system = runpy.run_path(testbed)["parallel_file_system"]
     results: dict[str, list[Result]] = {}
     with (
-        parallel_file_system(HUB, NODES, LATENCY_US, SOURCE_MIB_PER_S * MIB) as source,
+        parallel_file_system(HUB, NODES, LATENCY_US, SOURCE_MIB_PER_S) as source,
         new_cluster() as cluster,
     ):
         for name, result in measure(Nodes(python, cluster, source), rounds):
@@ -193,9 +191,8 @@ if __name__ == "__main__":
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("python", metavar="PYTHON")
-    parser.add_argument("testbed", metavar="TESTBED")
     parser.add_argument("--rounds", type=int, default=5, help="of the warm and local jobs (5)")
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error("needs one round or more")
-    main(options.python, options.testbed, options.rounds)
+    main(options.python, options.rounds)

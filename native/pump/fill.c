@@ -53,7 +53,8 @@ static int write_copy(Store *store, uint32_t piece, int tier, Supply *supply) {
 /* Needs the piece's lock. */
 static int fill(Store *store, uint32_t piece, Supply *supply) {
     int tier = reserved_tier(store, piece);
-    if (tier < 0 || needs_a_new_plan(store, piece) || !(supply->underway || knows_its_neighbours(store))) return STATUS_REFUSED;
+    if (tier < 0 || needs_a_new_plan(store, piece) || !(supply->underway || knows_its_neighbours(store)))
+        return STATUS_REFUSED;
     TierState *state = store->tiers[tier];
     int64_t cost = cost_of_copy(store->view, piece);
     if (!take_space(state, cost, LOAD(state->vacant))) return STATUS_REFUSED;

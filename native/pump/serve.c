@@ -146,7 +146,8 @@ static bool serve_ready_copy(Exchange *exchange) {
     int fd = request->flags & WANT_RECHECKED ? -1 : open_any_copy(view, piece);
     if (fd < 0) return false;
     if (!is_ready(view, piece)) return close(fd), false;
-    Reply reply = {.origin = ORIGIN_NODE, .window_pays = true, .offset = start, .checksum = LOAD(view->checksums[request->piece])};
+    Reply reply = {
+        .origin = ORIGIN_NODE, .window_pays = true, .offset = start, .checksum = LOAD(view->checksums[request->piece])};
     reply_with_content(&exchange->incoming, &reply, fd);
     close(fd);
     return true;

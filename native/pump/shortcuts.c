@@ -79,9 +79,11 @@ int follow_shortcut(uint32_t piece, uint16_t *silent_peer) {
 void fetch_rest_of_unit(uint32_t piece) {
     uint32_t number = store->view->pieces[piece].unit, *cell = &store->view->shortcuts[number];
     uint32_t peer = LOAD(*cell) >> PEER_SHIFT, planned = peer << PEER_SHIFT | SHORTCUT_UNIT_TO_TIER;
-    if (!__atomic_compare_exchange_n(cell, &planned, peer << PEER_SHIFT | SHORTCUT_PEER_TO_TIER, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE))
+    if (!__atomic_compare_exchange_n(cell, &planned, peer << PEER_SHIFT | SHORTCUT_PEER_TO_TIER, false,
+                                     __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE))
         return;
     const Unit *unit = &store->view->units[number];
     int connection = take_connection(peer);
-    if (connection >= 0) be_done_with(connection, peer, fill_spares(store, unit->first, unit->first + unit->count, connection));
+    if (connection >= 0)
+        be_done_with(connection, peer, fill_spares(store, unit->first, unit->first + unit->count, connection));
 }

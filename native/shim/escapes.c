@@ -17,20 +17,22 @@ typedef struct {
     int origin; /* 0 if they have been counted */
 } Part;
 
-static Part part_of_huge_file(const Stream *stream, off_t offset, size_t size) {
+static Part part_of_huge_file(Stream *stream, off_t offset, size_t size) {
     const Entry *entry = &shared.entries[stream->entry];
     if ((uint64_t)offset >= entry->size) offset = entry->size - 1, size = 0;
     int whole = open_ready_copy(whole_piece(entry), O_CLOEXEC);
     if (whole >= 0) return (Part){whole, offset, size, ORIGIN_NODE};
-    Request request = {OP_READ, WANT_SEQUENTIAL, entry->link + offset / CHUNK_SIZE, .offset = offset % CHUNK_SIZE};
+    Request request = {OP_READ, 0, entry->link + offset / CHUNK_SIZE, .offset = offset % CHUNK_SIZE};
     request.length = SMALLER(size, piece_size(&shared, request.piece) - request.offset);
+    extend_run(stream, offset, request.length);
+    request.run = stream->run;
+    request.run.bytes_to_come = SMALLER(size, entry->size - offset) - request.length;
     Reply reply = {.origin = ORIGIN_NODE, .offset = request.offset};
     int from = open_ready_copy(request.piece, O_CLOEXEC);
     if (from < 0) from = ask_agent(request, &reply, O_CLOEXEC);
     if (from >= 0) return (Part){from, reply.offset, request.length, reply.origin};
     if (!has_fallback(stream->entry)) return errno = EINVAL, (Part){.from = FAILED};
-    count_bypass(reply.status == STATUS_FULL ? BYPASS_POOL_FULL : BYPASS_FAULT, NULL,
-                 SMALLER(size, entry->size - offset));
+    count_bypass(bypass_for(&reply), NULL, SMALLER(size, entry->size - offset));
     return (Part){.from = NO_COPY};
 }
 

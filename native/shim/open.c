@@ -44,9 +44,7 @@ static Opening open_by_agent(uint32_t id, int directory, const char *path, int f
     const Entry *entry = &shared.entries[id];
     uint32_t piece = whole_piece(entry);
     Reply reply = {.status = published_refusal(piece)};
-    int fd = reply.status
-                 ? -1
-                 : ask_agent((Request){.op = OP_OPEN, .piece = piece}, &reply, flags & O_CLOEXEC);
+    int fd = reply.status ? -1 : ask_agent((Request){.op = OP_OPEN, .piece = piece}, &reply, flags & O_CLOEXEC);
     if (fd >= 0) {
         count_read(reply.origin, entry->size);
         return answer_with_flags(fd, flags);

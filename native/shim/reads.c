@@ -5,7 +5,7 @@
 #include "shim.h"
 #include "virtual/virtual.h"
 
-#define MAX_READ 0x7ffff000    /* the most that Linux reads in one call */
+#define MAX_READ 0x7ffff000 /* the most that Linux reads in one call */
 #define NOT_OURS (-2)
 
 static bool read_fully(int fd, char *out, size_t size, uint64_t offset) {
@@ -25,8 +25,7 @@ static int read_piece(uint32_t piece, char *out, size_t size, uint64_t offset, R
     if (served)
         count_read(reply.origin, size);
     else
-        count_source_read(bypass_for(&reply), NULL,
-                          has_fallback(shared.pieces[piece].entry) ? size : 0);
+        count_source_read(bypass_for(&reply), NULL, has_fallback(shared.pieces[piece].entry) ? size : 0);
     return served ? 0 : error_for(&reply);
 }
 

@@ -220,7 +220,9 @@ void count_bypass(int reason, const char *path, uint64_t most_bytes) {
 }
 
 int bypass_for(const Reply *refusal) {
-    return refusal->status == STATUS_FULL ? BYPASS_POOL_FULL : refusal->status == STATUS_SLOWER ? BYPASS_PEERS_SLOWER : BYPASS_FAULT;
+    return refusal->status == STATUS_FULL     ? BYPASS_POOL_FULL
+           : refusal->status == STATUS_SLOWER ? BYPASS_PEERS_SLOWER
+                                              : BYPASS_FAULT;
 }
 
 void count_source_read(int reason, const char *path, uint64_t bytes) {

@@ -193,7 +193,7 @@ void put_in_place_of(int fd, int other);
 
 /* ---- early.c: copies that are opened before there is a catalog ---- */
 
-int open_early_copy(int directory, const char *path, int flags);                  /* or -1; does not keep errno */
+int open_early_copy(int directory, const char *path, int flags); /* or -1; does not keep errno */
 
 /* ---- virtual/errors.c: see virtual/virtual.h ---- */
 
@@ -203,7 +203,7 @@ int open_early_copy(int directory, const char *path, int flags);                
 
 /* Only a hint: the number may have been closed and reused, so each use checks the descriptor. */
 typedef struct {
-    uint32_t entry;            /* 0, the root, for none; NO_ENTRY for a checkpoint */
+    uint32_t entry; /* 0, the root, for none; NO_ENTRY for a checkpoint */
     Run run;
     uint64_t ino, end_of_last_read;
     uint8_t tier;           /* of a checkpoint's copy */

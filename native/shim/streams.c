@@ -75,7 +75,8 @@ static void count_as_not_by_read(const Stream *stream, int status) {
     BUFFER(buffer);
     const Entry *entry = &shared.entries[stream->entry];
     if (status == STATUS_FULL) STORE(shared.session->lacked_room_for, entry->size);
-    count_bypass(status == STATUS_SLOWER ? BYPASS_PEERS_SLOWER : BYPASS_NOT_BY_READ, buffer ? spell_entry(&shared, stream->entry, buffer) : NULL,
+    count_bypass(status == STATUS_SLOWER ? BYPASS_PEERS_SLOWER : BYPASS_NOT_BY_READ,
+                 buffer ? spell_entry(&shared, stream->entry, buffer) : NULL,
                  is_first_sight(entry->hash) ? entry->size : 0);
 }
 

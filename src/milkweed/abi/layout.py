@@ -91,7 +91,9 @@ class Shortcut(IntEnum):
     PEER_TO_NAMELESS = 2
     POOL_FULL = 3  # open the source
     STEP_ASIDE = 4  # the same
-    UNIT_TO_TIER = 5  # as PEER_TO_TIER, and then once for all its other files that the peer has ready
+    UNIT_TO_TIER = (
+        5  # as PEER_TO_TIER, and then once for all its other files that the peer has ready
+    )
 
 
 class Change(IntEnum):

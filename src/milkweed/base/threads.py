@@ -43,7 +43,9 @@ class Workers:
                         raise
         return future
 
-    def map(self, work: Callable[[Item], Result], items: Iterable[Item], priority: int = 0) -> list[Result]:
+    def map(
+        self, work: Callable[[Item], Result], items: Iterable[Item], priority: int = 0
+    ) -> list[Result]:
         """Waits for all, even if one fails, since they may share a descriptor."""
         futures = [self.submit(work, item, priority=priority) for item in items]
         for future in futures:

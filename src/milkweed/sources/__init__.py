@@ -7,4 +7,14 @@ from milkweed.sources.filters import Filter
 from milkweed.sources.interface import EDGE, Identity, Source
 from milkweed.sources.kinds import KINDS, prepared
 
-__all__ = ["EDGE", "KINDS", "Filter", "Identity", "Source", "combined", "folder", "prepared", "tree"]
+__all__ = [
+    "EDGE",
+    "KINDS",
+    "Filter",
+    "Identity",
+    "Source",
+    "combined",
+    "folder",
+    "prepared",
+    "tree",
+]

@@ -43,7 +43,15 @@ class Source(Protocol):
     def identify(self, path: bytes) -> Identity | None:
         """What is there now; None if there is nothing, or if it cannot be told."""
 
-    def read(self, file: Identity, start: int, size: int, to: int, at: int = 0, on_edges: Callable[[], None] | None = None) -> int:
+    def read(
+        self,
+        file: Identity,
+        start: int,
+        size: int,
+        to: int,
+        at: int = 0,
+        on_edges: Callable[[], None] | None = None,
+    ) -> int:
         """Write a range of that version into a descriptor at an offset, and return its checksum.
 
         It may write the first and the last EDGE bytes before the rest, and then call `on_edges`.

@@ -15,6 +15,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
+from milkweed.abi import pump
 from milkweed.abi.layout import (
     PEER_SHIFT,
     SMALL_FILE,
@@ -30,17 +31,27 @@ from milkweed.abi.transfer_errors import SourceError, TransferError
 from milkweed.agent.reading.mappings import Mappings
 from milkweed.agent.reading.pace import Totals
 from milkweed.agent.reading.patterns import chunks_ahead, scans_a_chunk, scans_a_shard
-from milkweed.agent.reading.plan import SLOW_TO_LOAD, TINY_FILE, Facts, Fault, Holder, Need, Step, may_answer_early, plan_read, plan_shortcut
+from milkweed.agent.reading.plan import (
+    SLOW_TO_LOAD,
+    TINY_FILE,
+    Facts,
+    Fault,
+    Holder,
+    Need,
+    Step,
+    may_answer_early,
+    plan_read,
+    plan_shortcut,
+)
 from milkweed.agent.reading.prefetch import Prefetch
 from milkweed.agent.reading.source_reader import SourceReader
 from milkweed.agent.reading.trials import ShardTrial, WindowTrial
 from milkweed.agent.reading.whole_copies import WholeCopies
-from milkweed.abi import pump
 from milkweed.base.threads import Workers
-from milkweed.sources import EDGE
 from milkweed.catalog import HEAD_SIZE, Catalog, Weights, is_weights_by_content
 from milkweed.errors import Warn, warn_of_fault
 from milkweed.pool import NOBODY, SILENCE, PeerLostError, Peers, Placer, Served
+from milkweed.sources import EDGE
 from milkweed.store import Copy, TierFailedError, Window, Writer, nameless_copy, stand_in
 
 PATIENCE_SECONDS = 4.5  # with lost nodes, in all; time spent waiting for the source does not count
@@ -135,9 +146,15 @@ class Executor:
             time.sleep(TIMING_SECONDS)
             were_slower = pace.peers_are_slower
             from_peers = Totals(peers.files, peers.bytes, peers.ns / 1e9)
-            pace.look(time.monotonic(), from_peers, Totals(throttle.files, throttle.bytes, throttle.seconds))
+            pace.look(
+                time.monotonic(),
+                from_peers,
+                Totals(throttle.files, throttle.bytes, throttle.seconds),
+            )
             if pace.peers_are_slower != were_slower:
-                log.info("peers are %s slower than the source", "no longer" if were_slower else "now")
+                log.info(
+                    "peers are %s slower than the source", "no longer" if were_slower else "now"
+                )
                 self._catalog.shortcuts[:] = 0
 
     def _need_of(self, request: Request) -> Need:
@@ -222,9 +239,15 @@ class Executor:
 
     def _count_if_aside(self, read: _Read, served: Served) -> None:
         facts = read.facts
-        if facts.peers_are_slower and facts.holder == Holder.PEER and served.origin == Origin.SOURCE:
+        if (
+            facts.peers_are_slower
+            and facts.holder == Holder.PEER
+            and served.origin == Origin.SOURCE
+        ):
             is_a_range = Step.SOURCE_TO_NAMELESS in facts.tried and read.request.op == Op.READ
-            pump.count_as_aside(self._catalog.view.session, read.request.length if is_a_range else facts.size)
+            pump.count_as_aside(
+                self._catalog.view.session, read.request.length if is_a_range else facts.size
+            )
 
     def _look_again(self, read: _Read) -> Facts:
         """Refresh the facts that other threads can change."""
@@ -235,7 +258,10 @@ class Executor:
         facts.has_room = self._placer.has_room(read.unit)
         facts.reads_shards_whole = read.is_counted or self._shard_trial.may_load(facts.size)
         pace = self._source.pace
-        facts.peers_are_slower, facts.wants_source_timed = pace.peers_are_slower, pace.wants_source_timed
+        facts.peers_are_slower, facts.wants_source_timed = (
+            pace.peers_are_slower,
+            pace.wants_source_timed,
+        )
         if facts.need >= Need.AS_HOLDER or facts.holder == Holder.HERE:
             facts.holder = Holder.HERE if self._placer.is_holder(read.unit) else Holder.UNKNOWN
         return facts

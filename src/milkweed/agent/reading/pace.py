@@ -53,7 +53,10 @@ class Pace:
         fair = CLEARLY * self._source.seconds_a_byte + GRACE
         if self.peers_are_slower:
             # Peers are tried again after a spell, or once the source has become as slow.
-            self.peers_are_slower = now < self._aside_until and self._peers.seconds_a_byte > self._source.seconds_a_byte + GRACE
+            self.peers_are_slower = (
+                now < self._aside_until
+                and self._peers.seconds_a_byte > self._source.seconds_a_byte + GRACE
+            )
         elif work:
             self._count(now, seconds - work * fair)
         is_stale = not self._source_timed_at or now > self._source_timed_at + RETIMING_SECONDS

@@ -133,7 +133,14 @@ def plan_shortcut(facts: Facts) -> Shortcut | None:
     """What C may do for the other files of this one's unit, without asking."""
     if facts.size >= SMALL_FILE or (facts.holder == Holder.NOBODY and facts.has_room):
         return None  # with room, it has earlier copies here, which are still worth asking for
-    typical = replace(facts, has_changed=False, has_copy=False, is_sample=False, wants_source_timed=False, tried=set())
+    typical = replace(
+        facts,
+        has_changed=False,
+        has_copy=False,
+        is_sample=False,
+        wants_source_timed=False,
+        tried=set(),
+    )
     shortcut = _SHORTCUTS.get(plan_read(typical))
     is_batched = shortcut == Shortcut.PEER_TO_TIER and facts.has_tiny_neighbours
     return Shortcut.UNIT_TO_TIER if is_batched else shortcut
@@ -192,7 +199,9 @@ def _through_the_cache(facts: Facts) -> Step:
 
 
 def _aside(facts: Facts) -> Step:
-    fits_the_window = facts.size >= SMALL_FILE and facts.need == Need.FILE and facts.reads_shards_whole
+    fits_the_window = (
+        facts.size >= SMALL_FILE and facts.need == Need.FILE and facts.reads_shards_whole
+    )
     is_brief = facts.size < SMALL_FILE or facts.need in (Need.RANGE, Need.SCAN)
     return _first(
         facts,
@@ -299,7 +308,12 @@ def _for_a_peer(facts: Facts) -> Step:
     if facts.need == Need.AS_SPARE:
         return Step.PASS_THROUGH
     if is_holder:
-        return _first(facts, facts.is_an_early_edge and Step.OPEN_EDGES, Step.SOURCE_TO_TIER, otherwise=Step.POOL_FULL)
+        return _first(
+            facts,
+            facts.is_an_early_edge and Step.OPEN_EDGES,
+            Step.SOURCE_TO_TIER,
+            otherwise=Step.POOL_FULL,
+        )
     if facts.need == Need.AS_ARBITER:
         return _first(facts, Step.SOURCE_TO_WINDOW, otherwise=Step.POOL_FULL)
     return Step.NOT_THE_HOLDER

@@ -83,7 +83,15 @@ class SourceReader:
         file = self._catalog.identity_of(self._catalog.entry_of(piece))
         return self.read_file(file, start + self._catalog.start_of(piece), size, to, at)
 
-    def read_file(self, file: Identity, start: int, size: int, to: int, at: int, on_edges: Callable[[], None] | None = None) -> int:
+    def read_file(
+        self,
+        file: Identity,
+        start: int,
+        size: int,
+        to: int,
+        at: int,
+        on_edges: Callable[[], None] | None = None,
+    ) -> int:
         with self.throttle.reading(Work(files=1, bytes=size)):
             checksum = self._sources.of(file.path).read(file, start, size, to, at, on_edges)
         self._catalog.count(Counter.BYTES_FROM_SOURCE, size)

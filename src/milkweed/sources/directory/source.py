@@ -51,7 +51,15 @@ class DirectorySource:
             path, now.st_size, now.st_mode, now.st_ino, now.st_mtime_ns, now.st_ctime_ns
         )
 
-    def read(self, file: Identity, start: int, size: int, to: int, at: int = 0, on_edges: Callable[[], None] | None = None) -> int:
+    def read(
+        self,
+        file: Identity,
+        start: int,
+        size: int,
+        to: int,
+        at: int = 0,
+        on_edges: Callable[[], None] | None = None,
+    ) -> int:
         expected = Entry(
             size=file.size, mode=file.mode, ino=file.ino, mtime=file.mtime, ctime=file.ctime
         )
@@ -64,7 +72,14 @@ class DirectorySource:
         return checksum.value
 
     def _read_in_parallel(
-        self, path: bytes, expected: Entry, start: int, size: int, to: int, at: int, on_edges: Callable[[], None] | None
+        self,
+        path: bytes,
+        expected: Entry,
+        start: int,
+        size: int,
+        to: int,
+        at: int,
+        on_edges: Callable[[], None] | None,
     ) -> int:
         source = pump.open_source(path, expected, start, size)
         if source < 0:
@@ -74,7 +89,9 @@ class DirectorySource:
         stride = SMALLEST_RANGE if size < PARALLEL_RANGES * CHUNK_SIZE else CHUNK_SIZE
 
         def copy(part: range) -> None:
-            pump.raise_for(pump.copy_source_range(source, start + part.start, len(part), to, at + part.start))
+            pump.raise_for(
+                pump.copy_source_range(source, start + part.start, len(part), to, at + part.start)
+            )
 
         try:
             rest = range(size)
@@ -85,7 +102,10 @@ class DirectorySource:
                 pump.raise_for(pump.check_source(expected, source))
                 on_edges()
                 rest = rest[EDGE:tail]
-            strides = (range(max(cut, rest.start), min(cut + stride, rest.stop)) for cut in range(0, size, stride))
+            strides = (
+                range(max(cut, rest.start), min(cut + stride, rest.stop))
+                for cut in range(0, size, stride)
+            )
             self._workers.map(copy, filter(None, strides))
             pump.raise_for(pump.check_source(expected, source))
         finally:

@@ -52,7 +52,15 @@ class ObjectSource:
             return None
         return found and identity_of(self._root, self._url, _as_member(found, client.prefix))
 
-    def read(self, file: Identity, start: int, size: int, to: int, at: int = 0, on_edges: Callable[[], None] | None = None) -> int:
+    def read(
+        self,
+        file: Identity,
+        start: int,
+        size: int,
+        to: int,
+        at: int = 0,
+        on_edges: Callable[[], None] | None = None,
+    ) -> int:
         name, etag = self._name_of(file.path), file.version.decode()
         version = Version(name, etag, file.size, file.mtime // SECOND)
         failures: list[Exception] = []
