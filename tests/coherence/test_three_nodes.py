@@ -129,6 +129,8 @@ def test_no_difference_from_a_plain_directory(cluster, unshared, seed):
     ]
     for puppet in puppets:
         puppet("await_cache(); from coherence.model_node import Plain, step; plain = Plain()")
+        # Now, before a change can make that name lead elsewhere for one side only.
+        puppet(f"[step(plain, *pair, False, 'chdir', 'cwd', '.') for pair in {trees!r}]")
     faults, times, paused, wake_at = (
         Faults(cluster, puppets, dice),
         fault_times(dice, seed),
