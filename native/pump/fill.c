@@ -74,11 +74,7 @@ int fill_spare(Store *store, uint32_t piece, int connection) {
 
 static int take_answer(Store *store, Request *request, int connection) {
     Supply supply = {connection, request};
-    int status = STATUS_REFUSED;
-    if (try_lock_piece(store, request->piece)) {
-        status = fill(store, request->piece, &supply);
-        unlock_piece(store, request->piece);
-    }
+    int status = fill(store, request->piece, &supply);
     return supply.underway ? complete_fetch(store->view, connection, request, -1, 0, &(Reply){0}) : status;
 }
 
@@ -87,10 +83,13 @@ int fill_spares(Store *store, uint32_t piece, uint32_t end, int connection) {
     Request requests[AT_ONCE];
     size_t asked = 0;
     for (; piece < end && asked < AT_ONCE; piece++)
-        if (reserved_tier(store, piece) >= 0 && !needs_a_new_plan(store, piece) && !LOAD(store->locked[piece]))
+        if (reserved_tier(store, piece) >= 0 && !needs_a_new_plan(store, piece) && try_lock_piece(store, piece))
             requests[asked++] = request_for(store, piece, WANT_IF_READY);
     int status = begin_fetches(store->view, connection, requests, asked);
-    for (size_t i = 0; i < asked && status < STATUS_CLOSED; i++) status = take_answer(store, &requests[i], connection);
+    for (Request *request = requests; request < requests + asked; request++) {
+        if (status < STATUS_CLOSED) status = take_answer(store, request, connection);
+        unlock_piece(store, request->piece);
+    }
     return status;
 }
 

@@ -4,7 +4,8 @@ from collections import deque
 
 from milkweed.abi.layout import WINDOW_SAMPLE
 
-FIRST_ALLOWANCE, MOST_ALLOWANCE = 8 << 20, 16 << 30  # bytes of shards loaded between two checks
+FIRST_ALLOWANCE, MOST_ALLOWANCE = 64 << 20, 16 << 30  # bytes of shards loaded between two checks
+FEWEST_SHARDS = 16  # in an allowance; larger ones are streamed from the first
 WINDOW_TRIAL = 64  # the latest sampled reads, of which
 WINDOW_PAYS = 0.2  # this share must have found their copy there
 
@@ -17,14 +18,15 @@ class ShardTrial:
         self._loaded, self._allowance = 0, FIRST_ALLOWANCE
 
     def may_load(self, size: int) -> bool:
-        return self._loaded + size <= self._allowance
+        return self._loaded < self._allowance and FEWEST_SHARDS * size <= self._allowance
 
     def count_load(self, size: int) -> None:
         self._loaded += size
 
     def saw_one_read_whole(self, size: int) -> None:
         if not self.may_load(size):
-            self._loaded, self._allowance = 0, min(8 * max(self._allowance, size), MOST_ALLOWANCE)
+            wanted = max(4 * self._allowance, FEWEST_SHARDS * size)
+            self._loaded, self._allowance = 0, min(wanted, MOST_ALLOWANCE)
 
 
 class WindowTrial:
