@@ -78,6 +78,15 @@ def test_an_open_descriptor_sees_a_later_write(cluster, data):
     assert reader("os.pread(fd, 4, 0).decode()") == "news"
 
 
+def test_a_later_write_through_a_mapping_is_seen(cluster, data):
+    writer, reader = cluster.puppets(data, 2)
+    save(writer, "new.pt")
+    writer("m = mmap.mmap(os.open(f'{D}/new.pt', os.O_RDWR), 0)")
+    for word in ["old", "new"]:
+        writer(f"m[:3] = b'{word}'")
+        assert reader("os.read(os.open(f'{D}/new.pt', 0), 3).decode()") == word
+
+
 def test_older_checkpoints_give_way(cluster, data):
     puppets = cluster.puppets(data, 2, "40M")
     for step in range(4):

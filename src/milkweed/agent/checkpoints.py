@@ -5,7 +5,8 @@ by a hash. Each reads its own from the source, once, and hands them to whoever a
 
 Invariants:
 - A copy is of one version, which every read of the source is checked against. No node begins one
-  before that version has lasted for a tick of the source's clock, so a later write gives another.
+  before that version has lasted for a tick of the source's clock, so a later write gives another;
+  nor before it has flushed the file, so that this holds for a write through a mapping too.
 - A node that is asked for a chunk asks nobody in turn, nor waits for a thread that does.
 """
 
@@ -61,6 +62,7 @@ class Checkpoints:
         self._tiers, self._placer, self._peers, self._source = tiers, placer, peers, source
         self._kept: dict[bytes, tuple[CheckpointCopy, int]] = {}  # with their tiers; oldest first
         self._verdicts: dict[Identity, bool] = {}
+        self._flushed: set[Identity] = set()
         self._loading: list[bytes] = []  # paths, once for each program that waits
         self._lock, self._one_loader = threading.Lock(), KeyedLock()
         self._workers = Workers(AT_ONCE)
@@ -130,6 +132,15 @@ class Checkpoints:
             self._verdicts[file] = verdict
         return verdict
 
+    def _flush(self, file: Identity) -> None:
+        """A write to a mapped page changes the file's times only if the page was clean."""
+        if file not in self._flushed:
+            with open(os.open(file.path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as source:
+                os.fdatasync(source)
+            if len(self._flushed) >= MOST_KEPT:
+                self._flushed.clear()
+            self._flushed.add(file)
+
     def _shared_ino(self, file: Identity) -> int:
         return 0 if self._catalog.view.session.contents.inodes_differ else file.ino
 
@@ -137,6 +148,7 @@ class Checkpoints:
 
     def _copy_of(self, file: Identity) -> tuple[CheckpointCopy, int] | None:
         """An empty one, if need be, for which older ones give way unless a program awaits them."""
+        self._flush(file)
         cost = int(cost_of(file.size))
         with self._lock:
             if (kept := self._kept.get(file.path)) and kept[0].file == file:
