@@ -215,6 +215,17 @@ def test_the_copying_stops_when_the_program_lets_go(cluster, data):
     assert from_source(cluster) <= (3 + 4) * 4 * MIB  # with those that were under way
 
 
+def test_a_copy_is_begun_again_if_its_draft_is_deleted(cluster, data):
+    checksum = write(data / "data.tar", size=64 * MIB)
+    puppet = cluster.puppet(data, env=gated(cluster, 2))
+    puppet(MAP.format("data.tar"))
+    wait_until(lambda: puppet("counters()['bytes_from_source']") == 8 * MIB, "a start")
+    copies_in(cluster.cache())[0].unlink()
+    (cluster.folder / "gate").touch()
+    wait_until(lambda: puppet(IS_MOVED), "the move", 20)
+    assert puppet("zlib.crc32(m)") == checksum
+
+
 def leave_a_draft(cluster, data):
     """Of three chunks."""
     puppet = cluster.puppet(data, env=gated(cluster, 3))

@@ -8,6 +8,7 @@ import logging
 import os
 import random
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -21,6 +22,7 @@ from milkweed.pool import Placer, Served
 from milkweed.store import Copy, TierFailedError
 
 AWAITED_AT_ONCE, BACKGROUND_AT_ONCE = 12, 4  # chunks
+MOST_TRIES = 3  # in the background
 # A job loads a few models. If it wants more, they are a dataset, and it will want the old ones too.
 MOST_NEW_MODELS = 4
 log = logging.getLogger(__name__)
@@ -43,7 +45,8 @@ class WholeCopies:
         self._copies, self._warn = placer.copies, warn
         self._awaited, self._background = Workers(AWAITED_AT_ONCE), Workers(BACKGROUND_AT_ONCE)
         self._files, self._one_waiter = Workers(1), KeyedLock()
-        self._started: set[int] = set()  # those that have failed stay, and are not tried again
+        self._started: set[int] = set()  # one that has had all its tries stays
+        self._failures = Counter[int]()
         self._read_ahead: set[int] = set()
         self._in_hand: list[int] = []  # once for each thread that is gathering it
         self._new_models: set[int] = set()  # that others have given way to, by their least shards
@@ -133,7 +136,8 @@ class WholeCopies:
             self._gather(piece, self._background, is_wanted)
         except (TransferError, OSError) as error:
             log.warning("no whole copy of piece %d: %r", piece, error)
-        else:
+            self._failures[piece] += 1
+        if self._failures[piece] < MOST_TRIES:
             self._started.discard(piece)
 
     def _gather(self, piece: int, workers: Workers, is_wanted: Callable[[], bool]) -> None:
