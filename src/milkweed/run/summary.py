@@ -13,8 +13,7 @@ BYPASSES = {
     Bypass.OPENED_FOR_WRITING: (
         "files opened for writing",
         "pass mode='r' if the job only reads (np.memmap: mode='r'; sqlite3: 'file:PATH?mode=ro', "
-        "uri=True; lmdb: readonly=True, lock=False; tensordict: make the files read-only, "
-        "as with chmod a-w)",
+        "uri=True; lmdb: readonly=True, lock=False; tensordict's load_memmap: mode='r')",
     ),
     Bypass.CHANGED: (
         "files that have changed since the job began, or are SQLite in WAL mode",
