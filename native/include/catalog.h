@@ -208,10 +208,11 @@ static inline bool is_sealed(const Session *session, const struct stat *status) 
     return (uint64_t)as_ns(status->st_ctim) + session->seal_ns - as_ns(status->st_atim) < SEALING_NS;
 }
 
-/* Of an intact copy. A whole copy of a huge file is left to Python, which must find its chunks' checksums. */
-static inline void verify_by_seal(const View *view, uint32_t piece, const struct stat *status) {
-    if (is_sealed(view->session, status) && (part_of(view, piece) || !(entry_of(view, piece)->flags & FLAG_HUGE)))
-        __atomic_and_fetch(&view->copy_tiers[piece], (uint8_t)~UNVERIFIED, __ATOMIC_SEQ_CST);
+/* Of an intact copy. Returns whether it is sealed. */
+static inline bool verify_by_seal(const View *view, uint32_t piece, const struct stat *status) {
+    if (!is_sealed(view->session, status)) return false;
+    __atomic_and_fetch(&view->copy_tiers[piece], (uint8_t)~UNVERIFIED, __ATOMIC_SEQ_CST);
+    return true;
 }
 
 /* Returns 0 where this node numbers inodes unlike the one that scanned. */

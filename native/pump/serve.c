@@ -145,7 +145,8 @@ static bool serve_ready_copy(Exchange *exchange) {
         start += (uint64_t)(part_of(view, piece) - 1) * CHUNK_SIZE, piece = whole_piece(entry_of(view, piece));
     int fd = request->flags & WANT_RECHECKED ? -1 : open_any_copy(view, piece);
     if (fd < 0) return false;
-    if (!is_ready(view, piece)) return close(fd), false;
+    /* A sealed whole copy may have come without its chunks' checksums. */
+    if (!is_ready(view, piece) || !LOAD(view->checksums[request->piece])) return close(fd), false;
     Reply reply = {
         .origin = ORIGIN_NODE, .window_pays = true, .offset = start, .checksum = LOAD(view->checksums[request->piece])};
     reply_with_content(&exchange->incoming, &reply, fd);

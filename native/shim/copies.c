@@ -16,11 +16,9 @@ int open_ready_copy(uint32_t piece, int flags) {
     struct stat status;
     int fd = number ? open_in_tier((number & ~UNVERIFIED) - 1, copy_name(&shared, piece), flags, &status) : -1;
     if (fd < 0) return -1;
-    if (is_intact_copy(&shared, piece, &status, cache_owner)) {
-        if (!(number & UNVERIFIED)) return fd;
-        verify_by_seal(&shared, piece, &status);
-        if (is_sealed(shared.session, &status)) return fd;
-    }
+    if (is_intact_copy(&shared, piece, &status, cache_owner) &&
+        (!(number & UNVERIFIED) || verify_by_seal(&shared, piece, &status)))
+        return fd;
     raw_close(fd);
     return -1;
 }

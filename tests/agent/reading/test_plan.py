@@ -30,6 +30,10 @@ WORDS = {
     "weights": {"is_weights": True},
     "data": {"is_weights": False},
     "roomy": {"may_duplicate": True},
+    "slower": {"peers_are_slower": True},
+    "untimed": {"wants_source_timed": True},
+    "edge": {"is_an_early_edge": True},
+    "tiny": {"has_tiny_neighbours": True},
     "fault": {"fault": Fault.CACHE},
     "source-failed": {"fault": Fault.SOURCE},
 }
@@ -62,6 +66,17 @@ FILE vast weights room unverified    : AWAIT_WHOLE_COPY START_WHOLE_COPY STREAM
 FILE huge unverified                 : OPEN_COPY START_WHOLE_COPY STREAM
 FILE vast unverified                 : START_WHOLE_COPY STREAM
 FILE huge copy changed               : CHANGED
+FILE shard peer slower               : STEP_ASIDE
+FILE shard peer room slower          : SOURCE_TO_TIER STEP_ASIDE
+FILE shard peer slower untimed       : SOURCE_TO_WINDOW STEP_ASIDE
+FILE small peer slower untimed       : SOURCE_TO_NAMELESS STEP_ASIDE
+FILE shard nobody slower             : POOL_FULL
+FILE shard here room slower          : SOURCE_TO_TIER POOL_FULL
+FILE small virtual peer slower       : SOURCE_TO_NAMELESS PASS_THROUGH
+KEEP shard peer room slower          : SOURCE_TO_TIER PASS_THROUGH
+RANGE shard here room edge           : OPEN_EDGES SOURCE_TO_TIER POOL_FULL
+RANGE shard peer room edge           : PEER_TO_NAMELESS PEER_TO_TIER PEER_TO_WINDOW POOL_FULL
+AS_HOLDER shard here room edge       : OPEN_EDGES SOURCE_TO_TIER POOL_FULL
 RANGE shard peer                     : PEER_TO_NAMELESS POOL_FULL
 RANGE shard peer room                : PEER_TO_TIER PEER_TO_WINDOW PEER_TO_NAMELESS POOL_FULL
 RANGE shard nobody                   : POOL_FULL
@@ -134,6 +149,8 @@ def test_the_plan(row):
     ("known", "shortcut"),
     [
         ("FILE small peer room copy changed", Shortcut.PEER_TO_TIER),
+        ("FILE small peer room tiny", Shortcut.UNIT_TO_TIER),
+        ("FILE small peer slower untimed", Shortcut.STEP_ASIDE),
         ("FILE small peer", Shortcut.PEER_TO_NAMELESS),
         ("FILE small nobody sample", Shortcut.POOL_FULL),
         ("FILE small nobody pays", None),

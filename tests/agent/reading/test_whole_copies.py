@@ -296,7 +296,9 @@ def test_chunks_move_inside_the_whole_copy_even_if_there_is_no_room_for_both(clu
 def test_a_whole_copy_gives_way_to_a_smaller_limit(cluster, data, env):
     checksum = write(data / "model.safetensors")
     load(cluster, data, "model.safetensors", env)
-    assert load(cluster, data, "model.safetensors", env, size="12M")[0] == [f"{checksum} True"]
+    command = python(LOAD, data / "model.safetensors", data)
+    smaller = cluster.node(data, command, size="12M", options=["--strict"], env=env)
+    assert smaller.finish() == f"{checksum} True"
     assert disk_use(cluster.cache()) <= 12 * MIB
 
 

@@ -147,7 +147,7 @@ class WholeCopies:
         def add(chunk: int) -> None:
             if failures or not self._placer.has_room(unit):  # the job may need the memory
                 return
-            is_missing = not self._copies.is_ready(chunk) and is_wanted()
+            is_missing = not self._is_here(piece, chunk) and is_wanted()
             if is_missing and (status := self._keep_one(chunk)) != Status.OK:
                 failures.append(status)
             self._copies.move_inside(chunk)
@@ -158,15 +158,17 @@ class WholeCopies:
             # The first node to ask for a chunk reads it from the source, so each has its own order.
             random.shuffle(chunks)
             for _ in range(2):  # a chunk that was here may turn out to be damaged
-                missing = (c for c in chunks if not self._is_in_place(c))
+                missing = (
+                    c for c in chunks if not self._is_here(piece, c) or self._copies.has_own_file(c)
+                )
                 workers.map(add, sorted(missing, key=self._copies.has_own_file, reverse=True))
         except TierFailedError as failure:
             self._placer.drop(unit, failed_tier=failure.tier)
         if failures and self._placer.has_room(unit):
             raise TransferError(failures[0])
 
-    def _is_in_place(self, chunk: int) -> bool:
-        return self._copies.is_ready(chunk) and not self._copies.has_own_file(chunk)
+    def _is_here(self, whole: int, chunk: int) -> bool:
+        return self._copies.is_ready(whole) or self._copies.is_ready(chunk)
 
     def _keep_one(self, piece: int) -> int:
         served = self._keep(piece)

@@ -1,0 +1,89 @@
+"""A scan with helpers finds what one without them does."""
+
+import os
+import threading
+
+import pytest
+from testbed import close_all, patching_the_agent
+
+from milkweed.abi.layout import Session
+from milkweed.abi.settings import Dataset
+from milkweed.catalog import Catalog, write_catalog
+from milkweed.sources import Filter
+from milkweed.sources.combined import Sources
+from milkweed.sources.directory import crew, help
+from milkweed.sources.tree import Tree
+
+
+@pytest.fixture
+def data(small_files):
+    for index in range(30):
+        (folder := small_files / f"deep/{index}/er").mkdir(parents=True)
+        (folder / "link").symlink_to(f"../../../class-00{index % 6}")
+        (folder / os.fsdecode(b"odd \xff")).write_text("odd")
+        os.mkfifo(folder / "pipe")
+    return small_files
+
+
+def scanned(data, helpers, exclude=()):
+    tree, path = Tree(lambda: helpers), data.parent / "catalog"
+    Sources([Dataset(data)]).list(tree, Filter([], exclude))
+    assert tree.found == tree.described
+    path.unlink(missing_ok=True)
+    write_catalog(tree, path, 1 << 30)
+    catalog = Catalog(path, Session())
+    entries = catalog.entries[catalog.find(bytes(data))[0] :]
+    fields = ["hash", "ino", "size", "mtime", "mode", "permissions", "type", "device", "link"]
+    return (
+        entries[fields].tolist(),
+        (entries["flags"] & 31).tolist(),
+        bytes(catalog.content[-2000:]),
+    )
+
+
+@pytest.mark.parametrize("exclude", [(), ["class-001", "link"]])
+@pytest.mark.parametrize("helper_is", ["sound", "failing now and then", "short of room"])
+def test_the_same_catalog(data, monkeypatch, helper_is, exclude):
+    alone, orders, is_enlisted = scanned(data, [], exclude), [], threading.Event()
+
+    def helper(order):
+        orders.append(order)
+        is_enlisted.set()
+        return None if "failing" in helper_is and len(orders) % 3 == 0 else Sources.scan_part(order)
+
+    def own_thread(self, its_helper, work=crew.Crew._work):
+        its_helper or is_enlisted.wait(0.5)
+        work(self, its_helper)
+
+    monkeypatch.setattr(crew, "QUICK_SCAN_SECONDS", 0)
+    monkeypatch.setattr(crew, "OWN_THREADS", 1)
+    monkeypatch.setattr(crew.Crew, "_work", own_thread)
+    monkeypatch.setattr(help, "MOST_NAMES", 50 if "room" in helper_is else 999)
+    assert scanned(data, [helper], exclude) == alone and len(orders) > 10
+
+
+ONLY_WITH_HELP = """
+    from milkweed.sources.directory import crew, scan
+    crew.OWN_THREADS = 1
+    def slowly(*arguments, describe=scan.describe):
+        time.sleep(0.1)
+        return describe(*arguments)
+    scan.describe = slowly
+"""
+
+
+@pytest.mark.parametrize("is_covered", [False, True])
+def test_only_a_node_that_sees_the_same_files_helps(cluster, data, unshared, is_covered):
+    env = patching_the_agent(cluster, ONLY_WITH_HELP)
+    first = cluster.puppet(data, 0, 2, env=env)
+    first.process.session()
+    script = f'mount -t tmpfs none {data}/class-002 && touch {data}/class-002/x && exec "$@"'
+    second = cluster.puppet(
+        data, 1, 2, env=env, before=[*unshared, "sh", "-c", script, "-"] * is_covered
+    )
+    first("await_cache()"), second("await_cache()")
+    listing = "sorted(os.listdir(D + '/class-002'))"
+    assert first(listing) == sorted(os.listdir(data / "class-002"))
+    assert (second(listing) == ["x"]) == is_covered
+    assert first("os.stat(D + '/class-002').st_ino") == (data / "class-002").stat().st_ino
+    close_all([first, second])
