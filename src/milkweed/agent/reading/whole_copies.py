@@ -97,7 +97,7 @@ class WholeCopies:
             self._in_hand.remove(piece)
 
     def _make_room(self, piece: int) -> bool:
-        """Whole copies that this job has no use for give way: else the first model would stay for good."""
+        """Whole copies that this job has no use for give way, or the first would stay for good."""
         if self._placer.keep_whole(piece):
             return True
         shards = {piece, *self._weights.later_shards(piece)}
