@@ -69,7 +69,12 @@ static bool is_reached_by_its_path(uint32_t id) {
 }
 
 static const char *source_of(const struct stat *status, char *buffer) {
-    if (buffer && !has_catalog() && recall_early_copy(status, &(struct stat){0}, buffer)) return buffer;
+    if (buffer && is_a_copys(status->st_mode) && !has_catalog()) {
+        BUFFER(spelled);
+        if (spelled && recall_early_copy(status, &(struct stat){0}, spelled) &&
+            resolve(AT_FDCWD, spelled, 0, buffer, &(Resolved){0}))
+            return buffer;
+    }
     uint32_t id = entry_of_copy(status->st_mode, status->st_mtim.tv_sec, status->st_mtim.tv_nsec);
     const char *path = id == NO_ENTRY || !buffer ? NULL : spell_entry(&shared, id, buffer);
     struct stat now;

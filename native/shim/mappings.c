@@ -18,6 +18,7 @@ typedef struct {
     uint32_t entry;
     uint64_t device, ino;
     char *start, *end;
+    size_t left; /* of its bytes, since there may be holes */
     char *token; /* set last, and taken first */
 } Followed;
 
@@ -47,7 +48,7 @@ void follow_mapping(void *start, size_t size, int fd, int token) {
         if (__atomic_test_and_set(&followed->is_taken, __ATOMIC_ACQUIRE)) continue;
         raise_to(&rows, row + 1);
         followed->entry = stream.entry, followed->device = device, followed->ino = stream.ino, followed->tries = 0;
-        followed->start = start, followed->end = (char *)start + size;
+        followed->start = start, followed->end = (char *)start + size, followed->left = size;
         char *page = (char *)syscall(SYS_mmap, NULL, 1, PROT_NONE, MAP_SHARED, token, 0);
         if (page == MAP_FAILED)
             __atomic_clear(&followed->is_taken, __ATOMIC_RELEASE);
@@ -70,20 +71,22 @@ void after_unmapping(void *address, size_t size) {
     KEEP_ERRNO;
     char *start = address, *end = start + size + -size % getpagesize();
     EACH_FOLLOWED(each) {
+        char *from = start > each->start ? start : each->start, *to = SMALLER(end, each->end);
+        if (from < to) each->left -= SMALLER(each->left, (size_t)(to - from));
         if (start <= each->start && each->start < end) each->start = end;
         if (start < each->end && each->end <= end) each->end = start;
         /* It may lie in a hole that the program took for its own. */
         char *token = LOAD(each->token);
         if (start <= token && token < end)
             __atomic_compare_exchange_n(&each->token, &token, MAP_FAILED, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE);
-        if (each->start >= each->end) forget(each);
+        if (each->start >= each->end || !each->left) forget(each);
     }
 }
 
 void after_remapping(void *start, size_t size, void *new_start, size_t new_size) {
     EACH_FOLLOWED(each)
     if (each->start == start && each->end <= (char *)start + size + -size % getpagesize())
-        each->start = new_start, each->end = (char *)new_start + new_size;
+        each->start = new_start, each->end = (char *)new_start + new_size, each->left = new_size;
 }
 
 static int choose_moves(Move *moves) {

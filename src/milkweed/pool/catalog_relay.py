@@ -22,7 +22,9 @@ def nodes_to_ask(membership: Membership) -> list[int]:
     them ever waits for it."""
     me = membership.me
     mates = [member for member in membership.of_our_job() if member.paths == me.paths]
-    node = place = [member.token for member in mates].index(me.token)
+    node = place = next(
+        (at for at, mate in enumerate(mates) if mate.token == me.token), 0
+    )  # or it has left
     ancestors = []
     while node:
         ancestors.append(mates[node := (node - 1) // 2])

@@ -164,6 +164,20 @@ def test_a_loader_that_maps_afresh_for_each_batch_gets_a_copy(cluster, data, env
     wait_until(lambda: puppet(batch), "a copy")
 
 
+def test_a_mapping_that_is_unmapped_in_parts_is_let_go(cluster, data, env):
+    write(data / "tokens.bin")
+    puppet = cluster.puppet(data, env=env)
+    puppet(f"""
+        import ctypes, numpy
+        {MAP.format("tokens.bin")}
+        at, libc = numpy.frombuffer(m, "uint8").ctypes.data, ctypes.CDLL(None)
+        for start, size in [(4096, 4096), (0, 4096), (8192, len(m) - 8192)]:
+            assert libc.munmap(ctypes.c_void_p(at + start), ctypes.c_size_t(size)) == 0
+        time.sleep(1.2)
+    """)
+    assert puppet("counters()['bytes_from_source']") == 4 * MIB
+
+
 def test_a_glance_pulls_only_the_first_chunk(cluster, data, env):
     write(data / "tokens.bin")
     puppet = cluster.puppet(data, env=env)
