@@ -9,7 +9,7 @@ import pytest
 from testbed import MILKWEED, workload
 
 from milkweed import __version__
-from milkweed.cli import milkweed
+from milkweed.cli.group import milkweed
 from milkweed.config.options import OPTIONS
 
 POOL = "--cache --pool --nodes --join-timeout --listen --include --exclude --config --dry-run"

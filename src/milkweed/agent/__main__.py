@@ -1,67 +1,9 @@
 """Started by `run` as: python -m milkweed.agent SESSION SHIMS_FD WRAPPERS_FD [LOG_FD]"""
 
-import gc
-import logging
-import os
-import resource
-import signal
-import socket
-import sys
-import threading
-from contextlib import suppress
-from pathlib import Path
-
-from milkweed.abi.session import SessionDirectory
-from milkweed.agent.node import Node
-from milkweed.base.console import printable
-
-# A scheduler sends these to every process of a job. They are for the command: we end when it does.
-IGNORED = ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "XCPU", "IO", "TSTP", "PWR")
-
-
-def _settle_in() -> None:
-    for name in IGNORED:
-        signal.signal(signal.Signals[f"SIG{name}"], signal.SIG_IGN)
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    os.chdir("/")
-    os.umask(0o077)
-    threading.stack_size(1 << 20)
-    with suppress(ValueError, OSError):
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    # The rank that started us may be bound to one core. The job's cgroup still limits this.
-    with suppress(OSError):
-        os.sched_setaffinity(0, range(os.cpu_count() or 1))
-    gc.freeze()
-
-
-class _OneLineFormatter(logging.Formatter):
-    def formatMessage(self, record: logging.LogRecord) -> str:
-        return printable(super().formatMessage(record))
-
-
-def _start_log(descriptor: int | None = None) -> None:
-    logging.raiseExceptions = False
-    handlers: list[logging.Handler] = [logging.StreamHandler()]
-    handlers[0].setLevel(logging.ERROR)
-    if descriptor is not None:
-        stream = open(descriptor, "w", errors="backslashreplace")  # noqa: SIM115
-        handlers.append(logging.StreamHandler(stream))
-    line = f"%(asctime)s {socket.gethostname()} %(process)d %(levelname)s %(message)s"
-    for handler in handlers:
-        handler.setFormatter(_OneLineFormatter(line))
-    level = logging.ERROR if descriptor is None else logging.INFO
-    logging.basicConfig(level=level, handlers=handlers)
-
-
-def main() -> None:
-    session = SessionDirectory(Path(sys.argv[1]))
-    shims, wrappers, *log = map(int, sys.argv[2:])
-    _start_log(*log)
-    _settle_in()
-    Node(session, socket.socket(fileno=shims), socket.socket(fileno=wrappers)).live()
-    os._exit(0)  # other threads may be blocked on the source
-
+from milkweed.base.start_up import import_quickly
 
 if __name__ == "__main__":
+    import_quickly()
+    from milkweed.agent.process import main
+
     main()
