@@ -11,7 +11,7 @@ from typing import Any
 from milkweed.base.threads import start_thread
 from milkweed.sources.tree import Helper
 
-OWN_THREADS, THREADS_A_HELPER, MOST_HELPERS = 64, 16, 15
+OWN_THREADS, THREADS_A_HELPER, MOST_HELPERS = 64, 24, 15
 QUICK_SCAN_SECONDS = 0.2  # needs no help
 
 
@@ -29,15 +29,20 @@ class Crew:
         self._started = time.monotonic()
 
     @property
-    def has_plenty_to_do(self) -> bool:
-        return self._unfinished > 2 * (OWN_THREADS + THREADS_A_HELPER * len(self._enlisted))
+    def _most_own_threads(self) -> int:
+        """With more than a helper, this node would still be at its tasks when the others had none."""
+        return min(THREADS_A_HELPER, OWN_THREADS) if self._enlisted else OWN_THREADS
+
+    @property
+    def threads(self) -> int:
+        return self._most_own_threads + THREADS_A_HELPER * len(self._enlisted)
 
     def submit(self, priority: int, work: Callable[..., None], *arguments: object) -> None:
         """Lower numbers go first. The work gets a helper or None, and then the arguments."""
         with self._changed:
             self._unfinished += 1
             self._tasks.put((priority, next(self._order), (work, arguments)))
-            if self._own_threads < min(self._unfinished, OWN_THREADS):
+            if self._own_threads < min(self._unfinished, self._most_own_threads):
                 try:
                     start_thread(self._work, None)
                     self._own_threads += 1
@@ -74,7 +79,8 @@ class Crew:
                     if not self._failure:
                         work(helper, *arguments)
                 except HelpFailedError:
-                    helper = None  # one thread fewer tries it
+                    with self._changed:  # one thread fewer tries it
+                        helper, self._own_threads = None, self._own_threads + 1
                     work(None, *arguments)
             except Exception as error:
                 self._failure = self._failure or error
@@ -83,3 +89,6 @@ class Crew:
                 self._unfinished -= 1
                 if self._failure or not self._unfinished:
                     self._changed.notify()
+                if not helper and self._own_threads > self._most_own_threads:
+                    self._own_threads -= 1
+                    return

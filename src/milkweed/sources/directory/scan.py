@@ -42,6 +42,7 @@ class Scanner:
         self._crew = Crew(tree.helpers)
         self._roots: list[bytes] = []
         self._entered: dict[bytes, object] = {}
+        self._unlisted: set[bytes] = set()
         self._pending: list[PendingPath] = []
         self._followed: set[bytes] = set()
         self._resolved: dict[bytes, bytes | None] = {b"/": b"/"}
@@ -139,12 +140,14 @@ class Scanner:
             directory = Directory(
                 path, int(entry["ino"]), int(entry["ctime"]), int(entry["device"])
             )
+            self._unlisted.add(path)
             self._crew.submit(0, self._list, directory, parts)
 
     def _list(self, helper: Helper | None, directory: Directory, parts: Parts) -> None:
         """Lustre reads attributes ahead for a thread that lists a directory and then asks for them in
         order. So, while that leaves no thread idle, one does all of a directory."""
-        most = MOST_IN_A_TASK if self._crew.has_plenty_to_do else FEWEST_IN_A_TASK
+        self._unlisted.discard(directory.path)
+        most = MOST_IN_A_TASK if len(self._unlisted) > 2 * self._crew.threads else FEWEST_IN_A_TASK
         if (
             helper
             and may_be_helped(directory.path)
