@@ -53,8 +53,17 @@ def _hand_over(connection: socket.socket) -> int:
     # A peer that closed its end during a partition would otherwise cost a descriptor for hours.
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 5)
+    _avoid_pacing(connection)
     set_patience(connection.fileno(), SILENCE)
     return connection.detach()
+
+
+def _avoid_pacing(connection: socket.socket) -> None:
+    """BBR is made for long paths. Between nodes, its timers cost more than the transfer does."""
+    with suppress(OSError):
+        if connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).startswith(b"bbr"):
+            # The one that every kernel has, and lets any user choose.
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
 
 
 def _family(host: str) -> socket.AddressFamily:
