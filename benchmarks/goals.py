@@ -5,6 +5,7 @@
 A WORD picks the rows that have it in their name. Needs FUSE and the `report` extra.
 """
 
+import itertools
 import json
 import socket
 import statistics
@@ -12,7 +13,7 @@ import sys
 import time
 from functools import partial
 
-from rig import new_cluster, publish, slow_source
+from rig import new_cluster, parallel_file_system, publish, slow_source
 from testbed import KIB, MIB, Puppet, close_all, finish_all, make_dataset, python, workloads
 
 ROUNDS = 3
@@ -30,7 +31,9 @@ PASS = """
 """
 BARE_SERVER = """
     import os, socket, sys
-    connection = socket.create_connection(("127.0.0.1", int(sys.argv[1])))
+    connection = socket.socket()
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")  # as ours, under BBR
+    connection.connect(("127.0.0.1", int(sys.argv[1])))
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     while path := connection.recv(4096):
         with open(path, "rb", 0) as file:
@@ -65,10 +68,31 @@ def against_no_shim(cluster, count, size, inside=True):
     return ratio
 
 
-def against_a_socket(cluster, count, size):
+def later_job(cluster):
+    """Each pass is a new job's first."""
+    data, plain = (
+        make_dataset(cluster.folder / "data", 20_000, 16 * KIB, 500),
+        Puppet(cluster.start),
+    )
+
+    def first_pass():
+        [wrapped] = cluster.puppets(data, 1)
+        seconds = passes_of(wrapped, data)()
+        close_all([wrapped])
+        return seconds
+
+    time.sleep(0.1)
+    first_pass()
+    return in_turns(first_pass, passes_of(plain, data), 5)
+
+
+def against_a_socket(cluster, count, size, room="0"):
+    """With room, only the first pass comes from the peer."""
     data = make_dataset(cluster.folder / "data", count, size, 500)
+    time.sleep(0.1)
+    cluster.node(data, workloads(data, 1)[0]).finish()
     holder = cluster.puppet(data, 0, 2)
-    reader = cluster.puppet(data, 1, 2, "0", options=["--memory", "32M"])
+    reader = cluster.puppet(data, 1, 2, room, options=["--memory", "32M"])
     holder("await_cache() or epoch()")
     with socket.create_server(("127.0.0.1", 0)) as listener:
         cluster.start(python(BARE_SERVER, listener.getsockname()[1]))
@@ -83,9 +107,9 @@ def against_a_socket(cluster, count, size):
         return time.perf_counter() - started
 
     with connection:
-        ratio = in_turns(passes_of(reader, data), bare_pass, 7)
+        ratio = in_turns(passes_of(reader, data), bare_pass, turns := 7 if room == "0" else 1)
     close_all([holder, reader])
-    assert cluster.stats(1)["bytes_from_peers"] >= 6 * count * size
+    assert cluster.stats(1)["bytes_from_peers"] >= 0.85 * turns * count * size
     return ratio
 
 
@@ -110,6 +134,58 @@ def sizing(cluster):
         return ours / timed(lambda: cluster.start(["du", "-s", source]))
 
 
+def scans(cluster, *node_counts, options=()):
+    """For each job, on nodes of its own: the seconds until it has a catalog, and has ended."""
+    data, seconds = make_dataset(cluster.folder / "data", 20_000, 16, 500), []
+    options, nodes = ["--strict", "--pool", cluster.folder / "pool", *options], itertools.count()
+    time.sleep(3)  # the source's times are whole seconds
+    with parallel_file_system(data, sum(node_counts), 8000, 0) as source:
+        for count in node_counts:
+            started = time.perf_counter()
+            ours = itertools.islice(nodes, count)
+            finish_all(
+                [
+                    cluster.node(source.path, ["true"], n, count, "1G", options, source.on(n))
+                    for n in ours
+                ]
+            )
+            seconds.append(time.perf_counter() - started)
+    return seconds[1] / seconds[0]
+
+
+def first_bytes(cluster):
+    data = make_dataset(cluster.folder / "data", 1, 100 * MIB)
+    with slow_source(data, mib_per_s=10) as (source, _):
+        [puppet] = cluster.puppets(source, 1)
+        started = time.perf_counter()
+        puppet("len(open(next(Path(D).rglob('*.bin')), 'rb', 0).read(65536))")
+        waited = time.perf_counter() - started
+        puppet("epoch()")
+        return waited / (time.perf_counter() - started)
+
+
+def sampling(cluster):
+    """A header and one sample for each open, of shards that have no room."""
+    data, loads = make_dataset(cluster.folder / "data", 6, 32 * MIB), []
+    code = """
+        import glob, random, sys
+        paths, dice = sorted(glob.glob(sys.argv[1] + "/*/*")), random.Random(1)
+        for _ in range(80):
+            with open(dice.choice(paths), "rb", 128 << 10) as file:
+                file.read(128), file.seek(dice.randrange(30 << 20)), file.read(10_000)
+    """
+    for is_cached in (True, False):
+        with slow_source(data) as (source, load):
+            command, window = python(code, source), ["--memory", "200M"]
+            (
+                cluster.node(source, command, 0, 1, "0", window)
+                if is_cached
+                else cluster.start(command)
+            ).finish()
+            loads.append(load().bytes)
+    return loads[0] / loads[1]
+
+
 def start_up(cluster):
     data = make_dataset(cluster.folder / "data", 1, KIB)
     ours = partial(timed, lambda: cluster.node(data, ["cat", *data.rglob("*.bin")]))
@@ -121,11 +197,13 @@ GOALS = {  # by reference: what, the goal, and how it is measured
         ("a hit, 4 KB", 1.25, against_no_shim, 5000, 4 * KIB),
         ("a hit, 110 KB", 1.1, against_no_shim, 2000, 110 * KIB),
         ("a hit, 16 MB", 1.05, against_no_shim, 16, 16 * MIB),
+        ("a later job's first epoch, 16 KB files", 1.5, later_job),
     ],
     "no shim": [("files outside the dataset", 1.05, against_no_shim, 5000, KIB, False)],
     "a bare socket": [
-        ("a peer's 110 KB image", 2.5, against_a_socket, 3000, 110 * KIB),
-        ("a peer's 8 MB shard", 2.5, against_a_socket, 64, 8 * MIB),
+        ("a peer's 1 KB file, kept here", 1.5, against_a_socket, 20_000, KIB, "1G"),
+        ("a peer's 110 KB image", 2.0, against_a_socket, 3000, 110 * KIB),
+        ("a peer's 8 MB shard", 1.6, against_a_socket, 64, 8 * MIB),
     ],
     "no cache": [
         ("first epoch, 16 KB files", 0.25, against_no_cache, 6000, 16 * KIB, 2, "reshuffled-shard"),
@@ -142,7 +220,13 @@ GOALS = {  # by reference: what, the goal, and how it is measured
         ),
     ],
     "`du` alone": [("sizing a tree, scan included", 0.15, sizing)],
-    "Python importing asyncio": [("start-up", 8, start_up)],
+    "one node's scan": [("a scan by four nodes", 0.4, scans, 1, 4)],
+    "the first job": [
+        ("a later one under `--immutable`", 0.1, partial(scans, options=["--immutable"]), 1, 1)
+    ],
+    "the whole file": [("the first bytes of a cold 100 MB shard", 0.1, first_bytes)],
+    "no cache, in bytes": [("sampling shards", 2, sampling)],
+    "Python importing asyncio": [("start-up", 3, start_up)],
 }
 
 

@@ -1,6 +1,6 @@
 """How milkweed grows with files and with nodes.
 
-python benchmarks/scale.py [files] [synthetic] [churn] [agents] [serving]
+python benchmarks/scale.py [files] [synthetic] [churn] [agents] [serving] [shards] [warm]
 """
 
 import os
@@ -185,11 +185,61 @@ def agents(nodes=32):
     publish("agents", [row], "agents", "in all, s", "agents")
 
 
-def serving(count=2000, passes=10):
-    def cpu_seconds(pid):
-        threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
-        return sum(int(path.read_text().split()[0]) for path in threads) / 1e9
+def cpu_seconds(pid):
+    """With that of threads that have ended."""
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
+
+def shards(count=64, size=8 * MIB, passes=10):
+    """What both agents spend on a GB that crosses between them."""
+    with new_cluster() as cluster:
+        data = make_dataset(cluster.folder / "data", count, size)
+        holder, reader = cluster.puppet(data, 0, 2), cluster.puppet(data, 1, 2, "0")
+        holder("await_cache() or epoch()"), reader("epoch()")
+        pids, fetched = (
+            (holder.process.agent(), reader.process.agent()),
+            "counters()['bytes_from_peers']",
+        )
+        before, gigabytes = list(map(cpu_seconds, pids)), -reader(fetched) / 1e9
+        reader(f"for p in list(Path(D).rglob('*.bin')) * {passes}: p.read_bytes()")
+        gigabytes += reader(fetched) / 1e9
+        serve, fetch = (
+            (cpu_seconds(p) - was) / gigabytes for p, was in zip(pids, before, strict=True)
+        )
+        close_all([holder, reader])
+    rows = [
+        {"agent": end, "CPU s a GB": round(s, 2)}
+        for end, s in [("serving", serve), ("fetching", fetch)]
+    ]
+    publish("shards", rows, "agent", "CPU s a GB", "agent")
+
+
+def warm(count=1_000_000):
+    """From the start of `milkweed run --immutable`, on a node that has copies of all the files."""
+    with new_cluster() as cluster:
+        data, rows = cluster.folder / "data", []
+        for folder in range(count // PER_FOLDER):
+            (data / str(folder)).mkdir(parents=True)
+            for index in range(PER_FOLDER):
+                os.mknod(f"{data}/{folder}/{file_name(folder, index)}")
+        time.sleep(0.1)
+        options = ["--immutable", "--pool", cluster.folder / "pool", "--listen", "127.0.0.1"]
+        cluster.milkweed("stage", *cluster.options(size="8G"), *options, data).finish(900)
+        script = f"cat {data}/7/{file_name(7, 7)}; date +%s.%N; ls {data}/7 >/dev/null; date +%s.%N"
+        for job in range(3):
+            started = time.time()
+            output = cluster.node(data, ["sh", "-c", script], size="8G", options=options).finish()
+            hit, listing = (round(float(time) - started, 2) for time in output.split())
+            assert (
+                cluster.stats()["reads_from_node"] == cluster.stats()["listings_from_catalog"] == 1
+            )
+            rows.append({"job": job, "first hit, s": hit, "first listing, s": listing})
+        print((cluster.folder / "log-0").read_text()[-900:])
+    publish("warm", rows, "job", "first hit, s", "job")
+
+
+def serving(count=2000, passes=10):
     def bare_loop(paths):
         """The kernel's share: this thread only hears a byte, opens a file and sends it."""
         with socket.create_server(("127.0.0.1", 0)) as server:
@@ -241,7 +291,9 @@ def serving(count=2000, passes=10):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (files, synthetic, churn, agents, serving)}
+    parts = {
+        part.__name__: part for part in (files, synthetic, churn, agents, serving, shards, warm)
+    }
     if set(sys.argv[1:]) - set(parts):
         sys.exit(__doc__)
     for part in sys.argv[1:] or parts:

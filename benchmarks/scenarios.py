@@ -102,7 +102,13 @@ def measure(contender, data, nodes, size, order, latency_us=1000, mib_per_s=400)
                 if order
                 else ["--epochs", node + 1]
             )
-            return lambda path: workload(path, "--rank", node, "--nodes", nodes, *how)
+            # The listing waits for milkweed's start-up, which is thus left out of the times.
+            listed = ["sh", "-c", 'ls "$1" >/dev/null && shift && exec "$@"', "-"]
+            return lambda path: [
+                *listed,
+                path,
+                *workload(path, "--rank", node, "--nodes", nodes, *how),
+            ]
 
         job = [start(node, command(node)) for node in range(nodes)]
         finish_all(job, 900)

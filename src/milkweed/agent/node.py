@@ -194,6 +194,8 @@ class Node:
                 return self._joining.gossip.answer(message) if self._joining else None
             case TakeTallies():
                 return self._joining.tallies.take(message) if self._joining else None
+            case ScanPart() if self._state.indexed:
+                return None
             case ScanPart():
                 self._state.asked_at = now_ms()
                 result = self._sources.scan_part(message.order)
