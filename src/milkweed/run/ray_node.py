@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from milkweed.abi.settings import Settings
-from milkweed.config import Flags, resolve, split_dataset
+from milkweed.config import Flags, directory_for_catalogs, resolve, split_dataset
 from milkweed.errors import CannotCacheError, MilkweedError
 from milkweed.run.ray_keeper import Charge
 from milkweed.run.ray_signs import Signs, worker_variables
@@ -73,7 +73,12 @@ def _settings(plan: Plan) -> tuple[Settings, list[str]]:
             "path, and run as the same user, as in the driver"
         )
     settings = dataclasses.replace(
-        resolution.settings, job=plan.name, share=None, may_grow=True, pool_is_relayed=True
+        resolution.settings,
+        kept_catalogs=directory_for_catalogs(None) if resolution.settings.immutable else None,
+        job=plan.name,
+        share=None,
+        may_grow=True,
+        pool_is_relayed=True,
     )
     return settings, resolution.notes
 

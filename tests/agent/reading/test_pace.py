@@ -38,16 +38,20 @@ def test_one_hiccup_is_not_enough():
     assert not node.look(1, 400) and not node.look(1000, 400, times=20)
 
 
+def test_nor_is_a_moment_in_which_many_transfers_are_slow():
+    assert not Node().look(0.5, 400, times=2)
+
+
 def test_peers_are_tried_again_after_a_spell():
     node = Node()
-    assert node.look(10, 400, times=4) and node.look(None, 400, times=20)
+    assert node.look(10, 400, times=8) and node.look(None, 400, times=20)
     node.now += LONGEST_SPELL
     assert not node.look(None, 400)
 
 
 def test_and_at_once_if_the_source_turns_out_as_slow():
     node = Node()
-    assert node.look(10, None, times=8) and node.pace.wants_source_timed
+    assert node.look(10, None, times=12) and node.pace.wants_source_timed
     assert not node.look(None, 5)
 
 

@@ -10,7 +10,7 @@ from milkweed.agent.reading.throttle import REQUEST_COST
 CLEARLY = 2.0  # times the source's time, and on top of that
 GRACE = 1 / 200e6  # seconds a byte, which sparing the source is worth
 UNTIMED_SOURCE = 1 / 50e6  # seconds a byte, until it has been timed
-LOST_SECONDS, SLOW_LOOKS = 0.8, 3  # before stepping aside
+LOST_SECONDS, SLOW_LOOKS = 1.2, 3  # by the clock, before stepping aside
 SPELL, SHORTEST_SPELL, LONGEST_SPELL = 20, 5.0, 120.0  # times what it took to find out; in seconds
 REMEMBERED_SECONDS = 1.0  # of transfers
 RETIMING_SECONDS = 2.0
@@ -44,7 +44,7 @@ class Pace:
         self.wants_source_timed = False  # a program's own reads of it are not
         self._peers, self._source = _Rate(0), _Rate(UNTIMED_SOURCE)
         self._lost, self._slow_looks = 0.0, 0
-        self._slow_since = self._aside_until = self._source_timed_at = 0.0
+        self._slow_since = self._aside_until = self._source_timed_at = self._peers_timed_at = 0.0
 
     def look(self, now: float, from_peers: Totals, from_source: Totals) -> None:
         if self._source.update(from_source)[0]:
@@ -58,14 +58,19 @@ class Pace:
                 and self._peers.seconds_a_byte > self._source.seconds_a_byte + GRACE
             )
         elif work:
-            self._count(now, seconds - work * fair)
+            # Many transfers at once lose no more than the time that passes.
+            self._count(
+                now, min(seconds - work * fair, now - self._peers_timed_at, LOST_SECONDS / 2)
+            )
+        if work:
+            self._peers_timed_at = now
         is_stale = not self._source_timed_at or now > self._source_timed_at + RETIMING_SECONDS
         self.wants_source_timed = self.peers_are_slower and is_stale
 
     def _count(self, now: float, lost: float) -> None:
         if not self._lost:
             self._slow_since, self._slow_looks = now, 0
-        self._lost = max(self._lost + lost, 0) if lost < 0 else self._lost + min(lost, LOST_SECONDS)
+        self._lost = max(self._lost + lost, 0)
         self._slow_looks += lost > 0
         if self._lost >= LOST_SECONDS and self._slow_looks >= SLOW_LOOKS:
             spell = SPELL * max(now - self._slow_since, self._lost)
