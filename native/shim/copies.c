@@ -28,15 +28,16 @@ int open_ready_copy(uint32_t piece, int flags) {
 /* What fstat and its kin need of a copy that early.c has opened, until the catalog has it. */
 static struct {
     uint64_t tag; /* 0 while the rest is being written */
+    uint64_t copy_ino;
     struct stat status;
     char path[LONGEST_EARLY_PATH];
 } remembered[REMEMBERED];
 static uint32_t next_to_forget;
 
-void remember_early_copy(uint64_t hash, const struct stat *status, const char *path) {
+void remember_early_copy(uint64_t hash, uint64_t copy_ino, const struct stat *status, const char *path) {
     __typeof__(&remembered[0]) row = &remembered[ADD(next_to_forget, 1) % REMEMBERED];
     __atomic_store_n(&row->tag, 0, __ATOMIC_SEQ_CST);
-    row->status = *status;
+    row->copy_ino = copy_ino, row->status = *status;
     strcpy(row->path, path);
     STORE(row->tag, hash >> TAG_SHIFT);
 }
@@ -46,7 +47,8 @@ bool recall_early_copy(const struct stat *copy, struct stat *source, char *path)
     uint64_t tag = time_as_tag(copy->st_mtim.tv_sec, copy->st_mtim.tv_nsec) >> TAG_SHIFT;
     for (uint32_t age = 1, next = LOAD(next_to_forget); age <= REMEMBERED; age++) {
         __typeof__(&remembered[0]) row = &remembered[(next - age) % REMEMBERED];
-        if (LOAD(row->tag) != tag) continue;
+        /* The tag is the path's, so a later version's copy has it too. */
+        if (LOAD(row->tag) != tag || row->copy_ino != copy->st_ino || row->status.st_size != copy->st_size) continue;
         struct stat status = row->status;
         if (path) memcpy(path, row->path, LONGEST_EARLY_PATH);
         __atomic_thread_fence(__ATOMIC_ACQUIRE);

@@ -49,11 +49,10 @@ static bool ask_the_source(const char *path, int flags, struct stat *status) {
     return true;
 }
 
-static int open_sealed_copy(const Entry *entry, int flags) {
+static int open_sealed_copy(const Entry *entry, int flags, struct stat *copy) {
     for (int tier = 0; tier < MAX_TIERS && *shared.session->tiers[tier]; tier++) {
-        struct stat copy;
-        int fd = open_in_tier(tier, name_of_part(entry, 0, STORE_FORMAT), flags, &copy);
-        if (fd >= 0 && is_stamped(&copy, entry->hash, entry->size, cache_owner) && is_sealed(shared.session, &copy))
+        int fd = open_in_tier(tier, name_of_part(entry, 0, STORE_FORMAT), flags, copy);
+        if (fd >= 0 && is_stamped(copy, entry->hash, entry->size, cache_owner) && is_sealed(shared.session, copy))
             return fd;
         if (fd >= 0) raw_close(fd);
     }
@@ -77,10 +76,11 @@ int open_early_copy(int directory, const char *given, int flags) {
     if (!S_ISREG(status.st_mode) || strlen(path) >= LONGEST_EARLY_PATH) return -1;
     Entry entry = {hash_of_path(path), status.st_ino, status.st_size, .mtime = as_ns(status.st_mtim),
                    .ctime = as_ns(status.st_ctim)};
-    int fd = open_sealed_copy(&entry, flags);
+    struct stat copy;
+    int fd = open_sealed_copy(&entry, flags, &copy);
     if (fd < 0) return -1;
     if (syscall(SYS_faccessat, directory, given, R_OK) < 0) return raw_close(fd), -1;
-    remember_early_copy(entry.hash, &status, path);
+    remember_early_copy(entry.hash, copy.st_ino, &status, path);
     count_read(ORIGIN_NODE, entry.size);
     return fd;
 }

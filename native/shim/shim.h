@@ -186,7 +186,7 @@ const char *source_behind(int directory, const char *path, char *buffer);
 int open_source_of(int fd);
 
 #define LONGEST_EARLY_PATH 512
-void remember_early_copy(uint64_t hash, const struct stat *source, const char *path);
+void remember_early_copy(uint64_t hash, uint64_t copy_ino, const struct stat *source, const char *path);
 bool recall_early_copy(const struct stat *copy, struct stat *source, char *path); /* which may be NULL */
 
 void put_in_place_of(int fd, int other);

@@ -177,7 +177,8 @@ static int answer_statx(StatxCall *next, int directory, const char *path, int fl
     if (!is_a_copys(out->mode) || !is_about_a_descriptor(directory, path)) return 0;
     /* The kernel may leave out the mtime unless it is asked for. */
     if (next(directory, path, flags, mask | BASIC_STATS, out) != 0) return -1;
-    status = (struct stat){.st_mode = out->mode, .st_mtim = {out->mtime.seconds, out->mtime.nanoseconds}};
+    status = (struct stat){.st_mode = out->mode, .st_ino = out->ino, .st_size = out->size};
+    status.st_mtim = (struct timespec){out->mtime.seconds, out->mtime.nanoseconds};
     if (recall_early_copy(&status, &status, NULL)) return as_statx(&status, out), 0;
     uint32_t id = entry_of_copy(out->mode, out->mtime.seconds, out->mtime.nanoseconds);
     if (id == NO_ENTRY) return 0;

@@ -95,3 +95,17 @@ def test_copies_serve_while_the_scan_is_under_way(cluster, warm):
     gate.touch()
     assert puppet.result() == "changed"
     close_all([puppet])
+
+
+def test_what_an_early_open_saw_is_not_said_of_a_later_version(cluster, warm):
+    gate = cluster.folder / "gate"
+    puppet = cluster.puppet(warm, env=patching_the_agent(cluster, SCAN_HELD_UP.format(gate=gate)))
+    seal = seal_of(puppet)
+    sealed = {zlib.crc32(p.read_bytes()) for p in copies_in(cluster.cache()) if is_sealed(p, seal)}
+    path = next(p for p in warm.glob("*/*") if int(p.suffixes[0][1:], 16) in sealed)
+    puppet(f"early = os.open('{path}', 0)")
+    path.write_bytes(b"changed")
+    gate.touch()
+    puppet(f"await_cache(); late = os.open('{path}', 0)")
+    assert puppet("[os.fstat(fd).st_size for fd in (early, late)]") == [16 * 1024, 7]
+    close_all([puppet])
