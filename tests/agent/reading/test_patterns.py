@@ -1,6 +1,7 @@
 """No more is read than the job would read, and what it waits for comes first."""
 
 import random
+import time
 import zlib
 
 import pytest
@@ -77,3 +78,28 @@ def test_the_ends_of_a_cold_shard_come_before_the_rest(cluster, sizes):
     assert reader.result() == zlib.crc32(CONTENT[9:])
     close_all(puppets)
     assert sum(cluster.stats(n)["bytes_from_source"] for n in range(len(sizes))) == len(CONTENT)
+
+
+def test_streams_that_crowd_the_window_do_not_reload_at_each_read(cluster):
+    content = CONTENT[: 5 * MIB]
+    paths = [str(write_checked(cluster.folder / "data", name, content)) for name in "abcdef"]
+    puppet = cluster.puppet(cluster.folder / "data", size="0", options=["--memory", "24M"])
+    puppet(f"files = [open(path, 'rb', 0) for path in {paths}]")
+    puppet("[len(file.read(256 << 10)) for _ in range(20) for file in files]")
+    assert puppet("counters()['bytes_from_source']") < 2 * 6 * len(content)
+
+
+def test_an_open_waits_for_a_copy_in_the_window_since_a_stream_would_not_keep_it(cluster):
+    path, gate = write_checked(cluster.folder / "data", "b", CONTENT), cluster.folder / "gate"
+    code = f"""{HELD_UP.format(gate=gate)}
+    from milkweed.agent.reading import executor, trials
+    trials.FEWEST_SHARDS, executor.OPEN_SECONDS = 1, 0.01
+    """
+    env = patching_the_agent(cluster, code)
+    puppet = cluster.puppet(path.parent, size="0", options=["--memory", "99M"], env=env)
+    puppet("await_cache()")
+    puppet.send(f"fd = os.open('{path}', 0); len(os.pread(fd, 9999, 5 << 20))")
+    time.sleep(0.2)
+    gate.touch()
+    assert puppet.result() == 9999
+    assert puppet("counters()['bytes_from_source']") == len(CONTENT)

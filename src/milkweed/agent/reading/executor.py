@@ -10,7 +10,7 @@ import logging
 import os
 import threading
 import time
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -30,7 +30,7 @@ from milkweed.abi.layout import (
 from milkweed.abi.transfer_errors import SourceError, TransferError
 from milkweed.agent.reading.mappings import Mappings
 from milkweed.agent.reading.pace import Totals
-from milkweed.agent.reading.patterns import chunks_ahead, scans_a_chunk, scans_a_shard
+from milkweed.agent.reading.patterns import chunks_ahead, run_before, scans_a_chunk, scans_a_shard
 from milkweed.agent.reading.plan import (
     SLOW_TO_LOAD,
     TINY_FILE,
@@ -100,6 +100,7 @@ class Executor:
         self._shard_trial, self._window_trial = ShardTrial(), WindowTrial()
         self._window_pays = self._answers_early = True
         self._loaders = Workers(MOST_EARLY)
+        self._scanned_in_window: set[int] = set()  # shards, now or earlier
         self._guest_turns = threading.Semaphore(GUEST_READS)
         peers.on_window_verdict = self._follow_window_verdict
         self._prefetch = Prefetch(catalog, source.throttle, self._prefetch_pinned, placer)
@@ -113,6 +114,8 @@ class Executor:
         """For a shim or a peer."""
         need = self._need_of(request)
         self._foresee(need, request)
+        if need == Need.SCAN and self._was_loaded_for_this_scan(request):
+            need = Need.RANGE  # streams that crowd the window would each reload at every read
         read = self._begin(need, request)
         if silent_peer is not None and (node := self._peers.node_numbered(silent_peer)):
             self._peers.lose(node, "it has gone silent")
@@ -166,6 +169,12 @@ class Executor:
             is_a_scan = scans_a_shard(request.run, self._catalog.size_of(request.piece))
         return Need.SCAN if is_a_scan else Need.RANGE
 
+    def _was_loaded_for_this_scan(self, request: Request) -> bool:
+        piece = request.piece
+        return piece in self._scanned_in_window and scans_a_shard(
+            run_before(request), self._catalog.size_of(piece)
+        )
+
     def _foresee(self, need: Need, request: Request) -> None:
         """Start prefetch, and learn how the job reads shards."""
         piece = request.piece
@@ -184,12 +193,14 @@ class Executor:
         return not self._catalog.name_of(self._catalog.entry_of(piece)).endswith(b".npy")
 
     def _carry_out_or_stream(self, read: _Read) -> Served:
+        """Only with room on a tier: a stream would not keep a copy in the window."""
+        read.request = Request.from_buffer_copy(read.request)  # the pump reuses its own
         loading = self._loaders.submit(self._carry_out, read)
-        try:
-            return loading.result(OPEN_SECONDS)
-        except TimeoutError:
-            loading.add_done_callback(_close_result)
-            return Served(Status.STREAM)
+        while not wait([loading], OPEN_SECONDS).done:
+            if read.facts.has_room:
+                loading.add_done_callback(_close_result)
+                return Served(Status.STREAM)
+        return loading.result()
 
     def _prefetch_pinned(self, pieces: range) -> None:
         unit = self._catalog.unit_of(pieces.start)
@@ -404,7 +415,11 @@ class Executor:
             self._shard_trial.count_load(facts.size)
             read.is_counted = True
         with self._copies.locked(read.piece):
-            return self._window.fill(read.piece, write)
+            copy = self._window.fill(read.piece, write)
+        is_a_scan = facts.need == Need.SCAN and not self._catalog.is_chunk(read.piece)
+        if copy and is_a_scan and not facts.is_virtual:
+            self._scanned_in_window.add(read.piece)
+        return copy
 
     def _read_into_nameless(self, read: _Read, origin: Origin) -> Served:
         """Of a streamed file, only the range that was asked for."""

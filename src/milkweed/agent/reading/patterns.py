@@ -14,6 +14,12 @@ def scans_a_shard(run: Run, size: int) -> bool:
     return bool(keeps_going or 2 * run.bytes >= size)
 
 
+def run_before(request: Request) -> Run:
+    """As it was up to the range that is asked for."""
+    run = request.run
+    return Run(max(run.calls - 1, 0), max(run.bytes - request.length - run.bytes_to_come, 0))
+
+
 def scans_a_chunk(request: Request, is_virtual: bool) -> bool:
     run = request.run
     if is_virtual:  # where each small request crosses the network
