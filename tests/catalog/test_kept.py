@@ -93,3 +93,9 @@ def test_every_format_opens(version):
     catalog = Catalog(Path(__file__).with_name(f"catalog-{version}.bin"), Session())
     file = catalog.identity_of(catalog.find(b"/data/small")[0])
     assert (file.size, file.ino, file.mtime, len(catalog.pieces)) == (40, 7, 10**18 + 1, 5)
+
+
+def test_a_write_ends_the_promise_for_jobs_with_other_filters_too(job, small_files, cluster):
+    job()
+    job(["sh", "-c", f"echo new >{next(small_files.glob('*/*'))}"], ["--exclude", "nothing"])
+    assert not kept_in(cluster)

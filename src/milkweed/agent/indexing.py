@@ -18,6 +18,7 @@ from milkweed.catalog import (
     Catalog,
     KeptCatalog,
     describe_mounts,
+    forget_catalogs,
     hold_mounts,
     make_virtual_directories,
     sees_the_same_files,
@@ -58,6 +59,7 @@ class Indexing:
         self._scan: Future[Tree] | None = None
         self._helpers: Callable[[], list[Helper]] = list
         self._kept: KeptCatalog | None = None
+        self._has_forgotten = False
         self._keeper = Workers(1)  # its directory may hang
         self._keeping: Future[None] | None = None
 
@@ -143,9 +145,12 @@ class Indexing:
             )
 
     def forget_if_changed(self, catalog: Catalog, waits: bool = True) -> None:
-        """The job has broken the promise itself, or has found it broken."""
-        if (kept := self._kept) and catalog.marks.any():
-            self._kept, self._keeping = None, self._keeper.submit(kept.forget)
+        """The job has broken the promise itself, or has found it broken: under any filters."""
+        home = self._settings.kept_catalogs
+        if home and not self._has_forgotten and catalog.marks.any():
+            names = [dataset.name for dataset in self._settings.datasets]
+            self._has_forgotten = True
+            self._keeping = self._keeper.submit(_forget, home, names)
         if waits and self._keeping:
             with suppress(TimeoutError):
                 self._keeping.result(KEEPING_SECONDS)
@@ -207,6 +212,10 @@ class _Helper:
     def __call__(self, order: bytes) -> bytes | None:
         answer = self.peers.ask_once(self.node, ScanPart(order))
         return answer.result if isinstance(answer, ScannedPart) else None
+
+
+def _forget(home: Path, datasets: list[str]) -> None:
+    list(forget_catalogs(home, datasets, pretend=False))
 
 
 def _helpers_among(membership: Membership, peers: Peers) -> list[Helper]:
