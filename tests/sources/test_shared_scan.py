@@ -3,6 +3,7 @@
 import os
 import threading
 
+import msgspec
 import pytest
 from testbed import close_all, patching_the_agent
 
@@ -87,3 +88,13 @@ def test_only_a_node_that_sees_the_same_files_helps(cluster, data, unshared, is_
     assert (second(listing) == ["x"]) == is_covered
     assert first("os.stat(D + '/class-002').st_ino") == (data / "class-002").stat().st_ino
     close_all([first, second])
+
+
+def test_no_help_is_given_with_a_directory_that_has_a_mount_here(data, monkeypatch):
+    """A bind mount from the same file system shows in no device number."""
+    status = data.stat()
+    directory = help.Directory(bytes(data), status.st_ino, status.st_ctime_ns, 0)
+    order = msgspec.msgpack.encode(help._Order(directory, None, 99))
+    assert help.scan_part(order)
+    monkeypatch.setattr(help, "_parents_of_mounts", lambda: {bytes(data)})
+    assert not help.scan_part(order)

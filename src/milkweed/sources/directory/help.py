@@ -86,6 +86,8 @@ def _ask(helper: Helper, order: _Order) -> Folder | None:
 def scan_part(encoded: bytes) -> bytes | None:
     """The helper's end."""
     order = msgspec.msgpack.decode(encoded, type=_Order)
+    if not may_be_helped(order.directory.path):
+        return None
     timer = pump.begin_source_call()
     try:
         descriptor = os.open(order.directory.path + b"/.", os.O_RDONLY | os.O_DIRECTORY)
