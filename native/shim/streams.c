@@ -132,6 +132,14 @@ void want_whole_copy_later(int fd) {
     give_up_on_a_copy(stream, reply.status);
 }
 
+/* Standard input may be read by stdio, unseen. Knowing that, the agent answers no later open early. */
+static void warn_of_stdio(uint32_t id) {
+    if (shared.entries[id].flags & FLAG_HUGE) return;
+    Request request = {.op = OP_COPY_WHOLE, .flags = WANT_FOR_LATER, .piece = whole_piece(&shared.entries[id])};
+    int copy = ask_agent(request, &(Reply){0}, O_CLOEXEC);
+    if (copy >= 0) raw_close(copy);
+}
+
 /* After `program < huge`, it is the shell that has opened the file. */
 __attribute__((constructor)) static void adopt_standard_input(void) {
     KEEP_ERRNO;
@@ -143,5 +151,5 @@ __attribute__((constructor)) static void adopt_standard_input(void) {
     if (resolve(0, "", 0, path, &found) && found.entry != NO_ENTRY && is_as_catalogued(found.entry) &&
         S_ISREG(shared.entries[found.entry].mode) &&
         (shared.entries[found.entry].flags & (FLAG_KNOWN | FLAG_UNCACHED)) == FLAG_KNOWN)
-        start_streaming(0, owner_of(found.entry));
+        start_streaming(0, owner_of(found.entry)), warn_of_stdio(owner_of(found.entry));
 }

@@ -103,3 +103,12 @@ def test_an_open_waits_for_a_copy_in_the_window_since_a_stream_would_not_keep_it
     gate.touch()
     assert puppet.result() == 9999
     assert puppet("counters()['bytes_from_source']") == len(CONTENT)
+
+
+def test_once_a_stream_has_become_standard_input_opens_wait_for_their_copies(cluster):
+    paths = [write_checked(cluster.folder / "data", name, CONTENT) for name in "ab"]
+    code = "from milkweed.agent.reading import executor; executor.OPEN_SECONDS = 0.001"
+    script = f"md5sum <{paths[0]} >/dev/null; env -u LD_PRELOAD readlink /dev/fd/0 <{paths[1]}"
+    env = patching_the_agent(cluster, code)
+    shown = cluster.node(paths[0].parent, ["sh", "-c", script], env=env).finish()
+    assert shown.startswith(str(cluster.cache()))
