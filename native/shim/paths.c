@@ -64,7 +64,8 @@ static uint32_t walk(uint32_t at, const char *path, bool follow, int nesting, Tr
         if (child != NO_ENTRY && shared.entries[child].flags & FLAG_KNOWN && !is_trusted(child))
             return shared.entries[at].flags & FLAG_LISTED || shared.entries[child].flags & FLAG_LISTED ? REPLACED
                                                                                                        : NO_ENTRY;
-        if (child == NO_ENTRY && length <= LONGEST_NAME && has_no_other_names(at)) return ABSENT;
+        /* Listings hide some names that are there, such as .snapshot and .zfs. */
+        if (child == NO_ENTRY && length <= LONGEST_NAME && *name != '.' && has_no_other_names(at)) return ABSENT;
         if (child == NO_ENTRY || !is_trusted(child))
             return shared.entries[at].flags & FLAG_LISTED ? UNLISTED : NO_ENTRY;
         if (S_ISLNK(shared.entries[child].mode) && (follow || *path)) {

@@ -77,6 +77,8 @@ def test_a_name_that_it_lacks_is_absent_until_the_job_adds_it(job, cluster, smal
     )
     looks = ["os.stat(p)", "os.lstat(p)", "open(p)", "os.open(p + '/below', 0)"]
     (small_files / "class-000/unseen").touch()  # so the source would not say ENOENT
+    (small_files / ".snapshot").mkdir()
+    assert puppet("os.path.isdir(D + '/.snapshot')")
     puppet("p = D + '/class-000/unseen'")
     assert [puppet(look) for look in looks] == ["ENOENT"] * 4 and not puppet(
         "os.access(p, os.R_OK)"
