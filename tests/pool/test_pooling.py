@@ -175,7 +175,8 @@ def test_shards_come_whole_into_the_window_at_any_size(cluster, one_core):
             os.sched_setaffinity(int(thread.name), [min(os.sched_getaffinity(0))])
     assert reader("epoch()") == len(sizes)
     close_all([holder, reader])
-    assert cluster.stats(1)["bytes_from_peers"] == sum(sizes)
+    # The first large one is streamed, until it is seen to be read through.
+    assert 0 <= cluster.stats(1)["bytes_from_peers"] - sum(sizes) < MIB
 
 
 def test_waits_may_be_as_good_as_endless(cluster, shards):

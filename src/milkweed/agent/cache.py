@@ -11,7 +11,7 @@ from milkweed.agent.checkpoints import Checkpoints
 from milkweed.agent.handover import hand_over, take_over
 from milkweed.agent.joining import Joining
 from milkweed.agent.pressure import Pressure
-from milkweed.agent.reading import Executor, SourceReader
+from milkweed.agent.reading import Executor, SourceReader, keep_timing
 from milkweed.agent.warm import adopt_copies
 from milkweed.base.threads import start_thread
 from milkweed.catalog import Catalog
@@ -60,7 +60,7 @@ class Cache:
             catalog, placer, peers, window, source, min(share, MOST_COPIES), warn
         )
         if settings.pool and not settings.strict:
-            start_thread(self.executor.keep_timing)
+            start_thread(keep_timing, catalog, source)
         self.copies.start_shortcuts(has_peers=settings.pool is not None)
         self.checkpoints = Checkpoints(settings, catalog, sources, tiers, placer, peers, source)
         Pressure(tiers, window, placer, self.checkpoints, warn).start()

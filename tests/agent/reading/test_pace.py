@@ -14,13 +14,13 @@ class Node:
     def __init__(self):
         self.pace, self.now, self._totals = Pace(), 1.0, [Totals(), Totals()]
 
-    def look(self, peers=None, source=None, times=1):
+    def look(self, peers=None, source=None, times=1, is_crowded=False):
         for _, (side, speed) in itertools.product(range(times), enumerate([peers, source])):
             files, size, seconds = self._totals[side]
             if speed:
                 self._totals[side] = Totals(files + 1, size + 4 * MIB, seconds + 4 / speed)
             self.now += 0.1
-            self.pace.look(self.now, *self._totals)
+            self.pace.look(self.now, *self._totals, is_crowded)
         return self.pace.peers_are_slower
 
 
@@ -42,6 +42,10 @@ def test_nor_is_a_moment_in_which_many_transfers_are_slow():
     assert not Node().look(0.5, 400, times=2)
 
 
+def test_nor_is_a_lack_of_processors():
+    assert not Node().look(10, 400, times=20, is_crowded=True)
+
+
 def test_peers_are_tried_again_after_a_spell():
     node = Node()
     assert node.look(10, 400, times=8) and node.look(None, 400, times=20)
@@ -57,7 +61,7 @@ def test_and_at_once_if_the_source_turns_out_as_slow():
 
 SLOW_PEERS = """
     from milkweed.agent.reading import pace
-    def look(self, now, from_peers, from_source):
+    def look(self, now, from_peers, *_):
         self.peers_are_slower = from_peers.seconds > 0
     pace.Pace.look = look
 """

@@ -3,5 +3,6 @@
 from milkweed.agent.reading.executor import Executor
 from milkweed.agent.reading.prefetch import Backlog
 from milkweed.agent.reading.source_reader import SourceReader
+from milkweed.agent.reading.timing import keep_timing
 
-__all__ = ["Backlog", "Executor", "SourceReader", "simulation"]
+__all__ = ["Backlog", "Executor", "SourceReader", "keep_timing", "simulation"]

@@ -29,7 +29,6 @@ from milkweed.abi.layout import (
 )
 from milkweed.abi.transfer_errors import SourceError, TransferError
 from milkweed.agent.reading.mappings import Mappings
-from milkweed.agent.reading.pace import Totals
 from milkweed.agent.reading.patterns import chunks_ahead, run_before, scans_a_chunk, scans_a_shard
 from milkweed.agent.reading.plan import (
     SLOW_TO_LOAD,
@@ -58,7 +57,6 @@ PATIENCE_SECONDS = 4.5  # with lost nodes, in all; time spent waiting for the so
 MOST_SEARCHES = 4
 GUEST_READS = 8  # for other jobs at once, so that our own readers get their turn at the source
 OPEN_SECONDS = 0.25  # for a large shard; after that the program gets a stream
-TIMING_SECONDS = 0.2
 MOST_EARLY = 256
 ENDINGS = {
     Step.STEP_ASIDE: Status.SLOWER,
@@ -140,25 +138,6 @@ class Executor:
                 if served.descriptor >= 0:
                     os.close(served.descriptor)
             piece += 1
-
-    def keep_timing(self) -> None:
-        """For ever. Without this, the node never steps aside."""
-        pace, throttle = self._source.pace, self._source.throttle
-        peers = self._catalog.view.session.contents.from_peers
-        while True:
-            time.sleep(TIMING_SECONDS)
-            were_slower = pace.peers_are_slower
-            from_peers = Totals(peers.files, peers.bytes, peers.ns / 1e9)
-            pace.look(
-                time.monotonic(),
-                from_peers,
-                Totals(throttle.files, throttle.bytes, throttle.seconds),
-            )
-            if pace.peers_are_slower != were_slower:
-                log.info(
-                    "peers are %s slower than the source", "no longer" if were_slower else "now"
-                )
-                self._catalog.shortcuts[:] = 0
 
     def _need_of(self, request: Request) -> Need:
         if request.op != Op.READ:

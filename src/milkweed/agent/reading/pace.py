@@ -46,7 +46,10 @@ class Pace:
         self._lost, self._slow_looks = 0.0, 0
         self._slow_since = self._aside_until = self._source_timed_at = self._peers_timed_at = 0.0
 
-    def look(self, now: float, from_peers: Totals, from_source: Totals) -> None:
+    def look(
+        self, now: float, from_peers: Totals, from_source: Totals, is_crowded: bool = False
+    ) -> None:
+        """While threads queue for the processors, a slow transfer says nothing of the peer."""
         if self._source.update(from_source)[0]:
             self._source_timed_at = now
         work, seconds = self._peers.update(from_peers)
@@ -57,6 +60,8 @@ class Pace:
                 now < self._aside_until
                 and self._peers.seconds_a_byte > self._source.seconds_a_byte + GRACE
             )
+        elif work and is_crowded:
+            self._lost /= 2
         elif work:
             # Many transfers at once lose no more than the time that passes.
             self._count(
