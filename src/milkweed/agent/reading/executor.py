@@ -28,8 +28,8 @@ from milkweed.abi.layout import (
     Want,
 )
 from milkweed.abi.transfer_errors import SourceError, TransferError
+from milkweed.agent.reading.foresight import Foresight
 from milkweed.agent.reading.mappings import Mappings
-from milkweed.agent.reading.patterns import chunks_ahead, run_before, scans_a_chunk, scans_a_shard
 from milkweed.agent.reading.plan import (
     SLOW_TO_LOAD,
     TINY_FILE,
@@ -44,7 +44,7 @@ from milkweed.agent.reading.plan import (
 )
 from milkweed.agent.reading.prefetch import Prefetch
 from milkweed.agent.reading.source_reader import SourceReader
-from milkweed.agent.reading.trials import ShardTrial, WindowTrial
+from milkweed.agent.reading.trials import WindowTrial
 from milkweed.agent.reading.whole_copies import WholeCopies
 from milkweed.base.threads import Workers
 from milkweed.catalog import HEAD_SIZE, Catalog, Weights, is_weights_by_content
@@ -95,14 +95,13 @@ class Executor:
     ) -> None:
         self._catalog, self._placer, self._peers, self._warn = catalog, placer, peers, warn
         self._copies, self._window, self._source = placer.copies, window, source
-        self._shard_trial, self._window_trial = ShardTrial(), WindowTrial()
-        self._window_pays = self._answers_early = True
+        self._window_trial, self._window_pays = WindowTrial(), True
         self._loaders = Workers(MOST_EARLY)
-        self._scanned_in_window: set[int] = set()  # shards, now or earlier
         self._guest_turns = threading.Semaphore(GUEST_READS)
         peers.on_window_verdict = self._follow_window_verdict
         self._prefetch = Prefetch(catalog, source.throttle, self._prefetch_pinned, placer)
         self.weights = Weights(catalog)
+        self._foresight = Foresight(catalog, source, self._prefetch, self.weights)
         self._recognised: dict[int, bool] = {}  # by whole piece: whether it is weights
         keep = partial(self._read_piece, Need.KEEP)
         self.whole_copies = WholeCopies(catalog, placer, self.weights, keep, warn)
@@ -110,17 +109,15 @@ class Executor:
 
     def serve(self, request: Request, silent_peer: int | None = None) -> Served:
         """For a shim or a peer."""
-        need = self._need_of(request)
-        self._foresee(need, request)
-        if need == Need.SCAN and self._was_loaded_for_this_scan(request):
-            need = Need.RANGE  # streams that crowd the window would each reload at every read
+        need = self._foresight.take_in(request)
         read = self._begin(need, request)
         if silent_peer is not None and (node := self._peers.node_numbered(silent_peer)):
             self._peers.lose(node, "it has gone silent")
             read.has_lost_a_peer, read.deadline = True, read.deadline - SILENCE
         if need == Need.FILE and read.facts.size >= SMALL_FILE:
             self.whole_copies.read_ahead_of(read.piece)
-        if may_answer_early(read.facts) and self._is_read_by_calls(read.piece):
+        is_cold = may_answer_early(read.facts) and not self._copies.has(read.piece)
+        if is_cold and self._foresight.is_read_by_calls(read.piece):
             return self._carry_out_or_stream(read)
         if request.op != Op.FETCH:
             return self._carry_out(read)
@@ -138,38 +135,6 @@ class Executor:
                 if served.descriptor >= 0:
                     os.close(served.descriptor)
             piece += 1
-
-    def _need_of(self, request: Request) -> Need:
-        if request.op != Op.READ:
-            return _need_by_op(request)
-        if self._catalog.is_chunk(request.piece):
-            is_a_scan = scans_a_chunk(request, self._source.is_virtual(request.piece))
-        else:
-            is_a_scan = scans_a_shard(request.run, self._catalog.size_of(request.piece))
-        return Need.SCAN if is_a_scan else Need.RANGE
-
-    def _was_loaded_for_this_scan(self, request: Request) -> bool:
-        piece = request.piece
-        return piece in self._scanned_in_window and scans_a_shard(
-            run_before(request), self._catalog.size_of(piece)
-        )
-
-    def _foresee(self, need: Need, request: Request) -> None:
-        """Start prefetch, and learn how the job reads shards."""
-        piece = request.piece
-        reads_it_all = need in (Need.SCAN, Need.MAP, Need.WHOLE_NOW, Need.WHOLE_LATER)
-        if reads_it_all and self._catalog.is_chunk(piece):
-            self._prefetch.next_chunks(piece, chunks_ahead(request.run))
-        elif reads_it_all and not self._catalog.is_whole_huge_file(piece):
-            self._shard_trial.saw_one_read_whole(self._catalog.size_of(piece))
-            self._answers_early &= need != Need.WHOLE_LATER  # such a reader could not use a stream
-        self._prefetch.rest_of_unit(piece)
-
-    def _is_read_by_calls(self, piece: int) -> bool:
-        """As far as we can tell. Others would read the source behind a stream's back."""
-        if not self._answers_early or self._copies.has(piece) or self.weights.by_name(piece):
-            return False
-        return not self._catalog.name_of(self._catalog.entry_of(piece)).endswith(b".npy")
 
     def _carry_out_or_stream(self, read: _Read) -> Served:
         """Only with room on a tier: a stream would not keep a copy in the window."""
@@ -246,7 +211,9 @@ class Executor:
         facts.has_copy, facts.is_verified = self._copies.has(piece), self._copies.is_ready(piece)
         facts.is_in_window, facts.window_pays = self._window.has(piece), self._window_pays
         facts.has_room = self._placer.has_room(read.unit)
-        facts.reads_shards_whole = read.is_counted or self._shard_trial.may_load(facts.size)
+        facts.reads_shards_whole = read.is_counted or self._foresight.shard_trial.may_load(
+            facts.size
+        )
         pace = self._source.pace
         facts.peers_are_slower, facts.wants_source_timed = (
             pace.peers_are_slower,
@@ -391,13 +358,13 @@ class Executor:
         is_a_shard = facts.need == Need.FILE and facts.size >= SMALL_FILE and not facts.is_virtual
         if is_a_shard and not read.is_counted:
             # Before the load, so that many readers at once do not all get one.
-            self._shard_trial.count_load(facts.size)
+            self._foresight.shard_trial.count_load(facts.size)
             read.is_counted = True
         with self._copies.locked(read.piece):
             copy = self._window.fill(read.piece, write)
         is_a_scan = facts.need == Need.SCAN and not self._catalog.is_chunk(read.piece)
         if copy and is_a_scan and not facts.is_virtual:
-            self._scanned_in_window.add(read.piece)
+            self._foresight.scanned_in_window.add(read.piece)
         return copy
 
     def _read_into_nameless(self, read: _Read, origin: Origin) -> Served:
@@ -433,19 +400,6 @@ class Executor:
 def _close_result(loading: Future[Served]) -> None:
     if not loading.exception() and (descriptor := loading.result().descriptor) >= 0:
         os.close(descriptor)
-
-
-def _need_by_op(request: Request) -> Need:
-    op, flags = request.op, request.flags
-    if op == Op.OPEN:
-        return Need.FILE
-    if op == Op.MAP:
-        return Need.MAP
-    if op == Op.COPY_WHOLE:
-        return Need.WHOLE_LATER if flags & Want.FOR_LATER else Need.WHOLE_NOW
-    if flags & Want.AS_SPARE:
-        return Need.AS_SPARE
-    return Need.AS_ARBITER if flags & Want.AS_ARBITER else Need.AS_HOLDER
 
 
 def _served(copy: Copy | None, origin_if_new: Origin = Origin.NODE) -> Served | None:
