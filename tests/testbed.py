@@ -4,6 +4,7 @@ what they open in the source."""
 import json
 import os
 import random
+import re
 import runpy
 import shutil
 import signal
@@ -147,13 +148,22 @@ class Process:
     def agent(self):
         for pid in self.pids():
             with suppress(OSError):
-                if b"\0milkweed.agent\0" in Path(f"/proc/{pid}/cmdline").read_bytes():
+                if b"milkweed.agent\0" in Path(f"/proc/{pid}/cmdline").read_bytes():
                     return pid
         return None
 
     def session(self):
-        agent = wait_until(self.agent, "the agent")
-        return Path(os.fsdecode(Path(f"/proc/{agent}/cmdline").read_bytes().split(b"\0")[3]))
+        def mapped():
+            for pid in self.pids():
+                with suppress(OSError):
+                    if found := re.search(
+                        r"(/\S+/job-\w+)/session", Path(f"/proc/{pid}/maps").read_text()
+                    ):
+                        return Path(found[1])
+            return None
+
+        wait_until(self.agent, "the agent")
+        return wait_until(mapped, "the session")
 
     def signal_all(self, number=signal.SIGKILL):
         """Looks again, since one of them may have started another meanwhile."""
@@ -269,11 +279,31 @@ def close_all(puppets):
     finish_all([puppet.close() for puppet in puppets])
 
 
+AGENT_PATCH = """
+import os, sys, time
+patches = [{!r}]
+def patch(event, details):
+    if event == "import" and details[0] == "milkweed.agent" and patches:
+        try:
+            exec(patches.pop(), globals())
+        except Exception as error:
+            sys.exit(repr(error))
+sys.addaudithook(patch)
+"""
+
+
 def patching_the_agent(cluster, code):
     """An environment in which the agent, and no other process, first runs this."""
-    body = textwrap.indent(textwrap.dedent(code), "    ")
-    (cluster.folder / "sitecustomize.py").write_text(
-        f'import os, sys, time\nif "milkweed.agent" in sys.orig_argv:\n  try:\n{body}\n'
-        "  except Exception as error:\n    sys.exit(repr(error))  # which Python would only print\n"
-    )
+    (cluster.folder / "sitecustomize.py").write_text(AGENT_PATCH.format(textwrap.dedent(code)))
     return {"PYTHONPATH": str(cluster.folder)}
+
+
+def preloading_in_the_agent(cluster, library):
+    """`run` keeps LD_PRELOAD from the agent, which so has to start itself again."""
+    code = f"""
+        if "LD_PRELOAD" not in os.environ:
+            os.execve(sys.executable, sys.orig_argv, os.environ | {{"LD_PRELOAD": "{library}"}})
+    """
+    return patching_the_agent(cluster, code) | {
+        "LD_PRELOAD": "libanl.so.1"
+    }  # so that it is no fork

@@ -3,19 +3,13 @@
 import subprocess
 from pathlib import Path
 
-from testbed import close_all, opens_in, patching_the_agent, wait_until
-
-PRELOAD = """
-    if "LD_PRELOAD" not in os.environ:
-        os.environ["LD_PRELOAD"] = os.environ["HANG_FLAG"] + ".so"
-        os.execv(sys.executable, sys.orig_argv)
-"""
+from testbed import close_all, opens_in, preloading_in_the_agent, wait_until
 
 
 def test_a_holder_whose_mount_hangs_is_passed_over_until_it_works_again(cluster, shards):
     flag, code = cluster.folder / "hang", Path(__file__).with_name("hanging_mount.c")
     subprocess.run(["cc", "-shared", "-fPIC", "-o", f"{flag}.so", code], check=True)
-    env = patching_the_agent(cluster, PRELOAD) | {"HANG_FLAG": str(flag)}
+    env = preloading_in_the_agent(cluster, f"{flag}.so") | {"HANG_FLAG": str(flag)}
     holder, reader = cluster.puppet(shards, 0, 2, env=env), cluster.puppet(shards, 1, 2, "0")
     holder("await_cache()")
     flag.touch()

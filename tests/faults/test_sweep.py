@@ -11,16 +11,9 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from testbed import KIB, MIB, copies_in, make_dataset
+from testbed import KIB, MIB, copies_in, make_dataset, preloading_in_the_agent
 
 WIRE = struct.Struct("ii56s")
-# `run` strips LD_PRELOAD from the agent's environment, so the agent puts the tripwire in itself.
-SITECUSTOMIZE = """
-import os, sys
-if "milkweed.agent" in sys.orig_argv and "LD_PRELOAD" not in os.environ:
-    os.environ["LD_PRELOAD"] = os.environ["TRIPWIRE"] + ".so"
-    os.execv(sys.executable, sys.orig_argv)
-"""
 PUBLISHING = {"openat", "pwrite", "fchmod", "futimens", "renameat", "write", "sendmsg"}
 # The victim, the reader's room, the size of a file, and the functions that make up its steps.
 SCENARIOS = {
@@ -44,13 +37,10 @@ def tripwire(cluster):
         "-fPIC",
     ]
     subprocess.run(["cc", *flags, "-o", f"{path}.so", code, "-ldl"], check=True)
-    (cluster.folder / "sitecustomize.py").write_text(SITECUSTOMIZE)
     path.write_bytes(bytes(WIRE.size))
     with path.open("r+b") as file:
-        return mmap.mmap(file.fileno(), 0), {
-            "TRIPWIRE": str(path),
-            "PYTHONPATH": str(cluster.folder),
-        }
+        variables = preloading_in_the_agent(cluster, f"{path}.so") | {"TRIPWIRE": str(path)}
+        return mmap.mmap(file.fileno(), 0), variables
 
 
 @pytest.mark.parametrize("error", [errno.EIO, 0], ids=["fail", "kill"])

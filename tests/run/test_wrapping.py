@@ -4,6 +4,8 @@ import os
 import pty
 import signal
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from testbed import MILKWEED, python, wait_until, workload
@@ -87,6 +89,35 @@ def test_an_earlier_preload_is_kept_but_not_given_to_the_agent(cluster, shards):
     assert "libanl.so" in puppet("Path('/proc/self/maps').read_text()")
     with open(f"/proc/{puppet.process.agent()}/environ", "rb") as variables:
         assert b"LD_PRELOAD" not in variables.read()
+
+
+@pytest.mark.parametrize("env", [{}, {"LD_PRELOAD": "libanl.so.1"}], ids=["forked", "fresh"])
+def test_the_agent_keeps_nothing_of_the_job(cluster, shards, env):
+    held = cluster.folder / "held"
+    before = ["sh", "-c", f'exec "$@" 7>{held}', "-"]
+    puppet = cluster.puppet(shards, env=env, before=before)
+    assert puppet("await_cache() or os.readlink('/proc/self/fd/7')") == str(held)
+    agent = Path(f"/proc/{puppet.process.agent()}")
+    assert not (agent / "fd" / "7").exists() or (agent / "fd" / "7").resolve() != held
+    assert os.fsencode(shards) not in (agent / "cmdline").read_bytes()
+    assert "libanl" not in (agent / "maps").read_text()
+    assert os.getsid(int(agent.name)) == int(agent.name)
+
+
+def test_modules_of_the_working_directory_do_not_reach_the_agent(cluster, shards):
+    (cluster.folder / "numpy.py").write_text("raise SystemExit('not the real one')")
+    words = [
+        sys.executable,
+        "-m",
+        "milkweed",
+        "run",
+        "--strict",
+        *cluster.options(),
+        shards,
+        "--",
+        "true",
+    ]
+    cluster.start(["env", "-C", cluster.folder, *words]).finish()
 
 
 def test_closed_streams_do_no_harm(cluster, shards):

@@ -1,4 +1,6 @@
-"""Started by `run` as: python -m milkweed.agent SESSION SHIMS_FD WRAPPERS_FD [LOG_FD]"""
+"""Where `run` cannot fork it: python -m milkweed.agent SESSION SHIMS_FD WRAPPERS_FD [LOG_FD]"""
+
+import sys
 
 from milkweed.base.start_up import import_quickly
 
@@ -6,4 +8,4 @@ if __name__ == "__main__":
     import_quickly()
     from milkweed.agent.process import main
 
-    main()
+    main(sys.argv[1:])

@@ -5,7 +5,6 @@ import os
 import resource
 import signal
 import socket
-import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
@@ -54,9 +53,9 @@ def _start_log(descriptor: int | None = None) -> None:
     logging.basicConfig(level=level, handlers=handlers)
 
 
-def main() -> None:
-    session = SessionDirectory(Path(sys.argv[1]))
-    shims, wrappers, *log = map(int, sys.argv[2:])
+def main(arguments: list[str]) -> None:
+    session = SessionDirectory(Path(arguments[0]))
+    shims, wrappers, *log = map(int, arguments[1:])
     _start_log(*log)
     _settle_in()
     Node(session, socket.socket(fileno=shims), socket.socket(fileno=wrappers)).live()

@@ -40,8 +40,8 @@ class _ListingFinder:
 def import_quickly() -> None:
     """For a process of our own, which must then call `end_start_up`."""
     gc.disable()  # all that imports make lasts for good
-    if sys.path[0] == os.path.dirname(os.path.abspath(sys.argv[0])):
-        del sys.path[0]  # the script's directory, where each module would be looked for first
+    if not sys.flags.safe_path:
+        del sys.path[0]  # the script's or the working directory, where each module is sought first
     sys.meta_path.insert(0, _ListingFinder)
 
 

@@ -5,7 +5,6 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -31,6 +30,7 @@ from milkweed.base.signals import signals_blocked
 from milkweed.coherence.protocol import Happening, advance
 from milkweed.coherence.writes import fence_everyone
 from milkweed.errors import UNCACHED, CannotCacheError
+from milkweed.run.agent_start import start_agent
 from milkweed.run.command import is_interrupted
 from milkweed.run.outputs import open_log
 from milkweed.run.progress import Progress
@@ -159,19 +159,7 @@ class Supervisor:
                     descriptors.append(_above_the_streams(log, stack))
                 except OSError as error:
                     say(f"cannot write {self.settings.log}: {error.strerror}")
-            environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
-            for variable in ("LD_PRELOAD", "MILKWEED_SESSION"):
-                environment.pop(variable, None)
-            stack.enter_context(signals_blocked())  # until the agent has arranged to ignore them
-            self._agent = subprocess.Popen(
-                [sys.executable, "-Pm", "milkweed.agent", directory, *map(str, descriptors)],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=stack.enter_context(open(directory / "errors", "wb")),
-                pass_fds=descriptors,
-                env=environment,
-                start_new_session=True,
-            )
+            self._agent = start_agent(directory, descriptors)
 
     def _is_welcomed(self) -> bool:
         """False if the agent was just ending; a new session is then due."""

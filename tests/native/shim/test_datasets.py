@@ -14,6 +14,7 @@ from testbed import (
     copies_in,
     make_dataset,
     opens_in,
+    patching_the_agent,
     python,
     wait_until,
     workload,
@@ -79,10 +80,7 @@ def test_filters_choose_what_is_cached_but_hide_nothing(cluster, small_files, op
 
 def test_too_many_files_pass_through_with_one_scan(cluster, small_files):
     limit = "from milkweed.sources import tree; tree.MAX_FILES = 500"
-    (cluster.folder / "sitecustomize.py").write_text(
-        f"import sys\nif 'milkweed.agent' in sys.orig_argv: {limit}"
-    )
-    puppets = cluster.puppets(small_files, 2, env={"PYTHONPATH": str(cluster.folder)})
+    puppets = cluster.puppets(small_files, 2, env=patching_the_agent(cluster, limit))
     assert [puppet("epoch()") for puppet in puppets] == [600, 600]
     close_all(puppets)
     assert all("more than 500 files" in puppet.process.stderr for puppet in puppets)
