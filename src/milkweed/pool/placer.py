@@ -92,7 +92,7 @@ class Placer:
     def shortage(self) -> int:
         """The room lacked by the units that this node has tried to place."""
         with self._news:
-            units = map(self._catalog.unit_with_key, self._placement.unplaced)
+            units = map(self._catalog.unit_with_key, self._placement.unplaced())
             return sum(self._costs[unit] for unit in units if unit is not None)
 
     def window_arbiter(self, unit: int) -> int:

@@ -282,3 +282,16 @@ def test_a_full_pool_says_so():
     pool = SimulatedPool([5, 5], [7])
     [node] = pool.nodes
     assert [pool.locate(node, unit) for unit in (0, 1)] == [node, NOBODY]
+    assert len(pool.nodes[node].unplaced()) == 1
+
+
+def test_a_node_that_leaves_does_not_make_the_pool_seem_too_small():
+    pool = OpenPool([1] * 12, [4] * 3)
+    leaver, *others = pool.nodes
+    for has_left in (False, True):
+        holders = [pool.locate(node, unit) for node in others for unit in range(12)]
+        assert (NOBODY in holders) == has_left
+        if not has_left:
+            pool.kill(leaver)
+            pool.agree()
+    assert not any(node.unplaced() for node in pool.nodes.values())

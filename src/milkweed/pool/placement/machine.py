@@ -75,7 +75,7 @@ class Placement:
         self.pinned: dict[int, dict[int, int]] = {}  # and the arbiters that have been told
         self.spares_elsewhere: dict[int, list[int]] = {}  # of those that are pinned here
         # By key
-        self.unplaced: set[int] = set()  # that found no room when this node was their arbiter
+        self._unplaced: set[int] = set()  # that have never found room
         self._holders: dict[int, int] = {}
         self._without_room: set[int] = set()
         self._searches: dict[int, _Search] = {}
@@ -87,6 +87,10 @@ class Placement:
     def holder(self, unit: int) -> int | None:
         """A node, or NOBODY if the pool is full, or None if this node must ask."""
         return self._holder(self._units.keys[unit])
+
+    def unplaced(self) -> list[int]:
+        """The keys that this node is the arbiter of, and that the pool has never had room for."""
+        return [key for key in self._unplaced if self._is_arbiter(key)]
 
     def window_arbiter(self, unit: int) -> int:
         """The first in line with our data. If the unit has no holder, it goes through its window."""
@@ -220,7 +224,8 @@ class Placement:
             candidate, refusals = lineup.first(key, may_accept), self._refusals()
         if not candidate:
             self._without_room.add(key)
-            self.unplaced.add(key)
+            if key not in self._holders and not any(ask.last_holder for ask in asks):
+                self._unplaced.add(key)
             return self._end_search(key, NOBODY)
         search.candidate = candidate
         return [(candidate, Offer(key, self._spares_of(key), refusals))]
@@ -246,7 +251,7 @@ class Placement:
             return [(sender, Yield(key, holder))] if self._is_arbiter(key) else []
         self._holders_by_name[key >> KEY_SHIFT] = sender
         self._referred.discard(key)
-        self.unplaced.discard(key)
+        self._unplaced.discard(key)
         return self._learn(key, sender) + self._end_search(key, sender)
 
     def _end_search(self, key: int, holder: int) -> Outbox:
