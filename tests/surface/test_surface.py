@@ -13,12 +13,12 @@ from milkweed.cli.group import milkweed
 from milkweed.config.options import OPTIONS
 
 POOL = "--cache --pool --nodes --join-timeout --listen --include --exclude --config --dry-run"
-JOB = f"{POOL} --share --memory --linger --stats --log --quiet --strict"
+JOB = f"{POOL} --share --memory --linger --stats --log --quiet --strict --immutable"
 FLAGS = {
     "run": f"{JOB} --trace",
     "stage": JOB,
     "status": "--cache --pool --config --json --watch",
-    "clean": "--cache --config --dry-run",
+    "clean": "--cache --pool --config --dry-run",
     "bench": POOL,
     "trace": "-o --output --all --limit --buffer --node",
     "report": "-o --output --format --timeline --cache-size --memory --under",
@@ -28,7 +28,7 @@ COUNTERS = """
     reads_from_node reads_from_peers reads_from_source stats_from_catalog listings_from_catalog
     bypassed_opened_for_writing bypassed_changed bypassed_not_in_catalog bypassed_not_ready
     bypassed_fault bypassed_pool_full bypassed_not_by_read bypassed_journaled
-    bypassed_other_mount bypassed_library bytes_read bytes_bypassed
+    bypassed_other_mount bypassed_library bypassed_peers_slower bytes_read bytes_bypassed
 """
 
 
