@@ -59,6 +59,13 @@ static int open_sealed_copy(const Entry *entry, int flags, struct stat *copy) {
     return -1;
 }
 
+/* Only the scan sees whether it has a journal. */
+static bool is_sqlite(int fd) {
+    char start[sizeof "SQLite format 3"];
+    return syscall(SYS_pread64, fd, start, sizeof start, 0) == sizeof start &&
+           !memcmp(start, "SQLite format 3", sizeof start);
+}
+
 int open_early_copy(int directory, const char *given, int flags) {
     if (!given || !*given || !has_session() || LOAD(shared.session->phase) >= PHASE_LIVE ||
         flags & (O_PATH | O_NOATIME))
@@ -79,7 +86,7 @@ int open_early_copy(int directory, const char *given, int flags) {
     struct stat copy;
     int fd = open_sealed_copy(&entry, flags, &copy);
     if (fd < 0) return -1;
-    if (syscall(SYS_faccessat, directory, given, R_OK) < 0) return raw_close(fd), -1;
+    if (is_sqlite(fd) || syscall(SYS_faccessat, directory, given, R_OK) < 0) return raw_close(fd), -1;
     remember_early_copy(entry.hash, copy.st_ino, &status, path);
     count_read(ORIGIN_NODE, entry.size);
     return fd;

@@ -1,8 +1,10 @@
 """A later job trusts its copies without reading or listing them, even before it has a catalog."""
 
 import os
+import sqlite3
 import time
 import zlib
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -109,3 +111,20 @@ def test_what_an_early_open_saw_is_not_said_of_a_later_version(cluster, warm):
     puppet(f"await_cache(); late = os.open('{path}', 0)")
     assert puppet("[os.fstat(fd).st_size for fd in (early, late)]") == [16 * 1024, 7]
     close_all([puppet])
+
+
+def test_a_database_that_has_gained_a_journal_is_not_served_before_the_scan(cluster):
+    (data := cluster.folder / "data").mkdir()
+    with closing(sqlite3.connect(data / "db")) as database:
+        database.execute("create table labels (name)")
+    time.sleep(0.03)
+    cluster.node(data, ["cp", data / "db", os.devnull]).finish()
+    assert len(copies_in(cluster.cache())) == 1
+    (data / "db-journal").touch()
+    env = patching_the_agent(cluster, SCAN_HELD_UP.format(gate=(gate := cluster.folder / "gate")))
+    puppet = cluster.puppet(data, env=env)
+    puppet.send("Path(D, 'db').read_bytes()[:6].decode()")
+    time.sleep(1)
+    gate.touch()
+    assert puppet.result() == "SQLite"
+    assert puppet("counters()['reads_from_node']") == 0
