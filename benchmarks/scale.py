@@ -235,7 +235,6 @@ def warm(count=1_000_000):
                 cluster.stats()["reads_from_node"] == cluster.stats()["listings_from_catalog"] == 1
             )
             rows.append({"job": job, "first hit, s": hit, "first listing, s": listing})
-        print((cluster.folder / "log-0").read_text()[-900:])
     publish("warm", rows, "job", "first hit, s", "job")
 
 

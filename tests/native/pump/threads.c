@@ -68,8 +68,9 @@ static void make_node(Node *node, void *catalog, const char *folder, const char 
     int directory = open(name, O_RDONLY);
     for (const char *digit = "0123456789abcdef"; *digit; digit++) mkdirat(directory, (char[]){*digit, 0}, 0700);
     /* Too small for all, so that threads compete for the space. */
-    node->tier =
-        (TierState){directory, openat(directory, "ledger", O_WRONLY | O_CREAT | O_APPEND, 0600), 0, LARGE + (1 << 20)};
+    node->tier = (TierState){.directory = directory,
+                             .ledger = openat(directory, "ledger", O_WRONLY | O_CREAT | O_APPEND, 0600),
+                             .vacant = LARGE + (1 << 20)};
     node->store = (Store){&node->view,      {&node->tier}, calloc(1, FILES), memset(malloc(FILES), 1, FILES),
                           calloc(1, FILES), INT64_MAX};
 }
