@@ -46,6 +46,11 @@ def test_nor_is_a_lack_of_processors():
     assert not Node().look(10, 400, times=20, is_crowded=True)
 
 
+def test_but_a_busy_moment_now_and_then_hides_no_slow_network():
+    node = Node()
+    assert any(node.look(10, 400, times=2) or node.look(10, 400, is_crowded=True) for _ in range(5))
+
+
 def test_peers_are_tried_again_after_a_spell():
     node = Node()
     assert node.look(10, 400, times=8) and node.look(None, 400, times=20)

@@ -43,7 +43,7 @@ class Pace:
         self.peers_are_slower = False
         self.wants_source_timed = False  # a program's own reads of it are not
         self._peers, self._source = _Rate(0), _Rate(UNTIMED_SOURCE)
-        self._lost, self._slow_looks = 0.0, 0
+        self._lost, self._slow_looks, self._was_crowded = 0.0, 0, False
         self._slow_since = self._aside_until = self._source_timed_at = self._peers_timed_at = 0.0
 
     def look(
@@ -61,12 +61,13 @@ class Pace:
                 and self._peers.seconds_a_byte > self._source.seconds_a_byte + GRACE
             )
         elif work and is_crowded:
-            self._lost /= 2
+            self._lost /= 2 if self._was_crowded else 1
         elif work:
+            is_slow = seconds > work * fair
+            lost = seconds - work * (self._source.seconds_a_byte + GRACE if is_slow else fair)
             # Many transfers at once lose no more than the time that passes.
-            self._count(
-                now, min(seconds - work * fair, now - self._peers_timed_at, LOST_SECONDS / 2)
-            )
+            self._count(now, min(lost, now - self._peers_timed_at, LOST_SECONDS / 2))
+        self._was_crowded = is_crowded
         if work:
             self._peers_timed_at = now
         is_stale = not self._source_timed_at or now > self._source_timed_at + RETIMING_SECONDS
