@@ -80,7 +80,7 @@ static Opening find_and_open(int directory, const char *path, int flags, int *er
     }
     int fd = open_ready_copy(whole_piece(entry), flags & ~O_PATH);
     if (fd < 0 && has_fallback(id)) return open_by_agent(owner_of(id), directory, path, flags);
-    if (fd < 0) return answer_with_flags(open_without_fallback(id, flags, error), flags);
+    if (fd < 0) return answer_with_flags(open_without_fallback(owner_of(id), flags, error), flags);
     count_read(ORIGIN_NODE, entry->size);
     return answer(fd);
 }

@@ -13,6 +13,7 @@ class Kind(StrEnum):
     WELCOME = "welcome"  # pid
     BEAT = "beat"
     SCANNING = "scanning"  # found, described
+    INDEXING = "indexing"  # done, total: the bytes of archives
     STAGING = "staging"  # done, total, failed, without_room, finished
     WARNING = "warning"  # text, fallback
     READY = "ready"

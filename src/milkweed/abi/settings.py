@@ -10,7 +10,8 @@ SECRET_VARIABLE = "MILKWEED_SECRET"
 @dataclass(frozen=True)
 class Dataset:
     path: Path  # absolute, with its links unresolved: programs spell it this way
-    url: str | None = None  # what is shown at the path, given as DIR=URL
+    url: str | None = None  # what is shown at the path, given as DIR=URL or DIR=ARCHIVE
+    is_archive: bool = False  # or a glob of them. Of a URL, it is known only once it is checked
 
     @property
     def is_virtual(self) -> bool:

@@ -12,6 +12,7 @@ from milkweed.agent.handover import hand_over, take_over
 from milkweed.agent.joining import Joining
 from milkweed.agent.pressure import Pressure
 from milkweed.agent.reading import Executor, SourceReader, keep_timing
+from milkweed.agent.spooled import Spooled
 from milkweed.agent.warm import adopt_copies
 from milkweed.base.threads import start_thread
 from milkweed.catalog import Catalog
@@ -59,6 +60,7 @@ class Cache:
         self.executor = Executor(
             catalog, placer, peers, window, source, min(share, MOST_COPIES), warn
         )
+        self.spooled = Spooled(catalog, sources, placer, self.executor.fill_ahead)
         if settings.pool and not settings.strict:
             start_thread(keep_timing, catalog, source)
         self.copies.start_shortcuts(has_peers=settings.pool is not None)

@@ -2,6 +2,7 @@
 
 import ctypes
 import logging
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -59,13 +60,15 @@ class Indexing:
         self._scan: Future[Tree] | None = None
         self._helpers: Callable[[], list[Helper]] = list
         self._kept: KeptCatalog | None = None
+        self._keeps_catalog = settings.immutable and settings.kept_catalogs is not None
         self._has_forgotten = False
+        self._has_gathered = threading.Event()
         self._keeper = Workers(1)  # its directory may hang
         self._keeping: Future[None] | None = None
 
     def start_scan(self) -> None:
         """Unless there may be no need, which shows only when the nodes have met."""
-        if not self._settings.kept_catalogs:
+        if not self._keeps_catalog:
             self._start_scan()
 
     def _start_scan(self) -> None:
@@ -81,13 +84,14 @@ class Indexing:
 
     def obtain(self, membership: Membership, peers: Peers) -> Catalog:
         state = self._session.state
+        self._has_gathered.set()
         if state.indexed:
             catalog = self._offer(Catalog(self._path, state))
             catalog.map_tables(self._session.path / "tables")
         else:
             largest_tier = _agree_on_largest_tier(membership, self._settings.memory)
             received = None if self._scan else self._from_a_peer(membership, peers)
-            if self._settings.kept_catalogs:
+            if self._keeps_catalog:
                 self._kept = KeptCatalog(self._settings, self._sources, largest_tier)
             catalog = received or self._from_an_earlier_job() or self._by_scanning(largest_tier)
             describe_mounts(catalog, state)
@@ -147,7 +151,7 @@ class Indexing:
     def forget_if_changed(self, catalog: Catalog, waits: bool = True) -> None:
         """The job has broken the promise itself, or has found it broken: under any filters."""
         home = self._settings.kept_catalogs
-        if home and not self._has_forgotten and catalog.marks.any():
+        if home and self._keeps_catalog and not self._has_forgotten and catalog.marks.any():
             names = [dataset.name for dataset in self._settings.datasets]
             self._has_forgotten = True
             self._keeping = self._keeper.submit(_forget, home, names)
@@ -183,6 +187,7 @@ class Indexing:
     def _walk(self) -> Tree:
         settings, started = self._settings, time.monotonic()
         self.tree = tree = Tree(list if self._sees_other_files else self._helpers)
+        tree.await_helpers = self._has_gathered.wait
         try:
             chosen = Filter(settings.include, settings.exclude)
             for warning in self._sources.list(tree, chosen, self._our_own_files()):

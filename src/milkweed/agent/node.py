@@ -6,6 +6,7 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING
 
 from milkweed.abi import pump
@@ -42,6 +43,7 @@ from milkweed.pool.messages import (
     ScanPart,
     TakeTallies,
 )
+from milkweed.sources import Surroundings
 from milkweed.sources.combined import Sources
 from milkweed.store import OpenTier, open_tiers, show_to_shims
 
@@ -70,7 +72,7 @@ class Node:
         self._wrappers = Wrappers(wrappers, self._start_staging)
         self._warn = self._wrappers.warn
         self._describer = Describer(session)
-        self._sources = Sources(self._settings.datasets)
+        self._sources = Sources(self._settings.datasets, self._surroundings())
         self._ties = Ties(session.path / "ties")
         self._indexing = Indexing(session, self._settings, self._sources, self._ties, self._warn)
         # Requests that come before there is a cache wait for it.
@@ -82,6 +84,14 @@ class Node:
             on_message=self._answer,
             warn=self._warn,
         )
+
+    def _surroundings(self) -> Surroundings:
+        def open_spool() -> tuple[int, int] | None:
+            self._tiers_opened.wait()
+            return next(filter(None, map(OpenTier.open_spool, self._tiers)), None)
+
+        count_read = partial(pump.add_to_counter, self._state, Counter.BYTES_FROM_SOURCE)
+        return Surroundings(self._settings.kept_catalogs, count_read, open_spool)
 
     def live(self) -> None:
         start_thread(self._beat)
@@ -120,7 +130,7 @@ class Node:
             self._fences.lift_early_fence()
         # Whole units first, so that a node with a few files of one does not take it from them.
         for stage, units in (
-            (Stage.WHOLE_UNITS_CLAIMED, cache.whole_units),
+            (Stage.WHOLE_UNITS_CLAIMED, cache.whole_units + cache.spooled.units),
             (Stage.READY, cache.partial_units),
         ):
             claim_units(units, cache.placer)
@@ -133,6 +143,7 @@ class Node:
         advance(self._state, Happening.POOL_READY)
         self._live.set()
         log.info("serving")
+        cache.spooled.start_copying()
         self._wrappers.tell_ready()
 
     def _join(self) -> Joining:
@@ -218,7 +229,9 @@ class Node:
             time.sleep(BEAT_SECONDS)
             self._wrappers.tell_all(Kind.BEAT)
             self._describer.sample()
-            if tree := self._indexing.tree:
+            if (tree := self._indexing.tree) and (progress := tree.archive_bytes):
+                self._wrappers.tell_one(Kind.INDEXING, done=progress[0], total=progress[1])
+            elif tree:
                 self._wrappers.tell_one(Kind.SCANNING, found=tree.found, described=tree.described)
             if self._cache:
                 self._indexing.forget_if_changed(self._cache.catalog, waits=False)

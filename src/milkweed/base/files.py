@@ -5,6 +5,7 @@ import fcntl
 import mmap
 import os
 import stat
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -43,6 +44,24 @@ def publish(
             os.unlink(draft, dir_fd=at)
 
 
+def write_fully(descriptor: int, content: bytes | memoryview, offset: int) -> None:
+    while content:
+        written = os.pwrite(descriptor, content, offset)
+        content, offset = memoryview(content)[written:], offset + written
+
+
+def matching_files(pattern: str) -> list[str]:
+    """Sorted. As much of the absolute pattern as exists is taken as it stands."""
+    from glob import glob
+
+    path = Path(pattern)
+    base = next(each for each in (path, *path.parents) if os.path.exists(each))
+    found = (
+        glob(str(path.relative_to(base)), root_dir=base, recursive=True) if base != path else [""]
+    )
+    return sorted({str(base / name) for name in found if not (base / name).is_dir()})
+
+
 def private_paths(parent: Path, topic: str = "") -> list[Path]:
     return [parent / f"milkweed-{os.geteuid()}{topic}{suffix}" for suffix in _SUFFIXES]
 
@@ -62,6 +81,14 @@ def open_if_private(path: Path, is_remote: bool = False) -> int | None:
         return descriptor
     os.close(descriptor)
     return None
+
+
+def existing_private(parent: Path, topic: str) -> Iterator[Path]:
+    for path in private_paths(parent, topic):
+        with suppress(OSError):
+            if (descriptor := open_if_private(path, is_remote=True)) is not None:
+                os.close(descriptor)
+                yield path
 
 
 def _our_owner_in(directory: int) -> int | None:

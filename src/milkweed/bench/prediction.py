@@ -2,18 +2,25 @@
 
 import os
 import stat
-from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import IO
 
-from milkweed.abi.settings import Dataset, Settings
-from milkweed.abi.transfer_errors import TransferError
+from milkweed.abi.settings import Settings
+from milkweed.abi.transfer_errors import SourceError, TransferError
 from milkweed.bench.ring import DISK, MEMORY, Ring
-from milkweed.bench.timers import fill, median_seconds, scratch_file, source_timer, tier_timer
-from milkweed.errors import MilkweedError, UsageError
+from milkweed.bench.timers import (
+    directory_reads,
+    fill,
+    median_seconds,
+    scratch_file,
+    source_timer,
+    tier_timer,
+    virtual_reads,
+)
+from milkweed.errors import MilkweedError
 from milkweed.pool import PeerLostError, Stage
-from milkweed.sources import Filter
+from milkweed.sources import Filter, Surroundings, prepared
 from milkweed.sources.combined import Sources
 from milkweed.sources.folder import known_as
 from milkweed.sources.tree import Tree
@@ -49,13 +56,14 @@ class Survey:
 
 def survey(settings: Settings) -> Survey | None:
     """All nodes read, so that they compete as in a job; the first one returns its figures."""
-    if url := next((dataset.url for dataset in settings.datasets if dataset.is_virtual), None):
-        raise UsageError(f"`milkweed bench` measures directories, and {url} is not one")
     try:
         with ExitStack() as stack:
-            return _survey(settings, stack)
+            datasets = stack.enter_context(prepared(settings.datasets))
+            return _survey(replace(settings, datasets=datasets), stack)
     except OSError as error:
         raise MilkweedError(f"cannot measure: {error}") from None
+    except SourceError as error:
+        raise MilkweedError(f"cannot read the source: {error.cause}") from None
     except (TransferError, PeerLostError):
         raise MilkweedError("lost the peer that this node was reading from") from None
 
@@ -79,12 +87,13 @@ def _survey(settings: Settings, stack: ExitStack) -> Survey | None:
         if capacities[(me + 1) % len(capacities)]:
             timers[PEER_DISK] = ring.timer(DISK)
         timers[PEER_MEMORY] = ring.timer(MEMORY)
-    roots = [dataset.path for dataset in settings.datasets]
-    chosen = Filter(settings.include, settings.exclude)
-    source = source_timer(roots, chosen, me, len(capacities))
-    found = Survey(
-        *(_size_up(settings.datasets, chosen) if me == 0 else (1, SIZES[0])), capacities, tiers
-    )
+    chosen, tree = Filter(settings.include, settings.exclude), Tree()
+    sources = Sources(settings.datasets, Surroundings(settings.kept_catalogs))
+    if me == 0 or settings.has_virtual_datasets:
+        sources.list(tree, chosen)
+    found = Survey(*(_size_up(tree, settings) if me == 0 else (1, SIZES[0])), capacities, tiers)
+    reads = virtual_reads(tree, sources) or directory_reads(settings.datasets, chosen)
+    source = source_timer(reads, settings.datasets[0].path, me, len(capacities))
     if ring:
         ring.wait_for_all(Stage.STAGED)
     for origin, timer in {SOURCE: source, **timers}.items():
@@ -96,11 +105,9 @@ def _survey(settings: Settings, stack: ExitStack) -> Survey | None:
     return found if me == 0 else None
 
 
-def _size_up(datasets: Sequence[Dataset], chosen: Filter) -> tuple[int, int]:
-    tree = Tree()
-    Sources(datasets).list(tree, chosen)
+def _size_up(tree: Tree, settings: Settings) -> tuple[int, int]:
     folders = tree.folders().values()
     sizes = [folder.entries["size"][known_as(folder.entries, stat.S_IFREG)] for folder in folders]
     if not any(each.any() for each in sizes):
-        raise MilkweedError(f"found no file to read in {datasets[0].path}")
+        raise MilkweedError(f"found no file to read in {settings.datasets[0].path}")
     return sum(map(len, sizes)), sum(int(each.sum()) for each in sizes)

@@ -7,17 +7,23 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import IO
 
+from milkweed.abi.settings import Dataset
 from milkweed.errors import MilkweedError
-from milkweed.sources import Filter
+from milkweed.sources import Filter, Identity
+from milkweed.sources.combined import Sources
+from milkweed.sources.tree import Tree
+from milkweed.sources.virtual import virtual_files
 
 BLOCK = 4 << 20
 SECONDS_A_SIZE = 0.5
 SAMPLE_FILES = 20_000
 
 Timer = Callable[[int], float]  # reads that many bytes, and returns the seconds that it took
+Read = Callable[[int], int]  # reads up to that many bytes of one file, and returns how many
 _buffer = memoryview(bytearray(BLOCK))
 
 
@@ -52,30 +58,45 @@ def _files_below(root: Path, chosen: Filter) -> Iterator[Path]:
         yield from (Path(folder, name) for name in files)
 
 
-def source_timer(roots: Sequence[Path], chosen: Filter, node: int, nodes: int) -> Timer:
+def directory_reads(datasets: Sequence[Dataset], chosen: Filter) -> list[Read]:
+    def read(path: Path, size: int) -> int:
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file:
+            forget(file.fileno())
+            return read_up_to(file.fileno(), size)
+
+    paths = (path for dataset in datasets for path in _files_below(dataset.path, chosen))
+    return [partial(read, path) for path in itertools.islice(paths, SAMPLE_FILES)]
+
+
+def virtual_reads(tree: Tree, sources: Sources) -> list[Read]:
+    """Each file by itself, as a program's own client or unpacker would get it."""
+
+    def read(file: Identity, size: int) -> int:
+        with open(os.memfd_create("milkweed"), "wb") as into:
+            sources.of(file.path).read(file, 0, size := min(size, file.size), into.fileno())
+        return size
+
+    return [partial(read, file) for file in itertools.islice(virtual_files(tree), SAMPLE_FILES)]
+
+
+def source_timer(sample: list[Read], where: Path, node: int, nodes: int) -> Timer:
     """A read larger than a file goes on into the next ones, and pays for opening them.
 
     If that takes seconds, the rest is extrapolated.
     """
-    files = (path for root in roots for path in _files_below(root, chosen))
-    sample = list(itertools.islice(files, SAMPLE_FILES))
     start = len(sample) * node // nodes
-    paths = itertools.cycle(sample[start:] + sample[:start])
+    reads = itertools.cycle(sample[start:] + sample[:start])
 
     def timer(size: int) -> float:
         wanted, seconds, useless = size, 0.0, 0
         while size > 0 and (size == wanted or seconds < 4 * SECONDS_A_SIZE):
             if useless >= len(sample):
-                raise MilkweedError(f"found no file to read in {roots[0]}")
+                raise MilkweedError(f"found no file to read in {where}")
             useless += 1
             with suppress(OSError):
                 started = time.perf_counter()
-                with open(
-                    os.open(next(paths), os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0
-                ) as file:
-                    forget(file.fileno())
-                    if got := read_up_to(file.fileno(), size):
-                        size, useless = size - got, 0
+                if got := next(reads)(size):
+                    size, useless = size - got, 0
                 seconds += time.perf_counter() - started
         return seconds * wanted / (wanted - size)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
+from numpy.typing import NDArray
 
 from milkweed.abi import pump
 from milkweed.abi.layout import CATALOG_FORMAT, TAG_SHIFT, VIRTUAL_DEVICE, CatalogHeader, Flag, View
@@ -22,31 +23,36 @@ MAX_NAMES = 1 << 32
 # How long a file can go on changing without its ctime showing it.
 COARSE_TICK, FINE_TICK = 2 * SECOND, SECOND // 50
 
+Orders = dict[int, NDArray[np.int64]]  # each `Folder.order`, by the folder's first entry
+
 
 def write_catalog(tree: Tree, path: Path, largest_tier: int) -> None:
     """Empties the tree as it goes, so that memory holds the entries only once."""
     tree.gather_loose()
     with open(path, "w+b") as file:
         file.write(bytes(HEADER))
-        names, directories = _write_entries(tree, file)
+        names, directories, orders = _write_entries(tree, file)
         file.flush()
         entries = np.frombuffer(mmap.mmap(file.fileno(), 0), ENTRY, offset=HEADER)
         for index, first_child, flag in directories:
             entries["link"][index] = first_child
             entries["flags"][index] |= flag.value
-        header = _write_units(entries, names, tree.started_ns, largest_tier, file)
+        header = _write_units(entries, names, orders, tree.started_ns, largest_tier, file)
         file.write(bytes(4 * header.hash_table_size))
         file.write(names)
         file.flush()
         _index(mmap.mmap(file.fileno(), 0), header)
 
 
-def _write_entries(tree: Tree, file: BinaryIO) -> tuple[bytearray, list[tuple[int, int, Flag]]]:
+def _write_entries(
+    tree: Tree, file: BinaryIO
+) -> tuple[bytearray, list[tuple[int, int, Flag]], Orders]:
     """Breadth first, so that each level of any subtree is one stretch of entries."""
     root = np.zeros(1, ENTRY)
     root["mode"], root["flags"] = stat.S_IFDIR, Flag.KNOWN | Flag.BRIDGE
     file.write(root.data)
     names, count, directories = bytearray(1), 1, []
+    orders: Orders = {}
     waiting = deque([(b"/", 0)])
     while waiting:
         path, parent = waiting.popleft()
@@ -63,8 +69,10 @@ def _write_entries(tree: Tree, file: BinaryIO) -> tuple[bytearray, list[tuple[in
         folder.entries["parent"] = parent
         file.write(folder.entries.data)
         names += text
+        if folder.order is not None:
+            orders[count] = folder.order
         count += len(folder.entries)
-    return names, directories
+    return names, directories, orders
 
 
 def _with_targets(folder: Folder) -> bytes:
@@ -79,7 +87,12 @@ def _with_targets(folder: Folder) -> bytes:
 
 
 def _write_units(
-    entries: Entries, names: bytearray, scanned_ns: int, largest_tier: int, file: BinaryIO
+    entries: Entries,
+    names: bytearray,
+    orders: Orders,
+    scanned_ns: int,
+    largest_tier: int,
+    file: BinaryIO,
 ) -> CatalogHeader:
     text = np.frombuffer(names, np.uint8).ctypes.data
     pump.hash_entries(entries.ctypes.data, len(entries), text)
@@ -92,13 +105,20 @@ def _write_units(
     owners = known_as(entries, stat.S_IFREG) & (flags & Flag.ALIAS == 0)
     files = np.flatnonzero(owners).astype(np.uint32)
     pump.sort_by_name(entries.ctypes.data, text, files.ctypes.data, len(files))
+    groups = entries["parent"].astype(np.int64)
+    if orders:
+        order = np.zeros(len(entries), np.int64)
+        for first, its in orders.items():
+            order[first : first + len(its)] = its
+        files = files[np.argsort(order[files], kind="stable")]
+        groups = np.where(order, -(order >> 32), groups)
     # What is never cached must not share a unit with what is, or prefetch would read it.
     files = files[np.argsort(flags[files] & Flag.UNCACHED, kind="stable")]
-    sizes, parents = entries["size"][files], entries["parent"][files]
+    sizes = entries["size"][files]
     is_virtual = entries["device"][files] == VIRTUAL_DEVICE  # as in native/pump/identity.c
     hashes = np.where(is_virtual, entries["ino"][files] >> 1, entries["hash"][files])
-    parents = parents.astype(np.int64) << 8 | flags[files] & Flag.UNCACHED
-    pieces, units, first_pieces, chunked = cut(sizes, parents, hashes, largest_tier)
+    groups = groups[files] << 8 | flags[files] & Flag.UNCACHED
+    pieces, units, first_pieces, chunked = cut(sizes, groups, hashes, largest_tier)
     pieces["entry"] = files[pieces["entry"]]
     entries["link"][files] = first_pieces
     flags[files[chunked]] |= Flag.HUGE.value

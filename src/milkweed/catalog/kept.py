@@ -12,14 +12,14 @@ import numpy as np
 from milkweed.abi.layout import CATALOG_FORMAT, VIRTUAL_DEVICE, Flag, Session
 from milkweed.abi.session import digest
 from milkweed.abi.settings import Settings
-from milkweed.base.files import DRAFT_PREFIX, make_private, open_if_private, private_paths, publish
+from milkweed.base.files import DRAFT_PREFIX, existing_private, make_private, publish
 from milkweed.base.threads import Workers
 from milkweed.catalog.mapped import Catalog
 from milkweed.catalog.units import TIER_THAT_CUTS_NO_OTHER_WAY
 from milkweed.errors import CannotCacheError
+from milkweed.sources import KEPT_TOPIC
 from milkweed.sources.combined import Sources
 
-TOPIC = "-catalogs"
 TOP_DIRECTORIES, SAMPLED_NAMES = 48, 16
 
 
@@ -30,7 +30,8 @@ class KeptCatalog:
         self._datasets = [dataset.name for dataset in settings.datasets]
         shown = sorted((dataset.name, str(dataset.path)) for dataset in settings.datasets)
         cut_for = min(largest_tier, TIER_THAT_CUTS_NO_OTHER_WAY)
-        key = digest(shown, settings.include, settings.exclude, cut_for)
+        archives = [source.fingerprint() for source in sources.all_packed().values()]
+        key = digest(shown, settings.include, settings.exclude, cut_for, *archives)
         self._name = f"catalog{CATALOG_FORMAT}-{key}"
 
     def load(self, fresh_file: Callable[[int], Path], session: Session) -> Catalog | None:
@@ -58,7 +59,7 @@ class KeptCatalog:
             kept = catalog.identity_of(entry)
             if entries["device"][entry] == VIRTUAL_DEVICE and catalog.is_directory(entry):
                 return True
-            now = self._sources.of(kept.path).identify(kept.path)
+            now = self._sources.identify_again(kept)
             return bool(
                 now
                 and now._replace(ino=0) == kept._replace(ino=0)
@@ -76,7 +77,7 @@ class KeptCatalog:
         flags = catalog.entries["flags"]
         if (flags & (Flag.FRESH | Flag.BRIDGE | Flag.KNOWN) == Flag.FRESH | Flag.KNOWN).any():
             return self.forget()
-        directory = make_private(self._home, TOPIC)
+        directory = make_private(self._home, KEPT_TOPIC)
         publish(directory / f"{self._name}.json", json.dumps(self._datasets).encode())
         publish(directory / self._name, catalog.content)
 
@@ -107,8 +108,4 @@ def _delete(catalog: Path) -> None:
 
 
 def _directories(home: Path) -> Iterator[Path]:
-    for path in private_paths(home, TOPIC):
-        with suppress(OSError):
-            if (descriptor := open_if_private(path, is_remote=True)) is not None:
-                os.close(descriptor)
-                yield path
+    return existing_private(home, KEPT_TOPIC)

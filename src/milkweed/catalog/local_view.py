@@ -45,6 +45,25 @@ def make_virtual_directories(catalog: Catalog) -> None:
                 os.mkdir(path)
         except OSError as error:
             raise CannotCacheError(f"cannot create {os.fsdecode(path)}: {error.strerror}") from None
+    links = known_as(entries, stat.S_IFLNK) & (entries["device"] == VIRTUAL_DEVICE)
+    waiting = np.flatnonzero(links).tolist()
+    # One may lead through another.
+    while len(left := [each for each in waiting if not _make_link(catalog, each)]) < len(waiting):
+        waiting = left
+
+
+def _make_link(catalog: Catalog, link: int) -> bool:
+    """Only one that leads to a directory of its own dataset, so that none can lead a write outside."""
+    path, top = catalog.path_of(link), link
+    while catalog.view.entries[top].device == VIRTUAL_DEVICE:
+        top = catalog.view.entries[top].parent
+    directory = os.path.dirname(path)
+    if not os.path.isdir(target := os.path.join(directory, catalog.after_name(link))):
+        return False
+    if ((target := os.path.realpath(target)) + b"/").startswith(catalog.path_of(top) + b"/"):
+        with suppress(OSError):
+            os.symlink(os.path.relpath(target, directory), path)
+    return True
 
 
 def describe_mounts(catalog: Catalog, session: Session) -> None:

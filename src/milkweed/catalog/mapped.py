@@ -125,6 +125,13 @@ class Catalog:
         ino = 0 if self.view.session.contents.inodes_differ else it.ino
         return Identity(self.path_of(entry), it.size, it.mode, ino, it.mtime, it.ctime, version)
 
+    def ends_of(self, unit: int) -> tuple[Identity, Identity]:
+        """Its first file and its last."""
+        pieces = self.pieces_of(unit)
+        return self.identity_of(self.entry_of(pieces[0])), self.identity_of(
+            self.entry_of(pieces[-1])
+        )
+
     def start_of(self, piece: int) -> int:
         """Where in its file."""
         return max(int(pump.part_of_piece(self.view, piece)) - 1, 0) * CHUNK_SIZE

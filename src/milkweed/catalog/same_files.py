@@ -28,7 +28,7 @@ def sees_the_same_files(catalog: Catalog, datasets: Sequence[Dataset], sources: 
 
     def agrees(entry: int) -> bool:
         listed = catalog.identity_of(entry)
-        now = sources.of(listed.path).identify(listed.path)
+        now = sources.identify_again(listed)
         if now is None or stat.S_IFMT(now.mode) != stat.S_IFMT(listed.mode):
             return False
         if now.ino == listed.ino:

@@ -1,5 +1,6 @@
 """`milkweed trace`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,7 @@ import click
 
 from milkweed.abi.settings import Settings
 from milkweed.cli.options import WrappingCommand, complete_path, datasets_argument, options
-from milkweed.config import lies_within, parse_datasets, parse_directory
+from milkweed.config import directory_for_catalogs, lies_within, parse_datasets, parse_directory
 from milkweed.config.host import default_memory, local_disks
 from milkweed.config.trace_options import TRACE_OPTIONS, resolve_trace
 from milkweed.errors import UsageError
@@ -42,10 +43,15 @@ def trace(datasets: tuple[str, ...], command: list[str], output: str, **flags: A
     if not datasets and not wanted.everywhere:
         raise UsageError("name a dataset, the directory that the job reads, or give --all")
     settings = Settings(parse_datasets(datasets), tiers=(), memory=default_memory())
-    if url := next((data.url for data in settings.datasets if data.is_virtual), None):
-        raise UsageError(f"{url} can be read only through the cache: use `milkweed run --trace`")
     disks = _disks_outside_the_datasets(settings)
-    with Recording(settings, parse_directory(output), wanted, disks, cached=False) as recording:
+    recording = Recording(settings, parse_directory(output), wanted, disks, cached=False)
+    if settings.has_virtual_datasets:
+        from milkweed.run.job import run_job
+
+        # Only an agent can show these. With no tier and no peer, it fetches a file at each open.
+        alone = replace(settings, quiet=True, kept_catalogs=directory_for_catalogs(None))
+        return run_job(alone, command, recording)
+    with recording:
         environment = original_environment()
         return run_command(command, environment | recording.environment(environment))
 

@@ -8,6 +8,7 @@ from operator import itemgetter
 from pathlib import Path
 
 from milkweed.abi.settings import Dataset
+from milkweed.base.files import matching_files
 from milkweed.config.options import parse_path
 from milkweed.errors import UsageError
 from milkweed.sources import KINDS
@@ -22,6 +23,10 @@ def parse_datasets(words: Sequence[str]) -> tuple[Dataset, ...]:
         ((Path(os.path.realpath(d.path)), d) for d in datasets), key=itemgetter(0)
     ):
         if outer := next(filter(None, map(by_real_path.get, (real, *real.parents))), None):
+            if dataset.is_archive and outer.is_archive and dataset.path == outer.path:
+                raise UsageError(
+                    f"to show several archives at {outer.path}, give one glob in quotes"
+                )
             raise UsageError(f"the dataset {dataset.path} lies within {outer.path}: give one")
         by_real_path[real] = dataset
     return datasets
@@ -32,10 +37,17 @@ def lies_within(inner: Path, outer: Path) -> bool:
 
 
 def split_dataset(word: str) -> tuple[str, str | None]:
-    """The path, and the URL of a virtual dataset."""
+    """The path; and of a virtual dataset, the URL or the absolute pattern of its archives."""
     for kind in KINDS:
         if found := re.fullmatch(f"(?:(.*?)=)?({kind.pattern})", word):
             return found[1] or "", found[2]
+    # A directory may have a = in its name, as in year=2020.
+    if not ANY_URL.fullmatch(word) and not os.path.lexists(os.path.expanduser(word)):
+        for found in re.finditer("=(?=.)", word):
+            directory, pattern = word[: found.start()], word[found.end() :]
+            path = parse_path(pattern)
+            if pattern.startswith(("/", "~")) or path.exists() or matching_files(str(path)):
+                return directory, os.path.realpath(path)
     return word, None
 
 
@@ -52,15 +64,16 @@ def _parse(word: str) -> Dataset:
             raise UsageError(f"{word}: name the directory where it is to appear: DIR={url}")
         if re.match(r"\w+://(/|$)", url):
             raise UsageError(f"{word}: the bucket's name is missing")
-        return Dataset(parse_path(directory), url)
+        return Dataset(parse_path(directory), url, is_archive=url.startswith("/"))
     if ANY_URL.fullmatch(word):
-        forms = " or ".join(f"DIR={kind.example}" for kind in KINDS)
-        raise UsageError(f"{word}: a dataset is a path, or {forms}")
+        forms = ", ".join(f"DIR={kind.example}" for kind in KINDS)
+        raise UsageError(f"{word}: a dataset is a path, or {forms} or DIR=ARCHIVE")
     path = parse_path(word)
     try:
         mode = path.stat().st_mode
     except OSError as error:
-        raise UsageError(f"dataset {word}: {error.strerror}") from None
+        nor = f", and no archive matches {word.partition('=')[2]!r}" * ("=" in word)
+        raise UsageError(f"dataset {word}: {error.strerror}{nor}") from None
     if not stat.S_ISDIR(mode) and not stat.S_ISREG(mode):
         raise UsageError(f"dataset {word}: neither a directory nor a regular file")
     return Dataset(path)

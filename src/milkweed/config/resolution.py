@@ -110,7 +110,7 @@ class _Resolver:
             listen=listen or LOOPBACK,
             stats_file=name_across_nodes(plain["stats"]) if "stats" in plain else None,
             kept_catalogs=directory_for_catalogs(pool or self.given.get("pool"))
-            if plain.get("immutable")
+            if plain.get("immutable") or any(dataset.is_virtual for dataset in datasets)
             else None,
             **plain,
         )

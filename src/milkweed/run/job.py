@@ -30,9 +30,9 @@ if TYPE_CHECKING:
 STATS_SECONDS = 1.0
 
 
-def run_job(settings: Settings, command: list[str]) -> int:
+def run_job(settings: Settings, command: list[str], recording: "Recording | None" = None) -> int:
     environment = original_environment()
-    recording = _recording(settings)
+    recording = recording or _recording(settings)
     leave_tidily_on_signals()
     if os.path.isdir(environment.get("MILKWEED_SESSION", "")):
         say("this runs inside another `milkweed run`, which will not see what this command changes")
@@ -71,6 +71,8 @@ def _start_supervisor(settings: Settings, stack: ExitStack) -> Supervisor | None
         _note_inherited_outputs(supervisor.session)
         if settings.strict:
             supervisor.wait_until_ready()
+        if supervisor.awaits_index:
+            supervisor.wait_for_index()
     except CannotCacheError as error:
         if settings.strict:
             raise CannotCacheError(f"{error} (not starting, because of --strict)") from None

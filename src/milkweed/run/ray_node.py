@@ -74,7 +74,7 @@ def _settings(plan: Plan) -> tuple[Settings, list[str]]:
         )
     settings = dataclasses.replace(
         resolution.settings,
-        kept_catalogs=directory_for_catalogs(None) if resolution.settings.immutable else None,
+        kept_catalogs=directory_for_catalogs(None) if resolution.settings.kept_catalogs else None,
         job=plan.name,
         share=None,
         may_grow=True,

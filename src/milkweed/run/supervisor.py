@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
 from typing import Self
@@ -48,18 +49,22 @@ class Supervisor:
         self.trouble: str | None = None  # why the job runs uncached, wholly or in part
         self.was_last = True
         self.listeners: list[Callable[[Event], None]] = []
-        self.holds_warnings = False
+        self.holds_warnings = self.awaits_index = False
+        self._failure, self._has_failed = "the agent has failed", threading.Event()
         self._agent: subprocess.Popen[bytes] | None = None
         self._agent_pid: int | None = None
         self._succeeded: bool | None = None
         self._settled, self._ended = threading.Event(), threading.Event()
         self._progress = Progress("scanning the dataset", "files")
+        self._index_progress = Progress("indexing the archives", "bytes")
 
     def __enter__(self) -> Self:
         """Raises CannotCacheError, or another MilkweedError for a source that cannot be used."""
         library("pump")
         with ExitStack() as stack:
-            stack.enter_context(prepared(self.settings.datasets))
+            datasets = stack.enter_context(prepared(self.settings.datasets))
+            self.settings = replace(self.settings, datasets=datasets)
+            self.awaits_index = any(dataset.is_archive for dataset in datasets)
             self._join()
             self._prepared_sources = stack.pop_all()
         return self
@@ -107,6 +112,15 @@ class Supervisor:
         self._settled.wait()
         if self.trouble:
             raise CannotCacheError(self.trouble)
+
+    def wait_for_index(self) -> None:
+        """Raises CannotCacheError if there will be none: a program may take that for no files."""
+        while self.session.state.phase < Phase.LIVE and not self._ended.wait(0.005):
+            pass
+        if self.session.state.phase != Phase.LIVE:
+            self._has_failed.wait(1)  # for its reason
+            raise CannotCacheError(self._failure)
+        self.awaits_index = False
 
     def send(self, kind: Kind, **fields: object) -> None:
         self._channel.send(kind, **fields)
@@ -194,6 +208,7 @@ class Supervisor:
             advance(self.session.state, Happening.AGENT_FAILED)
             self._handle({"kind": Kind.WARNING, "text": str(error), "fallback": UNCACHED})
         finally:
+            self._index_progress.close()
             self._progress.close()
             self._settled.set()
             self._ended.set()
@@ -258,15 +273,23 @@ class Supervisor:
             case Kind.WELCOME:
                 self._agent_pid = event["pid"]
             case Kind.SCANNING if not self.settings.quiet:
+                self._index_progress.close()
                 self._progress.show(event["described"], event["found"])
+            case Kind.INDEXING if not self.settings.quiet:
+                self._index_progress.show(event["done"], event["total"])
             case Kind.WARNING if event["fallback"]:
-                if not self.holds_warnings:
+                if event["fallback"] == UNCACHED and self.session.state.phase > Phase.LIVE:
+                    self._failure = event["text"]
+                    self._has_failed.set()
+                is_fatal = self._has_failed.is_set() and self.awaits_index
+                if not self.holds_warnings and not is_fatal:
                     say(f"{event['text']}; {event['fallback']}")
                 self.trouble = self.trouble or event["text"]
                 self._settled.set()
             case Kind.WARNING:
                 say(event["text"])
             case Kind.READY:
+                self._index_progress.close()
                 self._progress.close()
                 self._settled.set()
             case Kind.GOODBYE:

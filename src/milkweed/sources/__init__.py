@@ -4,17 +4,28 @@ The modules that need numpy, which `run` does without, are imported by their own
 """
 
 from milkweed.sources.filters import Filter
-from milkweed.sources.interface import EDGE, Identity, Source
+from milkweed.sources.interface import (
+    EDGE,
+    KEPT_TOPIC,
+    Identity,
+    PackedSource,
+    Source,
+    Surroundings,
+)
 from milkweed.sources.kinds import KINDS, prepared
 
 __all__ = [
     "EDGE",
+    "KEPT_TOPIC",
     "KINDS",
     "Filter",
     "Identity",
+    "PackedSource",
     "Source",
+    "Surroundings",
     "combined",
     "folder",
     "prepared",
     "tree",
+    "virtual",
 ]

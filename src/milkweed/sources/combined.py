@@ -1,45 +1,76 @@
 """All of a job's sources together."""
 
 import os
+import threading
 from collections.abc import Sequence
-from functools import cached_property
 from pathlib import Path
+from typing import cast
 
 from milkweed.abi.settings import Dataset
 from milkweed.sources.directory import DirectorySource, scan_part
 from milkweed.sources.filters import Filter
-from milkweed.sources.interface import Source
-from milkweed.sources.kinds import module_for
+from milkweed.sources.interface import Identity, PackedSource, Source, Surroundings, order_prefix
+from milkweed.sources.kinds import bucket_module, open_packed
 from milkweed.sources.tree import Tree
 
 
 class Sources:
-    def __init__(self, datasets: Sequence[Dataset]) -> None:
-        self._datasets = datasets
+    def __init__(
+        self, datasets: Sequence[Dataset], surroundings: Surroundings | None = None
+    ) -> None:
+        self._datasets, self._surroundings = datasets, surroundings or Surroundings()
+        self._lock = threading.Lock()
+        self._opened: dict[Dataset, Source] = {}
+        self._roots = {
+            each: os.path.realpath(os.fsencode(each.path)) + b"/"
+            for each in datasets
+            if each.is_virtual
+        }
         self._directories = DirectorySource(datasets)
         self.are_all_real = not any(dataset.is_virtual for dataset in datasets)
 
-    @cached_property
-    def _virtual(self) -> dict[bytes, Source]:
-        """By their directories. Their libraries are slow to load, so not before they are needed."""
-        return {
-            os.path.realpath(os.fsencode(each.path)) + b"/": module_for(each.url).open_source(each)
-            for each in self._datasets
-            if each.url
-        }
+    def _virtual(self, dataset: Dataset) -> Source:
+        """Their libraries are slow to load, so not before they are needed."""
+        with self._lock:
+            if dataset not in self._opened:
+                self._opened[dataset] = (
+                    open_packed(dataset, self._surroundings)
+                    if dataset.is_archive
+                    else bucket_module(dataset.name).open_source(dataset)
+                )
+            return self._opened[dataset]
+
+    def all_packed(self) -> dict[str, PackedSource]:
+        """By their URLs."""
+        archives = (each for each in self._datasets if each.is_archive)
+        return {each.name: cast(PackedSource, self._virtual(each)) for each in archives}
 
     def list(self, tree: Tree, chosen: Filter, off_limits: Sequence[Path] = ()) -> Sequence[str]:
         """Returns warnings for the user."""
-        sources = [self._directories, *self._virtual.values()]
+        sources = [self._directories, *map(self._virtual, self._roots)]
         return [warning for source in sources for warning in source.list(tree, chosen, off_limits)]
 
-    @staticmethod
-    def scan_part(order: bytes) -> bytes | None:
+    def scan_part(self, order: bytes) -> bytes | None:
         """As a helper of another node's scan."""
+        for url, source in self.all_packed().items():
+            if order.startswith(prefix := order_prefix(url)):
+                return source.help(order[len(prefix) :])
         return scan_part(order)
 
+    def _dataset_of(self, path: bytes) -> Dataset | None:
+        return next((each for each, root in self._roots.items() if path.startswith(root)), None)
+
     def of(self, path: bytes) -> Source:
-        for root, source in self._virtual.items():
-            if path.startswith(root):
-                return source
-        return self._directories
+        dataset = self._dataset_of(path)
+        return self._virtual(dataset) if dataset else self._directories
+
+    def packed(self, path: bytes) -> PackedSource | None:
+        dataset = self._dataset_of(path)
+        return (
+            cast(PackedSource, self._virtual(dataset)) if dataset and dataset.is_archive else None
+        )
+
+    def identify_again(self, listed: Identity) -> Identity | None:
+        if packed := self.packed(listed.path):
+            return listed if packed.is_current(listed) else None
+        return self.of(listed.path).identify(listed.path)

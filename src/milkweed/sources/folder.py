@@ -26,6 +26,9 @@ class Folder:
     targets: dict[int, bytes] = field(
         default_factory=dict
     )  # by index: a link's, or a file's version
+    # Of files that lie side by side at their source: a stretch's number, and below that 32 bits for
+    # the place in it. Units follow this order rather than the names'.
+    order: NDArray[np.int64] | None = None
 
     @classmethod
     def of_names(cls, names: bytes) -> "Folder":

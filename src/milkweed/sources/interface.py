@@ -1,7 +1,8 @@
 """What every kind of source does: it lists, identifies and reads."""
 
-import re
+import os
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -10,9 +11,7 @@ from milkweed.sources.filters import Filter
 if TYPE_CHECKING:
     from milkweed.sources.tree import Tree
 
-# Matches a relative path that cannot be shown as it is: a control character, or "", "." or "..".
-NO_PATH = re.compile(rb"[\x00-\x1f\x7f]|(?:^|/)\.{0,2}/|(?:^|/)\.\.?\Z")
-
+KEPT_TOPIC = "-catalogs"  # names the directory of what is kept for later jobs
 EDGE = 1 << 20  # at each end of a file, where formats keep their headers and indexes
 
 
@@ -57,3 +56,62 @@ class Source(Protocol):
         It may write the first and the last EDGE bytes before the rest, and then call `on_edges`.
         Raises TransferError if the source fails or has changed, and OSError if the writing does.
         """
+
+
+class PackedSource(Source, Protocol):
+    """Its files lie side by side in a few large ones, in the order that its listing gives them.
+
+    It counts its own reads, since they differ from the sizes of its files.
+    """
+
+    def fingerprint(self) -> str:
+        """Differs whenever any of the dataset does."""
+
+    def is_current(self, file: Identity) -> bool:
+        """In the place of `identify`."""
+
+    def together(self, first: Identity, last: Identity) -> AbstractContextManager[None]:
+        """Meanwhile, a read of any file from the first to the last brings them all."""
+
+    def help(self, order: bytes) -> bytes | None:
+        """Another node's listing, which has put `order_prefix` before its order."""
+
+    def has_spooled(self) -> bool:
+        """Whether the listing has left any content on this node."""
+
+    def is_spooled(self, first: Identity, last: Identity) -> bool: ...
+
+    def drop_spooled(self, before: Identity | None) -> None:
+        """With None, all of it."""
+
+
+def order_prefix(url: str) -> bytes:
+    return b"@" + os.fsencode(url) + b"\0"
+
+
+class Surroundings(NamedTuple):
+    """What a packed source may use of its node."""
+
+    kept_catalogs: Path | None = None
+    count_read: Callable[[int], None] = lambda size: None
+    # A nameless file on a disk, and the room that it may take.
+    open_spool: Callable[[], tuple[int, int] | None] = lambda: None
+
+
+class File(NamedTuple):
+    """One version of an archive."""
+
+    name: str  # a path or a URL
+    size: int
+    modified: int  # whole seconds since the epoch
+    version: str
+
+
+class Files(Protocol):
+    """Those that one pattern matches. The last two methods raise TransferError."""
+
+    def names(self) -> list[str]:
+        """Sorted."""
+
+    def describe(self, name: str) -> File: ...
+    def read(self, file: File, start: int, size: int) -> bytes: ...

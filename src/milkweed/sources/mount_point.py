@@ -63,7 +63,7 @@ def _enter(directory: Path) -> tuple[Path, int]:
 
 def _is_free(directory: Path) -> bool:
     with os.scandir(directory) as listing:
-        kinds = {entry.name: entry.is_dir(follow_symlinks=False) for entry in listing}
+        kinds = {entry.name: entry.is_symlink() or entry.is_dir() for entry in listing}
     return not kinds or (GUEST_BOOK in kinds and all(kinds.values()))
 
 
@@ -117,10 +117,11 @@ def _leave(signature: Path, lock: int) -> None:
 
 
 def _remove_empty_directories(directory: Path) -> None:
-    for parent, names, _ in os.walk(directory, topdown=False):
-        for name in names:
+    """And the links to them, which an archive may have."""
+    for parent, directories, others in os.walk(directory, topdown=False):
+        for path in (Path(parent, name) for name in [*directories, *others]):
             with suppress(OSError):
-                os.rmdir(os.path.join(parent, name))
+                path.unlink() if path.is_symlink() else path.rmdir()
 
 
 def _remove_what_we_made(directory: Path) -> None:

@@ -21,6 +21,9 @@ class Tree:
 
     def __init__(self, helpers: Callable[[], Collection[Helper]] = tuple) -> None:
         self.helpers = helpers  # those that are at hand now
+        self.await_helpers: Callable[[], object] = lambda: None  # for those that are about to come
+        self.archive_bytes: tuple[int, int] | None = None  # done and in all, while being indexed
+        self._stretches = 0
         self.started_ns = time.time_ns()
         self.listed: dict[bytes, Folder] = {}
         # Entries met one by one: on the way to a dataset, or as the targets of links.
@@ -42,6 +45,11 @@ class Tree:
     def count_described(self, names: int) -> None:
         with self._lock:
             self.described += names
+
+    def number_stretches(self, count: int) -> int:
+        """Returns the first of as many new numbers for `Folder.order`."""
+        self._stretches += count
+        return self._stretches - count + 1
 
     def index_of_device(self, device: int) -> int:
         with self._lock:

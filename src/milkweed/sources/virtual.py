@@ -1,37 +1,50 @@
-"""Turns a flat list of files, such as a bucket's keys, into the folders of a virtual dataset."""
+"""Turns a flat list of files, a bucket's or an archive's, into the folders of a virtual dataset."""
 
 import os
+import re
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from hashlib import blake2b
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from milkweed.abi.layout import LONGEST_NAME, PATH_SIZE, VIRTUAL_DEVICE, Flag
 from milkweed.sources.filters import Filter, Parts
 from milkweed.sources.folder import Folder
-from milkweed.sources.interface import NO_PATH, Identity
+from milkweed.sources.interface import Identity
 from milkweed.sources.tree import SECOND, Tree
 
 BLOCK_SIZE = 128 << 10  # stdio and Python read this much at a time
 DIRECTORY_SIZE = 4096
 FILE_MODE = stat.S_IFREG | 0o444
 DOTS = [b".", b".."]
+LATEST = 2**63 // SECOND - 1  # of the times that an entry can hold
+# Matches a relative path that cannot be shown as it is: it has a NUL, or a part "", "." or "..".
+NO_PATH = re.compile(rb"\0|(?:^|/)\.{0,2}/|(?:^|/)\.\.?\Z")
 
 
 class Member(NamedTuple):
     name: bytes  # from the dataset's root; a directory's ends in a slash
     size: int
     modified: int  # whole seconds since the epoch
-    version: bytes  # differs whenever the content does, and has no NUL
+    version: bytes  # differs whenever the content does, and has no NUL; or a link's target
+    mode: int = FILE_MODE
+    order: int = 0  # see Folder
+    names: int = 1  # that the file has
+    first_name: bytes = b""  # if it has several
 
 
 @dataclass
 class Directory:
-    files: dict[bytes, tuple[int, int, bytes]] = field(default_factory=dict)  # as in Member
+    files: dict[bytes, tuple[Any, ...]] = field(default_factory=dict)  # a Member, less its name
     children: dict[bytes, "Directory"] = field(default_factory=dict)
+
+
+def plain_name(name: bytes) -> bytes:
+    """An archive's name as tar would unpack it: without a leading slash, or parts that say nothing."""
+    return b"/".join(part for part in name.split(b"/") if part not in (b"", b"."))
 
 
 def identity_of(root: bytes, url: str, member: Member) -> Identity:
@@ -42,24 +55,38 @@ def identity_of(root: bytes, url: str, member: Member) -> Identity:
     return Identity(path, member.size, FILE_MODE, ino, mtime, ctime, member.version)
 
 
+def virtual_files(tree: Tree) -> Iterator[Identity]:
+    for path, folder in tree.listed.items():
+        for index, version in folder.targets.items():
+            entry = folder.entries[index]
+            if entry["device"] == VIRTUAL_DEVICE and stat.S_ISREG(int(entry["mode"])):
+                size, mode, ino, mtime, ctime = (int(entry[name]) for name in Identity._fields[1:6])
+                name = os.path.join(path, folder.name(index))
+                yield Identity(name, size, mode, ino, mtime, ctime, version)
+
+
 class VirtualListing:
     def __init__(self, tree: Tree, root: bytes, url: str) -> None:
         self._tree, self._root, self._url = tree, root, os.fsencode(url)
         self._directories = {b"": Directory()}
         self._newest = 0
         self._left_out: list[bytes] = []
+        self.replaced: list[str] = []  # names that have come more than once
 
     def add(self, members: Iterable[Member]) -> None:
         known, files = len(self._directories), 0
-        for path, size, modified, version in members:
-            if NO_PATH.search(path) or self._is_too_long(path):
+        for member in members:
+            path, size, modified = member[:3]
+            if NO_PATH.search(path) or self._is_too_long(path) or not _can_be_shown(member):
                 self._left_out.append(path)
                 continue
             head, _, name = path.rpartition(b"/")
             directory = self._directory(head)
-            self._newest = max(self._newest, modified)
+            self._newest = max(self._newest, min(modified, LATEST))
             if name:
-                directory.files[name] = size, modified, version
+                if name in directory.files:
+                    self.replaced.append(os.fsdecode(path))
+                directory.files[name] = member[1:]
                 files += 1
             elif size:  # a directory, but with content that has nowhere to go
                 self._left_out.append(path)
@@ -84,12 +111,12 @@ class VirtualListing:
         while self._directories:
             path, directory = self._directories.popitem()
             for name in directory.files.keys() & directory.children.keys():
-                del directory.files[name]
-                self._left_out.append(os.path.join(path, name))
+                if directory.files.pop(name)[0]:  # some tools mark a directory by an empty object
+                    self._left_out.append(os.path.join(path, name))
             whole = os.path.join(self._root, path) if path else self._root
             folder = self._tree.listed[whole] = self._as_folder(path, directory)
             if chosen:
-                _flag_uncached(folder, tuple(path.decode().split("/")) if path else (), chosen)
+                _flag_uncached(folder, tuple(os.fsdecode(path).split("/")) if path else (), chosen)
             directory.files.clear()
         return [name.decode(errors="replace") for name in self._left_out]
 
@@ -99,25 +126,42 @@ class VirtualListing:
         entries = folder.entries
         files = [index for index, name in enumerate(names) if name in directory.files]
         listed = [directory.files[names[index]] for index in files]
-        sizes, times, versions = zip(*listed, strict=True) if listed else ((), (), ())
+        columns = zip(*listed, strict=True) if listed else [()] * (len(Member._fields) - 1)
+        sizes, times, versions, modes, orders, counts, first_names = columns
         folder.targets = dict(zip(files, versions, strict=True))
 
         url = os.path.join(self._url, path).rstrip(b"/")
         urls = [url, url.rpartition(b"/")[0], *(url + b"/" + name for name in names[2:])]
+        for index, first_name in zip(files, first_names, strict=True):
+            if first_name:
+                urls[index] = os.path.join(self._url, first_name)
         entries["ino"] = [_ino_of(each) for each in urls]
         entries["device"], entries["blksize"] = VIRTUAL_DEVICE, BLOCK_SIZE
         entries["uid"], entries["gid"] = os.geteuid(), os.getegid()
         entries["flags"], entries["flags"][: len(DOTS)] = Flag.KNOWN, Flag.DOT
         entries["nlink"] = 1  # for a directory, this tells find not to count on it
-        entries["mode"], entries["mode"][files] = stat.S_IFDIR | 0o755, FILE_MODE
+        entries["nlink"][files] = counts
+        entries["mode"], entries["mode"][files] = stat.S_IFDIR | 0o755, modes
         entries["type"] = entries["mode"] >> 12
         entries["size"], entries["size"][files] = DIRECTORY_SIZE, sizes
         entries["blocks"] = np.minimum((entries["size"] + 511) // 512, 0xFFFF_FFFF)
-        entries["mtime"], entries["mtime"][files] = self._newest, times
+        entries["mtime"], entries["mtime"][files] = (
+            self._newest,
+            [min(max(time, 1 - LATEST), LATEST) for time in times],
+        )
         entries["mtime"] *= SECOND
         entries["atime"] = entries["ctime"] = entries["mtime"]
         entries["ctime"][files] -= np.array(list(map(_ctime_offset, versions)), np.int64)
+        if any(orders):
+            folder.order = np.zeros(len(names), np.int64)
+            folder.order[files] = orders
         return folder
+
+
+def _can_be_shown(member: Member) -> bool:
+    if stat.S_ISLNK(member.mode):
+        return 0 < len(member.version) < PATH_SIZE and b"\0" not in member.version
+    return stat.S_ISREG(member.mode)
 
 
 def _flag_uncached(folder: Folder, parts: Parts, chosen: Filter) -> None:

@@ -125,6 +125,15 @@ class OpenTier:
         except OSError:
             return False
 
+    def open_spool(self) -> tuple[int, int] | None:
+        """A nameless file for bytes that are to become copies, and how many it may hold."""
+        with suppress(OSError):
+            if not self.in_memory:
+                disk = os.statvfs(self._home)
+                room = min(self.limit - self.directory.size(), disk.f_bavail * disk.f_frsize // 2)
+                return self.directory.open(".", os.O_TMPFILE | os.O_RDWR), room
+        return None
+
     def neighbours(self, known: Sequence[str] = ()) -> list[StoreDirectory]:
         try:
             return list(

@@ -123,7 +123,7 @@ MISTAKES = {
     "there is no such bucket": ("s3://no-such-bucket", {}),
     "not a valid name": ("s3://no spaces/x", {}),
     "there are no objects there": ("{url}/typo", {}),
-    "is one object": ("{url}/file", {}),
+    "is neither zip nor tar": ("{url}/file", {}),
     "an empty part": ("{url}//x", {}),
     "the secret key is wrong": ("{url}", {"AWS_SECRET_ACCESS_KEY": "hunter2"}),
     "does not know the access key": ("{url}", {"AWS_ACCESS_KEY_ID": "nobody"}),

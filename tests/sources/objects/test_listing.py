@@ -15,13 +15,13 @@ from milkweed.abi.settings import Dataset
 from milkweed.errors import CannotCacheError
 from milkweed.sources.filters import Filter
 from milkweed.sources.objects import listing
-from milkweed.sources.objects.client import Client
+from milkweed.sources.objects.s3 import S3Client
 from milkweed.sources.objects.source import ObjectSource
 from milkweed.sources.tree import Tree
 
 
 def keys_in(bucket, page_size=1000):
-    client = Client(bucket.url)
+    client = S3Client(bucket.url)
     client.page = partial(client.page, size=page_size)
     pages = listing.list_objects(client)
     return sorted(each.key.removeprefix("set/") for page in pages for each in page)

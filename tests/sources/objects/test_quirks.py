@@ -13,7 +13,8 @@ from milkweed.abi.layout import Status
 from milkweed.abi.settings import Dataset
 from milkweed.abi.transfer_errors import SourceError, TransferError
 from milkweed.sources.objects import check
-from milkweed.sources.objects.client import BucketError, Client
+from milkweed.sources.objects.client import BucketError
+from milkweed.sources.objects.s3 import S3Client
 from milkweed.sources.objects.source import ObjectSource
 
 pytestmark = pytest.mark.simple_server
@@ -166,7 +167,7 @@ def test_a_truncated_page_without_a_token_is_explained(bucket, server, monkeypat
         server, "_list", lambda *query: proper(*query).replace("ContinuationToken", "Marker")
     )
     with pytest.raises(BucketError, match="does not page as ListObjectsV2 does"):
-        Client(bucket.url).page("set/", size=1)
+        S3Client(bucket.url).page("set/", size=1)
 
 
 def test_closing_the_directory_above_hides_no_object(give, reader):

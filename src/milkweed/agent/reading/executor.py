@@ -99,7 +99,7 @@ class Executor:
         self._loaders = Workers(MOST_EARLY)
         self._guest_turns = threading.Semaphore(GUEST_READS)
         peers.on_window_verdict = self._follow_window_verdict
-        self._prefetch = Prefetch(catalog, source.throttle, self._prefetch_pinned, placer)
+        self._prefetch = Prefetch(catalog, source, self._prefetch_pinned, placer)
         self.weights = Weights(catalog)
         self._foresight = Foresight(catalog, source, self._prefetch, self.weights)
         self._recognised: dict[int, bool] = {}  # by whole piece: whether it is weights
@@ -128,6 +128,13 @@ class Executor:
 
     def fill_ahead(self, pieces: range) -> None:
         """For pieces of one unit, which nobody is waiting for."""
+        if self._source.is_packed(pieces.start):
+            with self._source.whole_unit(unit := self._catalog.unit_of(pieces.start)):
+                self._fill_each(self._catalog.pieces_of(unit))
+        else:
+            self._fill_each(pieces)
+
+    def _fill_each(self, pieces: range) -> None:
         piece = pieces.start
         while (piece := self._source.fill_plain_files(range(piece, pieces.stop))) < pieces.stop:
             if not self._copies.is_ready(piece) and not self._copies.is_locked(piece):
@@ -216,7 +223,7 @@ class Executor:
         )
         pace = self._source.pace
         facts.peers_are_slower, facts.wants_source_timed = (
-            pace.peers_are_slower,
+            pace.peers_are_slower and not self._source.is_packed(piece),  # one alone costs far more
             pace.wants_source_timed,
         )
         if facts.need >= Need.AS_HOLDER or facts.holder == Holder.HERE:

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
+from milkweed.agent.reading.source_reader import SourceReader
 from milkweed.agent.reading.throttle import Throttle
 from milkweed.base.threads import start_thread
 from milkweed.catalog import Catalog
@@ -21,10 +22,11 @@ class Prefetch:
     """What a read says of those to come. Each unit is queued once, and fills only pinned room."""
 
     def __init__(
-        self, catalog: Catalog, throttle: Throttle, fill: Callable[[range], None], placer: Placer
+        self, catalog: Catalog, source: SourceReader, fill: Callable[[range], None], placer: Placer
     ) -> None:
         self._catalog, self._placer = catalog, placer
-        self._backlog = Backlog(throttle, fill)
+        self._source, self._fill = source, fill
+        self._backlog = Backlog(source.throttle, fill)
         self._queued = bytearray(len(catalog.units))
 
     def rest_of_unit(self, piece: int) -> None:
@@ -32,6 +34,9 @@ class Prefetch:
         if not self._queued[unit] and self._placer.is_holder(unit):
             self._queued[unit] = True
             pieces = self._catalog.pieces_of(unit)
+            if len(pieces) > 1 and self._source.is_packed(piece):
+                # They come in one read, so the reader waits: a backlog would hold them in memory.
+                return self._fill(pieces)
             self._backlog.add(range(piece + 1, pieces.stop))
             self._backlog.add(range(pieces.start, piece))
 

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 
 from milkweed.abi import pump
@@ -39,11 +39,23 @@ class SourceReader:
         self.throttle, self.pace = Throttle(most_at_once), Pace()
         self._edges: dict[int, _Edges] = {}
         self._edges_lock = threading.Lock()
+        self._has_packed = bool(sources.all_packed())
 
     def is_virtual(self, piece: int) -> bool:
         if self._sources.are_all_real:  # spares most jobs the spelling of a path
             return False
         return self._sources.of(self._catalog.path_of(self._catalog.entry_of(piece))).is_virtual
+
+    def is_packed(self, piece: int) -> bool:
+        if not self._has_packed:
+            return False
+        return bool(self._sources.packed(self._catalog.path_of(self._catalog.entry_of(piece))))
+
+    def whole_unit(self, unit: int) -> AbstractContextManager[None]:
+        """For one that is packed: meanwhile, the first read of a piece brings all its neighbours."""
+        first, last = self._catalog.ends_of(unit)
+        source = self._sources.packed(first.path)
+        return source.together(first, last) if source and first != last else nullcontext()
 
     def read_piece(self, piece: int, to: int, at: int) -> int:
         """Returns the checksum. A spare on a peer is tried before the source."""
@@ -94,7 +106,8 @@ class SourceReader:
     ) -> int:
         with self.throttle.reading(Work(files=1, bytes=size)):
             checksum = self._sources.of(file.path).read(file, start, size, to, at, on_edges)
-        self._catalog.count(Counter.BYTES_FROM_SOURCE, size)
+        if not (self._has_packed and self._sources.packed(file.path)):
+            self._catalog.count(Counter.BYTES_FROM_SOURCE, size)
         return checksum
 
     def fill_plain_files(self, pieces: range) -> int:

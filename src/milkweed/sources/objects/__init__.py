@@ -1,20 +1,28 @@
-"""A prefix of an S3 bucket. docs/s3.md has the rules."""
+"""A prefix of a bucket, in S3, Google Cloud Storage or Azure. docs/s3.md has the rules."""
 
 from importlib.util import find_spec
 
 from milkweed.abi.settings import Dataset
 from milkweed.errors import MilkweedError, missing_extra
-from milkweed.sources.interface import Source
+from milkweed.sources.interface import Files, Source
 
-__all__ = ["check", "open_source"]
+__all__ = ["check", "open_files", "open_source"]
+
+EXTRAS = {"s3": "s3", "gs": "gcs", "az": "azure"}
 
 
-def check(url: str) -> None:
-    if not (find_spec("botocore") and find_spec("obstore")):
-        raise MilkweedError(missing_extra(url, "s3"))
+def check(url: str) -> bool:
+    if not find_spec("obstore") or (url.startswith("s3") and not find_spec("botocore")):
+        raise MilkweedError(missing_extra(url, EXTRAS[url[:2]]))
     from milkweed.sources.objects.access import check_access
 
-    check_access(url)
+    return check_access(url)
+
+
+def open_files(url: str) -> Files:
+    from milkweed.sources.objects.files import ObjectFiles
+
+    return ObjectFiles(url)
 
 
 def open_source(dataset: Dataset) -> Source:

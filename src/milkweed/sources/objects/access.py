@@ -4,26 +4,30 @@ import time
 from itertools import islice
 
 from milkweed.errors import UsageError
-from milkweed.sources.objects.client import FEW_KEYS, BucketError, Client, Object
+from milkweed.sources.objects.client import BucketError, Client, Object
+from milkweed.sources.objects.clouds import connect
 from milkweed.sources.objects.fetcher import Fetcher, Misfit, Setback, Version
+from milkweed.sources.objects.files import ObjectFiles
 
 ATTEMPTS = 4
 PAUSE = 0.2
 MOST_PAGES = 10  # searched for an object with content
 
 
-def check_access(url: str) -> None:
-    client = Client(url, ATTEMPTS)
+def check_access(url: str) -> bool:
+    """Returns whether it is no prefix, but names objects, which may be archives."""
+    client, pages = connect(url, ATTEMPTS), 0
     is_empty = True
-    for page in islice(client.pages(client.prefix, size=FEW_KEYS), MOST_PAGES):
-        is_empty &= not page.objects
-        if objects := [each for each in page.objects if each.size]:
+    for page in islice(client.first_objects(), MOST_PAGES):
+        is_empty, pages = is_empty and not page, pages + 1
+        if objects := [each for each in page if each.size]:
             _read_any(client, objects)
-            return
-    if is_empty and not page.token:
-        if client.prefix and client.find(client.prefix.removesuffix("/")):
-            raise UsageError(f"{url} is one object: give the prefix that holds it")
+            return False
+    if not is_empty or pages == MOST_PAGES:
+        return False
+    if not client.prefix or not ObjectFiles(url).names():
         raise UsageError(f"{url}: there are no objects there")
+    return True
 
 
 def _read_any(client: Client, objects: list[Object]) -> None:

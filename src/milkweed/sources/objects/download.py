@@ -1,14 +1,15 @@
 """Downloads a range of one version of an object, however often the server has to be asked."""
 
 import logging
-import os
 import random
 import threading
 import time
+from collections.abc import Iterator
 from itertools import count
 
 from milkweed.abi.transfer_errors import SourceError
-from milkweed.sources.objects.client import ATTEMPTS, BucketError, Client
+from milkweed.sources.objects.client import ATTEMPTS, BucketError
+from milkweed.sources.objects.clouds import connect
 from milkweed.sources.objects.fetcher import Fetcher, Setback, Version
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.1, 10.0
@@ -25,8 +26,8 @@ class Downloader:
         self._attempts = ATTEMPTS
         self._tried_at, self._trouble = -RECONNECT_SECONDS, ""
 
-    def copy(self, version: Version, start: int, size: int, to: int, offset: int) -> None:
-        """Raises TransferError if the source fails, and OSError if the writing does."""
+    def blocks(self, version: Version, start: int, size: int) -> Iterator[memoryview]:
+        """Raises TransferError."""
         done = denials = 0
         for attempt in count(1):
             if done == size:
@@ -35,7 +36,7 @@ class Downloader:
                 if not (fetcher := self._fetcher or self._connect()):
                     raise Setback(self._trouble)
                 for block in fetcher.blocks(version, start + done, size - done):
-                    _write_fully(to, block, offset + done)
+                    yield block
                     done += len(block)
             except Setback as setback:
                 denials += setback.is_denial
@@ -51,22 +52,15 @@ class Downloader:
                     time.sleep(random.uniform(pause / 2, pause))
 
     def _connect(self, afresh: bool = False) -> Fetcher | None:
-        """Afresh, it reads the AWS files again: another program may have renewed the keys there."""
+        """Afresh, it reads the cloud's files again: another program may have renewed the keys there."""
         with self._lock:
             is_due = time.monotonic() - self._tried_at >= RECONNECT_SECONDS
             if is_due and (afresh or not self._fetcher):
                 try:
-                    client = Client(self._url, attempts=1)
+                    client = connect(self._url, attempts=1)
                     self._attempts = client.attempts
-                    client.page(client.prefix, size=1)
                     self._fetcher = Fetcher(client)
                 except BucketError as error:
                     self._trouble = str(error)
                 self._tried_at = time.monotonic()
             return self._fetcher
-
-
-def _write_fully(descriptor: int, block: memoryview, offset: int) -> None:
-    while block:
-        written = os.pwrite(descriptor, block, offset)
-        block, offset = block[written:], offset + written

@@ -5,20 +5,14 @@ listed. If-Match only helps with that, since some stores ignore it and others re
 """
 
 import re
-import resource
 from collections.abc import Iterator
-from datetime import UTC, datetime, timedelta
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from obstore import exceptions
-from obstore.store import S3Store
 
 from milkweed.abi.layout import Status
 from milkweed.abi.transfer_errors import TransferError
 from milkweed.sources.objects.client import (
-    CONNECT_SECONDS,
-    READ_SECONDS,
     BucketError,
     Client,
     is_same_etag,
@@ -27,7 +21,6 @@ from milkweed.sources.objects.client import (
 
 if TYPE_CHECKING:
     from obstore import GetOptions, GetResult, ObjectMeta
-    from obstore.store import ClientConfig, S3Credential
 
 BLOCK_SIZE = 256 << 10
 FAILURES = (exceptions.BaseError, OSError, ValueError)
@@ -72,29 +65,10 @@ class Misfit(Setback):
         self.suggests_change = suggests_change
 
 
-class Credentials:
-    """Lends botocore's credentials to obstore for a moment at a time, so that renewals show."""
-
-    refresh_threshold = timedelta(0)
-
-    def __init__(self, client: Client) -> None:
-        self._client = client
-
-    def __call__(self) -> "S3Credential":
-        current = self._client.credentials()
-        return {
-            "access_key_id": current.access_key,
-            "secret_access_key": current.secret_key,
-            "token": current.token,
-            "expires_at": datetime.now(UTC) + timedelta(seconds=5),
-        }
-
-
 class Fetcher:
     def __init__(self, client: Client) -> None:
-        """The client has had a page, and so has followed any redirection to the bucket's region."""
         self._client, self._usual = client, MANNERS[0]
-        self._stores = {False: _open_store(client, accepts_gzip=False)}
+        self._stores = {False: client.open_store(accepts_gzip=False)}
 
     def touch(self, version: Version) -> None:
         """Downloads a byte of it, or raises Setback."""
@@ -139,7 +113,7 @@ class Fetcher:
             options["range"] = (start, start + size)
         try:
             if manner.accepts_gzip not in self._stores:
-                self._stores[manner.accepts_gzip] = _open_store(self._client, manner.accepts_gzip)
+                self._stores[manner.accepts_gzip] = self._client.open_store(manner.accepts_gzip)
             store = self._stores[manner.accepts_gzip]
             reply = store.get(self._client.prefix + version.name, options=options)
         except BucketError as error:
@@ -164,47 +138,13 @@ def _shows(version: Version, answer: "ObjectMeta", had_if_match: bool) -> bool:
     return modified == version.modified
 
 
-def _open_store(client: Client, accepts_gzip: bool) -> S3Store:
-    assert client.address
-    options: ClientConfig = {
-        "allow_http": client.address.url.startswith("http:"),
-        "connect_timeout": timedelta(seconds=CONNECT_SECONDS),
-        "read_timeout": timedelta(seconds=READ_SECONDS),
-        "timeout": timedelta(minutes=10),
-        "pool_max_idle_per_host": str(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 16),
-        "default_headers": {"Accept-Encoding": "gzip" if accepts_gzip else "identity"},
-    }
-    try:
-        if client.ca_bundle:
-            options["root_certificate"] = Path(client.ca_bundle).read_bytes()
-        return S3Store(
-            client.bucket,
-            endpoint=client.address.url,
-            aws_endpoint_url_s3=client.address.url,  # or else the variable of this name would win
-            virtual_hosted_style_request=True,  # which only means that the URL names the bucket
-            region=client.address.region,
-            skip_signature=client.is_anonymous,
-            credential_provider=None if client.is_anonymous else Credentials(client),
-            client_options=options,
-            retry_config={"max_retries": 0},
-        )
-    except OSError as error:
-        raise BucketError(
-            f"{client.url}: cannot read {client.ca_bundle}: {error.strerror}"
-        ) from None
-    except FAILURES as error:
-        value = re.search(r'failed to parse ("\w{0,20}" as \w+)', str(error))
-        cause = f"an AWS variable has {value[1]}" if value else type(error).__name__
-        raise BucketError(f"{client.url}: the AWS settings cannot be used ({cause})") from None
-
-
 def _judge(error: Exception) -> Exception:
     """Only the server's own word that the key is gone counts: a gateway's 404 does not."""
     text = str(error)
     code = found[1] if (found := re.search(r"<Code>(\w+)</Code>", text)) else ""
     status = found[1] if (found := re.search(r"status code: (\d{3})", text)) else ""
     said = f"HTTP {status} {code}".strip()
-    if code == "NoSuchKey":
+    if code in ("NoSuchKey", "BlobNotFound"):
         return TransferError(Status.CHANGED)
     if isinstance(error, exceptions.PreconditionError) or code == "InvalidRange":
         return Misfit(said, suggests_change=True)

@@ -1,4 +1,4 @@
-"""Lists everything below a prefix, many pages at a time, whatever order the store keeps its keys in.
+"""Lists everything below an S3 prefix, many pages at a time, whatever the order of its keys.
 
 S3 hands out a listing's pages one after the other. So the work is split: by directory near the top,
 and wherever a listing goes on while threads are idle, by further cursors that start later in it.
@@ -16,13 +16,26 @@ import queue
 from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
 
 from milkweed.base.threads import Workers
-from milkweed.sources.objects.client import CONNECTIONS, Client, Object, Page
+from milkweed.sources.objects.client import CONNECTIONS, Object
 
 MOST_CUTS = 16
 MOST_DIRECTORIES = 64  # beyond this, a request for each may cost more than their keys do
 DEEPEST_SPLIT = 4  # levels of directories
+
+
+class Page(NamedTuple):
+    objects: list[Object]
+    prefixes: list[str]
+    token: str | None  # for the next page
+
+
+class Pager(Protocol):
+    prefix: str
+
+    def page(self, prefix: str, *, recursive: bool, after: str, token: str | None) -> Page: ...
 
 
 @dataclass
@@ -43,7 +56,7 @@ class Cursor:
     token: str | None = None
 
 
-def list_objects(client: Client) -> Iterator[list[Object]]:
+def list_objects(client: Pager) -> Iterator[list[Object]]:
     """Each object once, in no particular order."""
     workers = Workers(CONNECTIONS)
     finished: queue.SimpleQueue[tuple[Cursor, Future[Page]]] = queue.SimpleQueue()

@@ -7,14 +7,15 @@ from pathlib import Path
 from milkweed.abi import pump
 from milkweed.abi.layout import CHUNK_SIZE
 from milkweed.abi.settings import Dataset
+from milkweed.base.files import write_fully
 from milkweed.base.threads import Workers
 from milkweed.errors import CannotCacheError
 from milkweed.sources.filters import Filter
 from milkweed.sources.interface import Identity
-from milkweed.sources.objects.client import BucketError, Client, Object
+from milkweed.sources.objects.client import ODD_KEY, BucketError, Object
+from milkweed.sources.objects.clouds import connect
 from milkweed.sources.objects.download import Downloader
 from milkweed.sources.objects.fetcher import Version
-from milkweed.sources.objects.listing import list_objects
 from milkweed.sources.tree import SECOND, Tree
 from milkweed.sources.virtual import Member, VirtualListing, identity_of
 
@@ -32,8 +33,8 @@ class ObjectSource:
     def list(self, tree: Tree, chosen: Filter, off_limits: Sequence[Path]) -> Sequence[str]:
         listing = VirtualListing(tree, self._root, self._url)
         try:
-            client = Client(self._url)
-            for objects in list_objects(client):
+            client = connect(self._url)
+            for objects in client.all_objects():
                 listing.add(_as_member(each, client.prefix) for each in objects)
         except BucketError as error:
             raise CannotCacheError(str(error)) from None
@@ -46,7 +47,7 @@ class ObjectSource:
 
     def identify(self, path: bytes) -> Identity | None:
         try:
-            client = Client(self._url)
+            client = connect(self._url)
             found = client.find(client.prefix + self._name_of(path))
         except BucketError:
             return None
@@ -69,7 +70,9 @@ class ObjectSource:
             try:
                 if not failures:  # or else each range would wait out its own retries
                     length = min(CHUNK_SIZE, size - done)
-                    self._downloader.copy(version, start + done, length, to, at + done)
+                    for block in self._downloader.blocks(version, start + done, length):
+                        write_fully(to, block, at + done)
+                        done += len(block)
             except Exception as error:
                 failures.append(error)
 
@@ -86,6 +89,7 @@ class ObjectSource:
 
 
 def _as_member(listed: Object, prefix: str) -> Member:
-    # A key from beside the prefix becomes absolute, which leaves it out.
-    name = listed.key[len(prefix) :] if listed.key.startswith(prefix) else f"/{listed.key}"
+    name = listed.key.removeprefix(prefix)
+    if not listed.key.startswith(prefix) or ODD_KEY.search(name.encode()):
+        name = f"/{name.lstrip('/')}"  # which leaves it out
     return Member(name.encode(), listed.size, listed.modified, listed.etag.encode())

@@ -1,0 +1,105 @@
+"""What is in one archive, and how that is kept for later jobs on any node."""
+
+import json
+import struct
+import zlib
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from milkweed.abi.session import digest
+from milkweed.base.files import existing_private, make_private, publish
+from milkweed.sources.archive.files import ArchiveError, tag_of
+from milkweed.sources.interface import KEPT_TOPIC, File
+from milkweed.sources.tree import MAX_FILES
+
+INDEX_FORMAT = 1
+HEADER = struct.Struct("<16sQ")  # the archive's tag, and the size of the index; seek points follow
+MOST_RATIO, FREE_OF_RATIO = 200, 1 << 30
+
+
+class Row(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
+    """One member."""
+
+    name: bytes  # as the archive has it
+    mode: int
+    modified: int  # whole seconds since the epoch
+    size: int = 0
+    # Where a file is, in the zip or the unpacked tar.
+    start: int = 0
+    length: int = 0
+    detail: bytes = b""  # a link's target, or how a file is stored; empty if just as it is
+
+
+class Index(msgspec.Struct, array_like=True):
+    kind: bytes  # a Format
+    rows: list[Row]
+    warnings: list[str]  # each follows the archive's name
+
+    def encode(self) -> bytes:
+        return zlib.compress(msgspec.msgpack.encode(self), 1)
+
+    @classmethod
+    def decode(cls, encoded: bytes) -> "Index":
+        return msgspec.msgpack.decode(zlib.decompress(encoded), type=cls)
+
+
+def refuse_if_too_much(file: File, members: int, unpacked: int) -> None:
+    if members > MAX_FILES:
+        raise ArchiveError(f"has more than {MAX_FILES:,} members")
+    if unpacked > max(MOST_RATIO * file.size, FREE_OF_RATIO):
+        raise ArchiveError(
+            f"unpacks to more than {MOST_RATIO} times its size: if that is right, unpack it yourself"
+        )
+
+
+def stretch_size(file: File) -> int:
+    """The members that start in one stretch go to one node together, and no unit reaches into two."""
+    return min(max(file.size // 64, 16 << 20), 256 << 20)
+
+
+class KeptIndexes:
+    """One for each archive's name, beside the kept catalogs and labelled as they are, for `clean`."""
+
+    def __init__(self, home: Path | None, url: str) -> None:
+        self._home, self._url = home, url
+        self._unkept_points: dict[File, bytes] = {}
+
+    def load(self, file: File) -> Index | None:
+        with suppress(zlib.error, msgspec.DecodeError):
+            return Index.decode(self._read(file, wants_points=False))
+        return None
+
+    def seek_points(self, file: File) -> bytes:
+        with suppress(zlib.error):
+            kept = self._unkept_points.get(file) or self._read(file, wants_points=True)
+            return zlib.decompress(kept)
+        return b""
+
+    def _read(self, file: File, wants_points: bool) -> bytes:
+        for directory in existing_private(self._home, KEPT_TOPIC) if self._home else ():
+            with suppress(OSError, struct.error), open(directory / _name_of(file), "rb") as kept:
+                tag, size = HEADER.unpack(kept.read(HEADER.size))
+                if tag == tag_of(file) and size <= kept.seek(0, 2):
+                    kept.seek(HEADER.size + size * wants_points)
+                    return kept.read(-1 if wants_points else size)
+        return b""
+
+    def save(self, file: File, encoded: bytes, seek_points: bytes) -> str | None:
+        """Returns why it could not, if so."""
+        self._unkept_points[file] = points = zlib.compress(seek_points, 1)
+        if not self._home:
+            return "there is no pool directory"
+        try:
+            path = make_private(self._home, KEPT_TOPIC) / _name_of(file)
+            publish(path.with_suffix(".json"), json.dumps([self._url]).encode())
+            publish(path, HEADER.pack(tag_of(file), len(encoded)) + encoded + points)
+        except OSError as error:
+            return f"{self._home}: {error.strerror}"
+        del self._unkept_points[file]
+        return None
+
+
+def _name_of(file: File) -> str:
+    return f"catalog-index{INDEX_FORMAT}-{digest(file.name)}"

@@ -1,0 +1,170 @@
+"""Lists and reads the members of a dataset's archives, as one tree."""
+
+import os
+import stat
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, suppress
+from pathlib import Path
+
+from milkweed.abi import pump
+from milkweed.abi.layout import CHUNK_SIZE
+from milkweed.abi.session import digest
+from milkweed.abi.settings import Dataset
+from milkweed.abi.transfer_errors import SourceError, TransferError
+from milkweed.base.files import write_fully
+from milkweed.base.threads import Workers
+from milkweed.errors import CannotCacheError
+from milkweed.sources.archive.crew import Crew
+from milkweed.sources.archive.files import ArchiveError, Format, as_failure, files_at, tag_of
+from milkweed.sources.archive.index import Index, KeptIndexes, stretch_size
+from milkweed.sources.archive.members import Members, Place
+from milkweed.sources.archive.spool import Spool
+from milkweed.sources.filters import Filter
+from milkweed.sources.interface import File, Files, Identity, Surroundings, order_prefix
+from milkweed.sources.tree import Tree
+from milkweed.sources.virtual import Member, VirtualListing, plain_name
+
+PARALLEL = 16
+
+
+class _CountedFiles:
+    def __init__(self, files: Files, count: Callable[[int], None]) -> None:
+        self._files, self._count = files, count
+        self.names, self.describe = files.names, files.describe
+
+    def read(self, file: File, start: int, size: int) -> bytes:
+        content = self._files.read(file, start, size)
+        self._count(size)
+        return content
+
+
+class ArchiveSource:
+    is_virtual = True
+
+    def __init__(self, dataset: Dataset, surroundings: Surroundings) -> None:
+        self._url, self._root = dataset.name, os.path.realpath(os.fsencode(dataset.path))
+        self._files = files = _CountedFiles(files_at(self._url), surroundings.count_read)
+        kept = KeptIndexes(surroundings.kept_catalogs, self._url)
+        self._spool = Spool(surroundings.open_spool)
+        self._crew = Crew(files, kept, self._spool, order_prefix(self._url))
+        self._members = Members(files, kept, self._spool)
+        self._workers = Workers(PARALLEL)
+        self.help = self._crew.help
+
+    def list(self, tree: Tree, chosen: Filter, off_limits: Sequence[Path]) -> Sequence[str]:
+        files, warnings = self._archives(), []
+        listing = VirtualListing(tree, self._root, self._url)
+        for file, index in zip(files, self._crew.indexes(files, tree), strict=True):
+            listing.add(_members_of(file, index, tree))
+            warnings += [f"{file.name} {warning}" for warning in index.warnings]
+            index.rows.clear()
+        if left_out := listing.finish(chosen):
+            warnings.append(
+                f"{self._url}: left out {len(left_out):,} of its members, such as {min(left_out)!r}, "
+                "which lead outside, are devices or pipes, or have a directory's name"
+            )
+        if replaced := listing.replaced:
+            warnings.append(
+                f"{self._url}: {len(replaced):,} of its members, such as {min(replaced)!r}, "
+                "give way to a later one of the same name"
+            )
+        if cause := self._crew.why_not_kept:
+            warnings.append(
+                f"cannot keep the index of {self._url} ({cause}), so the next job makes it again: "
+                "give --pool"
+            )
+        return warnings
+
+    def _archives(self) -> Sequence[File]:
+        def describe(name: str) -> File:
+            try:
+                return self._files.describe(name)
+            except TransferError as error:
+                raise as_failure(name, error) from None
+
+        if not (names := self._files.names()):
+            raise CannotCacheError(f"{self._url} matches no file")
+        with closing(Workers(PARALLEL)) as workers:
+            return workers.map(describe, names)
+
+    def fingerprint(self) -> str:
+        return digest(*self._archives())
+
+    def identify(self, path: bytes) -> Identity | None:
+        return None  # only with the index
+
+    def is_current(self, file: Identity) -> bool:
+        with suppress(TransferError):
+            return not stat.S_ISREG(file.mode) or bool(self._members.archive(_place(file).tag))
+        return False
+
+    def read(
+        self,
+        file: Identity,
+        start: int,
+        size: int,
+        to: int,
+        at: int = 0,
+        on_edges: Callable[[], None] | None = None,
+    ) -> int:
+        place = _place(file)
+
+        def copy(part: range) -> None:
+            done = part.start
+            for block in self._members.blocks(place, file.size, start + done, len(part)):
+                write_fully(to, block, at + done)
+                done += len(block)
+
+        try:
+            if place.kind == Format.TAR and size > CHUNK_SIZE:
+                parts = (range(size)[done:][:CHUNK_SIZE] for done in range(0, size, CHUNK_SIZE))
+                self._workers.map(copy, parts)
+            else:
+                copy(range(size))
+        except ArchiveError as error:
+            name = os.fsdecode(file.path[len(self._root) + 1 :])
+            raise SourceError(f"{self._members.archive(place.tag).name} {error} ({name})") from None
+        return pump.checksum_of_file(to, size, at)
+
+    def together(self, first: Identity, last: Identity) -> AbstractContextManager[None]:
+        return self._members.together(_place(first).through(_place(last)))
+
+    def has_spooled(self) -> bool:
+        return bool(self._spool)
+
+    def is_spooled(self, first: Identity, last: Identity) -> bool:
+        place = _place(first).through(_place(last))
+        return self._spool.has(place.tag, place.start, place.length)
+
+    def drop_spooled(self, before: Identity | None) -> None:
+        if before:
+            self._spool.drop_before(_place(before).tag, _place(before).start)
+        else:
+            self._spool.close()
+
+
+def _place(file: Identity) -> Place:
+    return Place.parse(file.version)
+
+
+def _members_of(file: File, index: Index, tree: Tree) -> Iterator[Member]:
+    tag, stretch = tag_of(file), stretch_size(file)
+    files = [row for row in index.rows if stat.S_ISREG(row.mode)]
+    links = Counter(row.start for row in files)  # hard links are all in one place
+    first_stretch = tree.number_stretches(max(links, default=0) // stretch + 1)
+    first_names: dict[int, bytes] = {}
+    for row in index.rows:
+        name = plain_name(row.name)
+        if stat.S_ISDIR(row.mode):
+            if name:
+                yield Member(name + b"/", 0, row.modified, b"")
+        elif stat.S_ISREG(row.mode):
+            version = bytes(Place(tag, index.kind, row.start, row.length, row.detail))
+            order = first_stretch + row.start // stretch << 32 | row.start % stretch
+            count = links[row.start]
+            same_as = first_names.setdefault(row.start, name) if count > 1 else b""
+            mode = row.mode | stat.S_IRUSR
+            yield Member(name, row.size, row.modified, version, mode, order, count, same_as)
+        else:
+            yield Member(name, len(row.detail), row.modified, row.detail, row.mode)
