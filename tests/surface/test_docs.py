@@ -52,6 +52,9 @@ def test_a_command_runs(shell, shards, block):
             continue
         words, _, command = found[0].partition(" -- ")
         assert "s3://" not in words, "there is no server here for it to reach"
+        if "=/lustre/imagenet.tar" in words:
+            shell(f"tar -C {shards} -cf set.tar .; milkweed run --pool pool at=set.tar -- ls at")
+            continue
         if "$" in words:  # tests/launchers runs these for real
             words = re.sub(r"\$\w+|\$\{\w+\}", "2", words) + " --dry-run"
         words = re.sub(r"(--cache|--pool|--stats|--log)[ =]/", r"\1 ", words)

@@ -17,9 +17,9 @@ from milkweed.cli.options import WrappingCommand, datasets_argument, options, se
 def run(datasets: tuple[str, ...], command: list[str], **flags: Any) -> int:
     """Run COMMAND, and serve what it reads of each DATASET from the disks of the job's nodes.
 
-    A DATASET is a directory, a file, or DIR=URL, as in DIR=s3://bucket/prefix. The command keeps its
-    paths, input, output, signals and exit status. Put milkweed inside the launcher, so that each node
-    runs it:
+    A DATASET is a directory, a file, DIR=ARCHIVE (a tar or zip file, or a glob of them), or DIR=URL
+    (s3://, gs:// or az://, with a bucket and a prefix). The command keeps its paths, input, output,
+    signals and exit status. Put milkweed inside the launcher, so that each node runs it:
 
     \b
       srun milkweed run /lustre/imagenet -- python train.py

@@ -1,0 +1,122 @@
+"""How often an archive is read, by one job and by later ones."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+from sources.archive.packing import noise, pack, tar_of
+from testbed import KIB, MIB, finish_all, make_dataset, workloads
+
+from milkweed.sources.archive.index import HEADER, Index, Row
+
+FILES = 1500
+
+
+@pytest.fixture(scope="module")
+def loose(tmp_path_factory):
+    return make_dataset(tmp_path_factory.mktemp("loose"), FILES, 32 * KIB, 300)
+
+
+def read_all(cluster, shown, archive, first=0):
+    """Three nodes, none with room for half. Returns what each took from the source."""
+    (barriers := cluster.folder / f"barriers-{first}").mkdir()
+    commands = workloads(shown.path, 3, "--epochs", 2, "--barriers", barriers)
+    word = f"{shown.path}={archive}"
+    finish_all([cluster.node(word, commands[n], first + n, 3, "22M") for n in range(3)])
+    return [cluster.stats(first + n)["bytes_from_source"] for n in range(3)]
+
+
+def kept(cluster):
+    return [path for path in (cluster.folder / "pool").glob("*/catalog-index*") if not path.suffix]
+
+
+@pytest.mark.parametrize("kind", ["gnu", "gzip", "zstd", "deflated"])
+def test_the_first_job_reads_it_once_index_included(cluster, shown, loose, kind):
+    archive = pack(kind, loose, cluster.folder / "set")
+    assert sum(read_all(cluster, shown, archive)) <= 1.1 * archive.stat().st_size
+    assert HEADER.unpack_from(kept(cluster)[0].read_bytes())[1] < 150 * FILES
+
+
+def test_a_later_job_reads_neighbours_together_and_needs_no_pass(cluster, shown, loose):
+    archive = pack("gnu", loose, cluster.folder / "set")
+    shown.output(archive, "true", 7)
+    assert shown.output(archive, 'find "$1" -type f | wc -l', 8) == str(FILES)
+    assert cluster.stats(8)["bytes_from_source"] == 0
+    assert sum(read_all(cluster, shown, archive)) <= 1.02 * archive.stat().st_size
+
+
+def test_units_follow_the_archive_s_order_not_the_names(cluster, shown):
+    members = [(f"{n % 7}/{n * 37 % 1000}", noise(8 * KIB, n)) for n in range(1000)]
+    archive = tar_of(cluster.folder / "set.tar", *members)
+    shown.output(archive, "true", 1)
+    shown.output(archive, 'cat "$1"/*/* >/dev/null')
+    assert 8000 * KIB < cluster.stats()["bytes_from_source"] <= archive.stat().st_size
+
+
+def test_several_archives_are_indexed_by_several_nodes(cluster, shown, loose):
+    for folder in loose.iterdir():
+        pack("gzip", folder, cluster.folder / f"{folder.name}.tgz")
+    taken = read_all(cluster, shown, cluster.folder / "*.tgz")
+    assert sum(size > 5 * MIB for size in taken) > 1 and sum(taken) < 1.5 * FILES * 32 * KIB
+
+
+@pytest.mark.parametrize("kind", ["gzip", "pzstd"])
+def test_seek_points_bound_a_later_miss(cluster, shown, loose, kind):
+    archive = pack(kind, loose, cluster.folder / "set")
+    shown.output(archive, "true", 1)
+    last = os.popen(f"tar -tf {archive}").read().split()[-1]
+    shown.output(archive, f'cmp "$1/{last}" {loose}/{last}')
+    assert 0 < cluster.stats()["bytes_from_source"] < 10 * MIB
+
+
+@pytest.mark.parametrize("options", [[], ["--immutable"]])
+def test_a_changed_archive_and_a_new_one_are_noticed(cluster, shown, options):
+    def everything():
+        return shown.output(cluster.folder / "*.tar", 'cat "$1"/*', options=options)
+
+    times = tar_of(archive := cluster.folder / "1.tar", ("a", b"old")).stat()
+    assert everything() == "old"
+    os.utime(tar_of(archive, ("a", b"new")), ns=(times.st_atime_ns, times.st_mtime_ns))
+    assert everything() == "new"
+    tar_of(cluster.folder / "2.tar", ("b", b"more"))
+    assert everything() == "newmore" and len(kept(cluster)) == 2
+
+
+def test_a_damaged_index_is_made_again_and_clean_forgets_it(cluster, shown):
+    archive = tar_of(cluster.folder / "set.tar", ("a", b"alpha"))
+    shown.output(archive, "true")
+    [index] = kept(cluster)
+    for damaged in (b"", (whole := index.read_bytes())[:30], whole[:40] + b"?" + whole[41:]):
+        index.write_bytes(damaged)
+        assert shown.output(archive, 'cat "$1/a"') == "alpha" and index.read_bytes() == whole
+    places = "--cache", cluster.cache(), "--pool", cluster.folder / "pool"
+    cluster.milkweed("clean", *places, f"{shown.path}={archive}").finish()
+    assert not kept(cluster)
+
+
+def test_an_index_of_format_1_is_read():
+    encoded = Path(__file__).with_name("index-1.bin").read_bytes()
+    rows = [Row(b"a", 0o100644, 7, 5, 512, 5), Row(b"link", 0o120777, 7, detail=b"a")]
+    assert Index.decode(encoded) == Index(b"t", rows, [])
+
+
+def test_a_warm_node_reads_nothing(cluster, shown, loose):
+    archive = pack("zstd", loose, cluster.folder / "set")
+    options = [*cluster.options(), "--pool", cluster.folder / "pool", "--listen", "127.0.0.1"]
+    cluster.milkweed("stage", *options, f"{shown.path}={archive}").finish()
+    status = json.loads(cluster.milkweed("status", "--json", "--cache", cluster.cache()).finish())
+    assert [(c["datasets"], c["copies"]) for c in status["caches"]] == [([str(archive)], FILES)]
+    shown.output(archive, 'cat "$1"/*/* >/dev/null')
+    assert cluster.stats()["bytes_from_source"] == 0
+
+
+def test_trace_and_bench(cluster, shown, loose):
+    word, home = f"{shown.path}={pack('stored', loose, cluster.folder / 'set')}", cluster.folder
+    env, trace = {"HOME": str(home)}, cluster.folder / "trace"
+    script = f"cat {shown.path}/*/00000[01]* | wc -c"
+    traced = cluster.milkweed("trace", "-o", trace, word, "--", "sh", "-c", script, env=env)
+    assert int(traced.finish()) == 20 * 32 * KIB
+    assert "640 KiB" in cluster.milkweed("report", "--format", "text", trace).finish()
+    bench = cluster.milkweed("bench", "--cache", cluster.cache(), word, env=env).finish()
+    assert bench.startswith("1,500 files, 46.9 MiB") and "source" in bench

@@ -1,0 +1,27 @@
+"""A URL that names an object, or a glob of them, names archives."""
+
+import pytest
+from sources.archive.packing import pack, tar_of
+from testbed import KIB, finish_all, make_dataset, workloads
+
+
+@pytest.mark.parametrize("kind", ["gnu", "gzip", "deflated"])
+def test_two_nodes_download_it_once_in_few_requests(bucket, proxy, cluster, kind):
+    loose = make_dataset(cluster.folder / "loose", 600, 16 * KIB)
+    bucket.put({"all": (content := pack(kind, loose, cluster.folder / "set").read_bytes())})
+    commands = workloads(bucket.path, 2, "--epochs", 2)
+    finish_all([cluster.node(f"{bucket.word}/all", commands[n], n, 2) for n in range(2)])
+    assert sum(cluster.stats(n)["bytes_from_source"] for n in range(2)) < 1.1 * len(content)
+    assert len(proxy.downloads()) < 40
+
+
+def test_a_glob_and_a_replaced_object(bucket, cluster):
+    def put(key, name, content):
+        bucket.put({key: tar_of(cluster.folder / "one", (name, content)).read_bytes()})
+
+    put("part-1.tar", "a", b"old"), put("part-2.tar", "b", b"+"), put("part-3/x.tar", "c", b"no")
+    word, command = f"{bucket.word}/part-*.tar", ["sh", "-c", f"cat {bucket.path}/*"]
+    options = ["--pool", cluster.folder / "pool", "--listen", "127.0.0.1"]
+    assert cluster.node(word, command, options=options).finish() == "old+"
+    put("part-1.tar", "a", b"new")
+    assert cluster.node(word, command, options=options).finish() == "new+"
