@@ -2,8 +2,8 @@
 
     python benchmarks/archives.py [WORD...]
 
-A WORD picks the rows that have it in their name; `table` picks that of the index alone. Needs FUSE, unshare, the
-`report` extra, and on PATH ratarmount, mksquashfs and squashfuse.
+A WORD picks the rows that have it in their name; `table` picks that of the index alone.
+Needs FUSE, unshare, the `report` extra, and on PATH ratarmount, mksquashfs and squashfuse.
 
 Each node reads a new quarter in each of three epochs, with four threads. The clock starts before
 anything is mounted, unpacked or cached. ratarmount's index and the SquashFS image are made beforehand.
@@ -58,7 +58,9 @@ def prepare(folder, names):
     subprocess.run(["tar", "-C", loose, "-cf", tar := loose.with_name("set.tar"), "."], check=True)
     if "squashfuse" in names:
         image = loose.with_name("set.squashfs")
-        subprocess.run(["mksquashfs", loose, image, "-quiet", "-no-progress", "-noD", "-noF"], check=True)
+        subprocess.run(
+            ["mksquashfs", loose, image, "-quiet", "-no-progress", "-noD", "-noF"], check=True
+        )
     if "ratarmount" in names:
         (point := folder / "indexing").mkdir()
         subprocess.run(["ratarmount", "--index-file", folder / "index", tar, point], check=True)
@@ -112,7 +114,9 @@ def index():
         for count in (10_000, 100_000, 1_000_000):
             with open(path := cluster.folder / f"{count}.tar", "wb") as tar:
                 for n in range(count):
-                    header = tarfile.TarInfo(f"n{n // 1300:08}/n{n // 1300:08}_{n * 7919 % 99991}.JPEG")
+                    header = tarfile.TarInfo(
+                        f"n{n // 1300:08}/n{n // 1300:08}_{n * 7919 % 99991}.JPEG"
+                    )
                     header.size, header.mtime = n * 31 % 512 + 1, 1_300_000_000 + n * 17 % 10**6
                     tar.write(header.tobuf(tarfile.GNU_FORMAT) + bytes(512))
                 tar.write(bytes(1024))
@@ -120,7 +124,11 @@ def index():
             size = len(Indexer(files, files.describe(str(path)), list).run()[0].encode())
             seconds = time.monotonic() - started
             rows.append(
-                {"members": count, "µs a member": round(seconds / count * 1e6), "bytes a member": round(size / count)}
+                {
+                    "members": count,
+                    "µs a member": round(seconds / count * 1e6),
+                    "bytes a member": round(size / count),
+                }
             )
     publish("archive-index", rows, "members", "µs a member", "members")
 

@@ -5,6 +5,8 @@ import random
 import subprocess
 import tarfile
 
+from testbed import write_checked
+
 from milkweed.sources.archive.files import LocalFiles
 from milkweed.sources.archive.indexer import Indexer
 
@@ -25,7 +27,8 @@ LOOK = """
     cd "$1"
     find . -mindepth 1 -type d -printf 'd %p\\n' -o -type l -printf 'l %p %l\\n' \\
         -o -type f -printf 'f %p %s\\n' | sort
-    find . -type f -exec md5sum {} + | sort
+    find . -type f -size -2048k -exec md5sum {} + | sort
+    find . -type f -size +2047k | sort | xargs -r cat | md5sum
 """
 
 
@@ -61,6 +64,13 @@ def noise(size, seed=0):
     return random.Random(seed).randbytes(size)
 
 
+def noisy_dataset(root, count, size, per_folder=300):
+    """As `make_dataset` makes, but no compression shrinks it."""
+    for number in range(count):
+        write_checked(root / f"class-{number // per_folder}", f"{number:07}", noise(size, number))
+    return root
+
+
 def index_of(path):
     files = LocalFiles(str(path))
     return Indexer(files, files.describe(str(path)), list).run()[0]
@@ -75,13 +85,16 @@ class Shown:
     def start(self, archive, script, *arguments, options=(), **more):
         command = ["sh", "-ec", script, "-", self.path]
         options = ["--pool", self._cluster.folder / "pool", "--listen", "127.0.0.1", *options]
-        return self._cluster.node(f"{self.path}={archive}", command, *arguments, options=options, **more)
+        return self._cluster.node(
+            f"{self.path}={archive}", command, *arguments, options=options, **more
+        )
 
     def output(self, *arguments, **more):
         return self.start(*arguments, **more).finish()
 
     def refusal(self, archive):
         node = self.start(archive, "echo started")
-        assert node.popen.wait(60) in (2, 125) and not node.stdout and not self.path.exists()
+        assert node.popen.wait(60) in (2, 125) and not node.stdout, node.stderr
+        assert not self.path.exists()
         [line] = node.stderr.splitlines()
         return line

@@ -8,8 +8,8 @@ import tarfile
 import zipfile
 
 import pytest
-from sources.archive.packing import PACK, index_of, noise, pack, tar_of
-from testbed import KIB, make_dataset
+from sources.archive.packing import PACK, index_of, noise, noisy_dataset, pack, tar_of
+from testbed import KIB
 
 from milkweed.sources.archive import index
 from milkweed.sources.archive.files import ArchiveError
@@ -17,7 +17,7 @@ from milkweed.sources.archive.files import ArchiveError
 
 @pytest.fixture(scope="module")
 def loose(tmp_path_factory):
-    return make_dataset(tmp_path_factory.mktemp("loose"), 20, 3 * KIB)
+    return noisy_dataset(tmp_path_factory.mktemp("loose"), 20, 3 * KIB)
 
 
 def names_in(path):
@@ -129,11 +129,15 @@ def test_every_node_hears_of_a_truncated_archive_among_several(cluster, shown, l
     cut("gnu")(cluster.folder / "3.tar", loose)
     nodes = [shown.start(cluster.folder / "*.tar", "echo started", n, 3) for n in range(3)]
     for node in nodes:
-        assert node.popen.wait(60) == 125 and "3.tar is truncated" in node.stderr and not node.stdout
+        assert (
+            node.popen.wait(60) == 125 and "3.tar is truncated" in node.stderr and not node.stdout
+        )
 
 
 @pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
-def test_a_member_that_fails_its_checksum_gives_eio_and_spares_its_neighbours(cluster, shown, method):
+def test_a_member_that_fails_its_checksum_gives_eio_and_spares_its_neighbours(
+    cluster, shown, method
+):
     with zipfile.ZipFile(archive := cluster.folder / "set.zip", "w", method) as out:
         out.writestr("a", "alpha"), out.writestr("bad", noise(9 * KIB)), out.writestr("c", "gamma")
     content = bytearray(archive.read_bytes())

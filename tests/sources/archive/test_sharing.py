@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 
 import pytest
-from sources.archive.packing import noise, pack, tar_of
-from testbed import KIB, MIB, finish_all, make_dataset, workloads
+from sources.archive.packing import index_of, noise, noisy_dataset, pack, tar_of
+from testbed import KIB, MIB, finish_all, workloads
 
 from milkweed.sources.archive.index import HEADER, Index, Row
 
@@ -15,7 +15,7 @@ FILES = 1500
 
 @pytest.fixture(scope="module")
 def loose(tmp_path_factory):
-    return make_dataset(tmp_path_factory.mktemp("loose"), FILES, 32 * KIB, 300)
+    return noisy_dataset(tmp_path_factory.mktemp("loose"), FILES, 32 * KIB, 300)
 
 
 def read_all(cluster, shown, archive, first=0):
@@ -65,7 +65,7 @@ def test_several_archives_are_indexed_by_several_nodes(cluster, shown, loose):
 def test_seek_points_bound_a_later_miss(cluster, shown, loose, kind):
     archive = pack(kind, loose, cluster.folder / "set")
     shown.output(archive, "true", 1)
-    last = os.popen(f"tar -tf {archive}").read().split()[-1]
+    last = index_of(archive).rows[-1].name.decode()
     shown.output(archive, f'cmp "$1/{last}" {loose}/{last}')
     assert 0 < cluster.stats()["bytes_from_source"] < 10 * MIB
 
@@ -117,6 +117,6 @@ def test_trace_and_bench(cluster, shown, loose):
     script = f"cat {shown.path}/*/00000[01]* | wc -c"
     traced = cluster.milkweed("trace", "-o", trace, word, "--", "sh", "-c", script, env=env)
     assert int(traced.finish()) == 20 * 32 * KIB
-    assert "640 KiB" in cluster.milkweed("report", "--format", "text", trace).finish()
+    assert "640 KiB" in cluster.milkweed("report", trace, cwd=home).finish()
     bench = cluster.milkweed("bench", "--cache", cluster.cache(), word, env=env).finish()
     assert bench.startswith("1,500 files, 46.9 MiB") and "source" in bench

@@ -54,7 +54,9 @@ def test_modes_times_and_hard_links(cluster, shown, tree):
 
 
 def test_ustar_and_a_name_with_a_line_break(cluster, shown):
-    with tarfile.open(archive := cluster.folder / "set.tar", "w", format=tarfile.USTAR_FORMAT) as tar:
+    with tarfile.open(
+        archive := cluster.folder / "set.tar", "w", format=tarfile.USTAR_FORMAT
+    ) as tar:
         tar.addfile(tarfile.TarInfo(f"{'d' * 120}/a\nb"))
     assert shown.output(archive, 'find "$1" -type f -printf %f') == "a\nb"
 
@@ -65,10 +67,14 @@ def cpython_archives():
 
 
 @pytest.mark.parametrize("archive", cpython_archives(), ids=lambda path: path.name)
-def test_cpython_s_archives_are_as_tar_and_unzip_unpack_them_or_are_refused(cluster, shown, archive):
+def test_cpython_s_archives_are_as_tar_and_unzip_unpack_them_or_are_refused(
+    cluster, shown, archive
+):
     (unpacked := cluster.folder / "unpacked").mkdir()
     words = ["unzip", "-qo"] if archive.suffix == ".zip" else ["tar", "--no-same-owner", "-xf"]
     subprocess.run([*words, archive], cwd=unpacked, capture_output=True, check=False)
+    for path in list(unpacked.iterdir()) if "cp437" in archive.name else ():
+        path.rename(path.with_name(os.fsencode(path.name).decode("latin-1")))  # as unzip spells it
     script = f"{{ {LOOK} }} | cat -v"
     node = shown.start(archive, script)
     if node.popen.wait(60):
@@ -79,7 +85,9 @@ def test_cpython_s_archives_are_as_tar_and_unzip_unpack_them_or_are_refused(clus
 
 
 def test_the_last_of_a_name_wins_and_a_directory_over_a_file(cluster, shown):
-    tar_of(cluster.folder / "1.tar", ("a", b"old"), ("./a", b"new"), ("b", b"first"), ("c", b"file"))
+    tar_of(
+        cluster.folder / "1.tar", ("a", b"old"), ("./a", b"new"), ("b", b"first"), ("c", b"file")
+    )
     with zipfile.ZipFile(cluster.folder / "2.tar", "w") as second:
         second.writestr("b", "second"), second.writestr("c/d", "below")
     node = shown.start(cluster.folder / "?.tar", 'cd "$1"; cat a b c/d')

@@ -1,13 +1,13 @@
 """A URL that names an object, or a glob of them, names archives."""
 
 import pytest
-from sources.archive.packing import pack, tar_of
-from testbed import KIB, finish_all, make_dataset, workloads
+from sources.archive.packing import noisy_dataset, pack, tar_of
+from testbed import KIB, finish_all, workloads
 
 
 @pytest.mark.parametrize("kind", ["gnu", "gzip", "deflated"])
 def test_two_nodes_download_it_once_in_few_requests(bucket, proxy, cluster, kind):
-    loose = make_dataset(cluster.folder / "loose", 600, 16 * KIB)
+    loose = noisy_dataset(cluster.folder / "loose", 600, 16 * KIB)
     bucket.put({"all": (content := pack(kind, loose, cluster.folder / "set").read_bytes())})
     commands = workloads(bucket.path, 2, "--epochs", 2)
     finish_all([cluster.node(f"{bucket.word}/all", commands[n], n, 2) for n in range(2)])

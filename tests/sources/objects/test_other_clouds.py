@@ -109,7 +109,11 @@ def cloud(emulator, cluster, monkeypatch):
 
 
 def is_download(request):
-    return request.is_download and "comp=list" not in request.target
+    return (
+        request.head.startswith(b"GET")
+        and request.is_download
+        and "comp=list" not in request.target
+    )
 
 
 def reader(cluster, cloud):
@@ -130,9 +134,12 @@ def test_odd_names_and_a_large_object(cluster, cloud):
     names = ["a b/c d", "1+1", "100%", "%41%2F", "#1?x=y&z", "café/日本語", "deep/er/still"]
     cloud.put({name: name.encode() for name in names} | {"empty": b"", "large": noise(9 * MIB)})
     puppet = reader(cluster, cloud)
-    look = "{str(p.relative_to(D)): p.read_text() for p in Path(D).rglob('*') if p.is_file() and p.name != 'large'}"
+    puppet("small = [p for p in Path(D).rglob('*') if p.is_file() and p.name != 'large']")
+    look = "{str(p.relative_to(D)): p.read_text() for p in small}"
     assert puppet(look) == {name: name for name in names} | {"empty": ""}
-    assert puppet("Path(D, 'large').read_bytes() == __import__('random').Random(0).randbytes(9 << 20)")
+    assert puppet(
+        "Path(D, 'large').read_bytes() == __import__('random').Random(0).randbytes(9 << 20)"
+    )
     close_all([puppet])
 
 
@@ -141,7 +148,9 @@ def test_every_page_is_listed_despite_throttling(cluster, cloud, emulator):
     cloud.put({f"one/{n}": b"" for n in range(count)} | {"first": b"x"})
     faults = [Answer.error(503, "ServerBusy"), None, Answer.error(429, "SlowDown"), None, Cut(0)]
     cloud.proxy.fault = lambda request: faults.pop() if faults else None
-    assert cluster.node(cloud.word, ["sh", "-c", f"ls {cloud.path}/one | wc -l"]).finish() == str(count)
+    assert cluster.node(cloud.word, ["sh", "-c", f"ls {cloud.path}/one | wc -l"]).finish() == str(
+        count
+    )
     assert not faults
 
 
@@ -153,9 +162,15 @@ def test_downloads_are_retried_and_never_give_another_version(cluster, cloud):
     faults = [Cut(300 * KIB), Answer.error(503, "ServerBusy")]
     cloud.proxy.fault = lambda request: faults.pop() if faults else None
     assert puppet("len(Path(D, 'kept/a').read_bytes())") == MIB and not faults
-    attempt = "try: said = Path(D, 'replaced/a').read_text()\nexcept OSError as e: said = e.strerror\nsaid"
+    attempt = """
+        try: said = Path(D, "replaced/a").read_text()
+        except OSError as error: said = error.strerror
+        said
+    """
     assert puppet(attempt) == "Stale file handle"
-    assert cloud.proxy.requests[-1].header("if-match") or cloud.proxy.requests[-2].header("if-match")
+    assert cloud.proxy.requests[-1].header("if-match") or cloud.proxy.requests[-2].header(
+        "if-match"
+    )
     close_all([puppet])
 
 
@@ -163,11 +178,23 @@ def test_archives_and_the_other_commands(cluster, cloud):
     cloud.put({"a.tar": tar_of(cluster.folder / "a.tar", ("a", b"alpha")).read_bytes()})
     env = {"HOME": str(cluster.folder)}
     for ending in ("/a.tar", "/*.tar"):
-        assert cluster.node(cloud.word + ending, ["cat", cloud.path / "a"], env=env).finish() == "alpha"
+        assert (
+            cluster.node(cloud.word + ending, ["cat", cloud.path / "a"], env=env).finish()
+            == "alpha"
+        )
     cluster.milkweed("stage", *cluster.options(1), cloud.word).finish()
     status = json.loads(cluster.milkweed("status", "--json", "--cache", cluster.cache(1)).finish())
     assert status["caches"][0]["bytes"] >= 10 * KIB
-    words = ["trace", "-o", cluster.folder / "trace", cloud.word, "--", "wc", "-c", cloud.path / "a.tar"]
+    words = [
+        "trace",
+        "-o",
+        cluster.folder / "trace",
+        cloud.word,
+        "--",
+        "wc",
+        "-c",
+        cloud.path / "a.tar",
+    ]
     assert cluster.milkweed(*words).finish().startswith("10240")
 
 
@@ -191,5 +218,7 @@ def test_mistakes_are_one_line(cluster, cloud, emulator):
         line = refusal(cluster, cloud.word, AZURE_STORAGE_CONNECTION_STRING="")
         assert "set AZURE_STORAGE_ACCOUNT" in line
     else:
-        line = refusal(cluster, cloud.word, GOOGLE_SERVICE_ACCOUNT=str(cluster.folder / "absent.json"))
+        line = refusal(
+            cluster, cloud.word, GOOGLE_SERVICE_ACCOUNT=str(cluster.folder / "absent.json")
+        )
         assert "no credentials that work" in line

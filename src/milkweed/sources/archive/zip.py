@@ -39,14 +39,16 @@ class Packing(NamedTuple):
 
 
 def list_zip(file: File, read_range: ReadRange) -> list[Row]:
+    reader = Reader(read_range, file.size, largest_block=1 << 20)
     try:
-        with zipfile.ZipFile(Reader(read_range, file.size, largest_block=1 << 20)) as archive:
+        refuse_if_too_much(file, count := _declared_count(reader), 0)
+        with zipfile.ZipFile(reader) as archive:
             members, directory_start = archive.infolist(), archive.start_dir
     except (zipfile.BadZipFile, NotImplementedError, ValueError, struct.error) as error:
-        if "not a zip" in str(error):
-            raise ArchiveError("is truncated: the list of its members is missing") from None
         raise ArchiveError(f"is damaged: {error}") from None
     refuse_if_too_much(file, len(members), sum(member.file_size for member in members))
+    if (count - len(members)) % 2**16:  # some programs let the count overflow
+        raise ArchiveError(f"is damaged: it lists {len(members):,} members, and not {count:,}")
     starts = sorted(member.header_offset for member in members)
     if starts and starts[0] != 0:  # then the list is that of a zip inside this one
         raise ArchiveError("is truncated or damaged: its list of members does not cover it")
@@ -54,6 +56,13 @@ def list_zip(file: File, read_range: ReadRange) -> list[Row]:
     if len(ends) < len(members):
         raise ArchiveError("is damaged: its members overlap")
     return [_as_row(member, ends[member.header_offset], read_range) for member in members]
+
+
+def _declared_count(reader: Reader) -> int:
+    """zipfile reads it, but neither checks it nor tells."""
+    if not (ending := zipfile._EndRecData(reader)):  # type: ignore[attr-defined]
+        raise ArchiveError("is truncated: the list of its members is missing")
+    return int(ending[zipfile._ECD_ENTRIES_TOTAL])  # type: ignore[attr-defined]
 
 
 def _as_row(member: zipfile.ZipInfo, end: int, read_range: ReadRange) -> Row:
