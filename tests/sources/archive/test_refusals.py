@@ -160,3 +160,9 @@ def test_an_archive_that_changes_during_the_job_gives_no_wrong_byte(cluster, sho
     other = tar_of(cluster.folder / "other.tar", ("a", b"new"))
     script = f'cat {other} >{archive}; cat "$1/a" 2>&1 || true'
     assert shown.output(archive, script, 0, 1, "0").endswith("Stale file handle")
+
+
+def test_a_negative_size_does_not_lead_in_circles(tmp_path):
+    archive = tar_of(tmp_path / "set.tar", ("a", b"x"), ("b", {"pax_headers": {"size": "-1536"}}))
+    with pytest.raises(ArchiveError, match="impossible size"):
+        index_of(archive)

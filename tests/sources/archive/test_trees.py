@@ -132,3 +132,10 @@ def test_relative_paths_below_a_directory_that_looks_like_a_glob(cluster):
     tar_of(folder / "a.tar", ("a", b"alpha"))
     for archive in ("a.tar", "*.tar"):
         assert cluster.node(f"at={archive}", ["cat", "at/a"], cwd=folder).finish() == "alpha"
+
+
+def test_times_that_no_file_can_have(cluster, shown):
+    times = ["inf", "nan", str(2**70), str(-(2**70))]
+    members = [(str(n), {"pax_headers": {"mtime": time}}) for n, time in enumerate(times)]
+    archive = tar_of(cluster.folder / "set.tar", *members)
+    assert shown.output(archive, 'ls "$1"').split() == list("0123")

@@ -9,12 +9,13 @@ from milkweed.sources.archive.files import ArchiveError
 from milkweed.sources.archive.index import Row, refuse_if_too_much
 from milkweed.sources.archive.reader import Reader
 from milkweed.sources.interface import File
-from milkweed.sources.virtual import plain_name
+from milkweed.sources.virtual import LATEST, plain_name
 
 SPARSE = b"sparse"  # such a member's place includes its headers, which have the map
 LONGEST_HEADER = 16 << 20
 PADDING_LOOKED_AT = 64 << 10
 TRUNCATED = "is truncated: it ends in the middle of a member, or without tar's closing blocks"
+IMPOSSIBLE_SIZE = "is damaged: a header has an impossible size"
 
 
 class _Header(tarfile.TarInfo):
@@ -30,7 +31,7 @@ class _Header(tarfile.TarInfo):
         except tarfile.InvalidHeaderError as error:  # type: ignore[attr-defined]
             raise ArchiveError(f"is damaged, or holds no tar: a header has a {error}") from None
         if header.size < 0 or (header.type in b"LKxXg" and header.size > LONGEST_HEADER):
-            raise ArchiveError("is damaged: a header has an impossible size")
+            raise ArchiveError(IMPOSSIBLE_SIZE)
         return header
 
 
@@ -44,6 +45,9 @@ def _headers(reader: Reader) -> Iterator[tuple[tarfile.TarInfo, int]]:
         tar = _open(reader)
         while header := tar.next():
             tar.members.clear()  # type: ignore[attr-defined]
+            # A pax header overrides the size, and tarfile would follow a negative one in circles.
+            if header.size < 0 or tar.offset < header.offset_data:
+                raise ArchiveError(IMPOSSIBLE_SIZE)
             yield header, tar.offset
     except (tarfile.TarError, ValueError, RecursionError) as error:
         is_cut = "unexpected end" in str(error) or "empty" in str(error)
@@ -59,7 +63,7 @@ def list_tar(file: File, reader: Reader, on_file: Callable[[int], None]) -> list
     files: dict[bytes, Row] = {}
     unpacked = 0
     for header, end in _headers(reader):
-        row = Row(_as_bytes(header.name), header.mode & 0o777, int(header.mtime))
+        row = Row(_as_bytes(header.name), header.mode & 0o777, _time_of(header))
         if header.isdir():
             row.mode |= stat.S_IFDIR
         elif header.issym():
@@ -86,6 +90,11 @@ def list_tar(file: File, reader: Reader, on_file: Callable[[int], None]) -> list
         rows.append(row)
         refuse_if_too_much(file, len(rows), max(unpacked, end))
     return rows
+
+
+def _time_of(header: tarfile.TarInfo) -> int:
+    """A header can hold any number, or even "nan"."""
+    return int(max(-LATEST, min(LATEST, header.mtime)))
 
 
 def has_more_after_its_end(reader: Reader) -> bool:
