@@ -9,7 +9,7 @@ import zipfile
 
 import pytest
 from sources.archive.packing import PACK, index_of, noise, noisy_dataset, pack, tar_of
-from testbed import KIB
+from testbed import KIB, MIB
 
 from milkweed.sources.archive import index
 from milkweed.sources.archive.files import ArchiveError
@@ -166,3 +166,18 @@ def test_a_negative_size_does_not_lead_in_circles(tmp_path):
     archive = tar_of(tmp_path / "set.tar", ("a", b"x"), ("b", {"pax_headers": {"size": "-1536"}}))
     with pytest.raises(ArchiveError, match="impossible size"):
         index_of(archive)
+
+
+@pytest.mark.parametrize(("start", "size"), [(0, 6 * MIB), (MIB, 5 * MIB), (MIB, 2 * MIB)])
+def test_a_hole_is_not_taken_for_a_tar_s_end(tmp_path, start, size):
+    """A download in parts, or into room that was set aside, has holes until it is complete."""
+    archive = tar_of(tmp_path / "set.tar", *((str(n), noise(100 * KIB)) for n in range(60)))
+    with open(archive, "r+b") as file:
+        file.seek(start), file.write(bytes(size))
+    with pytest.raises(ArchiveError, match="hole of zeros"):
+        index_of(archive)
+
+
+def test_a_large_record_s_padding_is_no_hole(tmp_path, loose):
+    subprocess.run(["tar", "-b", "8192", "-cf", tmp_path / "set.tar", "."], cwd=loose, check=True)
+    assert names_in(tmp_path / "set.tar") == names_in(pack("gnu", loose, tmp_path / "plain.tar"))

@@ -14,6 +14,7 @@ from milkweed.sources.virtual import LATEST, plain_name
 SPARSE = b"sparse"  # such a member's place includes its headers, which have the map
 LONGEST_HEADER = 16 << 20
 PADDING_LOOKED_AT = 64 << 10
+MOST_PADDING = 4 << 20  # tar pads to a whole record: 10 KiB, unless told otherwise
 TRUNCATED = "is truncated: it ends in the middle of a member, or without tar's closing blocks"
 IMPOSSIBLE_SIZE = "is damaged: a header has an impossible size"
 
@@ -98,7 +99,14 @@ def _time_of(header: tarfile.TarInfo) -> int:
 
 
 def has_more_after_its_end(reader: Reader) -> bool:
-    return any(reader.read(PADDING_LOOKED_AT))
+    """Raises ArchiveError if the end is only the start of a hole, as an unfinished download has."""
+    end = reader.tell() - tarfile.BLOCKSIZE
+    if any(reader.read(PADDING_LOOKED_AT)):
+        return True
+    rest = reader.read(MOST_PADDING)
+    if len(rest) == MOST_PADDING or any(rest):
+        raise ArchiveError(f"is incomplete or damaged: it has a hole of zeros at byte {end:,}")
+    return False
 
 
 def read_sparse(member: Reader, start: int, size: int) -> bytes:
