@@ -42,15 +42,21 @@ bool may_list(int directory, const char *path) {
     return is_known;
 }
 
+static bool ends_in_a_virtual_dataset(int directory, const char *path, int how) {
+    BUFFER(resolved_path);
+    Resolved found;
+    return resolve(directory, path, how, resolved_path, &found) && root_of(resolved_path) == ROOT_VIRTUAL;
+}
+
 /* Also true where the call is bound to fail by itself. */
 bool may_write(int directory, const char *path, int how) {
     int error = errno;
     bool writable = true;
     if (path && has_session() && shared.session->has_virtual_datasets) {
-        BUFFER(resolved_path);
-        Resolved found;
         await_directories(directory, path);
-        writable = !resolve(directory, path, how, resolved_path, &found) || root_of(resolved_path) != ROOT_VIRTUAL;
+        /* The kernel lacks an archive's link that leads outside or nowhere, and would make a file of its name. */
+        writable = !ends_in_a_virtual_dataset(directory, path, how) &&
+                   !(how & FOLLOW && ends_in_a_virtual_dataset(directory, path, how & ~FOLLOW));
     }
     errno = writable ? error : EROFS;
     return writable;

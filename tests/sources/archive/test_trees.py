@@ -139,3 +139,11 @@ def test_times_that_no_file_can_have(cluster, shown):
     members = [(str(n), {"pax_headers": {"mtime": time}}) for n, time in enumerate(times)]
     archive = tar_of(cluster.folder / "set.tar", *members)
     assert shown.output(archive, 'ls "$1"').split() == list("0123")
+
+
+def test_a_write_through_a_link_makes_no_file_in_the_link_s_place(cluster, shown):
+    targets = {"out": "../new", "dead": "no/such", "loop": "loop"}
+    archive = tar_of(cluster.folder / "set.tar", *((n, link_to(t)) for n, t in targets.items()))
+    script = 'cd "$1"; for link in out dead loop; do tee $link </dev/null 2>&1 || true; done'
+    assert shown.output(archive, script).count("Read-only file system") == 3
+    assert not shown.path.exists() and not (cluster.folder / "new").exists()
