@@ -72,6 +72,7 @@ class VirtualListing:
         self._newest = 0
         self._left_out: list[bytes] = []
         self.replaced: list[str] = []  # names that have come more than once
+        self.outward_links: list[str] = []
 
     def add(self, members: Iterable[Member]) -> None:
         known, files = len(self._directories), 0
@@ -88,6 +89,8 @@ class VirtualListing:
                     self.replaced.append(os.fsdecode(path))
                 directory.files[name] = member[1:]
                 files += 1
+                if stat.S_ISLNK(member.mode) and self._leads_outside(head, member.version):
+                    self.outward_links.append(os.fsdecode(path))
             elif size:  # a directory, but with content that has nowhere to go
                 self._left_out.append(path)
         self._tree.count_found(names := files + len(self._directories) - known)
@@ -97,6 +100,10 @@ class VirtualListing:
         if len(self._root) + 1 + len(path) >= PATH_SIZE:
             return True
         return len(path) > LONGEST_NAME and max(map(len, path.split(b"/"))) > LONGEST_NAME
+
+    def _leads_outside(self, directory: bytes, target: bytes) -> bool:
+        path = os.path.normpath(os.path.join(self._root, directory, target))
+        return not (path + b"/").startswith(self._root + b"/")
 
     def _directory(self, path: bytes) -> Directory:
         if not (directory := self._directories.get(path)):

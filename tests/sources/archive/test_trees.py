@@ -147,3 +147,12 @@ def test_a_write_through_a_link_makes_no_file_in_the_link_s_place(cluster, shown
     script = 'cd "$1"; for link in out dead loop; do tee $link </dev/null 2>&1 || true; done'
     assert shown.output(archive, script).count("Read-only file system") == 3
     assert not shown.path.exists() and not (cluster.folder / "new").exists()
+
+
+def test_links_that_point_outside_get_a_warning(cluster, shown):
+    """A loader that skips what is no file would take the dataset for a smaller one."""
+    (outside := cluster.folder / "outside").touch()
+    links = {"d/far": str(outside), "d/up": "../../outside", "d/in": "../a", "d/top": ".."}
+    members = [(name, link_to(target)) for name, target in links.items()]
+    node = shown.start(tar_of(cluster.folder / "set.tar", ("a", b"x"), *members), 'cat "$1/d/in"')
+    assert node.finish() == "x" and "2 of its links, such as 'd/far', point outside" in node.stderr

@@ -62,12 +62,18 @@ class ArchiveSource:
         if left_out := listing.finish(chosen):
             warnings.append(
                 f"{self._url}: left out {len(left_out):,} of its members, such as {min(left_out)!r}, "
-                "which lead outside, are devices or pipes, or have a directory's name"
+                "which lead outside or nowhere, are devices or pipes, or have a directory's name "
+                "or too long a one"
             )
         if replaced := listing.replaced:
             warnings.append(
                 f"{self._url}: {len(replaced):,} of its members, such as {min(replaced)!r}, "
                 "give way to a later one of the same name"
+            )
+        if links := listing.outward_links:
+            warnings.append(
+                f"{self._url}: {len(links):,} of its links, such as {min(links)!r}, point outside "
+                "it, and so lead nowhere: pack it with `tar --dereference`"
             )
         if cause := self._crew.why_not_kept:
             warnings.append(
