@@ -33,7 +33,6 @@ class Member(NamedTuple):
     mode: int = FILE_MODE
     order: int = 0  # see Folder
     names: int = 1  # that the file has
-    first_name: bytes = b""  # if it has several
 
 
 @dataclass
@@ -134,14 +133,14 @@ class VirtualListing:
         files = [index for index, name in enumerate(names) if name in directory.files]
         listed = [directory.files[names[index]] for index in files]
         columns = zip(*listed, strict=True) if listed else [()] * (len(Member._fields) - 1)
-        sizes, times, versions, modes, orders, counts, first_names = columns
+        sizes, times, versions, modes, orders, counts = columns
         folder.targets = dict(zip(files, versions, strict=True))
 
         url = os.path.join(self._url, path).rstrip(b"/")
         urls = [url, url.rpartition(b"/")[0], *(url + b"/" + name for name in names[2:])]
-        for index, first_name in zip(files, first_names, strict=True):
-            if first_name:
-                urls[index] = os.path.join(self._url, first_name)
+        for index, count in zip(files, counts, strict=True):
+            if count > 1:  # not by any of its names, which a later member may have taken
+                urls[index] = self._url + b"\0" + folder.targets[index]
         entries["ino"] = [_ino_of(each) for each in urls]
         entries["device"], entries["blksize"] = VIRTUAL_DEVICE, BLOCK_SIZE
         entries["uid"], entries["gid"] = os.geteuid(), os.getegid()

@@ -156,3 +156,10 @@ def test_links_that_point_outside_get_a_warning(cluster, shown):
     members = [(name, link_to(target)) for name, target in links.items()]
     node = shown.start(tar_of(cluster.folder / "set.tar", ("a", b"x"), *members), 'cat "$1/d/in"')
     assert node.finish() == "x" and "2 of its links, such as 'd/far', point outside" in node.stderr
+
+
+def test_a_file_that_takes_a_hard_link_s_name_has_its_own_inode(cluster, shown):
+    hard = {"type": tarfile.LNKTYPE, "linkname": "a"}
+    members = ("a", b"old"), ("b", hard), ("a", b"new"), ("c", hard)
+    script = f'cp -a "$1" {cluster.folder}/copy; cd {cluster.folder}/copy; cat a b c'
+    assert shown.output(tar_of(cluster.folder / "set.tar", *members), script) == "newoldnew"

@@ -159,7 +159,6 @@ def _members_of(file: File, index: Index, tree: Tree) -> Iterator[Member]:
     files = [row for row in index.rows if stat.S_ISREG(row.mode)]
     links = Counter(row.start for row in files)  # hard links are all in one place
     first_stretch = tree.number_stretches(max(links, default=0) // stretch + 1)
-    first_names: dict[int, bytes] = {}
     for row in index.rows:
         name = plain_name(row.name)
         if stat.S_ISDIR(row.mode):
@@ -168,9 +167,7 @@ def _members_of(file: File, index: Index, tree: Tree) -> Iterator[Member]:
         elif stat.S_ISREG(row.mode):
             version = bytes(Place(tag, index.kind, row.start, row.length, row.detail))
             order = first_stretch + row.start // stretch << 32 | row.start % stretch
-            count = links[row.start]
-            same_as = first_names.setdefault(row.start, name) if count > 1 else b""
             mode = row.mode | stat.S_IRUSR
-            yield Member(name, row.size, row.modified, version, mode, order, count, same_as)
+            yield Member(name, row.size, row.modified, version, mode, order, links[row.start])
         else:
             yield Member(name, len(row.detail), row.modified, row.detail, row.mode)
