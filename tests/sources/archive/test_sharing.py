@@ -120,3 +120,10 @@ def test_trace_and_bench(cluster, shown, loose):
     assert "640 KiB" in cluster.milkweed("report", trace, cwd=home).finish()
     bench = cluster.milkweed("bench", "--cache", cluster.cache(), word, env=env).finish()
     assert bench.startswith("1,500 files, 46.9 MiB") and "source" in bench
+
+
+def test_nodes_share_out_archives_whose_names_are_not_utf_8(cluster, shown):
+    for name in "abcd":
+        tar_of(cluster.folder / f"\udcff{name}.tar", (name, name.encode()))
+    nodes = [shown.start(cluster.folder / "*.tar", 'cat "$1"/*', n, 2) for n in range(2)]
+    assert [node.finish() for node in nodes] == ["abcd", "abcd"]

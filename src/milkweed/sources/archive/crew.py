@@ -1,6 +1,7 @@
 """Gets the indexes of a dataset's archives: those that are kept, and the rest from all of the job's
 nodes, each of which takes the next archive when it is free."""
 
+import os
 import queue
 import threading
 from collections.abc import Callable, Collection, Sequence
@@ -33,7 +34,8 @@ class _Keep(msgspec.Struct, array_like=True, tag=True):
 class _MakeIndex(msgspec.Struct, array_like=True, tag=True):
     """Asked again and again, until all of the index has come."""
 
-    file: File
+    name: bytes  # which need not be UTF-8
+    rest_of_file: tuple[int, int, str]
     received: int
 
 
@@ -129,7 +131,7 @@ class Crew:
         return None
 
     def _make(self, order: _MakeIndex, helpers: Callable[[], Collection[Helper]]) -> _Progress:
-        file, tag = order.file, tag_of(order.file)
+        tag = tag_of(file := File(os.fsdecode(order.name), *order.rest_of_file))
 
         def keep_here(start: int, content: bytes) -> bool:
             return self._spool.add(tag, start, content)
@@ -159,7 +161,7 @@ def _follow(
     file: File, ask: Callable[[_MakeIndex], _Progress | None], done: dict[File, int]
 ) -> Index | None:
     received = bytearray()
-    while progress := ask(_MakeIndex(file, len(received))):
+    while progress := ask(_MakeIndex(os.fsencode(file.name), file[1:], len(received))):
         done[file] = progress.done
         received += progress.part
         if progress.size and len(received) == progress.size:
