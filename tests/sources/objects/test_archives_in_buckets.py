@@ -25,3 +25,10 @@ def test_a_glob_and_a_replaced_object(bucket, cluster):
     assert cluster.node(word, command, options=options).finish() == "old+"
     put("part-1.tar", "a", b"new")
     assert cluster.node(word, command, options=options).finish() == "new+"
+
+
+def test_two_stars_are_any_number_of_directories(bucket, cluster):
+    for name, key in {"a": "0.tar", "b": "x/1.tar", "c": "x/y/2.tar", "d": "x/3.bak"}.items():
+        bucket.put({key: tar_of(cluster.folder / "one", (name, name.encode())).read_bytes()})
+    command = ["sh", "-c", f"cat {bucket.path}/*"]
+    assert cluster.node(f"{bucket.word}/**/*.tar", command).finish() == "abc"

@@ -39,7 +39,7 @@ class ObjectFiles:
 
     def _matches(self, listed: Object, prefix: str) -> bool:
         parts, wanted = listed.key.removeprefix(prefix).split("/"), self._pattern.split("/")
-        return len(parts) == len(wanted) and all(parts) and all(map(fnmatchcase, parts, wanted))
+        return all(parts) and _fit(parts, wanted)
 
     def names(self) -> list[str]:
         return sorted(self._files)
@@ -53,3 +53,12 @@ class ObjectFiles:
         name = file.name.removeprefix(self._base + "/")
         version = Version(name, file.version, file.size, file.modified)
         return b"".join(self._downloader.blocks(version, start, size))
+
+
+def _fit(parts: list[str], wanted: list[str]) -> bool:
+    """As on a file system, ** stands for any number of directories."""
+    if not parts or not wanted:
+        return not parts and not wanted
+    if wanted[0] == "**":
+        return len(wanted) == 1 or _fit(parts, wanted[1:]) or _fit(parts[1:], wanted)
+    return fnmatchcase(parts[0], wanted[0]) and _fit(parts[1:], wanted[1:])
