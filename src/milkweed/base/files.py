@@ -59,7 +59,7 @@ def matching_files(pattern: str) -> list[str]:
     found = (
         glob(str(path.relative_to(base)), root_dir=base, recursive=True) if base != path else [""]
     )
-    return sorted({str(base / name) for name in found if not (base / name).is_dir()})
+    return sorted({str(base / name) for name in found if not os.path.isdir(base / name)})
 
 
 def private_paths(parent: Path, topic: str = "") -> list[Path]:

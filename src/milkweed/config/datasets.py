@@ -46,7 +46,7 @@ def split_dataset(word: str) -> tuple[str, str | None]:
         for found in re.finditer("=(?=.)", word):
             directory, pattern = word[: found.start()], word[found.end() :]
             path = parse_path(pattern)
-            if pattern.startswith(("/", "~")) or path.exists() or matching_files(str(path)):
+            if pattern.startswith(("/", "~")) or os.path.exists(path) or matching_files(str(path)):
                 return directory, os.path.realpath(path)
     return word, None
 

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import os
 import random
 import subprocess
 import tarfile
@@ -102,6 +103,7 @@ def cut(kind):
 MISTAKES = {
     "matches no file": lambda path, loose: None,
     "is a directory": lambda path, loose: path.mkdir(),
+    "is not a regular file": lambda path, loose: os.mkfifo(path),
     "is empty": lambda path, loose: path.touch(),
     "is neither zip nor tar": lambda path, loose: path.write_bytes(b"7z\xbc\xaf" + noise(KIB)),
     "holds no tar": lambda path, loose: path.write_bytes(gzip.compress(b"a,b\n" * KIB)),
@@ -181,3 +183,7 @@ def test_a_hole_is_not_taken_for_a_tar_s_end(tmp_path, start, size):
 def test_a_large_record_s_padding_is_no_hole(tmp_path, loose):
     subprocess.run(["tar", "-b", "8192", "-cf", tmp_path / "set.tar", "."], cwd=loose, check=True)
     assert names_in(tmp_path / "set.tar") == names_in(pack("gnu", loose, tmp_path / "plain.tar"))
+
+
+def test_a_relative_path_that_cannot_be_looked_at_is_one_line(shown):
+    assert "no archive matches" in shown.refusal("n" * 300)

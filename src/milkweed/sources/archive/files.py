@@ -1,6 +1,7 @@
 """Finds the archives that a pattern names, and tells their formats from their first bytes."""
 
 import os
+import stat
 import tarfile
 import time
 from base64 import urlsafe_b64encode
@@ -56,7 +57,9 @@ class LocalFiles:
     def describe(self, name: str) -> File:
         """Waits until a further change would show."""
         try:
-            changed = os.stat(name).st_ctime_ns
+            if not stat.S_ISREG((status := os.stat(name)).st_mode):  # a pipe's open would wait
+                raise SourceError("it is not a regular file")
+            changed = status.st_ctime_ns
             tick = FINE_TICK if changed % SECOND else COARSE_TICK
             if abs(age := time.time() - changed / SECOND) < tick:
                 time.sleep(tick - max(age, 0))
