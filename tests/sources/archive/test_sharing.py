@@ -8,7 +8,11 @@ import pytest
 from sources.archive.packing import index_of, noise, noisy_dataset, pack, tar_of
 from testbed import KIB, MIB, finish_all, workloads
 
-from milkweed.sources.archive.index import HEADER, Index, Row
+from milkweed.sources.archive import crew
+from milkweed.sources.archive.files import LocalFiles
+from milkweed.sources.archive.index import HEADER, Index, KeptIndexes, Row
+from milkweed.sources.archive.spool import Spool
+from milkweed.sources.tree import Tree
 
 FILES = 1500
 
@@ -127,3 +131,14 @@ def test_nodes_share_out_archives_whose_names_are_not_utf_8(cluster, shown):
         tar_of(cluster.folder / f"\udcff{name}.tar", (name, name.encode()))
     nodes = [shown.start(cluster.folder / "*.tar", 'cat "$1"/*', n, 2) for n in range(2)]
     assert [node.finish() for node in nodes] == ["abcd", "abcd"]
+
+
+def test_progress_is_not_summed_up_anew_for_each_archive(tmp_path, monkeypatch):
+    for number in range(200):
+        tar_of(tmp_path / f"{number}.tar", ("a", b""))
+    files, sums = LocalFiles(str(tmp_path / "*.tar")), []
+    monkeypatch.setattr(crew, "LOOK_SECONDS", 60)
+    monkeypatch.setattr(crew, "sum", lambda terms: sums.append(None) or sum(terms), raising=False)
+    makers = crew.Crew(files, KeptIndexes(None, ""), Spool(lambda: None), b"")
+    assert len(makers.indexes([*map(files.describe, files.names())], Tree())) == 200
+    assert len(sums) < 10

@@ -4,6 +4,7 @@ nodes, each of which takes the next archive when it is free."""
 import os
 import queue
 import threading
+import time
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, wait
 from contextlib import closing, suppress
@@ -100,13 +101,17 @@ class Crew:
         start_thread(work, None)
         made: dict[File, Index] = {}
         called: set[Helper] = set()
+        total, summed_at = sum(file.size for file in files), -LOOK_SECONDS
         try:
             while len(made) < len(files):
                 for helper in set(tree.helpers()) - called:
                     if len(called) + 1 < len(files):
                         called.add(helper)
                         start_thread(work, helper)
-                tree.archive_bytes = sum(done.values()), sum(file.size for file in files)
+                if (
+                    time.monotonic() - summed_at >= LOOK_SECONDS
+                ):  # for each archive, it is quadratic
+                    tree.archive_bytes, summed_at = (sum(done.values()), total), time.monotonic()
                 with suppress(queue.Empty):
                     file, outcome = outcomes.get(timeout=LOOK_SECONDS)
                     if isinstance(outcome, ArchiveError | TransferError):
