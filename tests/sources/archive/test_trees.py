@@ -163,3 +163,10 @@ def test_a_file_that_takes_a_hard_link_s_name_has_its_own_inode(cluster, shown):
     members = ("a", b"old"), ("b", hard), ("a", b"new"), ("c", hard)
     script = f'cp -a "$1" {cluster.folder}/copy; cd {cluster.folder}/copy; cat a b c'
     assert shown.output(tar_of(cluster.folder / "set.tar", *members), script) == "newoldnew"
+
+
+def test_an_incremental_tar_and_a_directory_that_only_its_slash_marks(cluster, shown, tree):
+    words = ["tar", "-g", cluster.folder / "snapshot", "-cSf", cluster.folder / "1.tar", "."]
+    subprocess.run(words, cwd=tree, check=True)
+    assert shown.output(cluster.folder / "1.tar", LOOK) == looked_at(tree).strip()
+    shown.output(tar_of(cluster.folder / "2.tar", ("d/", b"")), 'test -d "$1/d"')

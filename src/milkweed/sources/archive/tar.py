@@ -12,6 +12,7 @@ from milkweed.sources.interface import File
 from milkweed.sources.virtual import LATEST, plain_name
 
 SPARSE = b"sparse"  # such a member's place includes its headers, which have the map
+MAGIC_FIELD = slice(257, 265)
 LONGEST_HEADER = 16 << 20
 PADDING_LOOKED_AT = 64 << 10
 MOST_PADDING = 4 << 20  # tar pads to a whole record: 10 KiB, unless told otherwise
@@ -23,16 +24,19 @@ class _Header(tarfile.TarInfo):
     __slots__ = ()
 
     @classmethod
-    def frombuf(cls, *arguments: object) -> "_Header":
+    def frombuf(cls, block: bytes | bytearray, encoding: str, errors: str) -> "_Header":
         """tarfile would take a broken header for the archive's end."""
         try:
-            header = super().frombuf(*arguments)  # type: ignore[arg-type]
+            header = super().frombuf(block, encoding, errors)
         except (tarfile.TruncatedHeaderError, tarfile.EmptyHeaderError):  # type: ignore[attr-defined]
             raise ArchiveError(TRUNCATED) from None
         except tarfile.InvalidHeaderError as error:  # type: ignore[attr-defined]
             raise ArchiveError(f"is damaged, or holds no tar: a header has a {error}") from None
         if header.size < 0 or (header.type in b"LKxXg" and header.size > LONGEST_HEADER):
             raise ArchiveError(IMPOSSIBLE_SIZE)
+        if block[MAGIC_FIELD] == tarfile.GNU_MAGIC:
+            # tarfile takes the times of `tar --listed-incremental` for the start of the name.
+            header.name = block[: tarfile.LENGTH_NAME].partition(b"\0")[0].decode(encoding, errors)
         return header
 
 
@@ -65,7 +69,7 @@ def list_tar(file: File, reader: Reader, on_file: Callable[[int], None]) -> list
     unpacked = 0
     for header, end in _headers(reader):
         row = Row(_as_bytes(header.name), header.mode & 0o777, _time_of(header))
-        if header.isdir():
+        if header.isdir() or (header.isreg() and header.name.endswith("/") and not header.size):
             row.mode |= stat.S_IFDIR
         elif header.issym():
             row.mode, row.detail = stat.S_IFLNK | 0o777, _as_bytes(header.linkname)
