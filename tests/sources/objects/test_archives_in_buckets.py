@@ -4,6 +4,13 @@ import pytest
 from sources.archive.packing import noisy_dataset, pack, tar_of
 from testbed import KIB, finish_all, workloads
 
+from milkweed.abi.transfer_errors import SourceError
+from milkweed.sources.archive.index import KeptIndexes
+from milkweed.sources.archive.members import Members
+from milkweed.sources.archive.spool import Spool
+from milkweed.sources.objects import files
+from milkweed.sources.objects.client import BucketError
+
 
 @pytest.mark.parametrize("kind", ["gnu", "gzip", "deflated"])
 def test_two_nodes_download_it_once_in_few_requests(bucket, proxy, cluster, kind):
@@ -32,3 +39,16 @@ def test_two_stars_are_any_number_of_directories(bucket, cluster):
         bucket.put({key: tar_of(cluster.folder / "one", (name, name.encode())).read_bytes()})
     command = ["sh", "-c", f"cat {bucket.path}/*"]
     assert cluster.node(f"{bucket.word}/**/*.tar", command).finish() == "abc"
+
+
+def test_a_listing_that_fails_at_the_first_read_fails_only_that_read(monkeypatch):
+    """A restarted agent has the catalog, and looks for the archives only then."""
+
+    def connect(url):
+        raise BucketError(f"{url}: no answer from the server")
+
+    monkeypatch.setattr(files, "connect", connect)
+    archives = files.ObjectFiles("s3://bucket/*.tar")
+    with pytest.raises(SourceError) as failure:
+        Members(archives, KeptIndexes(None, ""), Spool(lambda: None)).archive(b"tag")
+    assert "no answer" in failure.value.cause

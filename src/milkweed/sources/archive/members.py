@@ -7,8 +7,9 @@ from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
 from milkweed.abi.layout import CHUNK_SIZE, Status
-from milkweed.abi.transfer_errors import TransferError
+from milkweed.abi.transfer_errors import SourceError, TransferError
 from milkweed.base.threads import KeyedLock
+from milkweed.errors import CannotCacheError
 from milkweed.sources.archive import compression, tar
 from milkweed.sources.archive.files import ArchiveError, Format, short_hash, tag_of
 from milkweed.sources.archive.index import KeptIndexes
@@ -61,7 +62,10 @@ class Members:
 
     @cached_property
     def _names(self) -> dict[bytes, str]:
-        return {short_hash(name): name for name in self._files.names()}
+        try:
+            return {short_hash(name): name for name in self._files.names()}
+        except CannotCacheError as error:  # a bucket's listing has failed
+            raise SourceError(str(error)) from None
 
     def archive(self, tag: bytes) -> File:
         """Raises TransferError if that version is not to be found."""
