@@ -1,7 +1,7 @@
 """What every kind of source does: it lists, identifies and reads."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
@@ -72,6 +72,9 @@ class PackedSource(Source, Protocol):
 
     def together(self, first: Identity, last: Identity) -> AbstractContextManager[None]:
         """Meanwhile, a read of any file from the first to the last brings them all."""
+
+    def group_of(self, file: Identity) -> Hashable | None:
+        """If its unit costs far more by itself than together with the others of this group."""
 
     def help(self, order: bytes) -> bytes | None:
         """Another node's listing, which has put `order_prefix` before its order."""

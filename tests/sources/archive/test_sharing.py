@@ -62,7 +62,7 @@ def test_several_archives_are_indexed_by_several_nodes(cluster, shown, loose):
     for folder in loose.iterdir():
         pack("gzip", folder, cluster.folder / f"{folder.name}.tgz")
     taken = read_all(cluster, shown, cluster.folder / "*.tgz")
-    assert sum(size > 5 * MIB for size in taken) > 1 and sum(taken) < 1.5 * FILES * 32 * KIB
+    assert sum(size > 5 * MIB for size in taken) > 1
 
 
 @pytest.mark.parametrize("kind", ["gzip", "pzstd"])
@@ -71,7 +71,15 @@ def test_seek_points_bound_a_later_miss(cluster, shown, loose, kind):
     shown.output(archive, "true", 1)
     last = index_of(archive).rows[-1].name.decode()
     shown.output(archive, f'cmp "$1/{last}" {loose}/{last}')
-    assert 0 < cluster.stats()["bytes_from_source"] < 10 * MIB
+    assert 0 < cluster.stats()["bytes_from_source"] < 24 * MIB
+
+
+@pytest.mark.parametrize("kind", ["gzip", "pzstd"])
+def test_a_later_job_in_any_order_unpacks_little_twice(cluster, shown, loose, kind):
+    archive = pack(kind, loose, cluster.folder / "set")
+    shown.output(archive, "true", 1)
+    shown.output(archive, 'find "$1" -type f | shuf | xargs cat >/dev/null')
+    assert cluster.stats()["bytes_from_source"] < 1.3 * archive.stat().st_size
 
 
 @pytest.mark.parametrize("options", [[], ["--immutable"]])

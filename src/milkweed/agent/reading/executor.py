@@ -129,10 +129,26 @@ class Executor:
     def fill_ahead(self, pieces: range) -> None:
         """For pieces of one unit, which nobody is waiting for."""
         if self._source.is_packed(pieces.start):
-            with self._source.whole_unit(unit := self._catalog.unit_of(pieces.start)):
-                self._fill_each(self._catalog.pieces_of(unit))
+            self._fill_packed(self._catalog.unit_of(pieces.start))
         else:
             self._fill_each(pieces)
+
+    def _fill_packed(self, unit: int) -> None:
+        """With as much of its group as the pool lets this node hold."""
+
+        def is_lacking(each: int) -> bool:
+            return not all(map(self._copies.has, self._catalog.pieces_of(each)))
+
+        if not is_lacking(unit):
+            return
+        group, me, ours = self._source.group_of(unit), self._peers.me, []
+        # Its first unit decides, or nodes that ask at once would each get every other one.
+        if len(group) > 1 and self._placer.locate(group[:1], PATIENCE_SECONDS) == [me]:
+            self._placer.locate(group, PATIENCE_SECONDS)
+            ours = list(filter(is_lacking, filter(self._placer.is_holder, group)))
+        with self._source.together(units := sorted({unit, *ours})):
+            for each in units:
+                self._fill_each(self._catalog.pieces_of(each))
 
     def _fill_each(self, pieces: range) -> None:
         piece = pieces.start

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
+from milkweed.abi.layout import Flag
 from milkweed.agent.reading.source_reader import SourceReader
 from milkweed.agent.reading.throttle import Throttle
 from milkweed.base.threads import start_thread
@@ -34,7 +35,7 @@ class Prefetch:
         if not self._queued[unit] and self._placer.is_holder(unit):
             self._queued[unit] = True
             pieces = self._catalog.pieces_of(unit)
-            if len(pieces) > 1 and self._source.is_packed(piece):
+            if self._source.is_packed(piece) and not self._catalog.flags_of(piece) & Flag.HUGE:
                 # They come in one read, so the reader waits: a backlog would hold them in memory.
                 return self._fill(pieces)
             self._backlog.add(range(piece + 1, pieces.stop))

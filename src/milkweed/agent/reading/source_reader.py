@@ -1,9 +1,10 @@
 """Reads pieces from their sources, and counts that for the throttle and the summary."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from milkweed.abi import pump
 from milkweed.abi.layout import SMALL_FILE, Counter, Request, Want, Work
@@ -51,9 +52,28 @@ class SourceReader:
             return False
         return bool(self._sources.packed(self._catalog.path_of(self._catalog.entry_of(piece))))
 
-    def whole_unit(self, unit: int) -> AbstractContextManager[None]:
-        """For one that is packed: meanwhile, the first read of a piece brings all its neighbours."""
-        first, last = self._catalog.ends_of(unit)
+    def group_of(self, unit: int) -> list[int]:
+        """The units, in order, that are best read together with one that is packed."""
+
+        def key(each: int) -> object:
+            piece = self._catalog.pieces_of(each)[0]
+            if not self._catalog.pooled[each] or self._catalog.is_chunk(piece):
+                return None
+            file = self._catalog.identity_of(self._catalog.entry_of(piece))
+            source = self._sources.packed(file.path)
+            return source and (group := source.group_of(file)) and (source, group)
+
+        if not (own := key(unit)):
+            return [unit]
+        before, after = (
+            list(takewhile(lambda each: key(each) == own, side))
+            for side in (range(unit - 1, -1, -1), range(unit + 1, len(self._catalog.units)))
+        )
+        return [*reversed(before), unit, *after]
+
+    def together(self, units: Sequence[int]) -> AbstractContextManager[None]:
+        """For those of one group: meanwhile, the first read of a piece brings them all."""
+        first, last = self._catalog.ends_of(units[0])[0], self._catalog.ends_of(units[-1])[1]
         source = self._sources.packed(first.path)
         return source.together(first, last) if source and first != last else nullcontext()
 

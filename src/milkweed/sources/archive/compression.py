@@ -26,7 +26,7 @@ else:
     from backports import zstd
 
 PACKED_BLOCK = 1 << 20
-LEAST_SPACING, MOST_POINTS = 4 << 20, 2048  # each of gzip's takes 32 KiB
+LEAST_SPACING, MOST_POINTS = 4 << 20, 4096  # each of gzip's takes 32 KiB
 POINT = struct.Struct("<QQ")  # where a frame starts: unpacked, and packed
 DAMAGE = (zlib.error, zstd.ZstdError, lzma.LZMAError, OSError)  # bz2 and gzip raise the last
 # For `zstd --long`.

@@ -3,7 +3,7 @@
 import os
 import stat
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, suppress
 from pathlib import Path
 
@@ -26,6 +26,7 @@ from milkweed.sources.tree import Tree
 from milkweed.sources.virtual import Member, VirtualListing, plain_name
 
 PARALLEL = 16
+GROUP_SIZE = 16 << 20
 
 
 class _CountedFiles:
@@ -135,6 +136,13 @@ class ArchiveSource:
 
     def together(self, first: Identity, last: Identity) -> AbstractContextManager[None]:
         return self._members.together(_place(first).through(_place(last)))
+
+    def group_of(self, file: Identity) -> Hashable | None:
+        """Each read of a compressed tar begins at a seek point, unless the spool has the bytes."""
+        place = _place(file)
+        is_compressed = place.kind not in (Format.TAR, Format.ZIP)
+        is_costly = is_compressed and not self.is_spooled(file, file)
+        return (place.tag, place.start // GROUP_SIZE) if is_costly else None
 
     def has_spooled(self) -> bool:
         return bool(self._spool)

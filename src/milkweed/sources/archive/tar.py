@@ -3,6 +3,7 @@
 import stat
 import tarfile
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import IO, cast
 
 from milkweed.sources.archive.files import ArchiveError
@@ -25,9 +26,21 @@ class _Header(tarfile.TarInfo):
 
     @classmethod
     def frombuf(cls, block: bytes | bytearray, encoding: str, errors: str) -> "_Header":
+        return cls._checked(super().frombuf, block, encoding, errors)
+
+    @classmethod
+    def _frombuf(cls, block: bytes, encoding: str, errors: str, **options: bool) -> "_Header":
+        """Which later releases of Python call instead."""
+        parse = partial(super()._frombuf, **options)  # type: ignore[misc, unused-ignore]
+        return cls._checked(parse, block, encoding, errors)
+
+    @staticmethod
+    def _checked(
+        parse: Callable[..., "_Header"], block: bytes | bytearray, encoding: str, errors: str
+    ) -> "_Header":
         """tarfile would take a broken header for the archive's end."""
         try:
-            header = super().frombuf(block, encoding, errors)
+            header = parse(block, encoding, errors)
         except (tarfile.TruncatedHeaderError, tarfile.EmptyHeaderError):  # type: ignore[attr-defined]
             raise ArchiveError(TRUNCATED) from None
         except tarfile.InvalidHeaderError as error:  # type: ignore[attr-defined]
