@@ -9,15 +9,17 @@ COMPILE = $(CC) $(CFLAGS) -std=gnu11 -Wall -Wextra -Werror -D_GNU_SOURCE -U_FORT
 # The hooks that only virtual datasets need are a library of their own, so other jobs lack them.
 SOURCES_shim = $(filter-out $(SOURCES_virtual),$(wildcard native/shim/*.c native/shim/*/*.c))
 SOURCES_virtual = native/shim/virtual/libc.c
+SOURCES_auditor = $(wildcard native/auditor/*.c) \
+	$(patsubst %,native/shim/%.c,buffers signs session arrival mounts rights agent paths copies early)
 SOURCES_pump = $(wildcard native/pump/*.c)
 SOURCES_tracer = $(wildcard native/tracer/*.c)
 HEADERS = $(wildcard native/*/*.h native/*/*/*.h) src/milkweed/tracing/format/layout.h build/layout.h
-LIBRARIES = $(patsubst %,$(LIB)/libmilkweed-%.so,shim virtual pump tracer)
+LIBRARIES = $(patsubst %,$(LIB)/libmilkweed-%.so,shim virtual auditor pump tracer)
 
 .PHONY: libraries lint-native test-tsan
 libraries: $(LIBRARIES)
 
-$(filter-out %-pump.so,$(LIBRARIES)): native/include/hooks.c
+$(filter-out %-pump.so %-auditor.so,$(LIBRARIES)): native/include/hooks.c
 $(LIB)/libmilkweed-pump.so: build/pump_exports.h
 
 # Renamed into place, since a running job may have the old one mapped.

@@ -19,7 +19,7 @@ static inline void point_at_catalog(View *view, void *catalog) {
     view->pieces = (Piece *)(view->units + header->unit_count);
     view->hash_table = (uint32_t *)(view->pieces + header->piece_count);
     view->names = (char *)(view->hash_table + header->hash_table_size);
-    view->tables_size = 9ull * header->piece_count + 5ull * header->unit_count + header->entry_count;
+    view->tables_size = 9ull * header->piece_count + 5ull * header->unit_count + 2ull * header->entry_count;
 }
 
 static inline void point_at_tables(View *view, void *tables) {
@@ -28,6 +28,7 @@ static inline void point_at_tables(View *view, void *tables) {
     view->pins = (uint8_t *)(view->shortcuts + view->catalog->unit_count);
     view->copy_tiers = view->pins + view->catalog->unit_count;
     view->marks = view->copy_tiers + view->catalog->piece_count;
+    view->uses = view->marks + view->catalog->entry_count;
 }
 
 static inline int64_t now_ms(void) {

@@ -2,6 +2,7 @@
  *
  * Invariants that an edit must keep:
  * - A call that may change an entry goes ahead only once no node can serve that entry.
+ * - Python's bytecode is the one exception.
  * - An entry is in question if either the path or an inode leads to it (targets.c).
  * - Marking what then fails to change costs speed only. So calls are checked only for the failures that
  *   programs expect. */
@@ -93,7 +94,27 @@ static bool does_anybody_listen(const Target *target) {
     return target->given && target->path && has_session() && LOAD(shared.session->phase) != PHASE_OVER;
 }
 
+/* Python checks bytecode against its source, so other nodes lose nothing by not hearing of it. And a listing looks
+ * for itself whether its directory has changed. */
+static bool note_if_bytecode(const Target *target) {
+    if (!target->indexed || !is_in_a_bytecode_cache(target->path) || !root_of(target->path)) return false;
+    if (target->exists && !S_ISREG(target->status.st_mode)) return false;
+    uint32_t id = target->found.entry;
+    if (id != NO_ENTRY) {
+        __atomic_fetch_or(&shared.marks[id], MARK_GONE, __ATOMIC_RELEASE);
+        __atomic_fetch_or(&shared.marks[owner_of(id)], MARK_ALTERED, __ATOMIC_RELEASE);
+    }
+    if (!LOAD(shared.session->has_new_bytecode)) {
+        char *slash = strrchr(target->path, '/');
+        *slash = '\0';
+        if (syscall(SYS_faccessat, AT_FDCWD, target->path, W_OK) == 0) STORE(shared.session->has_new_bytecode, true);
+        *slash = '/';
+    }
+    return true;
+}
+
 static bool announce(int change, const Target *target) {
+    if (note_if_bytecode(target)) return true;
     Note note = {.change = change};
     if (target->exists) note.file = inode_of(&target->status);
     if (change != CHANGE_ALTER) note.directory = target->parent_inode;

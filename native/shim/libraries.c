@@ -1,5 +1,5 @@
-/* Counts the programs and libraries that lie in a dataset, for the summary: the kernel and the dynamic loader
- * read them from the source, by no call that we can interpose. */
+/* Counts, for the summary, the programs of a dataset, which the kernel reads from the source, and those of its
+ * libraries that the auditor has not served. */
 #include <link.h>
 
 #include "shim.h"

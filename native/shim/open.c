@@ -64,7 +64,7 @@ static Opening find_and_open(int directory, const char *path, int flags, int *er
     if (flags & O_DIRECTORY) await_directories(directory, path);
     if (flags & ~(PLAIN_READ | O_PATH)) return source;
     int early = open_early_copy(directory, path, flags);
-    if (early >= 0) return answer(early);
+    if (early >= 0 || (early = open_own_maps(path, flags)) >= 0) return answer(early);
     int how = OR_ABSENT | (flags & O_PATH ? 0 : TO_OPEN) | (flags & O_NOFOLLOW ? 0 : FOLLOW);
     uint32_t id = look_up(directory, path, how);
     if (id == ABSENT) return *error = ENOENT, answer(-1);
@@ -78,6 +78,7 @@ static Opening find_and_open(int directory, const char *path, int flags, int *er
         if (entry->flags & FLAG_UNCACHED) return bypass(BYPASS_JOURNALED, path, entry);
         if (!is_allowed(own_rights(), id, R_OK)) return source;
     }
+    note_use(owner_of(id), USE_OPENED);
     int fd = open_ready_copy(whole_piece(entry), flags & ~O_PATH);
     if (fd < 0 && has_fallback(id)) return open_by_agent(owner_of(id), directory, path, flags);
     if (fd < 0) return answer_with_flags(open_without_fallback(owner_of(id), flags, error), flags);

@@ -288,6 +288,12 @@ static uint32_t look_up_absolute(const char *path, uint64_t directory, int how) 
     return look_through_links(path, directory, how, &root);
 }
 
+/* A __pycache__, or bytecode in one, or Python's draft of that. */
+bool is_in_a_bytecode_cache(const char *path) {
+    const char *cache = strstr(path, "/__pycache__"), *rest = cache ? cache + strlen("/__pycache__") : NULL;
+    return rest && (!*rest || (rest + 1 == last_name(path) && strstr(rest, ".pyc")));
+}
+
 static uint32_t look_up_and_count(const char *path, int how) {
     uint64_t directory = hash_directory(path);
     if (is_plainly_outside(directory, how)) return NO_ENTRY;
@@ -295,7 +301,8 @@ static uint32_t look_up_and_count(const char *path, int how) {
     if (is_entry(id) && shared.entries[id].flags & FLAG_BRIDGE) return NO_ENTRY;
     /* Only now, so that a program that never comes to a dataset never reads its mounts. */
     if (is_entry(id) && !check_mounts() && has_fallback(id)) return NO_ENTRY;
-    if (id == ABSENT && !check_mounts()) return NO_ENTRY;
+    if (id == ABSENT && (!check_mounts() || (LOAD(shared.session->has_new_bytecode) && is_in_a_bytecode_cache(path))))
+        return NO_ENTRY;
     if (LOAD(covered_count) != covered_before) return look_up_and_count(path, how);
     if (id == ABSENT) return how & OR_ABSENT && is_serving() ? ABSENT : NO_ENTRY;
     if (is_entry(id) && (is_serving() || !has_fallback(id))) return id;

@@ -101,6 +101,12 @@ static inline bool is_as_catalogued(uint32_t id) {
     return (!LOAD(shared.marks[id]) && !LOAD(shared.marks[owner_of(id)])) || !has_fallback(id);
 }
 
+/* A kept catalog comes with what the last job used. */
+static inline void note_use(uint32_t id, int use) {
+    if (shared.session->is_immutable && !(LOAD(shared.uses[id]) & use))
+        __atomic_fetch_or(&shared.uses[id], use, __ATOMIC_RELAXED);
+}
+
 /* How long a process goes on believing what it has learnt of its mounts and its rights, unless it sees a call
  * that changes them. */
 #define RECHECK_MS 1000
@@ -169,6 +175,7 @@ bool resolve(int directory, const char *path, int how, char *resolved_path, Reso
 
 #define ABSENT (NO_ENTRY - 7) /* under OR_ABSENT: the source would surely say ENOENT */
 
+bool is_in_a_bytecode_cache(const char *path);
 bool spell_absolute(int directory, const char *path, char *absolute);
 uint32_t look_up(int directory, const char *path, int how);
 bool is_spelled_in_a_dataset(int directory, const char *path);
@@ -194,6 +201,10 @@ void put_in_place_of(int fd, int other);
 /* ---- early.c: copies that are opened before there is a catalog ---- */
 
 int open_early_copy(int directory, const char *path, int flags); /* or -1; does not keep errno */
+
+/* ---- own_maps.c ---- */
+
+int open_own_maps(const char *path, int flags); /* or -1, as for any other path; does not keep errno */
 
 /* ---- virtual/errors.c: see virtual/virtual.h ---- */
 

@@ -7,7 +7,7 @@ a catalog a new `CATALOG_FORMAT`.
 import ctypes as c
 from enum import IntEnum
 
-LAYOUT_VERSION = 8
+LAYOUT_VERSION = 9
 CATALOG_FORMAT = 1
 STORE_FORMAT = 2
 
@@ -32,6 +32,7 @@ CHUNK_SIZE = 4 << 20
 LEAST_CHECKPOINT = 16 << 20  # smaller files that the job has written are left to the source
 WINDOW_SAMPLE = 16  # one small file in this many always tries the window, to see if it pays
 PEER_SHIFT = 16
+AUDITOR_WORKS = 42  # the exit status of a program that was started to ask
 MAX_MESSAGE = 8 << 20
 
 DISK_BLOCK = 4096
@@ -194,6 +195,14 @@ class Unseen(IntEnum):
     CHANGE = 5
     NO_SESSION = 6
     ASYNCHRONOUS_READ = 7
+    NOEXEC_TIER = 8
+
+
+class Use(IntEnum):
+    """Bits of the `uses` table."""
+
+    OPENED = 1
+    LOADED = 2  # as a library
 
 
 class Entry(c.Structure):
@@ -282,6 +291,8 @@ class Session(c.Structure):
         ("seal_ns", c.c_int64),  # see native/include/catalog.h
         ("is_warm", c.c_uint32),  # `tiers` is set, and an earlier job has left copies there
         ("is_immutable", c.c_uint32),
+        ("has_new_bytecode", c.c_uint32),  # this node has written some, which no mark shows
+        ("has_loaded_copies", c.c_uint32),  # of libraries
         ("version", c.c_uint32),
         ("phase", c.c_uint32),
         ("has_virtual_datasets", c.c_uint32),
@@ -403,6 +414,7 @@ class View(c.Structure):
         ("pins", c.POINTER(c.c_uint8)),  # by unit: whether it is pinned here, kept for a restart
         ("copy_tiers", c.POINTER(c.c_uint8)),  # by piece: 0, or its copy's tier counted from 1
         ("marks", c.POINTER(c.c_uint8)),  # by entry
+        ("uses", c.POINTER(c.c_uint8)),  # by entry, under --immutable
         ("tables_size", c.c_uint64),
     )
 

@@ -77,6 +77,7 @@ class Settings:
     strict: bool = False
     immutable: bool = False
     kept_catalogs: Path | None = None  # the pool directory, or where it would be
+    usual_catalogs: Path | None = None  # where a job without --pool keeps them
 
     @property
     def spans_nodes(self) -> bool:

@@ -18,6 +18,7 @@ from milkweed.base.threads import Workers
 from milkweed.catalog import (
     Catalog,
     KeptCatalog,
+    code_in_use,
     describe_mounts,
     forget_catalogs,
     hold_mounts,
@@ -61,6 +62,7 @@ class Indexing:
         self._helpers: Callable[[], list[Helper]] = list
         self._kept: KeptCatalog | None = None
         self._keeps_catalog = settings.immutable and settings.kept_catalogs is not None
+        self._remembered: list[int] = []
         self._has_forgotten = False
         self._has_gathered = threading.Event()
         self._keeper = Workers(1)  # its directory may hang
@@ -150,14 +152,25 @@ class Indexing:
 
     def forget_if_changed(self, catalog: Catalog, waits: bool = True) -> None:
         """The job has broken the promise itself, or has found it broken: under any filters."""
-        home = self._settings.kept_catalogs
-        if home and self._keeps_catalog and not self._has_forgotten and catalog.marks.any():
+        if self._keeps_catalog and not self._has_forgotten and self._has_changes(catalog):
             names = [dataset.name for dataset in self._settings.datasets]
             self._has_forgotten = True
-            self._keeping = self._keeper.submit(_forget, home, names)
+            self._keeping = self._keeper.submit(_forget, self._settings, names)
         if waits and self._keeping:
             with suppress(TimeoutError):
                 self._keeping.result(KEEPING_SECONDS)
+
+    def _has_changes(self, catalog: Catalog) -> bool:
+        return bool(self._session.state.has_new_bytecode or catalog.marks.any())
+
+    def code_last_used(self, catalog: Catalog) -> list[int]:
+        self._remembered = self._kept.code_last_used(catalog) if self._kept else []
+        return self._remembered
+
+    def remember_code(self, catalog: Catalog) -> None:
+        """For the next job to fetch first. Before `forget_if_changed`, which waits for it."""
+        if self._kept and (entries := code_in_use(catalog)) and entries != self._remembered:
+            self._keeping = self._keeper.submit(self._kept.remember_code, catalog, entries)
 
     def _map_fresh_tables(self, catalog: Catalog) -> None:
         catalog.map_tables(self._session.fresh_file("tables", catalog.tables_size))
@@ -219,8 +232,9 @@ class _Helper:
         return answer.result if isinstance(answer, ScannedPart) else None
 
 
-def _forget(home: Path, datasets: list[str]) -> None:
-    list(forget_catalogs(home, datasets, pretend=False))
+def _forget(settings: Settings, datasets: list[str]) -> None:
+    homes = settings.kept_catalogs, settings.usual_catalogs
+    list(forget_catalogs(homes, datasets, pretend=False))
 
 
 def _helpers_among(membership: Membership, peers: Peers) -> list[Helper]:

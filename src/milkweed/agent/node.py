@@ -144,6 +144,10 @@ class Node:
         self._live.set()
         log.info("serving")
         cache.spooled.start_copying()
+        if self._settings.immutable:  # the pool's directory may hang
+            start_thread(
+                lambda: cache.executor.fetch_all(self._indexing.code_last_used(cache.catalog))
+            )
         self._wrappers.tell_ready()
 
     def _join(self) -> Joining:
@@ -355,6 +359,7 @@ class Node:
         if self._cache:
             self._cache.checkpoints.delete_all()
             self._cache.copies.finish()
+            self._indexing.remember_code(self._cache.catalog)
             self._indexing.forget_if_changed(self._cache.catalog)
         for tier in self._tiers:
             tier.remove_if_empty()

@@ -1,6 +1,7 @@
 """The job's snapshot of its datasets, cut into units and mapped as a file. Knows no kind of source."""
 
 from milkweed.catalog.build import COARSE_TICK, FINE_TICK, write_catalog
+from milkweed.catalog.environments import code_in_use, is_code
 from milkweed.catalog.kept import KeptCatalog, forget_catalogs
 from milkweed.catalog.local_view import (
     describe_mounts,
@@ -24,11 +25,13 @@ __all__ = [
     "Catalog",
     "KeptCatalog",
     "Weights",
+    "code_in_use",
     "cost_of",
     "cut",
     "describe_mounts",
     "forget_catalogs",
     "hold_mounts",
+    "is_code",
     "is_weights_by_content",
     "is_weights_by_name",
     "make_virtual_directories",

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import stat
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,19 +15,25 @@ from milkweed.abi.session import digest
 from milkweed.abi.settings import Settings
 from milkweed.base.files import DRAFT_PREFIX, existing_private, make_private, publish
 from milkweed.base.threads import Workers
+from milkweed.catalog.environments import package_directories
 from milkweed.catalog.mapped import Catalog
 from milkweed.catalog.units import TIER_THAT_CUTS_NO_OTHER_WAY
 from milkweed.errors import CannotCacheError
 from milkweed.sources import KEPT_TOPIC
 from milkweed.sources.combined import Sources
+from milkweed.sources.folder import known_as
 
+USED = ".used1"  # format 1: the catalog's id and then entries' numbers, of 64 bits each
 TOP_DIRECTORIES, SAMPLED_NAMES = 48, 16
+
+Homes = Sequence[Path | None]
 
 
 class KeptCatalog:
     def __init__(self, settings: Settings, sources: Sources, largest_tier: int) -> None:
         assert settings.kept_catalogs
         self._home, self._sources = settings.kept_catalogs, sources
+        self._homes = settings.kept_catalogs, settings.usual_catalogs
         self._datasets = [dataset.name for dataset in settings.datasets]
         shown = sorted((dataset.name, str(dataset.path)) for dataset in settings.datasets)
         cut_for = min(largest_tier, TIER_THAT_CUTS_NO_OTHER_WAY)
@@ -36,7 +43,7 @@ class KeptCatalog:
 
     def load(self, fresh_file: Callable[[int], Path], session: Session) -> Catalog | None:
         """None if there is none, or if it is damaged, or if the dataset is seen to have changed."""
-        for directory in _directories(self._home):
+        for directory in _directories(self._homes):
             with suppress(OSError, CannotCacheError):
                 kept = directory / self._name
                 shutil.copyfile(kept, path := fresh_file(kept.stat().st_size))
@@ -53,6 +60,7 @@ class KeptCatalog:
         # Other ones each time, so that a broken promise comes out in the end.
         samples = np.frombuffer(os.urandom(4 * SAMPLED_NAMES), np.uint32) % max(len(known), 1)
         chosen = {*listed[:TOP_DIRECTORIES].tolist(), *known[: TOP_DIRECTORIES // 4].tolist()}
+        chosen.update(package_directories(catalog, listed))
         chosen.update(known[samples].tolist() if len(known) else ())
 
         def is_unchanged(entry: int) -> bool:
@@ -81,14 +89,32 @@ class KeptCatalog:
         publish(directory / f"{self._name}.json", json.dumps(self._datasets).encode())
         publish(directory / self._name, catalog.content)
 
+    def code_last_used(self, catalog: Catalog) -> list[int]:
+        for directory in _directories(self._homes):
+            with suppress(OSError, ValueError):
+                numbers = np.frombuffer((directory / (self._name + USED)).read_bytes(), "<u8")
+                entries = numbers[1:][numbers[1:] < len(catalog.entries)].astype(np.intp)
+                if numbers[:1].tolist() == [catalog.id]:
+                    rows = catalog.entries[entries]
+                    owns = known_as(rows, stat.S_IFREG) & (rows["flags"] & Flag.ALIAS == 0)
+                    return list(entries[owns].tolist())
+        return []
+
+    def remember_code(self, catalog: Catalog, entries: list[int]) -> None:
+        content = np.array([catalog.id, *entries], "<u8").tobytes()
+        for directory in _directories(self._homes):
+            with suppress(OSError):
+                if (directory / self._name).exists():
+                    publish(directory / (self._name + USED), content)
+
     def forget(self) -> None:
-        for directory in _directories(self._home):
+        for directory in _directories(self._homes):
             _delete(directory / self._name)
 
 
-def forget_catalogs(home: Path, datasets: Sequence[str], pretend: bool) -> Iterator[list[str]]:
+def forget_catalogs(homes: Homes, datasets: Sequence[str], pretend: bool) -> Iterator[list[str]]:
     """Those that have any of these datasets, or all. Yields the datasets of each."""
-    for directory in _directories(home):
+    for directory in _directories(homes):
         for label in sorted(directory.glob("catalog*.json")):
             its: list[str] = []
             with suppress(OSError, ValueError, TypeError):
@@ -102,10 +128,11 @@ def forget_catalogs(home: Path, datasets: Sequence[str], pretend: bool) -> Itera
 
 
 def _delete(catalog: Path) -> None:
-    for path in (catalog, catalog.with_name(f"{catalog.name}.json")):
+    for path in (catalog.with_name(catalog.name + ending) for ending in ("", ".json", USED)):
         with suppress(OSError):
             path.unlink()
 
 
-def _directories(home: Path) -> Iterator[Path]:
-    return existing_private(home, KEPT_TOPIC)
+def _directories(homes: Homes) -> Iterator[Path]:
+    for home in dict.fromkeys(filter(None, homes)):
+        yield from existing_private(home, KEPT_TOPIC)

@@ -99,6 +99,7 @@ class Catalog:
         self.pins = table(self.view.pins, len(self.units))
         self.copy_tiers = table(self.view.copy_tiers, len(self.pieces))
         self.marks = table(self.view.marks, len(self.entries))
+        self.uses = table(self.view.uses, len(self.entries))
 
     def size_of(self, piece: int) -> int:
         return int(pump.size_of_piece(self.view, piece))

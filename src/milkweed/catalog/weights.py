@@ -30,6 +30,7 @@ _SHARD = re.compile(
 _HEAD = re.compile(
     rb""" .{4}\0{4}\{\s*"                                   # safetensors
         | GGUF
+        | \x7fELF                                           # a library, which is mapped as they are
         | PK\x03\x04.{26}[^/]*/(data\.pkl|\.format_version)  # torch.save
         | \x80[\x02-\x05](\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19  # before 1.6
         | .{4}(TFL3|ET\d\d)                                  # LiteRT, ExecuTorch

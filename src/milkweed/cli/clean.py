@@ -41,8 +41,8 @@ def clean(datasets: tuple[str, ...], **flags: Any) -> None:
         what = f"{format_size(holding.bytes)} of {', '.join(holding.datasets) or 'unknown data'}"
         show(f"{verb}: {what} in {holding.path}")
         freed += 0 if holding.in_use else holding.bytes
-    home = directory_for_catalogs(Given(flags).get("pool"))
-    for its in forget_catalogs(home, names, pretend) if home else ():
+    homes = [directory_for_catalogs(pool) for pool in (Given(flags).get("pool"), None)]
+    for its in forget_catalogs(homes, names, pretend):
         uncached -= set(its)
         show(f"{'would forget' if pretend else 'forgot'}: the catalog of {', '.join(its)}")
     for name in sorted(uncached):

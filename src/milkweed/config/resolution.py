@@ -9,6 +9,7 @@ from milkweed.abi.settings import SECRET_VARIABLE, Dataset, Endpoint, Settings
 from milkweed.config.datasets import parse_datasets
 from milkweed.config.given import Flags, Given
 from milkweed.config.host import default_pool, is_on_the_network, name_across_nodes
+from milkweed.config.interpreter import tip_for
 from milkweed.config.launchers import (
     Launch,
     detect_allocation,
@@ -37,7 +38,12 @@ class Resolution(NamedTuple):
 
 def resolve(flags: Flags, datasets: Sequence[str], command: Sequence[str] = ()) -> Resolution:
     """Raises UsageError at the first mistake. Creates nothing, and waits for nothing."""
-    return _Resolver(Given(flags), detect_launch(command)).resolve(datasets)
+    resolution = _Resolver(Given(flags), launch := detect_launch(command)).resolve(datasets)
+    settings = resolution.settings
+    is_tipped = settings.nodes > 1 and launch.rank == 0 and not settings.quiet
+    if is_tipped and (tip := tip_for(command, settings.datasets)):
+        resolution.notes.append(tip)
+    return resolution
 
 
 def is_in_a_job() -> bool:
@@ -112,6 +118,7 @@ class _Resolver:
             kept_catalogs=directory_for_catalogs(pool or self.given.get("pool"))
             if plain.get("immutable") or any(dataset.is_virtual for dataset in datasets)
             else None,
+            usual_catalogs=directory_for_catalogs(None) if plain.get("immutable") else None,
             **plain,
         )
         return Resolution(settings, self.origins, self.notes, self.given.get("dry_run", False))

@@ -16,7 +16,7 @@ ARGUMENTS_FIELD = 45  # in /proc/self/stat, after the name: where the command li
 def start_agent(directory: Path, descriptors: list[int]) -> subprocess.Popen[bytes]:
     arguments = [str(directory), *map(str, descriptors)]
     environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
-    for variable in ("LD_PRELOAD", "MILKWEED_SESSION"):
+    for variable in ("LD_PRELOAD", "LD_AUDIT", "MILKWEED_SESSION"):
         environment.pop(variable, None)
 
     def become_the_agent() -> NoReturn:
@@ -51,7 +51,7 @@ def start_agent(directory: Path, descriptors: list[int]) -> subprocess.Popen[byt
 def _is_safe_to_fork() -> bool:
     """A fork would keep the libraries that were preloaded, and the locks of other threads."""
     is_alone = len(os.listdir("/proc/self/task")) == 1
-    return is_alone and "LD_PRELOAD" not in os.environ
+    return is_alone and not {"LD_PRELOAD", "LD_AUDIT"} & os.environ.keys()
 
 
 def _close_all_but(descriptors: list[int]) -> None:

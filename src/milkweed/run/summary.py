@@ -49,7 +49,8 @@ BYPASSES = {
     ),
     Bypass.LIBRARY: (
         "programs and shared libraries",
-        "the dynamic loader reads them from the source, so keep them on a local disk or in an image",
+        "a program is always read from the source; a library needs room in the cache, glibc 2.35, "
+        "and a dataset that shows libraries at its top, or is in LD_LIBRARY_PATH",
     ),
 }
 UNSEEN = {
@@ -65,6 +66,8 @@ UNSEEN = {
     "its own: share the node's with it, or run milkweed inside the container",
     Unseen.DEEP_BINDING: "{} was loaded with RTLD_DEEPBIND, so its own reads were not cached, nor its "
     "writes seen: load it without that flag if it touches the dataset",
+    Unseen.NOEXEC_TIER: "{} and other libraries came from the source, since the cache is mounted "
+    "noexec: give --cache another directory",
     Unseen.RAW_CALL: "{} was opened by a raw system call, which is not cached: use libc's open",
     Unseen.ASYNCHRONOUS_READ: "{} may have been read by kernel aio or io_uring, which go to the "
     "source unless the node has a whole copy: `milkweed stage` makes one",

@@ -32,6 +32,7 @@ from milkweed.coherence.protocol import Happening, advance
 from milkweed.coherence.writes import fence_everyone
 from milkweed.errors import UNCACHED, CannotCacheError
 from milkweed.run.agent_start import start_agent
+from milkweed.run.auditing import auditing_variables
 from milkweed.run.command import is_interrupted
 from milkweed.run.outputs import open_log
 from milkweed.run.progress import Progress
@@ -105,6 +106,7 @@ class Supervisor:
             "LD_PRELOAD": preload,
             "MILKWEED_SESSION": str(self.session.path),
             "ASAN_OPTIONS": asan,
+            **auditing_variables(self.settings.datasets, base, self.session.path),
         }
 
     def wait_until_ready(self) -> None:

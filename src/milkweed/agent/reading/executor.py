@@ -8,10 +8,11 @@ Invariants:
 
 import logging
 import os
+import random
 import threading
 import time
 from concurrent.futures import Future, wait
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -58,6 +59,7 @@ MOST_SEARCHES = 4
 GUEST_READS = 8  # for other jobs at once, so that our own readers get their turn at the source
 OPEN_SECONDS = 0.25  # for a large shard; after that the program gets a stream
 MOST_EARLY = 256
+FETCHES_AT_ONCE = 16
 ENDINGS = {
     Step.STEP_ASIDE: Status.SLOWER,
     Step.STREAM: Status.STREAM,
@@ -149,6 +151,23 @@ class Executor:
         with self._source.together(units := sorted({unit, *ours})):
             for each in units:
                 self._fill_each(self._catalog.pieces_of(each))
+
+    def fetch_all(self, entries: list[int]) -> None:
+        """Files that the job is about to open one by one. Each node takes them in its own order."""
+
+        def fetch(piece: int) -> None:
+            if self._catalog.is_whole_huge_file(piece):
+                self.whole_copies.start(piece)
+            elif (descriptor := self._read_piece(Need.KEEP, piece).descriptor) >= 0:
+                os.close(descriptor)
+
+        pieces = [
+            each for each in map(self._catalog.whole_piece, entries) if not self._copies.has(each)
+        ]
+        random.shuffle(pieces)
+        pieces.sort(key=lambda piece: self._catalog.size_of(piece) < SMALL_FILE)
+        with closing(Workers(FETCHES_AT_ONCE)) as workers:
+            workers.map(fetch, pieces)
 
     def _fill_each(self, pieces: range) -> None:
         piece = pieces.start

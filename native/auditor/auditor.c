@@ -1,0 +1,129 @@
+/* Has the loader map a library's copy, and then makes it take that for the source. */
+#include "auditor.h"
+
+#include <stdlib.h>
+#include <sys/mman.h>
+
+#define FIRST_WITHOUT_COST 2 /* before this version, any auditor sent every call through the PLT to a profiler */
+#define NO_SUCH_FILE "/proc/self/absent" /* NULL would leave the loader a stale errno, which can end its search */
+
+/* What the loader was last sent to. */
+static struct {
+    int fd;
+    FileId copy, source;
+    uint64_t size;
+    int origin;
+    char link[PATH_SIZE + FD_PATH_SIZE], given[PATH_SIZE], absolute[PATH_SIZE];
+} pending = {.fd = -1};
+
+static FileId id_in(const struct stat *status) { return (FileId){status->st_dev, status->st_ino}; }
+static bool is_same(FileId one, FileId other) { return one.device == other.device && one.ino == other.ino; }
+
+/* If the loader passed the copy over, the program may have closed and reused the number since. */
+static void drop_pending(void) {
+    struct stat status;
+    if (pending.fd >= 0 && raw_fstat(pending.fd, &status) == 0 && is_same(id_in(&status), pending.copy))
+        raw_close(pending.fd);
+    pending.fd = -1;
+}
+
+static bool find_source_id(uint32_t id, const char *path) {
+    struct stat status;
+    if (id != NO_ENTRY && !(has_fallback(id) && shared.session->inodes_differ)) {
+        pending.source = (FileId){shared.session->devices[shared.entries[id].device], shared.entries[id].ino};
+        return true;
+    }
+    if (raw_stat(AT_FDCWD, path, &status, 0) < 0) return false;
+    pending.source = id_in(&status);
+    return true;
+}
+
+static int open_copy(uint32_t id) {
+    if (id == NO_ENTRY || !S_ISREG(shared.entries[id].mode)) return -1;
+    const Entry *entry = &shared.entries[owner_of(id)];
+    if (has_fallback(id) && (!is_as_catalogued(id) || !is_allowed(own_rights(), id, R_OK))) return -1;
+    note_use(owner_of(id), USE_LOADED);
+    Reply reply = {.origin = ORIGIN_NODE};
+    int fd = open_ready_copy(whole_piece(entry), O_CLOEXEC);
+    if (fd < 0) fd = ask_agent((Request){.op = OP_MAP, .piece = whole_piece(entry)}, &reply, O_CLOEXEC);
+    if (fd >= 0 && reply.status != STATUS_OK) return raw_close(fd), -1;
+    pending.origin = reply.origin;
+    return fd;
+}
+
+/* Anything else is left to the source, so that the loader's complaint names that. */
+static bool can_be_loaded(int fd, const char *path) {
+    ElfW(Ehdr) header;
+    if (syscall(SYS_pread64, fd, &header, sizeof header, 0) != sizeof header ||
+        memcmp(header.e_ident, ELFMAG, SELFMAG) || header.e_ident[EI_CLASS] != ELFCLASS64 || header.e_type != ET_DYN)
+        return false;
+    long page = syscall(SYS_mmap, NULL, 1, PROT_READ | PROT_EXEC, MAP_PRIVATE, fd, 0);
+    if (page == -1) return notice_unseen(UNSEEN_NOEXEC_TIER, path), false;
+    syscall(SYS_munmap, page, 1);
+    return true;
+}
+
+/* With as many slashes as leave the loader's copies of this text the room for the source's path. */
+static char *spell_link(int fd) {
+    char buffer[FD_PATH_SIZE];
+    size_t padding = SMALLER(strlen(pending.absolute) + 2, PATH_SIZE - FD_PATH_SIZE);
+    strcpy((char *)memset(pending.link, '/', padding) + padding, spell_descriptor(buffer, fd));
+    return pending.link;
+}
+
+static char *redirect(const char *path, const struct link_map *loader) {
+    if (strlen(path) >= PATH_SIZE || !spell_absolute(AT_FDCWD, path, pending.absolute) ||
+        strlen(pending.absolute) + 2 > PATH_SIZE - FD_PATH_SIZE)
+        return NULL;
+    after_rights_changed(false); /* the calls that change them are not seen from here */
+    pending.origin = 0;
+    int fd = open_early_copy(AT_FDCWD, path, O_CLOEXEC);
+    uint32_t id = fd >= 0 ? NO_ENTRY : look_up(AT_FDCWD, path, FOLLOW | OR_ABSENT | TO_LIST);
+    if (id == ABSENT) return strcpy(pending.link, NO_SUCH_FILE);
+    if (fd < 0 && id == NO_ENTRY) return NULL;
+    /* Under another name. Given the source, the loader finds that out too. */
+    bool is_new = find_source_id(id, path) && !is_loaded(loader, pending.source);
+    if (is_new && fd < 0) fd = open_copy(id);
+    struct stat status;
+    char *link = fd >= 0 && is_new && can_be_loaded(fd, path) ? spell_link(fd) : NULL;
+    if (!link || raw_stat(AT_FDCWD, link, &status, 0) < 0) { /* there may be no /proc */
+        if (fd >= 0) raw_close(fd);
+        return NULL;
+    }
+    pending.fd = fd, pending.copy = id_in(&status), pending.size = status.st_size;
+    strcpy(pending.given, path);
+    return link;
+}
+
+EXPORT unsigned la_version(unsigned version) {
+    if (getenv("MILKWEED_ASKS_AUDITOR")) _exit(version >= FIRST_WITHOUT_COST ? AUDITOR_WORKS : 0);
+    return version >= FIRST_WITHOUT_COST ? FIRST_WITHOUT_COST : 0;
+}
+
+/* For the name that was asked for, and then for each path of a search. Only the first kind keeps the text that we
+ * return; for the others, the loader only opens it. */
+EXPORT char *la_objsearch(const char *name, uintptr_t *cookie, unsigned kind) {
+    drop_pending();
+    bool is_a_path = strchr(name, '/') && !strchr(name, '$');
+    char *link = is_a_path && knows_layout() && has_session() ? redirect(name, (struct link_map *)*cookie) : NULL;
+    bool would_be_named = kind == LA_SER_ORIG && link && !strcmp(link, NO_SUCH_FILE);
+    return link && !would_be_named ? link : (char *)name;
+}
+
+/* Before the library's own needs are looked for, and before any of its code runs. */
+EXPORT unsigned la_objopen(struct link_map *map, Lmid_t space, uintptr_t *cookie) {
+    (void)space, (void)cookie;
+    if (!knows_layout()) learn_layout(map);
+    if (pending.fd >= 0 && is_same(*id_of(map), pending.copy)) {
+        *id_of(map) = pending.source;
+        if (!strcmp(map->l_name, pending.link)) {
+            strcpy(map->l_name, pending.given);
+            *strrchr(strcpy(origin_of(map), pending.absolute), '/') = '\0';
+        }
+        is_first_sight(hash_name(1, map->l_name, strlen(map->l_name))); /* so libraries.c passes it over */
+        STORE(shared.session->has_loaded_copies, true);
+        if (pending.origin) count_read(pending.origin, pending.size);
+        drop_pending();
+    }
+    return 0;
+}

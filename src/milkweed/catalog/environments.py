@@ -1,0 +1,37 @@
+"""What a catalog shows of Python environments, which are large and mostly unused."""
+
+import re
+
+import numpy as np
+
+from milkweed.abi.layout import Flag, Use
+from milkweed.catalog.mapped import Catalog
+from milkweed.sources.folder import Indices
+
+_CODE = re.compile(
+    rb"/((site|dist)-packages|__pycache__|lib/python[\d.]+t?)(/|\Z)|\.(py|so[.\d]*)\Z"
+)
+# pip, uv and conda add or remove a name in one of these, whatever they install.
+INSTALLED_INTO = (b"site-packages", b"dist-packages", b"conda-meta")
+MOST_DIRECTORIES = 50_000
+
+
+def is_code(catalog: Catalog, entry: int) -> bool:
+    return bool(_CODE.search(catalog.path_of(entry)))
+
+
+def package_directories(catalog: Catalog, listed: Indices) -> list[int]:
+    lengths = catalog.entries["name_length"][listed]
+    alike = listed[np.isin(lengths, list(map(len, INSTALLED_INTO)))].tolist()
+    return [entry for entry in alike if catalog.name_of(entry) in INSTALLED_INTO]
+
+
+def code_in_use(catalog: Catalog) -> list[int]:
+    """The entries that this node's programs have opened or loaded."""
+    used = np.flatnonzero(catalog.uses)
+    used = used[catalog.entries["flags"][used] & Flag.UNCACHED == 0]
+    parents = catalog.entries["parent"][used]
+    directories = np.unique(parents)[:MOST_DIRECTORIES].tolist()
+    is_wanted = np.isin(parents, [each for each in directories if is_code(catalog, each)])
+    entries: list[int] = used[is_wanted | (catalog.uses[used] & Use.LOADED != 0)].tolist()
+    return entries

@@ -1,0 +1,146 @@
+"""Shared libraries come from the cache, and behave as if they did not."""
+
+import json
+import os
+import shutil
+import subprocess
+import time
+
+import pytest
+from testbed import MIB, opens_in, python
+
+# It finds its data beside itself, and counts how often it has been loaded.
+INNER = r"""
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <stdio.h>
+#include <stdlib.h>
+static Dl_info self;
+const char padding[PADDING] = {1};
+__attribute__((constructor)) static void start(void) {
+    dladdr(&self, &self);
+    if (PADDING == 1) fputs("loaded ", stdout);
+}
+const char *inner(void) { fflush(stdout); return self.dli_fname; }
+"""
+OUTER = "const char *inner(void); const char *outer(void) { return inner(); }"
+MAIN = "#include <stdio.h>\nconst char *outer(void); int main(void) { return puts(outer()) < 0; }"
+LOOK = """
+    import ctypes, json, os, sys
+    os.chdir(sys.argv[1])
+    outer = ctypes.CDLL(sys.argv[2])
+    outer.outer.restype, origin = ctypes.c_char_p, ctypes.create_string_buffer(4096)
+    ctypes.CDLL(None).dlinfo(ctypes.c_void_p(outer._handle), 6, origin)
+    for again in ("./deep/libinner.so", "lib/../deep/alias.so", "deep/hard.so"):
+        ctypes.CDLL(again)
+    maps = {line.split()[-1] for line in open("/proc/self/maps") if "libinner" in line}
+    print(json.dumps([outer.outer().decode(), origin.value.decode(), sorted(maps)]))
+"""
+
+
+def build(path, code, *options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    subprocess.run(["cc", "-xc", "-", "-o", path, *options], input=code, text=True, check=True)
+
+
+def make(root, padding=1):
+    build(root / "deep/libinner.so", INNER, "-shared", "-fPIC", f"-DPADDING={padding}")
+    (root / "deep/alias.so").symlink_to("libinner.so")
+    (root / "deep/hard.so").hardlink_to(root / "deep/libinner.so")
+    needs = f"-L{root}/deep", "-linner", "-Wl,-rpath,$ORIGIN/absent:$ORIGIN/../deep"
+    build(root / "lib/libouter.so", OUTER, "-shared", "-fPIC", *needs)
+    time.sleep(0.03)
+    return root
+
+
+@pytest.fixture
+def data(cluster):
+    return make(cluster.folder / "data")
+
+
+def sources_mapped(puppet):
+    """As the kernel has it."""
+    with open(f"/proc/{puppet('os.getpid()')}/maps") as maps:
+        return {os.path.basename(line.split()[-1]) for line in maps if puppet("D") in line}
+
+
+@pytest.mark.parametrize("options", [[], ["--immutable"]])
+@pytest.mark.parametrize("name", ["{}/lib/libouter.so", "./lib/libouter.so"])
+def test_names_origins_and_identities_are_the_source_s(cluster, data, name, options):
+    command = python(LOOK, data, name.format(data))
+    plain = cluster.start(command).finish()
+    assert plain.count("loaded") == 1 and json.loads(plain.split(" ", 1)[1])[2]
+    node = cluster.node(data, command, options=options, env={"HOME": str(cluster.folder)})
+    assert node.finish() == plain.replace("/./", "/")
+    assert cluster.stats()["reads_from_source"] == 2 and not cluster.stats()["bypassed_library"]
+
+
+def test_a_program_s_own_libraries_come_from_the_cache(cluster, data):
+    build(
+        main := cluster.folder / "main", MAIN, f"-L{data}/lib", "-louter", f"-Wl,-rpath,{data}/lib"
+    )
+    assert cluster.node(data, [main]).finish() == (plain := cluster.start([main]).finish())
+    with opens_in(data) as opens:
+        assert cluster.node(data, [main]).finish() == plain
+    assert not opens and cluster.stats()["reads_from_node"] == 2
+
+
+def test_one_that_came_from_the_source_is_not_loaded_again_from_a_copy(cluster, data):
+    code = "import ctypes, sys; [ctypes.CDLL(name) for name in sys.argv[1:]]"
+    # The loader expands this name only after it has asked.
+    from_source = f"$ORIGIN/{'../' * 20}{data}/deep/libinner.so"
+    assert (
+        cluster.node(data, python(code, from_source, data / "deep/alias.so")).finish() == "loaded"
+    )
+
+
+def test_a_huge_library_leaves_the_source_once_for_two_nodes(cluster):
+    data = make(cluster.folder / "data", padding=300 * MIB)
+    puppets = cluster.puppets(data, 2)
+    for puppet in puppets:
+        puppet("import ctypes; ctypes.CDLL(D + '/lib/libouter.so') and None")
+        assert not sources_mapped(puppet)
+    assert sum(puppet("counters()['bytes_from_source']") for puppet in puppets) < 301 * MIB
+
+
+def test_complaints_name_the_source(cluster, data):
+    (data / "lib/libbad.so").write_text("not a library, " * 10)
+    code = """
+        import ctypes, sys
+        for name in ("libbad.so", "libabsent.so"):
+            try: ctypes.CDLL(f"{sys.argv[1]}/lib/{name}")
+            except OSError as error: print(error)
+    """
+    node = cluster.node(
+        data, python(code, data), options=["--immutable"], env={"HOME": str(data.parent)}
+    )
+    assert node.finish() == cluster.start(python(code, data)).finish()
+
+
+def test_a_noexec_tier_is_named(cluster, data, unshared):
+    cluster.cache().mkdir()
+    script = f'mount -t tmpfs -o noexec none {cluster.cache()} && exec "$@"'
+    command = python(LOOK, data, "./lib/libouter.so")
+    node = cluster.node(data, command, size="8M", before=[*unshared, "sh", "-c", script, "-"])
+    assert node.finish() == cluster.start(command).finish()
+    assert "since the cache is mounted noexec" in node.stderr
+
+
+def test_jemalloc_still_starts_and_plain_data_gets_no_auditor(cluster, data, shards):
+    show = ["sh", "-c", 'echo "$LD_AUDIT"']
+    assert "auditor" in cluster.node(data, show, env={"LD_PRELOAD": "libjemalloc.so.2"}).finish()
+    assert cluster.node(shards, show).finish() == ""
+
+
+def test_it_exports_no_callback_that_would_slow_calls():
+    from milkweed.abi.libraries import library
+
+    symbols = subprocess.check_output(["nm", "-D", "--defined-only", library("auditor")], text=True)
+    assert symbols.split()[2::3] == ["la_objopen", "la_objsearch", "la_version"]
+
+
+def test_a_library_of_an_archive_can_be_loaded(cluster, data):
+    archive, at = shutil.make_archive(cluster.folder / "set", "tar", data), cluster.folder / "at"
+    code = "import ctypes, sys; ctypes.CDLL('libouter.so')"
+    env = {"LD_LIBRARY_PATH": f"{at}/lib", "HOME": str(cluster.folder)}
+    assert cluster.node(f"{at}={archive}", python(code), env=env).finish() == "loaded"
