@@ -55,6 +55,7 @@ def test_a_command_runs(shell, shards, block):
         if "=/lustre/imagenet.tar" in words:
             shell(f"tar -C {shards} -cf set.tar .; milkweed run --pool pool at=set.tar -- ls at")
             continue
+        words = words.replace("$VIRTUAL_ENV", "data")
         if "$" in words:  # tests/launchers runs these for real
             words = re.sub(r"\$\w+|\$\{\w+\}", "2", words) + " --dry-run"
         words = re.sub(r"(--cache|--pool|--stats|--log)[ =]/", r"\1 ", words)
