@@ -294,6 +294,12 @@ bool is_in_a_bytecode_cache(const char *path) {
     return rest && (!*rest || (rest + 1 == last_name(path) && strstr(rest, ".pyc")));
 }
 
+/* No mark shows that a __pycache__ has been made, on any node. Numba keeps files of its own there. */
+static bool may_be_there_unannounced(const char *path) {
+    bool is_pythons = is_in_a_bytecode_cache(path) && strstr(last_name(path), ".pyc");
+    return is_pythons ? LOAD(shared.session->has_new_bytecode) : !!strstr(path, "/__pycache__");
+}
+
 static uint32_t look_up_and_count(const char *path, int how) {
     uint64_t directory = hash_directory(path);
     if (is_plainly_outside(directory, how)) return NO_ENTRY;
@@ -301,8 +307,7 @@ static uint32_t look_up_and_count(const char *path, int how) {
     if (is_entry(id) && shared.entries[id].flags & FLAG_BRIDGE) return NO_ENTRY;
     /* Only now, so that a program that never comes to a dataset never reads its mounts. */
     if (is_entry(id) && !check_mounts() && has_fallback(id)) return NO_ENTRY;
-    if (id == ABSENT && (!check_mounts() || (LOAD(shared.session->has_new_bytecode) && is_in_a_bytecode_cache(path))))
-        return NO_ENTRY;
+    if (id == ABSENT && (!check_mounts() || may_be_there_unannounced(path))) return NO_ENTRY;
     if (LOAD(covered_count) != covered_before) return look_up_and_count(path, how);
     if (id == ABSENT) return how & OR_ABSENT && is_serving() ? ABSENT : NO_ENTRY;
     if (is_entry(id) && (is_serving() || !has_fallback(id))) return id;

@@ -102,3 +102,15 @@ def test_the_tip_is_for_an_uncached_environment_on_the_network(site, monkeypatch
     assert f"every node imports from {site.parents[2]}" in interpreter.tip_for([str(program)], [])
     assert not interpreter.tip_for([str(program)], [Dataset(site.parents[3])])
     assert not interpreter.tip_for(["cat"], [])
+
+
+def test_other_files_in_a_new_bytecode_cache_are_seen_at_once(cluster, site):
+    """Numba keeps its compiled functions there."""
+    time.sleep(0.03)
+    puppets = cluster.puppets(site.parents[2], 2, options=["--immutable"])
+    index = f"Path('{site}/pkg/__pycache__/m0.nbi')"
+    puppets[0](f"{index}.parent.mkdir(); {index}.write_text('compiled')")
+    for puppet in puppets:
+        assert puppet(f"{index}.read_text()") == "compiled"
+        puppet(f"os.makedirs({index}.parent, exist_ok=True)")
+    close_all(puppets)
