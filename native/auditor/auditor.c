@@ -7,16 +7,30 @@
 #define FIRST_WITHOUT_COST 2 /* before this version, any auditor sent every call through the PLT to a profiler */
 #define NO_SUCH_FILE "/proc/self/absent" /* NULL would leave the loader a stale errno, which can end its search */
 
+#define MOST_SOURCES 4096
+
+typedef struct {
+    FileId id;
+    int64_t mtime;
+} Source;
+
+static Source sources[MOST_SOURCES]; /* of the copies that were loaded last */
+static size_t source_count;
+
 /* What the loader was last sent to. */
 static struct {
     int fd;
-    FileId copy, source;
+    FileId copy;
+    Source source;
     uint64_t size;
     int origin;
     char link[PATH_SIZE + FD_PATH_SIZE], given[PATH_SIZE], absolute[PATH_SIZE];
 } pending = {.fd = -1};
 
 static FileId id_in(const struct stat *status) { return (FileId){status->st_dev, status->st_ino}; }
+static int64_t mtime_in(const struct stat *status) {
+    return status->st_mtim.tv_sec * 1000000000ll + status->st_mtim.tv_nsec;
+}
 static bool is_same(FileId one, FileId other) { return one.device == other.device && one.ino == other.ino; }
 
 /* If the loader passed the copy over, the program may have closed and reused the number since. */
@@ -27,15 +41,29 @@ static void drop_pending(void) {
     pending.fd = -1;
 }
 
-static bool find_source_id(uint32_t id, const char *path) {
+static bool find_source(uint32_t id, const char *path) {
     struct stat status;
     if (id != NO_ENTRY && !(has_fallback(id) && shared.session->inodes_differ)) {
-        pending.source = (FileId){shared.session->devices[shared.entries[id].device], shared.entries[id].ino};
+        const Entry *entry = &shared.entries[id];
+        pending.source = (Source){{shared.session->devices[entry->device], entry->ino}, entry->mtime};
         return true;
     }
     if (raw_stat(AT_FDCWD, path, &status, 0) < 0) return false;
-    pending.source = id_in(&status);
+    pending.source = (Source){id_in(&status), mtime_in(&status)};
     return true;
+}
+
+/* A copy's mapping does not hold its source's inode. If that is deleted, a new library may get its number, and the
+ * loader would take it for the old one. */
+static void forget_if_reused(const char *path, const struct link_map *loader) {
+    struct stat status;
+    if (!source_count || raw_stat(AT_FDCWD, path, &status, 0) < 0) return;
+    for (Source *source = sources; source < sources + SMALLER(source_count, MOST_SOURCES); source++) {
+        if (!is_same(source->id, id_in(&status)) || source->mtime == mtime_in(&status)) continue;
+        const struct link_map *map = find_loaded(loader, source->id);
+        source->id = (FileId){0};
+        if (map) *id_of(map) = source->id;
+    }
 }
 
 static int open_copy(uint32_t id) {
@@ -80,9 +108,9 @@ static char *redirect(const char *path, const struct link_map *loader) {
     int fd = open_early_copy(AT_FDCWD, path, O_CLOEXEC);
     uint32_t id = fd >= 0 ? NO_ENTRY : look_up(AT_FDCWD, path, FOLLOW | OR_ABSENT | TO_LIST);
     if (id == ABSENT) return strcpy(pending.link, NO_SUCH_FILE);
-    if (fd < 0 && id == NO_ENTRY) return NULL;
+    if (fd < 0 && id == NO_ENTRY) return forget_if_reused(path, loader), NULL;
     /* Under another name. Given the source, the loader finds that out too. */
-    bool is_new = find_source_id(id, path) && !is_loaded(loader, pending.source);
+    bool is_new = find_source(id, path) && !find_loaded(loader, pending.source.id);
     if (is_new && fd < 0) fd = open_copy(id);
     struct stat status;
     char *link = fd >= 0 && is_new && can_be_loaded(fd, path) ? spell_link(fd) : NULL;
@@ -115,7 +143,8 @@ EXPORT unsigned la_objopen(struct link_map *map, Lmid_t space, uintptr_t *cookie
     (void)space, (void)cookie;
     if (!knows_layout()) learn_layout(map);
     if (pending.fd >= 0 && is_same(*id_of(map), pending.copy)) {
-        *id_of(map) = pending.source;
+        *id_of(map) = pending.source.id;
+        sources[source_count++ % MOST_SOURCES] = pending.source;
         if (!strcmp(map->l_name, pending.link)) {
             strcpy(map->l_name, pending.given);
             *strrchr(strcpy(origin_of(map), pending.absolute), '/') = '\0';

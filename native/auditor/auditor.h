@@ -21,4 +21,4 @@ void learn_layout(const struct link_map *map); /* from a library that was loaded
 bool knows_layout(void);
 FileId *id_of(const struct link_map *map);
 char *origin_of(const struct link_map *map);
-bool is_loaded(const struct link_map *any, FileId id); /* in the namespace of `any` */
+const struct link_map *find_loaded(const struct link_map *any, FileId id); /* in the namespace of `any` */

@@ -27,9 +27,9 @@ void learn_layout(const struct link_map *map) {
     }
 }
 
-bool is_loaded(const struct link_map *map, FileId id) {
+const struct link_map *find_loaded(const struct link_map *map, FileId id) {
     while (map->l_prev) map = map->l_prev;
     for (; map; map = map->l_next)
-        if (id_of(map)->device == id.device && id_of(map)->ino == id.ino) return true;
-    return false;
+        if (id_of(map)->device == id.device && id_of(map)->ino == id.ino) return map;
+    return NULL;
 }

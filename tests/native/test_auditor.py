@@ -144,3 +144,21 @@ def test_a_library_of_an_archive_can_be_loaded(cluster, data):
     code = "import ctypes, sys; ctypes.CDLL('libouter.so')"
     env = {"LD_LIBRARY_PATH": f"{at}/lib", "HOME": str(cluster.folder)}
     assert cluster.node(f"{at}={archive}", python(code), env=env).finish() == "loaded"
+
+
+def test_a_new_library_is_not_taken_for_a_deleted_one_whose_inode_it_has(cluster, data):
+    """Only a mapping of the source itself would keep its inode's number from being used again."""
+    for name, number in (("old", 1), ("new", 2)):
+        build(data / f"lib/{name}.so", f"int number(void) {{ return {number}; }}", "-shared")
+    time.sleep(0.03)
+    code = """
+        import ctypes, os, sys
+        os.chdir(sys.argv[1])
+        old, content = ctypes.CDLL("./old.so"), open("new.so", "rb").read()
+        os.rename("old.so", "moved.so")
+        assert ctypes.CDLL("./moved.so")._handle == old._handle
+        with open("moved.so", "wb") as file: file.write(content)  # to be sure of the same number
+        os.rename("moved.so", "later.so")
+        print(old.number(), ctypes.CDLL("./later.so").number())
+    """
+    assert cluster.node(data, python(code, data / "lib")).finish() == "1 2"
