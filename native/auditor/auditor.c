@@ -79,12 +79,37 @@ static int open_copy(uint32_t id) {
     return fd;
 }
 
+static bool read_at(int fd, void *into, size_t size, uint64_t offset) {
+    return syscall(SYS_pread64, fd, into, size, offset) == (long)size;
+}
+
+extern const ElfW(Ehdr) __ehdr_start __attribute__((visibility("hidden"))); /* our own, from the linker */
+
+/* A program names an interpreter. So do a few libraries, such as libc, but they lack the flag. */
+static bool is_a_program(int fd, const ElfW(Phdr) * dynamic) {
+    ElfW(Dyn) tag;
+    for (uint64_t at = dynamic->p_offset; read_at(fd, &tag, sizeof tag, at) && tag.d_tag != DT_NULL; at += sizeof tag)
+        if (tag.d_tag == DT_FLAGS_1) return tag.d_un.d_val & DF_1_PIE;
+    return false;
+}
+
+static bool is_a_library_for_us(int fd) {
+    ElfW(Ehdr) header;
+    if (!read_at(fd, &header, sizeof header, 0) || memcmp(header.e_ident, __ehdr_start.e_ident, EI_OSABI) ||
+        header.e_type != ET_DYN || header.e_machine != __ehdr_start.e_machine)
+        return false;
+    ElfW(Phdr) part;
+    bool has_interpreter = false;
+    for (size_t i = 0; i < header.e_phnum && read_at(fd, &part, sizeof part, header.e_phoff + i * sizeof part); i++) {
+        has_interpreter |= part.p_type == PT_INTERP;
+        if (part.p_type == PT_DYNAMIC) return !has_interpreter || !is_a_program(fd, &part);
+    }
+    return false;
+}
+
 /* Anything else is left to the source, so that the loader's complaint names that. */
 static bool can_be_loaded(int fd, const char *path) {
-    ElfW(Ehdr) header;
-    if (syscall(SYS_pread64, fd, &header, sizeof header, 0) != sizeof header ||
-        memcmp(header.e_ident, ELFMAG, SELFMAG) || header.e_ident[EI_CLASS] != ELFCLASS64 || header.e_type != ET_DYN)
-        return false;
+    if (!is_a_library_for_us(fd)) return false;
     long page = syscall(SYS_mmap, NULL, 1, PROT_READ | PROT_EXEC, MAP_PRIVATE, fd, 0);
     if (page == -1) return notice_unseen(UNSEEN_NOEXEC_TIER, path), false;
     syscall(SYS_munmap, page, 1);
@@ -97,6 +122,14 @@ static char *spell_link(int fd) {
     size_t padding = SMALLER(strlen(pending.absolute) + 2, PATH_SIZE - FD_PATH_SIZE);
     strcpy((char *)memset(pending.link, '/', padding) + padding, spell_descriptor(buffer, fd));
     return pending.link;
+}
+
+/* The loader opens the link while we hold the copy, so it needs one descriptor more than the source would. */
+static bool can_be_opened(const char *link, struct stat *status) {
+    int fd = raw_open(link, O_RDONLY | O_CLOEXEC);
+    if (fd < 0) return false;
+    bool is_known = raw_fstat(fd, status) == 0;
+    return raw_close(fd), is_known;
 }
 
 static char *redirect(const char *path, const struct link_map *loader) {
@@ -114,7 +147,7 @@ static char *redirect(const char *path, const struct link_map *loader) {
     if (is_new && fd < 0) fd = open_copy(id);
     struct stat status;
     char *link = fd >= 0 && is_new && can_be_loaded(fd, path) ? spell_link(fd) : NULL;
-    if (!link || raw_stat(AT_FDCWD, link, &status, 0) < 0) { /* there may be no /proc */
+    if (!link || !can_be_opened(link, &status)) { /* there may be no /proc */
         if (fd >= 0) raw_close(fd);
         return NULL;
     }

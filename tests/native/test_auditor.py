@@ -105,9 +105,14 @@ def test_a_huge_library_leaves_the_source_once_for_two_nodes(cluster):
 
 def test_complaints_name_the_source(cluster, data):
     (data / "lib/libbad.so").write_text("not a library, " * 10)
+    whole = (data / "deep/libinner.so").read_bytes()
+    (data / "lib/libcut.so").write_bytes(whole[:100])
+    (data / "lib/libforeign.so").write_bytes(whole[:18] + b"\x15" + whole[19:])  # for POWER
+    build(data / "lib/libprogram.so", "int main(void) {}", "-pie", "-fPIE")
+    time.sleep(0.03)
     code = """
         import ctypes, sys
-        for name in ("libbad.so", "libabsent.so"):
+        for name in ("libbad.so", "libabsent.so", "libcut.so", "libforeign.so", "libprogram.so"):
             try: ctypes.CDLL(f"{sys.argv[1]}/lib/{name}")
             except OSError as error: print(error)
     """
@@ -162,3 +167,14 @@ def test_a_new_library_is_not_taken_for_a_deleted_one_whose_inode_it_has(cluster
         print(old.number(), ctypes.CDLL("./later.so").number())
     """
     assert cluster.node(data, python(code, data / "lib")).finish() == "1 2"
+
+
+def test_one_free_descriptor_is_enough(cluster, data):
+    code = """
+        import ctypes, os, resource, sys
+        open(sys.argv[1], "rb").read()
+        os.close(free := os.dup(0))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (free + 1, free + 1))
+        ctypes.CDLL(sys.argv[1])
+    """
+    assert cluster.node(data, python(code, data / "deep/libinner.so")).finish() == "loaded"
