@@ -1,5 +1,6 @@
 /* Programs look in /proc/self/maps for where a library lies. It must name the source, and not the copy. */
 #include <link.h>
+#include <sys/resource.h>
 
 #include "shim.h"
 
@@ -50,14 +51,16 @@ int open_own_maps(const char *path, int flags) {
     BUFFER(line);
     int out = text && line ? syscall(SYS_memfd_create, "maps", !!(flags & O_CLOEXEC)) : -1;
     int maps = out < 0 ? -1 : raw_open(path, O_RDONLY | O_CLOEXEC);
-    bool is_whole = maps >= 0;
+    struct rlimit limit; /* to write beyond it raises SIGXFSZ */
+    bool is_whole = maps >= 0 && syscall(SYS_prlimit64, 0, RLIMIT_FSIZE, NULL, &limit) == 0;
     size_t length = 0, written = 0;
     for (long size; is_whole && (size = syscall(SYS_read, maps, text, PATH_SIZE));) {
         is_whole = size > 0;
         for (long i = 0; is_whole && i < size; i++) {
             if ((line[length++] = text[i]) != '\n' && length < PATH_SIZE - 1) continue;
             if (text[i] == '\n') length = name_the_source(line, length);
-            is_whole = syscall(SYS_pwrite64, out, line, length, written) == (long)length;
+            is_whole =
+                written + length <= limit.rlim_cur && syscall(SYS_pwrite64, out, line, length, written) == (long)length;
             written += length, length = 0;
         }
     }

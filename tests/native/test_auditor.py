@@ -178,3 +178,16 @@ def test_one_free_descriptor_is_enough(cluster, data):
         ctypes.CDLL(sys.argv[1])
     """
     assert cluster.node(data, python(code, data / "deep/libinner.so")).finish() == "loaded"
+
+
+def test_reading_its_maps_does_not_kill_a_process_that_may_write_no_file(cluster, data):
+    code = """
+        import ctypes, resource, signal, sys
+        ctypes.CDLL(sys.argv[1])
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, resource.RLIM_INFINITY))
+        maps = open("/proc/self/maps").read()
+        resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+        assert "[stack]" in maps
+    """
+    assert cluster.node(data, python(code, data / "deep/libinner.so")).finish() == "loaded"
