@@ -30,11 +30,13 @@ static uint64_t leading_hex(const char *text) {
 static size_t name_the_source(char *line, size_t length) {
     char *path = memchr(line, '/', length);
     Search search = {leading_hex(line), NULL};
+    Resolved found;
     BUFFER(real);
     if (!path || !real || !dl_iterate_phdr(find_library, &search) ||
-        !resolve(AT_FDCWD, search.library, FOLLOW, real, &(Resolved){0}) || !root_of(real) ||
+        !resolve(AT_FDCWD, search.library, FOLLOW, real, &found) || !root_of(real) ||
         path - line + strlen(real) + 2 > PATH_SIZE)
         return length;
+    if (*search.library != '/' && found.entry == NO_ENTRY) return length; /* the working directory has changed */
     return stpcpy(stpcpy(path, real), "\n") - line;
 }
 

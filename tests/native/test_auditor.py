@@ -191,3 +191,12 @@ def test_reading_its_maps_does_not_kill_a_process_that_may_write_no_file(cluster
         assert "[stack]" in maps
     """
     assert cluster.node(data, python(code, data / "deep/libinner.so")).finish() == "loaded"
+
+
+def test_maps_name_no_file_that_is_not_there_after_a_change_of_directory(cluster, data):
+    code = """
+        import ctypes, os, sys
+        os.chdir(sys.argv[1] + "/deep"); ctypes.CDLL("./libinner.so"); os.chdir("../lib")
+        assert "/lib/libinner.so" not in open("/proc/self/maps").read()
+    """
+    assert cluster.node(data, python(code, data)).finish() == "loaded"
