@@ -174,6 +174,7 @@ EXPORT char *la_objsearch(const char *name, uintptr_t *cookie, unsigned kind) {
 /* Before the library's own needs are looked for, and before any of its code runs. */
 EXPORT unsigned la_objopen(struct link_map *map, Lmid_t space, uintptr_t *cookie) {
     (void)space, (void)cookie;
+    retreat_if_in_the_way(map);
     if (!knows_layout()) learn_layout(map);
     if (pending.fd >= 0 && is_same(*id_of(map), pending.copy)) {
         *id_of(map) = pending.source.id;

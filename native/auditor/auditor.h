@@ -22,3 +22,7 @@ bool knows_layout(void);
 FileId *id_of(const struct link_map *map);
 char *origin_of(const struct link_map *map);
 const struct link_map *find_loaded(const struct link_map *any, FileId id); /* in the namespace of `any` */
+
+/* ---- retreat.c ---- */
+
+void retreat_if_in_the_way(const struct link_map *map); /* for each library, as it is loaded */

@@ -137,11 +137,24 @@ def test_jemalloc_still_starts_and_plain_data_gets_no_auditor(cluster, data, sha
     assert cluster.node(shards, show).finish() == ""
 
 
+@pytest.mark.parametrize("size", [100, 3000, 4000, 100_000])
+def test_a_program_starts_however_much_static_storage_its_library_needs(cluster, data, size):
+    code = f'__thread char name[{size}] = "here"; const char *outer(void) {{ return name; }}'
+    build(data / "lib/libtls.so", code, "-shared", "-fPIC", "-ftls-model=initial-exec")
+    build(main := cluster.folder / "main", MAIN, f"-L{data}/lib", "-ltls", f"-Wl,-rpath,{data}/lib")
+    assert cluster.node(data, [main]).finish() == "here"
+
+
+def test_a_program_under_leak_sanitizer_starts(cluster, data):
+    build(main := cluster.folder / "main", "int main(int n) { return n != 3; }", "-fsanitize=leak")
+    assert cluster.node(data, [main, "a", "b"]).finish() == ""
+
+
 def test_it_exports_no_callback_that_would_slow_calls():
     from milkweed.abi.libraries import library
 
     symbols = subprocess.check_output(["nm", "-D", "--defined-only", library("auditor")], text=True)
-    assert symbols.split()[2::3] == ["la_objopen", "la_objsearch", "la_version"]
+    assert symbols.split()[2::3] == ["la_activity", "la_objopen", "la_objsearch", "la_version"]
 
 
 def test_a_library_of_an_archive_can_be_loaded(cluster, data):

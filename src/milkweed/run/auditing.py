@@ -1,7 +1,6 @@
 """Whether a job gets the auditor, which serves shared libraries (native/auditor/).
 
-Not every job does: under any auditor, glibc sets aside thread-local storage before it knows how much
-a program's libraries need, and a program that needs much, as ThreadSanitizer does, cannot start.
+Not every job does: it costs each process a second libc, and each thread a little of its stack.
 """
 
 import os
@@ -12,7 +11,7 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from milkweed.abi.layout import AUDITOR_WORKS
+from milkweed.abi.layout import AUDITOR_WORKS, SPARE_STATIC_TLS
 from milkweed.abi.libraries import library, preloadable
 from milkweed.abi.settings import Dataset
 
@@ -20,7 +19,7 @@ SIGNS = re.compile(
     r"\.so(\.\d+)*$|\.libs$|\.(dist|egg)-info$|^(libs?|lib64|plugins?|conda-meta|pyvenv\.cfg|site-packages)$"
 )
 MOST_NAMES, MOST_DIRECTORIES = 500, 3
-ROOM_FOR_JEMALLOC = "glibc.rtld.optional_static_tls=8192"  # more would not fit the smallest stacks
+ROOM_FOR_JEMALLOC = f"glibc.rtld.optional_static_tls={SPARE_STATIC_TLS}"
 
 
 def _has_libraries(directory: Path, looks_deeper: bool = True) -> bool:
