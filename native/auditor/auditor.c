@@ -161,14 +161,29 @@ EXPORT unsigned la_version(unsigned version) {
     return version >= FIRST_WITHOUT_COST ? FIRST_WITHOUT_COST : 0;
 }
 
+/* After a failed try, the loader stats the directory, which it does not ask us about; and it tries up to twenty for
+ * each one of a RUNPATH, by the processor's features. So where that is absent too, its buffer is made empty. It keeps
+ * the buffer's start for the next try, where we put the slash back: no other auditor must see it meanwhile. */
+static void spare_the_source_a_stat(char *tried) {
+    char *slash = strrchr(tried, '/');
+    if (*tried != '/' || strchr(getenv("LD_AUDIT") ?: ":", ':')) return;
+    *slash = '\0';
+    bool is_absent = look_up(AT_FDCWD, tried, FOLLOW | OR_ABSENT) == ABSENT;
+    *slash = '/';
+    if (is_absent) *tried = '\0';
+}
+
 /* For the name that was asked for, and then for each path of a search. Only the first kind keeps the text that we
  * return; for the others, the loader only opens it. */
 EXPORT char *la_objsearch(const char *name, uintptr_t *cookie, unsigned kind) {
     drop_pending();
+    bool is_a_try = kind == LA_SER_RUNPATH || kind == LA_SER_LIBPATH;
+    if (is_a_try && !*name) *(char *)name = '/';
     bool is_a_path = strchr(name, '/') && !strchr(name, '$');
     char *link = is_a_path && knows_layout() && has_session() ? redirect(name, (struct link_map *)*cookie) : NULL;
-    bool would_be_named = kind == LA_SER_ORIG && link && !strcmp(link, NO_SUCH_FILE);
-    return link && !would_be_named ? link : (char *)name;
+    bool is_absent = link && !strcmp(link, NO_SUCH_FILE);
+    if (is_absent && is_a_try) spare_the_source_a_stat((char *)name);
+    return link && !(is_absent && kind == LA_SER_ORIG) ? link : (char *)name;
 }
 
 /* Before the library's own needs are looked for, and before any of its code runs. */

@@ -103,6 +103,14 @@ def test_a_huge_library_leaves_the_source_once_for_two_nodes(cluster):
     assert sum(puppet("counters()['bytes_from_source']") for puppet in puppets) < 301 * MIB
 
 
+def test_a_search_asks_the_source_nothing_of_absent_directories(cluster, data):
+    words = ["strace", "-o", calls := cluster.folder / "calls", "-e", "trace=%file"]
+    command = [*words, *python(LOOK, data, f"{data}/lib/libouter.so")]
+    cluster.node(data, command, options=["--immutable"], env={"HOME": str(data.parent)}).finish()
+    failures = [line for line in calls.read_text().splitlines() if "ENOENT" in line]
+    assert failures and not [line for line in failures if str(data) in line]
+
+
 def test_complaints_name_the_source(cluster, data):
     (data / "lib/libbad.so").write_text("not a library, " * 10)
     whole = (data / "deep/libinner.so").read_bytes()
