@@ -103,7 +103,7 @@ def test_each_node_can_have_its_own_output_file(data, tmp_path):
         (". data -- echo ran", "lies within"),
         ("s3://bucket/x -- echo ran", "DIR=s3://bucket/x"),
         ("x=s3:///x -- echo ran", "bucket's name"),
-        ("x=gs://bucket -- echo ran", "DIR=s3://"),
+        ("x=ftp://bucket -- echo ran", "DIR=s3://"),
         ("--cache c:12Q data -- echo ran", "--cache: '12Q'"),
         ("--cache c:150% data -- echo ran", "between 0% and 100%"),
         ("--cache :1G data -- echo ran", "not a path"),

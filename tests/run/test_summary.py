@@ -103,7 +103,7 @@ def test_a_mapped_file_that_has_no_copy_is_named_and_sized(cluster, tmp_path):
 
 @pytest.mark.parametrize("ending", ["", "ctypes.CDLL('libm.so.6'); os._exit(0)"])
 def test_libraries_are_named_and_counted_once_a_node(cluster, shards, ending):
-    library = shards / "libnothing.so"
+    library = shards / "nothing"  # by a name that gets the job no auditor
     subprocess.run(["cc", "-shared", "-xc", "/dev/null", "-o", library], check=True)
     code = f"import ctypes, os, sys; ctypes.CDLL(sys.argv[1]); {ending}"
     twice = ["sh", "-c", '"$@" && "$@"', "-", *python(code, library)]

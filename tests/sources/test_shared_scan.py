@@ -50,7 +50,7 @@ def test_the_same_catalog(data, monkeypatch, helper_is, exclude):
     def helper(order):
         orders.append(order)
         is_enlisted.set()
-        return None if "failing" in helper_is and len(orders) % 3 == 0 else Sources.scan_part(order)
+        return None if "failing" in helper_is and len(orders) % 3 == 0 else help.scan_part(order)
 
     def own_thread(self, its_helper, work=crew.Crew._work):
         its_helper or is_enlisted.wait(0.5)

@@ -51,7 +51,7 @@ def test_a_command_runs(shell, shards, block):
         ):
             continue
         words, _, command = found[0].partition(" -- ")
-        assert "s3://" not in words, "there is no server here for it to reach"
+        assert not re.search("(s3|gs|az)://", words), "there is no server here for it to reach"
         if "=/lustre/imagenet.tar" in words:
             shell(f"tar -C {shards} -cf set.tar .; milkweed run --pool pool at=set.tar -- ls at")
             continue

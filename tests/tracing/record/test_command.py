@@ -228,7 +228,6 @@ def test_it_says_when_nothing_was_traced(data, output):
         ("-o data/file/below data -- true", "Not a directory"),
         ("-o out --limit much data -- true", "limit: 'much' is not a size"),
         ("-o out --limit 1K data -- true", "between"),
-        ("-o out here=s3://bucket -- true", "run --trace"),
     ],
 )
 def test_mistakes_are_named(data, words, cause):

@@ -89,8 +89,8 @@ class Placement:
         return self._holder(self._units.keys[unit])
 
     def unplaced(self) -> list[int]:
-        """The keys that this node is the arbiter of, and that the pool has never had room for."""
-        return [key for key in self._unplaced if self._is_arbiter(key)]
+        """The keys that this node could not place, and has heard of no holder for since."""
+        return [key for key in self._unplaced if key not in self._holders]
 
     def window_arbiter(self, unit: int) -> int:
         """The first in line with our data. If the unit has no holder, it goes through its window."""
