@@ -59,9 +59,9 @@ def on_loopback():
     return [*unshare("--net"), "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 
 
-def record(dataset, output, *commands, env=None, status=0, everywhere=False):
+def record(dataset, output, *commands, env=None, status=0, everywhere=False, memory=0):
     """Trace the commands at once, each as a node; give the output of the first."""
-    settings = Settings((Dataset(dataset),), tiers=(), memory=0)
+    settings = Settings((Dataset(dataset),), tiers=(), memory=memory)
     base = {**os.environ, **QUIET_FRAMEWORKS, **(env or {})}
     recordings = [
         Recording(settings, output, wanted, [output.parent / "buffer"], cached=False).__enter__()
@@ -122,8 +122,9 @@ def run_cached(dataset, scratch, commands, cache, window):
 
 def predicted_and_measured(dataset, scratch, order, nodes, cache, window):
     """The saving that a run without the cache predicts, and the one that a run with it has."""
-    record(dataset, scratch / "plain", *workload_commands(dataset, scratch, order, nodes))
-    plain = analysed(scratch / "plain", cache_sizes=[parse_size(cache)], memory=parse_size(window))
+    commands = workload_commands(dataset, scratch, order, nodes)
+    record(dataset, scratch / "plain", *commands, memory=parse_size(window))
+    plain = analysed(scratch / "plain", cache_sizes=[parse_size(cache)])
     counters = run_cached(
         dataset, scratch, workload_commands(dataset, scratch, order, nodes), cache, window
     )

@@ -229,6 +229,7 @@ void count_source_read(int reason, const char *path, uint64_t bytes) {
     note_bypass(reason, path, bytes);
     count(shared.session, COUNTER_BYTES_READ, bytes);
     count(shared.session, COUNTER_BYTES_FROM_SOURCE, bytes);
+    ADD(shared.session->bytes_left_to_programs, bytes);
 }
 
 bool is_first_sight(uint64_t hash) {

@@ -46,6 +46,8 @@ def run_job(settings: Settings, command: list[str], recording: "Recording | None
             status = run_command(command, environment)
         if supervisor:
             outcome = finish(supervisor, succeeded=status == 0)
+            if recording:
+                _record_agent_reads(supervisor.session, recording)
             if not settings.quiet:
                 for line in summary(outcome, expects_reads=status == 0 and not supervisor.trouble):
                     say(line)
@@ -60,6 +62,11 @@ def _recording(settings: Settings) -> "Recording | None":
 
     disks = [tier.path for tier in settings.tiers if not tier.is_temporary]
     return Recording(settings, settings.trace, resolve_trace({}), disks)
+
+
+def _record_agent_reads(session: SessionDirectory, recording: "Recording") -> None:
+    left = session.state.bytes_left_to_programs  # first, since it is counted last
+    recording.add_agent_reads(session.state.token, session.counters()["bytes_from_source"] - left)
 
 
 def _start_supervisor(settings: Settings, stack: ExitStack) -> Supervisor | None:

@@ -46,8 +46,8 @@ def test_the_advice_names_what_a_tuned_pipeline_does_better(data, tmp_path):
 
     assert topics(naive) - topics(tuned) == {"serial", "unsharded"}
     differences = " ".join(compare([naive, tuned]).runs[1].differences)
-    assert "shard the files before reading them" in differences
-    assert "Reads are serial: interleave" in differences
+    assert "No longer so: “Every worker reads every file”" in differences
+    assert "No longer so: “Reads are serial”" in differences
 
 
 @pytest.mark.parametrize(
@@ -103,17 +103,3 @@ def test_blocked_time_counts_overlapping_calls_once(data, tmp_path):
     blocking = analysed(tmp_path / "trace").blocking
     assert 0.8 < blocking.share <= 1
     assert 3 < blocking.streams <= 4
-
-
-def test_scaling_is_speed_up_over_nodes(data, tmp_path):
-    for nodes in (1, 2):
-        record(
-            data, tmp_path / f"{nodes}", *workload_commands(data, tmp_path, "fixed-shard", nodes)
-        )
-    one, two = analysed(tmp_path / "1"), analysed(tmp_path / "2")
-    one.seconds, two.seconds = 12.0, 8.0
-
-    comparison = compare([one, two])
-
-    assert (comparison.runs[1].speedup, comparison.runs[1].efficiency) == (1.5, 0.75)
-    assert "efficiency of 75%" in comparison.headline

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+from unittest.mock import ANY
 
 import pytest
 from testbed import HERE, make_dataset, python
@@ -12,37 +13,6 @@ from traced_jobs import milkweed, needs, record, workload_commands
 pytestmark = needs("polars", "plotly", "jinja2")
 STORED = HERE / "tracing/format/version-1"
 MARKUP = '<img src=x onerror="window.ran=1"><!--<script>&amp;'
-
-
-@pytest.fixture(scope="module")
-def browser():
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("chromium not installed")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(
-            executable_path=chromium, args=["--disable-gpu", "--disable-quic"]
-        )
-
-
-@pytest.fixture
-def open_report(browser, tmp_path):
-    """Makes a report and opens it; afterwards, checks that it neither complained nor fetched."""
-    page, complaints = browser.new_page(offline=True), []
-    page.set_default_timeout(120_000)  # other tests may have both cores
-    page.on("console", lambda message: complaints.append(message.text))
-    page.on("pageerror", complaints.append)
-    page.on("request", lambda sent: sent.url.startswith("http") and complaints.append(sent.url))
-
-    def open_it(*words):
-        done = milkweed("report", *words, "-o", tmp_path / "report.html")
-        assert done.returncode == 0, done.stderr
-        page.goto((tmp_path / "report.html").as_uri())
-        return page, done
-
-    yield open_it
-    page.close()
-    assert complaints == []
 
 
 def charts_are_drawn(page):
@@ -95,6 +65,8 @@ def test_traces_are_compared_and_each_has_its_view(open_report, tmp_path):
 
     assert charts_are_drawn(page)
     assert "scaling efficiency" in page.inner_text("#comparison h1")
+    headings = page.locator("#comparison th").all_inner_texts()
+    assert {"start-up", "first epoch", "later epochs", "this node", "peers"} <= set(headings)
     page.click("nav a:text-is('on-10')")
     page.wait_for_selector("#trace-2 .main-svg")
     assert charts_are_drawn(page)
@@ -124,7 +96,10 @@ def test_the_findings_come_as_json(tmp_path):
 
     (found,) = json.loads((tmp_path / "out").read_text())["traces"]
     assert found["traffic"]["bytes_by_tier"] == {"source": 24_000, "peer": 0, "local": 0}
-    assert found["savings"]["asked"] == [{"cache_bytes": 1 << 20, "saved": pytest.approx(0.75)}]
+    assert found["savings"]["asked"] == [
+        {"cache_bytes": 1 << 20, "saved": pytest.approx(0.75), "seconds": ANY}
+    ]
+    assert found["bytes_from_source"] == 24_000
 
 
 def test_with_all_the_interpreter_s_own_files_are_not_judged(tmp_path):

@@ -2,7 +2,15 @@
 
 import pytest
 from testbed import make_dataset, python
-from traced_jobs import analysed, needs, predicted_and_measured, record, workload_commands
+from traced_jobs import (
+    analysed,
+    needs,
+    predicted_and_measured,
+    record,
+    run_cached,
+    slow_source,
+    workload_commands,
+)
 
 pytestmark = needs("polars")
 
@@ -24,6 +32,55 @@ def test_the_prediction_is_within_three_points_of_the_run(shards, tmp_path, orde
     assert cached.cached
     assert cached.nodes == 3
     assert all(cached.traffic.bytes_by_tier.values())
+
+
+def test_the_memory_that_run_would_choose_is_assumed_and_stated(shards, tmp_path):
+    from milkweed.tracing.report.verdict import judge
+
+    commands = workload_commands(shards, tmp_path, "own-order", 1)
+    record(shards, tmp_path / "trace", *commands, memory=64 << 20)
+    usual, none = (analysed(tmp_path / "trace", cache_sizes=[0], memory=m) for m in (None, 0))
+
+    assert usual.savings.asked[0].saved == pytest.approx(2 / 3, abs=0.01)
+    assert none.savings.asked[0].saved == pytest.approx(0)
+    assert "--memory 64 MiB" in " ".join(judge(usual).sentences)
+
+
+def test_the_run_s_own_size_is_marked_however_large(shards, tmp_path):
+    from milkweed.tracing.report.charts import saved_bytes
+
+    run_cached(shards, tmp_path, workload_commands(shards, tmp_path, "own-order", 1), "1G", "0")
+    job = analysed(tmp_path / "cached")
+    figure = saved_bytes(job, job.savings)
+
+    mark = figure.data[-1]
+    assert figure.layout.xaxis.ticktext[mark.x[0]] == "1 GiB"
+    assert mark.y[0] == pytest.approx(2 / 3)
+    assert job.savings.predicted.seconds is None  # only prefetching has shown the source's pace
+
+
+@needs(programs=["cc"])
+def test_only_the_time_that_was_spent_on_the_source_is_predicted_to_shrink(tmp_path):
+    data = make_dataset(tmp_path / "slow", 10, 4096)
+    commands = workload_commands(data, tmp_path, "own-order", 1, epochs=4)
+    record(data, tmp_path / "trace", *commands, env=slow_source(10_000))
+    job = analysed(tmp_path / "trace", cache_sizes=[0, 1 << 20])
+
+    none, enough = job.savings.asked
+    blocked = job.blocking.share * job.reading_seconds
+    assert none.seconds == pytest.approx(job.seconds)
+    assert job.seconds - enough.seconds == pytest.approx(0.75 * blocked, rel=0.02)
+
+
+def test_no_more_time_is_saved_than_training_waited():
+    from milkweed.tracing.report.phases import Phase
+    from milkweed.tracing.report.run_time import model_run_time
+
+    served, seconds = ({"source": n, "peer": 0, "local": 0} for n in (1 << 20, 9.0))
+    phases = [Phase("first epoch", 10, served, seconds)]
+
+    assert model_run_time(phases, 1, 0.9, None).after(-9.0) == pytest.approx(1)
+    assert model_run_time(phases, 1, 0.9, 0.2).after(-9.0) == pytest.approx(8)
 
 
 def test_a_sample_of_the_units_predicts_as_all_do(tmp_path, monkeypatch):

@@ -21,6 +21,13 @@ class Root(msgspec.Struct):
     resolved: Name
 
 
+class AgentReads(msgspec.Struct):
+    """What a node's agent has taken from the source, which no call of the command's shows."""
+
+    agent: Count  # the same in the parts of ranks that share one
+    bytes: Count
+
+
 class Manifest(msgspec.Struct):
     version: int
     node: Name  # the host's name, unless the user gave another
@@ -34,6 +41,7 @@ class Manifest(msgspec.Struct):
     clock_offset: Annotated[int, msgspec.Meta(gt=-LATEST, lt=LATEST)] = 0
     started: Time = 0
     ended: Time | None = None
+    agent_reads: AgentReads | None = None
 
 
 class Sample(msgspec.Struct, omit_defaults=True):

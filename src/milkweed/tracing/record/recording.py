@@ -27,6 +27,7 @@ from milkweed.tracing.format.manifest import (
     CALLS_FILE,
     MANIFEST,
     SAMPLES_FILE,
+    AgentReads,
     Manifest,
     Root,
     as_text,
@@ -74,6 +75,7 @@ class Recording:
             everywhere=wanted.everywhere,
             cache_bytes=sum(tier.size for tier in settings.tiers) if cached else None,
             window_bytes=settings.memory,
+            started=time.time_ns(),  # already, since a wait for the agent is part of the run
         )
         self._buffer: Path | None = None
 
@@ -130,6 +132,13 @@ class Recording:
         if header.next_block == header.first_block and not self._settings.quiet:
             say("nothing was traced: the command touched no dataset, or is linked statically")
 
+    def add_agent_reads(self, agent: int, size: int) -> None:
+        """After the command has ended, since the agent reads on for other nodes."""
+        self._manifest.agent_reads = AgentReads(agent, size)
+        if self._buffer:
+            with suppress(OSError):  # the report says that the count is missing
+                self._describe()
+
     def _place_buffer(self) -> Path:
         """Raises OSError only for a place that the user named."""
         if self._wanted.buffer:
@@ -146,8 +155,7 @@ class Recording:
         disk.mkdir(parents=True, exist_ok=True)
         buffer = Path(tempfile.mkdtemp(prefix="milkweed-trace-", dir=disk.absolute()))
         self._manifest.buffer = _text(buffer)
-        self._manifest.started = time.time_ns()
-        self._manifest.clock_offset = self._manifest.started - time.monotonic_ns()
+        self._manifest.clock_offset = time.time_ns() - time.monotonic_ns()
         try:
             self._create(buffer / CALLS_FILE)
             self._preload = preloadable(self._tracer, buffer)

@@ -31,7 +31,7 @@ def advise(job: Analysis) -> list[Advice]:
 
 
 def _waiting(job: Analysis) -> float | None:
-    return job.split.share("input") if job.split and job.split.sees_input else None
+    return job.split.waiting if job.split else None
 
 
 def _storage_matters(job: Analysis) -> bool:
@@ -87,14 +87,15 @@ def _cache(job: Analysis) -> Finding:
     if had and job.source_share - (1 - had.saved) >= CONSIDERABLE:
         return (
             "Reads bypass the cache: see the warnings of “milkweed run”",
-            f"The source served {percent(job.source_share)} of the bytes, where a cache of this "
-            f"size should leave it {percent(1 - had.saved)}.",
+            f"The source gave {percent(job.source_share)} of what the job read, where a cache of "
+            f"this size should leave it {percent(1 - had.saved)}.",
         )
     if enough.saved - (had.saved if had else 0) < CONSIDERABLE:
         return None
     gain = (
-        f"A cache of {size(enough.cache_bytes)} a node would spare the source "
-        f"{percent(enough.saved)} of the {size(job.traffic.bytes)} that the job reads"
+        f"With --memory {size(job.savings.memory_bytes)}, a cache of {size(enough.cache_bytes)} a "
+        f"node would spare the source {percent(enough.saved)} of the {size(job.traffic.bytes)} that "
+        "the job reads"
     )
     if had:
         return (
@@ -114,6 +115,8 @@ def _metadata(job: Analysis) -> Finding:
     share = spent / (sum(kind.seconds for kind in kinds) or 1)
     if share < 0.5 or not job.traffic.files or not _storage_matters(job):
         return None
+    if job.cached:
+        return None  # there an open waits for the file's content too, so its time proves nothing
     return (
         "Finding files costs more than reading them: cache them, or pack them into shards",
         f"Opens, closes and stats on the source take {percent(share)} of the time in file calls; "

@@ -8,12 +8,16 @@ import polars as pl
 from polars import col
 
 from milkweed.errors import UsageError
+from milkweed.tracing.format.layout import NO_RANK
 from milkweed.tracing.report.blocking import Blocking, measure_blocking
 from milkweed.tracing.report.job import Job
 from milkweed.tracing.report.pattern import Pattern, find_pattern
+from milkweed.tracing.report.phases import Phase, find_phases
 from milkweed.tracing.report.reading import read_trace
 from milkweed.tracing.report.resources import Load, measure_resources
+from milkweed.tracing.report.run_time import model_run_time
 from milkweed.tracing.report.savings import Savings, predict_savings
+from milkweed.tracing.report.source_load import measure_source_load
 from milkweed.tracing.report.timelines import Split, split_time
 from milkweed.tracing.report.traffic import Traffic, measure_traffic
 
@@ -48,11 +52,15 @@ class Analysis:
     name: str
     datasets: list[str]
     nodes: int  # those that read
+    ranks: int | None  # None where the launcher told of none
     noun: str  # what a reader is
     readers: list[str]
     seconds: float
     reading_seconds: float
     cached: bool
+    bytes_from_source: int
+    bytes_from_source_is_complete: bool
+    phases: list[Phase]
     pattern: Pattern
     traffic: Traffic
     blocking: Blocking | None  # None where the trace has no durations
@@ -64,7 +72,8 @@ class Analysis:
 
     @property
     def source_share(self) -> float:
-        return self.traffic.bytes_by_tier["source"] / (self.traffic.bytes or 1)
+        """Above 1 if more was prefetched than read."""
+        return self.bytes_from_source / (self.traffic.bytes or 1)
 
 
 def analyse(directory: Path, options: ReportOptions) -> Analysis:
@@ -73,24 +82,44 @@ def analyse(directory: Path, options: ReportOptions) -> Analysis:
     split = _split(options.timelines, directory / "timelines", trace.warnings)
     job = Job(trace, options.under)
     pattern, turns = find_pattern(job)
+    traffic, phases, load = (
+        measure_traffic(job),
+        find_phases(job, pattern),
+        measure_source_load(job),
+    )
+    blocking = measure_blocking(job) if trace.timed else None
+    cached, run_time = any(part.cache_bytes is not None for part in trace.parts), None
+    if blocking:
+        waiting = split.waiting if split else None
+        run_time = model_run_time(phases, traffic.opens, blocking.share, waiting, cached)
     return Analysis(
         name=trace.name,
         datasets=sorted({root.given for part in trace.parts for root in part.datasets}),
         nodes=max(job.visits["node"].n_unique(), 1),
+        ranks=_ranks(job, split),
         noun=job.noun,
         readers=job.readers,
         seconds=(job.ended - job.began) / 1e9,
         reading_seconds=(job.last_read - job.first_read) / 1e9,
-        cached=any(part.cache_bytes is not None for part in trace.parts),
+        cached=cached,
+        bytes_from_source=load.bytes,
+        bytes_from_source_is_complete=load.is_complete,
+        phases=phases,
         pattern=pattern,
-        traffic=measure_traffic(job),
-        blocking=measure_blocking(job) if trace.timed else None,
+        traffic=traffic,
+        blocking=blocking,
         split=split,
         resources=measure_resources(job),
-        savings=predict_savings(job, options.cache_sizes, options.memory),
+        savings=predict_savings(job, options.cache_sizes, options.memory, run_time),
         warnings=trace.warnings,
         points=_points(job, pattern, turns),
     )
+
+
+def _ranks(job: Job, split: Split | None) -> int | None:
+    """Not only those that read, since one may do that for the others."""
+    ranks = set(job.trace.events["rank"].unique()) - {NO_RANK}
+    return len(ranks | {rank.rank for rank in split.ranks} if split else ranks) or None
 
 
 def _split(named: Sequence[Path], beside: Path, warnings: list[str]) -> Split | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from milkweed.tracing.report.advice import advise
 from milkweed.tracing.report.analysis import Analysis
+from milkweed.tracing.report.reasons import reasons
 from milkweed.tracing.report.wording import counted, percent, size
 
 ALIKE = 1.05  # runs whose times differ by less are level
@@ -14,44 +15,58 @@ ALIKE = 1.05  # runs whose times differ by less are level
 class Run:
     name: str
     nodes: int
+    scale: int  # in the comparison's unit
     seconds: float
     speedup: float
     reading_speedup: float  # from the first read to the last, so without the start-up
-    efficiency: float  # the speed-up over the growth in nodes
+    efficiency: float  # the speed-up over the growth in scale
+    reasons: list[str]
     differences: list[str]
 
 
 @dataclass
 class Comparison:
     headline: str
-    scaling: bool  # whether the numbers of nodes differ
+    scaling: bool  # whether the scales differ
+    unit: (
+        str  # "rank", each of which is taken to have a GPU; or "node", if no run's ranks are known
+    )
     runs: list[Run]
 
 
 def compare(jobs: Sequence[Analysis]) -> Comparison:
     base = jobs[0]
+    unit = "rank" if any(job.ranks for job in jobs) else "node"
+    # A node that was told no rank runs one, as plain `python train.py` does.
+    scales = [max(job.ranks or 0, job.nodes) for job in jobs]
     runs = [
         Run(
             job.name,
             job.nodes,
+            scale,
             job.seconds,
             speedup=base.seconds / job.seconds,
             reading_speedup=base.reading_seconds / job.reading_seconds,
-            efficiency=base.seconds / job.seconds * base.nodes / job.nodes,
+            efficiency=base.seconds / job.seconds * scales[0] / scale,
+            reasons=list(reasons(base, job)),
             differences=list(_differences(base, job)),
         )
-        for job in jobs
+        for job, scale in zip(jobs, scales, strict=True)
     ]
-    if scaling := len({run.nodes for run in runs}) > 1:
-        far = max(runs, key=lambda run: abs(run.nodes - base.nodes))
+    if scaling := len(set(scales)) > 1:
+        far = max(runs, key=lambda run: abs(run.scale - scales[0]))
         headline = (
-            f"On {counted(far.nodes, 'node')} the job {_pace(far.speedup)} on {base.nodes}: "
-            f"a scaling efficiency of {percent(far.efficiency)}."
+            f"On {counted(far.scale, unit)} the job {_pace(far.speedup)} on {scales[0]}: a scaling "
+            f"efficiency of {percent(far.efficiency)}{', with a GPU for each' * (unit == 'rank')}."
         )
     else:
         best = max(runs[1:], key=lambda run: run.speedup)
         headline = f"“{best.name}” {_pace(best.speedup)} “{base.name}”."
-    return Comparison(headline, scaling, runs)
+    return Comparison(headline, scaling, unit, runs)
+
+
+def left_the_source(job: Analysis) -> str:
+    return "at least " * (not job.bytes_from_source_is_complete) + size(job.bytes_from_source)
 
 
 def _pace(speedup: float) -> str:
@@ -64,8 +79,10 @@ def _pace(speedup: float) -> str:
 
 def _differences(before: Analysis, after: Analysis) -> Iterator[str]:
     old, new = ({advice.topic: advice.title for advice in advise(job)} for job in (before, after))
-    yield from (f"No longer applies: {title}." for topic, title in old.items() if topic not in new)
-    yield from (f"Now applies: {title}." for topic, title in new.items() if topic not in old)
+    # Only the finding, before the colon: its cure is no longer needed.
+    gone = (title.rpartition(":")[0] for title in old.values() if title not in new.values())
+    yield from (f"No longer so: “{finding}”." for finding in gone)
+    yield from (f"New: {title}." for title in new.values() if title not in old.values())
     if before.pattern.name != after.pattern.name:
         yield f"The pattern went from “{before.pattern.name}” to “{after.pattern.name}”."
     if before.blocking and after.blocking:
@@ -76,9 +93,9 @@ def _differences(before: Analysis, after: Analysis) -> Iterator[str]:
     if before.split and after.split:
         for activity, title in [("input", "Waiting for input"), ("communication", "Communication")]:
             yield from _moved(title, before.split.share(activity), after.split.share(activity))
-    served = [job.traffic.bytes_by_tier["source"] for job in (before, after)]
-    if max(served) > 1.1 * min(served):
-        yield f"Reads served by the source went from {size(served[0])} to {size(served[1])}."
+    left = [job.bytes_from_source for job in (before, after)]
+    if max(left) > 1.1 * min(left):
+        yield f"What left the source went from {left_the_source(before)} to {left_the_source(after)}."
 
 
 def _moved(title: str, before: float, after: float) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """A trace in memory, whichever tool recorded it."""
 
 import os
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -60,8 +61,13 @@ class Trace:
 
     @cached_property
     def _node_numbers(self) -> dict[tuple[str, str], int]:
-        keys = sorted({(part.node, part.first_tier) for part in self.parts})
+        keys = sorted({(part.node, part.first_tier) for part in self.parts}, key=_by_number)
         return {key: number for number, key in enumerate(keys)}
+
+
+def _by_number(names: tuple[str, str]) -> list[str]:
+    """So that node2 comes before node10."""
+    return [*(re.sub(r"\d+", lambda digits: digits[0].zfill(20), name) for name in names), *names]
 
 
 def name_of(place: Path) -> str:

@@ -10,9 +10,9 @@ from plotly.offline import get_plotlyjs
 
 from milkweed import __version__
 from milkweed.base.console import printable
-from milkweed.tracing.report import charts, wording
+from milkweed.tracing.report import charts, linked_charts, wording
 from milkweed.tracing.report.analysis import MOST_POINTS, Analysis, stacking
-from milkweed.tracing.report.comparison import compare
+from milkweed.tracing.report.comparison import compare, left_the_source
 from milkweed.tracing.report.verdict import judge
 
 # A chart's title and unit, and its lines by the sample's field.
@@ -44,8 +44,15 @@ def render(jobs: Sequence[Analysis]) -> str:
         "printable": printable,
         "plain": _plain,
         "stacking": stacking,
+        "left_the_source": left_the_source,
     }
-    environment.globals |= {"charts": charts, "judge": judge, "resource_charts": _resource_charts}
+    environment.globals |= {
+        "charts": charts,
+        "linked_charts": linked_charts,
+        "judge": judge,
+        "resource_charts": _resource_charts,
+        "tier_titles": wording.TIER_TITLES,
+    }
     return environment.get_template("page.html").render(
         jobs=jobs,
         comparison=compare(jobs) if len(jobs) > 1 else None,
@@ -60,8 +67,12 @@ def _plain(figure: go.Figure) -> object:
 
 
 def _resource_charts(job: Analysis) -> list[tuple[str, go.Figure]]:
+    loads = job.resources
     return [
-        (title, charts.resource({name: job.resources[key] for key, name in lines.items()}, unit))
+        (
+            title,
+            linked_charts.resource(job, {name: loads[key] for key, name in lines.items()}, unit),
+        )
         for title, unit, lines in RESOURCES
-        if lines.keys() <= job.resources.keys()
+        if lines.keys() <= loads.keys()
     ]

@@ -18,6 +18,7 @@ class Load:
     mean: list[float]
     highest: list[float]
     while_reading: float | None
+    by_node: dict[str, list[float | None]]  # None where it has no sample
 
 
 def measure_resources(job: Job) -> dict[str, Load]:
@@ -48,9 +49,16 @@ def measure_resources(job: Job) -> dict[str, Load]:
             mean=col("value").mean().round(1),
             highest=col("value").max().round(1),
         )
+        places = {number: place for place, number in enumerate(series["bin"].sort())}
+        rows: dict[str, list[float | None]] = {
+            job.trace.nodes[node]: [None] * len(places) for node in each["node"].unique()
+        }
+        for node, number, value in each.select("node", "bin", "value").iter_rows():
+            rows[job.trace.nodes[node]][places[number]] = value
         reading = known.filter(col("time").is_between(job.first_read, job.last_read))
         loads[name] = Load(
             **series.sort("bin").drop("bin").to_dict(as_series=False),
             while_reading=reading.select(col("value").mean()).item(),
+            by_node=rows,
         )
     return loads

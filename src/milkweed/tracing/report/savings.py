@@ -3,7 +3,7 @@
 from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 import polars as pl
@@ -15,6 +15,7 @@ from milkweed.catalog import cost_of, cut
 from milkweed.pool.simulation import SimulatedPool
 from milkweed.store import MOST_COPIES
 from milkweed.tracing.report.job import BYTES, IS_READ, Job
+from milkweed.tracing.report.run_time import RunTime
 
 SHARES = [0.125, 0.25, 0.5, 0.75, 1, 1.1, 1.5]  # of the dataset, held by the nodes together
 MOST_READS = (
@@ -25,13 +26,13 @@ AS_GOOD = 0.005
 SURELY_CHUNKED = 1 << 32
 # The model's size follows the number of calls, and not how much they claim to have read.
 CHUNKS_A_READ, MOST_CHUNKS = 256, 4_000_000
-DEFAULT_WINDOW = 1 << 30  # for logs that do not say what --memory would be
 
 
 @dataclass
 class Saving:
     cache_bytes: int  # on each node
     saved: float  # the share of the job's bytes that would not come from the source
+    seconds: float | None  # that the run would take
 
 
 @dataclass
@@ -40,25 +41,39 @@ class Savings:
     asked: list[Saving]  # for the sizes that the user named
     enough: Saving  # the smallest that saves about as much as any
     predicted: Saving | None  # for the cache that the job ran with
+    memory_bytes: int  # the --memory that all of these assume
 
 
-def predict_savings(job: Job, asked: Sequence[int], memory: int | None) -> Savings | None:
+def predict_savings(
+    job: Job, asked: Sequence[int], memory: int | None, run_time: RunTime | None
+) -> Savings | None:
+    """Without a `memory`, that of the run is assumed; or what `run` would have chosen there."""
     if job.visits.is_empty():
         return None
-    model = _Model(job, memory)
+    parts, model = job.trace.parts, _Model(job)
+    own_memory = max(part.window_bytes for part in parts)
+    memory = own_memory if memory is None else memory
+    by_node = zip(job.trace.node_of_part, parts, strict=True)
+    had = {node: part.cache_bytes for node, part in by_node if part.cache_bytes is not None}
+    actual = sum(had.values()) // len(had) if had else None
+    served_now = model.uncached() if actual is None else model.served(actual, own_memory)
+
+    def saving(size: int) -> Saving:
+        served, seconds = model.served(size, memory), None
+        if run_time:
+            then, now = map(run_time.call_seconds_for, (served, served_now))
+            seconds = run_time.after(then - now)
+        return Saving(size, 1 - served["source"] / model.bytes, seconds)
+
     sizes = {_rounded(share * model.cost / model.nodes) for share in SHARES} | set(asked)
-    had = [part.cache_bytes for part in job.trace.parts if part.cache_bytes is not None]
-    actual = sum(had) // len(had) if had else None
-    found = {
-        size: Saving(size, model.saved(size))
-        for size in sorted(sizes if actual is None else sizes | {actual})
-    }
+    found = {size: saving(size) for size in sorted(sizes if actual is None else sizes | {actual})}
     best = max(saving.saved for saving in found.values())
     return Savings(
-        by_size=[saving for size, saving in found.items() if size <= max(sizes)],
+        by_size=list(found.values()),
         asked=[found[size] for size in asked],
         enough=next(saving for saving in found.values() if saving.saved >= best - AS_GOOD),
         predicted=None if actual is None else found[actual],
+        memory_bytes=memory,
     )
 
 
@@ -82,7 +97,7 @@ def _largest_whole(sizes: pl.Series, cache_bytes: int) -> int:
 class _Model:
     """Knows only the files and chunks that were read. Bytes count as the room that they take."""
 
-    def __init__(self, job: Job, memory: int | None) -> None:
+    def __init__(self, job: Job) -> None:
         self._job = job
         room = pl.Series(cost_of(job.visits["size"].to_numpy()))
         wanted = (col("bytes") / col("size") * room).round().cast(pl.Int64)
@@ -98,24 +113,29 @@ class _Model:
         )
         self.nodes = len(self._node_numbers)
         self.cost = int(cost_of(self._files["size"].to_numpy()).sum())
-        self._window = self._likely_window() if memory is None else memory
+        self.bytes = float(job.visits["bytes"].sum())
+        self.served = cache(self._served)
 
-    def saved(self, cache_bytes: int) -> float:
+    def uncached(self) -> dict[str, float]:
+        return {"source": self.bytes}
+
+    def _served(self, cache_bytes: int, window: int) -> dict[str, float]:
+        """The bytes that each tier would have to give. Those that a peer fetches count for both."""
         costs, reads = self._reads(cache_bytes)
         if reads.is_empty():
-            return 0.0
+            return self.uncached()
         enough = max(MOST_READS / reads.height, UNITS_A_NODE * self.nodes / len(costs))
         kept = pl.Series(np.random.default_rng(0).random(len(costs)) < enough)
         sample = reads.filter(pl.lit(kept).gather(col("unit"))).sort("start")
         if sample.is_empty():
-            return 0.0
+            return self.uncached()
         share = float(costs.filter(kept).sum()) / float(costs.sum())
-        least_window = min(self._window, 2 * sample.select(col("size").max()).item())
+        least_window = min(window, 2 * sample.select(col("size").max()).item())
         capacities = [round(min(cache_bytes, 2 * self.cost) * share)] * self.nodes
         pool = SimulatedPool(costs.filter(kept).to_list(), capacities)
         simulation = Simulation(
             pool,
-            window=max(round(self._window * share), least_window),
+            window=max(round(window * share), least_window),
             most_copies=max(round(MOST_COPIES * share), 2),
         )
         renumbered = (kept.cum_sum().gather(sample["unit"]) - 1).alias("unit")
@@ -123,17 +143,11 @@ class _Model:
         tokens = list(pool.nodes)
         for node, *read in rows:
             simulation.read(tokens[node], *read)
-        spared = 1 - simulation.bytes_from_source / float(sample["wanted"].sum())
-        return spared * float(reads["wanted"].sum()) / float(self._visits["wanted"].sum())
-
-    def _likely_window(self) -> int:
-        parts = self._job.trace.parts
-        window = max(part.window_bytes for part in parts)
-        if any(part.cache_bytes is not None for part in parts):
-            return window
-        # A small dataset would fit the default window whole, and no disk would seem to be needed.
-        largest = int(cost_of(self._files["size"].to_numpy()).max())
-        return min(window or DEFAULT_WINDOW, max(self.cost // self.nodes // 16, 2 * largest))
+        cacheable = self.bytes * float(reads["wanted"].sum()) / float(self._visits["wanted"].sum())
+        scale = cacheable / float(sample["wanted"].sum())
+        source = simulation.bytes_from_source * scale + self.bytes - cacheable
+        peer = simulation.bytes_served.total() * scale
+        return {"source": source, "peer": peer, "local": max(self.bytes - source - peer, 0)}
 
     def _reads(self, cache_bytes: int) -> tuple[pl.Series, pl.DataFrame]:
         """Each unit's cost, and who read how much of which piece when."""

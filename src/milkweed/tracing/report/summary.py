@@ -3,15 +3,16 @@
 import json
 import textwrap
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 from milkweed.base.console import printable
 from milkweed.tracing.report.analysis import Analysis
-from milkweed.tracing.report.comparison import compare
+from milkweed.tracing.report.comparison import compare, left_the_source
 from milkweed.tracing.report.verdict import judge
-from milkweed.tracing.report.wording import counted, duration, percent
+from milkweed.tracing.report.wording import counted, duration, percent, size
 
 WIDTH = 100
+ONLY_DRAWN = {"points", "throughput_by_reader", "by_node"}
 
 
 def as_text(jobs: Sequence[Analysis]) -> str:
@@ -20,15 +21,16 @@ def as_text(jobs: Sequence[Analysis]) -> str:
 
 
 def as_json(jobs: Sequence[Analysis]) -> str:
-    traces = [asdict(judge(job)) | asdict(replace(job, points=[])) for job in jobs]
-    for trace in traces:
-        del trace["points"]
+    def findings(fields: list[tuple[str, object]]) -> dict[str, object]:
+        return {name: value for name, value in fields if name not in ONLY_DRAWN}
+
+    traces = [asdict(judge(job)) | asdict(job, dict_factory=findings) for job in jobs]
     return json.dumps({"traces": traces, "comparison": asdict(compare(jobs)) if jobs[1:] else None})
 
 
 def _wrapped(text: str, first: str = "") -> str:
-    rest = " " * len(first)
-    return textwrap.fill(printable(text), WIDTH, initial_indent=first, subsequent_indent=rest)
+    wrapper = textwrap.TextWrapper(WIDTH, first, " " * len(first), break_on_hyphens=False)
+    return wrapper.fill(printable(text))
 
 
 def _one(job: Analysis) -> Iterator[str]:
@@ -44,10 +46,16 @@ def _one(job: Analysis) -> Iterator[str]:
 def _compared(jobs: Sequence[Analysis]) -> Iterator[str]:
     comparison = compare(jobs)
     yield _wrapped(comparison.headline)
-    for run in comparison.runs:
-        figures = (
-            f"{counted(run.nodes, 'node')}, {duration(run.seconds)}, speed-up {run.speedup:.2f}"
-        )
+    for run, job in zip(comparison.runs, jobs, strict=True):
+        scale = counted(run.scale, comparison.unit)
+        figures = f"{scale}, {duration(run.seconds)}, speed-up {run.speedup:.2f}"
         efficiency = f", efficiency {percent(run.efficiency)}" if comparison.scaling else ""
+        served = job.traffic.bytes_by_tier
         yield _wrapped(f"{run.name}: {figures}{efficiency}", "  ")
-        yield from (_wrapped(difference, "    * ") for difference in run.differences)
+        yield _wrapped(", ".join(f"{p.name} {duration(p.seconds)}" for p in job.phases), "    ")
+        yield _wrapped(
+            f"{size(served['local'])} from this node, {size(served['peer'])} from peers; "
+            f"{left_the_source(job)} left the source",
+            "    ",
+        )
+        yield from (_wrapped(text, "    * ") for text in run.reasons + run.differences)

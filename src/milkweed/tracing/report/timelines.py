@@ -74,6 +74,10 @@ class Split:
     def share(self, activity: str) -> float:
         return sum(rank.share(activity) for rank in self.ranks) / len(self.ranks)
 
+    @property
+    def waiting(self) -> float | None:
+        return self.share("input") if self.sees_input else None
+
 
 @dataclass
 class _Timeline:

@@ -7,6 +7,7 @@ import polars as pl
 from polars import col
 
 from milkweed.tracing.format.layout import CALL_NAMES, OPENS, READS, WRITES, codes
+from milkweed.tracing.report.intervals import Array
 from milkweed.tracing.report.job import BYTES, IS_MAP, IS_READ, TIER, Job
 from milkweed.tracing.report.model import TIERS
 
@@ -55,6 +56,7 @@ class Traffic:
     opens: int
     times: list[float]  # the middles of the bins
     throughput: dict[str, list[float]]
+    throughput_by_reader: dict[str, list[list[float]]]
     request_sizes: dict[int, int]  # reads, by the power of two that their size rounds up to
     kinds: list[CallKind]
     slowest_files: list[SlowFile]
@@ -77,14 +79,15 @@ def measure_traffic(job: Job) -> Traffic:
     )
     files = job.visits["file"].unique()
     width = -(-(job.last_read + 1 - job.first_read) // BINS)
-    moved = _bytes_by_tier_and_bin(job, width)
+    moved = _bytes_by_reader_and_bin(job, width)
     return Traffic(
         **totals.collect().row(0, named=True),
         files=len(files),
         dataset_bytes=int(job.sizes.gather(files).sum()),
-        bytes_by_tier={tier: sum(bins) for tier, bins in moved.items()},
+        bytes_by_tier={tier: int(rows.sum()) for tier, rows in moved.items()},
         times=[(job.first_read - job.began + (at + 0.5) * width) / 1e9 for at in range(BINS)],
-        throughput={tier: [n * 1e9 / width for n in bins] for tier, bins in moved.items()},
+        throughput={tier: (rows.sum(0) * 1e9 / width).tolist() for tier, rows in moved.items()},
+        throughput_by_reader={tier: (rows * 1e9 / width).tolist() for tier, rows in moved.items()},
         request_sizes=_request_sizes(job),
         kinds=_kinds(job),
         slowest_files=_slowest_files(job) if job.trace.timed else [],
@@ -92,12 +95,13 @@ def measure_traffic(job: Job) -> Traffic:
     )
 
 
-def _bytes_by_tier_and_bin(job: Job, width: int) -> dict[str, list[int]]:
-    moved = {tier: [0] * BINS for tier in TIERS}
-    reads = job.calls.filter(BYTES > 0)
-    bins = reads.group_by(TIER, (col("start") - job.first_read) // width).agg(bytes=BYTES.sum())
-    for tier, at, amount in bins.collect().iter_rows():
-        moved[TIERS[tier]][at] = amount
+def _bytes_by_reader_and_bin(job: Job, width: int) -> dict[str, Array]:
+    """For each tier."""
+    moved = {tier: np.zeros((len(job.readers), BINS), np.int64) for tier in TIERS}
+    reads = job.with_reader(job.calls.filter(BYTES > 0))
+    bins = reads.group_by(TIER, "reader", (col("start") - job.first_read) // width)
+    for tier, reader, at, amount in bins.agg(bytes=BYTES.sum()).collect().iter_rows():
+        moved[TIERS[tier]][reader, at] = amount
     return moved
 
 

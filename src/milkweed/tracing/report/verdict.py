@@ -15,7 +15,8 @@ class Verdict:
 
 
 def judge(job: Analysis) -> Verdict:
-    sentences = [_reading(job), _pattern(job), _serving(job), *_asked(job), _caveat(job)]
+    sentences = [_reading(job), _pattern(job), _left_the_source(job), _serving(job)]
+    sentences += [*_predictions(job), _caveat(job)]
     return Verdict(_headline(job), [text for text in sentences if text], advise(job))
 
 
@@ -51,31 +52,49 @@ def _pattern(job: Analysis) -> str:
     return f"The pattern is “{job.pattern.name}”: {job.pattern.meaning}."
 
 
+def _left_the_source(job: Analysis) -> str | None:
+    amount = size(job.bytes_from_source)
+    if not job.bytes_from_source_is_complete:
+        return f"At least {amount} left the source: the trace lacks what some agents prefetched."
+    if job.cached:
+        return f"In all, {amount} left the source, prefetching included."
+    return f"In all, {amount} left the source." if job.traffic.bytes else None
+
+
 def _serving(job: Analysis) -> str | None:
-    traffic = job.traffic
-    if job.cached and traffic.bytes:
-        local, peer, source = (
-            percent(traffic.bytes_by_tier[tier] / traffic.bytes)
-            for tier in ("local", "peer", "source")
-        )
-        return (
-            f"The node's own cache served {local} of the bytes, peers {peer}, and the source "
-            f"{source}, besides what was prefetched from it."
-        )
-    if job.savings and job.savings.enough.saved >= NOTICEABLE:
-        enough = job.savings.enough
-        return (
-            f"With {size(enough.cache_bytes)} of cache a node, the source would serve "
-            f"{percent(enough.saved)} less."
-        )
-    return None
+    if not job.cached or not job.traffic.bytes:
+        return None
+    local, peer, source = (
+        percent(job.traffic.bytes_by_tier[tier] / job.traffic.bytes)
+        for tier in ("local", "peer", "source")
+    )
+    return (
+        f"When the job asked, {local} of its bytes were on the node, {peer} came from a peer, and "
+        f"{source} from the source."
+    )
 
 
-def _asked(job: Analysis) -> list[str]:
+def _predictions(job: Analysis) -> list[str]:
+    if not (savings := job.savings):
+        return []
+    is_offered = not job.cached and savings.enough.saved >= NOTICEABLE
     return [
-        f"{size(saving.cache_bytes)} a node would save {saving.saved:.1%}."
-        for saving in (job.savings.asked if job.savings else [])
+        f"With {size(saving.cache_bytes)} of cache a node and --memory {size(savings.memory_bytes)}, "
+        f"the source would be spared {saving.saved:.1%}{_predicted_time(job, saving.seconds)}."
+        for saving in savings.asked or [savings.enough] * is_offered
     ]
+
+
+def _predicted_time(job: Analysis, seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    if abs(seconds - job.seconds) < NOTICEABLE * job.seconds:
+        return ", and the run would take about as long"
+    is_hopeful = seconds < job.seconds and not (job.split and job.split.sees_input)
+    return (
+        f", and the run would take {'at best' if is_hopeful else 'about'} {duration(seconds)} "
+        f"instead of {duration(job.seconds)}"
+    )
 
 
 def _caveat(job: Analysis) -> str | None:

@@ -2,6 +2,8 @@
 
 from milkweed.base.sizes import format_size
 
+TIER_TITLES = {"source": "the source", "peer": "a peer", "local": "this node"}
+
 
 def size(amount: float) -> str:
     return format_size(round(amount))
@@ -24,7 +26,7 @@ def duration(seconds: float) -> str:
     ]:
         if seconds >= least:
             return f"{float(f'{seconds / length:.3g}'):g} {unit}"
-    return f"{float(f'{seconds * 1e6:.3g}'):g} µs"
+    return f"{float(f'{seconds * 1e6:.3g}'):g} µs" if seconds else "0 s"
 
 
 def counted(count: int, noun: str) -> str:

@@ -1,0 +1,31 @@
+"""All that left the source: what the job's calls read there, and what the agents fetched."""
+
+from dataclasses import dataclass
+
+from polars import col
+
+from milkweed.tracing.format.layout import ORIGINS
+from milkweed.tracing.report.job import BYTES, Job
+
+
+@dataclass
+class SourceLoad:
+    bytes: int
+    is_complete: bool  # if not, some agent's count is missing, and more may have left
+
+
+def measure_source_load(job: Job) -> SourceLoad:
+    """An agent's reads are in its node's parts, unless those are of an early release or were killed."""
+    parts = list(zip(job.trace.parts, job.trace.node_of_part, strict=True))
+    by_agent: dict[int, int] = {}
+    for part, _ in parts:
+        if reads := part.agent_reads:
+            by_agent[reads.agent] = max(by_agent.get(reads.agent, 0), reads.bytes)
+    counted = {node for part, node in parts if part.agent_reads}
+    # Where there is no count, the reads that waited for the agent are the least that it fetched.
+    waited = (col("origin") == ORIGINS["agent"]) & ~col("node").is_in(list(counted))
+    seen = job.calls.filter((col("origin") == ORIGINS["direct"]) | waited)
+    return SourceLoad(
+        seen.select(BYTES.sum()).collect().item() + sum(by_agent.values()),
+        is_complete=all(node in counted for part, node in parts if part.cache_bytes is not None),
+    )

@@ -1,0 +1,65 @@
+"""What the report says left the source, against the opens that the kernel saw there."""
+
+import json
+import shutil
+from contextlib import closing
+
+import pytest
+from testbed import HERE, Cluster, finish_all, make_dataset, opens_in, python
+from traced_jobs import analysed, milkweed, needs, record, run_cached, workload_commands
+
+pytestmark = needs("polars", "plotly", "jinja2")
+SIZE = 20 << 10
+
+
+@pytest.fixture
+def data(tmp_path):
+    return make_dataset(tmp_path / "data", 600, SIZE)
+
+
+@pytest.mark.parametrize(
+    ("order", "cache"), [("own-order", "3M"), ("in-step", "8M"), ("reshuffled-shard", "8M")]
+)
+def test_prefetching_and_reads_with_no_room_each_count_once(data, tmp_path, order, cache):
+    commands = workload_commands(data, tmp_path, order, 2, epochs=2)
+    with opens_in(data) as opens:
+        run_cached(data, tmp_path, commands, cache, "0")
+
+    done = milkweed("report", tmp_path / "cached", "--format", "json")
+
+    (found,) = json.loads((tmp_path / "cached/report.json").read_text())["traces"]
+    assert found["bytes_from_source"] == pytest.approx(opens.total() * SIZE, rel=0.01)
+    assert found["bytes_from_source"] > found["traffic"]["bytes_by_tier"]["source"]
+    assert "left the source, prefetching included" in " ".join(done.stdout.split())
+
+
+def test_without_the_cache_it_is_all_that_was_read(data, tmp_path):
+    record(data, tmp_path / "trace", *workload_commands(data, tmp_path, "own-order", 2, epochs=1))
+
+    assert analysed(tmp_path / "trace").bytes_from_source == 2 * 600 * SIZE
+
+
+def test_ranks_that_share_an_agent_count_it_once(data, tmp_path):
+    options = ["--strict", "--trace", tmp_path / "trace"]
+    with closing(Cluster(tmp_path)) as cluster:
+        commands = workload_commands(data, tmp_path, "own-order", 2, epochs=1)
+        finish_all([cluster.node(data, command, options=options) for command in commands])
+
+    assert analysed(tmp_path / "trace").bytes_from_source == 600 * SIZE
+
+
+def test_what_a_node_fetches_for_others_after_its_command_counts(tmp_path):
+    data = make_dataset(tmp_path / "data", 8, 1 << 20)
+    (reader,) = workload_commands(data, tmp_path, "own-order", 1)
+    run_cached(
+        data, tmp_path, [python("pass"), ["sh", "-c", 'sleep 1; "$@"', "-", *reader]], "5M", "0"
+    )
+
+    assert analysed(tmp_path / "cached").bytes_from_source == 8 << 20
+
+
+def test_a_trace_without_the_agents_count_gives_a_least_amount(tmp_path):
+    trace = shutil.copytree(HERE / "tracing/format/version-1-cached", tmp_path / "trace")
+
+    assert "At least" in milkweed("report", trace).stdout
+    assert not analysed(trace).bytes_from_source_is_complete
