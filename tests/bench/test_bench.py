@@ -3,6 +3,7 @@ import re
 import pytest
 from testbed import finish_all, opens_in
 
+from milkweed.bench import timers
 from milkweed.bench.prediction import PEER_DISK, SOURCE, Survey
 
 
@@ -20,7 +21,10 @@ def test_two_nodes_measure_every_place_and_leave_nothing(cluster, shards):
         "a peer's disk",
         "a peer's memory",
     ]
-    assert table.count("256 KiB ") == table.count("100 MiB ") == 4 and "without milkweed" in table
+    assert table.count("256 KiB ") == 4 and "without milkweed" in table
+    source = table[table.index("source") : table.index("tier")]
+    assert re.findall(r"^ +(\d+ .iB)", source, re.M) == ["256 KiB", "1 MiB"]  # no file is larger
+    assert table.count("100 MiB ") == 3
     assert [path.name for path in cluster.folder.iterdir()] == ["shards"]
 
 
@@ -43,6 +47,16 @@ def test_an_empty_dataset_is_a_clear_error(cluster):
         125,
         f"milkweed: found no file to read in {empty}\n",
     )
+
+
+def test_a_size_that_takes_too_many_files_is_given_up_and_not_guessed(monkeypatch):
+    monkeypatch.setattr(timers, "SECONDS_A_SIZE", 0)
+    served = []
+    timer = timers.source_timer([lambda size: served.append(size) or 10], "data", 0, 1, needed=30)
+    timer(30)
+    assert served == [30, 20, 10]
+    with pytest.raises(timers.TooSlowError):
+        timer(40)
 
 
 def test_the_prediction_weighs_each_place_by_what_it_holds():

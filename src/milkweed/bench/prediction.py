@@ -2,14 +2,17 @@
 
 import os
 import stat
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from typing import IO
+
+import numpy as np
 
 from milkweed.abi.settings import Settings
 from milkweed.abi.transfer_errors import SourceError, TransferError
 from milkweed.bench.ring import DISK, MEMORY, Ring
 from milkweed.bench.timers import (
+    TooSlowError,
     directory_reads,
     fill,
     median_seconds,
@@ -91,23 +94,31 @@ def _survey(settings: Settings, stack: ExitStack) -> Survey | None:
     sources = Sources(settings.datasets, Surroundings(settings.kept_catalogs))
     if me == 0 or settings.has_virtual_datasets:
         sources.list(tree, chosen)
-    found = Survey(*(_size_up(tree, settings) if me == 0 else (1, SIZES[0])), capacities, tiers)
+    files, total, largest = _size_up(tree, settings) if me == 0 else (1, SIZES[0], SIZES[-1])
+    found = Survey(files, total, capacities, tiers)
     reads = virtual_reads(tree, sources) or directory_reads(settings.datasets, chosen)
-    source = source_timer(reads, settings.datasets[0].path, me, len(capacities))
+    source = source_timer(reads, settings.datasets[0].path, me, len(capacities), found.typical)
     if ring:
         ring.wait_for_all(Stage.STAGED)
     for origin, timer in {SOURCE: source, **timers}.items():
-        found.seconds[origin] = {
-            size: median_seconds(timer, size) for size in sorted({found.typical, *SIZES})
-        }
+        times = found.seconds[origin] = {}
+        for size in sorted({found.typical, *SIZES}):
+            with suppress(TooSlowError):
+                times[size] = median_seconds(timer, size)
+    # No file is as large as the others. They were read only so that all nodes stay in step.
+    found.seconds[SOURCE] = {
+        size: s for size, s in found.seconds[SOURCE].items() if size <= largest
+    }
     if ring:
         ring.wait_for_all(Stage.LEAVING)
     return found if me == 0 else None
 
 
-def _size_up(tree: Tree, settings: Settings) -> tuple[int, int]:
+def _size_up(tree: Tree, settings: Settings) -> tuple[int, int, int]:
+    """The files' number, their bytes, and the largest one's."""
     folders = tree.folders().values()
     sizes = [folder.entries["size"][known_as(folder.entries, stat.S_IFREG)] for folder in folders]
     if not any(each.any() for each in sizes):
         raise MilkweedError(f"found no file to read in {settings.datasets[0].path}")
-    return sum(map(len, sizes)), sum(int(each.sum()) for each in sizes)
+    every = np.concatenate(sizes)
+    return len(every), int(every.sum()), int(every.max())

@@ -27,6 +27,10 @@ Read = Callable[[int], int]  # reads up to that many bytes of one file, and retu
 _buffer = memoryview(bytearray(BLOCK))
 
 
+class TooSlowError(Exception):
+    """So many files would have to be read that the size is given up."""
+
+
 def median_seconds(timer: Timer, size: int) -> float:
     times, deadline = [timer(size)], time.monotonic() + SECONDS_A_SIZE
     while time.monotonic() < deadline and len(times) < 100:
@@ -79,17 +83,19 @@ def virtual_reads(tree: Tree, sources: Sources) -> list[Read]:
     return [partial(read, file) for file in itertools.islice(virtual_files(tree), SAMPLE_FILES)]
 
 
-def source_timer(sample: list[Read], where: Path, node: int, nodes: int) -> Timer:
+def source_timer(sample: list[Read], where: Path, node: int, nodes: int, needed: int) -> Timer:
     """A read larger than a file goes on into the next ones, and pays for opening them.
 
-    If that takes seconds, the rest is extrapolated.
+    If that takes seconds, it raises TooSlowError, unless the size is the `needed` one.
     """
     start = len(sample) * node // nodes
     reads = itertools.cycle(sample[start:] + sample[:start])
 
     def timer(size: int) -> float:
         wanted, seconds, useless = size, 0.0, 0
-        while size > 0 and (size == wanted or seconds < 4 * SECONDS_A_SIZE):
+        while size > 0:
+            if wanted != needed and seconds > 4 * SECONDS_A_SIZE:
+                raise TooSlowError
             if useless >= len(sample):
                 raise MilkweedError(f"found no file to read in {where}")
             useless += 1
@@ -98,7 +104,7 @@ def source_timer(sample: list[Read], where: Path, node: int, nodes: int) -> Time
                 if got := next(reads)(size):
                     size, useless = size - got, 0
                 seconds += time.perf_counter() - started
-        return seconds * wanted / (wanted - size)
+        return seconds
 
     return timer
 

@@ -38,5 +38,5 @@ def bench(datasets: tuple[str, ...], **flags: Any) -> None:
             )
             show(f"{format_size(size):>12}{seconds * 1000:10.2f} ms{rate:>13}/s{note}")
     without, cached = found.epoch_seconds(cached=False), found.epoch_seconds(cached=True)
-    show("", f"Reading one epoch, with one reader a node: {without:,.2f} s without milkweed,")
+    show("", f"Predicted for an epoch, with one reader a node: {without:,.2f} s without milkweed,")
     show(f"and {cached:,.2f} s with it from the second epoch on ({without / cached:.1f}x).")
