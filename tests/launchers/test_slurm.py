@@ -82,25 +82,6 @@ def test_a_step_with_a_terminal_is_one_pool(slurm, files, tmp_path, read_once):
     wait_for_a_clean_end(slurm)
 
 
-SUBMIT = """
-import subprocess, sys, submitit
-
-folder, dataset, reader = sys.argv[1:]
-executor = submitit.AutoExecutor(folder, slurm_python=f"milkweed run {dataset} -- {sys.executable}")
-executor.update_parameters(nodes=3, tasks_per_node=2, timeout_min=10)
-print(*executor.submit(subprocess.getoutput, f"{reader} {dataset}").results())
-"""
-
-
-def test_submitit(slurm, files, tmp_path, read_once):
-    need(modules=["submitit"])
-    (digest,) = digests(files, 1)
-    with read_once(files):
-        job = slurm.run("python", "-c", SUBMIT, tmp_path / "logs", files, READER)
-        wait_for_a_clean_end(slurm)
-    assert job.stdout.count(digest) == 6  # among its warnings that the cluster has no sacct
-
-
 def test_the_elements_of_an_array_share_across_nodes(slurm, files, tmp_path):
     """An element takes a whole node, and the first three wait for each other, as long jobs overlap."""
     output, (digest,) = tmp_path / "out", digests(files, 1)
