@@ -5,6 +5,8 @@
 Each node reads every file in an order of its own, as the trials of a sweep do, and has a cache for a
 third of the dataset. Opens of the source's files are counted by the kernel, through inotify,
 which now and then merges two simultaneous opens of one file.
+
+With no DIR it reads a sample, whose directory slow_source.c makes as slow as a shared file system.
 """
 
 import json
@@ -13,6 +15,7 @@ import random
 import subprocess
 import sys
 import tempfile
+import time
 import zlib
 from pathlib import Path
 
@@ -47,15 +50,26 @@ def write_sample(dataset):
     return dataset
 
 
+def slow_down(dataset, scratch):
+    """For the processes that start from now on."""
+    code, library = Path(__file__).with_name("slow_source.c"), f"{scratch}/slow_source.so"
+    compiler = ["cc", "-O2", "-Wall", "-Wextra", "-Werror", "-U_FORTIFY_SOURCE", "-shared", "-fPIC"]
+    subprocess.run([*compiler, "-o", library, code, "-ldl"], check=True)
+    os.environ |= {"LD_PRELOAD": library, "SLOW_SOURCE": f"{dataset.resolve()}/"}
+    print("The source is simulated: a file takes 1 ms, and then comes at 100 MB/s.")
+    return dataset
+
+
 def job(dataset, folders, wrapper):
-    """Returns what each node read, as a digest, and how often the source's files were opened."""
+    """Returns what each node read, as a digest; the opens of the source's files; and the seconds."""
+    started = time.monotonic()
     with count_opens(folders) as opens:
         commands = ([*wrapper(n), sys.executable, __file__, dataset, str(n)] for n in range(NODES))
         nodes = [subprocess.Popen(command, stdout=subprocess.PIPE) for command in commands]
         digests = [node.communicate()[0] for node in nodes]
     if any(node.returncode for node in nodes):
         sys.exit("demo: a node failed")
-    return digests, opens.total()
+    return digests, opens.total(), time.monotonic() - started
 
 
 def compare(dataset, scratch):
@@ -85,18 +99,21 @@ def compare(dataset, scratch):
             *("--stats", f"{scratch}/{node}.json", dataset, "--"),
         ]
 
-    plain, plain_opens = job(dataset, folders, lambda node: [])
-    cached, cached_opens = job(dataset, folders, milkweed)
+    plain, plain_opens, plain_seconds = job(dataset, folders, lambda node: [])
+    cached, cached_opens, cached_seconds = job(dataset, folders, milkweed)
     stats = [json.loads(Path(scratch, f"{node}.json").read_text()) for node in range(NODES)]
     fetched = sum(node["bytes_from_source"] for node in stats)
-    print(f"{'':18}{'source opens':>14}{'source bytes':>14}")
-    print(
-        f"{'without milkweed':18}{plain_opens:>14,}{format_size(NODES * EPOCHS * sum(sizes)):>14}"
-    )
-    print(f"{'with milkweed':18}{cached_opens:>14,}{format_size(fetched):>14}")
+    print(f"{'':18}{'time':>10}{'source opens':>14}{'source bytes':>14}")
+    for name, seconds, opens, size in [
+        ("without milkweed", plain_seconds, plain_opens, NODES * EPOCHS * sum(sizes)),
+        ("with milkweed", cached_seconds, cached_opens, fetched),
+    ]:
+        print(f"{name:18}{seconds:>8.1f} s{opens:>14,}{format_size(size):>14}")
     if cached != plain:
         sys.exit("\ndemo: the two jobs read different bytes. Did the directory change meanwhile?")
     print("\nBoth jobs read the same bytes in the same order.")
+    if cached_seconds > plain_seconds:
+        print("No time was saved: this source is as quick as the cache, or the job is very short.")
 
 
 if __name__ == "__main__":
@@ -106,6 +123,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory(prefix="milkweed-demo-") as scratch:
         given = sys.argv[1:] and Path(sys.argv[1]).expanduser().absolute()
         try:
-            compare(given or write_sample(Path(scratch, "sample")), scratch)
+            compare(given or slow_down(write_sample(Path(scratch, "sample")), scratch), scratch)
         except OSError as error:
             sys.exit(f"demo: {error}")
