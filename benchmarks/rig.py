@@ -113,7 +113,8 @@ def publish(name, rows, x, y, series):
 
     lines = [list(rows[0]), ["---"] * len(rows[0]), *(row.values() for row in rows)]
     table = "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
-    figure = graphs.Figure(layout={"title": name, "xaxis_title": x, "yaxis_title": y})
+    layout = {"title": name, "xaxis_title": x, "yaxis_title": y, "template": "plotly_white"}
+    figure = graphs.Figure(layout=layout)
     for label in dict.fromkeys(row[series] for row in rows):
         own = [row for row in rows if row[series] == label]
         figure.add_bar(name=str(label), x=[str(row[x]) for row in own], y=[row[y] for row in own])

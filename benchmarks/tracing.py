@@ -138,19 +138,42 @@ def report(folder):
 
 
 def savings(folder):
-    """Predicts from a run without the cache; then counts what a run with it takes from the source."""
-    sys.path.insert(0, str(HERE.parent / "tests"))
-    from testbed import make_dataset
-    from traced_jobs import predicted_and_measured
+    """Predicts from a run without the cache; then runs with it, on a source that counts its bytes."""
+    from rig import new_cluster, publish, slow_source
+    from testbed import MIB, finish_all, make_dataset
+    from traced_jobs import analysed, workload_commands
 
-    print(f"{'files':<14}{'order':<18}{'predicted':>11}{'measured':>10}")
+    def run(data, order, is_cached):
+        with slow_source(data, mib_per_s=50) as (source, load), new_cluster() as cluster:
+            trace = cluster.folder / "trace"
+            for node, command in enumerate(workload_commands(source, cluster.folder, order, 4)):
+                if is_cached:
+                    options = ["--memory", "8M", "--trace", trace]
+                    cluster.node(source, command, node, 4, "12M", options)
+                else:
+                    cluster.start([*traced(source, trace, "--node", node), *command])
+            finish_all(cluster.processes)
+            return analysed(trace, cache_sizes=[12 * MIB], memory=8 * MIB), load().bytes
+
+    rows = []
     for count, size in [(48, 2 << 20), (1600, 60 << 10)]:
         data = make_dataset(folder / f"data-{count}", count, size)
-        for order in ["own-order", "in-step", "fixed-shard", "reshuffled-shard"]:
-            scratch = Path(tempfile.mkdtemp(dir=folder))
-            predicted, measured = predicted_and_measured(data, scratch, order, 4, "12M", "8M")
-            files = f"{count} x {size >> 10}K"
-            print(f"{files:<14}{order:<18}{predicted:11.1%}{measured:10.1%}")
+        for order in ["own-order", "in-step", "reshuffled-shard"]:
+            (plain, all_bytes), (cached, counted) = run(data, order, False), run(data, order, True)
+            (predicted,) = plain.savings.asked
+            rows.append(
+                {
+                    "job": f"{count} x {size >> 10} KiB, {order}",
+                    "MiB reported": round(cached.bytes_from_source / MIB, 1),
+                    "MiB counted": round(counted / MIB, 1),
+                    "saving predicted": f"{predicted.saved:.1%}",
+                    "saving counted": f"{1 - counted / all_bytes:.1%}",
+                    "s without": round(plain.seconds, 1),
+                    "s predicted": round(predicted.seconds, 1),
+                    "s measured": round(cached.seconds, 1),
+                }
+            )
+    publish("predictions", rows, "job", "s measured", "job")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -9,10 +10,11 @@ import tempfile
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import asdict
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from statistics import median
 
+from case import LATENCIES
 from environments import UnavailableError, environment_for, run_or_explain
 from images import CLASSES, write_images
 
@@ -68,6 +70,7 @@ class Bed(ExitStack):
             if case.source == "s3":
                 variables = {k: v for k, v in variables.items() if not k.startswith("AWS_")}
                 minio, proxy = self._s3
+                proxy.delay = _delays(*LATENCIES[case.latency]) if case.latency else self._s3_delay
                 variables |= aws_variables(proxy.url, **minio.keys)
                 variables |= {"AWS_REGION": minio.region, "AWS_ALLOW_HTTP": "true"}
                 if case.milkweed:
@@ -125,6 +128,11 @@ class Bed(ExitStack):
         except NoSlowSourceError as error:
             raise UnavailableError(str(error)) from None
         return mount
+
+
+def _delays(mean, deviation):
+    """From a gamma distribution, which is never negative, and has a long tail when it is wide."""
+    return partial(random.Random(0).gammavariate, (mean / deviation) ** 2, deviation**2 / mean)
 
 
 def _figures(case, ranks):

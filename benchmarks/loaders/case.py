@@ -5,6 +5,7 @@ from dataclasses import dataclass
 MODES = ("single", "ddp", "filtered")
 DDP_RANKS = 2
 KEPT_LABELS = (0, 1)  # when filtered
+LATENCIES = {"steady": (0.017, 0.001), "jittery": (0.059, 0.059)}  # mean and deviation, in seconds
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Case:
     mode: str = "single"
     model: bool = False
     epochs: int = 2
+    latency: str | None = None  # of the store: one of LATENCIES, in place of the bed's fixed one
 
     @property
     def ranks(self):

@@ -49,7 +49,7 @@ class Cut(NamedTuple):
 
 class Proxy:
     def __init__(self, upstream_port, delay=0.0):
-        self.delay = delay
+        self.delay = delay  # seconds, or a function that gives them
         self.fault = lambda request: None  # or an Answer, or a Cut
         self.requests = []
         self.under_way = self.most_at_once = 0  # of the requests being delayed
@@ -88,7 +88,7 @@ class Proxy:
         self.requests.append(request)
         self.under_way += 1
         self.most_at_once = max(self.most_at_once, self.under_way)
-        await asyncio.sleep(self.delay)
+        await asyncio.sleep(self.delay() if callable(self.delay) else self.delay)
         self.under_way -= 1
 
     def close(self):
