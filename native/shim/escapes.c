@@ -15,13 +15,15 @@ typedef struct {
     off_t at;
     size_t size;
     int origin; /* 0 if they have been counted */
+    bool is_refused;
+    int reason; /* for that */
 } Part;
 
 static Part part_of_huge_file(Stream *stream, off_t offset, size_t size) {
     const Entry *entry = &shared.entries[stream->entry];
     if ((uint64_t)offset >= entry->size) offset = entry->size - 1, size = 0;
     int whole = open_ready_copy(whole_piece(entry), O_CLOEXEC);
-    if (whole >= 0) return (Part){whole, offset, size, ORIGIN_NODE};
+    if (whole >= 0) return (Part){whole, offset, size, .origin = ORIGIN_NODE};
     Request request = {OP_READ, 0, entry->link + offset / CHUNK_SIZE, .offset = offset % CHUNK_SIZE};
     request.length = SMALLER(size, piece_size(&shared, request.piece) - request.offset);
     extend_run(stream, offset, request.length);
@@ -30,22 +32,21 @@ static Part part_of_huge_file(Stream *stream, off_t offset, size_t size) {
     Reply reply = {.origin = ORIGIN_NODE, .offset = request.offset};
     int from = open_ready_copy(request.piece, O_CLOEXEC);
     if (from < 0) from = ask_agent(request, &reply, O_CLOEXEC);
-    if (from >= 0) return (Part){from, reply.offset, request.length, reply.origin};
+    if (from >= 0) return (Part){from, reply.offset, request.length, .origin = reply.origin};
     if (!has_fallback(stream->entry)) return errno = EINVAL, (Part){.from = FAILED};
-    count_bypass(bypass_for(&reply), NULL, SMALLER(size, entry->size - offset));
-    return (Part){.from = NO_COPY};
+    return (Part){.from = NO_COPY, .is_refused = true, .reason = bypass_for(&reply)};
 }
 
 /* Callers take EINVAL for a sign to fall back on `read`. */
 static Part find_part(int fd, const off_t *at, size_t size) {
     off_t offset = at ? *at : syscall(SYS_lseek, fd, 0, SEEK_CUR);
     if (offset < 0) return (Part){.from = NO_COPY};
-    if (is_a_checkpoint(fd)) return (Part){open_checkpoint(fd, &(uint64_t){0}), offset, size, ORIGIN_NODE};
+    if (is_a_checkpoint(fd)) return (Part){open_checkpoint(fd, &(uint64_t){0}), offset, size, .origin = ORIGIN_NODE};
     Stream *stream = stream_of(fd);
     if (!stream) return (Part){.from = NO_COPY};
     if (!at && offset >= STALE_OFFSET) return errno = EIO, (Part){.from = FAILED};
     if (shared.entries[stream->entry].flags & FLAG_HUGE) return part_of_huge_file(stream, offset, size);
-    Part part = {open_whole_copy(fd), offset, size, 0};
+    Part part = {open_whole_copy(fd), offset, size, .origin = 0};
     return errno = EINVAL, part;
 }
 
@@ -93,6 +94,7 @@ static bool is_a_pipe(int fd) {
         if (part.from >= 0) size = part.size;                                                           \
         ssize_t sent = part.from == FAILED ? -1 : call;                                                 \
         if (part.from >= 0) after_sending(part, fd, at, sent);                                          \
+        if (part.is_refused && sent > 0) count_source_range(part.reason, sent);                         \
         if (sent < 0) return done ? errno = before, (ssize_t)done : -1;                                 \
         if (!sent || (size_t)sent < size || done + sent == wanted || is_a_pipe(to)) return done + sent; \
     }

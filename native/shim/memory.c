@@ -23,6 +23,7 @@ static int open_checkpoint_to_map(int fd) {
     uint64_t size;
     int copy = open_checkpoint(fd, &size);
     if (copy >= 0 && !streams[fd].counted_whole) count_read(ORIGIN_NODE, size);
+    if (copy >= 0) tell_tracer(ORIGIN_NODE);
     streams[fd].counted_whole = true;
     return copy;
 }

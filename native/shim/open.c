@@ -53,7 +53,7 @@ static Opening open_by_agent(uint32_t id, int directory, const char *path, int f
     case STATUS_STREAM: return (Opening){.way = STREAM_SOURCE, .entry = id};
     case STATUS_FULL:
     case STATUS_SLOWER:
-        count_source_read(bypass_for(&reply), path, entry->size);
+        count_source_file(bypass_for(&reply), path, entry->size);
         return (Opening){.way = CHECK_SOURCE, .entry = id};
     case STATUS_CHANGED: return bypass_changed(directory, path);
     default: return bypass(BYPASS_FAULT, path, entry);

@@ -25,7 +25,7 @@ static int read_piece(uint32_t piece, char *out, size_t size, uint64_t offset, R
     if (served)
         count_read(reply.origin, size);
     else
-        count_source_read(bypass_for(&reply), NULL, has_fallback(shared.pieces[piece].entry) ? size : 0);
+        count_source_range(bypass_for(&reply), has_fallback(shared.pieces[piece].entry) ? size : 0);
     return served ? 0 : error_for(&reply);
 }
 

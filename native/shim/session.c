@@ -225,11 +225,22 @@ int bypass_for(const Reply *refusal) {
                                               : BYPASS_FAULT;
 }
 
-void count_source_read(int reason, const char *path, uint64_t bytes) {
+static void count_source_read(int reason, const char *path, uint64_t bytes) {
     note_bypass(reason, path, bytes);
     count(shared.session, COUNTER_BYTES_READ, bytes);
     count(shared.session, COUNTER_BYTES_FROM_SOURCE, bytes);
-    ADD(shared.session->bytes_left_to_programs, bytes);
+}
+
+/* The tracer sees how much of it is really read. */
+void count_source_file(int reason, const char *path, uint64_t size) {
+    count_source_read(reason, path, size);
+    ADD(shared.session->bytes_left_to_programs, size);
+}
+
+/* The cache may serve the rest of the same call, and a record has one origin. So this counts as the agent's. */
+void count_source_range(int reason, uint64_t bytes) {
+    count_source_read(reason, NULL, bytes);
+    tell_tracer(ORIGIN_SOURCE);
 }
 
 bool is_first_sight(uint64_t hash) {

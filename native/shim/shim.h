@@ -75,7 +75,8 @@ void count_read(int origin, uint64_t bytes);
 #define UNSIZED UINT64_MAX
 void count_bypass(int reason, const char *path, uint64_t most_bytes); /* that may now leave the source */
 int bypass_for(const Reply *refusal);
-void count_source_read(int reason, const char *path, uint64_t bytes); /* that are taken to */
+void count_source_file(int reason, const char *path, uint64_t size); /* all of which is taken to */
+void count_source_range(int reason, uint64_t bytes);
 bool is_first_sight(uint64_t hash); /* on this node, whose processes share their pages */
 void notice_unseen(int way, const char *example);
 void tell_tracer(int origin);

@@ -110,6 +110,7 @@ static int open_whole(int fd, int op, int *token) {
         else if (reply.origin != ORIGIN_NODE && has_fallback(stream->entry))
             give_up_on_a_copy(stream, STATUS_FULL); /* the window does not keep it, and each call would load it again */
         stream->counted_whole = true;
+        tell_tracer(reply.origin);
     } else if (!has_fallback(stream->entry)) {
         error = error_for(&reply), copy = FAILED;
     } else {

@@ -14,7 +14,7 @@ int open_without_fallback(uint32_t id, int flags, int *error) {
     if (fd < 0)
         *error = error_for(&reply);
     else if (reply.status == STATUS_STREAM)
-        start_streaming(fd, id);
+        start_streaming(fd, id), tell_tracer(ORIGIN_SOURCE); /* only the agent can read it there */
     else
         count_read(reply.origin, shared.entries[id].size);
     return fd;

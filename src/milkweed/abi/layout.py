@@ -285,7 +285,7 @@ class Session(c.Structure):
         ("counters", (c.c_uint64 * 16) * COUNTER_STRIPES),
         ("bypasses", c.c_uint64 * len(Bypass)),
         ("bypassed_bytes", c.c_uint64 * len(Bypass)),
-        ("bytes_left_to_programs", c.c_uint64),  # of BYTES_FROM_SOURCE, what the agent did not read
+        ("bytes_left_to_programs", c.c_uint64),  # of BYTES_FROM_SOURCE, in files that had no copy
         ("unsized_bypasses", c.c_uint64),  # of files whose size would have cost a call to learn
         ("sights", c.c_uint64 * SIGHTS),  # hashes of their paths
         ("lacked_room_for", c.c_uint64),  # the size of a file that could have no whole copy

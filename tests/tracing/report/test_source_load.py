@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tarfile
 from contextlib import closing
 
 import pytest
@@ -63,3 +64,41 @@ def test_a_trace_without_the_agents_count_gives_a_least_amount(tmp_path):
 
     assert "At least" in milkweed("report", trace).stdout
     assert not analysed(trace).bytes_from_source_is_complete
+
+
+@pytest.mark.parametrize(
+    "read", ["open(path, 'rb').read()", "os.sendfile(null, os.open(path, 0), 0, 1 << 30)"]
+)
+def test_one_call_that_the_cache_serves_only_in_part_counts_exactly(tmp_path, read):
+    data = make_dataset(tmp_path / "data", 1, 24 << 20)
+    code = f"import os, sys; path, null = sys.argv[1], os.open('/dev/null', 1); {read}; {read}"
+    (counters,) = run_cached(data, tmp_path, [python(code, *data.glob("*/*"))], "9M", "0")
+
+    assert analysed(tmp_path / "cached").bytes_from_source == (24 + 16) << 20
+    assert counters["bytes_from_source"] == (24 + 16) << 20
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        "[mmap.mmap(file, 0, prot=mmap.PROT_READ) for _ in range(3)]",
+        "libc.fread(ctypes.create_string_buffer(1 << 24), 1, 1 << 24, stream(file))",
+    ],
+)
+def test_what_a_whole_copy_serves_to_a_streamed_descriptor_counts_once(tmp_path, read):
+    size = 257 << 20
+    with tarfile.open(tmp_path / "a.tar", "w") as archive, open("/dev/zero", "rb") as zeros:
+        (member := tarfile.TarInfo("huge")).size = size
+        archive.addfile(member, zeros)
+    code = f"""
+        import ctypes, mmap, os, sys
+        libc, file = ctypes.CDLL(None), os.open(sys.argv[1], os.O_RDONLY)
+        libc.fdopen.restype = ctypes.c_void_p
+        def stream(file): return ctypes.c_void_p(libc.fdopen(file, b"r"))
+        {read}
+    """
+    dataset, command = f"{tmp_path}/data={tmp_path}/a.tar", python(code, tmp_path / "data/huge")
+    (counters,) = run_cached(dataset, tmp_path, [command], "1G", "0")
+
+    job = analysed(tmp_path / "cached")
+    assert job.traffic.bytes and job.bytes_from_source == counters["bytes_from_source"] >= size
