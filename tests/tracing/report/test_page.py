@@ -100,6 +100,7 @@ def test_the_findings_come_as_json(tmp_path):
         {"cache_bytes": 1 << 20, "saved": pytest.approx(0.75), "seconds": ANY}
     ]
     assert found["bytes_from_source"] == 24_000
+    assert found["points"] == []  # only drawn, but programs may count on the field
 
 
 def test_with_all_the_interpreter_s_own_files_are_not_judged(tmp_path):

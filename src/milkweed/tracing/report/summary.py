@@ -3,7 +3,7 @@
 import json
 import textwrap
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from milkweed.base.console import printable
 from milkweed.tracing.report.analysis import Analysis
@@ -12,7 +12,7 @@ from milkweed.tracing.report.verdict import judge
 from milkweed.tracing.report.wording import counted, duration, percent, size
 
 WIDTH = 100
-ONLY_DRAWN = {"points", "throughput_by_reader", "by_node"}
+ONLY_DRAWN = {"throughput_by_reader", "by_node"}
 
 
 def as_text(jobs: Sequence[Analysis]) -> str:
@@ -24,7 +24,9 @@ def as_json(jobs: Sequence[Analysis]) -> str:
     def findings(fields: list[tuple[str, object]]) -> dict[str, object]:
         return {name: value for name, value in fields if name not in ONLY_DRAWN}
 
-    traces = [asdict(judge(job)) | asdict(job, dict_factory=findings) for job in jobs]
+    traces = [
+        asdict(judge(job)) | asdict(replace(job, points=[]), dict_factory=findings) for job in jobs
+    ]
     return json.dumps({"traces": traces, "comparison": asdict(compare(jobs)) if jobs[1:] else None})
 
 
