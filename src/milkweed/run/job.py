@@ -51,6 +51,8 @@ def run_job(settings: Settings, command: list[str], recording: "Recording | None
             if not settings.quiet:
                 for line in summary(outcome, expects_reads=status == 0 and not supervisor.trouble):
                     say(line)
+        elif recording:
+            recording.add_agent_reads(agent=0, size=0)
     return status
 
 

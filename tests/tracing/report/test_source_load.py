@@ -46,7 +46,13 @@ def test_ranks_that_share_an_agent_count_it_once(data, tmp_path):
         commands = workload_commands(data, tmp_path, "own-order", 2, epochs=1)
         finish_all([cluster.node(data, command, options=options) for command in commands])
 
-    assert analysed(tmp_path / "trace").bytes_from_source == 600 * SIZE
+    job = analysed(tmp_path / "trace")
+    assert (job.bytes_from_source, job.bytes_from_source_is_complete) == (600 * SIZE, True)
+
+    manifest = next((tmp_path / "trace").glob("*/part.json"))
+    for spoilt in (json.dumps(json.loads(manifest.read_text()) | {"agent_reads": None}), "{"):
+        manifest.write_text(spoilt)
+        assert not analysed(tmp_path / "trace").bytes_from_source_is_complete
 
 
 def test_what_a_node_fetches_for_others_after_its_command_counts(tmp_path):
@@ -102,3 +108,16 @@ def test_what_a_whole_copy_serves_to_a_streamed_descriptor_counts_once(tmp_path,
 
     job = analysed(tmp_path / "cached")
     assert job.traffic.bytes and job.bytes_from_source == counters["bytes_from_source"] >= size
+
+
+def test_a_run_that_got_no_agent_lacks_no_count(tmp_path):
+    names = [tmp_path / f"{number:0200}" for number in range(330)]  # too many for the session
+    for name in names:
+        name.write_bytes(b"12345")
+    options = ["--cache", f"{tmp_path}/cache:1M", "--trace", tmp_path / "trace"]
+
+    done = milkweed("run", *options, *names, "--", "cat", names[0])
+
+    job = analysed(tmp_path / "trace")
+    assert "too many datasets" in done.stderr
+    assert (job.bytes_from_source, job.bytes_from_source_is_complete) == (5, True)

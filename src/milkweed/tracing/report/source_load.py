@@ -25,7 +25,11 @@ def measure_source_load(job: Job) -> SourceLoad:
     # Where there is no count, the reads that waited for the agent are the least that it fetched.
     waited = (col("origin") == ORIGINS["agent"]) & ~col("node").is_in(list(counted))
     seen = job.calls.filter((col("origin") == ORIGINS["direct"]) | waited)
+    # Any rank may have been its node's last. If its manifest is damaged, only calls show a cache.
+    served = job.calls.filter(col("origin") != ORIGINS["direct"]).select(col("part").unique())
+    cached = {number for number, (part, _) in enumerate(parts) if part.cache_bytes is not None}
+    cached |= set(served.collect()["part"])
     return SourceLoad(
         seen.select(BYTES.sum()).collect().item() + sum(by_agent.values()),
-        is_complete=all(node in counted for part, node in parts if part.cache_bytes is not None),
+        is_complete=all(job.trace.parts[number].agent_reads for number in cached),
     )
