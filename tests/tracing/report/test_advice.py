@@ -1,8 +1,16 @@
 """Jobs with a known fault, and what the report says of them."""
 
 import pytest
-from testbed import make_dataset, python
-from traced_jobs import analysed, needs, on_loopback, record, slow_source, workload_commands
+from testbed import make_dataset, python, write_checked
+from traced_jobs import (
+    analysed,
+    needs,
+    on_loopback,
+    record,
+    run_cached,
+    slow_source,
+    workload_commands,
+)
 
 pytest.importorskip("polars")
 from milkweed.tracing.report.comparison import compare
@@ -46,8 +54,8 @@ def test_the_advice_names_what_a_tuned_pipeline_does_better(data, tmp_path):
 
     assert topics(naive) - topics(tuned) == {"serial", "unsharded"}
     differences = " ".join(compare([naive, tuned]).runs[1].differences)
-    assert "No longer so: “Every worker reads every file”" in differences
-    assert "No longer so: “Reads are serial”" in differences
+    assert "No longer a concern: “Every worker reads every file”" in differences
+    assert "No longer a concern: “Reads are serial”" in differences
 
 
 @pytest.mark.parametrize(
@@ -80,6 +88,23 @@ def test_a_brief_load_before_a_long_computation_gets_none(data, tmp_path):
 
     job.seconds = 3600
     assert topics(job) == set()
+
+
+def test_only_reads_that_went_round_the_cache_are_said_to_bypass_it(tmp_path):
+    files = sorted(make_dataset(tmp_path / "data", 100, 20 << 10).glob("*/*"))
+    code = "import sys; [open(path, sys.argv[1]).read() for path in sys.argv[2:]]"
+
+    def titles(name, cache, mode, paths, **options):
+        (scratch := tmp_path / name).mkdir()
+        run_cached(tmp_path / "data", scratch, [python(code, mode, *paths)], cache, "0")
+        job = analysed(scratch / "cached", **options)
+        return " ".join(advice.title for advice in judge(job).advice)
+
+    assert "bypass" in titles("writable", "8M", "r+b", 3 * files)
+    assert "bypass" not in titles("neighbours-prefetched", "8M", "rb", 3 * files[::10])
+    assert "bypass" not in titles("other-memory", "200K", "rb", 3 * files, memory=1 << 30)
+    huge = write_checked(tmp_path / "data", "huge", bytes(20 << 20))
+    assert "bypass" not in titles("all-but-its-end", "17M", "rb", 3 * [huge])
 
 
 def test_a_slow_node_is_named(data, tmp_path):

@@ -84,11 +84,14 @@ def _cache(job: Analysis) -> Finding:
     if not job.savings:
         return None
     enough, had = job.savings.enough, job.savings.predicted
-    if had and job.source_share - (1 - had.saved) >= CONSIDERABLE:
+    # Each may overstate it: one has prefetching, the other all of a call that was served in parts.
+    served = min(job.source_share, job.traffic.bytes_by_tier["source"] / job.traffic.bytes)
+    expected = 1 - job.savings.saved_as_run
+    if had and served - expected >= CONSIDERABLE:
         return (
             "Reads bypass the cache: see the warnings of “milkweed run”",
-            f"The source gave {percent(job.source_share)} of what the job read, where a cache of "
-            f"this size should leave it {percent(1 - had.saved)}.",
+            f"The source gave {percent(served)} of what the job read, where a cache of "
+            f"this size should leave it {percent(expected)}.",
         )
     if enough.saved - (had.saved if had else 0) < CONSIDERABLE:
         return None

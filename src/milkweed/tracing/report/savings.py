@@ -42,6 +42,7 @@ class Savings:
     enough: Saving  # the smallest that saves about as much as any
     predicted: Saving | None  # for the cache that the job ran with
     memory_bytes: int  # the --memory that all of these assume
+    saved_as_run: float  # predicted for the job's own cache and its own --memory
 
 
 def predict_savings(
@@ -74,6 +75,7 @@ def predict_savings(
         enough=next(saving for saving in found.values() if saving.saved >= best - AS_GOOD),
         predicted=None if actual is None else found[actual],
         memory_bytes=memory,
+        saved_as_run=1 - served_now["source"] / model.bytes,
     )
 
 
