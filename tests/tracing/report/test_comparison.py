@@ -3,8 +3,16 @@
 import copy
 
 import pytest
-from testbed import make_dataset
-from traced_jobs import analysed, needs, record, run_cached, slow_source, workload_commands
+from testbed import make_dataset, python
+from traced_jobs import (
+    analysed,
+    milkweed,
+    needs,
+    record,
+    run_cached,
+    slow_source,
+    workload_commands,
+)
 
 pytest.importorskip("polars")
 from milkweed.tracing.report.comparison import compare
@@ -37,6 +45,8 @@ def taking(job, *seconds):
     """The same run, with phases of these lengths."""
     job = copy.deepcopy(job)
     for phase, length in zip(job.phases, seconds, strict=True):
+        for tier in phase.call_seconds_by_tier if phase.bytes else []:
+            phase.call_seconds_by_tier[tier] *= length / phase.seconds
         phase.seconds = length
     job.seconds = sum(seconds)
     return job
@@ -65,6 +75,59 @@ def test_a_loss_is_found_in_its_phase_and_weighed_against_the_later_gain(plain, 
     assert lost.startswith("It lost 8 s in start-up (9 s against 1 s): that time lies outside")
     assert gained.startswith("It gained 2 s in the later epochs")
     assert "ahead after 6 more epochs" in ahead
+
+
+def test_time_that_the_calls_cannot_account_for_is_not_put_down_to_them(plain, cached):
+    computing = copy.deepcopy(plain)
+    computing.phases[2].seconds += 100
+    computing.seconds += 100
+
+    first, *_ = compare([cached, computing]).runs[1].reasons
+
+    assert "the main cause is not their speed" in first
+
+
+def test_epochs_that_only_one_run_made_are_put_down_to_their_bytes(plain, data, tmp_path):
+    record(data, tmp_path / "once", *workload_commands(data, tmp_path, "own-order", 1, epochs=1))
+
+    once = taking(analysed(tmp_path / "once"), 1, 3, 0, 0)
+    reasons = compare([once, taking(plain, 1, 3, 6, 0)]).runs[1].reasons
+
+    assert reasons[0].endswith("(6 s against 0 s): it read 2 MiB against 0 B.")
+    assert reasons[-1] == "It made 3 epochs against 1, so its work may differ."
+
+
+def test_a_log_without_durations_gets_no_cause_and_cures_nothing(plain, data, tmp_path):
+    record(data, tmp_path / "trace", *workload_commands(data, tmp_path, "own-order", 1))
+    milkweed("report", tmp_path / "trace", "--format", "sdlprof-json", "-o", tmp_path / "logs")
+
+    run = compare([plain, taking(analysed(tmp_path / "logs"), 0, 30, 60, 0)]).runs[1]
+
+    assert run.reasons[0].endswith("a log without durations cannot show why.")
+    assert run.differences == []
+
+
+def test_a_job_that_maps_its_data_gets_no_cause_and_no_predicted_time(data, tmp_path):
+    code = """
+        import mmap, os, sys
+        for path in 2 * sys.argv[1:]:
+            mmap.mmap(os.open(path, os.O_RDONLY), 0, prot=mmap.PROT_READ)
+    """
+    record(data, tmp_path / "trace", python(code, *data.glob("*/*")))
+    job = analysed(tmp_path / "trace")
+
+    (reason,) = compare([taking(job, 1, 1, 1, 1), taking(job, 1, 1, 1, 9)]).runs[1].reasons
+
+    assert "page faults" in reason
+    assert job.savings.enough.saved > 0 and job.savings.enough.seconds is None
+
+
+def test_a_cache_that_is_too_small_has_not_ended_the_rereading(plain, data, tmp_path):
+    run_cached(data, tmp_path, workload_commands(data, tmp_path, "own-order", 1), "200K", "0")
+
+    differences = " ".join(compare([plain, analysed(tmp_path / "cached")]).runs[1].differences)
+
+    assert "New: The cache is too small" in differences and "again and again" not in differences
 
 
 def test_a_cached_run_is_not_told_to_cache(plain, cached):
@@ -96,3 +159,19 @@ def test_scaling_is_by_ranks_where_they_are_known_and_else_by_nodes(data, tmp_pa
         comparison = compare([alone, taking(other, 0, 4, 0, 0)])
         assert (comparison.unit, comparison.runs[1].efficiency) == (unit, efficiency)
         assert f"efficiency of {efficiency:.0%}" in comparison.headline
+
+
+def test_ranks_that_leave_the_reading_to_another_count(data, tmp_path):
+    (reader,) = workload_commands(data, tmp_path, "own-order", 1, epochs=1)
+    record(data, tmp_path / "trace", ["env", "RANK=0", *reader], ["env", "RANK=1", "true"])
+
+    assert analysed(tmp_path / "trace").ranks == 2
+
+
+def test_a_run_that_read_nothing_is_compared_and_cures_nothing(plain, data, tmp_path):
+    run_cached(data, tmp_path, [["ls", "-R", data]], "8M", "0")
+    idle = analysed(tmp_path / "cached")
+
+    assert idle.bytes_from_source == 0
+    for jobs in ([plain, idle], [idle, plain]):
+        assert "No longer" not in as_text(jobs) and "its work may differ" in as_text(jobs)

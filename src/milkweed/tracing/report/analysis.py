@@ -89,7 +89,7 @@ def analyse(directory: Path, options: ReportOptions) -> Analysis:
     )
     blocking = measure_blocking(job) if trace.timed else None
     cached, run_time = any(part.cache_bytes is not None for part in trace.parts), None
-    if blocking:
+    if blocking and not traffic.is_mostly_mapped:
         waiting = split.waiting if split else None
         run_time = model_run_time(phases, traffic.opens, blocking.share, waiting, cached)
     return Analysis(
@@ -119,7 +119,9 @@ def analyse(directory: Path, options: ReportOptions) -> Analysis:
 def _ranks(job: Job, split: Split | None) -> int | None:
     """Not only those that read, since one may do that for the others."""
     ranks = set(job.trace.events["rank"].unique()) - {NO_RANK}
-    return len(ranks | {rank.rank for rank in split.ranks} if split else ranks) or None
+    ranks |= {rank.rank for rank in split.ranks} if split else set()
+    # One that touched no dataset has left no call, but it has left a part if milkweed wrapped it.
+    return max(len(ranks), len(job.trace.parts)) if ranks else None
 
 
 def _split(named: Sequence[Path], beside: Path, warnings: list[str]) -> Split | None:

@@ -79,10 +79,12 @@ def _pace(speedup: float) -> str:
 
 def _differences(before: Analysis, after: Analysis) -> Iterator[str]:
     old, new = ({advice.topic: advice.title for advice in advise(job)} for job in (before, after))
-    # Only the finding, before the colon: its cure is no longer needed.
-    gone = (title.rpartition(":")[0] for title in old.values() if title not in new.values())
-    yield from (f"No longer so: “{finding}”." for finding in gone)
-    yield from (f"New: {title}." for title in new.values() if title not in old.values())
+    # Advice also comes and goes with the evidence for it.
+    if _evidence(before) == _evidence(after):
+        # Only the finding, before the colon: its cure is no longer needed.
+        gone = (title.rpartition(":")[0] for topic, title in old.items() if topic not in new)
+        yield from (f"No longer a concern: “{finding}”." for finding in gone)
+        yield from (f"New: {title}." for title in new.values() if title not in old.values())
     if before.pattern.name != after.pattern.name:
         yield f"The pattern went from “{before.pattern.name}” to “{after.pattern.name}”."
     if before.blocking and after.blocking:
@@ -96,6 +98,10 @@ def _differences(before: Analysis, after: Analysis) -> Iterator[str]:
     left = [job.bytes_from_source for job in (before, after)]
     if max(left) > 1.1 * min(left):
         yield f"What left the source went from {left_the_source(before)} to {left_the_source(after)}."
+
+
+def _evidence(job: Analysis) -> tuple[bool, ...]:
+    return bool(job.blocking), bool(job.split), bool(job.traffic.bytes)
 
 
 def _moved(title: str, before: float, after: float) -> Iterator[str]:

@@ -20,7 +20,8 @@ def reasons(before: Analysis, after: Analysis) -> Iterator[str]:
         if abs(change := new.seconds - old.seconds) >= least:
             yield (
                 f"It {'lost' if change > 0 else 'gained'} {duration(abs(change))} {_during(new)} "
-                f"({duration(new.seconds)} against {duration(old.seconds)}): {_cause(old, new)}."
+                f"({duration(new.seconds)} against {duration(old.seconds)}): "
+                f"{_cause(old, new, (before, after))}."
             )
     epochs = [len(job.pattern.epochs) for job in (before, after)]
     if epochs[0] != epochs[1]:
@@ -36,21 +37,32 @@ def _during(phase: Phase) -> str:
     return {START_UP: "in start-up", ENDING: ENDING}.get(phase.name, f"in the {phase.name}")
 
 
-def _cause(old: Phase, new: Phase) -> str:
-    is_slower = new.seconds > old.seconds
-    more, less = (new, old) if is_slower else (old, new)
-    added_calls = more.call_seconds - less.call_seconds
-    calls = f"file calls took {duration(new.call_seconds)} against {duration(old.call_seconds)}"
-    if not old.bytes or not new.bytes:
-        if added_calls >= (more.seconds - less.seconds) / 2:
-            return f"{calls}, as in listing the dataset"
-        other = "such as starting programs and agents" if new.name == START_UP else "not in reading"
-        return f"that time lies outside file calls, {other}"
+def _cause(old: Phase, new: Phase, jobs: tuple[Analysis, Analysis]) -> str:
     if max(old.bytes, new.bytes) > ALIKE * min(old.bytes, new.bytes):
         return f"it read {size(new.bytes)} against {size(old.bytes)}"
-    if more.call_seconds > ALIKE * less.call_seconds:
-        return f"its bytes came {_servers(new)}; the other run's {_servers(old)}"
-    return f"{calls}, so the cause is not their speed, but computing or how many ran at once"
+    if not all(job.blocking for job in jobs):
+        return "a log without durations cannot show why"
+    more, less = (new, old) if new.seconds > old.seconds else (old, new)
+    # The readers wait side by side, so each must have had its share of the delay.
+    delay = (more.call_seconds - less.call_seconds) / max(len(job.readers) for job in jobs)
+    calls = (
+        f"all file calls together took {duration(new.call_seconds)} against "
+        f"{duration(old.call_seconds)}"
+    )
+    if delay >= (more.seconds - less.seconds) / 2:
+        if new.bytes:
+            return f"its bytes came {_servers(new)}; the other run's {_servers(old)}"
+        if new.name != START_UP:
+            return calls
+        waits = ", or waiting for the cache to start" * any(job.cached for job in jobs)
+        return f"{calls}, as in listing the dataset{waits}"
+    if new.name == START_UP:
+        return "that time lies outside file calls, such as starting programs and agents"
+    if any(job.traffic.is_mostly_mapped for job in jobs):
+        return "the data is mapped, so calls cannot show whether that was page faults or computing"
+    if not new.bytes:
+        return "that time lies outside file calls"
+    return f"{calls}, so the main cause is not their speed, but computing or how many ran at once"
 
 
 def _servers(phase: Phase) -> str:

@@ -66,6 +66,11 @@ class Traffic:
     def bytes(self) -> int:
         return sum(self.bytes_by_tier.values())
 
+    @property
+    def is_mostly_mapped(self) -> bool:
+        """Then the waits are page faults, and the time of the calls says little."""
+        return 2 * self.mapped_bytes > self.bytes
+
     def count(self, *calls: str) -> int:
         return sum(kind.count for kind in self.kinds if kind.call in calls)
 

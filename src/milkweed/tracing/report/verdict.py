@@ -30,7 +30,7 @@ def _headline(job: Analysis) -> str:
         return f"Input keeps up: training waits for it {percent(waiting)} of the time."
     if not job.blocking:
         return f"The job read {size(job.traffic.bytes)}; this log has no durations."
-    if 2 * job.traffic.mapped_bytes > job.traffic.bytes:
+    if job.traffic.is_mostly_mapped:
         return "The job maps its data, so its waits are page faults, which calls do not show."
     who = "The job" if len(job.readers) == 1 else f"The average {job.noun}"
     only = "only " if job.blocking.share < NOTICEABLE else ""
