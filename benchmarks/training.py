@@ -2,7 +2,7 @@
 
     python benchmarks/training.py [models] [settings]
 
-`models` trains each of the six on six nodes, and `settings` runs the thesis's three on four and six.
+`models` trains each of the six on four nodes, and `settings` runs the thesis's three on four and six.
 Needs FUSE, TensorFlow and the `report` extra. Run it under scripts/simulated-cluster, to keep
 TensorFlow off the network.
 """
@@ -29,7 +29,9 @@ RATES = {
 }
 # The thesis has 517 GiB, and caches of 110 or 60 GiB. Here each is 7,680 times smaller.
 SHARDS, RECORDS, IMAGE_BYTES, SCALE = 64, 10, 110 * KIB, 7680
-EPOCHS, BATCH, MIB_PER_S, WINDOW = 3, 8, 100, "4M"
+EPOCHS, BATCH, MIB_PER_S = 3, 8, 70
+WINDOW = "8M"  # for the six shards that tf.data has open at once
+SLOWER = 1.5  # than the real steps, so that two cores can feed six nodes
 STEPS = SHARDS * RECORDS // BATCH
 SWEPT_MODEL = "ResNet-18"
 DIFFERENT, SWEEP, SERVER = SETTINGS = ["different models", "a sweep", "parameter server"]
@@ -79,7 +81,7 @@ def measure(data, setting, models, way, gib):
         cluster, nodes, in_step = stack.enter_context(new_cluster()), len(models), setting == SERVER
         if way == FULL_COPY:
             finish_all([cluster.start(["cp", "-r", data, cluster.cache(n)]) for n in range(nodes)])
-        steps = [BATCH / RATES[model] for model in models]
+        steps = [SLOWER * BATCH / RATES[model] for model in models]
         job = [
             start(cluster, way, source, node, nodes, gib, arguments)
             for node, step in enumerate(steps)
@@ -107,9 +109,9 @@ def measure(data, setting, models, way, gib):
 def models(data):
     """A sweep of each, where the pool holds the data."""
     rows = [
-        {"model": model, **measure(data, SWEEP, (model,) * 6, way, gib)}
+        {"model": model, **measure(data, SWEEP, (model,) * 4, way, gib)}
         for model in RATES
-        for way, gib in [(NO_CACHE, 0), (FULL_COPY, 0), (ALONE, 110), (POOLED, 110)]
+        for way, gib in [(NO_CACHE, 0), (FULL_COPY, 0), (ALONE, 140), (POOLED, 140)]
     ]
     publish("training-models", rows, "model", "later epochs, s", "way")
 

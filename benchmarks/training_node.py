@@ -10,7 +10,8 @@ import json
 import sys
 import time
 
-import tensorflow as tf
+sys.modules["keras"] = None  # unused, and much of an import that every node of every run repeats
+import tensorflow as tf  # noqa: E402
 
 
 def wait_for_the_others():
@@ -21,7 +22,7 @@ def wait_for_the_others():
 def batches(directory, seed, batch, epochs):
     shards = tf.data.Dataset.list_files(f"{directory}/*.tfrecord", seed=seed).repeat(epochs)
     records = shards.interleave(
-        lambda path: tf.data.TFRecordDataset(path, buffer_size=256 << 10), 4, num_parallel_calls=4
+        lambda path: tf.data.TFRecordDataset(path, buffer_size=256 << 10), 2, num_parallel_calls=2
     )
     features = {"image": tf.io.FixedLenFeature([], tf.string)}
     parsed = records.batch(batch).map(lambda batch: tf.io.parse_example(batch, features))

@@ -1,0 +1,58 @@
+"""Draws the README's plot from the tables in the docs. Needs Chromium and the `test` extra."""
+
+import re
+import shutil
+from pathlib import Path
+
+import plotly.graph_objects as graphs
+from playwright.sync_api import sync_playwright
+
+DOCS = Path(__file__).parent.parent / "docs"
+LATER_EPOCH = r"[\d.]+, ([\d.]+) s; \d+% \| "
+MODEL = rf"\| {LATER_EPOCH}.* \| {LATER_EPOCH}[\d.]+ \|$"
+BARS = {  # the page, and what finds the seconds without milkweed and with it
+    "A later epoch of AlexNet": ("evaluations", rf"^\| AlexNet {MODEL}"),
+    "of ResNet-18": ("evaluations", rf"^\| ResNet-18 {MODEL}"),
+    "of VGG19, which never waits": ("evaluations", rf"^\| VGG19 {MODEL}"),
+    "Loading GPT-2, cold": (
+        "performance",
+        r"^\| no cache \| ([\d.]+)[\s\S]*milkweed, cold \| ([\d.]+)",
+    ),
+    "Importing PyTorch, in a later job": (
+        "environments",
+        r"^\| no cache \| ([\d.]+)[\s\S]*empty disks \| ([\d.]+)",
+    ),
+}
+
+
+def figure():
+    pairs = [
+        [*map(float, re.search(pattern, (DOCS / f"{page}.md").read_text(), re.M).groups())]
+        for page, pattern in BARS.values()
+    ]
+    plot = graphs.Figure(layout={"template": "plotly_white", "font_size": 14})
+    for index, (name, colour) in enumerate([("no cache", "#a9b1ad"), ("milkweed", "#009e73")]):
+        plot.add_bar(
+            name=name,
+            y=list(BARS),
+            x=[pair[index] / pair[0] for pair in pairs],
+            text=[f"{pair[index]:.1f} s" for pair in pairs],
+            textposition="outside",
+            orientation="h",
+            marker_color=colour,
+        )
+    return plot.update_layout(
+        xaxis={"title": "time, on four simulated nodes", "tickformat": ".0%", "range": [0, 1.12]},
+        yaxis={"autorange": "reversed", "ticksuffix": " "},
+        legend={"orientation": "h", "y": 1.1},
+        margin={"t": 10, "r": 10, "b": 10},
+    )
+
+
+if __name__ == "__main__":
+    with sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_page(offline=True, viewport={"width": 860, "height": 380})
+        page.set_content(figure().to_html(config={"staticPlot": True}, default_height=360))
+        page.wait_for_selector(".main-svg")
+        page.screenshot(path=DOCS / "images/time-saved.png")
