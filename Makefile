@@ -14,7 +14,7 @@ demo: $(VENV)/.base libraries
 # TESTS picks some, or passes options to pytest. One that lacks its program is skipped, or fails if CI is set.
 test: $(VENV)/.test libraries
 	@$(VENV)/bin/python -m compileall -q src # for thousands of processes, even under PYTHONDONTWRITEBYTECODE
-	PATH="$(abspath $(VENV))/bin:$$PATH" $(VENV)/bin/python -m pytest -q -n $(JOBS) --ignore tests/launchers $(TESTS)
+	PATH="$(abspath $(VENV))/bin:$$PATH" $(VENV)/bin/python -m pytest -q -n $(JOBS) --dist worksteal --ignore tests/launchers $(TESTS)
 
 # What can differ between S3 servers. S3_SERVER=seaweedfs make test runs all the tests against it.
 test-seaweedfs: $(VENV)/.test libraries

@@ -9,10 +9,11 @@ import re
 import shlex
 
 import pytest
-from manual import PAGES, S3_PAGE, fenced, path_with
+from manual import PAGES, ROOT, S3_PAGE, fenced, path_with
 from testbed import free_port, workload
 
-WITHOUT_S3 = [page for page in PAGES if page != S3_PAGE]  # tests/sources/objects runs that one
+# tests/sources/objects and tests/launchers run these two whole.
+OTHER_PAGES = [page for page in PAGES if page not in (S3_PAGE, ROOT / "docs/recipes.md")]
 
 
 def blocks(language, pages=PAGES):
@@ -39,7 +40,7 @@ def test_an_example_prints_what_it_shows(shell, block):
 
 
 @pytest.mark.parametrize(
-    "block", [block for block in blocks("sh", WITHOUT_S3) if "milkweed " in block.values[0]]
+    "block", [block for block in blocks("sh", OTHER_PAGES) if "milkweed " in block.values[0]]
 )
 def test_a_command_runs(shell, shards, block):
     train = shlex.join(map(str, workload(shards)))
@@ -55,7 +56,7 @@ def test_a_command_runs(shell, shards, block):
         if "=/lustre/imagenet.tar" in words:
             shell(f"tar -C {shards} -cf set.tar .; milkweed run --pool pool at=set.tar -- ls at")
             continue
-        words = words.replace("$VIRTUAL_ENV", "data")
+        words = words.replace("$VIRTUAL_ENV", "data").replace("$HF_HOME", "data/sub")
         if "$" in words:  # tests/launchers runs these for real
             words = re.sub(r"\$\w+|\$\{\w+\}", "2", words) + " --dry-run"
         words = re.sub(r"(--cache|--pool|--stats|--log)[ =]/", r"\1 ", words)

@@ -1,4 +1,4 @@
-"""Runs the blocks of docs/s3.md, with stand-ins for pip, srun and the training program."""
+"""Runs the blocks of the docs that need a bucket, with stand-ins for pip, srun and the training program."""
 
 import json
 import shlex
@@ -10,7 +10,8 @@ from sources.objects.servers import Minio
 from testbed import HERE
 from traced_jobs import needs
 
-TRAINING, LOADER_BENCHMARK = fenced(S3_PAGE, "sh")  # a further block needs a test of its own
+(TRAINING,) = fenced(S3_PAGE, "sh")  # a further block needs a test of its own
+(LOADER_BENCHMARK,) = (b for b in fenced(ROOT / "docs/evaluations.md", "sh") if "run.py" in b)
 PYTHON = shlex.quote(sys.executable)
 
 

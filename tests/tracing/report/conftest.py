@@ -1,4 +1,5 @@
 import shutil
+from functools import cache
 
 import pytest
 from traced_jobs import milkweed
@@ -15,8 +16,20 @@ def browser():
         )
 
 
+@pytest.fixture(scope="module")
+def make_report(tmp_path_factory):
+    @cache
+    def make(*words):
+        path = tmp_path_factory.mktemp("report") / "report.html"
+        done = milkweed("report", *words, "-o", path)
+        assert done.returncode == 0, done.stderr
+        return path, done
+
+    return make
+
+
 @pytest.fixture
-def open_report(browser, tmp_path):
+def open_report(browser, make_report):
     """Makes a report and opens it; afterwards, checks that it neither complained nor fetched."""
     page, complaints = browser.new_page(offline=True), []
     page.set_default_timeout(120_000)  # other tests may have both cores
@@ -26,9 +39,8 @@ def open_report(browser, tmp_path):
 
     def open_it(*words, width=1280):
         page.set_viewport_size({"width": width, "height": 900})
-        done = milkweed("report", *words, "-o", tmp_path / "report.html")
-        assert done.returncode == 0, done.stderr
-        page.goto((tmp_path / "report.html").as_uri())
+        path, done = make_report(*words)
+        page.goto(path.as_uri())
         return page, done
 
     yield open_it

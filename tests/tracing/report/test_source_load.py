@@ -44,8 +44,13 @@ def test_ranks_that_share_an_agent_count_it_once(data, tmp_path):
     options = ["--strict", "--trace", tmp_path / "trace"]
     with closing(Cluster(tmp_path)) as cluster:
         commands = workload_commands(data, tmp_path, "own-order", 2, epochs=1)
-        finish_all([cluster.node(data, command, options=options) for command in commands])
+        step = {"SLURM_JOB_ID": "1", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_NODES": "1"}
+        for rank, command in enumerate(commands):
+            cluster.node(data, command, options=options, env=step | {"SLURM_PROCID": str(rank)})
+        finish_all(cluster.processes)
 
+    parts = [json.loads(part.read_text()) for part in tmp_path.glob("trace/*/part.json")]
+    assert parts[0]["agent_reads"]["agent"] == parts[1]["agent_reads"]["agent"]
     job = analysed(tmp_path / "trace")
     assert (job.bytes_from_source, job.bytes_from_source_is_complete) == (600 * SIZE, True)
 
