@@ -24,6 +24,7 @@ def blocks(language, pages=PAGES):
 def shell(cluster):
     home = cluster.folder / "home"
     (home / "data/sub").mkdir(parents=True)
+    (home / "models").mkdir()
     (home / "data/a").write_text("alpha\n")
     (home / "data/sub/b").write_text("bravo\n")
     (home / "data/a").chmod(0o644)
@@ -56,7 +57,7 @@ def test_a_command_runs(shell, shards, block):
         if "=/lustre/imagenet.tar" in words:
             shell(f"tar -C {shards} -cf set.tar .; milkweed run --pool pool at=set.tar -- ls at")
             continue
-        words = words.replace("$VIRTUAL_ENV", "data").replace("$HF_HOME", "data/sub")
+        words = words.replace("$VIRTUAL_ENV", "data").replace("$HF_HOME", "models")
         if "$" in words:  # tests/launchers runs these for real
             words = re.sub(r"\$\w+|\$\{\w+\}", "2", words) + " --dry-run"
         words = re.sub(r"(--cache|--pool|--stats|--log)[ =]/", r"\1 ", words)

@@ -1,4 +1,4 @@
-"""Runs the blocks of the docs that need a bucket, with stand-ins for pip, srun and the training program."""
+"""Runs the docs' blocks that need a bucket, with stand-ins for pip, srun and the training program."""
 
 import json
 import shlex
