@@ -1,7 +1,8 @@
 """Train on four simulated nodes, without milkweed and with it, and compare loss and source opens.
 
-Each node's cache has room for 40% of the dataset. The status is 0 if the losses are the same and
-each file left the source once.
+Each node's cache has room for 40% of the dataset. The files are in the page cache, which nothing
+beats, so milkweed steps aside; a third run forbids that with --strict. The status is 0 if the losses
+are the same and, in that run, each file left the source once.
 """
 
 import argparse
@@ -48,10 +49,14 @@ def wait_for(ranks):
         time.sleep(0.1)
 
 
-def milkweed(dataset, scratch, node, size):
-    options = [f"--cache={scratch}/cache-{node}:{size}", f"--pool={scratch}/pool"]
-    options += [f"--nodes={NODES}", "--listen=127.0.0.1"]
-    return [sys.executable, "-m", "milkweed", "run", *options, dataset, "--"]
+def milkweed(dataset, scratch, size, *options):
+    """A wrapper for each node, with an empty cache."""
+    folder = tempfile.mkdtemp(dir=scratch)
+    run = [sys.executable, "-m", "milkweed", "run", f"--pool={folder}/pool", f"--nodes={NODES}"]
+    return [
+        [*run, f"--cache={folder}/cache-{node}:{size}", "--listen=127.0.0.1", *options, dataset, "--"]
+        for node in range(NODES)
+    ]
 
 
 def compare(dataset, epochs, scratch):
@@ -63,18 +68,19 @@ def compare(dataset, epochs, scratch):
     print(f"{len(files):,} files, {on_disk / 2**20:.1f} MiB on disk")
     print(f"{NODES} nodes, with {size / 2**20:.1f} MiB of cache each", flush=True)
     runs = {
-        "without": [[]] * NODES,
-        "with": [milkweed(dataset, scratch, node, size) for node in range(NODES)],
+        "without milkweed": [[]] * NODES,
+        "with milkweed": milkweed(dataset, scratch, size),
+        "with milkweed --strict": milkweed(dataset, scratch, size, "--strict"),
     }
     losses = set()
     for name, wrappers in runs.items():
         loss, opens, seconds = train(dataset, epochs, wrappers)
         losses.add(loss)
-        print(f"\n{name} milkweed: {opens.total():,} opens at the source, {seconds:.0f} s")
+        print(f"\n{name}: {opens.total():,} opens at the source, {seconds:.0f} s")
         print(loss, end="", flush=True)
     same, once = len(losses) == 1, len(opens) == opens.total() == len(files)
     print(f"\nsame losses: {'yes' if same else 'NO'}")
-    print(f"each file left the source once: {'yes' if once else 'NO'}")
+    print(f"under --strict, each file left the source once: {'yes' if once else 'NO'}")
     return same and once
 
 

@@ -72,6 +72,17 @@ int fill_spare(Store *store, uint32_t piece, int connection) {
     return status;
 }
 
+/* Waits for whoever else is making it. Returns the copy's Origin, or 0 if there is none. */
+int fill_pinned(Store *store, uint32_t piece) {
+    if (!LOAD(store->view->pins[store->view->pieces[piece].unit])) return 0;
+    if (!try_lock_piece(store, piece)) lock_piece(store, piece);
+    int origin = is_ready(store->view, piece)                            ? ORIGIN_NODE
+                 : fill(store, piece, &(Supply){-1, NULL}) == STATUS_OK ? ORIGIN_SOURCE
+                                                                         : 0;
+    unlock_piece(store, piece);
+    return origin;
+}
+
 static int take_answer(Store *store, Request *request, int connection) {
     Supply supply = {connection, request};
     int status = fill(store, request->piece, &supply);

@@ -68,6 +68,7 @@ void name_piece(const View *view, Request *request);
 bool find_named_piece(const View *view, Request *request);
 
 /* fill.c */
+int fill_pinned(Store *store, uint32_t piece);
 int fill_spare(Store *store, uint32_t piece, int connection);
 int fill_spares(Store *store, uint32_t first, uint32_t end, int connection);
 
@@ -77,6 +78,7 @@ int begin_fetches(const View *view, int connection, Request *requests, size_t re
 int complete_fetch(const View *view, int connection, const Request *request, int to, uint64_t at, Reply *reply);
 
 /* shortcuts.c */
-int follow_shortcut(uint32_t piece, uint16_t *silent_peer);
+int fill_by_shortcut(uint32_t piece);
+int fetch_by_shortcut(uint32_t piece, uint16_t *silent_peer);
 void fetch_rest_of_unit(uint32_t piece);
 void close_later(int fd);

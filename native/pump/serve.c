@@ -1,7 +1,7 @@
 /* The serving loop. Each of the agent's threads waits in next_request, which answers the two
  * requests that need no decision, and returns the rest to Python:
  *   - a peer asks for a copy that is ready here, or for a piece that our catalog lacks;
- *   - a shim asks for a small file whose plan Python has published (shortcuts.c).
+ *   - a shim or a peer asks for a small file whose plan Python has published (shortcuts.c).
  *
  * A connection belongs to one thread at a time, which EPOLLONESHOT ensures. Only the exchange's lock
  * lets another thread write to it, and only a WAIT.
@@ -137,7 +137,7 @@ BLOCKING void reply_with_content(Incoming *incoming, Reply *reply, int fd) {
     if (!exchange->broken) count(view->session, COUNTER_BYTES_TO_PEERS, reply->length);
 }
 
-static bool serve_ready_copy(Exchange *exchange) {
+static bool serve_ready_copy(Exchange *exchange, int origin) {
     const Request *request = &exchange->incoming.request;
     uint32_t piece = request->piece;
     uint64_t start = request->offset;
@@ -148,7 +148,7 @@ static bool serve_ready_copy(Exchange *exchange) {
     /* A sealed whole copy may have come without its chunks' checksums. */
     if (!is_ready(view, piece) || !LOAD(view->checksums[request->piece])) return close(fd), false;
     Reply reply = {
-        .origin = ORIGIN_NODE, .window_pays = true, .offset = start, .checksum = LOAD(view->checksums[request->piece])};
+        .origin = origin, .window_pays = true, .offset = start, .checksum = LOAD(view->checksums[request->piece])};
     reply_with_content(&exchange->incoming, &reply, fd);
     close(fd);
     return true;
@@ -168,17 +168,21 @@ static bool serve_fetch(Exchange *exchange) {
     }
     count(view->session, COUNTER_REQUESTS_FROM_PEERS, 1);
     if (!is_from_a_guest(request)) STORE(view->session->asked_at, now_ms());
-    if (serve_ready_copy(exchange)) return true;
+    if (serve_ready_copy(exchange, ORIGIN_NODE)) return true;
+    bool is_plain = !request->flags && !is_from_a_guest(request);
+    if (is_plain && fill_by_shortcut(request->piece) && serve_ready_copy(exchange, ORIGIN_SOURCE)) return true;
     if (request->flags & WANT_IF_READY) reply_with_bytes(&exchange->incoming, &(Reply){.status = STATUS_REFUSED}, NULL);
     return request->flags & WANT_IF_READY;
 }
 
 static bool serve_by_shortcut(Exchange *exchange) {
-    int copy = follow_shortcut(exchange->incoming.request.piece, &exchange->incoming.silent_peer);
+    uint32_t piece = exchange->incoming.request.piece;
+    int origin = fill_by_shortcut(piece);
+    int copy = origin ? open_any_copy(view, piece) : fetch_by_shortcut(piece, &exchange->incoming.silent_peer);
     if (copy < 0) return false;
-    reply_with_descriptor(&exchange->incoming, &(Reply){.origin = ORIGIN_PEER}, copy);
+    reply_with_descriptor(&exchange->incoming, &(Reply){.origin = origin ?: ORIGIN_PEER}, copy);
     close_later(copy);
-    fetch_rest_of_unit(exchange->incoming.request.piece);
+    fetch_rest_of_unit(piece);
     return true;
 }
 

@@ -1,4 +1,4 @@
-/* Fetches a small file for a shim without entering Python, by the plan that Python has published for
+/* Gets a small file without entering Python, by the plan that Python has published for
  * its unit. Whatever goes wrong, the request goes on to Python, which plans again. */
 #include "pump.h"
 
@@ -60,8 +60,15 @@ static void be_done_with(int connection, uint32_t peer, int status) {
         close(connection);
 }
 
-/* Returns a descriptor, or -1. A silent peer is named, so that Python need not wait for it again. */
-int follow_shortcut(uint32_t piece, uint16_t *silent_peer) {
+/* From the source. Returns the copy's Origin, or 0 if there is none. */
+int fill_by_shortcut(uint32_t piece) {
+    if (!LOAD(store) || LOAD(store->view->shortcuts[store->view->pieces[piece].unit]) != SHORTCUT_SOURCE_TO_TIER)
+        return 0;
+    return fill_pinned(store, piece);
+}
+
+/* From a peer. Returns a descriptor, or -1. A silent peer is named, so that Python need not wait for it again. */
+int fetch_by_shortcut(uint32_t piece, uint16_t *silent_peer) {
     if (!LOAD(store)) return -1;
     uint32_t published = LOAD(store->view->shortcuts[store->view->pieces[piece].unit]);
     uint32_t peer = published >> PEER_SHIFT, shortcut = published - (peer << PEER_SHIFT);

@@ -1,4 +1,4 @@
-/* Copies on disk: who is working on one, the space that it takes, and its way from a draft to its name.
+/* Copies on disk: who is working on one, the space that it takes, and its way from a draft to a copy.
  *
  * `copy_tiers` is what the shims read without a lock, so it is set after a copy is whole and cleared
  * before it is unlinked. One thread at a time may make a piece's copy, which its lock ensures. */
@@ -55,7 +55,8 @@ BLOCKING int64_t cost_of_copies(const View *view, const uint32_t pieces[], size_
     return total;
 }
 
-/* Both are relative to the job's directory in the tier. */
+/* Both are relative to the job's directory in the tier. Nobody takes a file for a copy before it is stamped, so a
+ * draft needs a name of its own only if the next job may resume it. A rename costs as much as creating a file. */
 typedef struct {
     char copy[COPY_NAME_SIZE], draft[COPY_NAME_SIZE + sizeof ".part"];
 } Names;
@@ -64,7 +65,8 @@ static Names names_of(const Store *store, uint32_t piece) {
     char absolute[COPY_NAME_SIZE];
     Names names;
     spell_copy(absolute, copy_name(store->view, piece));
-    strcpy(stpcpy(names.draft, strcpy(names.copy, absolute + 1)), ".part");
+    bool may_be_resumed = entry_of(store->view, piece)->flags & FLAG_HUGE && !part_of(store->view, piece);
+    strcpy(stpcpy(names.draft, strcpy(names.copy, absolute + 1)), may_be_resumed ? ".part" : "");
     return names;
 }
 
@@ -105,7 +107,7 @@ BLOCKING int publish_draft(Store *store, uint32_t piece, int tier, int fd, uint6
     if (stamp_copy(store->view, piece, fd) < 0) return discard_draft(store, piece, tier, fd), -1;
     int directory = LOAD(store->tiers[tier]->directory);
     Names names = names_of(store, piece);
-    if (close(fd) < 0 || renameat(directory, names.draft, directory, names.copy) < 0)
+    if (close(fd) < 0 || (strcmp(names.draft, names.copy) && renameat(directory, names.draft, directory, names.copy)))
         return discard_draft(store, piece, tier, -1), -1;
     record_copy(store, piece, checksum, tier, true);
     return 0;

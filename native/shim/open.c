@@ -12,8 +12,13 @@
 
 /* STATUS_OK if there is none. A few files are asked for all the same, so that the agent can revise its plan. */
 static int published_refusal(uint32_t piece) {
-    uint32_t shortcut = piece % WINDOW_SAMPLE ? LOAD(shared.shortcuts[shared.pieces[piece].unit]) : 0;
-    return shortcut == SHORTCUT_POOL_FULL ? STATUS_FULL : shortcut == SHORTCUT_STEP_ASIDE ? STATUS_SLOWER : STATUS_OK;
+    if (piece % WINDOW_SAMPLE == 0 && !LOAD(shared.session->needs_no_samples)) return STATUS_OK;
+    switch (LOAD(shared.shortcuts[shared.pieces[piece].unit])) {
+    case SHORTCUT_POOL_FULL: return STATUS_FULL;
+    case SHORTCUT_STEP_ASIDE: return STATUS_SLOWER;
+    case SHORTCUT_LEAVE_IN_MEMORY: return STATUS_IN_MEMORY;
+    default: return STATUS_OK;
+    }
 }
 
 static const Opening source = {.way = USE_SOURCE};
@@ -53,6 +58,7 @@ static Opening open_by_agent(uint32_t id, int directory, const char *path, int f
     case STATUS_STREAM: return (Opening){.way = STREAM_SOURCE, .entry = id};
     case STATUS_FULL:
     case STATUS_SLOWER:
+    case STATUS_IN_MEMORY:
         count_source_file(bypass_for(&reply), path, entry->size);
         return (Opening){.way = CHECK_SOURCE, .entry = id};
     case STATUS_CHANGED: return bypass_changed(directory, path);

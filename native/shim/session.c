@@ -220,9 +220,12 @@ void count_bypass(int reason, const char *path, uint64_t most_bytes) {
 }
 
 int bypass_for(const Reply *refusal) {
-    return refusal->status == STATUS_FULL     ? BYPASS_POOL_FULL
-           : refusal->status == STATUS_SLOWER ? BYPASS_PEERS_SLOWER
-                                              : BYPASS_FAULT;
+    switch (refusal->status) {
+    case STATUS_FULL: return BYPASS_POOL_FULL;
+    case STATUS_SLOWER: return BYPASS_PEERS_SLOWER;
+    case STATUS_IN_MEMORY: return BYPASS_IN_MEMORY;
+    default: return BYPASS_FAULT;
+    }
 }
 
 static void count_source_read(int reason, const char *path, uint64_t bytes) {

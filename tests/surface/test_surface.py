@@ -28,7 +28,8 @@ COUNTERS = """
     reads_from_node reads_from_peers reads_from_source stats_from_catalog listings_from_catalog
     bypassed_opened_for_writing bypassed_changed bypassed_not_in_catalog bypassed_not_ready
     bypassed_fault bypassed_pool_full bypassed_not_by_read bypassed_journaled
-    bypassed_other_mount bypassed_library bypassed_peers_slower bytes_read bytes_bypassed
+    bypassed_other_mount bypassed_library bypassed_peers_slower bypassed_in_memory
+    bytes_read bytes_bypassed
 """
 
 

@@ -7,7 +7,7 @@ a catalog a new `CATALOG_FORMAT`.
 import ctypes as c
 from enum import IntEnum
 
-LAYOUT_VERSION = 9
+LAYOUT_VERSION = 10
 CATALOG_FORMAT = 1
 STORE_FORMAT = 2
 
@@ -95,9 +95,9 @@ class Shortcut(IntEnum):
     PEER_TO_NAMELESS = 2
     POOL_FULL = 3  # open the source
     STEP_ASIDE = 4  # the same
-    UNIT_TO_TIER = (
-        5  # as PEER_TO_TIER, and then once for all its other files that the peer has ready
-    )
+    UNIT_TO_TIER = 5  # as PEER_TO_TIER, and then once for all else that the peer has ready
+    SOURCE_TO_TIER = 6  # while the unit is pinned here; for the job's other nodes too
+    LEAVE_IN_MEMORY = 7  # open the source
 
 
 class Change(IntEnum):
@@ -142,12 +142,13 @@ class Status(IntEnum):
         8  # map the source, and the descriptor too: a whole copy is made while that stays mapped
     )
     SLOWER = 9  # a peer has it, but the source is quicker
+    IN_MEMORY = 10  # the source has it in this node's memory
     # The rest never travel: they tell the caller how a transfer failed.
-    CLOSED = 10
-    SILENT = 11
-    DAMAGED = 12
-    UNWRITABLE = 13
-    NO_DESCRIPTORS = 14  # the asking process has none left
+    CLOSED = 11
+    SILENT = 12
+    DAMAGED = 13
+    UNWRITABLE = 14
+    NO_DESCRIPTORS = 15  # the asking process has none left
 
 
 class Origin(IntEnum):
@@ -185,6 +186,7 @@ class Bypass(IntEnum):
     OTHER_MOUNT = 8
     LIBRARY = 9
     PEERS_SLOWER = 10
+    IN_MEMORY = 11
 
 
 class Unseen(IntEnum):
@@ -292,6 +294,7 @@ class Session(c.Structure):
         ("first_stream", Example),  # a file that was opened to be streamed
         ("has_read_a_stream", c.c_uint32),
         ("from_peers", Effort),  # of what they had ready
+        ("needs_no_samples", c.c_uint32),  # it is aside, and has tried the source lately
         ("seal_ns", c.c_int64),  # see native/include/catalog.h
         ("is_warm", c.c_uint32),  # `tiers` is set, and an earlier job has left copies there
         ("is_immutable", c.c_uint32),
@@ -452,6 +455,12 @@ class Work(c.Structure):
     """How much has been read from the source."""
 
     _fields_ = (("files", c.c_uint64), ("bytes", c.c_uint64))
+
+
+class SmallReads(c.Structure):
+    """Of small files, from a source that is a directory."""
+
+    _fields_ = (("all", c.c_uint64), ("from_memory", c.c_uint64))
 
 
 class Incoming(c.Structure):

@@ -62,7 +62,7 @@ class Cache:
         )
         self.spooled = Spooled(catalog, sources, placer, self.executor.fill_ahead)
         if settings.pool and not settings.strict:
-            start_thread(keep_timing, catalog, source)
+            start_thread(keep_timing, catalog, source, placer)
         self.copies.start_shortcuts(has_peers=settings.pool is not None)
         self.checkpoints = Checkpoints(settings, catalog, sources, tiers, placer, peers, source)
         Pressure(tiers, window, placer, self.checkpoints, warn).start()

@@ -79,8 +79,10 @@ class Membership:
             roster.change(**fields)
 
     def merge(self, members: Iterable[Member]) -> None:
-        with self.roster() as roster:
-            roster.merge(members)
+        """Most are known already, and then nobody is woken."""
+        if news := list(filter(self._roster.is_news, members)):
+            with self.roster() as roster:
+                roster.merge(news)
 
     def set_lost(self, token: int, is_lost: bool) -> bool:
         """Returns whether that is news."""

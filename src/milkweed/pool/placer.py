@@ -21,8 +21,10 @@ from milkweed.pool.membership import Membership
 from milkweed.pool.messages import Placing
 from milkweed.pool.peers import PeerLostError, Peers
 from milkweed.pool.placement import (
+    HasSpare,
     Lineup,
     Message,
+    Offer,
     Outbox,
     Placement,
     Released,
@@ -218,7 +220,15 @@ class Placer:
             self._follow_members()
         with self._deciding() as outbox:
             for message in heard.messages:
-                outbox += self._placement.receive(heard.sender, message)
+                outbox += self._receive(heard.sender, message)
+
+    def _receive(self, sender: int, message: Message) -> Outbox:
+        outbox = self._placement.receive(sender, message)
+        if isinstance(message, Offer | HasSpare):  # a spare is tried before the source
+            unit = self._catalog.unit_with_key(message.key)
+            if unit is not None and self._placement.spares_elsewhere.get(unit):
+                self._catalog.shortcuts[unit] = 0
+        return outbox
 
     def flush(self, seconds: float) -> None:
         with self._news:
@@ -249,7 +259,7 @@ class Placer:
         while unsent:
             node, message = unsent.popleft()
             if node == me:
-                unsent += self._placement.receive(me, message)
+                unsent += self._receive(me, message)
                 continue
             if node not in self._outboxes:
                 self._senders.submit(self._send, node)

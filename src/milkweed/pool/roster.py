@@ -120,11 +120,12 @@ class Roster:
         if token in self.live:
             self._record(replace(self.members[token], is_dead=True))
 
+    def is_news(self, member: Member) -> bool:
+        known = self.members.get(member.token)
+        return not known or (member.version, member.is_dead) > (known.version, known.is_dead)
+
     def merge(self, members: Iterable[Member]) -> None:
-        for member in members:
-            known = self.members.get(member.token)
-            if known and (member.version, member.is_dead) <= (known.version, known.is_dead):
-                continue
+        for member in filter(self.is_news, members):
             if member.token == self.me.token:
                 self.change(version=member.version + 1)
             else:

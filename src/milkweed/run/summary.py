@@ -47,6 +47,10 @@ BYPASSES = {
         "reads that a peer could have served, while the source was much quicker",
         "--listen chooses a faster network, and --strict spares the source all the same",
     ),
+    Bypass.IN_MEMORY: (
+        "small files that the source had in the node's own memory, where a cache only costs time",
+        "--strict caches them all the same",
+    ),
     Bypass.LIBRARY: (
         "programs and shared libraries",
         "a program is always read from the source; a library needs room in the cache, glibc 2.35, "

@@ -18,7 +18,6 @@ from functools import partial
 
 from milkweed.abi import pump
 from milkweed.abi.layout import (
-    PEER_SHIFT,
     SMALL_FILE,
     Mark,
     Op,
@@ -33,7 +32,6 @@ from milkweed.agent.reading.foresight import Foresight
 from milkweed.agent.reading.mappings import Mappings
 from milkweed.agent.reading.plan import (
     SLOW_TO_LOAD,
-    TINY_FILE,
     Facts,
     Fault,
     Holder,
@@ -41,9 +39,9 @@ from milkweed.agent.reading.plan import (
     Step,
     may_answer_early,
     plan_read,
-    plan_shortcut,
 )
 from milkweed.agent.reading.prefetch import Prefetch
+from milkweed.agent.reading.shortcuts import Shortcuts
 from milkweed.agent.reading.source_reader import SourceReader
 from milkweed.agent.reading.trials import WindowTrial
 from milkweed.agent.reading.whole_copies import WholeCopies
@@ -62,6 +60,7 @@ MOST_EARLY = 256
 FETCHES_AT_ONCE = 16
 ENDINGS = {
     Step.STEP_ASIDE: Status.SLOWER,
+    Step.LEAVE_IN_MEMORY: Status.IN_MEMORY,
     Step.STREAM: Status.STREAM,
     Step.POOL_FULL: Status.FULL,
     Step.PASS_THROUGH: Status.REFUSED,
@@ -98,6 +97,7 @@ class Executor:
         self._catalog, self._placer, self._peers, self._warn = catalog, placer, peers, warn
         self._copies, self._window, self._source = placer.copies, window, source
         self._window_trial, self._window_pays = WindowTrial(), True
+        self._shortcuts = Shortcuts(catalog, source, peers)
         self._loaders = Workers(MOST_EARLY)
         self._guest_turns = threading.Semaphore(GUEST_READS)
         peers.on_window_verdict = self._follow_window_verdict
@@ -121,6 +121,8 @@ class Executor:
         is_cold = may_answer_early(read.facts) and not self._copies.has(read.piece)
         if is_cold and self._foresight.is_read_by_calls(read.piece):
             return self._carry_out_or_stream(read)
+        if need == Need.AS_HOLDER and self._placer.is_holder(read.unit):
+            self._publish_shortcut(read)
         if request.op != Op.FETCH:
             return self._carry_out(read)
         # Whoever asks for a spare may have a turn on its own node, so it must not wait for one here.
@@ -189,10 +191,10 @@ class Executor:
         return loading.result()
 
     def _prefetch_pinned(self, pieces: range) -> None:
+        if self._source.residence.is_in_memory and self._source.is_plain(pieces.start):
+            return
         unit = self._catalog.unit_of(pieces.start)
-        if self._placer.is_holder(unit) or self._placer.locate([unit], PATIENCE_SECONDS) == [
-            self._peers.me
-        ]:
+        if self._placer.locate([unit], PATIENCE_SECONDS) == [self._peers.me]:
             self.fill_ahead(pieces)
 
     def _read_piece(self, need: Need, piece: int) -> Served:
@@ -230,6 +232,8 @@ class Executor:
                     return served
             except (PeerLostError, TransferError, TierFailedError, OSError) as failure:
                 self._learn_from(failure, step, read)
+        if step == Step.LEAVE_IN_MEMORY:
+            self._publish_shortcut(read)
         if step == Step.NOT_THE_HOLDER and not read.facts.is_fetching:
             self._placer.disown(read.unit)
         return Served(ENDINGS[step])
@@ -256,11 +260,11 @@ class Executor:
         facts.reads_shards_whole = read.is_counted or self._foresight.shard_trial.may_load(
             facts.size
         )
-        pace = self._source.pace
-        facts.peers_are_slower, facts.wants_source_timed = (
-            pace.peers_are_slower and not self._source.is_packed(piece),  # one alone costs far more
-            pace.wants_source_timed,
-        )
+        source = self._source
+        # One packed file alone costs far more.
+        facts.peers_are_slower = source.pace.peers_are_slower and not source.is_packed(piece)
+        facts.source_is_in_memory = source.residence.is_in_memory
+        facts.wants_source_timed = source.wants_timing
         if facts.need >= Need.AS_HOLDER or facts.holder == Holder.HERE:
             facts.holder = Holder.HERE if self._placer.is_holder(read.unit) else Holder.UNKNOWN
         return facts
@@ -367,13 +371,11 @@ class Executor:
             if read.has_lost_a_peer:
                 self._peers.check(holder)  # quicker than a second full silence
             self._placer.reserve_spare(unit)
-        if facts.need == Need.FILE and facts.size < SMALL_FILE:
-            files = self._catalog.view.units[unit]
-            facts.has_tiny_neighbours = files.cost <= files.count * TINY_FILE
-            shortcut = holder != me and plan_shortcut(self._look_again(read))
-            asks_a_peer = facts.holder == Holder.PEER and shortcut != Shortcut.STEP_ASIDE
-            peer = self._peers.number_of(holder) if asks_a_peer else 0
-            self._catalog.shortcuts[unit] = shortcut | peer << PEER_SHIFT if shortcut else 0
+        if facts.need == Need.FILE:
+            self._publish_shortcut(read)
+
+    def _publish_shortcut(self, read: _Read) -> None:
+        self._shortcuts.publish(read.piece, self._look_again(read), read.holder)
 
     def _recognise(self, whole: int) -> bool | None:
         """By a name if that tells, or else by the first bytes, which come through the pool."""
@@ -435,8 +437,7 @@ class Executor:
     def _follow_window_verdict(self, pays: bool) -> None:
         paid, self._window_pays = self._window_pays, pays
         if pays and not paid:
-            shortcuts = self._catalog.shortcuts
-            shortcuts[shortcuts == Shortcut.POOL_FULL] = 0
+            self._shortcuts.withdraw(Shortcut.POOL_FULL)
 
 
 def _close_result(loading: Future[Served]) -> None:

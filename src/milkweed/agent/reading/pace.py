@@ -3,6 +3,7 @@
 Both are timed as a reader meets them: a transfer at a time, however many run beside it.
 """
 
+import math
 from typing import NamedTuple
 
 from milkweed.agent.reading.throttle import REQUEST_COST
@@ -10,7 +11,7 @@ from milkweed.agent.reading.throttle import REQUEST_COST
 CLEARLY = 2.0  # times the source's time, and on top of that
 GRACE = 1 / 200e6  # seconds a byte, which sparing the source is worth
 UNTIMED_SOURCE = 1 / 50e6  # seconds a byte, until it has been timed
-LOST_SECONDS, SLOW_LOOKS = 1.2, 3  # by the clock, before stepping aside
+LOST_SECONDS, SLOW_LOOKS = 0.6, 3  # by the clock, before stepping aside
 SPELL, SHORTEST_SPELL, LONGEST_SPELL = 20, 5.0, 120.0  # times what it took to find out; in seconds
 REMEMBERED_SECONDS = 1.0  # of transfers
 RETIMING_SECONDS = 2.0
@@ -44,12 +45,13 @@ class Pace:
         self.wants_source_timed = False  # a program's own reads of it are not
         self._peers, self._source = _Rate(0), _Rate(UNTIMED_SOURCE)
         self._lost, self._slow_looks, self._was_crowded = 0.0, 0, False
-        self._slow_since = self._aside_until = self._source_timed_at = self._peers_timed_at = 0.0
+        self._slow_since = self._aside_until = self._peers_timed_at = 0.0
+        self._source_timed_at = -math.inf
 
     def look(
         self, now: float, from_peers: Totals, from_source: Totals, is_crowded: bool = False
     ) -> None:
-        """While threads queue for the processors, a slow transfer says nothing of the peer."""
+        """While the processors are all busy, a slow transfer says nothing of the peer."""
         if self._source.update(from_source)[0]:
             self._source_timed_at = now
         work, seconds = self._peers.update(from_peers)
@@ -70,8 +72,7 @@ class Pace:
         self._was_crowded = is_crowded
         if work:
             self._peers_timed_at = now
-        is_stale = not self._source_timed_at or now > self._source_timed_at + RETIMING_SECONDS
-        self.wants_source_timed = self.peers_are_slower and is_stale
+        self.wants_source_timed = now > self._source_timed_at + RETIMING_SECONDS
 
     def _count(self, now: float, lost: float) -> None:
         if not self._lost:

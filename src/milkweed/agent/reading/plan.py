@@ -76,6 +76,7 @@ class Step(IntEnum):
     STREAM = auto()  # the program opens the source, and asks us for ranges
     POOL_FULL = auto()  # it reads the source, for lack of room
     STEP_ASIDE = auto()  # it reads the source, which is quicker than the peer
+    LEAVE_IN_MEMORY = auto()  # it reads the source, which has the file in this node's memory
     PASS_THROUGH = auto()  # it reads the source, for any other reason
     CHANGED = auto()
     NOT_THE_HOLDER = auto()
@@ -103,6 +104,7 @@ class Facts:
     has_tiny_neighbours: bool = False  # its unit's files are, on average
     # What has been timed
     peers_are_slower: bool = False
+    source_is_in_memory: bool = False  # its small files, on this node
     wants_source_timed: bool = False
     # What the trials say of how the job reads
     reads_shards_whole: bool = True
@@ -135,6 +137,7 @@ def plan_shortcut(facts: Facts) -> Shortcut | None:
         return None  # with room, it has earlier copies here, which are still worth asking for
     typical = replace(
         facts,
+        need=Need.FILE,
         has_changed=False,
         has_copy=False,
         is_sample=False,
@@ -181,6 +184,10 @@ def _through_the_cache(facts: Facts) -> Step:
     is_range = need in (Need.RANGE, Need.SCAN)
     if is_range and facts.is_in_window and Step.OPEN_WINDOW not in facts.tried:
         return Step.OPEN_WINDOW
+    is_a_small_file = need == Need.FILE and facts.size < SMALL_FILE and not facts.is_virtual
+    if is_a_small_file and facts.source_is_in_memory:
+        probe = facts.wants_source_timed and Step.SOURCE_TO_NAMELESS
+        return _first(facts, probe, otherwise=Step.LEAVE_IN_MEMORY)
     if facts.holder == Holder.UNKNOWN:
         return Step.FIND_HOLDER
     if facts.peers_are_slower and facts.holder != Holder.HERE:

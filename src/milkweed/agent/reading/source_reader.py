@@ -11,6 +11,7 @@ from milkweed.abi.layout import SMALL_FILE, Counter, Request, Want, Work
 from milkweed.abi.transfer_errors import TransferError
 from milkweed.agent.reading.pace import Pace
 from milkweed.agent.reading.plan import SLOW_TO_LOAD
+from milkweed.agent.reading.residence import Residence
 from milkweed.agent.reading.throttle import Throttle
 from milkweed.catalog import Catalog
 from milkweed.pool import PeerLostError, Peers, Placer
@@ -37,10 +38,15 @@ class SourceReader:
     ) -> None:
         self._catalog, self._sources, self._placer, self._peers = catalog, sources, placer, peers
         self._copies = placer.copies
-        self.throttle, self.pace = Throttle(most_at_once), Pace()
+        self.throttle, self.pace, self.residence = Throttle(most_at_once), Pace(), Residence()
         self._edges: dict[int, _Edges] = {}
         self._edges_lock = threading.Lock()
         self._has_packed = bool(sources.all_packed())
+
+    @property
+    def wants_timing(self) -> bool:
+        """While this node is aside, it must still make a few reads itself."""
+        return self.pace.wants_source_timed or self.residence.is_in_doubt
 
     def is_virtual(self, piece: int) -> bool:
         if self._sources.are_all_real:  # spares most jobs the spelling of a path
@@ -130,16 +136,19 @@ class SourceReader:
             self._catalog.count(Counter.BYTES_FROM_SOURCE, size)
         return checksum
 
+    def is_plain(self, piece: int) -> bool:
+        """Whether its unit is of small files, which take no more than opening and copying."""
+        catalog = self._catalog
+        return not (
+            catalog.size_of(piece) >= SMALL_FILE
+            or catalog.is_chunk(piece)
+            or self.is_virtual(piece)
+            or self._placer.nodes_with_spares(catalog.unit_of(piece))
+        )
+
     def fill_plain_files(self, pieces: range) -> int:
-        """Of one unit. Returns the first piece that takes more than opening and copying a file."""
-        catalog, first = self._catalog, pieces.start
-        if (
-            not pieces
-            or catalog.size_of(first) >= SMALL_FILE
-            or catalog.is_chunk(first)
-            or self.is_virtual(first)
-            or self._placer.nodes_with_spares(catalog.unit_of(first))
-        ):
-            return first
+        """Of one unit. Returns the first piece that is left to the executor."""
+        if not pieces or not self.is_plain(pieces.start):
+            return pieces.start
         with self.throttle.reading(work := Work()):
             return self._copies.fill_from_source(pieces, work)

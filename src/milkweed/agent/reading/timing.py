@@ -1,34 +1,42 @@
-"""Keeps a node's Pace up to date. Without this, it never steps aside."""
+"""Keeps a node's Pace and Residence up to date. Without this, it never steps aside."""
 
 import logging
-import os
 import time
 from pathlib import Path
 
+from milkweed.abi import pump
+from milkweed.abi.layout import SmallReads
 from milkweed.agent.reading.pace import Totals
 from milkweed.agent.reading.source_reader import SourceReader
 from milkweed.catalog import Catalog
+from milkweed.pool import Placer
 
 LOOK_SECONDS = 0.2
+IDLE_PROCESSORS = 0.3  # with fewer, the machine is crowded
 log = logging.getLogger(__name__)
 
 
-def keep_timing(catalog: Catalog, source: SourceReader) -> None:
-    pace, throttle, peers = source.pace, source.throttle, catalog.view.session.contents.from_peers
+def keep_timing(catalog: Catalog, source: SourceReader, placer: Placer) -> None:
+    pace, residence, throttle = source.pace, source.residence, source.throttle
+    session, small = catalog.view.session.contents, SmallReads()
+    peers = session.from_peers
+    now, idle = time.monotonic(), _idle_seconds()
     while True:
         time.sleep(LOOK_SECONDS)
-        were_slower = pace.peers_are_slower
+        (then, was_idle), now, idle = (now, idle), time.monotonic(), _idle_seconds()
+        earlier = pace.peers_are_slower, residence.is_in_memory
         from_peers = Totals(peers.files, peers.bytes, peers.ns / 1e9)
         from_source = Totals(throttle.files, throttle.bytes, throttle.seconds)
-        pace.look(time.monotonic(), from_peers, from_source, _is_crowded())
-        if pace.peers_are_slower != were_slower:
-            log.info("peers are %s slower than the source", "no longer" if were_slower else "now")
+        pace.look(now, from_peers, from_source, idle - was_idle < IDLE_PROCESSORS * (now - then))
+        pump.count_small_reads(small)
+        residence.look(small.all, small.from_memory, peers.files, placer.has_peers)
+        verdicts = pace.peers_are_slower, residence.is_in_memory
+        session.needs_no_samples = any(verdicts) and not source.wants_timing
+        if verdicts != earlier:
+            log.info("peers are slower: %s; the source is in memory: %s", *verdicts)
             catalog.shortcuts[:] = 0
 
 
-def _is_crowded() -> bool:
-    try:
-        runnable = int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0])
-    except OSError:
-        return False
-    return runnable - 1 > (os.cpu_count() or 1)
+def _idle_seconds() -> float:
+    """Of all processors together."""
+    return float(Path("/proc/uptime").read_text().split()[1])

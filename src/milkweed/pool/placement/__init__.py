@@ -2,13 +2,23 @@
 
 from milkweed.pool.placement.lineup import Lineup
 from milkweed.pool.placement.machine import Placement, Units
-from milkweed.pool.placement.messages import NOBODY, Message, Outbox, Released, nodes_named_in
+from milkweed.pool.placement.messages import (
+    NOBODY,
+    HasSpare,
+    Message,
+    Offer,
+    Outbox,
+    Released,
+    nodes_named_in,
+)
 from milkweed.pool.placement.reservations import Reservations
 
 __all__ = [
     "NOBODY",
+    "HasSpare",
     "Lineup",
     "Message",
+    "Offer",
     "Outbox",
     "Placement",
     "Released",

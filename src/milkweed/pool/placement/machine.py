@@ -94,7 +94,9 @@ class Placement:
 
     def window_arbiter(self, unit: int) -> int:
         """The first in line with our data. If the unit has no holder, it goes through its window."""
-        return self.lineup.first(self._units.keys[unit], self._has_our_data) or self.me
+        key, lineup = self._units.keys[unit], self.lineup
+        known = (node for node in lineup.arbiters(key) if self._has_our_data[lineup.places[node]])
+        return next(known, None) or lineup.first(key, self._has_our_data) or self.me
 
     def ask(self, unit: int) -> Outbox:
         """May be repeated until `holder` has an answer."""
