@@ -54,7 +54,14 @@ def milkweed(dataset, scratch, size, *options):
     folder = tempfile.mkdtemp(dir=scratch)
     run = [sys.executable, "-m", "milkweed", "run", f"--pool={folder}/pool", f"--nodes={NODES}"]
     return [
-        [*run, f"--cache={folder}/cache-{node}:{size}", "--listen=127.0.0.1", *options, dataset, "--"]
+        [
+            *run,
+            f"--cache={folder}/cache-{node}:{size}",
+            "--listen=127.0.0.1",
+            *options,
+            dataset,
+            "--",
+        ]
         for node in range(NODES)
     ]
 

@@ -4,36 +4,45 @@ import gc
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
-from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.machinery import ModuleSpec, PathFinder, all_suffixes
 from importlib.util import spec_from_file_location
 
-PACKAGES = ("milkweed.", "numpy.", "click.", "msgspec.")
+SUFFIXES = sorted(
+    all_suffixes(), key=lambda suffix: suffix.startswith(".py")
+)  # as Python tries them
 
 
 @cache
-def _names_in(directory: str) -> list[str]:
-    return os.listdir(directory)
+def _names_in(directory: str) -> frozenset[str]:
+    try:
+        return frozenset(os.listdir(directory))
+    except FileNotFoundError:
+        return frozenset()
 
 
 class _ListingFinder:
-    """Python's own looks at a directory again for each module, and at the module twice."""
+    """Python's own looks at each directory again for each module, and at the module twice."""
 
     @staticmethod
     def find_spec(
         name: str, path: Sequence[str] | None, target: object = None
     ) -> ModuleSpec | None:
-        if not path or not name.startswith(PACKAGES):
-            return None
-        stem = os.path.join(path[0], leaf := name.rpartition(".")[2])
-        try:
-            is_package = leaf in _names_in(path[0]) and "__init__.py" in _names_in(stem)
-            if not is_package and f"{leaf}.py" not in _names_in(path[0]):
-                return None
-        except OSError:  # it may be in a zip file
-            return None
-        file = f"{stem}/__init__.py" if is_package else f"{stem}.py"
-        return spec_from_file_location(name, file, loader=SourceFileLoader(name, file))
+        """Leaves to Python whatever is unusual, such as a zip file or a namespace package."""
+        leaf = name.rpartition(".")[2]
+        with suppress(OSError):
+            for directory in sys.path if path is None else path:
+                names, stem = _names_in(directory or "."), os.path.join(directory, leaf)
+                if leaf in names:
+                    is_plain = "__init__.py" in _names_in(stem)
+                    return (
+                        spec_from_file_location(name, f"{stem}/__init__.py") if is_plain else None
+                    )
+                for suffix in SUFFIXES:
+                    if leaf + suffix in names:
+                        return spec_from_file_location(name, stem + suffix)
+        return None
 
 
 @cache
@@ -42,7 +51,7 @@ def import_quickly() -> None:
     gc.disable()  # all that imports make lasts for good
     if not sys.flags.safe_path:
         del sys.path[0]  # the script's or the working directory, where each module is sought first
-    sys.meta_path.insert(0, _ListingFinder)
+    sys.meta_path.insert(sys.meta_path.index(PathFinder), _ListingFinder)
 
 
 def end_start_up() -> None:
