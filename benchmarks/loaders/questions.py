@@ -4,16 +4,15 @@ The data is in a store with a steady latency. Each question changes one setting 
 """
 
 import argparse
-import tempfile
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from bed import Bed, leave_the_network
+from bed import Bed
 from case import Case
 from environments import REQUIREMENTS, UnavailableError
 from rig import publish
-from run import install
+from run import WORK, install
 
 QUESTIONS = {  # and the settings that answer each
     "workers": {f"{count} workers": {"workers": count} for count in (0, 1, 2)},
@@ -31,16 +30,13 @@ def parse_options():
     add("--question", nargs="+", choices=QUESTIONS, default=list(QUESTIONS))
     add("--loader", nargs="+", choices=REQUIREMENTS, default=list(REQUIREMENTS))
     add("--samples", type=int, choices=range(80, 60_001, 80), metavar="80 x N", default=480)
-    work = Path(tempfile.gettempdir(), "milkweed-loaders")
-    add("--work", type=Path, default=work, help="a local folder for environments and data")
+    add("--work", type=Path, default=WORK, help="a local folder for environments and data")
     return parser.parse_args()
 
 
 def main():
     options = parse_options()
     versions, missing = install(options.loader, work := options.work.resolve())
-    if not leave_the_network() and versions.pop("deeplake", None):
-        missing["deeplake"] = "it has a telemetry client, so it runs only in a network namespace"
 
     @cache
     def speeds(case):

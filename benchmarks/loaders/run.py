@@ -27,6 +27,7 @@ AXES = {
     "source": (["local", "slow", "s3"], ["local", "slow", "s3"]),
     "milkweed": ([0, 1], [0, 1]),
 }
+WORK = Path(tempfile.gettempdir(), "milkweed-loaders")
 SWEPT = ("dataset", "workers", "batch", "mode", "model")
 
 
@@ -43,8 +44,7 @@ def parse_options():
     add("--epochs", type=int, default=3)
     add("--s3-ms", type=float, default=20, help="added to each request to MinIO (20)")
     add("--slow-ms", type=float, default=2, help="added to each request to the slow source (2)")
-    work = Path(tempfile.gettempdir(), "milkweed-loaders")
-    add("--work", type=Path, default=work, help="a local folder for environments and data")
+    add("--work", type=Path, default=WORK, help="a local folder for environments and data")
     options = parser.parse_args()
     if options.samples < 80 or options.samples % 80 or options.epochs < 2:
         parser.error(
@@ -68,13 +68,15 @@ def cases_for(options):
 
 
 def install(loaders, work):
-    """Returns each one's version, and why the others are missing."""
+    """And then leave the network. Returns each one's version, and why the others cannot be run."""
     versions, missing = {}, {}
     for loader in loaders:
         try:
             versions[loader] = environment_for(loader, work)[1]
         except UnavailableError as error:
             missing[loader] = f"did not install: {error}"
+    if not leave_the_network() and versions.pop("deeplake", None):
+        missing["deeplake"] = "it has a telemetry client, so it runs only in a network namespace"
     return versions, missing
 
 
@@ -83,8 +85,6 @@ def main():
     cases, work = cases_for(options), options.work.resolve()
     options.out.mkdir(parents=True, exist_ok=True)
     versions, missing = install(dict.fromkeys(case.loader for case in cases), work)
-    if not leave_the_network() and "deeplake" in versions:
-        missing["deeplake"] = "it has a telemetry client, so it runs only in a network namespace"
 
     log = options.out / "results.jsonl"
     results = list(map(json.loads, log.read_text().splitlines())) if log.exists() else []

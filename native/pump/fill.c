@@ -76,9 +76,9 @@ int fill_spare(Store *store, uint32_t piece, int connection) {
 int fill_pinned(Store *store, uint32_t piece) {
     if (!LOAD(store->view->pins[store->view->pieces[piece].unit])) return 0;
     if (!try_lock_piece(store, piece)) lock_piece(store, piece);
-    int origin = is_ready(store->view, piece)                            ? ORIGIN_NODE
+    int origin = is_ready(store->view, piece)                           ? ORIGIN_NODE
                  : fill(store, piece, &(Supply){-1, NULL}) == STATUS_OK ? ORIGIN_SOURCE
-                                                                         : 0;
+                                                                        : 0;
     unlock_piece(store, piece);
     return origin;
 }

@@ -80,7 +80,7 @@ def test_it_reads_the_source_and_says_so_unless_it_is_strict(cluster, request, d
     reader = cluster.puppet(data, 1, 2, "0", env=env, options=["--strict"] * is_strict)
     holder("epoch()"), reader("epoch(slice(1)); time.sleep(0.5)")
     if not is_strict:
-        wait_until(lambda: "now slower" in (cluster.folder / "log-1").read_text(), "the verdict")
+        wait_until(lambda: "slower: True" in (cluster.folder / "log-1").read_text(), "the verdict")
     count = reader("epoch(slice(1, None))")
     assert reader("counters()['bypassed_peers_slower']") == (0 if is_strict else count)
     close_all([holder, reader])

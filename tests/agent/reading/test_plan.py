@@ -31,6 +31,7 @@ WORDS = {
     "data": {"is_weights": False},
     "roomy": {"may_duplicate": True},
     "slower": {"peers_are_slower": True},
+    "resident": {"source_is_in_memory": True},
     "untimed": {"wants_source_timed": True},
     "edge": {"is_an_early_edge": True},
     "tiny": {"has_tiny_neighbours": True},
@@ -73,6 +74,12 @@ FILE small peer slower untimed       : SOURCE_TO_NAMELESS STEP_ASIDE
 FILE shard nobody slower             : POOL_FULL
 FILE shard here room slower          : SOURCE_TO_TIER POOL_FULL
 FILE small virtual peer slower       : SOURCE_TO_NAMELESS PASS_THROUGH
+FILE small resident                  : LEAVE_IN_MEMORY
+FILE small resident copy here room   : OPEN_COPY LEAVE_IN_MEMORY
+FILE small resident untimed          : SOURCE_TO_NAMELESS LEAVE_IN_MEMORY
+FILE small resident virtual          : FIND_HOLDER
+FILE shard resident                  : FIND_HOLDER
+AS_HOLDER small resident here room   : SOURCE_TO_TIER POOL_FULL
 KEEP shard peer room slower          : SOURCE_TO_TIER PASS_THROUGH
 RANGE shard here room edge           : OPEN_EDGES SOURCE_TO_TIER POOL_FULL
 RANGE shard peer room edge           : PEER_TO_NAMELESS PEER_TO_TIER PEER_TO_WINDOW POOL_FULL
@@ -156,7 +163,9 @@ def test_the_plan(row):
         ("FILE small nobody pays", None),
         ("FILE small nobody room", None),
         ("FILE small nobody virtual", None),
-        ("FILE small here room", None),
+        ("FILE small here room", Shortcut.SOURCE_TO_TIER),
+        ("AS_HOLDER small here room copy", Shortcut.SOURCE_TO_TIER),
+        ("AS_HOLDER small here room resident untimed", Shortcut.LEAVE_IN_MEMORY),
         ("FILE shard peer room", None),
     ],
 )
