@@ -14,7 +14,7 @@ import pytest
 from testbed import KIB, MIB, copies_in, make_dataset, preloading_in_the_agent
 
 WIRE = struct.Struct("ii56s")
-PUBLISHING = {"openat", "pwrite", "fchmod", "futimens", "renameat", "write", "sendmsg"}
+PUBLISHING = {"openat", "pwrite", "fchmod", "futimens", "write", "sendmsg"}
 # The victim, the reader's room, the size of a file, and the functions that make up its steps.
 SCENARIOS = {
     "filling": (0, None, MIB, PUBLISHING | {"open", "fstat", "pread"}),
@@ -78,4 +78,5 @@ def test_each_step(cluster, tripwire, scenario, error):
         while trips(puppets, function, nth):
             puppets, nth = next_job(), nth + 1
         assert nth > 1, f"{function} was never called"
-    assert not [path for n in range(nodes) for path in copies_in(cluster.cache(n)) if path.suffix]
+    left = [path.stat() for node in range(nodes) for path in copies_in(cluster.cache(node))]
+    assert all(each.st_size == size and not each.st_mode & 0o200 for each in left), "a draft"

@@ -246,7 +246,8 @@ def _agree_on_largest_tier(membership: Membership, window: int) -> int:
     """Jobs share only the units that they cut alike, so the pool's first choice stands."""
     members = sorted(membership.reachable(), key=lambda member: member.age)
     chosen = next((member.cut_for for member in members if member.cut_for), None)
-    largest_tier = chosen or max(member.largest_tier for member in members) or window // 4 or 1
+    largest = max((member.largest_tier for member in members), default=0)  # we may have left
+    largest_tier = chosen or largest or window // 4 or 1
     membership.change(cut_for=largest_tier)
     return largest_tier
 

@@ -1,9 +1,9 @@
 """Chooses the subcommand, and turns its end into an exit status."""
 
 import importlib
-import os
 import resource
 import signal
+import sys
 from typing import NoReturn
 
 import click
@@ -56,9 +56,7 @@ def _exit_like(status: int) -> NoReturn:
             signal.signal(-status, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
         signal.raise_signal(-status)
-    os._exit(
-        status if status >= 0 else 128 - status
-    )  # nothing is buffered, and unloading takes long
+    sys.exit(status if status >= 0 else 128 - status)
 
 
 def _run() -> int:

@@ -51,6 +51,7 @@ class Proxy:
     def __init__(self, upstream_port, delay=0.0):
         self.delay = delay  # seconds, or a function that gives them
         self.fault = lambda request: None  # or an Answer, or a Cut
+        self.rewrite = lambda head: head
         self.requests = []
         self.under_way = self.most_at_once = 0  # of the requests being delayed
         self._upstream_port = upstream_port
@@ -79,7 +80,7 @@ class Proxy:
                     writer.write(f"{head}{fault.headers}\r\n".encode() + fault.body)
                 else:
                     allowance[0] = None if fault is None else fault.after
-                    upstream.write(request.head + body)
+                    upstream.write(self.rewrite(request.head) + body)
         relay.cancel()
         upstream.close()
         writer.close()

@@ -12,7 +12,7 @@ from contextlib import closing, suppress
 
 import pytest
 from azure.core.exceptions import AzureError
-from azure.storage.blob import BlobServiceClient
+from azure.storage.blob import BlobServiceClient, generate_account_sas
 from sources.archive.packing import noise, tar_of
 from sources.objects.proxy import Answer, Cut, Proxy
 from sources.objects.servers import Minio, free_port
@@ -32,7 +32,7 @@ def program(variable, name):
 
 
 class Azurite:
-    SCHEME, PAGE = "az", 5000
+    SCHEME, SHORT_PAGES = "az", b"?maxresults=20&"
 
     def __init__(self, folder):
         self.port = free_port()
@@ -58,13 +58,19 @@ class Azurite:
     def variables(self, url):
         return {"AZURE_STORAGE_CONNECTION_STRING": connection_string(url)}
 
+    def variables_for_any_query(self, url):
+        """A key signs the whole of a request, but a shared signature only itself."""
+        signature = generate_account_sas(ACCOUNT, KEY, "co", "rl", "2099-01-01T00:00:00Z")
+        said = f"SharedAccessSignature={signature};BlobEndpoint={url}/{ACCOUNT};"
+        return {"AZURE_STORAGE_CONNECTION_STRING": said}
+
     def close(self):
         self._process.kill()
         self._process.wait()
 
 
 class LikeGoogle(Minio):
-    SCHEME = "gs"
+    SCHEME, SHORT_PAGES = "gs", b"?max-keys=20&"
 
     def __init__(self, folder):
         program("MINIO", "minio")
@@ -76,6 +82,8 @@ class LikeGoogle(Minio):
 
     def variables(self, url):
         return {"STORAGE_EMULATOR_HOST": url}
+
+    variables_for_any_query = variables
 
 
 @pytest.fixture(scope="module", params=[Azurite, LikeGoogle])
@@ -144,14 +152,15 @@ def test_odd_names_and_a_large_object(cluster, cloud):
 
 
 def test_every_page_is_listed_despite_throttling(cluster, cloud, emulator):
-    count = getattr(emulator, "PAGE", 1000) + 5
-    cloud.put({f"one/{n}": b"" for n in range(count)} | {"first": b"x"})
+    cloud.put({f"one/{n}": b"" for n in range(65)} | {"first": b"x"})
+    cloud.proxy.rewrite = lambda head: head.replace(b"?", emulator.SHORT_PAGES, 1)
     faults = [Answer.error(503, "ServerBusy"), None, Answer.error(429, "SlowDown"), None, Cut(0)]
     cloud.proxy.fault = lambda request: faults.pop() if faults else None
-    assert cluster.node(cloud.word, ["sh", "-c", f"ls {cloud.path}/one | wc -l"]).finish() == str(
-        count
-    )
-    assert not faults
+    command = ["sh", "-c", f"ls {cloud.path}/one | wc -l"]
+    env = emulator.variables_for_any_query(cloud.proxy.url)
+    assert cluster.node(cloud.word, command, env=env).finish() == "65" and not faults
+    targets = {request.target for request in cloud.proxy.requests}
+    assert sum("marker=" in each or "continuation-token=" in each for each in targets) >= 3
 
 
 def test_downloads_are_retried_and_never_give_another_version(cluster, cloud):
