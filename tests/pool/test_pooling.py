@@ -14,6 +14,7 @@ from testbed import (
     finish_all,
     make_dataset,
     opens_in,
+    patching_the_agent,
     wait_until,
     workload,
     write_checked,
@@ -46,6 +47,45 @@ def test_small_files_skip_a_window_that_does_not_pay(cluster, tmp_path):
     finish_all(cluster.job(data, 2, "1M", "--order", "reshuffled-shard"))
     assert sum(cluster.stats(node)["bypassed_pool_full"] for node in range(2)) > 2000
     assert sum(cluster.stats(node)["bytes_from_source"] for node in range(2)) == 3000 * 16 * KIB
+
+
+def test_so_do_shards_until_nodes_read_in_step(cluster, tmp_path):
+    data = make_dataset(tmp_path / "data", 200, MIB)
+    nodes = cluster.puppets(data, 2, "1M")
+
+    def total(counter):
+        return sum(node(f"counters()['{counter}']") for node in nodes) // MIB
+
+    nodes[0]("epoch(slice(100))")
+    assert total("bytes_from_peers") < 35, "half of them would go by way of the other node"
+    for index in range(100, 200):
+        for node in nodes:
+            node(f"epoch(slice({index}, {index + 1}))")
+    assert total("bytes_from_source") < 260, "each node would read for itself"
+
+
+ASKED = """
+    import logging
+    from milkweed.agent.reading import executor, prefetch
+    prefetch.Prefetch.rest_of_unit = lambda *_: None
+    serve = executor.Executor.serve
+    executor.Executor.serve = lambda *all: logging.info("Python was asked") or serve(*all)
+"""
+
+
+@pytest.mark.parametrize("reader", [0, 1])
+def test_a_holder_fills_small_files_without_python(cluster, small_files, reader):
+    with opens_in(small_files) as opens:
+        holder = cluster.puppet(small_files, 0, 2, env=patching_the_agent(cluster, ASKED))
+        nodes = [holder, cluster.puppet(small_files, 1, 2, "0")]
+        nodes[reader]("await_cache(); epoch(); epoch()")
+        close_all(nodes)
+    assert opens.total() == 600 and cluster.stats(0)["bytes_from_source"] == 600 * 16 * KIB
+    assert (
+        cluster.stats(reader)["reads_from_peers" if reader else "reads_from_source"]
+        == 600 << reader
+    )
+    assert 0 < (cluster.folder / "log-0").read_text().count("Python was asked") < 200
 
 
 def test_a_tier_never_exceeds_its_limit(cluster, small_files):

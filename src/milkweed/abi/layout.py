@@ -30,7 +30,7 @@ COUNTER_STRIPES = 32  # so that loaders on different cores do not share a cache 
 SMALL_FILE = 1 << 20  # below this, files are grouped into units; from here on they are shards
 CHUNK_SIZE = 4 << 20
 LEAST_CHECKPOINT = 16 << 20  # smaller files that the job has written are left to the source
-WINDOW_SAMPLE = 16  # one small file in this many always tries the window, to see if it pays
+WINDOW_SAMPLE = 16  # one piece in this many always tries the window, to see if it pays
 PEER_SHIFT = 16
 SPARE_STATIC_TLS = (
     3072  # under the auditor: enough for jemalloc. It comes out of each thread's stack

@@ -39,7 +39,7 @@ class Peers:
         """With no `keeper` of a key, this node meets nobody."""
         self._membership, self._keeper = membership, keeper
         self.me = membership.me.token
-        self.on_window_verdict: Callable[[bool], None] = lambda pays: None  # an arbiter's
+        self.on_window_verdict: Callable[[int, bool], None] = lambda size, pays: None
         self._workers = Workers(32)
         self._awaited: list[int] = []  # pieces that we are fetching, once for each thread
         self._heard_at: dict[int, float] = {}
@@ -111,7 +111,7 @@ class Peers:
         finally:
             self._awaited.remove(request.piece)
         if request.flags & Want.AS_ARBITER:
-            self.on_window_verdict(bool(reply.window_pays))
+            self.on_window_verdict(request.length, bool(reply.window_pays))
         return int(reply.checksum)
 
     def is_fetching(self, piece: int) -> bool:

@@ -96,7 +96,8 @@ class Executor:
     ) -> None:
         self._catalog, self._placer, self._peers, self._warn = catalog, placer, peers, warn
         self._copies, self._window, self._source = placer.copies, window, source
-        self._window_trial, self._window_pays = WindowTrial(), True
+        self._window_trial = WindowTrial()
+        self._window_pays = {True: True, False: True}  # an arbiter's last word, by `is small`
         self._shortcuts = Shortcuts(catalog, source, peers)
         self._loaders = Workers(MOST_EARLY)
         self._guest_turns = threading.Semaphore(GUEST_READS)
@@ -128,7 +129,8 @@ class Executor:
         # Whoever asks for a spare may have a turn on its own node, so it must not wait for one here.
         waits = need != Need.AS_SPARE and request.job != self._peers.job
         with self._guest_turns if waits else nullcontext():
-            return self._carry_out(read)._replace(window_pays=self._window_trial.pays())
+            served = self._carry_out(read)
+        return served._replace(window_pays=self._window_trial.pays(read.facts.size))
 
     def fill_ahead(self, pieces: range) -> None:
         """For pieces of one unit, which nobody is waiting for."""
@@ -255,7 +257,8 @@ class Executor:
         facts, piece = read.facts, read.piece
         facts.has_changed = self._catalog.has_changed(piece)
         facts.has_copy, facts.is_verified = self._copies.has(piece), self._copies.is_ready(piece)
-        facts.is_in_window, facts.window_pays = self._window.has(piece), self._window_pays
+        facts.is_in_window = self._window.has(piece)
+        facts.window_pays = self._window_pays[facts.size < SMALL_FILE]
         facts.has_room = self._placer.has_room(read.unit)
         facts.reads_shards_whole = read.is_counted or self._foresight.shard_trial.may_load(
             facts.size
@@ -428,15 +431,14 @@ class Executor:
     # Whether the window pays
 
     def _count_in_window_trial(self, read: _Read, copy: Copy | None) -> None:
-        facts = read.facts
-        is_arbiter = facts.is_arbiter or facts.need == Need.AS_ARBITER
-        if copy and is_arbiter and facts.is_sample and facts.has_peers:
-            self._window_trial.observe(hit=not copy.is_new)
-            self._follow_window_verdict(self._window_trial.pays())
+        trial, size = self._window_trial, read.facts.size
+        if copy and trial.observe(read.facts, hit=not copy.is_new):
+            self._follow_window_verdict(size, trial.pays(size))
 
-    def _follow_window_verdict(self, pays: bool) -> None:
-        paid, self._window_pays = self._window_pays, pays
-        if pays and not paid:
+    def _follow_window_verdict(self, size: int, pays: bool) -> None:
+        is_small = size < SMALL_FILE
+        paid, self._window_pays[is_small] = self._window_pays[is_small], pays
+        if is_small and pays and not paid:
             self._shortcuts.withdraw(Shortcut.POOL_FULL)
 
 

@@ -241,9 +241,10 @@ def _load(facts: Facts) -> Step:
             otherwise=Step.STREAM,
         )
     # With no holder, nodes that read in step share one source read, through the arbiter's window.
-    if is_small and not (facts.has_peers and (facts.window_pays or facts.is_sample)):
+    may_be_shared = facts.has_peers and (facts.window_pays or facts.is_sample)
+    if is_small and not may_be_shared:
         return Step.POOL_FULL
-    from_arbiter = not facts.is_arbiter and Step.ARBITER_TO_WINDOW
+    from_arbiter = may_be_shared and not facts.is_arbiter and Step.ARBITER_TO_WINDOW
     return _first(facts, from_arbiter, Step.SOURCE_TO_WINDOW, otherwise=Step.POOL_FULL)
 
 

@@ -66,7 +66,7 @@ class Simulation:
             size,
             is_in_window=self._windows[node].has(piece),
             has_peers=len(self._pool.nodes) > 1,
-            window_pays=self._trial.pays(),
+            window_pays=self._trial.pays(size),
             is_sample=WindowTrial.samples(piece),
         )
 
@@ -100,8 +100,7 @@ class Simulation:
             return False
         if step == Step.SOURCE_TO_WINDOW:
             self.bytes_from_source += 0 if hit else facts.size
-            if facts.is_sample and facts.has_peers:
-                self._trial.observe(hit)
+            self._trial.observe(facts, hit)
         elif step == Step.PEER_TO_WINDOW and not hit:
             self._fetch(holder, unit, piece, facts.size)
         elif step == Step.ARBITER_TO_WINDOW and not hit:
