@@ -16,6 +16,7 @@ from milkweed.pool import Placer
 IDLE_SECONDS = 10.0
 INTERLEAVED = 8
 LONGEST_TURN = 8  # pieces
+BRIEF_SECONDS = 0.005  # a turn that is over by then keeps nobody waiting
 log = logging.getLogger(__name__)
 
 
@@ -84,7 +85,8 @@ class Backlog:
     def _take_turn(self) -> range:
         pieces = self._ranges.popleft()
         # Long turns spare Python, but only a long backlog keeps all threads busy then.
-        turn = pieces[: min(self._pieces // self._throttle.limit, LONGEST_TURN) or 1]
+        share, brief = self._pieces // self._throttle.limit, BRIEF_SECONDS / self._throttle.quickest
+        turn = pieces[: min(max(share, int(brief), 1), LONGEST_TURN)]
         if rest := pieces[len(turn) :]:
             # Units take turns: some file systems open one file at a time in a directory.
             self._ranges.insert(INTERLEAVED, rest)

@@ -11,6 +11,7 @@ FEWEST, AT_FIRST, MOST = 2, 16, 128
 STEP = 1.4
 WORTHWHILE = 1.08  # the gain in throughput that a step up must bring
 SHORTEST_TRIAL_SECONDS = 0.1
+FADING = 1.05  # of the quickest time, with each read
 REQUEST_COST = 64 << 10  # what opening a file is worth, in bytes
 
 
@@ -39,6 +40,7 @@ class Throttle:
         self._active = 0
         self.files = self.bytes = 0
         self.seconds = 0.0  # of all reads so far, each counted for itself
+        self.quickest = 1.0  # seconds for one file, of late
         self._lock = threading.Lock()
         self._turn = threading.Condition(self._lock)
         self._start_trial()
@@ -57,7 +59,8 @@ class Throttle:
             with self._lock:
                 if work.files:
                     self.files, self.bytes = self.files + work.files, self.bytes + work.bytes
-                    self.seconds += time.monotonic() - began
+                    self.seconds += (seconds := time.monotonic() - began)
+                    self.quickest = min(seconds / work.files, self.quickest * FADING)
                     self._count(work)
                 self._active -= 1
                 if self._active < self.limit:
