@@ -203,7 +203,7 @@ static inline int64_t as_ns(struct timespec time) { return (uint64_t)time.tv_sec
 /* A copy that is known to be good is *sealed*: its atime is set ahead of its ctime, by a few days that differ with
  * each boot. Nobody can touch it without moving the ctime, so a later job need not read it to trust it. Reading it
  * moves the atime only once that has been passed, and then its checksum is tested again. */
-#define SEALING_NS 20000000 /* from reading the clock to the rename */
+#define SEALING_NS 20000000 /* from reading the clock to the last change of its ctime */
 
 static inline bool is_sealed(const Session *session, const struct stat *status) {
     return (uint64_t)as_ns(status->st_ctim) + session->seal_ns - as_ns(status->st_atim) < SEALING_NS;

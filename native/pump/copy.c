@@ -113,20 +113,25 @@ BLOCKING int open_source(const char *path, const Entry *entry, uint64_t offset, 
 static SmallReads small_reads;
 
 QUICK void count_small_reads(SmallReads *so_far) {
-    so_far->from_memory = LOAD(small_reads.from_memory), so_far->all = LOAD(small_reads.all);
+    *so_far = (SmallReads){LOAD(small_reads.all), LOAD(small_reads.from_memory), LOAD(small_reads.waited)};
 }
 
 /* A thread that has kept its processor all along cannot have waited for a server or a disk. */
-static long times_off_the_processor(void) {
-    struct rusage usage;
-    getrusage(RUSAGE_THREAD, &usage);
-    return usage.ru_nvcsw + usage.ru_nivcsw;
+static void count_small_read(const struct rusage *before) {
+    struct rusage now;
+    getrusage(RUSAGE_THREAD, &now);
+    ADD(small_reads.all, 1);
+    if (now.ru_nvcsw != before->ru_nvcsw)
+        ADD(small_reads.waited, 1);
+    else if (now.ru_nivcsw == before->ru_nivcsw)
+        ADD(small_reads.from_memory, 1);
 }
 
 /* The three steps above in one call, since each return to Python waits for the GIL. */
 BLOCKING int copy_from_source(const char *path, const Entry *entry, uint64_t offset, uint64_t length, int to,
                               uint64_t to_offset, uint64_t *checksum) {
-    long times_before = times_off_the_processor();
+    struct rusage before;
+    getrusage(RUSAGE_THREAD, &before);
     int from = open_source(path, entry, offset, length);
     if (from < 0) return -from;
     /* What a client would read ahead is most likely another node's to read. */
@@ -135,8 +140,7 @@ BLOCKING int copy_from_source(const char *path, const Entry *entry, uint64_t off
     if (status == STATUS_OK) status = check_source(entry, from);
     int error = errno;
     ON_THE_SOURCE(close(from));
-    if (status == STATUS_OK && entry->size < SMALL_FILE)
-        ADD(small_reads.all, 1), ADD(small_reads.from_memory, times_off_the_processor() == times_before);
+    if (status == STATUS_OK && entry->size < SMALL_FILE) count_small_read(&before);
     errno = error;
     return status;
 }

@@ -4,7 +4,7 @@ import os
 import shutil
 
 import pytest
-from testbed import MIB, close_all, copies_in, opens_in, workload
+from testbed import MIB, close_all, copies_in, opens_in, patching_the_agent, workload
 
 
 def on_tmpfs(unshared, path, options):
@@ -135,3 +135,20 @@ def test_an_unusable_pool_directory_means_caching_alone(cluster, shards):
     node = cluster.node(shards, workload(shards, "--epochs", 2), 0, 2, options=options)
     node.finish()
     assert "/proc/no/such/place" in warnings(node)[0] and cluster.stats()["reads_from_node"] == 24
+
+
+def test_a_draft_that_is_deleted_under_its_writer_is_written_again(cluster, shards):
+    code = f"""
+        import pathlib
+        from milkweed.agent.reading import SourceReader
+        read_piece, once = SourceReader.read_piece, [pathlib.Path("{cluster.cache()}")]
+        def delete_and_read(*arguments):
+            for draft in once.pop().glob("milkweed-*/store*/?/*") if once else ():
+                draft.unlink()
+            return read_piece(*arguments)
+        SourceReader.read_piece = delete_and_read
+    """
+    node = cluster.node(shards, workload(shards), env=patching_the_agent(cluster, code))
+    node.finish()
+    assert "were deleted" in node.stderr and "too small" not in node.stderr
+    assert len(copies_in(cluster.cache())) == 24

@@ -51,7 +51,7 @@ def test_small_files_skip_a_window_that_does_not_pay(cluster, tmp_path):
 
 def test_so_do_shards_until_nodes_read_in_step(cluster, tmp_path):
     data = make_dataset(tmp_path / "data", 200, MIB)
-    nodes = cluster.puppets(data, 2, "1M")
+    nodes = cluster.puppets(data, 2, "1M", options=["--memory", "4M"])
 
     def total(counter):
         return sum(node(f"counters()['{counter}']") for node in nodes) // MIB
@@ -62,6 +62,14 @@ def test_so_do_shards_until_nodes_read_in_step(cluster, tmp_path):
         for node in nodes:
             node(f"epoch(slice({index}, {index + 1}))")
     assert total("bytes_from_source") < 260, "each node would read for itself"
+
+
+def test_a_node_may_lag_by_as_much_as_the_windows_hold(cluster, tmp_path):
+    data = make_dataset(tmp_path / "data", 80, MIB)
+    nodes = cluster.puppets(data, 2, "1M", options=["--memory", "100M"])
+    for node in nodes:
+        node("epoch()")
+    assert sum(node("counters()['bytes_from_source']") for node in nodes) < 82 * MIB
 
 
 ASKED = """

@@ -460,7 +460,7 @@ class Work(c.Structure):
 class SmallReads(c.Structure):
     """Of small files, from a source that is a directory."""
 
-    _fields_ = (("all", c.c_uint64), ("from_memory", c.c_uint64))
+    _fields_ = (("all", c.c_uint64), ("from_memory", c.c_uint64), ("waited", c.c_uint64))
 
 
 class Incoming(c.Structure):

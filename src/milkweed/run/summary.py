@@ -48,7 +48,7 @@ BYPASSES = {
         "--listen chooses a faster network, and --strict spares the source all the same",
     ),
     Bypass.IN_MEMORY: (
-        "small files that the source had in the node's own memory, where a cache only costs time",
+        "small files, nearly all of which were in the node's own memory, so caching only costs time",
         "--strict caches them all the same",
     ),
     Bypass.LIBRARY: (

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections import OrderedDict
+from collections.abc import Callable
 
 from milkweed.abi import pump
 from milkweed.base.files import is_open_elsewhere
@@ -26,6 +27,7 @@ class Window:
         self.size = self.limit = size  # the limit is lower while the job needs the memory
         self._copies: OrderedDict[int, Copy] = OrderedDict()  # least recently used first
         self.used = 0
+        self.on_evicted: Callable[[int], None] = lambda piece: None
         self._lock = threading.Lock()
 
     def has(self, piece: int) -> bool:
@@ -76,6 +78,7 @@ class Window:
                 if not is_open_elsewhere(copy.descriptor):  # or closing it would free nothing
                     evicted.append(self._copies.pop(piece).descriptor)
                     self.used -= cost_of(self._catalog.size_of(piece))
+                    self.on_evicted(piece)
             fits = self.used + cost <= self.limit and len(self._copies) < self._most_copies
             self.used += cost * fits
         for descriptor in evicted:

@@ -6,17 +6,18 @@ import subprocess
 import pytest
 from testbed import KIB, close_all, make_dataset, patching_the_agent, wait_until
 
-from milkweed.agent.reading.residence import PATIENCE, REMEMBERED, Residence
+from milkweed.agent.reading.residence import PATIENCE, PROBE_SECONDS, Reads, Residence
 
 
 class Node:
     def __init__(self, has_peers=True):
-        self.residence, self._totals, self._has_peers = Residence(), (0, 0, 0), has_peers
+        self.residence, self.now = Residence(), 0
+        self._totals, self._has_peers = (0, 0, 0, 0), has_peers
 
-    def look(self, in_memory=0, waited=0, from_peers=0):
-        new = in_memory + waited, in_memory, from_peers
-        self._totals = tuple(map(sum, zip(self._totals, new, strict=True)))
-        self.residence.look(*self._totals, self._has_peers)
+    def look(self, in_memory=0, waited=0, interrupted=0, from_peers=0):
+        new = in_memory + waited + interrupted, in_memory, waited, from_peers
+        *reads, fetches = self._totals = tuple(map(sum, zip(self._totals, new, strict=True)))
+        self.residence.look(self.now, Reads(*reads), fetches, self._has_peers)
         return self.residence.is_in_memory
 
 
@@ -26,42 +27,51 @@ def test_a_short_job_keeps_caching():
 
 
 @pytest.mark.parametrize(
-    ("in_memory", "waited", "is_aside"),
-    [(900, 100, True), (500, 500, False), (0, 1000, False), (5, 0, False), (0, 0, False)],
+    ("in_memory", "waited", "interrupted", "is_aside"),
+    [
+        (790, 10, 200, True),
+        (950, 50, 0, False),
+        (100, 0, 900, False),  # as by a FUSE server
+        (5, 0, 0, False),
+        (0, 0, 0, False),
+    ],
 )
-def test_most_of_enough_reads_must_have_come_from_memory(in_memory, waited, is_aside):
-    assert Node().look(in_memory, waited, from_peers=PATIENCE) == is_aside
+def test_nearly_all_of_enough_reads_must_be_from_memory(in_memory, waited, interrupted, is_aside):
+    assert Node().look(in_memory, waited, interrupted, from_peers=PATIENCE) == is_aside
 
 
 def test_a_node_that_is_alone_goes_on():
     assert not Node(has_peers=False).look(in_memory=10 * PATIENCE)
 
 
-def test_one_wait_only_raises_a_doubt():
+def test_it_probes_now_and_then_and_after_a_wait():
     node = Node()
-    assert node.look(in_memory=PATIENCE) and not node.residence.is_in_doubt
-    assert node.look(waited=1) and node.residence.is_in_doubt
-    assert node.look(in_memory=1) and not node.residence.is_in_doubt
+    assert node.look(in_memory=PATIENCE) and not node.residence.wants_probes
+    assert node.look(waited=1) and node.residence.wants_probes
+    assert node.look(in_memory=1) and not node.residence.wants_probes
+    node.now += PROBE_SECONDS
+    assert node.look() and node.residence.wants_probes
 
 
-def test_many_end_it_and_patience_starts_afresh():
+@pytest.mark.parametrize("in_memory", [0, 9])
+def test_more_waits_end_it_and_patience_starts_afresh(in_memory):
     node = Node()
     assert node.look(in_memory=PATIENCE)
-    assert not all(node.look(waited=1) for _ in range(REMEMBERED // 2))
+    assert not all(node.look(in_memory, waited=1) for _ in range(20))
     assert not node.look(in_memory=PATIENCE // 2)
 
 
 FILES = 1200
 IMPATIENT = """
-    from milkweed.agent.reading import pace, residence
-    residence.PATIENCE, residence.MOSTLY, pace.RETIMING_SECONDS = 100, 0.5, {}
+    from milkweed.agent.reading import residence
+    residence.PATIENCE, residence.MOST_WAITS, residence.PROBE_SECONDS = 100, 0.3, {}
 """
 
 
-def holder_and_reader(cluster, retiming_seconds, *options):
+def holder_and_reader(cluster, probe_seconds, *options):
     """The reader has read a quarter of the files, each just after the page cache has got it."""
     data = make_dataset(cluster.folder / "data", FILES, KIB)
-    env = patching_the_agent(cluster, IMPATIENT.format(retiming_seconds))
+    env = patching_the_agent(cluster, IMPATIENT.format(probe_seconds))
     nodes = cluster.puppets(data, 2, env=env, options=options)
     for file in data.rglob("*.bin"):
         file.read_bytes()
@@ -79,7 +89,8 @@ def test_it_makes_no_more_copies_and_says_so(cluster):
     before = nodes[1]("counters()")
     count = nodes[1](f"epoch(slice({FILES // 2}, None))")
     after = nodes[1]("counters()")
-    assert after["bypassed_in_memory"] - before["bypassed_in_memory"] == count == FILES // 2
+    # If the last reads before the verdict waited, a few more are probes.
+    assert after["bypassed_in_memory"] - before["bypassed_in_memory"] > 0.8 * count
     assert after["bytes_from_source"] - before["bytes_from_source"] == count * KIB
     close_all(nodes)
     said = "".join(node.process.stderr for node in nodes)

@@ -97,6 +97,7 @@ class Executor:
         self._catalog, self._placer, self._peers, self._warn = catalog, placer, peers, warn
         self._copies, self._window, self._source = placer.copies, window, source
         self._window_trial = WindowTrial()
+        window.on_evicted = self._window_trial.see_leave
         self._window_pays = {True: True, False: True}  # an arbiter's last word, by `is small`
         self._shortcuts = Shortcuts(catalog, source, peers)
         self._loaders = Workers(MOST_EARLY)
@@ -193,8 +194,6 @@ class Executor:
         return loading.result()
 
     def _prefetch_pinned(self, pieces: range) -> None:
-        if self._source.residence.is_in_memory and self._source.is_plain(pieces.start):
-            return
         unit = self._catalog.unit_of(pieces.start)
         if self._placer.locate([unit], PATIENCE_SECONDS) == [self._peers.me]:
             self.fill_ahead(pieces)
@@ -432,7 +431,7 @@ class Executor:
 
     def _count_in_window_trial(self, read: _Read, copy: Copy | None) -> None:
         trial, size = self._window_trial, read.facts.size
-        if copy and trial.observe(read.facts, hit=not copy.is_new):
+        if copy and trial.observe(read.facts, read.piece, hit=not copy.is_new):
             self._follow_window_verdict(size, trial.pays(size))
 
     def _follow_window_verdict(self, size: int, pays: bool) -> None:

@@ -51,7 +51,7 @@ class Pace:
     def look(
         self, now: float, from_peers: Totals, from_source: Totals, is_crowded: bool = False
     ) -> None:
-        """While the processors are all busy, a slow transfer says nothing of the peer."""
+        """While threads queue for the processors, a slow transfer says nothing of the peer."""
         if self._source.update(from_source)[0]:
             self._source_timed_at = now
         work, seconds = self._peers.update(from_peers)
@@ -72,7 +72,8 @@ class Pace:
         self._was_crowded = is_crowded
         if work:
             self._peers_timed_at = now
-        self.wants_source_timed = now > self._source_timed_at + RETIMING_SECONDS
+        is_stale = now > self._source_timed_at + RETIMING_SECONDS
+        self.wants_source_timed = self.peers_are_slower and is_stale
 
     def _count(self, now: float, lost: float) -> None:
         if not self._lost:

@@ -1,4 +1,4 @@
-"""Fills pieces that are likely to be read soon, behind all demand reads."""
+"""Fills pieces that are likely to be read soon, with the turns that demand reads leave."""
 
 import logging
 import threading
@@ -28,12 +28,12 @@ class Prefetch:
     ) -> None:
         self._catalog, self._placer = catalog, placer
         self._source, self._fill = source, fill
-        self._backlog = Backlog(source.throttle, fill)
+        self._backlog = Backlog(source.throttle, self._fill_unless_aside)
         self._queued = bytearray(len(catalog.units))
 
     def rest_of_unit(self, piece: int) -> None:
         unit = self._catalog.unit_of(piece)
-        if not self._queued[unit] and self._placer.is_holder(unit):
+        if not self._queued[unit] and self._placer.is_holder(unit) and not self._is_aside(piece):
             self._queued[unit] = True
             pieces = self._catalog.pieces_of(unit)
             if self._source.is_packed(piece) and not self._catalog.flags_of(piece) & Flag.HUGE:
@@ -43,6 +43,15 @@ class Prefetch:
                 return None  # most of an environment is never used
             self._backlog.add(range(piece + 1, pieces.stop))
             self._backlog.add(range(pieces.start, piece))
+
+    def _is_aside(self, piece: int) -> bool:
+        return self._source.residence.is_in_memory and self._source.is_plain(piece)
+
+    def _fill_unless_aside(self, pieces: range) -> None:
+        if self._is_aside(pieces.start):
+            self._queued[self._catalog.unit_of(pieces.start)] = False
+        else:
+            self._fill(pieces)
 
     def next_chunks(self, chunk: int, count: int) -> None:
         for piece in self._catalog.chunks_from(chunk)[1 : 1 + count]:

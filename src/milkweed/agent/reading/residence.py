@@ -3,26 +3,43 @@
 Then a read of one troubles no server, and a copy or a peer costs many times what it does.
 """
 
-REMEMBERED = 64  # reads of the source
-MOSTLY = 0.75  # of them; some of the rest were only interrupted
+from typing import NamedTuple
+
+FEWEST, REMEMBERED = 64, 512  # reads of the source
+MOST_WAITS = 0.02  # of them. One wait for a server costs as much as dozens of misses
 PATIENCE = 8192  # misses, which cost about a second. A job that has fewer keeps all its copies
+PROBE_SECONDS = 2.0
+
+
+class Reads(NamedTuple):
+    """Of those that are neither, nothing is known: the thread lost its processor meanwhile."""
+
+    all: float = 0
+    from_memory: float = 0
+    waited: float = 0
+
+    @property
+    def are_from_memory(self) -> bool:
+        return self.from_memory >= self.all / 2 and self.waited <= self.all * MOST_WAITS
 
 
 class Residence:
     def __init__(self) -> None:
         self.is_in_memory = False  # and has been for long enough to step aside
-        self.is_in_doubt = False  # one of the latest reads has waited
-        self._share, self._wasted = 0.0, 0
-        self._reads = self._from_memory = self._from_peers = 0
+        self.wants_probes = False  # a program's own reads tell us nothing
+        self._totals = self._lately = Reads()
+        self._from_peers = self._wasted = 0.0
+        self._sure_until = 0.0
 
-    def look(self, reads: int, from_memory: int, from_peers: int, has_peers: bool) -> None:
-        """Takes totals, of files. A node that is alone pays for each only once, so it goes on."""
-        new, new_from_memory = reads - self._reads, from_memory - self._from_memory
-        if new:
-            weight = min(new / REMEMBERED, 1)
-            self._share += weight * (new_from_memory / new - self._share)
-            self.is_in_doubt = new_from_memory < MOSTLY * new
-        misses = new + from_peers - self._from_peers
-        self._wasted = self._wasted + misses if has_peers and self._share >= MOSTLY else 0
+    def look(self, now: float, totals: Reads, from_peers: int, has_peers: bool) -> None:
+        """`from_peers` is a total too. A node that is alone pays for each file once, and goes on."""
+        new = Reads(*(count - was for count, was in zip(totals, self._totals, strict=True)))
+        if new.all:
+            kept = min(max(REMEMBERED - new.all, 0) / max(self._lately.all, 1), 1)
+            self._lately = Reads(*(a * kept + b for a, b in zip(self._lately, new, strict=True)))
+            self._sure_until = now + PROBE_SECONDS * new.are_from_memory
+        is_waste = has_peers and self._lately.all >= FEWEST and self._lately.are_from_memory
+        self._wasted = self._wasted + new.all + from_peers - self._from_peers if is_waste else 0
+        self._totals, self._from_peers = totals, from_peers
         self.is_in_memory = self._wasted >= PATIENCE
-        self._reads, self._from_memory, self._from_peers = reads, from_memory, from_peers
+        self.wants_probes = self.is_in_memory and now >= self._sure_until

@@ -5,6 +5,7 @@ that is opened is taken to be read whole.
 """
 
 from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable
 
 from milkweed.agent.reading.plan import Facts, Holder, Need, Step, plan_read
 from milkweed.agent.reading.trials import WindowTrial
@@ -21,7 +22,7 @@ class _Window:
     def has(self, piece: int) -> bool:
         return piece in self._copies
 
-    def fill(self, piece: int, size: int) -> bool:
+    def fill(self, piece: int, size: int, on_evicted: Callable[[int], None]) -> bool:
         """Returns False if there is no room."""
         if self.has(piece):
             self._copies.move_to_end(piece)
@@ -29,7 +30,9 @@ class _Window:
             self._copies[piece] = size
             self._used += size
             while self._used > self._limit or len(self._copies) > self._most_copies:
-                self._used -= self._copies.popitem(last=False)[1]
+                oldest, its_size = self._copies.popitem(last=False)
+                self._used -= its_size
+                on_evicted(oldest)
         return self.has(piece)
 
 
@@ -96,11 +99,11 @@ class Simulation:
     ) -> bool:
         window = self._windows[node]
         hit = window.has(piece)
-        if not window.fill(piece, facts.size):
+        if not window.fill(piece, facts.size, lambda gone: self._trial.see_leave((node, gone))):
             return False
         if step == Step.SOURCE_TO_WINDOW:
             self.bytes_from_source += 0 if hit else facts.size
-            self._trial.observe(facts, hit)
+            self._trial.observe(facts, (node, piece), hit)
         elif step == Step.PEER_TO_WINDOW and not hit:
             self._fetch(holder, unit, piece, facts.size)
         elif step == Step.ARBITER_TO_WINDOW and not hit:

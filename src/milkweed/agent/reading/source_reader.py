@@ -46,7 +46,7 @@ class SourceReader:
     @property
     def wants_timing(self) -> bool:
         """While this node is aside, it must still make a few reads itself."""
-        return self.pace.wants_source_timed or self.residence.is_in_doubt
+        return self.pace.wants_source_timed or self.residence.wants_probes
 
     def is_virtual(self, piece: int) -> bool:
         if self._sources.are_all_real:  # spares most jobs the spelling of a path

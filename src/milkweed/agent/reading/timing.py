@@ -1,35 +1,37 @@
 """Keeps a node's Pace and Residence up to date. Without this, it never steps aside."""
 
 import logging
+import os
 import time
+from collections import deque
 from pathlib import Path
 
 from milkweed.abi import pump
 from milkweed.abi.layout import SmallReads
 from milkweed.agent.reading.pace import Totals
+from milkweed.agent.reading.residence import Reads
 from milkweed.agent.reading.source_reader import SourceReader
 from milkweed.catalog import Catalog
 from milkweed.pool import Placer
 
 LOOK_SECONDS = 0.2
-IDLE_PROCESSORS = 0.3  # with fewer, the machine is crowded
+IDLE_PROCESSORS = 0.3
 log = logging.getLogger(__name__)
 
 
 def keep_timing(catalog: Catalog, source: SourceReader, placer: Placer) -> None:
     pace, residence, throttle = source.pace, source.residence, source.throttle
-    session, small = catalog.view.session.contents, SmallReads()
+    session, small, crowd = catalog.view.session.contents, SmallReads(), Crowd()
     peers = session.from_peers
-    now, idle = time.monotonic(), _idle_seconds()
     while True:
         time.sleep(LOOK_SECONDS)
-        (then, was_idle), now, idle = (now, idle), time.monotonic(), _idle_seconds()
-        earlier = pace.peers_are_slower, residence.is_in_memory
+        now, earlier = time.monotonic(), (pace.peers_are_slower, residence.is_in_memory)
         from_peers = Totals(peers.files, peers.bytes, peers.ns / 1e9)
         from_source = Totals(throttle.files, throttle.bytes, throttle.seconds)
-        pace.look(now, from_peers, from_source, idle - was_idle < IDLE_PROCESSORS * (now - then))
+        pace.look(now, from_peers, from_source, crowd.look())
         pump.count_small_reads(small)
-        residence.look(small.all, small.from_memory, peers.files, placer.has_peers)
+        reads = Reads(small.all, small.from_memory, small.waited)
+        residence.look(now, reads, peers.files, placer.has_peers)
         verdicts = pace.peers_are_slower, residence.is_in_memory
         session.needs_no_samples = any(verdicts) and not source.wants_timing
         if verdicts != earlier:
@@ -37,6 +39,19 @@ def keep_timing(catalog: Catalog, source: SourceReader, placer: Placer) -> None:
             catalog.shortcuts[:] = 0
 
 
-def _idle_seconds() -> float:
-    """Of all processors together."""
-    return float(Path("/proc/uptime").read_text().split()[1])
+class Crowd:
+    """Whether threads queue for the processors. Their number at one instant says too little, since
+    timers wake many at once; and so does idle time, since one busy thread a core delays nobody."""
+
+    def __init__(self, proc: Path = Path("/proc")) -> None:
+        self._proc, self._idle, self._runnable = proc, 0.0, deque[int](maxlen=3)
+
+    def look(self) -> bool:
+        try:
+            idle = float((self._proc / "uptime").read_text().split()[1])
+            runnable = int((self._proc / "loadavg").read_text().split()[3].partition("/")[0])
+        except OSError:
+            return False
+        is_busy, self._idle = idle - self._idle < IDLE_PROCESSORS * LOOK_SECONDS, idle
+        self._runnable.append(runnable - 1)  # besides this thread
+        return is_busy and max(self._runnable) > (os.cpu_count() or 1)

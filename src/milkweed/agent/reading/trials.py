@@ -1,6 +1,7 @@
 """Two bets on how the job reads, each checked now and then against what it does. No I/O."""
 
 from collections import deque
+from collections.abc import Hashable
 
 from milkweed.abi.layout import SMALL_FILE, WINDOW_SAMPLE
 from milkweed.agent.reading.plan import Facts, Need
@@ -9,7 +10,7 @@ FIRST_ALLOWANCE, MOST_ALLOWANCE = 64 << 20, 16 << 30  # bytes of shards loaded b
 FEWEST_SHARDS = 16  # in an allowance; larger ones are streamed from the first
 WINDOW_TRIAL = 64  # the latest sampled reads, of which
 WINDOW_PAYS = 0.2  # this share must have found their copy there
-MISSES_IN_A_ROW = 16  # of larger pieces, for which a rarer hit is worth the way
+WASTED_IN_A_ROW = 16  # of larger pieces, for which a rarer hit is worth the way
 
 
 class ShardTrial:
@@ -36,25 +37,30 @@ class WindowTrial:
 
     def __init__(self) -> None:
         self._hits: deque[bool] = deque(maxlen=WINDOW_TRIAL)  # of small files
-        self._misses_in_a_row = 0
+        self._unshared: dict[Hashable, bool] = {}  # larger ones, for which a late node may yet come
+        self._wasted_in_a_row = 0
 
     @staticmethod
     def samples(piece: int) -> bool:
         """The shim asks for these even under `Shortcut.POOL_FULL`."""
         return piece % WINDOW_SAMPLE == 0
 
-    def observe(self, facts: Facts, hit: bool) -> bool:
+    def observe(self, facts: Facts, copy: Hashable, hit: bool) -> bool:
         """Of a read into this node's window. Returns whether it counts."""
         if not facts.has_peers or not (facts.is_arbiter or facts.need == Need.AS_ARBITER):
             return False
         if facts.size >= SMALL_FILE:
-            self._misses_in_a_row = 0 if hit else self._misses_in_a_row + 1
+            self._unshared[copy] = not hit
+            self._wasted_in_a_row *= not hit
         elif facts.is_sample:
             self._hits.append(hit)
         return facts.size >= SMALL_FILE or facts.is_sample
 
+    def see_leave(self, copy: Hashable) -> None:
+        self._wasted_in_a_row += self._unshared.pop(copy, False)
+
     def pays(self, size: int) -> bool:
         if size >= SMALL_FILE:
-            return self._misses_in_a_row < MISSES_IN_A_ROW
+            return self._wasted_in_a_row < WASTED_IN_A_ROW
         trials = len(self._hits)
         return trials < WINDOW_TRIAL // 8 or self._hits.count(True) >= WINDOW_PAYS * trials
