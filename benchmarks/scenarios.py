@@ -84,6 +84,14 @@ def full_copy(cluster, source, nodes, size, stack):
     return lambda node, command: cluster.start(command(cluster.cache(node)))
 
 
+def one_copy_for_all(cluster, source, nodes, size, stack):
+    """What no pool can beat: the nodes copy a part each, and reach each other's disks at no cost."""
+    files = sorted(source.rglob("*.bin"))
+    (copy := cluster.cache(0)).mkdir()
+    finish_all([cluster.start(["cp", *files[node::nodes], copy]) for node in range(nodes)], 900)
+    return lambda node, command: cluster.start(command(copy))
+
+
 def measure(contender, data, nodes, size, order, latency_us=1000, mib_per_s=400):
     """Without an order, nodes run free of each other, for one to four epochs."""
     with (
@@ -93,7 +101,7 @@ def measure(contender, data, nodes, size, order, latency_us=1000, mib_per_s=400)
     ):
         started = time.monotonic()
         start = contender(cluster, source, nodes, size, stack)
-        staging = time.monotonic() - started if contender is full_copy else 0
+        staging = time.monotonic() - started if contender in (full_copy, one_copy_for_all) else 0
         barriers = Path(tempfile.mkdtemp(dir=cluster.folder))
 
         def command(node):
@@ -201,7 +209,7 @@ def limits(data):
         rows = [
             {"case": name, "contender": named(contender), **measure(contender, *case)}
             for name, case in cases.items()
-            for contender in (no_cache, milkweed)
+            for contender in (no_cache, one_copy_for_all, milkweed)
         ]
     publish("limits", rows, "case", "in all, s", "contender")
 
