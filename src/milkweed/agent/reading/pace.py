@@ -11,7 +11,7 @@ from milkweed.agent.reading.throttle import REQUEST_COST
 CLEARLY = 2.0  # times the source's time, and on top of that
 GRACE = 1 / 200e6  # seconds a byte, which sparing the source is worth
 UNTIMED_SOURCE = 1 / 50e6  # seconds a byte, until it has been timed
-LOST_SECONDS, SLOW_LOOKS = 0.6, 3  # by the clock, before stepping aside
+LOST_SECONDS, SLOW_LOOKS = 0.5, 3  # by the clock, before stepping aside
 SPELL, SHORTEST_SPELL, LONGEST_SPELL = 20, 5.0, 120.0  # times what it took to find out; in seconds
 REMEMBERED_SECONDS = 1.0  # of transfers
 RETIMING_SECONDS = 2.0
