@@ -1,5 +1,6 @@
 """What the benchmarks share: a slow, counted source, and how results are written."""
 
+import compileall
 import struct
 import subprocess
 import sys
@@ -13,6 +14,9 @@ RESULTS = HERE.parent / "build" / "benchmarks"
 sys.path.insert(0, str(HERE.parent / "tests"))
 
 from testbed import MIB, Cluster, wait_until  # noqa: E402
+
+# As pip does. Under PYTHONDONTWRITEBYTECODE, every start would otherwise time Python's compiler.
+compileall.compile_dir(HERE.parent / "src", quiet=1)
 
 
 class NoSlowSourceError(SystemExit):
