@@ -102,15 +102,17 @@ BLOCKING void record_copy(Store *store, uint32_t piece, uint64_t checksum, int t
     __atomic_store_n(&store->view->copy_tiers[piece], (tier + 1) | (is_verified ? 0 : UNVERIFIED), __ATOMIC_SEQ_CST);
 }
 
-static bool has_been_deleted(int fd) {
+/* Returns 0, or -1 with ENOENT if it was deleted while it was written. */
+static int check_draft(int fd) {
     struct stat status;
-    return fstat(fd, &status) == 0 && !status.st_nlink && (errno = ENOENT);
+    if (fstat(fd, &status) < 0 || status.st_nlink) return 0;
+    errno = ENOENT;
+    return -1;
 }
 
 /* Closes the descriptor, and leaves no draft either way. Returns 0 or -1. */
 BLOCKING int publish_draft(Store *store, uint32_t piece, int tier, int fd, uint64_t checksum) {
-    if (has_been_deleted(fd) || stamp_copy(store->view, piece, fd) < 0)
-        return discard_draft(store, piece, tier, fd), -1;
+    if (check_draft(fd) < 0 || stamp_copy(store->view, piece, fd) < 0) return discard_draft(store, piece, tier, fd), -1;
     int directory = LOAD(store->tiers[tier]->directory);
     Names names = names_of(store, piece);
     if (close(fd) < 0 || (strcmp(names.draft, names.copy) && renameat(directory, names.draft, directory, names.copy)))

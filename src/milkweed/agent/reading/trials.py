@@ -51,13 +51,16 @@ class WindowTrial:
             return False
         if facts.size >= SMALL_FILE:
             self._unshared[copy] = not hit
-            self._wasted_in_a_row *= not hit
-        elif facts.is_sample:
+            if hit:
+                self._wasted_in_a_row = 0
+            return True
+        if facts.is_sample:
             self._hits.append(hit)
-        return facts.size >= SMALL_FILE or facts.is_sample
+        return facts.is_sample
 
     def see_leave(self, copy: Hashable) -> None:
-        self._wasted_in_a_row += self._unshared.pop(copy, False)
+        if self._unshared.pop(copy, False):
+            self._wasted_in_a_row += 1
 
     def pays(self, size: int) -> bool:
         if size >= SMALL_FILE:
