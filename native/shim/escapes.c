@@ -15,7 +15,7 @@ typedef struct {
     off_t at;
     size_t size;
     int origin; /* 0 if they have been counted */
-    bool is_refused;
+    bool is_refused; /* this chunk is; the next may be in the cache */
     int reason; /* for that */
 } Part;
 
@@ -34,7 +34,7 @@ static Part part_of_huge_file(Stream *stream, off_t offset, size_t size) {
     if (from < 0) from = ask_agent(request, &reply, O_CLOEXEC);
     if (from >= 0) return (Part){from, reply.offset, request.length, .origin = reply.origin};
     if (!has_fallback(stream->entry)) return errno = EINVAL, (Part){.from = FAILED};
-    return (Part){.from = NO_COPY, .is_refused = true, .reason = bypass_for(&reply)};
+    return (Part){.from = NO_COPY, .size = request.length, .is_refused = true, .reason = bypass_for(&reply)};
 }
 
 /* Callers take EINVAL for a sign to fall back on `read`. */
@@ -91,7 +91,7 @@ static bool is_a_pipe(int fd) {
         Part part = next_part(fd, at, size = wanted - done);                                            \
         int from = part.from == NO_COPY ? fd : part.from;                                               \
         off_t *from_at = part.from == NO_COPY ? at : &part.at;                                          \
-        if (part.from >= 0) size = part.size;                                                           \
+        if (part.from >= 0 || part.is_refused) size = part.size;                                        \
         ssize_t sent = part.from == FAILED ? -1 : call;                                                 \
         if (part.from >= 0) after_sending(part, fd, at, sent);                                          \
         if (part.is_refused && sent > 0) count_source_range(part.reason, sent);                         \

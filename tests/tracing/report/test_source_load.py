@@ -80,13 +80,21 @@ def test_a_trace_without_the_agents_count_gives_a_least_amount(tmp_path):
 @pytest.mark.parametrize(
     "read", ["open(path, 'rb').read()", "os.sendfile(null, os.open(path, 0), 0, 1 << 30)"]
 )
-def test_one_call_that_the_cache_serves_only_in_part_counts_exactly(tmp_path, read):
+@pytest.mark.parametrize("first", ["read()", "os.pread(os.open(path, 0), 4 << 20, 20 << 20)"])
+def test_one_call_that_the_cache_serves_only_in_part_counts_exactly(tmp_path, read, first):
+    """The first 4 MiB are kept at the open. The first read decides which other 4 MiB are."""
     data = make_dataset(tmp_path / "data", 1, 24 << 20)
-    code = f"import os, sys; path, null = sys.argv[1], os.open('/dev/null', 1); {read}; {read}"
+    code = f"""
+        import os, sys
+        path, null = sys.argv[1], os.open('/dev/null', os.O_WRONLY)
+        def read(): {read}
+        {first}; read()
+    """
+    expected = (24 + 16 if first == "read()" else 24) << 20
     (counters,) = run_cached(data, tmp_path, [python(code, *data.glob("*/*"))], "9M", "0")
 
-    assert analysed(tmp_path / "cached").bytes_from_source == (24 + 16) << 20
-    assert counters["bytes_from_source"] == (24 + 16) << 20
+    assert analysed(tmp_path / "cached").bytes_from_source == expected
+    assert counters["bytes_from_source"] == expected
 
 
 @pytest.mark.parametrize(
