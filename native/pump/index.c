@@ -54,8 +54,8 @@ QUICK void view_catalog(View *view, void *catalog) { point_at_catalog(view, cata
 QUICK void view_tables(View *view, void *tables) { point_at_tables(view, tables); }
 QUICK void enter_phase(Session *session, uint32_t phase) { raise_to(&session->phase, phase); }
 QUICK void add_to_counter(Session *session, int counter, uint64_t amount) { count(session, counter, amount); }
-QUICK void count_as_aside(Session *session, uint64_t bytes) {
-    ADD(session->bypasses[BYPASS_PEERS_SLOWER], 1), ADD(session->bypassed_bytes[BYPASS_PEERS_SLOWER], bytes);
+QUICK void count_as_aside(Session *session, int reason, uint64_t bytes) {
+    ADD(session->bypasses[reason], 1), ADD(session->bypassed_bytes[reason], bytes);
 }
 QUICK uint64_t size_of_piece(const View *view, uint32_t piece) { return piece_size(view, piece); }
 QUICK uint32_t part_of_piece(const View *view, uint32_t piece) { return part_of(view, piece); }

@@ -83,15 +83,16 @@ def await_verdict(cluster, verdict):
     wait_until(lambda: f"in memory: {verdict}" in (cluster.folder / "log-1").read_text(), verdict)
 
 
-def test_it_makes_no_more_copies_and_says_so(cluster):
-    _, nodes = holder_and_reader(cluster, 600)
+@pytest.mark.parametrize("probe_seconds", [0, 600])
+def test_it_makes_no_more_copies_and_says_so(cluster, probe_seconds):
+    _, nodes = holder_and_reader(cluster, probe_seconds)
     await_verdict(cluster, True)
     before = nodes[1]("counters()")
-    count = nodes[1](f"epoch(slice({FILES // 2}, None))")
+    count = sum(nodes[1](f"epoch(slice({FILES // 2}, None))") for _ in range(2))
     after = nodes[1]("counters()")
-    # If the last reads before the verdict waited, a few more are probes.
-    assert after["bypassed_in_memory"] - before["bypassed_in_memory"] > 0.8 * count
-    assert after["bytes_from_source"] - before["bytes_from_source"] == count * KIB
+    # Not by bytes from the source: prefetch for the first quarter may still have been under way.
+    assert after["bypassed_in_memory"] - before["bypassed_in_memory"] == count
+    assert after["reads_from_node"] == before["reads_from_node"]
     close_all(nodes)
     said = "".join(node.process.stderr for node in nodes)
     assert "in the node's own memory" in said and "--strict" in said

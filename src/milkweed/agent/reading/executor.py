@@ -39,6 +39,7 @@ from milkweed.agent.reading.plan import (
     Step,
     may_answer_early,
     plan_read,
+    reason_to_step_aside,
 )
 from milkweed.agent.reading.prefetch import Prefetch
 from milkweed.agent.reading.shortcuts import Shortcuts
@@ -240,16 +241,12 @@ class Executor:
         return Served(ENDINGS[step])
 
     def _count_if_aside(self, read: _Read, served: Served) -> None:
+        """The shim counts only the bypasses for which the program itself opens the source."""
         facts = read.facts
-        if (
-            facts.peers_are_slower
-            and facts.holder == Holder.PEER
-            and served.origin == Origin.SOURCE
-        ):
+        if served.origin == Origin.SOURCE and (reason := reason_to_step_aside(facts)) is not None:
             is_a_range = Step.SOURCE_TO_NAMELESS in facts.tried and read.request.op == Op.READ
-            pump.count_as_aside(
-                self._catalog.view.session, read.request.length if is_a_range else facts.size
-            )
+            size = read.request.length if is_a_range else facts.size
+            pump.count_as_aside(self._catalog.view.session, reason, size)
 
     def _look_again(self, read: _Read) -> Facts:
         """Refresh the facts that other threads can change."""

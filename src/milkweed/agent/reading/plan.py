@@ -14,7 +14,7 @@ Invariants:
 from dataclasses import dataclass, field, replace
 from enum import IntEnum, auto
 
-from milkweed.abi.layout import SMALL_FILE, Shortcut
+from milkweed.abi.layout import SMALL_FILE, Bypass, Shortcut
 
 QUICKLY_VERIFIED = 4 << 30
 SLOW_TO_LOAD = 16 << 20  # from here on, a shard's ends are served while the rest is on its way
@@ -155,6 +155,18 @@ def may_answer_early(facts: Facts) -> bool:
     return facts.need == Need.FILE and is_a_large_shard and not facts.is_virtual
 
 
+def reason_to_step_aside(facts: Facts) -> Bypass | None:
+    """Why a read that went to the source did not go to the pool, if that was by choice."""
+    if _is_left_in_memory(facts):
+        return Bypass.IN_MEMORY
+    return Bypass.PEERS_SLOWER if facts.peers_are_slower and facts.holder == Holder.PEER else None
+
+
+def _is_left_in_memory(facts: Facts) -> bool:
+    is_a_small_file = facts.need == Need.FILE and facts.size < SMALL_FILE and not facts.is_virtual
+    return is_a_small_file and facts.source_is_in_memory
+
+
 def _first(facts: Facts, *steps: Step | bool, otherwise: Step) -> Step:
     """The first that applies, and has not been tried. Each is written `condition and step`."""
     for step in steps:
@@ -184,8 +196,7 @@ def _through_the_cache(facts: Facts) -> Step:
     is_range = need in (Need.RANGE, Need.SCAN)
     if is_range and facts.is_in_window and Step.OPEN_WINDOW not in facts.tried:
         return Step.OPEN_WINDOW
-    is_a_small_file = need == Need.FILE and facts.size < SMALL_FILE and not facts.is_virtual
-    if is_a_small_file and facts.source_is_in_memory:
+    if _is_left_in_memory(facts):
         probe = facts.wants_source_timed and Step.SOURCE_TO_NAMELESS
         return _first(facts, probe, otherwise=Step.LEAVE_IN_MEMORY)
     if facts.holder == Holder.UNKNOWN:
