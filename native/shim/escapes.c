@@ -14,9 +14,9 @@ typedef struct {
     int from; /* or NO_COPY; or FAILED, with errno set */
     off_t at;
     size_t size;
-    int origin; /* 0 if they have been counted */
+    int origin;      /* 0 if they have been counted */
     bool is_refused; /* this chunk is; the next may be in the cache */
-    int reason; /* for that */
+    int reason;      /* for that */
 } Part;
 
 static Part part_of_huge_file(Stream *stream, off_t offset, size_t size) {
