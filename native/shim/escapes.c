@@ -43,6 +43,9 @@ static Part find_part(int fd, const off_t *at, size_t size) {
     if (offset < 0) return (Part){.from = NO_COPY};
     if (is_a_checkpoint(fd)) return (Part){open_checkpoint(fd, &(uint64_t){0}), offset, size, .origin = ORIGIN_NODE};
     Stream *stream = stream_of(fd);
+    int reason;
+    if (!stream && is_left_to_the_source(fd, &reason))
+        return (Part){.from = NO_COPY, .size = size, .is_refused = true, .reason = reason};
     if (!stream) return (Part){.from = NO_COPY};
     if (!at && offset >= STALE_OFFSET) return errno = EIO, (Part){.from = FAILED};
     if (shared.entries[stream->entry].flags & FLAG_HUGE) return part_of_huge_file(stream, offset, size);

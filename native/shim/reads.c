@@ -70,9 +70,8 @@ static ssize_t serve(int fd, const struct iovec *parts, int part_count, off_t of
     }
     if (is_a_checkpoint(fd)) return read_checkpoint(fd, parts, part_count, offset, wanted);
     Stream *stream = stream_of(fd);
-    uint32_t id = LOAD(streams[fd].entry);
-    if (!stream && id && id != NO_ENTRY)
-        count_bypass(is_as_catalogued(id) ? BYPASS_FAULT : BYPASS_CHANGED, NULL, wanted);
+    int reason;
+    if (!stream && is_left_to_the_source(fd, &reason)) count_bypass(reason, NULL, wanted);
     if (!stream) return NOT_OURS;
     /* Claiming the range in one seek keeps threads that share the offset from reading the same bytes. */
     bool seeks = offset < 0;

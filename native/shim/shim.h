@@ -235,6 +235,7 @@ bool check_source(int fd, uint32_t id, struct stat *status);
 void start_streaming(int fd, uint32_t id);
 void extend_run(Stream *stream, uint64_t offset, uint64_t size);
 Stream *stream_of(int fd); /* checked, or NULL; does not keep errno */
+bool is_left_to_the_source(int fd, int *reason);
 int open_whole_copy(int fd);
 int open_copy_to_map(int fd, int *token); /* with NO_COPY, *token may be a descriptor: see STATUS_COMING */
 void want_whole_copy_later(int fd);

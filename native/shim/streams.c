@@ -65,6 +65,14 @@ Stream *stream_of(int fd) {
                                                                                                               : NULL;
 }
 
+/* After stream_of has given NULL: whether the descriptor is still a dataset's file, whose reads must be counted. */
+bool is_left_to_the_source(int fd, int *reason) {
+    uint32_t id = LOAD(streams[fd].entry);
+    if (!id || id == NO_ENTRY) return false;
+    *reason = is_as_catalogued(id) ? BYPASS_FAULT : BYPASS_CHANGED;
+    return true;
+}
+
 void extend_run(Stream *stream, uint64_t offset, uint64_t size) {
     if (offset != stream->end_of_last_read) stream->run = (Run){.bytes_last_time = stream->run.bytes ?: 1};
     stream->run.calls++, stream->run.bytes += size;

@@ -96,6 +96,17 @@ def test_a_hung_agent_is_replaced(cluster, shards):
     assert cluster.stats()["reads_from_node"] == 24
 
 
+def test_a_sendfile_that_outlasts_the_agent_counts_every_byte(cluster):
+    data = make_dataset(cluster.folder / "huge", 1, 24 * MIB)
+    puppet = cluster.puppet(data, 0, 1, "9M", options=["--memory", "0"])
+    puppet("await_cache()")
+    puppet("fd = os.open(next(Path(D).rglob('*.bin')), 0); null = os.open('/dev/null', 1)")
+    pause(puppet.process.agent())
+    assert puppet("os.sendfile(null, fd, 0, 1 << 30)") == 24 * MIB
+    counters = puppet("counters()")
+    assert counters["bypassed_fault"] and counters["bytes_read"] == 24 * MIB
+
+
 def test_an_agent_that_never_starts_does_not_hold_up_a_failed_job(cluster, shards):
     environment = patching_the_agent(cluster, "time.sleep(600)")
     assert cluster.node(shards, ["false"], env=environment).popen.wait(60) == 1
