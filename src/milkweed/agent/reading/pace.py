@@ -12,7 +12,7 @@ CLEARLY = 2.0  # times the source's time, and on top of that
 GRACE = 1 / 200e6  # seconds a byte, which sparing the source is worth
 UNTIMED_SOURCE = 1 / 50e6  # seconds a byte, until it has been timed
 LOST_SECONDS, SLOW_LOOKS = 0.5, 3  # by the clock, before stepping aside
-SPELL, SHORTEST_SPELL, LONGEST_SPELL = 20, 5.0, 120.0  # times what it took to find out; in seconds
+SPELL, LONGEST_SPELL = 20, 120.0  # times what it took to find out; in seconds
 REMEMBERED_SECONDS = 1.0  # of transfers
 RETIMING_SECONDS = 2.0
 
@@ -82,5 +82,5 @@ class Pace:
         self._slow_looks += lost > 0
         if self._lost >= LOST_SECONDS and self._slow_looks >= SLOW_LOOKS:
             spell = SPELL * max(now - self._slow_since, self._lost)
-            self._aside_until = now + min(max(spell, SHORTEST_SPELL), LONGEST_SPELL)
+            self._aside_until = now + min(spell, LONGEST_SPELL)
             self.peers_are_slower, self._lost = True, 0.0
