@@ -15,7 +15,7 @@ typedef struct {
     off_t at;
     size_t size;
     int origin;      /* 0 if they have been counted */
-    bool is_refused; /* this chunk is; the next may be in the cache */
+    bool is_refused; /* this part is; the next may be in the cache */
     int reason;      /* for that */
 } Part;
 
@@ -40,13 +40,14 @@ static Part part_of_huge_file(Stream *stream, off_t offset, size_t size) {
 /* Callers take EINVAL for a sign to fall back on `read`. */
 static Part find_part(int fd, const off_t *at, size_t size) {
     off_t offset = at ? *at : syscall(SYS_lseek, fd, 0, SEEK_CUR);
-    if (offset < 0) return (Part){.from = NO_COPY};
+    if (offset < 0) return (Part){.from = NO_COPY, .size = size};
     if (is_a_checkpoint(fd)) return (Part){open_checkpoint(fd, &(uint64_t){0}), offset, size, .origin = ORIGIN_NODE};
     Stream *stream = stream_of(fd);
-    int reason;
-    if (!stream && is_left_to_the_source(fd, &reason))
-        return (Part){.from = NO_COPY, .size = size, .is_refused = true, .reason = reason};
-    if (!stream) return (Part){.from = NO_COPY};
+    if (!stream) {
+        Part rest = {.from = NO_COPY, .size = size};
+        rest.is_refused = is_left_to_the_source(fd, &rest.reason);
+        return rest;
+    }
     if (!at && offset >= STALE_OFFSET) return errno = EIO, (Part){.from = FAILED};
     if (shared.entries[stream->entry].flags & FLAG_HUGE) return part_of_huge_file(stream, offset, size);
     Part part = {open_whole_copy(fd), offset, size, .origin = 0};
@@ -55,7 +56,7 @@ static Part find_part(int fd, const off_t *at, size_t size) {
 
 static Part next_part(int fd, const off_t *at, size_t size) {
     int before = errno;
-    Part part = may_be_streamed(fd) ? find_part(fd, at, size) : (Part){.from = NO_COPY};
+    Part part = may_be_streamed(fd) ? find_part(fd, at, size) : (Part){.from = NO_COPY, .size = size};
     if (part.from != FAILED) errno = before;
     return part;
 }
@@ -91,10 +92,10 @@ static bool is_a_pipe(int fd) {
     }                                                                                                   \
     int before = errno;                                                                                 \
     for (size_t wanted = SMALLER(size, (size_t)MOST_SENT), done = 0;; done += size) {                   \
-        Part part = next_part(fd, at, size = wanted - done);                                            \
+        Part part = next_part(fd, at, wanted - done);                                                   \
         int from = part.from == NO_COPY ? fd : part.from;                                               \
         off_t *from_at = part.from == NO_COPY ? at : &part.at;                                          \
-        if (part.from >= 0 || part.is_refused) size = part.size;                                        \
+        size = part.size;                                                                               \
         ssize_t sent = part.from == FAILED ? -1 : call;                                                 \
         if (part.from >= 0) after_sending(part, fd, at, sent);                                          \
         if (part.is_refused && sent > 0) count_source_range(part.reason, sent);                         \
