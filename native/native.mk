@@ -19,15 +19,16 @@ LIBRARIES = $(patsubst %,$(LIB)/libmilkweed-%.so,shim virtual auditor pump trace
 .PHONY: libraries lint-native test-tsan
 libraries: $(LIBRARIES)
 
-$(filter-out %-pump.so %-auditor.so,$(LIBRARIES)): native/include/hooks.c
+PRELOADED = $(filter-out %-pump.so %-auditor.so,$(LIBRARIES))
+$(PRELOADED): native/include/hooks.c native/include/exports.map
+$(PRELOADED): EXPORTS = -Wl,--version-script=native/include/exports.map
 $(LIB)/libmilkweed-pump.so: build/pump_exports.h
 
 # Renamed into place, since a running job may have the old one mapped.
 .SECONDEXPANSION:
 $(LIB)/libmilkweed-%.so: $$(SOURCES_%) $(HEADERS)
 	@mkdir -p $(LIB)
-	$(COMPILE) -shared -o $@.new $(filter %.c,$^) $(LDFLAGS) -Wl,--version-script=native/include/exports.map \
-		-Wl,--as-needed -ldl -pthread
+	$(COMPILE) -shared -o $@.new $(filter %.c,$^) $(LDFLAGS) $(EXPORTS) -Wl,--as-needed -ldl -pthread
 	@mv $@.new $@
 
 build/layout.h: src/milkweed/abi/layout.py scripts/layout_header.py

@@ -4,14 +4,6 @@
 #include <errno.h>
 #include <string.h>
 
-#if defined(__x86_64__)
-#define OLDEST "GLIBC_2.2.5"
-#elif defined(__aarch64__)
-#define OLDEST "GLIBC_2.17"
-#else
-#error "milkweed runs on x86_64 and aarch64"
-#endif
-
 /* glibc 2.34 gave these new versions, which older systems lack. */
 __asm__(".symver dlsym,dlsym@" OLDEST);
 __asm__(".symver dlvsym,dlvsym@" OLDEST);
@@ -26,6 +18,7 @@ long missing_function(void) {
 void *find_next(Next *next) {
     int error = errno;
     void *address = next->version ? dlvsym(RTLD_NEXT, next->name, next->version) : NULL;
+    if (next->alias && !(address = dlsym(RTLD_NEXT, next->alias))) dlerror();
     if (!address) address = dlsym(RTLD_NEXT, next->name);
     /* dlsym passes over what libc keeps only for old programs, such as __xstat. */
     if (!address) address = dlvsym(RTLD_NEXT, next->name, OLDEST) ?: dlvsym(RTLD_NEXT, next->name, "GLIBC_2.4");

@@ -2,9 +2,18 @@
 #pragma once
 #include "basics.h"
 
+#if defined(__x86_64__)
+#define OLDEST "GLIBC_2.2.5"
+#elif defined(__aarch64__)
+#define OLDEST "GLIBC_2.17"
+#else
+#error "milkweed runs on x86_64 and aarch64"
+#endif
+
 /* Aligned, so that the compiler leaves no gaps in the section that holds them all. */
 typedef struct __attribute__((aligned(32))) {
     const char *name, *version;
+    const char *alias; /* by which our other libraries export an UNLISTED_HOOK */
     void *address;
 } Next;
 
@@ -16,9 +25,18 @@ long missing_function(void); /* is next where this libc is older than the functi
 
 /* On some glibcs (2.28 is one) dlsym gives a function's oldest version. Name another only where that matters,
  * since asking by version passes over other preloaded libraries. */
-#define HOOK_OF_VERSION(type, name, version, parameters)                                              \
-    static Next next_##name __attribute__((used, section("milkweed_next"))) = {#name, version, NULL}; \
-    EXPORT type hook_##name parameters __asm__(#name);                                                \
+#define HOOK_OF_VERSION(type, name, version, parameters) DEFINE_HOOK(type, name, version, NULL, #name, parameters)
+
+/* A hook that linked calls reach, but that dlsym passes over, since its version is not a default one. Open MPI, UCX
+ * and libfabric overwrite the munmap that dlsym gives them, to learn when memory that they have registered for RDMA
+ * goes. That must be libc's own, which is the one that `free` calls. */
+#define UNLISTED_HOOK(type, name, parameters)                \
+    __asm__(".symver milkweed_" #name "," #name "@" OLDEST); \
+    DEFINE_HOOK(type, name, NULL, "milkweed_" #name, "milkweed_" #name, parameters)
+
+#define DEFINE_HOOK(type, name, version, alias, symbol, parameters)                                          \
+    static Next next_##name __attribute__((used, section("milkweed_next"))) = {#name, version, alias, NULL}; \
+    EXPORT type hook_##name parameters __asm__(symbol);                                                      \
     type hook_##name parameters
 
 /* NULL until the library has been set up, for hooks that an allocator may call from inside dlsym. */

@@ -45,18 +45,18 @@ static void *map(Mapper *next, void *address, size_t size, int protection, int f
     return mapping;
 }
 
-HOOK(void *, mmap, (void *address, size_t size, int protection, int flags, int fd, off_t at)) {
+UNLISTED_HOOK(void *, mmap, (void *address, size_t size, int protection, int flags, int fd, off_t at)) {
     return map(NEXT_IF_FOUND(mmap), address, size, protection, flags, fd, at);
 }
 
-HOOK(void *, mmap64, (void *address, size_t size, int protection, int flags, int fd, off_t at)) {
+UNLISTED_HOOK(void *, mmap64, (void *address, size_t size, int protection, int flags, int fd, off_t at)) {
     return map(NEXT_IF_FOUND(mmap64), address, size, protection, flags, fd, at);
 }
 
 #define NEXT_OR_KERNEL(name, ...) \
     (NEXT_IF_FOUND(name) ? (long)NEXT_IF_FOUND(name)(__VA_ARGS__) : syscall(SYS_##name, __VA_ARGS__))
 
-HOOK(int, munmap, (void *address, size_t size)) {
+UNLISTED_HOOK(int, munmap, (void *address, size_t size)) {
     begin_remapping();
     int result = NEXT_OR_KERNEL(munmap, address, size);
     if (result == 0) after_unmapping(address, size);
@@ -65,7 +65,7 @@ HOOK(int, munmap, (void *address, size_t size)) {
     return result;
 }
 
-HOOK(int, mprotect, (void *address, size_t size, int protection)) {
+UNLISTED_HOOK(int, mprotect, (void *address, size_t size, int protection)) {
     begin_remapping();
     int result = NEXT_OR_KERNEL(mprotect, address, size, protection);
     end_remapping();
@@ -80,7 +80,7 @@ HOOK(int, pkey_mprotect, (void *address, size_t size, int protection, int key)) 
     return result;
 }
 
-HOOK(void *, mremap, (void *address, size_t size, size_t new_size, int flags, ...)) {
+UNLISTED_HOOK(void *, mremap, (void *address, size_t size, size_t new_size, int flags, ...)) {
     va_list rest;
     va_start(rest, flags);
     void *wanted = flags & ~MREMAP_MAYMOVE ? va_arg(rest, void *) : NULL;

@@ -33,7 +33,7 @@ static void remember(uintptr_t address, struct file file) {
 }
 
 #define MMAP(symbol)                                                                                                \
-    HOOK(void *, symbol, (void *hint, size_t size, int protection, int flags, int file, off_t at)) {                \
+    UNLISTED_HOOK(void *, symbol, (void *hint, size_t size, int protection, int flags, int file, off_t at)) {       \
         bool anonymous = flags & MAP_ANONYMOUS;                                                                     \
         if (anonymous && !NEXT_IF_FOUND(symbol))                                                                    \
             return (void *)syscall(SYS_mmap, hint, size, protection, flags, file, at);                              \
@@ -54,7 +54,7 @@ static void remember(uintptr_t address, struct file file) {
 MMAP(mmap)
 MMAP(mmap64)
 
-HOOK(int, munmap, (void *start, size_t size)) {
+UNLISTED_HOOK(int, munmap, (void *start, size_t size)) {
     uintptr_t address = (uintptr_t)start;
     struct mapping *mapping = address && LOAD(live) ? find(address, address) : NULL;
     if (!mapping)

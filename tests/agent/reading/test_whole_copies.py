@@ -168,11 +168,12 @@ def test_a_mapping_that_is_unmapped_in_parts_is_let_go(cluster, data, env):
     write(data / "tokens.bin")
     puppet = cluster.puppet(data, env=env)
     puppet(f"""
-        import ctypes, numpy
+        import numpy
+        from linked import linked
         {MAP.format("tokens.bin")}
-        at, libc = numpy.frombuffer(m, "uint8").ctypes.data, ctypes.CDLL(None)
+        at = numpy.frombuffer(m, "uint8").ctypes.data
         for start, size in [(4096, 4096), (0, 4096), (8192, len(m) - 8192)]:
-            assert libc.munmap(ctypes.c_void_p(at + start), ctypes.c_size_t(size)) == 0
+            linked("munmap")(at + start, size)
         time.sleep(1.2)
     """)
     assert puppet("counters()['bytes_from_source']") == 4 * MIB
@@ -208,11 +209,12 @@ def test_memory_that_is_moved_over_a_token_is_not_unmapped_with_it(cluster, data
         {LIBC}
         {MAP.format("data.tar")}
         [token] = [line for line in open("/proc/self/maps") if "---s" in line]
-        libc.mmap.restype, token = Pointer, Pointer(int(token.split("-")[0], 16))
-        page = libc.mmap(None, 1, mmap.PROT_READ, mmap.MAP_PRIVATE | mmap.MAP_ANON, -1, 0)
-        libc.mremap(page, 1, 1, 3, token)  # MAYMOVE and FIXED
+        from linked import linked
+        token = int(token.split("-")[0], 16)
+        page = linked("mmap")(0, 1, mmap.PROT_READ, mmap.MAP_PRIVATE | mmap.MAP_ANON, -1, 0)
+        linked("mremap")(page, 1, 1, 3, token)  # MAYMOVE and FIXED
         m.close()
-        libc.msync(token, 1, 0)
+        libc.msync(Pointer(token), 1, 0)
     """
     assert cluster.puppet(data, env=gated(cluster, 0))(code) == 0
 

@@ -35,7 +35,9 @@
 typedef long Function(long, long, long, long, long, long);
 
 static long call(const char *name, const long *words) {
-    Function *function = dlsym(RTLD_DEFAULT, name) ?: dlvsym(RTLD_DEFAULT, name, OLD_GLIBC) ?: dlvsym(RTLD_DEFAULT, name, "GLIBC_2.4");
+    /* Only a lookup by version finds the hooks of the mmap family. */
+    Function *function = strstr(" mmap mmap64 munmap mremap mprotect ", name) && *name == 'm' ? dlvsym(RTLD_DEFAULT, name, OLD_GLIBC) : NULL;
+    if (!function) function = dlsym(RTLD_DEFAULT, name) ?: dlvsym(RTLD_DEFAULT, name, OLD_GLIBC) ?: dlvsym(RTLD_DEFAULT, name, "GLIBC_2.4");
     errno = UNTOUCHED;
     long result = function(words[0], words[1], words[2], words[3], words[4], words[5]);
     printf("\n%s: errno %d", name, errno);

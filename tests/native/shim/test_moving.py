@@ -14,16 +14,12 @@ SMALL_FILES_ARE_HUGE = "import milkweed.catalog.units as units; units.HUGE_FILE 
 WHEN_LIVE = "import os, sys, puppet; puppet.await_cache(); os.execv(sys.argv[1], sys.argv[1:])"
 CALLS = f"""
     import ctypes
+    from linked import linked
     from mmap import MAP_ANONYMOUS, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE
     MIB, SIZE, MAP_FIXED, MREMAP_MAYMOVE = {MIB}, {SIZE}, 0x10, 1
-    libc = ctypes.CDLL(None, use_errno=True)
 
     def call(name, *arguments):
-        function = getattr(libc, name)
-        function.restype = ctypes.c_long if name in ("mmap", "mremap") else ctypes.c_int
-        if (result := function(*map(ctypes.c_long, arguments))) == -1:
-            raise OSError(ctypes.get_errno(), name)
-        return result
+        return linked(name)(*arguments)
 
     def map_file(number, flags=MAP_PRIVATE, protection=PROT_READ, size=SIZE):
         with open(f"{{D}}/{{number}}.tokens") as file:

@@ -28,8 +28,8 @@ def test_every_exported_function_is_probed(cluster, probe):
     symbols = subprocess.check_output(["nm", "-D", "--defined-only", library("shim")], text=True)
     env = {"PROBE_ROOT": str(plant(cluster.folder / "tree")), "PROBE_MODE": "main"}
     probed = set(re.findall(r"^(\w+): errno", cluster.start([probe], env).finish(), re.MULTILINE))
-    not_libcs = {"_init", "_fini", "__asan_default_options"}
-    assert {line.split()[-1] for line in symbols.splitlines()} - not_libcs == probed
+    exported = set(re.findall(r" T (?!milkweed_)(\w+)", symbols))
+    assert exported - {"_init", "_fini", "__asan_default_options"} == probed
 
 
 @pytest.mark.parametrize("order", ["{} $LD_PRELOAD", "$LD_PRELOAD {}"])

@@ -26,7 +26,7 @@ def test_each_symbol_is_recorded_with_its_offset_and_result(data, output):
     rows = [line.split() for line in printed.splitlines()]
     expected = [(call, int(offset), int(result)) for _, call, offset, result, _ in rows]
     assert calls_in(output).select("call", "offset", "result").rows() == expected
-    exported = {line.split()[-1] for line in symbols("--defined-only").splitlines()}
+    exported = set(re.findall(r" T (?!milkweed_m)(\w+)", symbols("--defined-only")))
     untried = exported - {row[0] for row in rows} - UNRECORDED
     assert {name for name in untried if "scanf" not in name} == {"milkweed_trace_served"}
 

@@ -6,6 +6,7 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/uio.h>
@@ -24,6 +25,7 @@ typedef long (*function)(long, long, long, long, long, long);
 
 /* By name, so that no header can turn one symbol into another. */
 static function find(const char *name) {
+    if (strstr(name, "map")) return dlvsym(RTLD_DEFAULT, name, OLDEST); /* dlsym passes over these hooks */
     return dlsym(RTLD_DEFAULT, name) ?: dlvsym(RTLD_DEFAULT, name, OLDEST)
            ?: dlvsym(RTLD_DEFAULT, name, "GLIBC_2.4");
 }
