@@ -1,15 +1,15 @@
-"""Evaluates each line of its input, a JSON string of Python, and prints the last expression's value.
+"""Evaluates each line of its input, a JSON string of Python, and prints a line of JSON in answer.
 
-An OSError is a value too: its errno's name.
+The answer has the last expression's value, or else the number and the traceback of an OSError.
 """
 
 import ast
-import errno
 import json
 import mmap
 import os
 import sys
 import time
+import traceback
 import zlib
 from pathlib import Path
 
@@ -55,15 +55,19 @@ def epoch(part=slice(None)):
 def evaluate(code):
     *statements, last = ast.parse(code).body
     is_expression = isinstance(last, ast.Expr)
+    body = statements if is_expression else [*statements, last]
+    exec(compile(ast.Module(body, []), "<test>", "exec"), NAMES)
+    if is_expression:
+        return eval(compile(ast.Expression(last.value), "<test>", "eval"), NAMES)
+
+
+def answer(code):
     try:
-        body = statements if is_expression else [*statements, last]
-        exec(compile(ast.Module(body, []), "<test>", "exec"), NAMES)
-        if is_expression:
-            return eval(compile(ast.Expression(last.value), "<test>", "eval"), NAMES)
+        return {"value": evaluate(code)}
     except OSError as error:
-        return errno.errorcode[error.errno]
+        return {"errno": error.errno, "traceback": traceback.format_exc()}
 
 
 if __name__ == "__main__":
     for line in sys.stdin:
-        print(json.dumps(evaluate(json.loads(line)), default=repr), flush=True)
+        print(json.dumps(answer(json.loads(line)), default=repr), flush=True)

@@ -1,6 +1,8 @@
 """A cluster on one machine, without root: nodes are `milkweed run` processes, and the kernel counts
 what they open in the source."""
 
+import ast
+import errno
 import json
 import os
 import random
@@ -182,6 +184,14 @@ class Process:
         return self.stdout.strip()
 
 
+class PuppetError(Exception):
+    """An OSError in a puppet. It is no OSError itself, so that no `suppress` in a test hides it."""
+
+    def __init__(self, number, traceback):
+        super().__init__(traceback)
+        self.number = number
+
+
 class Puppet:
     """A Python process on a node, which evaluates what the test sends it."""
 
@@ -195,11 +205,22 @@ class Puppet:
     def result(self):
         line = self.process.popen.stdout.readline()
         assert line, self.process.stderr
-        return json.loads(line)
+        if "errno" in (answer := json.loads(line)):
+            raise PuppetError(answer["errno"], answer["traceback"])
+        return answer["value"]
 
     def __call__(self, code):
+        """Returns the last expression's value. Raises PuppetError if the code raises an OSError."""
         self.send(code)
         return self.result()
+
+    def errno(self, code):
+        """Returns the name of the error that the code must raise, such as "ENOENT"."""
+        try:
+            value = self(code)
+        except PuppetError as error:
+            return errno.errorcode[error.number]
+        raise AssertionError(f"{code} raised no OSError, and gave {value!r}")
 
     def close(self):
         self.process.popen.stdin.close()
@@ -262,6 +283,8 @@ class Cluster:
         for process in self.processes:
             process.signal_all()
             process.popen.wait()
+        failure = self.folder / FAILED_PATCH
+        assert not failure.exists(), f"a patch of the agent has failed: {failure.read_text()}"
 
 
 def finish_all(processes, seconds=120):
@@ -279,22 +302,43 @@ def close_all(puppets):
     finish_all([puppet.close() for puppet in puppets])
 
 
+class _ReadBeforeAssigning(ast.NodeTransformer):
+    def visit_FunctionDef(self, function):
+        return function  # Its assignments are the patch's own work, and replace nothing.
+
+    def visit_Assign(self, assignment):
+        parts = [part for target in assignment.targets for part in ast.walk(target)]
+        return [*(ast.Expr(part) for part in parts if isinstance(part, ast.Attribute)), assignment]
+
+
+def strict_patch(code):
+    """Returns the code, changed to raise AttributeError where it replaces a name that is not there."""
+    return ast.unparse(_ReadBeforeAssigning().visit(ast.parse(textwrap.dedent(code))))
+
+
+FAILED_PATCH = "failed-patch"
 AGENT_PATCH = """
 import os, sys, time
-patches = [{!r}]
+patches = [{code!r}]
 def patch(event, details):
     if event == "import" and details[0] == "milkweed.agent" and patches:
         try:
             exec(patches.pop(), globals())
         except Exception as error:
+            with open({failure!r}, "w") as file:
+                file.write(repr(error))
             sys.exit(repr(error))
 sys.addaudithook(patch)
 """
 
 
 def patching_the_agent(cluster, code):
-    """An environment in which the agent, and no other process, first runs this."""
-    (cluster.folder / "sitecustomize.py").write_text(AGENT_PATCH.format(textwrap.dedent(code)))
+    """An environment in which the agent, and no other process, first runs this.
+
+    If that raises, closing the cluster fails the test, since the job itself would go on uncached.
+    """
+    text = AGENT_PATCH.format(code=strict_patch(code), failure=str(cluster.folder / FAILED_PATCH))
+    (cluster.folder / "sitecustomize.py").write_text(text)
     return {"PYTHONPATH": str(cluster.folder)}
 
 

@@ -80,11 +80,11 @@ def test_a_name_that_it_lacks_is_absent_until_the_job_adds_it(job, cluster, smal
     (small_files / ".snapshot").mkdir()
     assert puppet("os.path.isdir(D + '/.snapshot')")
     puppet("p = D + '/class-000/unseen'")
-    assert [puppet(look) for look in looks] == ["ENOENT"] * 4 and not puppet(
+    assert [puppet.errno(look) for look in looks] == ["ENOENT"] * 4 and not puppet(
         "os.access(p, os.R_OK)"
     )
     assert puppet("os.path.isdir(D + '/class-001')")
-    assert puppet("os.stat(D + '/' + 'x' * 256)") == "ENAMETOOLONG"
+    assert puppet.errno("os.stat(D + '/' + 'x' * 256)") == "ENAMETOOLONG"
     assert puppet("Path(D, 'class-002/new').write_text('new'); read('class-002/new')") == "new"
     close_all([puppet])
 

@@ -14,7 +14,6 @@ from milkweed.abi.layout import LEASE_MS
 
 STALE_LISTINGS = """
     from milkweed.coherence import fences
-    assert fences.Fences._list_fences
     fences.Fences._list_fences = lambda self: frozenset()
 """
 HANGS_WHILE_THE_FLAG_IS_THERE = """
@@ -133,7 +132,7 @@ def test_a_change_that_no_fence_can_cover_is_refused(cluster, data):
     for permit in (cluster.folder / "pool").glob("*/permits/*"):
         (permit / "keeps it from being removed").touch()
     pause(*reader.process.pids())
-    assert writer("Path(D, 'note').write_text('new')") == "EIO"
+    assert writer.errno("Path(D, 'note').write_text('new')") == "EIO"
     assert (data / "note").read_text() == "old"
 
 

@@ -17,18 +17,19 @@ from testbed import (
     patching_the_agent,
     pause,
     python,
+    strict_patch,
     wait_until,
 )
 
 from milkweed.base.files import publish
 
 DISKLESS = python(
-    """
+    strict_patch("""
     import runpy
     from milkweed.config import storage
     storage.local_disks, storage.HOMES = list, storage.HOMES[:1]
     runpy.run_module("milkweed", run_name="__main__")
-    """
+    """)
 )
 GROW = """
     own = int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]) << 10

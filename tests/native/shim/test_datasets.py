@@ -226,7 +226,11 @@ def test_a_descriptor_never_changes_the_file_that_took_its_name(cluster, shards)
     puppet = cluster.puppet(shards)
     puppet("fd = os.open(D + '/note', os.O_RDONLY); os.rename(D + '/note', D + '/old')")
     puppet("Path(D, 'note').write_text('new')")
-    assert puppet("os.fchmod(fd, 0)") == puppet("open(f'/proc/self/fd/{fd}', 'w')") == "ENOENT"
+    assert (
+        puppet.errno("os.fchmod(fd, 0)")
+        == puppet.errno("open(f'/proc/self/fd/{fd}', 'w')")
+        == "ENOENT"
+    )
     assert puppet("read('note')") == "new"
 
 
@@ -237,7 +241,7 @@ def test_a_change_by_a_program_with_no_descriptor_left_is_heard(cluster, shards)
     writer("import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))")
     writer("os.unlink(D + '/note')")
     with opens_in(shards) as opens:
-        assert (reader("read('note')"), reader("epoch()")) == ("ENOENT", 24)
+        assert (reader.errno("read('note')"), reader("epoch()")) == ("ENOENT", 24)
     assert not opens
 
 

@@ -123,7 +123,7 @@ def test_protections_are_kept(node):
     node("m = map_file(0, MAP_SHARED); call('mprotect', m + MIB, MIB, 0)")
     let_it_move(node)
     assert node("layout(m)") == ["r--s copy", "---s copy", *4 * ["r--s copy"]]
-    assert node("call('mprotect', m, MIB, PROT_READ | PROT_WRITE)") == "EACCES"
+    assert node.errno("call('mprotect', m, MIB, PROT_READ | PROT_WRITE)") == "EACCES"
     assert node("call('mprotect', m, SIZE, PROT_READ); is_right(m)") is True
 
 

@@ -1,11 +1,12 @@
 """Programs that work without the shim work with it, and those that go round it are named."""
 
+import errno
 import os
 import shutil
 import subprocess
 
 import pytest
-from testbed import MIB, python
+from testbed import MIB, PuppetError, python
 
 CAT = """
 #include <stdio.h>
@@ -57,8 +58,10 @@ def test_a_tier_of_another_kind_refuses_nothing(cluster, data, unshared):
     assert puppet("os.copy_file_range(fd, out, 9), os.copy_file_range(fd, out, 2, 7, 0)") == [0, 2]
     assert data.with_suffix(".out").read_bytes() == content[7:9] + content[2:]
     assert puppet("mmap.mmap(fd, 0, prot=mmap.PROT_READ | mmap.PROT_EXEC)[0]") == content[0]
-    clone = "import fcntl; fcntl.ioctl(out, 0x40049409, fd)"
-    assert puppet(clone) != "EXDEV"
+    try:
+        puppet("import fcntl; fcntl.ioctl(out, 0x40049409, fd)")
+    except PuppetError as error:  # Few file systems can clone a file.
+        assert error.number == errno.EOPNOTSUPP
 
 
 @pytest.mark.parametrize("who_sets_options", ["the script", "the program"])

@@ -57,7 +57,7 @@ def test_a_process_that_drops_its_capabilities_is_refused(cluster, data):
     assert [puppet(each) for each in attempts] == ["a", "sub/c", 5, "b", "sub/c"]
     assert puppet("read('b'), os.access(D + '/a', os.R_OK)") == ["b", True]
     assert puppet(DROP_CAPABILITIES) == 0
-    assert [puppet(each) for each in attempts] == ["EACCES"] * 5
+    assert [puppet.errno(each) for each in attempts] == ["EACCES"] * 5
     with opens_in(data) as opens:
         assert puppet("read('b'), os.access(D + '/a', os.R_OK, effective_ids=True)") == ["b", False]
     assert not opens
@@ -68,9 +68,13 @@ def test_neither_a_later_job_nor_a_peer_with_fewer_rights_gets_a_copy(cluster, d
     (data / "a").chmod(0)
     less = [*unshare(), *NO_CAPABILITIES]
     able, unable = (cluster.puppet(data, n, 2, before=it) for n, it in enumerate((unshare(), less)))
-    assert (able("read('a')"), unable("read('a')"), unable("read('b')")) == ("a", "EACCES", "b")
+    assert (able("read('a')"), unable.errno("read('a')"), unable("read('b')")) == (
+        "a",
+        "EACCES",
+        "b",
+    )
     close_all([able, unable])
-    assert cluster.puppet(data, before=less)("read('a')") == "EACCES"
+    assert cluster.puppet(data, before=less).errno("read('a')") == "EACCES"
 
 
 def test_a_groups_dataset_is_cached_until_the_group_is_dropped(cluster, anothers):
@@ -81,7 +85,7 @@ def test_a_groups_dataset_is_cached_until_the_group_is_dropped(cluster, anothers
     with opens_in(anothers) as opens:
         assert puppet("read('a')") == "a"
     assert not opens
-    assert puppet("os.setgroups([]); read('a')") == "EACCES"
+    assert puppet.errno("os.setgroups([]); read('a')") == "EACCES"
 
 
 def test_an_acl_refuses_what_the_mode_allows(cluster, anothers):
@@ -97,7 +101,7 @@ def test_an_acl_refuses_what_the_mode_allows(cluster, anothers):
     [puppet] = cluster.puppets(anothers, 1, before=["setpriv", f"--groups={GROUP}"])
     assert puppet("read('a'), read('b')") == ["a", "b"]
     puppet(DROP_CAPABILITIES)
-    assert (puppet("read('a')"), puppet("read('b')")) == ("a", "EACCES")
+    assert (puppet("read('a')"), puppet.errno("read('b')")) == ("a", "EACCES")
 
 
 @pytest.mark.parametrize(
@@ -117,6 +121,6 @@ def test_a_right_to_search_ends_with_a_change_to_the_directory(cluster, public, 
     look = f"os.seteuid({OWNER}); os.stat(D + '/sub/c').st_size"
     assert puppet(look) == 5
     puppet(f"os.seteuid(0); {change}")
-    assert puppet(look) == "EACCES"
+    assert puppet.errno(look) == "EACCES"
     puppet("os.seteuid(0)")
     close_all([puppet])

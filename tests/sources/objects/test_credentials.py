@@ -109,7 +109,7 @@ def test_no_secret_is_written_anywhere(bucket, server, proxy, cluster, reader):
     # S3 quotes the request, with its session token, when a signature is wrong.
     quoting = Answer.error(403, "SignatureDoesNotMatch", f"<Request>{server.secret}</Request>")
     proxy.fault = lambda _: quoting
-    assert puppet("read('b/2')") == "EIO"
+    assert puppet.errno("read('b/2')") == "EIO"
     files = [*puppet.process.session().rglob("*")]
     written = [path.read_bytes() for path in files if path.is_file()]
     close_all([puppet])

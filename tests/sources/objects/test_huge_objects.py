@@ -58,7 +58,9 @@ def test_it_is_data_from_end_to_end(huge, reader):
 def test_a_search_outside_it_fails_and_leaves_the_offset(huge, reader, whence):
     puppet = reader(size=SMALL_CACHE)
     puppet("file = os.open(D + '/a/huge', os.O_RDONLY); os.lseek(file, 7, os.SEEK_SET)")
-    errors = [puppet(f"os.lseek(file, {offset}, {whence})") for offset in (SIZE, SIZE + MIB, -1)]
+    errors = [
+        puppet.errno(f"os.lseek(file, {offset}, {whence})") for offset in (SIZE, SIZE + MIB, -1)
+    ]
     assert errors == ["ENXIO"] * 3
     assert puppet("os.lseek(file, 0, os.SEEK_CUR)") == 7
     close_all([puppet])
@@ -81,7 +83,7 @@ def test_freopen_gets_a_whole_copy_where_there_is_room(bucket, reader):
 def test_freopen_fails_where_there_is_none(huge, reader):
     puppet = reader(size=SMALL_CACHE)
     puppet(STDIO)
-    assert puppet("reopen(D + '/a/huge')") == "ENOSPC"
+    assert puppet.errno("reopen(D + '/a/huge')") == "ENOSPC"
     assert puppet("zlib.crc32(Path(D, 'a/huge').read_bytes())") == zlib.crc32(huge)
     close_all([puppet])
 
@@ -106,7 +108,7 @@ def test_a_link_from_outside_leads_to_it(huge, bucket, cluster, reader, target, 
     assert puppet("path.stat().st_size") == SIZE
     assert puppet("zlib.crc32(path.read_bytes())") == zlib.crc32(huge)
     assert puppet("os.path.realpath(path, strict=True)") == str(bucket.path / "a/huge")
-    assert puppet("path.open('w')") == "EROFS"
+    assert puppet.errno("path.open('w')") == "EROFS"
     close_all([puppet])
 
 
@@ -132,7 +134,7 @@ def test_a_duplicate_never_reads_from_a_stale_offset(bucket, reader):
     assert puppet("len(mmap.mmap(fd, 0, prot=mmap.PROT_READ))") == len(content)
     assert puppet("(os.read(fd, 4) + os.read(twin, 4)).hex()") == content[:8].hex()
     assert puppet("libc.fdopen(twin, b'r') and os.read(twin, 4).hex()") == content[8:12].hex()
-    assert puppet("os.read(fd, 4)") == "EIO"
+    assert puppet.errno("os.read(fd, 4)") == "EIO"
     assert puppet("os.lseek(fd, 3, os.SEEK_SET) and os.read(fd, 4).hex()") == content[3:7].hex()
     puppet("import numpy; file = open(D + '/huge', 'rb'); file.read(3)")
     assert (
@@ -214,7 +216,7 @@ def test_a_database_larger_than_the_tier_is_queried(cluster, bucket, reader):
 def test_it_is_on_the_file_system_of_its_directory(huge, reader):
     puppet = reader(size=SMALL_CACHE)
     assert puppet("os.statvfs(D + '/a/huge').f_fsid") == puppet("os.statvfs(D).f_fsid")
-    assert puppet("os.statvfs(D + '/a/missing')") == "ENOENT"
+    assert puppet.errno("os.statvfs(D + '/a/missing')") == "ENOENT"
 
 
 def test_one_that_a_filter_leaves_out_can_be_mapped(bucket, reader):

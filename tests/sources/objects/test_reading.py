@@ -75,8 +75,8 @@ def test_nothing_can_be_written(bucket, reader):
     puppet("os.chdir(D)")
     changes = ["open('a/file', 'w')", "open('new', 'w')", "os.mkdir('b')", "os.unlink('a/file')"]
     changes += ["os.rename('a', 'b')", "os.chmod('a/file', 0)", "os.symlink('a', 'link')"]
-    assert {change: puppet(change) for change in changes} == dict.fromkeys(changes, "EROFS")
-    assert puppet("read('a/missing')") == "ENOENT"
+    assert {change: puppet.errno(change) for change in changes} == dict.fromkeys(changes, "EROFS")
+    assert puppet.errno("read('a/missing')") == "ENOENT"
     assert puppet("read('a/file')") == "x"
     close_all([puppet])
 
@@ -147,7 +147,7 @@ def test_an_outage_gives_eio_and_the_next_read_tries_again(bucket, proxy, cluste
     puppet = reader(env={"AWS_MAX_ATTEMPTS": "2"})
     assert puppet("os.listdir(D)") == ["file"]
     proxy.fault = lambda r: None if r.is_listing else Answer.error(500, "InternalError")
-    assert puppet("read('file')") == "EIO"
+    assert puppet.errno("read('file')") == "EIO"
     proxy.fault = lambda _: None
     assert puppet("read('file')") == "content"
     close_all([puppet])
@@ -160,8 +160,8 @@ def test_replaced_and_deleted_objects_are_old_or_stale(bucket, reader):
     assert puppet("read('a/read')") == "old"
     bucket.put({"a/read": b"new", "b/replaced": b"new"})
     bucket.delete("c/deleted")
-    results = [puppet(f"read('{name}')") for name in ("a/read", "b/replaced", "c/deleted")]
-    assert results == ["old", "ESTALE", "ESTALE"]
+    assert puppet("read('a/read')") == "old"
+    assert puppet.errno("read('b/replaced')") == puppet.errno("read('c/deleted')") == "ESTALE"
     close_all([puppet])
 
 
@@ -170,7 +170,7 @@ def test_an_object_replaced_in_mid_read_is_never_half_new(bucket, reader):
     puppet = reader(size="10M")
     assert puppet("file = open(D + '/huge', 'rb', 0); file.read(2).decode()") == "oo"
     bucket.put({"huge": b"n" * 100 * MIB})
-    assert puppet("file.seek(-2, 2); file.read(2).decode()") == "ESTALE"
+    assert puppet.errno("file.seek(-2, 2); file.read(2).decode()") == "ESTALE"
     close_all([puppet])
 
 
@@ -179,7 +179,7 @@ def test_a_server_that_ignores_if_match_is_caught(bucket, proxy, reader):
     headers = 'ETag: "other"\r\nLast-Modified: Mon, 01 Jan 2024 00:00:00 GMT\r\n'
     puppet = reader()
     proxy.fault = lambda r: None if r.is_listing else Answer(200, b"new", headers)
-    assert puppet("read('file')") == "ESTALE"
+    assert puppet.errno("read('file')") == "ESTALE"
     close_all([puppet])
 
 
@@ -247,7 +247,7 @@ def test_a_listing_that_fails_in_the_job_is_eio_and_not_an_empty_directory(bucke
     denied = Answer.error(403, "AccessDenied")
     proxy.fault = lambda request: denied if "max-keys=1000" in request.target else None
     puppet = reader()
-    assert [puppet("os.listdir(D)"), puppet("read('a/file')")] == ["EIO", "EIO"]
+    assert puppet.errno("os.listdir(D)") == puppet.errno("read('a/file')") == "EIO"
     close_all([puppet])
     assert "AccessDenied" in puppet.process.stderr
 
