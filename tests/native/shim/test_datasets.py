@@ -143,7 +143,9 @@ def test_mkdir_of_what_exists_and_a_checkpoint_leave_the_neighbours_cached(clust
     with opens_in(shards) as opens:
         puppet = cluster.puppet(shards)
         puppet("epoch()")
-        puppet("os.mkdir(D)"), puppet("os.rmdir(D + '/class-000')"), puppet("os.chmod(D, 0o775)")
+        assert puppet.errno("os.mkdir(D)") == "EEXIST"
+        assert puppet.errno("os.rmdir(D + '/class-000')") == "ENOTEMPTY"
+        puppet("os.chmod(D, 0o775)")
         puppet("(new := Path(D, 'class-000/tmp')).write_text('weights'); new.rename(D + '/ckpt')")
         assert puppet("epoch(), read('ckpt')") == [24, "weights"]
     assert opens.total() == 24 + 2
