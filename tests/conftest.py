@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 
 import pytest
 from hypothesis import settings
@@ -11,6 +12,10 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
+    # A shell ignores these in a background job, and the tests' own processes would inherit that.
+    for number in (signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
     if os.environ.get("CI"):  # which installs all that the tests need
         config.pluginmanager.import_plugin("no_skips")
 

@@ -239,6 +239,8 @@ class Cluster:
         return json.loads((self.folder / f"stats-{node}.json").read_text())
 
     def start(self, words, env=None, **options):
+        """In a home of its own: kept catalogs lie there, and `clean` forgets all that it finds."""
+        env = {"HOME": str(self.folder / "home"), **(env or {})}
         self.processes.append(Process(words, env, **options))
         return self.processes[-1]
 

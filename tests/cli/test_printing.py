@@ -30,11 +30,13 @@ def milkweed(cluster):
     data.mkdir(parents=True)
     (data / ODD).write_text("content")
     places = {"data": data, "file": data / ODD, "odd": data.parent, "trace": TRACE}
+    variables = {"MILKWEED_CACHE": f"{data.parent}/cache:64M", "PYTHONUTF8": "1"}
+    variables["HOME"] = str(cluster.folder)
 
     def milkweed(line, before=(), **streams):
         return subprocess.run(
             [*before, *MILKWEED, *(word.format(**places) for word in line.split())],
-            env=os.environ | {"MILKWEED_CACHE": f"{data.parent}/cache:64M", "PYTHONUTF8": "1"},
+            env=os.environ | variables,
             cwd=cluster.folder,
             **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | streams,
         )
