@@ -5,7 +5,7 @@ JOBS ?= 4
 
 include native/native.mk
 
-.PHONY: demo test test-floors test-seaweedfs lint wheels
+.PHONY: demo test test-conda test-floors test-seaweedfs lint wheels
 
 # Four nodes on this machine, with and without milkweed. DATA=DIR reads a directory of yours.
 demo: $(VENV)/.base libraries
@@ -20,6 +20,11 @@ test: $(VENV)/.test libraries
 test-seaweedfs: $(VENV)/.test libraries
 	S3_SERVER=seaweedfs $(VENV)/bin/python -m pytest -q tests/sources/objects -m 'not simple_server' \
 		-k 'real or odd_keys or shell_tools or parallel_ranges or replaced_and or public_bucket'
+
+# A pool, an archive and a bucket, under conda-forge's newest Python and its 3.11. Needs micromamba.
+test-conda:
+	scripts/check_conda.sh python
+	scripts/check_conda.sh python=3.11
 
 test-floors:
 	$(PYTHON) scripts/check_floors.py

@@ -4,6 +4,7 @@ The answer has the last expression's value, or else the number and the traceback
 """
 
 import ast
+import ctypes
 import json
 import mmap
 import os
@@ -19,6 +20,24 @@ from milkweed.abi.layout import Phase, Session
 from milkweed.abi.session import SessionDirectory
 
 NAMES = {"os": os, "mmap": mmap, "zlib": zlib, "Path": Path, "time": time}
+
+
+def _call_libc(name, *arguments):
+    if (result := getattr(ctypes.CDLL(None, use_errno=True), name)(*arguments)) < 0:
+        raise OSError(ctypes.get_errno(), name)
+    return result
+
+
+def _copy_file_range(source, to, count, start=None, to_start=None):
+    starts = [None if at is None else ctypes.byref(ctypes.c_int64(at)) for at in (start, to_start)]
+    return _call_libc(
+        "copy_file_range", source, starts[0], to, starts[1], ctypes.c_size_t(count), 0
+    )
+
+
+# conda-forge's Python lacks these two, which some tests call.
+vars(os).setdefault("copy_file_range", _copy_file_range)
+vars(os).setdefault("memfd_create", lambda name: _call_libc("memfd_create", name.encode(), 1))
 
 
 def offer(function):

@@ -8,6 +8,7 @@ from typing import IO
 
 import numpy as np
 
+from milkweed.abi import pump
 from milkweed.abi.settings import Settings
 from milkweed.abi.transfer_errors import SourceError, TransferError
 from milkweed.bench.ring import DISK, MEMORY, Ring
@@ -80,7 +81,9 @@ def _survey(settings: Settings, stack: ExitStack) -> Survey | None:
     tiers = {origin: tier.size for origin, tier in zip(timers, settings.tiers, strict=True)}
     me, capacities, ring = 0, [sum(tiers.values())], None
     if settings.nodes > 1:
-        memory: IO[bytes] = stack.enter_context(os.fdopen(os.memfd_create("milkweed"), "w+b"))
+        memory: IO[bytes] = stack.enter_context(
+            os.fdopen(pump.checked(pump.create_nameless()), "w+b")
+        )
         fill(memory, SIZES[-1])
         ring = Ring(settings, {MEMORY: memory, **({DISK: disks[0]} if disks else {})}, SIZES)
         stack.callback(ring.tidy)

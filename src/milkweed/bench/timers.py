@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
+from milkweed.abi import pump
 from milkweed.abi.settings import Dataset
 from milkweed.errors import MilkweedError
 from milkweed.sources import Filter, Identity
@@ -76,7 +77,7 @@ def virtual_reads(tree: Tree, sources: Sources) -> list[Read]:
     """Each file by itself, as a program's own client or unpacker would get it."""
 
     def read(file: Identity, size: int) -> int:
-        with open(os.memfd_create("milkweed"), "wb") as into:
+        with open(pump.checked(pump.create_nameless()), "wb") as into:
             sources.of(file.path).read(file, 0, size := min(size, file.size), into.fileno())
         return size
 

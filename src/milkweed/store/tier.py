@@ -121,7 +121,7 @@ class OpenTier:
 
         try:
             on_disk = quickest(lambda: self.directory.open(".", os.O_TMPFILE | os.O_RDWR))
-            return on_disk < 0.85 * quickest(lambda: os.memfd_create("milkweed"))
+            return on_disk < 0.85 * quickest(lambda: pump.checked(pump.create_nameless()))
         except OSError:
             return False
 
