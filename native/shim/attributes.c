@@ -132,26 +132,32 @@ SETS_BY_DESCRIPTOR(fremovexattr, (int fd, const char *key), (fd, key), change_fo
                    hook_removexattr(path, key))
 
 /* If the source has lost its name by now, the copy answers after all. */
-#define GETS_BY_DESCRIPTOR(type, name, parameters, arguments, by_path) \
-    HOOK(type, name, parameters) {                                     \
-        BUFFER(buffer);                                                \
-        const char *path = source_of_descriptor(fd, buffer);           \
-        if (path) {                                                    \
-            int before = errno;                                        \
-            type result = by_path;                                     \
-            if (result >= 0 || errno != ENOENT) return result;         \
-            errno = before;                                            \
-        }                                                              \
-        return NEXT(name) arguments;                                   \
+#define GETS_BY_DESCRIPTOR(type, name, parameters, arguments, is_the_copys, by_path) \
+    HOOK(type, name, parameters) {                                                   \
+        BUFFER(buffer);                                                              \
+        const char *path = is_the_copys ? NULL : source_of_descriptor(fd, buffer);   \
+        if (path) {                                                                  \
+            int before = errno;                                                      \
+            type result = by_path;                                                   \
+            if (result >= 0 || errno != ENOENT) return result;                       \
+            errno = before;                                                          \
+        }                                                                            \
+        return NEXT(name) arguments;                                                 \
     }
 
 int libc_statvfs(const char *path, void *status) __asm__("statvfs");
 
 GETS_BY_DESCRIPTOR(ssize_t, fgetxattr, (int fd, const char *key, void *value, size_t size), (fd, key, value, size),
-                   syscall(SYS_getxattr, path, key, value, size))
-GETS_BY_DESCRIPTOR(ssize_t, flistxattr, (int fd, char *keys, size_t size), (fd, keys, size),
+                   false, syscall(SYS_getxattr, path, key, value, size))
+GETS_BY_DESCRIPTOR(ssize_t, flistxattr, (int fd, char *keys, size_t size), (fd, keys, size), false,
                    syscall(SYS_listxattr, path, keys, size))
-GETS_BY_DESCRIPTOR(int, fstatfs, (int fd, void *status), (fd, status), syscall(SYS_statfs, path, status))
-GETS_BY_DESCRIPTOR(int, fstatfs64, (int fd, void *status), (fd, status), syscall(SYS_statfs, path, status))
-GETS_BY_DESCRIPTOR(int, fstatvfs, (int fd, void *status), (fd, status), libc_statvfs(path, status))
-GETS_BY_DESCRIPTOR(int, fstatvfs64, (int fd, void *status), (fd, status), libc_statvfs(path, status))
+
+/* libcufile chooses its way by the file system that the descriptor is really on. */
+GETS_BY_DESCRIPTOR(int, fstatfs, (int fd, void *status), (fd, status), LOAD(uses_gpudirect),
+                   syscall(SYS_statfs, path, status))
+GETS_BY_DESCRIPTOR(int, fstatfs64, (int fd, void *status), (fd, status), LOAD(uses_gpudirect),
+                   syscall(SYS_statfs, path, status))
+GETS_BY_DESCRIPTOR(int, fstatvfs, (int fd, void *status), (fd, status), LOAD(uses_gpudirect),
+                   libc_statvfs(path, status))
+GETS_BY_DESCRIPTOR(int, fstatvfs64, (int fd, void *status), (fd, status), LOAD(uses_gpudirect),
+                   libc_statvfs(path, status))

@@ -100,6 +100,16 @@ int open_source_of(int fd) {
     return path ? raw_open(path, O_RDONLY | O_CLOEXEC) : -1;
 }
 
+bool device_of_source(int fd, uint64_t *device) {
+    KEEP_ERRNO;
+    struct stat status;
+    if (!has_session() || raw_fstat(fd, &status) < 0) return false;
+    if (recall_early_copy(&status, &status, NULL)) return *device = status.st_dev, true;
+    uint32_t id = entry_of_copy(status.st_mode, status.st_mtim.tv_sec, status.st_mtim.tv_nsec);
+    if (id != NO_ENTRY) *device = shared.session->devices[shared.entries[id].device];
+    return id != NO_ENTRY;
+}
+
 /* /proc/self/fd/N reopens whatever N is, and so does any link to it. Returns the path itself unless that is a copy. */
 const char *source_behind(int directory, const char *path, char *buffer) {
     KEEP_ERRNO;

@@ -131,28 +131,30 @@ static ssize_t copy_through_memory(int from, off_t *at, int to, off_t *to_at, si
     return done ? at ? done : moved_on(from, done) : part;
 }
 
-static bool is_a_copy(int fd) {
-    KEEP_ERRNO;
-    struct stat status;
-    return raw_fstat(fd, &status) == 0 &&
-           entry_of_copy(status.st_mode, status.st_mtim.tv_sec, status.st_mtim.tv_nsec) != NO_ENTRY;
-}
-
-typedef ssize_t RangeCopier(int, off_t *, int, off_t *, size_t, unsigned);
-
-/* The kernel copies only within a file system, and the source may well have been on the right one. */
-static ssize_t copy_range(RangeCopier *next, bool is_ours, int from, off_t *at, int to, off_t *to_at, size_t size,
-                          unsigned flags) {
+/* Only after the source has been found to allow it. The kernel copies only within a file system, which the tier need
+ * not share; and it does not lock a descriptor's own offset, so two processes would write at the same one. */
+static ssize_t copy_range(RangeCopier *next, bool is_ours, int from, off_t *at, int to, off_t *to_at, size_t size) {
+    if (!is_ours) return next(from, at, to, to_at, size, 0);
     int before = errno;
-    ssize_t result = next(from, at, to, to_at, size, flags);
-    if (result >= 0 || (errno != EXDEV && errno != EOPNOTSUPP) || !(is_ours || is_a_copy(from))) return result;
+    ssize_t result = to_at ? next(from, at, to, to_at, size, 0) : (errno = EXDEV, -1);
+    if (result >= 0 || (errno != EXDEV && errno != EOPNOTSUPP)) return result;
     errno = before;
     return copy_through_memory(from, at, to, to_at, size);
 }
 
 HOOK(ssize_t, copy_file_range, (int fd, off_t *at, int to, off_t *to_at, size_t size, unsigned flags)) {
+    RangeCopier *next = NEXT(copy_file_range);
     if (may_be_streamed(fd) && is_stand_in(fd)) return errno = EXDEV, -1; /* `read` needs no whole copy */
-    SEND(copy_range(NEXT(copy_file_range), from != fd, from, from_at, to, to_at, size, flags));
+    uint64_t device;
+    bool is_a_copy = device_of_source(fd, &device);
+    if (!is_a_copy && !may_be_streamed(fd)) return next(fd, at, to, to_at, size, flags);
+    /* With nothing to copy, the kernel still makes all its checks. For a copy, that of the file system is the wrong
+     * one. */
+    int earlier = errno;
+    if (next(fd, at, to, to_at, 0, flags) < 0 && !(is_a_copy && errno == EXDEV)) return -1;
+    if (is_a_copy && !source_can_copy_to(next, fd, device, to)) return errno = EXDEV, -1;
+    errno = earlier;
+    SEND(copy_range(next, is_a_copy || from != fd, from, from_at, to, to_at, size));
 }
 
 /* FICLONE and FICLONERANGE, which old headers lack. */
@@ -164,16 +166,21 @@ typedef struct {
     uint64_t offset, length, to_offset;
 } ClonedRange;
 
-/* Where a copy's blocks cannot be shared, the source's may. */
+/* A copy's blocks are shared only where its source's could be; and where they cannot be, the source's still may. */
 HOOK(int, ioctl, (int fd, unsigned long request, ...)) {
     va_list rest;
     va_start(rest, request);
     void *argument = va_arg(rest, void *);
     va_end(rest);
-    int before = errno, result = NEXT(ioctl)(fd, request, argument);
-    bool is_range = (unsigned)request == CLONE_RANGE;
-    if (result >= 0 || (!is_range && (unsigned)request != CLONE_FILE) || errno != EXDEV) return result;
+    bool is_range = (unsigned)request == CLONE_RANGE && argument;
+    if (!is_range && (unsigned)request != CLONE_FILE) return NEXT(ioctl)(fd, request, argument);
     ClonedRange range = is_range ? *(ClonedRange *)argument : (ClonedRange){.from = (int)(intptr_t)argument};
+    uint64_t device;
+    if (!device_of_source(range.from, &device)) return NEXT(ioctl)(fd, request, argument);
+    Reach reach = reach_of_clone(device, fd);
+    if (reach == OUT_OF_REACH) return errno = EXDEV, -1;
+    int before = errno, result = reach == WITHIN_REACH ? NEXT(ioctl)(fd, request, argument) : (errno = EXDEV, -1);
+    if (result >= 0 || errno != EXDEV) return result;
     if ((range.from = open_source_of(range.from)) < 0) return errno = EXDEV, -1;
     errno = before;
     result = NEXT(ioctl)(fd, request, is_range ? &range : (void *)range.from);

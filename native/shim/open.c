@@ -6,9 +6,8 @@
 #include "virtual/virtual.h"
 
 /* The flags that mean the same for a copy. */
-#define PLAIN_READ                                                                                                  \
-    (O_CLOEXEC | O_NOCTTY | O_NONBLOCK | O_NOFOLLOW | O_DIRECT | O_NOATIME | O_SYNC | O_APPEND | O_ASYNC | O_EXCL | \
-     0100000)
+#define PLAIN_READ \
+    (O_CLOEXEC | O_NOCTTY | O_NONBLOCK | O_NOFOLLOW | O_NOATIME | O_SYNC | O_APPEND | O_ASYNC | O_EXCL | 0100000)
 
 /* STATUS_OK if there is none. A few files are asked for all the same, so that the agent can revise its plan. */
 static int published_refusal(uint32_t piece) {
@@ -41,7 +40,7 @@ static Opening answer(int fd) { return (Opening){.way = ANSWERED, .fd = fd}; }
 
 /* The agent opened this descriptor, without the program's flags. */
 static Opening answer_with_flags(int fd, int flags) {
-    if (fd >= 0 && flags & (O_NONBLOCK | O_APPEND | O_NOATIME)) syscall(SYS_fcntl, fd, F_SETFL, flags & ~O_DIRECT);
+    if (fd >= 0 && flags & (O_NONBLOCK | O_APPEND | O_NOATIME)) syscall(SYS_fcntl, fd, F_SETFL, flags);
     return answer(fd);
 }
 
@@ -95,12 +94,14 @@ static Opening find_and_open(int directory, const char *path, int flags, int *er
 Opening open_cached(int directory, const char *path, int flags) {
     attend_to_mappings();
     int error = errno;
-    Opening opening = find_and_open(directory, path, flags, &error);
+    Opening opening = find_and_open(directory, path, flags & ~O_DIRECT, &error);
     if (opening.way == USE_SOURCE && !all_have_fallbacks() && !(flags & (O_NOFOLLOW | O_DIRECTORY))) {
         BUFFER(buffer);
         const char *behind = source_behind(directory, path, buffer); /* a stand-in must not be reopened */
-        if (behind != path) opening = find_and_open(directory, behind, flags, &error);
+        if (behind != path) opening = find_and_open(directory, behind, flags & ~O_DIRECT, &error);
     }
+    if ((flags & (O_DIRECT | O_PATH)) == O_DIRECT && opening.way == ANSWERED && !make_direct(opening.fd))
+        raw_close(opening.fd), opening = source;
     errno = error;
     return opening;
 }
@@ -115,15 +116,15 @@ void after_opening_source(int fd, Opening opening) {
 static bool needs_mode(int flags) { return flags & O_CREAT || (flags & O_TMPFILE) == O_TMPFILE; }
 
 /* `call` opens the source, and reads `path`, which may have been pointed elsewhere by then. */
-#define OPEN(directory, flags, call)                                              \
-    if (opens_to_write(flags)) {                                                  \
-        BUFFER(buffer);                                                           \
-        return before_open_to_write(directory, &path, flags, buffer) ? call : -1; \
-    }                                                                             \
-    Opening opening = open_cached(directory, path, flags);                        \
-    if (opening.way == ANSWERED) return opening.fd;                               \
-    int fd = call;                                                                \
-    if (fd >= 0) after_opening_source(fd, opening);                               \
+#define OPEN(directory, flags, call)                                                                      \
+    if (opens_to_write(flags)) {                                                                          \
+        BUFFER(buffer);                                                                                   \
+        return before_open_to_write(directory, &path, flags, buffer) ? notice_gpudirect(call, path) : -1; \
+    }                                                                                                     \
+    Opening opening = open_cached(directory, path, flags);                                                \
+    if (opening.way == ANSWERED) return opening.fd;                                                       \
+    int fd = call;                                                                                        \
+    if (fd >= 0) after_opening_source(fd, opening);                                                       \
     return fd >= 0 ? fd : explained(fd, directory, path, ENOTDIR)
 
 #define TAKE_MODE()                  \

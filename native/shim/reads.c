@@ -146,15 +146,20 @@ HOOK(int, dup3, (int fd, int twin, int flags)) {
     return twin_of(fd, NEXT(dup3)(fd, twin, flags));
 }
 
-#define FCNTL(name)                                                                                     \
-    HOOK(int, name, (int fd, int command, ...)) {                                                       \
-        va_list rest;                                                                                   \
-        va_start(rest, command);                                                                        \
-        void *argument = va_arg(rest, void *);                                                          \
-        int before = errno,                                                                             \
-            result = corrected_fcntl(NEXT(name)(fd, command, argument), fd, command, argument, before); \
-        va_end(rest);                                                                                   \
-        return command == F_DUPFD || command == F_DUPFD_CLOEXEC ? twin_of(fd, result) : result;         \
+static int control(Controller *next, int fd, int command, void *argument) {
+    if (command == F_SETFL) return set_status_flags(next, fd, (int)(intptr_t)argument);
+    int before = errno, result = corrected_fcntl(next(fd, command, argument), fd, command, argument, before);
+    if (command == F_GETFL) return shown_status_flags(fd, result);
+    return command == F_DUPFD || command == F_DUPFD_CLOEXEC ? twin_of(fd, result) : result;
+}
+
+#define FCNTL(name)                                        \
+    HOOK(int, name, (int fd, int command, ...)) {          \
+        va_list rest;                                      \
+        va_start(rest, command);                           \
+        void *argument = va_arg(rest, void *);             \
+        va_end(rest);                                      \
+        return control(NEXT(name), fd, command, argument); \
     }
 
 FCNTL(fcntl)

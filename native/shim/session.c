@@ -256,4 +256,13 @@ bool is_first_sight(uint64_t hash) {
     return true;
 }
 
+bool has_been_sighted(uint64_t hash) {
+    hash |= 1;
+    for (unsigned step = 0; step < SIGHTS; step++) {
+        uint64_t found = LOAD(shared.session->sights[(hash / 2 + step) % SIGHTS]);
+        if (!found || found == hash) return found;
+    }
+    return false;
+}
+
 void notice_unseen(int way, const char *example) { keep_example(&shared.session->unseen[way], example); }

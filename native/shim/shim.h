@@ -78,6 +78,7 @@ int bypass_for(const Reply *refusal);
 void count_source_file(int reason, const char *path, uint64_t size); /* all of which is taken to */
 void count_source_range(int reason, uint64_t bytes);
 bool is_first_sight(uint64_t hash); /* on this node, whose processes share their pages */
+bool has_been_sighted(uint64_t hash);
 void notice_unseen(int way, const char *example);
 void tell_tracer(int origin);
 
@@ -192,12 +193,33 @@ uint32_t entry_of_copy(mode_t mode, int64_t mtime_s, int64_t mtime_ns);
 const char *source_of_descriptor(int fd, char *buffer);
 const char *source_behind(int directory, const char *path, char *buffer);
 int open_source_of(int fd);
+bool device_of_source(int fd, uint64_t *device); /* false unless the descriptor is a copy's */
 
 #define LONGEST_EARLY_PATH 512
 void remember_early_copy(uint64_t hash, uint64_t copy_ino, const struct stat *source, const char *path);
 bool recall_early_copy(const struct stat *copy, struct stat *source, char *path); /* which may be NULL */
 
 void put_in_place_of(int fd, int other);
+
+/* ---- reach.c: `device` is that of a copy's source ---- */
+
+typedef ssize_t RangeCopier(int, off_t *, int, off_t *, size_t, unsigned);
+typedef enum { WITHIN_REACH, OUT_OF_REACH, ASK_THE_SOURCE } Reach;
+
+bool source_can_copy_to(RangeCopier *copy, int fd, uint64_t device, int to);
+Reach reach_of_clone(uint64_t device, int to);
+
+/* ---- direct.c: O_DIRECT and GPUDirect Storage. For a descriptor that is no copy's, these change nothing. ---- */
+
+typedef int Controller(int, int, ...);
+
+extern bool uses_gpudirect __attribute__((visibility("hidden")));
+
+bool make_direct(int fd);                                      /* false if the source would refuse */
+int set_status_flags(Controller *control, int fd, long flags); /* as F_SETFL, errno included */
+int shown_status_flags(int fd, int flags);                     /* given those from F_GETFL */
+int notice_gpudirect(int fd, const char *path);                /* after an open; returns `fd` */
+void show_own_inode_to_gpudirect(int fd, struct stat *status);
 
 /* ---- early.c: copies that are opened before there is a catalog ---- */
 

@@ -115,6 +115,7 @@ static int corrected(int result, int directory, const char *path, struct stat *s
     if (recall_early_copy(status, status, NULL)) return 0;
     uint32_t id = entry_of_copy(status->st_mode, status->st_mtim.tv_sec, status->st_mtim.tv_nsec);
     if (id != NO_ENTRY) describe_copy(id, status);
+    if (!path || !*path) show_own_inode_to_gpudirect(directory, status);
     return 0;
 }
 

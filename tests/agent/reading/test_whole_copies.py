@@ -382,7 +382,8 @@ def test_stage_leaves_a_file_ready_to_map_on_every_node(cluster, data, env, size
 def test_ways_round_read_are_served_from_chunks(cluster, data, env, copy):
     checksum, puppets = write(data / "data.tar"), cluster.puppets(data, 2, "16M", env=env)
     code = f"""
-        fd, (r, w), out = os.open(f"{{D}}/data.tar", os.O_RDONLY), os.pipe(), os.memfd_create("")
+        fd, (r, w) = os.open(f"{{D}}/data.tar", os.O_RDONLY), os.pipe()
+        out = os.open(f"{{D}}/..", os.O_RDWR | os.O_TMPFILE)
         while os.lseek(fd, 0, os.SEEK_CUR) < {SIZE}:
             {copy}
         zlib.crc32(os.pread(out, {2 * SIZE}, 0))
