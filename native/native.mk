@@ -19,6 +19,7 @@ LIBRARIES = $(patsubst %,$(LIB)/libmilkweed-%.so,shim virtual auditor pump trace
 .PHONY: libraries lint-native test-tsan
 libraries: $(LIBRARIES)
 
+$(LIBRARIES): native/include/clock.c
 PRELOADED = $(filter-out %-pump.so %-auditor.so,$(LIBRARIES))
 $(PRELOADED): native/include/hooks.c native/include/exports.map
 $(PRELOADED): EXPORTS = -Wl,--version-script=native/include/exports.map
@@ -63,10 +64,10 @@ test-tsan: build/tsan/sound build/tsan/racy
 	$(RUN_TSAN) build/tsan/sound $$folder
 	$(RUN_TSAN) build/tsan/racy $$folder 2>&1 | grep 'SUMMARY: ThreadSanitizer: data race.*_space'
 
-build/tsan/sound: tests/native/pump/threads.c $(SOURCES_pump) $(HEADERS) build/pump_exports.h
+build/tsan/sound: tests/native/pump/threads.c $(SOURCES_pump) native/include/clock.c $(HEADERS) build/pump_exports.h
 	@mkdir -p $(@D)
 	$(TSAN) -o $@ $(filter %.c,$^)
 
 build/tsan/racy: build/tsan/sound
 	sed 's/ADD(state->used, -cost)/state->used -= cost/' native/pump/store.c > $@.c
-	$(TSAN) -o $@ $@.c tests/native/pump/threads.c $(filter-out %/store.c,$(SOURCES_pump))
+	$(TSAN) -o $@ $@.c tests/native/pump/threads.c native/include/clock.c $(filter-out %/store.c,$(SOURCES_pump))

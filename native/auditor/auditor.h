@@ -23,6 +23,10 @@ FileId *id_of(const struct link_map *map);
 char *origin_of(const struct link_map *map);
 const struct link_map *find_loaded(const struct link_map *any, FileId id); /* in the namespace of `any` */
 
+/* ---- restart.c ---- */
+
+void start_again(void); /* returns only if it cannot */
+
 /* ---- retreat.c ---- */
 
 void retreat_if_in_the_way(const struct link_map *map); /* for each library, as it is loaded */

@@ -7,6 +7,7 @@
 #include <time.h>
 
 #include "basics.h"
+#include "clock.h"
 #include "layout.h"
 
 #define SMALLER(a, b) ((a) < (b) ? (a) : (b))
@@ -31,11 +32,7 @@ static inline void point_at_tables(View *view, void *tables) {
     view->uses = view->marks + view->catalog->entry_count;
 }
 
-static inline int64_t now_ms(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
-    return now.tv_sec * 1000LL + now.tv_nsec / 1000000;
-}
+static inline int64_t now_ms(void) { return kernel_time_ns(CLOCK_MONOTONIC_COARSE) / 1000000; }
 
 /* For the phase, which only rises: of two processes that race, neither undoes the other. */
 static inline void raise_to(uint32_t *level, uint32_t least) {

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <time.h>
 
+#include "clock.h"
 #include "tracer.h"
 
 static enum { UNSTARTED, STARTING, ON, OFF } state;
@@ -59,11 +60,7 @@ __attribute__((constructor)) static void load(void) {
     if (tracing()) pthread_atfork(NULL, NULL, forked);
 }
 
-static int64_t now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * 1000000000 + time.tv_nsec;
-}
+static int64_t now(void) { return kernel_time_ns(CLOCK_MONOTONIC); }
 
 void begin(struct traced *call, enum call kind) {
     call->outer_origin = origin;

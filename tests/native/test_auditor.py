@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 from testbed import MIB, opens_in, python
@@ -221,3 +222,82 @@ def test_maps_name_no_file_that_is_not_there_after_a_change_of_directory(cluster
         assert "/lib/libinner.so" not in open("/proc/self/maps").read()
     """
     assert cluster.node(data, python(code, data)).finish() == "loaded"
+
+
+def with_storage(path, size, model="initial-exec", alignment=1):
+    code = f"""
+        __thread char room[{size}] __attribute__((aligned({alignment}))) = "here";
+        const char *outer(void) {{ return room; }}
+    """
+    build(path, code.replace("room", path.stem), "-shared", "-fPIC", f"-ftls-model={model}")
+    return path
+
+
+@pytest.mark.parametrize(
+    "tunables", ["glibc.malloc.arena_max=2", "glibc.rtld.optional_static_tls=600"]
+)
+def test_a_script_s_own_tunables_cost_neither_jemalloc_nor_the_cache(cluster, data, tunables):
+    script = f'export GLIBC_TUNABLES={tunables} LD_PRELOAD="$LD_PRELOAD libjemalloc.so.2"; "$@"'
+    code = "import ctypes, os, sys; ctypes.CDLL(sys.argv[1]); print(os.environ['GLIBC_TUNABLES'])"
+    command = ["sh", "-c", script, "-", *python(code, data / "deep/libinner.so")]
+    assert tunables in cluster.node(data, command).finish()
+    assert cluster.stats()["reads_from_source"] == 1 and not cluster.stats()["bypassed_library"]
+
+
+@pytest.mark.parametrize(
+    ("size", "tunables"),
+    [(2500, None), (3000, None), (1000, ""), (1000, "glibc.rtld.nns=4"), (8, "glibc.rtld.nns=4")],
+)
+def test_a_later_library_has_all_the_static_storage_that_it_would_have(
+    cluster, data, size, tunables
+):
+    first, later = (with_storage(data / f"lib/lib{n}.so", n) for n in (size, 1600))
+    code = "#include <dlfcn.h>\nint main(int count, char **words) { return !dlopen(words[1], 2); }"
+    build(main := cluster.folder / "main", code, "-xnone", "-Wl,--no-as-needed", first, "-ldl")
+    command = ["env", *[f"GLIBC_TUNABLES={tunables}"] * (tunables is not None), main, later]
+    assert cluster.start(command).finish() == cluster.node(data, command).finish() == ""
+
+
+def test_a_library_whose_static_storage_is_aligned_to_a_page(cluster, data):
+    library = with_storage(data / "lib/libaligned.so", 8, alignment=4096)
+    build(main := cluster.folder / "main", MAIN, "-xnone", library)
+    assert cluster.node(data, [main]).finish() == "here"
+
+
+@pytest.mark.parametrize("way", ["the loader", "a link", "a script", "no /proc"])
+def test_a_program_that_starts_again_keeps_its_words_and_its_name(cluster, data, unshared, way):
+    code = """
+        #include <stdio.h>
+        #include <sys/prctl.h>
+        int main(int count, char **words) {
+            char name[16];
+            prctl(PR_GET_NAME, name);
+            while (count--) printf("[%s]", *words++);
+            puts(name);
+        }
+    """
+    with_storage(data / "lib/libroom.so", 8000)
+    found = [f"-Wl,-rpath,{data}/lib"] * (way != "the loader")
+    main, other = cluster.folder / "main", cluster.folder / "other"
+    build(main, code, f"-L{data}/lib", "-Wl,--no-as-needed", "-lroom", *found)
+    if way == "a script":  # which is then named as its interpreter is
+        (other := data / "main").write_text(f"#!{main} option\n")
+        other.chmod(0o755)
+    else:
+        other.symlink_to(main)
+    loader = next(Path("/").glob("lib*/ld-linux-*.so.?"))
+    start = {
+        "the loader": [loader, "--library-path", data / "lib", "--argv0", "zero", main],
+        "no /proc": [*unshared, "sh", "-c", 'mount -t tmpfs none /proc; exec "$@"', "-", main],
+    }
+    command = [*start.get(way, [other]), "one", "", "x" * 5000]
+    assert cluster.node(data, command).finish() == cluster.start(command).finish()
+
+
+def test_the_job_s_own_auditor_stays_when_ours_leaves(cluster, data):
+    code = "unsigned la_version(unsigned version) { return version; }"
+    build(theirs := cluster.folder / "theirs.so", code, "-shared", "-fPIC", "-nostdlib")
+    code = '#include <stdio.h>\n#include <stdlib.h>\nint main(void) { puts(getenv("LD_AUDIT")); }'
+    library = with_storage(data / "lib/libroom.so", 8000, "global-dynamic")
+    build(main := cluster.folder / "main", code, "-xnone", "-Wl,--no-as-needed", library)
+    assert cluster.node(data, [main], env={"LD_AUDIT": str(theirs)}).finish() == str(theirs)

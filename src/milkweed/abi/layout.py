@@ -32,9 +32,9 @@ CHUNK_SIZE = 4 << 20
 LEAST_CHECKPOINT = 16 << 20  # smaller files that the job has written are left to the source
 WINDOW_SAMPLE = 16  # one piece in this many always tries the window, to see if it pays
 PEER_SHIFT = 16
-SPARE_STATIC_TLS = (
-    3072  # under the auditor: enough for jemalloc. It comes out of each thread's stack
-)
+# Under the auditor, glibc sets static thread-local storage aside for this many of the loader's
+# namespaces. That is enough for jemalloc, and leaves two of the sixteen to auditors.
+AUDITED_NAMESPACES = 14
 AUDITOR_WORKS = 42  # the exit status of a program that was started to ask
 MAX_MESSAGE = 8 << 20
 

@@ -30,6 +30,7 @@ from milkweed.abi.layout import (
     Session,
 )
 from milkweed.abi.settings import Endpoint, Settings
+from milkweed.base.clock import monotonic_ns
 from milkweed.base.files import DRAFT_PREFIX, make_private, open_if_private, private_paths
 from milkweed.errors import OUT_OF_ROOM, CannotCacheError
 
@@ -42,7 +43,7 @@ PLENTY_OF_DESCRIPTORS = 256
 
 
 def now_ms() -> int:
-    return time.monotonic_ns() // 1_000_000
+    return monotonic_ns() // 1_000_000
 
 
 def digest(*parts: object) -> str:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from milkweed.abi.layout import AUDITOR_WORKS, SPARE_STATIC_TLS
+from milkweed.abi.layout import AUDITED_NAMESPACES, AUDITOR_WORKS
 from milkweed.abi.libraries import library, preloadable
 from milkweed.abi.settings import Dataset
 
@@ -19,7 +19,9 @@ SIGNS = re.compile(
     r"\.so(\.\d+)*$|\.libs$|\.(dist|egg)-info$|^(libs?|lib64|plugins?|conda-meta|pyvenv\.cfg|site-packages)$"
 )
 MOST_NAMES, MOST_DIRECTORIES = 500, 3
-ROOM_FOR_JEMALLOC = f"glibc.rtld.optional_static_tls={SPARE_STATIC_TLS}"
+# In hexadecimal, by which the auditor tells it from a setting of the job's own.
+ROOM_FOR_JEMALLOC = f"glibc.rtld.nns={AUDITED_NAMESPACES:#x}"
+MOST_NAMESPACES = 16
 
 
 def _has_libraries(directory: Path, looks_deeper: bool = True) -> bool:
@@ -65,9 +67,10 @@ def auditing_variables(
         for each in environment.get("LD_AUDIT", "").split(":")
         if Path(each).name != auditor.name
     ]
-    return {
-        "LD_AUDIT": ":".join(filter(None, [*others, str(auditor)])),
-        "GLIBC_TUNABLES": ":".join(
-            filter(None, [ROOM_FOR_JEMALLOC, environment.get("GLIBC_TUNABLES")])
-        ),
-    }
+    auditors = [*filter(None, others), str(auditor)]
+    if AUDITED_NAMESPACES + len(auditors) > MOST_NAMESPACES:
+        return {}  # the loader would refuse to start any program
+    tunables = environment.get("GLIBC_TUNABLES", "")
+    if "glibc.rtld.nns=" not in tunables:
+        tunables = ":".join(filter(None, [ROOM_FOR_JEMALLOC, tunables]))
+    return {"LD_AUDIT": ":".join(auditors), "GLIBC_TUNABLES": tunables}

@@ -18,6 +18,7 @@ import msgspec
 
 from milkweed.abi.libraries import library, preloadable, preloaded
 from milkweed.abi.settings import Settings
+from milkweed.base.clock import monotonic_ns
 from milkweed.base.console import say
 from milkweed.base.files import publish
 from milkweed.base.sizes import format_size
@@ -155,7 +156,7 @@ class Recording:
         disk.mkdir(parents=True, exist_ok=True)
         buffer = Path(tempfile.mkdtemp(prefix="milkweed-trace-", dir=disk.absolute()))
         self._manifest.buffer = _text(buffer)
-        self._manifest.clock_offset = time.time_ns() - time.monotonic_ns()
+        self._manifest.clock_offset = time.time_ns() - monotonic_ns()
         try:
             self._create(buffer / CALLS_FILE)
             self._preload = preloadable(self._tracer, buffer)
