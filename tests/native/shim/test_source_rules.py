@@ -22,7 +22,7 @@ COPYING = """
         for place in sys.argv[2:]:
             for flags in (os.O_TRUNC, os.O_APPEND):
                 fd, out = os.open(path, 0), os.open(place + "/out", os.O_RDWR | os.O_CREAT | flags)
-                found += [outcome(os.copy_file_range, fd, out, *rest) for rest in ([0], [9], [9, 3, 20])]
+                found += [outcome(os.copy_file_range, fd, out, *x) for x in ([0], [9], [9, 3, 20])]
                 found += [os.lseek(each, 0, os.SEEK_CUR) for each in (fd, out)]
                 found += [os.pread(out, 99, 0).hex(), outcome(fcntl.ioctl, out, 0x40049409, fd)]
         return found + [outcome(os.copy_file_range, fd, os.pipe()[1], 9)]
