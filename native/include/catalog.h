@@ -213,9 +213,11 @@ static inline bool verify_by_seal(const View *view, uint32_t piece, const struct
     return true;
 }
 
-/* Returns 0 where this node numbers inodes unlike the one that scanned. */
+/* Returns 0 where this node numbers inodes unlike the one that scanned; or where the number may change at any time, and
+ * a ctime to a fraction of a second can tell files apart instead. */
 static inline uint64_t expected_ino(const View *view, const Entry *entry) {
-    return view->session->inodes_differ ? 0 : entry->ino;
+    const Session *session = view->session;
+    return session->inodes_differ || (session->renumbers[entry->device] && entry->ctime % NS_PER_S) ? 0 : entry->ino;
 }
 
 static inline bool is_unchanged(const Entry *entry, uint64_t ino, const struct stat *status) {

@@ -1,10 +1,9 @@
 /* Reading the source, and writing and stamping copies. */
 #include <sys/resource.h>
-#include <sys/vfs.h>
+#include <sys/uio.h>
 
 #include "pump.h"
 
-#define FUSE_TYPE 0x65735546
 #define SOURCE_BUFFER (1 << 20) /* a parallel file system's usual request */
 
 bool write_fully(int fd, const char *data, size_t size, uint64_t offset) {
@@ -44,33 +43,62 @@ static bool is_a_database_with_a_log(const char *start, size_t size) {
     return size > 18 && !memcmp(start, "SQLite format 3", 16) && start[18] == 2;
 }
 
-static int transfer(int from, uint64_t offset, uint64_t length, int to, uint64_t to_offset, uint64_t *checksum,
-                    bool is_source) {
-    size_t capacity = SMALLER(length, to < 0 ? TRANSFER_BUFFER : SOURCE_BUFFER);
-    char *buffer = take_buffer();
-    int status = buffer ? STATUS_OK : STATUS_REFUSED;
-    Checksum sum = {0};
-    for (uint64_t done = 0, size; done < length && status == STATUS_OK; done += size) {
-        size = SMALLER(capacity, length - done);
-        status = is_source ? ON_THE_SOURCE(read_fully(from, buffer, size, offset + done))
-                           : read_fully(from, buffer, size, offset + done);
-        if (status != STATUS_OK) break;
-        if (is_source && offset + done == 0 && is_a_database_with_a_log(buffer, size)) status = STATUS_CHANGED;
-        checksum_add(&sum, buffer, size);
-        if (to >= 0 && !write_fully(to, buffer, size, to_offset + done)) status = STATUS_UNWRITABLE;
+#define MOST_BUFFERS (CHUNK_SIZE / SOURCE_BUFFER)
+
+/* How a source is to be read. */
+typedef struct {
+    int64_t patience; /* see patience_for */
+    bool in_one_call; /* for each chunk's worth */
+} Manner;
+
+static int fill_parts(int fd, struct iovec *parts, int part_count, uint64_t offset) {
+    ssize_t got = part_count > 1 ? preadv(fd, parts, part_count, offset) : 0;
+    int status = got < 0 ? STATUS_REFUSED : STATUS_OK;
+    for (struct iovec *part = parts; part < parts + part_count && status == STATUS_OK; offset += part++->iov_len) {
+        size_t had = SMALLER((size_t)got, part->iov_len);
+        status = read_fully(fd, (char *)part->iov_base + had, part->iov_len - had, offset + had);
+        got -= had;
     }
-    return_buffer(buffer);
+    return status;
+}
+
+/* `source` is NULL for a file of our own. */
+static int transfer(int from, uint64_t offset, uint64_t length, int to, uint64_t to_offset, uint64_t *checksum,
+                    const Manner *source) {
+    size_t capacity = to < 0 ? TRANSFER_BUFFER : SOURCE_BUFFER;
+    struct iovec parts[MOST_BUFFERS] = {0};
+    int status = STATUS_OK, most = source && source->in_one_call ? MOST_BUFFERS : 1;
+    Checksum sum = {0};
+    for (uint64_t done = 0; done < length && status == STATUS_OK;) {
+        int used = 0;
+        for (uint64_t end = done; used < most && end < length; end += parts[used++].iov_len) {
+            parts[used] = (struct iovec){parts[used].iov_base ?: take_buffer(), SMALLER(capacity, length - end)};
+            if (!parts[used].iov_base) status = STATUS_REFUSED;
+        }
+        if (status != STATUS_OK) break;
+        status = source ? WITH_PATIENCE(source->patience, fill_parts(from, parts, used, offset + done))
+                        : fill_parts(from, parts, used, offset + done);
+        for (struct iovec *part = parts; part < parts + used && status == STATUS_OK; done += part++->iov_len) {
+            if (source && offset + done == 0 && is_a_database_with_a_log(part->iov_base, part->iov_len))
+                status = STATUS_CHANGED;
+            checksum_add(&sum, part->iov_base, part->iov_len);
+            if (to >= 0 && !write_fully(to, part->iov_base, part->iov_len, to_offset + done))
+                status = STATUS_UNWRITABLE;
+        }
+    }
+    for (int i = 0; i < MOST_BUFFERS && parts[i].iov_base; i++) return_buffer(parts[i].iov_base);
     *checksum = checksum_value(&sum);
     return status;
 }
 
 /* With `to` negative, only the checksum is taken. */
 BLOCKING int copy_range(int from, uint64_t offset, uint64_t length, int to, uint64_t to_offset, uint64_t *checksum) {
-    return transfer(from, offset, length, to, to_offset, checksum, false);
+    return transfer(from, offset, length, to, to_offset, checksum, NULL);
 }
 
-BLOCKING int copy_source_range(int from, uint64_t offset, uint64_t length, int to, uint64_t to_offset) {
-    return transfer(from, offset, length, to, to_offset, &(uint64_t){0}, true);
+BLOCKING int copy_source_range(int from, uint64_t offset, uint64_t length, int to, uint64_t to_offset,
+                               int64_t patience) {
+    return transfer(from, offset, length, to, to_offset, &(uint64_t){0}, &(Manner){.patience = patience});
 }
 
 /* Here and below, an entry's inode is 0 if it is not to be compared. */
@@ -82,32 +110,19 @@ static int compare(const Entry *entry, int fd, struct stat *status) {
 
 BLOCKING int check_source(const Entry *entry, int fd) { return compare(entry, fd, &(struct stat){0}); }
 
-/* A FUSE client may keep a path's pages for as long as its size and mtime stay, even if it has become
- * another file. With times in whole seconds that happens, and a copy would make the old bytes last, and
- * spread them to nodes whose own clients have the new. */
-static void forget_doubtful_pages(int fd, const struct stat *file, uint64_t offset, uint64_t length) {
-    static uint64_t last_asked; /* a device, and whether it is FUSE: fstatfs may ask the server */
-    struct statfs system;
-    if (file->st_mtim.tv_nsec) return;
-    uint64_t known = LOAD(last_asked);
-    if (known >> 1 != file->st_dev) {
-        bool is_fuse = ON_THE_SOURCE(fstatfs(fd, &system)) == 0 && system.f_type == FUSE_TYPE;
-        STORE(last_asked, known = (uint64_t)file->st_dev << 1 | is_fuse);
-    }
-    if (known & 1)
-        posix_fadvise(fd, offset, (off_t)(offset + length) < file->st_size ? length : 0, POSIX_FADV_DONTNEED);
+static int open_and_compare(const char *path, const Entry *entry, uint64_t offset, uint64_t length, struct stat *file) {
+    /* It may have become a FIFO, which would block. */
+    int fd = ON_THE_SOURCE(open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY));
+    if (fd < 0) return errno == ENOENT || errno == ENOTDIR || errno == EACCES ? -STATUS_CHANGED : -STATUS_REFUSED;
+    int status = compare(entry, fd, file);
+    if (status == STATUS_OK) return forget_doubtful_pages(fd, file->st_dev, offset, length), fd;
+    close(fd);
+    return -status;
 }
 
 /* For reading that range. Returns a descriptor, or a negated Status. */
 BLOCKING int open_source(const char *path, const Entry *entry, uint64_t offset, uint64_t length) {
-    /* It may have become a FIFO, which would block. */
-    int fd = ON_THE_SOURCE(open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY));
-    if (fd < 0) return errno == ENOENT || errno == ENOTDIR || errno == EACCES ? -STATUS_CHANGED : -STATUS_REFUSED;
-    struct stat file;
-    int status = compare(entry, fd, &file);
-    if (status == STATUS_OK) return forget_doubtful_pages(fd, &file, offset, length), fd;
-    close(fd);
-    return -status;
+    return open_and_compare(path, entry, offset, length, &(struct stat){0});
 }
 
 static SmallReads small_reads;
@@ -132,11 +147,14 @@ BLOCKING int copy_from_source(const char *path, const Entry *entry, uint64_t off
                               uint64_t to_offset, uint64_t *checksum) {
     struct rusage before;
     getrusage(RUSAGE_THREAD, &before);
-    int from = open_source(path, entry, offset, length);
+    struct stat file;
+    int from = open_and_compare(path, entry, offset, length, &file);
     if (from < 0) return -from;
-    /* What a client would read ahead is most likely another node's to read. */
-    if (length < entry->size) posix_fadvise(from, 0, 0, POSIX_FADV_RANDOM);
-    int status = transfer(from, offset, length, to, to_offset, checksum, true);
+    /* What a client would read ahead is most likely another node's to read. Lustre before 2.17 ignores the advice, but
+     * reads ahead only for a descriptor that has been read from already. */
+    Manner manner = {patience_for(file.st_size, file.st_blocks), .in_one_call = length < entry->size};
+    if (manner.in_one_call) posix_fadvise(from, 0, 0, POSIX_FADV_RANDOM);
+    int status = transfer(from, offset, length, to, to_offset, checksum, &manner);
     if (status == STATUS_OK) status = check_source(entry, from);
     int error = errno;
     ON_THE_SOURCE(close(from));

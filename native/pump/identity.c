@@ -82,3 +82,5 @@ bool find_named_piece(const View *view, Request *request) {
         if (identity_of(view, request->piece = unit->first + i) == request->identity) return true;
     return false;
 }
+
+QUICK uint64_t inode_to_expect(const View *view, uint32_t id) { return expected_ino(view, &view->entries[id]); }

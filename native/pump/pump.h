@@ -55,13 +55,17 @@ char *next_huge_page(HugePages *pages);
 void end_huge_pages(HugePages *pages);
 
 /* stalls.c: gives the call's result, and keeps its errno. */
-#define ON_THE_SOURCE(call)               \
-    ({                                    \
-        int timer = begin_source_call();  \
-        __typeof__(call) result = (call); \
-        end_source_call(timer);           \
-        result;                           \
+#define ON_THE_SOURCE(call) WITH_PATIENCE(0, call)
+#define WITH_PATIENCE(ms, call)            \
+    ({                                     \
+        int timer = begin_source_call(ms); \
+        __typeof__(call) result = (call);  \
+        end_source_call(timer);            \
+        result;                            \
     })
+
+/* clients.c: as fstatat, without following a link. `device` is the directory's. */
+int stat_afresh(int directory, uint64_t device, const char *name, struct stat *status);
 
 /* identity.c */
 void name_piece(const View *view, Request *request);

@@ -51,11 +51,13 @@ BLOCKING void stat_entries(int directory, const char *names, Entry entries[], ui
         dev_t device;
         int kind;
     } acls = {0};
+    struct stat own = {0};
+    ON_THE_SOURCE(fstat(directory, &own));
     for (Entry *entry = entries; entry < entries + entry_count; entry++) {
         struct stat status;
         if (!(entry->flags & FLAG_KNOWN)) continue;
         entry->flags &= ~FLAG_KNOWN;
-        if (ON_THE_SOURCE(fstatat(directory, names + entry->name_at, &status, AT_SYMLINK_NOFOLLOW)) < 0) continue;
+        if (stat_afresh(directory, own.st_dev, names + entry->name_at, &status) < 0) continue;
         if (!S_ISREG(status.st_mode) && !S_ISDIR(status.st_mode) && !S_ISLNK(status.st_mode)) continue;
         if (!fits(status.st_atim) || !fits(status.st_mtim) || !fits(status.st_ctim)) continue;
         entry->flags |= FLAG_KNOWN;

@@ -6,8 +6,9 @@
 
 static int64_t begun_at[MOST_TIMED + 1]; /* 0 for none; the last is shared by calls that find no other */
 
-QUICK int begin_source_call(void) {
-    int64_t now = now_ms();
+/* The call counts as begun only once `patience` has run out. */
+QUICK int begin_source_call(int64_t patience) {
+    int64_t now = now_ms() + patience;
     int timer = 0;
     for (; timer < MOST_TIMED; timer++)
         if (!LOAD(begun_at[timer]) && __atomic_compare_exchange_n(&begun_at[timer], &(int64_t){0}, now, false,

@@ -42,7 +42,9 @@ static bool is_the_same(uint32_t id, const struct stat *status, bool is_mount_po
     const Session *session = shared.session;
     const Entry *entry = &shared.entries[id];
     if (status->st_dev != session->devices[entry->device]) return false;
-    if (!session->inodes_differ) return status->st_ino == entry->ino;
+    if (!session->inodes_differ)
+        return status->st_ino == entry->ino ||
+               (!expected_ino(&shared, entry) && as_ns(status->st_ctim) == entry->ctime);
     if (id == session->landmark) return status->st_ino == session->landmark_ino;
     return !is_mount_point || as_ns(status->st_ctim) == entry->ctime;
 }

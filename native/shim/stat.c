@@ -66,6 +66,7 @@ static uint32_t unchanged_entry(int directory, const char *path, int flags) {
     /* Programs compare these with fstat of a real descriptor. */
     if (!has_fallback(id)) return S_ISDIR(entry->mode) ? NO_ENTRY : id;
     if (shared.session->inodes_differ && (S_ISDIR(entry->mode) || entry->flags & FLAG_HUGE)) return NO_ENTRY;
+    if (entry->flags & FLAG_HUGE && !expected_ino(&shared, entry)) return NO_ENTRY;
     return shared.entries[owner_of(id)].flags & FLAG_UNCACHED ? NO_ENTRY : id;
 }
 

@@ -47,6 +47,7 @@ def test_data_is_not_taken_for_weights():
         (b"tokens.npy", None),
         (b"train-00001-of-01024", False),
         (b"shard.tar", False),
+        (b"__3_0.distcp", False),
     ],
 )
 def test_names(name, verdict):

@@ -45,6 +45,7 @@ UNVERIFIED = 0x80  # in `View.copy_tiers`: an earlier job made the copy, and we 
 FIRST_ACCESS_MS = 10_000
 SILENCE_MS = 3_000  # a busy agent says so twice a second, so this much silence means a lost one
 STALL_MS = 8_000  # a single call on the source that takes longer shows a sick mount
+RESTORE_MS = 600_000  # on top of that, for a read that brings a file back from an archive
 LEASE_MS = 4_000
 FENCE_MS = LEASE_MS + 1_000  # after this, whoever has not seen a fence has lost their lease
 
@@ -323,6 +324,7 @@ class Session(c.Structure):
         ("harmless_mounts", c.c_uint64),  # the hash of a mount table that covers no entry
         ("grants", c.c_uint64 * GRANTS),  # what the source has allowed: see native/shim/rights.c
         ("devices", c.c_uint64 * MAX_DEVICES),
+        ("renumbers", c.c_uint8 * MAX_DEVICES),  # that mount may give an inode a new number
         ("tiers", (c.c_char * PATH_SIZE) * MAX_TIERS),
         ("fence", c.c_char * PATH_SIZE),  # to stop all nodes' caches, create this file
         ("permit", c.c_char * PATH_SIZE),  # and remove this directory

@@ -6,7 +6,7 @@ import mmap
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 DRAFT_PREFIX = ".milkweed-"
@@ -48,6 +48,16 @@ def write_fully(descriptor: int, content: bytes | memoryview, offset: int) -> No
     while content:
         written = os.pwrite(descriptor, content, offset)
         content, offset = memoryview(content)[written:], offset + written
+
+
+@contextmanager
+def open_path(path: bytes) -> Iterator[int]:
+    """A descriptor that names the file, and that its server never hears of."""
+    descriptor = os.open(path, os.O_PATH | os.O_NOFOLLOW)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 def matching_files(pattern: str) -> list[str]:

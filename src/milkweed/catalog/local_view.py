@@ -6,7 +6,9 @@ from contextlib import suppress
 
 import numpy as np
 
+from milkweed.abi import pump
 from milkweed.abi.layout import VIRTUAL_DEVICE, Flag, Session
+from milkweed.base.files import open_path
 from milkweed.catalog.mapped import Catalog
 from milkweed.errors import CannotCacheError
 from milkweed.sources.folder import known_as
@@ -19,6 +21,12 @@ def _lstat(catalog: Catalog, entry: int) -> os.stat_result | None:
         return os.lstat(catalog.path_of(entry))
     except OSError:
         return None
+
+
+def _may_renumber(path: bytes) -> bool:
+    with suppress(OSError), open_path(path) as descriptor:
+        return bool(pump.may_renumber_inodes(descriptor))
+    return False
 
 
 def hold_mounts(catalog: Catalog) -> None:
@@ -78,6 +86,7 @@ def describe_mounts(catalog: Catalog, session: Session) -> None:
         for entry in np.flatnonzero(served & (entries["device"] == device))[:SAMPLES].tolist():
             if status := _lstat(catalog, entry):
                 session.devices[device] = status.st_dev
+                session.renumbers[device] = _may_renumber(catalog.path_of(entry))
                 session.inodes_differ |= status.st_ino != catalog.view.entries[entry].ino
                 break
     first = np.argmax((flags & Flag.LISTED != 0) | known_as(entries, stat.S_IFREG))

@@ -123,7 +123,7 @@ class Catalog:
     def identity_of(self, entry: int) -> Identity:
         it = self.view.entries[entry]
         version = self.after_name(entry) if it.device == VIRTUAL_DEVICE else b""
-        ino = 0 if self.view.session.contents.inodes_differ else it.ino
+        ino = pump.inode_to_expect(self.view, entry)
         return Identity(self.path_of(entry), it.size, it.mode, ino, it.mtime, it.ctime, version)
 
     def ends_of(self, unit: int) -> tuple[Identity, Identity]:

@@ -17,8 +17,9 @@ MOST_NAMES = 20_000  # of links, and of large files, that are looked at; a model
 MOST_HOPS = 8
 
 _WEIGHTS = re.compile(rb"\.(safetensors|gguf|pth?|ckpt|onnx|onnx[._]data)\Z", re.IGNORECASE)
+# A file of torch.distributed.checkpoint starts as torch.save's do, but is mostly one rank's alone.
 _NEVER_MAPPED = re.compile(
-    rb"(\.(tar|t?gz|zst|xz|bz2|jsonl?|csv|parquet|mp4|mkv|avi|webm)|\.tfrecords?|-of-\d+)\Z",
+    rb"(\.(distcp|tar|t?gz|zst|xz|bz2|jsonl?|csv|parquet|mp4|mkv|avi|webm)|\.tfrecords?|-of-\d+)\Z",
     re.IGNORECASE,
 )
 # A dataset's shards are numbered in the same way, but have no such stem.

@@ -17,6 +17,7 @@ from milkweed.errors import CannotCacheError, UsageError
 from milkweed.sources.interface import File, Files
 from milkweed.sources.kinds import bucket_module
 
+AT_FDCWD = -100
 SECOND = 1_000_000_000
 COARSE_TICK, FINE_TICK = 2.0, 0.02  # seconds for which a change may not show in a file's ctime
 
@@ -56,6 +57,7 @@ class LocalFiles:
 
     def describe(self, name: str) -> File:
         """Waits until a further change would show."""
+        pump.refresh_attributes(AT_FDCWD, os.fsencode(name))
         try:
             if not stat.S_ISREG((status := os.stat(name)).st_mode):  # a pipe's open would wait
                 raise SourceError("it is not a regular file")
@@ -68,9 +70,13 @@ class LocalFiles:
             raise SourceError(error.strerror or "") from None
 
     def read(self, file: File, start: int, size: int) -> bytes:
-        timer = pump.begin_source_call()
+        timer = pump.begin_source_call(0)
         try:
             with open(file.name, "rb", buffering=0) as opened:
+                status = os.fstat(opened.fileno())
+                pump.forget_doubtful_pages(opened.fileno(), status.st_dev, start, size)
+                pump.end_source_call(timer)
+                timer = pump.begin_source_call(pump.patience_for(status.st_size, status.st_blocks))
                 os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_RANDOM)  # we read ahead
                 content = b""
                 while part := os.pread(opened.fileno(), size - len(content), start + len(content)):

@@ -88,7 +88,7 @@ def scan_part(encoded: bytes) -> bytes | None:
     order = msgspec.msgpack.decode(encoded, type=_Order)
     if not may_be_helped(order.directory.path):
         return None
-    timer = pump.begin_source_call()
+    timer = pump.begin_source_call(0)
     try:
         descriptor = os.open(order.directory.path + b"/.", os.O_RDONLY | os.O_DIRECTORY)
     except OSError:

@@ -40,7 +40,7 @@ class DirectorySource:
         return leave_out_vast_holes(tree)
 
     def identify(self, path: bytes) -> Identity | None:
-        timer = pump.begin_source_call()
+        timer = pump.begin_source_call(0)
         try:
             now = os.lstat(path)
         except OSError:
@@ -89,11 +89,11 @@ class DirectorySource:
         stride = SMALLEST_RANGE if size < PARALLEL_RANGES * CHUNK_SIZE else CHUNK_SIZE
 
         def copy(part: range) -> None:
-            pump.raise_for(
-                pump.copy_source_range(source, start + part.start, len(part), to, at + part.start)
-            )
+            places = start + part.start, len(part), to, at + part.start
+            pump.raise_for(pump.copy_source_range(source, *places, patience))
 
         try:
+            patience = pump.patience_for(expected.size, os.fstat(source).st_blocks)
             rest = range(size)
             if on_edges:
                 # The rest stays aligned, as the source's own blocks are.

@@ -3,16 +3,28 @@ to claim any size."""
 
 import os
 import stat
+from contextlib import suppress
 
 import numpy as np
 
+from milkweed.abi import pump
+from milkweed.base.files import open_path
 from milkweed.base.sizes import format_size
 from milkweed.sources.folder import known_as
 from milkweed.sources.tree import Tree
 
 MOST_HOLES = 1 << 40  # bytes, in all files together: some 20 MB of catalog and tables
 VAST = 64 << 20  # a smaller hole costs nothing, since only huge files have chunks
+# Lustre reports one block for a file that HSM has released, as is every unread file of an FSx that
+# is linked to S3. ZFS does for one that is all a hole.
+LARGEST_RELEASED = 5 << 40
 BLOCK, SATURATED = 512, 0xFFFF_FFFF
+
+
+def _is_on_a_server(path: bytes) -> bool:
+    with suppress(OSError), open_path(path or b"/") as descriptor:
+        return bool(pump.is_on_a_server(descriptor))
+    return False
 
 
 def leave_out_vast_holes(tree: Tree) -> list[str]:
@@ -25,6 +37,9 @@ def leave_out_vast_holes(tree: Tree) -> list[str]:
             is_vast = known_as(entries, stat.S_IFREG) & (holes > VAST)
             # A file that is a quarter full, as a compressed one may be, is worth its rows.
             is_vast &= (entries["blocks"] != SATURATED) & (holes > 0.75 * entries["size"])
+            is_released = (entries["blocks"] == 1) & (entries["size"] <= LARGEST_RELEASED)
+            if (is_vast & is_released).any() and _is_on_a_server(path):
+                is_vast &= ~is_released
             holed += [
                 (int(holes[index]), path, index) for index in np.flatnonzero(is_vast).tolist()
             ]
