@@ -125,6 +125,16 @@ def test_the_pool_is_on_a_network_mount(resolved, mount, export):
     assert resolved(nodes="2").settings.pool == home / ".cache/milkweed/pools"
 
 
+@pytest.mark.parametrize(
+    ("kind", "is_shared"),
+    [("fuse", True), ("fuse.quobyte", True), ("gfs2", True), ("fuse.fuse-overlayfs", False)],
+)
+def test_a_kind_that_is_not_known_to_be_local_is_shared(resolved, mount, export, kind, is_shared):
+    mount("home", "ext4")
+    export(SCRATCH=(scratch := mount("scratch", kind)))
+    assert (resolved(nodes="2").settings.pool == scratch / ".milkweed-pools") == is_shared
+
+
 def test_of_many_disks_the_fastest_eight_are_taken(resolved, mount):
     mount("a-spinning-disk", "xfs", "sda", rotational=1)
     fast = [mount(f"fast{n}", "xfs", f"nvme{n}n1") for n in range(8)]

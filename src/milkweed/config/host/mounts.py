@@ -14,9 +14,15 @@ from milkweed.base.memory_limits import physical_memory
 MOUNT_TABLE = Path("/proc/self/mountinfo")
 DISK_TYPES = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "overlay"}
 MEMORY_TYPES = {"tmpfs", "ramfs", "rootfs", "devtmpfs"}
-NETWORK_TYPES = {
-    *("nfs", "nfs4", "lustre", "gpfs", "beegfs", "ceph", "panfs", "wekafs", "cifs", "smb3"),
-    *("dvs", "pvfs2", "afs", "fuse.glusterfs", "fuse.ceph-fuse", "fuse.daos", "fuse.juicefs"),
+# Shared kinds are too many to list, and MooseFS's is plain "fuse". So these are the ones that are not.
+UNSHARED_TYPES = {
+    *DISK_TYPES,
+    *MEMORY_TYPES,
+    *("squashfs", "erofs", "iso9660", "vfat", "exfat", "ntfs3", "jfs", "ecryptfs", "aufs"),
+    *("fuseblk", "fuse.fuse-overlayfs", "fuse.squashfuse", "fuse.squashfuse_ll", "fuse.fuse2fs"),
+    *("9p", "virtiofs"),  # a virtual machine's host
+    # Their clients see each other's files late, and make no links.
+    *("fuse.gcsfuse", "fuse.s3fs", "fuse.goofys", "fuse.geesefs", "fuse.rclone"),
 }
 FS_IOC_FIEMAP = 0xC020660B
 FIRST_BYTE = struct.pack("QQ16x", 0, 1)  # as that call's question
@@ -27,6 +33,11 @@ class Mount(NamedTuple):
     kind: str
     device: str  # major:minor
     whole: bool  # the file system's root, and not a directory of it bound here
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether other nodes can work in it too, as far as its kind tells."""
+        return self.kind not in UNSHARED_TYPES
 
 
 def read_mounts() -> list[Mount]:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from milkweed.config.host.mounts import DISK_TYPES, NETWORK_TYPES, Mount, mount_of
+from milkweed.config.host.mounts import DISK_TYPES, Mount, mount_of
 
 SCRATCH_VARIABLES = [
     *("SLURM_TMPDIR", "LOCAL_SCRATCH", "TMPDIR", "SLURM_SCRATCH", "PBS_JOBFS"),
@@ -32,7 +32,7 @@ def scratch_directories(mounts: Sequence[Mount]) -> Iterator[Path]:
     data_disks = sorted(mount.point for mount in mounts if _is_data_disk(mount))
     for place in filter(os.path.isdir, (*map(Path, SCRATCH_DIRECTORIES), *data_disks)):
         # Each guess there would cost a shared file system a request from every rank.
-        is_shared = (mount := mount_of(place, mounts)) and mount.kind in NETWORK_TYPES
+        is_shared = (mount := mount_of(place, mounts)) and mount.is_shared
         yield from (place / name for name in (usual if is_shared else of_this_job + usual))
     yield from map(Path, TEMPORARY_DIRECTORIES)
 

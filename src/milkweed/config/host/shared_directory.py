@@ -7,7 +7,6 @@ from pathlib import Path
 from milkweed.config.host.mounts import (
     DISK_TYPES,
     MEMORY_TYPES,
-    NETWORK_TYPES,
     is_writable,
     mount_of,
     nearest_existing,
@@ -19,7 +18,7 @@ SHARED_VARIABLES = ["SCRATCH", "WORK", "SLURM_SUBMIT_DIR", "PBS_O_WORKDIR", "PWD
 
 def is_on_the_network(path: Path) -> bool:
     mount = mount_of(path, read_mounts())
-    return bool(mount and mount.kind in NETWORK_TYPES)
+    return bool(mount and mount.is_shared)
 
 
 def name_across_nodes(path: Path) -> str:
@@ -47,7 +46,7 @@ def default_pool() -> tuple[Path, str] | None:
     mounts = read_mounts()
     for name, path in usable.items():
         mount = mount_of(path, mounts)
-        if mount and mount.kind in NETWORK_TYPES:
+        if mount and mount.is_shared:
             return path, f"{name} is on {mount.kind}"
     for name, path in usable.items():
         return path, f"{name}; no network mount was found, so check that all nodes see it"
