@@ -5,7 +5,7 @@ import stat
 import time
 
 import pytest
-from testbed import opens_in, workload
+from testbed import opens_in, python, workload
 
 from milkweed.base.files import make_private, publish
 
@@ -51,3 +51,24 @@ def test_only_the_first_writer_publishes_unless_told_to_replace(tmp_path):
     assert path.read_bytes() == b"1"
     assert publish(path, b"3") and path.read_bytes() == b"3"
     assert os.listdir(tmp_path) == ["file"]
+
+
+def test_users_who_are_each_root_in_a_container_have_names_of_their_own(cluster, shards):
+    """There are only four names for one number."""
+    if os.geteuid():
+        pytest.skip("playing other users takes root")
+    code = """
+        import ctypes, os, sys
+        from pathlib import Path
+        from milkweed.base.files import make_private
+        user, libc = int(sys.argv[1]), ctypes.CDLL(None)
+        os.chdir(sys.argv[2]), os.setgid(user), os.setuid(user)
+        assert libc.prctl(4, 1, 0, 0, 0) == libc.unshare(0x10000000) == 0  # dumpable; new users
+        root = f"0 {user} 1"
+        for name, text in {"uid_map": root, "setgroups": "deny", "gid_map": root}.items():
+            Path("/proc/self", name).write_text(text)
+        print(os.geteuid(), make_private(Path()))
+    """
+    cluster.cache().mkdir(), cluster.cache().chmod(0o1777)
+    for user in range(2001, 2007):
+        assert cluster.start(python(code, user, cluster.cache())).finish() == f"0 milkweed-{user}"

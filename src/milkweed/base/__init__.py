@@ -1,3 +1,13 @@
 """Small tools that know nothing of caching. Each module is imported by its own name."""
 
-__all__ = ["clock", "console", "files", "memory_limits", "signals", "sizes", "start_up", "threads"]
+__all__ = [
+    "clock",
+    "console",
+    "files",
+    "memory_limits",
+    "signals",
+    "sizes",
+    "start_up",
+    "threads",
+    "users",
+]

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from milkweed.base.users import user_number
+
 DRAFT_PREFIX = ".milkweed-"
 # Anyone can take a name in /tmp first; that must cost us neither safety nor the cache.
 _SUFFIXES = ("", ".1", ".2", ".3")
@@ -73,7 +75,7 @@ def matching_files(pattern: str) -> list[str]:
 
 
 def private_paths(parent: Path, topic: str = "") -> list[Path]:
-    return [parent / f"milkweed-{os.geteuid()}{topic}{suffix}" for suffix in _SUFFIXES]
+    return [parent / f"milkweed-{user_number()}{topic}{suffix}" for suffix in _SUFFIXES]
 
 
 def open_if_private(path: Path, is_remote: bool = False) -> int | None:

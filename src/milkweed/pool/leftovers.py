@@ -8,12 +8,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from milkweed.base.files import open_if_private
+from milkweed.base.users import user_number
 
 DEAD_SECONDS = 3600  # a living job touches its own every few seconds
 
 
 def _named_as_ours(pool: Path, kinds: str) -> list[Path]:
-    pattern = re.compile(rf"milkweed-{os.geteuid()}-[0-9a-f]{{16}}{kinds}(\.\d)?")
+    pattern = re.compile(rf"milkweed-{user_number()}-[0-9a-f]{{16}}{kinds}(\.\d)?")
     return [pool / name for name in sorted(filter(pattern.fullmatch, os.listdir(pool)))]
 
 
