@@ -1,13 +1,11 @@
 """When a node steps aside, and when it comes back."""
 
 import itertools
-import os
 
 import pytest
 from testbed import MIB, close_all, patching_the_agent, wait_until
 
 from milkweed.agent.reading.pace import LONGEST_SPELL, Pace, Totals
-from milkweed.agent.reading.timing import Crowd
 
 
 class Node:
@@ -51,22 +49,6 @@ def test_nor_is_a_lack_of_processors():
 def test_but_a_busy_moment_now_and_then_hides_no_slow_network():
     node = Node()
     assert any(node.look(10, 400, times=2) or node.look(10, 400, is_crowded=True) for _ in range(5))
-
-
-@pytest.mark.parametrize(
-    ("idle_seconds", "beyond_the_processors", "is_crowded"),
-    [(0, [5, 0], True), (0, [0, 0], False), (0.2, [5, 5], False)],
-)
-def test_a_crowd_is_a_queue_and_no_idle_time(
-    tmp_path, idle_seconds, beyond_the_processors, is_crowded
-):
-    crowd = Crowd(tmp_path)
-    assert not crowd.look()
-    for look, more in enumerate(beyond_the_processors):
-        (tmp_path / "uptime").write_text(f"900.00 {500 + look * idle_seconds:.2f}\n")
-        (tmp_path / "loadavg").write_text(f"1.0 1.0 1.0 {os.cpu_count() + 1 + more}/300 77\n")
-        verdict = crowd.look()
-    assert verdict == is_crowded
 
 
 def test_peers_are_tried_again_after_a_spell():

@@ -1,13 +1,11 @@
 """Keeps a node's Pace and Residence up to date. Without this, it never steps aside."""
 
 import logging
-import os
 import time
-from collections import deque
-from pathlib import Path
 
 from milkweed.abi import pump
 from milkweed.abi.layout import SmallReads
+from milkweed.agent.reading.crowd import Crowd
 from milkweed.agent.reading.pace import Totals
 from milkweed.agent.reading.residence import Reads
 from milkweed.agent.reading.source_reader import SourceReader
@@ -15,13 +13,12 @@ from milkweed.catalog import Catalog
 from milkweed.pool import Placer
 
 LOOK_SECONDS = 0.2
-IDLE_PROCESSORS = 0.3
 log = logging.getLogger(__name__)
 
 
 def keep_timing(catalog: Catalog, source: SourceReader, placer: Placer) -> None:
     pace, residence, throttle = source.pace, source.residence, source.throttle
-    session, small, crowd = catalog.view.session.contents, SmallReads(), Crowd()
+    session, small, crowd = catalog.view.session.contents, SmallReads(), Crowd(LOOK_SECONDS)
     peers = session.from_peers
     while True:
         time.sleep(LOOK_SECONDS)
@@ -37,21 +34,3 @@ def keep_timing(catalog: Catalog, source: SourceReader, placer: Placer) -> None:
         if verdicts != earlier:
             log.info("peers are slower: %s; the source is in memory: %s", *verdicts)
             catalog.shortcuts[:] = 0
-
-
-class Crowd:
-    """Whether threads queue for the processors. Their number at one instant says too little, since
-    timers wake many at once; and so does idle time, since one busy thread a core delays nobody."""
-
-    def __init__(self, proc: Path = Path("/proc")) -> None:
-        self._proc, self._idle, self._runnable = proc, 0.0, deque[int](maxlen=3)
-
-    def look(self) -> bool:
-        try:
-            idle = float((self._proc / "uptime").read_text().split()[1])
-            runnable = int((self._proc / "loadavg").read_text().split()[3].partition("/")[0])
-        except OSError:
-            return False
-        is_busy, self._idle = idle - self._idle < IDLE_PROCESSORS * LOOK_SECONDS, idle
-        self._runnable.append(runnable - 1)  # besides this thread
-        return is_busy and max(self._runnable) > (os.cpu_count() or 1)
