@@ -203,6 +203,7 @@ static bool receive_request(Exchange *exchange, size_t received) {
     case OP_CHANGE:
     case OP_CHECKPOINT: return receive_payload(exchange, sizeof(Note) + PATH_SIZE);
     case OP_FETCH: return true;
+    case OP_TIER: return LOAD(view);
     default: return request->op >= OP_OPEN && request->op <= OP_MAP && names_a_range(request);
     }
 }

@@ -1,11 +1,19 @@
 /* From a piece to a descriptor of its copy, and from such a descriptor back to the source. */
 #include "shim.h"
 
-int open_in_tier(int tier, CopyName name, int flags, struct stat *status) {
-    size_t length = strlen(shared.session->tiers[tier]);
+static int open_below(const char *directory, CopyName name, int flags) {
+    size_t length = strlen(directory);
     char path[length + COPY_NAME_SIZE];
-    spell_copy(mempcpy(path, shared.session->tiers[tier], length), name);
-    int fd = raw_open(path, flags);
+    spell_copy(mempcpy(path, directory, length), name);
+    return raw_open(path, flags);
+}
+
+int open_in_tier(int tier, CopyName name, int flags, struct stat *status) {
+    static bool door_comes_first; /* it has worked where the agent's path did not */
+    const char *ways[] = {shared.session->tiers[tier], door_to_tier()};
+    bool has_door = !tier && *ways[1], first = has_door && LOAD(door_comes_first);
+    int fd = open_below(ways[first], name, flags);
+    if (fd < 0 && has_door && (fd = open_below(ways[!first], name, flags)) >= 0) STORE(door_comes_first, !first);
     if (fd < 0 || raw_fstat(fd, status) == 0) return fd;
     raw_close(fd);
     return -1;

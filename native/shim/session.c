@@ -20,7 +20,10 @@ static bool no_session, catalog_mapped;
 static char awaited[ROOTS_SIZE];
 static int64_t next_look;
 
+static char door[64];
+
 const char *session_directory(void) { return directory; }
+const char *door_to_tier(void) { return door; }
 
 /* At a logout, systemd may delete all that a user has in /dev/shm. `run` puts the session
  * back when it is called on a socket that has the directory's name but is no file, and then hangs up. */
@@ -75,6 +78,8 @@ static bool read_variables(void) {
     const char *name = getenv("MILKWEED_SESSION"), *lines = getenv("MILKWEED_AWAITED");
     if (!name || !*name || strlen(name) >= sizeof directory - sizeof "/agent") return false;
     strcpy(directory, name);
+    const char *tier = getenv("MILKWEED_TIER");
+    if (tier && strlen(tier) < sizeof door) strcpy(door, tier);
     if (lines && strlen(lines) < sizeof awaited - 1)
         for (size_t at = 0; lines[at]; at++) awaited[at] = lines[at] == '\n' ? '\0' : lines[at];
     STORE(is_done, true);

@@ -69,6 +69,7 @@ void await_catalog_for_a_copy(void);
 int root_of(const char *path); /* a Root, or 0 */
 int open_in_session(const char *name, int flags);
 const char *session_directory(void);
+const char *door_to_tier(void);   /* see run/tier_door.py; empty if there is none */
 bool have_session_restored(void); /* after ENOENT: whether to try again. Keeps errno. */
 void pause_ms(int64_t milliseconds);
 void count_read(int origin, uint64_t bytes);

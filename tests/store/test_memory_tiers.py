@@ -99,6 +99,23 @@ def test_the_tier_needs_no_room_in_dev_shm_and_status_finds_it(cluster, shards, 
     close_all([node])
 
 
+def test_ranks_in_sibling_user_namespaces_find_the_copies_themselves(cluster, shards, unshared):
+    """As with an unprivileged container for each rank. Neither can look into the other's processes."""
+    rank = ["--pool", cluster.folder / "pool", "--nodes", 2, "--listen", "127.0.0.1", "--linger", 0]
+    first, second = (diskless(cluster, shards, *rank, before=unshared) for _ in range(2))
+    agent = first.process.agent()
+    assert agent and not second.process.agent()
+    assert second.errno(f"os.readlink('/proc/{agent}/fd/0')") == "EACCES"
+    assert second("epoch()") == 24
+    wait_until(lambda: second("os.path.isdir(os.environ['MILKWEED_TIER'] + '/0')"), "the door")
+    pause(agent)  # so that the shim must find the copies itself
+    with opens_in(shards) as opens:
+        assert second("epoch()") == 24
+    os.kill(agent, signal.SIGCONT)
+    assert not opens
+    close_all([first, second])
+
+
 def test_a_killed_agents_tier_is_emptied_though_the_job_has_a_copy_open(cluster, shards, container):
     node = diskless(cluster, shards, before=container("8m")[0])
     assert node("epoch()") == 24

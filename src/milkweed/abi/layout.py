@@ -118,6 +118,7 @@ class Op(IntEnum):
     )
     FETCH = 7  # agent to agent: a piece, or a range of it
     MESSAGE = 8  # agent to agent, followed by a message
+    TIER = 9  # `run` to agent: a descriptor of the first tier's directory
 
 
 class Want(IntEnum):

@@ -114,6 +114,9 @@ class Server:
             tier = self._on_checkpoint(path.partition(b"\0")[0])
             reply = Reply(Status.REFUSED) if tier is None else Reply(offset=tier)
             pump.reply_with_bytes(exchange, reply, None)
+        elif request.op == Op.TIER:
+            directory = os.open(self._catalog.view.session.contents.tiers[0].value, os.O_PATH)
+            _reply(exchange, request, Served(Status.OK, directory))
         else:
             silent_peer = incoming.silent_peer - 1 if incoming.silent_peer else None
             _reply(exchange, request, self.on_read(request, silent_peer))

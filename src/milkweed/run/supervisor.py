@@ -37,6 +37,7 @@ from milkweed.run.command import is_interrupted
 from milkweed.run.outputs import open_log
 from milkweed.run.progress import Progress
 from milkweed.run.session_guard import SessionGuard
+from milkweed.run.tier_door import TierDoor
 from milkweed.sources import prepared
 
 # In beats missed while we ourselves were running, so that suspending a whole job harms nothing.
@@ -54,6 +55,7 @@ class Supervisor:
         self._failure, self._has_failed = "the agent has failed", threading.Event()
         self._agent: subprocess.Popen[bytes] | None = None
         self._agent_pid: int | None = None
+        self._door: TierDoor | None = None
         self._succeeded: bool | None = None
         self._settled, self._ended = threading.Event(), threading.Event()
         self._progress = Progress("scanning the dataset", "files")
@@ -82,6 +84,8 @@ class Supervisor:
                 self.session.leave()
                 raise CannotCacheError(f"cannot start the agent: {error}") from None
             self.session.leave()
+        if any(tier.is_temporary for tier in self.settings.tiers):
+            self._door = TierDoor(self.session)
         with signals_blocked():
             self._guard = SessionGuard(self.session, self._lose_session)
             threading.Thread(target=self._supervise, daemon=True).start()
@@ -106,6 +110,7 @@ class Supervisor:
             "LD_PRELOAD": preload,
             "MILKWEED_SESSION": str(self.session.path),
             "ASAN_OPTIONS": asan,
+            **(self._door.variables() if self._door else {}),
             **auditing_variables(self.settings.datasets, base, self.session.path),
         }
 
@@ -210,6 +215,8 @@ class Supervisor:
             advance(self.session.state, Happening.AGENT_FAILED)
             self._handle({"kind": Kind.WARNING, "text": str(error), "fallback": UNCACHED})
         finally:
+            if self._door:
+                self._door.shut()
             self._index_progress.close()
             self._progress.close()
             self._settled.set()
@@ -231,6 +238,8 @@ class Supervisor:
                 return False
             if event is None:
                 return False
+            if self._door and event["kind"] in (Kind.READY, Kind.BEAT):
+                self._door.follow()
             self._handle(event)
             if event["kind"] == Kind.GOODBYE:
                 return True
