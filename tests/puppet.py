@@ -45,11 +45,21 @@ def offer(function):
     return function
 
 
+def _await_session(condition):
+    path = Path(os.environ["MILKWEED_SESSION"], "session")
+    while not condition(Session.from_buffer_copy(path.read_bytes())):
+        time.sleep(0.01)
+
+
 @offer
 def await_cache():
-    path = Path(os.environ["MILKWEED_SESSION"], "session")
-    while Session.from_buffer_copy(path.read_bytes()).phase < Phase.LIVE:
-        time.sleep(0.01)
+    _await_session(lambda session: session.phase >= Phase.LIVE)
+
+
+@offer
+def await_lease():
+    """Under tcp://, the first one can come a moment after the cache."""
+    _await_session(lambda session: session.phase >= Phase.LIVE and session.lease_until)
 
 
 @offer

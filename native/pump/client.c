@@ -32,25 +32,6 @@ QUICK void keep_connection(uint32_t peer, int connection) {
     if (!kept) close(connection);
 }
 
-bool send_fully(int connection, const void *data, size_t size, int flags) {
-    for (const char *rest = data; size;) {
-        ssize_t sent = send(connection, rest, size, flags | MSG_NOSIGNAL);
-        if (sent < 0 && errno != EINTR) return false;
-        if (sent > 0) rest += sent, size -= sent;
-    }
-    return true;
-}
-
-BLOCKING int receive_fully(int connection, void *data, size_t size) {
-    for (char *rest = data; size;) {
-        ssize_t received = recv(connection, rest, size, 0);
-        if (received < 0 && errno == EINTR) continue;
-        if (received <= 0) return received && errno == EAGAIN ? STATUS_SILENT : STATUS_CLOSED;
-        rest += received, size -= received;
-    }
-    return STATUS_OK;
-}
-
 static int send_request(int connection, const Request *request, const void *payload) {
     if (send_fully(connection, request, sizeof *request, payload ? MSG_MORE : 0) &&
         (!payload || send_fully(connection, payload, request->length, 0)))
@@ -78,7 +59,7 @@ int begin_fetches(const View *view, int connection, Request *requests, size_t re
         request->job = LOAD(view->session->job);
         name_piece(view, request);
     }
-    if (send_fully(connection, requests, request_count * sizeof *requests, 0)) return STATUS_OK;
+    if (send_each(connection, requests, request_count)) return STATUS_OK;
     return errno == EAGAIN ? STATUS_SILENT : STATUS_CLOSED;
 }
 

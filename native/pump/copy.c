@@ -12,7 +12,7 @@ bool write_fully(int fd, const char *data, size_t size, uint64_t offset) {
     return true;
 }
 
-static int read_fully(int fd, char *data, size_t size, uint64_t offset) {
+int read_fully(int fd, char *data, size_t size, uint64_t offset) {
     for (ssize_t done; size; data += done, offset += done, size -= done)
         if ((done = pread(fd, data, size, offset)) <= 0) return done ? STATUS_REFUSED : STATUS_CHANGED;
     return STATUS_OK;

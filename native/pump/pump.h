@@ -32,9 +32,10 @@ void checksum_add(Checksum *sum, const void *data, size_t size);
 uint64_t checksum_value(const Checksum *sum);
 
 /* copy.c */
-char *take_buffer(void); /* of at least TRANSFER_BUFFER bytes, or NULL */
+char *take_buffer(void); /* of at least twice TRANSFER_BUFFER bytes, or NULL */
 void return_buffer(char *buffer);
 bool write_fully(int fd, const char *data, size_t size, uint64_t offset);
+int read_fully(int fd, char *data, size_t size, uint64_t offset);
 
 /* huge_pages.c */
 #define HUGE_PAGE (2 << 20)
@@ -76,8 +77,15 @@ int fill_pinned(Store *store, uint32_t piece);
 int fill_spare(Store *store, uint32_t piece, int connection);
 int fill_spares(Store *store, uint32_t first, uint32_t end, int connection);
 
-/* client.c */
+/* link.c */
+void begin_local_link(int connection);
 bool send_fully(int connection, const void *data, size_t size, int flags);
+bool send_each(int connection, const Request *requests, size_t request_count);
+void send_if_there_is_room(int connection, const Reply *reply);
+bool send_from_file(int connection, int fd, uint64_t start, uint64_t length);
+int receive_request_if_any(int connection, Request *request);
+
+/* client.c */
 int begin_fetches(const View *view, int connection, Request *requests, size_t request_count);
 int complete_fetch(const View *view, int connection, const Request *request, int to, uint64_t at, Reply *reply);
 

@@ -8,7 +8,6 @@
  */
 #include <sys/epoll.h>
 #include <sys/resource.h>
-#include <sys/sendfile.h>
 #include <sys/socket.h>
 
 #include "pump.h"
@@ -88,7 +87,7 @@ BLOCKING void reassure_askers(void) {
     for (Exchange *exchange = LOAD(exchanges); exchange; exchange = exchange->next) {
         pthread_mutex_lock(&exchange->lock);
         if (exchange->unanswered && !(is_stalled && exchange->from_peer))
-            send(exchange->connection, &wait, sizeof wait, MSG_DONTWAIT | MSG_NOSIGNAL);
+            send_if_there_is_room(exchange->connection, &wait);
         pthread_mutex_unlock(&exchange->lock);
     }
 }
@@ -129,10 +128,7 @@ BLOCKING void reply_with_content(Incoming *incoming, Reply *reply, int fd) {
         copy_range(fd, start, request->length, -1, 0, &reply->checksum) != STATUS_OK)
         *reply = (Reply){.status = STATUS_REFUSED};
     reply_with_bytes(&exchange->incoming, reply, NULL);
-    for (off_t at = start, end = at + reply->length; at < end && !exchange->broken;) {
-        ssize_t sent = sendfile(exchange->connection, fd, &at, end - at);
-        exchange->broken = !sent || (sent < 0 && errno != EINTR);
-    }
+    if (!exchange->broken) exchange->broken = !send_from_file(exchange->connection, fd, start, reply->length);
     if (takes_a_turn) sem_post(&guest_turns);
     if (!exchange->broken) count(view->session, COUNTER_BYTES_TO_PEERS, reply->length);
 }
@@ -193,10 +189,9 @@ static bool receive_payload(Exchange *exchange, size_t most) {
 }
 
 /* Peers may only fetch and send messages, and shims only do the rest. */
-static bool receive_request(Exchange *exchange, size_t received) {
+static bool receive_request(Exchange *exchange, bool has_come) {
     Request *request = &exchange->incoming.request;
-    if (receive_fully(exchange->connection, (char *)request + received, sizeof *request - received) != STATUS_OK)
-        return false;
+    if (!has_come && receive_fully(exchange->connection, request, sizeof *request) != STATUS_OK) return false;
     if (exchange->from_peer != (request->op == OP_FETCH || request->op == OP_MESSAGE)) return false;
     switch (request->op) {
     case OP_MESSAGE: return receive_payload(exchange, MAX_MESSAGE);
@@ -224,7 +219,9 @@ static int accept_shim(void) {
     /* Out of descriptors, the listener stays readable: do not spin on it. */
     if (connection < 0 && errno != EAGAIN) usleep(10000);
     if (connection < 0 || __atomic_sub_fetch(&shims_allowed, 1, __ATOMIC_SEQ_CST) > 0) watch(EPOLL_CTL_MOD, listener);
-    if (connection >= 0) setsockopt(connection, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
+    if (connection < 0) return -1;
+    setsockopt(connection, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
+    begin_local_link(connection);
     return connection;
 }
 
@@ -238,25 +235,26 @@ static bool await_connection(Exchange *exchange) {
 }
 
 /* A peer that has fetched one file will soon fetch another, and waiting for that on its connection
- * costs less than going back to epoll. Returns how much of a request came. */
-static size_t stay_with_peer(Exchange *exchange) {
+ * costs less than going back to epoll. Returns whether a request came. */
+static bool stay_with_peer(Exchange *exchange) {
     static int staying;
     bool stays = ADD(staying, 1) < MOST_STAYING && exchange->from_peer && !exchange->broken;
-    ssize_t received = stays ? recv(exchange->connection, &exchange->incoming.request, sizeof(Request), 0) : 0;
+    int status = stays ? receive_request_if_any(exchange->connection, &exchange->incoming.request) : STATUS_SILENT;
     ADD(staying, -1);
-    return received > 0 ? received : 0;
+    exchange->broken |= status == STATUS_CLOSED;
+    return status == STATUS_OK;
 }
 
 BLOCKING void next_request(Incoming *incoming) {
     Exchange *exchange = exchange_of(incoming);
-    for (size_t received = 0;;) {
-        if (!received && !await_connection(exchange)) continue;
+    for (bool has_come = false;;) {
+        if (!has_come && !await_connection(exchange)) continue;
         exchange->incoming = (Incoming){.request = exchange->incoming.request};
-        if (!(exchange->broken = !receive_request(exchange, received))) {
+        if (!(exchange->broken = !receive_request(exchange, has_come))) {
             int op = exchange->incoming.request.op;
             set_unanswered(exchange, true);
             if (!(op == OP_FETCH && serve_fetch(exchange)) && !(op == OP_OPEN && serve_by_shortcut(exchange))) return;
         }
-        if (!(received = stay_with_peer(exchange))) finish_request(&exchange->incoming);
+        if (!(has_come = stay_with_peer(exchange))) finish_request(&exchange->incoming);
     }
 }

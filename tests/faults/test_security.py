@@ -14,7 +14,7 @@ from testbed import MIB, close_all, copies_in, workload
 
 from milkweed.abi.layout import Op, Reply, Request, Status
 from milkweed.pool.meeting import Contact
-from milkweed.pool.wire import dial
+from milkweed.pool.wire import CALL_SIZE, GREETING_SIZE, dial
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ def is_dropped(connection):
     with suppress(ConnectionError):
         while more := connection.recv(4096):
             received += more
-    return len(received) <= 32  # the greeting, and no more
+    return len(received) <= GREETING_SIZE
 
 
 def test_nothing_of_ours_is_open_to_others(cluster, pool):
@@ -48,7 +48,7 @@ def test_nothing_of_ours_is_open_to_others(cluster, pool):
     assert key not in (cluster.folder / "log-0").read_text()
 
 
-@pytest.mark.parametrize("says", [b"", b"GET / HTTP/1.1\r\n\r\n", bytes(48), b"x" * 100_000])
+@pytest.mark.parametrize("says", [b"", b"GET / HTTP/1.1\r\n\r\n", bytes(CALL_SIZE), b"x" * 100_000])
 def test_a_stranger_is_dropped(pool, says):
     address = pool[1].address
     with socket.create_connection((address.host, address.port)) as stranger:

@@ -12,7 +12,7 @@ from milkweed import __version__
 from milkweed.cli.group import milkweed
 from milkweed.config.options import OPTIONS
 
-POOL = "--cache --pool --nodes --join-timeout --listen --include --exclude --config --dry-run"
+POOL = "--cache --pool --nodes --join-timeout --listen --encrypt --include --exclude --config --dry-run"
 JOB = f"{POOL} --share --memory --linger --stats --log --quiet --strict --immutable"
 FLAGS = {
     "run": f"{JOB} --trace",

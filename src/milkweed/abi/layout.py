@@ -7,7 +7,7 @@ a catalog a new `CATALOG_FORMAT`.
 import ctypes as c
 from enum import IntEnum
 
-LAYOUT_VERSION = 10
+LAYOUT_VERSION = 11
 CATALOG_FORMAT = 1
 STORE_FORMAT = 2
 
@@ -37,6 +37,7 @@ PEER_SHIFT = 16
 AUDITED_NAMESPACES = 14
 AUDITOR_WORKS = 42  # the exit status of a program that was started to ask
 MAX_MESSAGE = 8 << 20
+LINK_KEY_SIZE = 16
 
 DISK_BLOCK = 4096
 BOOKKEEPING = 128  # a directory entry and a ledger record; only small copies make it matter

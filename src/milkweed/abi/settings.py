@@ -64,6 +64,8 @@ class Settings:
     pool_is_relayed: bool = False  # each node has its own, and Ray carries the fences between them
     job: str | None = None  # the same for all ranks of one launch, and for no other launch
     listen: str = "127.0.0.1"  # an IPv4 or IPv6 address that peers can reach
+    encrypt: bool = False  # all traffic with other nodes
+    protected_devices: frozenset[int] = frozenset()  # a link to one of these calls for that too
     join_timeout: float = 60.0
     linger: float = 30.0
     is_uncounted: bool = False  # others may be starting right now, whatever `nodes` says

@@ -18,7 +18,7 @@ from milkweed.base.threads import start_thread
 from milkweed.catalog import Catalog
 from milkweed.coherence.changes import Changes
 from milkweed.errors import Warn
-from milkweed.pool import Placer, Stage
+from milkweed.pool import Placer, Stage, require_encryption
 from milkweed.pool.messages import Admit, Answer, Changed, GetCheckpointChunk, Placing, TakeOver
 from milkweed.sources.combined import Sources
 from milkweed.store import MOST_COPIES, OpenTier, Window
@@ -46,6 +46,8 @@ class Cache:
         warn: Warn,
     ) -> None:
         self.catalog, self.changes = catalog, changes
+        if not settings.protected_devices.isdisjoint(catalog.view.session.contents.devices):
+            require_encryption()  # a link in a dataset leads there
         self._membership, self._peers = membership, peers = joining.membership, joining.peers
         self.placer = placer = Placer(catalog, tiers, membership, peers, warn)
         self.copies = placer.copies

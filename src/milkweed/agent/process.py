@@ -13,6 +13,7 @@ from milkweed.abi.session import SessionDirectory
 from milkweed.agent.node import Node
 from milkweed.base.console import printable
 from milkweed.base.start_up import end_start_up
+from milkweed.pool import require_encryption
 
 # A scheduler sends these to every process of a job. They are for the command: we end when it does.
 IGNORED = ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "XCPU", "IO", "TSTP", "PWR")
@@ -58,5 +59,7 @@ def main(arguments: list[str]) -> None:
     shims, wrappers, *log = map(int, arguments[1:])
     _start_log(*log)
     _settle_in()
+    if session.settings.encrypt:
+        require_encryption()
     Node(session, socket.socket(fileno=shims), socket.socket(fileno=wrappers)).live()
     os._exit(0)  # other threads may be blocked on the source

@@ -32,6 +32,7 @@ from milkweed.pool import (
     Stage,
     TcpMeeting,
     key_from_secret,
+    require_encryption,
 )
 from milkweed.pool.messages import Answer, Message
 from milkweed.sources.folder import Folder
@@ -59,6 +60,8 @@ class Ring:
         }
         server = Server(None, on_read=self._serve, on_message=self._answer, warn=_print_warning)
         server.serve_from(self._catalog)
+        if settings.encrypt:
+            require_encryption()
         self._listener = Listener(settings.listen, 0, 1024, pump.admit_peer)
         token, limits = int.from_bytes(os.urandom(7)) + 1, [tier.size for tier in settings.tiers]
         address = self._listener.address

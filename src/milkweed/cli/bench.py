@@ -12,7 +12,8 @@ from milkweed.cli.options import datasets_argument, options, settle
 @click.command(short_help="Measure the source, the disks and the peers, and predict an epoch.")
 @datasets_argument()
 @options(
-    "cache", "pool", "nodes", "join_timeout", "listen", "include", "exclude", "config", "dry_run"
+    *("cache", "pool", "nodes", "join_timeout", "listen", "encrypt"),
+    *("include", "exclude", "config", "dry_run"),
 )
 def bench(datasets: tuple[str, ...], **flags: Any) -> None:
     """Time reads of DATASET, of each tier, and of a peer's disk and memory. Leaves nothing behind.

@@ -202,6 +202,13 @@ _ALL = [
         parse_text,
         "An address, interface or host name for peer traffic. Default: the fastest interface.",
     ),
+    Option(
+        "encrypt",
+        None,
+        parse_switch,
+        "Encrypt all traffic between nodes. It always is with a bucket, an encrypted mount, or a pool "
+        "at tcp://.",
+    ),
     Option("include", "GLOB", parse_text, "Cache only what matches; repeatable.", repeats=True),
     Option("exclude", "GLOB", parse_text, "Leave out what matches; repeatable.", repeats=True),
     Option(

@@ -7,8 +7,15 @@ from typing import NamedTuple
 
 from milkweed.abi.settings import SECRET_VARIABLE, Dataset, Endpoint, Settings
 from milkweed.config.datasets import parse_datasets
+from milkweed.config.encryption import reason_to_encrypt
 from milkweed.config.given import Flags, Given
-from milkweed.config.host import default_pool, is_on_the_network, name_across_nodes
+from milkweed.config.host import (
+    default_pool,
+    is_on_the_network,
+    name_across_nodes,
+    protected_devices,
+    read_mounts,
+)
 from milkweed.config.interpreter import tip_for
 from milkweed.config.launchers import (
     Launch,
@@ -102,6 +109,7 @@ class _Resolver:
             nodes, may_grow, pool = 1, False, None
             self.origins["nodes"] = "this node cannot meet the others"
         storage = Storage(self.given, self.origins, self.notes if self.launch.rank == 0 else [])
+        mounts = read_mounts() if pool else []
         settings = Settings(
             datasets=datasets,
             tiers=storage.tiers(datasets),
@@ -114,6 +122,8 @@ class _Resolver:
             share=share,
             job=job,
             listen=listen or LOOPBACK,
+            encrypt=self._encrypts(reason_to_encrypt(datasets, pool, mounts) if pool else None),
+            protected_devices=protected_devices(mounts),
             stats_file=name_across_nodes(plain["stats"]) if "stats" in plain else None,
             kept_catalogs=directory_for_catalogs(pool or self.given.get("pool"))
             if plain.get("immutable") or any(dataset.is_virtual for dataset in datasets)
@@ -202,6 +212,13 @@ class _Resolver:
             self.origins["listen"] = f"{interface.name}, the fastest interface{speed}"
             return interface.address
         return None
+
+    def _encrypts(self, reason: str | None) -> bool:
+        """The option can turn it on, but not off."""
+        is_asked_for: bool = self.given.get("encrypt", False)
+        if reason and not is_asked_for:
+            self.origins["encrypt"] = reason
+        return is_asked_for or bool(reason)
 
     def _warn(self, message: str) -> None:
         if self.given.get("strict") and not self.given.get("dry_run"):

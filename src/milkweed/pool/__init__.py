@@ -1,6 +1,7 @@
 """The agents that share content: how they meet, how they talk, and who holds what."""
 
 from milkweed.pool.catalog_relay import CatalogRelay, nodes_to_ask
+from milkweed.pool.encryption import KeyPair, Keys, require_encryption
 from milkweed.pool.gossip import Gossip
 from milkweed.pool.jobs import choose_job
 from milkweed.pool.leftovers import sweep_dead_meetings
@@ -24,6 +25,8 @@ __all__ = [
     "CatalogRelay",
     "Contact",
     "Gossip",
+    "KeyPair",
+    "Keys",
     "Listener",
     "Meeting",
     "Member",
@@ -42,6 +45,7 @@ __all__ = [
     "key_from_secret",
     "messages",
     "nodes_to_ask",
+    "require_encryption",
     "simulation",
     "sweep_dead_meetings",
 ]

@@ -82,7 +82,7 @@ def _ask_any(ways: list[Way]) -> Description | Status:
 
 def _ask(address: Address, key: bytes, with_members: bool) -> Description | Status:
     try:
-        connection = dial(address, key, PATIENCE_SECONDS)
+        connection = dial(address, key, PATIENCE_SECONDS, is_visitor=True)
         try:
             answer = exchange(connection, Describe(with_members))
         finally:

@@ -1,7 +1,12 @@
 """Connections between agents: the handshake at both ends, and a message with its answer.
 
-Each end proves that it has the pool's key by signing both ends' nonces. Until it has, a connection
-costs one small buffer in one thread, for a short time.
+    callee: GREETING, a mode, a nonce
+    caller: a mode, a share, a proof
+    callee: a share, a proof
+
+Each end proves that it has the pool's key by signing all that was said before. Until the caller has,
+a connection costs one small buffer in one thread, for a short time. If either end's mode is ENCRYPTED,
+the shares are public keys, and otherwise nonces.
 """
 
 import ctypes
@@ -21,6 +26,14 @@ from milkweed.abi import pump
 from milkweed.abi.layout import LAYOUT_VERSION, MAX_MESSAGE, SILENCE_MS, Op, Reply, Request, Status
 from milkweed.abi.transfer_errors import TransferError
 from milkweed.base.threads import start_thread
+from milkweed.pool.encryption import (
+    PUBLIC_SIZE,
+    KeyPair,
+    Keys,
+    begin_link,
+    is_encryption_required,
+    require_encryption,
+)
 from milkweed.pool.messages import Answer, Message, decode_answer, encode
 from milkweed.pool.roster import Address
 
@@ -28,11 +41,21 @@ SILENCE = SILENCE_MS / 1000
 ANY_RELEASE = b"milkweed "
 GREETING = ANY_RELEASE + b"%7d" % LAYOUT_VERSION
 NONCE, PROOF = 16, 32
+CLEAR, ENCRYPTED = b"c", b"e"
+GREETING_SIZE, CALL_SIZE = len(GREETING) + 1 + NONCE, 1 + PUBLIC_SIZE + PROOF
 HANDSHAKE_SECONDS = 2.0
 
 
-def _proof(key: bytes, role: bytes, nonces: bytes) -> bytes:
-    return hmac.digest(key, role + nonces, "sha256")
+def _proof(key: bytes, role: bytes, said: bytes) -> bytes:
+    return hmac.digest(key, role + said, "sha256")
+
+
+def _own_mode() -> bytes:
+    return ENCRYPTED if is_encryption_required() else CLEAR
+
+
+def _share(pair: KeyPair | None) -> bytes:
+    return pair.public if pair else os.urandom(PUBLIC_SIZE)
 
 
 def set_patience(descriptor: int, seconds: float) -> None:
@@ -46,7 +69,8 @@ def set_patience(descriptor: int, seconds: float) -> None:
         connection.detach()
 
 
-def _hand_over(connection: socket.socket) -> int:
+def _hand_over(connection: socket.socket, keys: Keys | None) -> int:
+    begin_link(connection.fileno(), keys)
     connection.setblocking(True)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -70,8 +94,12 @@ def _family(host: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in host else socket.AF_INET
 
 
-def dial(address: Address, key: bytes, seconds: float = SILENCE) -> int:
-    """Raises TransferError: SILENT after a timeout, CLOSED if no agent of this pool is there."""
+def dial(address: Address, key: bytes, seconds: float = SILENCE, is_visitor: bool = False) -> int:
+    """Raises TransferError: SILENT after a timeout, CLOSED if no agent of this pool is there.
+
+    A node that meets one which encrypts does so from then on. A visitor passes nothing on, and may
+    call on other pools next, so it does not.
+    """
     deadline = time.monotonic() + seconds
 
     def receive(size: int) -> bytes:
@@ -87,14 +115,18 @@ def dial(address: Address, key: bytes, seconds: float = SILENCE) -> int:
         try:
             connection.settimeout(seconds)
             connection.connect((os.fsencode(address.host), address.port))
-            greeting = receive(len(GREETING) + NONCE)
-            if not greeting.startswith(GREETING):
+            if (said := receive(len(GREETING))) != GREETING:
                 raise ConnectionError
-            nonces = greeting[-NONCE:] + os.urandom(NONCE)
-            connection.sendall(nonces[NONCE:] + _proof(key, b"caller", nonces))
-            if not hmac.compare_digest(receive(PROOF), _proof(key, b"callee", nonces)):
+            said += (mode := receive(1)) + receive(NONCE)
+            pair = None if mode == _own_mode() == CLEAR else KeyPair.new()
+            said += (call := (ENCRYPTED if pair else CLEAR) + _share(pair))
+            connection.sendall(call + _proof(key, b"caller", said))
+            theirs = receive(PUBLIC_SIZE)
+            if not hmac.compare_digest(receive(PROOF), _proof(key, b"callee", said + theirs)):
                 raise ConnectionError
-            return _hand_over(connection)
+            if pair and not is_visitor:
+                require_encryption()
+            return _hand_over(connection, pair and pair.keys_with(theirs, is_caller=True))
         except TimeoutError:
             raise TransferError(Status.SILENT) from None
         except (OSError, TypeError):
@@ -129,7 +161,7 @@ def exchange(connection: int, message: Message) -> Answer:
 
 @dataclass
 class _Caller:
-    nonce: bytes
+    greeting: bytes
     deadline: float
     received: bytes = b""
 
@@ -174,10 +206,11 @@ class Listener:
         except OSError:
             time.sleep(0.01)  # out of descriptors, the listener stays readable
             return
-        caller = _Caller(os.urandom(NONCE), time.monotonic() + HANDSHAKE_SECONDS)
+        greeting = GREETING + _own_mode() + os.urandom(NONCE)
+        caller = _Caller(greeting, time.monotonic() + HANDSHAKE_SECONDS)
         try:
             connection.setblocking(False)
-            connection.send(GREETING + caller.nonce)
+            connection.send(greeting)
             self._selector.register(connection, selectors.EVENT_READ)
             self._callers[connection] = caller
         except OSError:
@@ -186,15 +219,23 @@ class Listener:
     def _hear(self, connection: socket.socket) -> None:
         caller, more = self._callers[connection], b""
         with suppress(OSError):
-            more = connection.recv(NONCE + PROOF - len(caller.received))
+            more = connection.recv(CALL_SIZE - len(caller.received))
         caller.received += more
-        if more and len(caller.received) < NONCE + PROOF:
+        if more and len(caller.received) < CALL_SIZE:
             return
-        nonces = caller.nonce + caller.received[:NONCE]
+        call, proof = caller.received[:-PROOF], caller.received[-PROOF:]
         with self._stop_waiting_for(connection), suppress(OSError):
-            if hmac.compare_digest(caller.received[NONCE:], _proof(self.key, b"caller", nonces)):
-                connection.send(_proof(self.key, b"callee", nonces))
-                self._admit(_hand_over(connection))
+            if hmac.compare_digest(proof, _proof(self.key, b"caller", caller.greeting + call)):
+                self._welcome(connection, caller.greeting + call, call[:1], call[1:])
+
+    def _welcome(self, connection: socket.socket, said: bytes, mode: bytes, theirs: bytes) -> None:
+        if mode != CLEAR:
+            require_encryption()
+        elif is_encryption_required():
+            return  # that has begun since the greeting, and the caller tries again
+        share = _share(pair := None if mode == CLEAR else KeyPair.new())
+        connection.send(share + _proof(self.key, b"callee", said + share))
+        self._admit(_hand_over(connection, pair and pair.keys_with(theirs, is_caller=False)))
 
     def _stop_waiting_for(self, connection: socket.socket) -> socket.socket:
         self._selector.unregister(connection)

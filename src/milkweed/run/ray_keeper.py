@@ -23,6 +23,7 @@ from milkweed.base.console import STDERR, say
 from milkweed.base.files import make_private
 from milkweed.base.threads import start_thread
 from milkweed.errors import UNCACHED, CannotCacheError, MilkweedError, UsageError
+from milkweed.pool import Keys
 from milkweed.run.job import finish, refresh_stats
 from milkweed.run.ray_directory import RelayedDirectory
 from milkweed.run.ray_link import EVERYONE, FOR_THE_JOB, Link, Orders, Report
@@ -35,7 +36,7 @@ class Charge(NamedTuple):
     """What the keeper is started with. Its stderr must be a file, which it passes on to the driver."""
 
     listener: int
-    secret: bytes
+    keys: Keys
     session: Path  # where the workers look for it
     settings: Settings | None  # None if the node is left out
 
@@ -53,7 +54,7 @@ class Keeper:
     def live(self) -> None:
         self._signs.sweep_old_blocks()
         try:
-            link = Link.accept(socket.socket(fileno=self._charge.listener), self._charge.secret)
+            link = Link.accept(socket.socket(fileno=self._charge.listener), self._charge.keys)
         except OSError:
             return self._signs.leave(Sign.OVER)
         start_thread(self._keep)

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from milkweed.abi.settings import Settings
 from milkweed.config import Flags, directory_for_catalogs, resolve, split_dataset
 from milkweed.errors import CannotCacheError, MilkweedError
+from milkweed.pool import KeyPair
 from milkweed.run.ray_keeper import Charge
 from milkweed.run.ray_signs import Signs, worker_variables
 
@@ -38,12 +39,12 @@ class MissingDatasetError(NotMountedError):
 
 class Launched(NamedTuple):
     port: int
-    secret: bytes
+    public_key: bytes
     notes: list[str]
     problem: MilkweedError | None  # why the node is left out
 
 
-def launch_keeper(plan: Plan, host: str, is_founder: bool) -> Launched:
+def launch_keeper(plan: Plan, host: str, is_founder: bool, drivers_key: bytes) -> Launched:
     """A founder is a node that is there before any has scanned the dataset."""
     session = Path(plan.variables["MILKWEED_SESSION"])
     if is_founder:
@@ -55,10 +56,11 @@ def launch_keeper(plan: Plan, host: str, is_founder: bool) -> Launched:
         settings, notes = _settings(plan)
     except MilkweedError as error:
         problem = error
-    secret, family = os.urandom(32), socket.AF_INET6 if ":" in host else socket.AF_INET
+    pair, family = KeyPair.new(), socket.AF_INET6 if ":" in host else socket.AF_INET
     with socket.create_server((host, 0), family=family) as listener:
-        _detach(Charge(listener.fileno(), secret, session, settings))
-        return Launched(listener.getsockname()[1], secret, notes, problem)
+        keys = pair.keys_with(drivers_key, is_caller=False)
+        _detach(Charge(listener.fileno(), keys, session, settings))
+        return Launched(listener.getsockname()[1], pair.public, notes, problem)
 
 
 def _settings(plan: Plan) -> tuple[Settings, list[str]]:

@@ -19,6 +19,7 @@ from milkweed.abi.session import now_ms
 from milkweed.base.console import say
 from milkweed.base.threads import start_thread
 from milkweed.errors import UNCACHED, CannotCacheError, MilkweedError, UsageError
+from milkweed.pool import KeyPair
 from milkweed.run.ray_link import FOR_THE_JOB, Link, Report
 from milkweed.run.ray_node import (
     Launched,
@@ -152,15 +153,13 @@ class Relay:
         self._let_go(node, is_lost)
 
     def _launch(self, node: _Node) -> Link | None:
-        link = None
+        link, pair = None, KeyPair.new()
         try:
             launched: Launched = self._run(
-                node, launch_keeper, self._plan, node.host, node.is_founder
+                node, launch_keeper, self._plan, node.host, node.is_founder, pair.public
             )
-            link, node.problem = (
-                Link.dial((node.host, launched.port), launched.secret),
-                launched.problem,
-            )
+            keys = pair.keys_with(launched.public_key, is_caller=True)
+            link, node.problem = Link.dial((node.host, launched.port), keys), launched.problem
             for note in launched.notes:
                 say(f"{node.name}: {note}")
         except Exception as error:  # whatever it is, `start` must not wait for ever

@@ -2,10 +2,18 @@
 
 from milkweed.config.host.disks import local_disks, room_in, size_of_disk
 from milkweed.config.host.memory import default_memory
-from milkweed.config.host.mounts import is_in_memory, is_writable, nearest_existing, read_mounts
+from milkweed.config.host.mounts import (
+    Mount,
+    is_in_memory,
+    is_writable,
+    nearest_existing,
+    read_mounts,
+)
+from milkweed.config.host.protection import protected_devices, protected_place
 from milkweed.config.host.shared_directory import default_pool, is_on_the_network, name_across_nodes
 
 __all__ = [
+    "Mount",
     "default_memory",
     "default_pool",
     "is_in_memory",
@@ -15,6 +23,8 @@ __all__ = [
     "name_across_nodes",
     "nearest_existing",
     "network",
+    "protected_devices",
+    "protected_place",
     "read_mounts",
     "room_in",
     "size_of_disk",

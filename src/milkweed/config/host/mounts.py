@@ -33,6 +33,8 @@ class Mount(NamedTuple):
     kind: str
     device: str  # major:minor
     whole: bool  # the file system's root, and not a directory of it bound here
+    source: str = ""
+    options: tuple[str, ...] = ()  # the file system's own
 
     @property
     def is_shared(self) -> bool:
@@ -50,7 +52,8 @@ def read_mounts() -> list[Mount]:
         before, _, after = line.partition(" - ")
         _, _, device, root, point, *_ = before.split(" ")
         point = re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), point)
-        mounts.append(Mount(Path(point), after.split(" ")[0], device, root == "/"))
+        kind, source, options, *_ = *after.split(" "), "", ""
+        mounts.append(Mount(Path(point), kind, device, root == "/", source, (*options.split(","),)))
     return mounts
 
 
