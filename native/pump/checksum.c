@@ -69,7 +69,7 @@ __attribute__((constructor)) static void choose_method(void) {
     add_blocks = processor_has_crc() ? add_by_processor : add_by_table;
 }
 
-void checksum_add(Checksum *sum, const void *data, size_t size) {
+static void add(Checksum *sum, const void *data, size_t size) {
     size_t rest = size % CHECKSUM_BLOCK;
     add_blocks(sum->lanes, data, size / CHECKSUM_BLOCK);
     if (rest) {
@@ -77,6 +77,19 @@ void checksum_add(Checksum *sum, const void *data, size_t size) {
         add_by_table(sum->lanes, memcpy(last, (const char *)data + size - rest, rest), 1);
     }
     sum->length += size;
+}
+
+__thread Trail trail;
+
+void checksum_add(Checksum *sum, const void *data, size_t size) {
+    if (!trail.waypoints) return add(sum, data, size);
+    for (size_t done = 0, part; done < size; done += part) {
+        part = SMALLER(size - done, CHECKED_BLOCK - sum->length % CHECKED_BLOCK);
+        add(sum, (const char *)data + done, part);
+        if (sum->length <= trail.size)
+            memcpy(trail.waypoints[(sum->length - 1) / CHECKED_BLOCK], sum->lanes, sizeof(Waypoint));
+    }
+    trail.last = *sum;
 }
 
 uint64_t checksum_value(const Checksum *sum) {

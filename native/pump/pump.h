@@ -20,10 +20,21 @@
 
 #define TRANSFER_BUFFER (256 << 10) /* stays in the core's cache between receiving and writing */
 
+typedef uint32_t Waypoint[4];
+
 typedef struct {
-    uint32_t lanes[4];
+    Waypoint lanes;
     uint64_t length;
 } Checksum;
+
+/* While it has `waypoints`, this thread's checksums leave theirs there, for their first `size` bytes. */
+typedef struct {
+    Waypoint *waypoints;
+    uint64_t size;
+    Checksum last;
+} Trail;
+
+extern __thread Trail trail;
 
 #define CHECKSUM_BLOCK 32
 

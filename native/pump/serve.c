@@ -115,39 +115,45 @@ BLOCKING void reply_with_descriptor(Incoming *incoming, Reply *reply, int fd) {
 
 static bool is_from_a_guest(const Request *request) { return request->job != LOAD(view->session->job); }
 
-/* Sends the range that was asked for. `reply` comes with the checksum of the whole piece, and with where
- * the range starts in the descriptor. */
-BLOCKING void reply_with_content(Incoming *incoming, Reply *reply, int fd) {
-    Exchange *exchange = exchange_of(incoming);
+/* Sends the range that was asked for, which starts at `start` in the descriptor. */
+static void send_content(Exchange *exchange, Reply *reply, int fd, uint64_t start) {
     const Request *request = &exchange->incoming.request;
     bool takes_a_turn = is_from_a_guest(request);
     while (takes_a_turn && sem_wait(&guest_turns) < 0) {}
-    off_t start = reply->offset;
     reply->offset = 0, reply->length = request->length;
-    if (request->length != piece_size(view, request->piece) &&
-        copy_range(fd, start, request->length, -1, 0, &reply->checksum) != STATUS_OK)
-        *reply = (Reply){.status = STATUS_REFUSED};
     reply_with_bytes(&exchange->incoming, reply, NULL);
     if (!exchange->broken) exchange->broken = !send_from_file(exchange->connection, fd, start, reply->length);
     if (takes_a_turn) sem_post(&guest_turns);
     if (!exchange->broken) count(view->session, COUNTER_BYTES_TO_PEERS, reply->length);
 }
 
+static bool is_for_a_part(const Request *request) { return request->length != piece_size(view, request->piece); }
+
+/* `reply` comes with the checksum of the whole piece, and with where the range starts in the descriptor. Of a copy,
+ * Python has tested the range. */
+BLOCKING void reply_with_content(Incoming *incoming, Reply *reply, int fd) {
+    const Request *request = &incoming->request;
+    if (is_for_a_part(request) && copy_range(fd, reply->offset, request->length, -1, 0, &reply->checksum) != STATUS_OK)
+        reply_with_bytes(incoming, &(Reply){.status = STATUS_REFUSED}, NULL);
+    else
+        send_content(exchange_of(incoming), reply, fd, reply->offset);
+}
+
 static bool serve_ready_copy(Exchange *exchange, int origin) {
     const Request *request = &exchange->incoming.request;
     uint32_t piece = request->piece;
-    uint64_t start = request->offset;
+    uint64_t base = 0;
     if (!LOAD(view->copy_tiers[piece]) && part_of(view, piece))
-        start += (uint64_t)(part_of(view, piece) - 1) * CHUNK_SIZE, piece = whole_piece(entry_of(view, piece));
+        base = (uint64_t)(part_of(view, piece) - 1) * CHUNK_SIZE, piece = whole_piece(entry_of(view, piece));
     int fd = request->flags & WANT_RECHECKED ? -1 : open_any_copy(view, piece);
     if (fd < 0) return false;
     /* A sealed whole copy may have come without its chunks' checksums. */
     if (!is_ready(view, piece) || !LOAD(view->checksums[request->piece])) return close(fd), false;
-    Reply reply = {
-        .origin = origin, .window_pays = true, .offset = start, .checksum = LOAD(view->checksums[request->piece])};
-    reply_with_content(&exchange->incoming, &reply, fd);
+    Reply reply = {.origin = origin, .window_pays = true, .checksum = LOAD(view->checksums[request->piece])};
+    bool is_sound = !is_for_a_part(request) || is_range_sound(view, request, fd, base, &reply.checksum);
+    if (is_sound) send_content(exchange, &reply, fd, base + request->offset);
     close(fd);
-    return true;
+    return is_sound;
 }
 
 static bool names_a_range(const Request *request) {

@@ -20,7 +20,7 @@ def warnings(process):
     ]
 
 
-@pytest.mark.parametrize(("options", "kept"), [("size=9m", 8), ("nr_inodes=30", 8)])
+@pytest.mark.parametrize(("options", "kept"), [("size=9m", 8), ("nr_inodes=31", 8)])
 def test_a_disk_smaller_than_promised(cluster, shards, unshared, options, kept):
     with opens_in(shards) as opens:
         before = on_tmpfs(unshared, cluster.cache(), options)

@@ -29,6 +29,7 @@ COUNTER_STRIPES = 32  # so that loaders on different cores do not share a cache 
 
 SMALL_FILE = 1 << 20  # below this, files are grouped into units; from here on they are shards
 CHUNK_SIZE = 4 << 20
+CHECKED_BLOCK = 64 << 10  # a range is tested in whole blocks of this size
 LEAST_CHECKPOINT = 16 << 20  # smaller files that the job has written are left to the source
 WINDOW_SAMPLE = 16  # one piece in this many always tries the window, to see if it pays
 PEER_SHIFT = 16
@@ -426,6 +427,7 @@ class View(c.Structure):
         ("copy_tiers", c.POINTER(c.c_uint8)),  # by piece: 0, or its copy's tier counted from 1
         ("marks", c.POINTER(c.c_uint8)),  # by entry
         ("uses", c.POINTER(c.c_uint8)),  # by entry, under --immutable
+        ("waypoints", c.POINTER(c.c_uint64)),  # by piece, in the agent alone: see waypoints.c
         ("tables_size", c.c_uint64),
     )
 

@@ -20,6 +20,7 @@ from milkweed.abi.layout import COPY_NAME_SIZE, STORE_FORMAT, UNVERIFIED, Store
 from milkweed.base.threads import Workers
 from milkweed.catalog import Catalog
 from milkweed.store.tier import OpenTier
+from milkweed.store.waypoints import Waypoints
 
 ABSENT, DOUBTFUL, SOUND = 0, 1, 2
 UNREADABLE = 1  # as a checksum; 0 is one that is not known
@@ -40,8 +41,11 @@ class _Draft:
 
 
 class Assemblies:
-    def __init__(self, tiers: Sequence[OpenTier], catalog: Catalog, store: Store) -> None:
+    def __init__(
+        self, tiers: Sequence[OpenTier], catalog: Catalog, store: Store, waypoints: Waypoints
+    ) -> None:
         self._tiers, self._catalog, self._store = tiers, catalog, store
+        self._waypoints = waypoints
         self.inside = bytearray(len(catalog.pieces))  # by chunk
         self._drafts: dict[int, _Draft] = {}  # by whole piece
         self._lock, self._verifiers = threading.RLock(), Workers(VERIFIERS)
@@ -175,7 +179,11 @@ class Assemblies:
     def _checksum_of(self, descriptor: int, piece: int) -> int:
         start, size = self._catalog.start_of(piece), self._catalog.size_of(piece)
         checksum = ctypes.c_uint64()
-        has_failed = pump.copy_range(descriptor, start, size, -1, 0, ctypes.byref(checksum))
+        whole = self._catalog.chunks_from(piece).stop
+        number = int(self._catalog.copy_tiers[whole]) % UNVERIFIED
+        tier = number - 1 if number else self.tier_of_draft(whole)
+        with self._waypoints.taking(piece, None if piece == whole else tier):
+            has_failed = pump.copy_range(descriptor, start, size, -1, 0, ctypes.byref(checksum))
         return UNREADABLE if has_failed else checksum.value
 
     def _chunks_of(self, whole: int) -> slice:

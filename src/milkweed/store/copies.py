@@ -21,7 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from milkweed.abi import pump
-from milkweed.abi.layout import COPY_NAME_SIZE, STORE_FORMAT, UNVERIFIED, Flag, Store, Work
+from milkweed.abi.layout import COPY_NAME_SIZE, STORE_FORMAT, UNVERIFIED, Flag, Request, Store, Work
 from milkweed.abi.transfer_errors import TransferError
 from milkweed.catalog import Catalog
 from milkweed.errors import OUT_OF_DESCRIPTORS, OUT_OF_ROOM, Warn
@@ -29,6 +29,7 @@ from milkweed.store.assemblies import SOUND, Assemblies
 from milkweed.store.neighbours import Neighbours
 from milkweed.store.recovery import recover
 from milkweed.store.tier import OpenTier
+from milkweed.store.waypoints import Waypoints
 
 Writer = Callable[
     [int, int], int
@@ -62,7 +63,8 @@ class Copies:
         for index, tier in enumerate(tiers):
             self._store.tiers[index] = ctypes.pointer(tier.state)
             catalog.show_tier_to_shims(index, tier.directory.path)
-        self._assemblies = Assemblies(tiers, catalog, self._store)
+        self._waypoints = Waypoints(tiers, catalog)
+        self._assemblies = Assemblies(tiers, catalog, self._store, self._waypoints)
         self._inside = self._assemblies.inside
         recover(tiers, catalog, self._assemblies)
         self._neighbours = Neighbours(tiers, catalog, self._store)
@@ -131,6 +133,15 @@ class Copies:
 
     def is_locked(self, piece: int) -> bool:
         return bool(self._locked[piece])
+
+    def is_in_doubt(self, wanted: Request, descriptor: int, base: int) -> bool:
+        """Whether a range of a copy must wait for a test of all of it. The piece starts at `base`."""
+        piece = wanted.piece
+        if wanted.length == self._catalog.size_of(piece) or not self.is_ready(piece):
+            return False  # the asker tests a whole piece, and a draft has no checksum yet
+        host = piece if self.has_own_file(piece) else self._catalog.chunks_from(piece).stop
+        tier = self._tier_of(host)
+        return tier is None or not self._waypoints.fit(wanted, tier, descriptor, base)
 
     def _tier_of(self, piece: int) -> int | None:
         number = self._copy_tiers[piece] % UNVERIFIED
@@ -203,7 +214,8 @@ class Copies:
             is_sound = self._assemblies.verify_whole(piece, descriptor)
         else:
             try:
-                checksum = pump.checksum_of_file(descriptor, self._catalog.size_of(piece))
+                with self._waypoints.taking(piece, self._tier_of(piece)):
+                    checksum = pump.checksum_of_file(descriptor, self._catalog.size_of(piece))
             except TransferError:
                 return False
             is_sound = checksum == int(self._catalog.checksums[piece])
@@ -265,9 +277,13 @@ class Copies:
         host = self._host_of(piece)
         if (index := self._reserved_tier(host)) is None:
             return
-        attempt = partial(
-            self._write if host == piece else self._assemblies.write, piece, index, write
-        )
+
+        def write_with_waypoints(to: int, at: int) -> int:
+            with self._waypoints.taking(piece, index):
+                return write(to, at)
+
+        way = self._write if host == piece else self._assemblies.write
+        attempt = partial(way, piece, index, write_with_waypoints)
         tier, cost = self._tiers[index], pump.cost_of_copy(self._catalog.view, piece)
         if not tier.reserve(cost):
             return

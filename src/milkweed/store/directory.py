@@ -20,6 +20,7 @@ COPY_NAME = re.compile(r"[0-9a-f]{32}(\.part)?")
 SUBDIRECTORIES = "0123456789abcdef"
 AS_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 LEDGER, LABEL, LOCK, VOUCHER = "ledger", "label.json", "lock", "voucher"
+WAYPOINTS = "waypoints1"  # the digit is the version of its format
 DRAFTS = (DRAFT_PREFIX, "ledger.new")  # that a crash can leave; earlier releases used the second
 
 
@@ -195,7 +196,7 @@ class StoreDirectory:
             with suppress(OSError):
                 os.rmdir(subdirectory, dir_fd=self.descriptor)
         self._remove_drafts()
-        for name in (LEDGER, LABEL, VOUCHER, LOCK):
+        for name in (LEDGER, WAYPOINTS, LABEL, VOUCHER, LOCK):
             self.unlink(name)
         with suppress(OSError):
             os.rmdir(self.path.name, dir_fd=self._home)

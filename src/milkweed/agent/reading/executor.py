@@ -132,6 +132,12 @@ class Executor:
         waits = need != Need.AS_SPARE and request.job != self._peers.job
         with self._guest_turns if waits else nullcontext():
             served = self._carry_out(read)
+            if served.descriptor >= 0 and self._copies.is_in_doubt(
+                request, served.descriptor, -served.starts_at
+            ):
+                os.close(served.descriptor)
+                request.flags |= Want.RECHECKED
+                served = self._carry_out(self._begin(need, request))
         return served._replace(window_pays=self._window_trial.pays(read.facts.size))
 
     def fill_ahead(self, pieces: range) -> None:
