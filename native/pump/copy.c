@@ -110,9 +110,20 @@ static int compare(const Entry *entry, int fd, struct stat *status) {
 
 BLOCKING int check_source(const Entry *entry, int fd) { return compare(entry, fd, &(struct stat){0}); }
 
+/* What we read, the job may never open, so its access time stays (agent/access_times.py). Only an owner may ask
+ * for that. It may have become a FIFO, which would block. */
+static int open_unnoticed(const char *path, const Entry *entry) {
+    int flags = O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY;
+    uid_t user = geteuid();
+    if (entry->uid == user || !user) {
+        int fd = ON_THE_SOURCE(open(path, flags | O_NOATIME));
+        if (fd >= 0 || errno != EPERM) return fd;
+    }
+    return ON_THE_SOURCE(open(path, flags));
+}
+
 static int open_and_compare(const char *path, const Entry *entry, uint64_t offset, uint64_t length, struct stat *file) {
-    /* It may have become a FIFO, which would block. */
-    int fd = ON_THE_SOURCE(open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY));
+    int fd = open_unnoticed(path, entry);
     if (fd < 0) return errno == ENOENT || errno == ENOTDIR || errno == EACCES ? -STATUS_CHANGED : -STATUS_REFUSED;
     int status = compare(entry, fd, file);
     if (status == STATUS_OK) return forget_doubtful_pages(fd, file->st_dev, offset, length), fd;

@@ -81,6 +81,7 @@ int open_early_copy(int directory, const char *given, int flags) {
         strcpy(path, target);
     }
     if (!S_ISREG(status.st_mode) || strlen(path) >= LONGEST_EARLY_PATH) return -1;
+    if (status.st_atime < time(NULL) - STALE_ACCESS_S) return -1; /* the agent must hear of its use */
     Entry entry = {hash_of_path(path), status.st_ino, status.st_size, .mtime = as_ns(status.st_mtim),
                    .ctime = as_ns(status.st_ctim)};
     struct stat copy;

@@ -104,10 +104,9 @@ static inline bool is_as_catalogued(uint32_t id) {
     return (!LOAD(shared.marks[id]) && !LOAD(shared.marks[owner_of(id)])) || !has_fallback(id);
 }
 
-/* A kept catalog comes with what the last job used. */
+/* The agent keeps these files' access times recent, and a kept catalog comes with what the last job used. */
 static inline void note_use(uint32_t id, int use) {
-    if (shared.session->is_immutable && !(LOAD(shared.uses[id]) & use))
-        __atomic_fetch_or(&shared.uses[id], use, __ATOMIC_RELAXED);
+    if (!(LOAD(shared.uses[id]) & use)) __atomic_fetch_or(&shared.uses[id], use, __ATOMIC_RELAXED);
 }
 
 /* How long a process goes on believing what it has learnt of its mounts and its rights, unless it sees a call

@@ -48,6 +48,7 @@ FIRST_ACCESS_MS = 10_000
 SILENCE_MS = 3_000  # a busy agent says so twice a second, so this much silence means a lost one
 STALL_MS = 8_000  # a single call on the source that takes longer shows a sick mount
 RESTORE_MS = 600_000  # on top of that, for a read that brings a file back from an archive
+STALE_ACCESS_S = 7 * 86400  # a used file whose access time is older is read at the source
 LEASE_MS = 4_000
 FENCE_MS = LEASE_MS + 1_000  # after this, whoever has not seen a fence has lost their lease
 
@@ -426,7 +427,7 @@ class View(c.Structure):
         ("pins", c.POINTER(c.c_uint8)),  # by unit: whether it is pinned here, kept for a restart
         ("copy_tiers", c.POINTER(c.c_uint8)),  # by piece: 0, or its copy's tier counted from 1
         ("marks", c.POINTER(c.c_uint8)),  # by entry
-        ("uses", c.POINTER(c.c_uint8)),  # by entry, under --immutable
+        ("uses", c.POINTER(c.c_uint8)),  # by entry
         ("waypoints", c.POINTER(c.c_uint64)),  # by piece, in the agent alone: see waypoints.c
         ("tables_size", c.c_uint64),
     )

@@ -7,19 +7,29 @@ from milkweed.abi import pump
 from milkweed.abi.layout import Status
 from milkweed.abi.settings import Settings
 from milkweed.abi.transfer_errors import TransferError
+from milkweed.agent.access_times import AccessTimes
 from milkweed.agent.checkpoints import Checkpoints
 from milkweed.agent.handover import hand_over, take_over
 from milkweed.agent.joining import Joining
 from milkweed.agent.pressure import Pressure
 from milkweed.agent.reading import Executor, SourceReader, keep_timing
 from milkweed.agent.spooled import Spooled
+from milkweed.agent.used_files import UsedFiles
 from milkweed.agent.warm import adopt_copies
 from milkweed.base.threads import start_thread
 from milkweed.catalog import Catalog
 from milkweed.coherence.changes import Changes
 from milkweed.errors import Warn
 from milkweed.pool import Placer, Stage, require_encryption
-from milkweed.pool.messages import Admit, Answer, Changed, GetCheckpointChunk, Placing, TakeOver
+from milkweed.pool.messages import (
+    Admit,
+    Answer,
+    Changed,
+    GetCheckpointChunk,
+    Placing,
+    TakeOver,
+    WasRead,
+)
 from milkweed.sources.combined import Sources
 from milkweed.store import MOST_COPIES, OpenTier, Window
 
@@ -67,9 +77,12 @@ class Cache:
             start_thread(keep_timing, catalog, source, placer)
         self.copies.start_shortcuts(has_peers=settings.pool is not None)
         self.checkpoints = Checkpoints(settings, catalog, sources, tiers, placer, peers, source)
+        self.access_times = AccessTimes(UsedFiles(catalog, sources), membership, peers)
         Pressure(tiers, window, placer, self.checkpoints, warn).start()
 
-    def hear(self, message: Placing | TakeOver | GetCheckpointChunk | Admit | Changed) -> Answer:
+    def hear(
+        self, message: Placing | TakeOver | GetCheckpointChunk | WasRead | Admit | Changed
+    ) -> Answer:
         match message:
             case Placing():
                 self.placer.hear(message)
@@ -77,6 +90,8 @@ class Cache:
                 take_over(message, self.catalog, self.placer, self._source)
             case GetCheckpointChunk():
                 return self.checkpoints.answer(message)
+            case WasRead():
+                return self.access_times.answer(message)
             case _ if message.catalog != self.catalog.id:
                 raise TransferError(Status.STRANGER)
             case Admit():

@@ -264,6 +264,8 @@ class Node:
         with wrappers.changed:
             while True:
                 wrappers.changed.wait_for(lambda: not wrappers.working)
+                while self._cache and not self._cache.access_times.is_finished():
+                    wrappers.changed.wait(0.002)
                 if self._settings.spans_nodes:
                     self._linger()
                 if not wrappers.working:

@@ -85,6 +85,12 @@ class CheckpointChunk(Struct, tag=True, frozen=True):
     checksum: int
 
 
+class WasRead(Struct, tag=True, frozen=True):
+    """Of files on one mount. Answered once their access times are recent: by 0 if those do not move."""
+
+    paths: list[bytes]
+
+
 class AboutCatalog(Struct, frozen=True):
     """A node with another catalog refuses these."""
 
@@ -154,6 +160,7 @@ Message = (
     | Changed
     | Promise
     | TakeTallies
+    | WasRead
     | Describe
 )
 Answer = (

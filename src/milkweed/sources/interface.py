@@ -70,6 +70,9 @@ class PackedSource(Source, Protocol):
     def is_current(self, file: Identity) -> bool:
         """In the place of `identify`."""
 
+    def archive_of(self, file: Identity) -> str | None:
+        """The path of the large file that holds it, if not in a bucket. Raises TransferError."""
+
     def together(self, first: Identity, last: Identity) -> AbstractContextManager[None]:
         """Meanwhile, a read of any file from the first to the last brings them all."""
 

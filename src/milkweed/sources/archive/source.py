@@ -134,6 +134,9 @@ class ArchiveSource:
             raise SourceError(f"{self._members.archive(place.tag).name} {error} ({name})") from None
         return pump.checksum_of_file(to, size, at)
 
+    def archive_of(self, file: Identity) -> str | None:
+        return self._members.archive(_place(file).tag).name if self._url.startswith("/") else None
+
     def together(self, first: Identity, last: Identity) -> AbstractContextManager[None]:
         return self._members.together(_place(first).through(_place(last)))
 

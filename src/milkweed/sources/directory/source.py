@@ -63,6 +63,7 @@ class DirectorySource:
         expected = Entry(
             size=file.size, mode=file.mode, ino=file.ino, mtime=file.mtime, ctime=file.ctime
         )
+        expected.uid = os.geteuid()  # it may be ours, so the pump tries to keep its access time
         if size > CHUNK_SIZE:
             return self._read_in_parallel(file.path, expected, start, size, to, at, on_edges)
         checksum = ctypes.c_uint64()
