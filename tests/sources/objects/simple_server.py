@@ -16,6 +16,7 @@ from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 from urllib.parse import parse_qsl, quote, quote_plus, unquote
+from xml.sax.saxutils import escape
 
 from sources.objects.servers import Server
 
@@ -118,21 +119,20 @@ class SimpleServer(Server):
         after = bytes.fromhex(query.get("continuation-token", "")).decode()
         after = after or query.get("start-after")
         first = bisect_right(names, self.order(after), key=self.order) if after else 0
-        page = names[first : first + int(query["max-keys"])]
-        parts = ["<EncodingType>url</EncodingType>"]
+        page = names[first : first + int(query.get("max-keys", 1000))]
+        spell = quote_plus if "encoding-type" in query else escape
+        parts = ["<EncodingType>url</EncodingType>"] * (spell is quote_plus)
         if first + len(page) < len(names):
             token = f"<NextContinuationToken>{page[-1].encode().hex()}</NextContinuationToken>"
             parts += ["<IsTruncated>true</IsTruncated>", token]
         for name in page:
             if "delimiter" in query and "/" in name[len(prefix) :]:
-                parts.append(
-                    f"<CommonPrefixes><Prefix>{quote_plus(name)}</Prefix></CommonPrefixes>"
-                )
+                parts.append(f"<CommonPrefixes><Prefix>{spell(name)}</Prefix></CommonPrefixes>")
                 continue
             content, etag, modified = objects[name]
             date = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(modified))
             parts.append(
-                f"<Contents><Key>{quote_plus(name)}</Key><Size>{len(content)}</Size>"
+                f"<Contents><Key>{spell(name)}</Key><Size>{len(content)}</Size>"
                 f"<ETag>{etag}</ETag><LastModified>{date}</LastModified></Contents>"
             )
         return f"<ListBucketResult>{''.join(parts)}</ListBucketResult>"

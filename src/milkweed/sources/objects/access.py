@@ -3,6 +3,7 @@
 import time
 from itertools import islice
 
+from milkweed.base.console import say
 from milkweed.errors import UsageError
 from milkweed.sources.objects.client import BucketError, Client, Object
 from milkweed.sources.objects.clouds import connect
@@ -16,8 +17,14 @@ MOST_PAGES = 10  # searched for an object with content
 
 def check_access(url: str) -> bool:
     """Returns whether it is no prefix, but names objects, which may be archives."""
-    client, pages = connect(url, ATTEMPTS), 0
-    is_empty = True
+    names_objects = _check(client := connect(url, ATTEMPTS))
+    if client.caveat:
+        say(client.caveat)
+    return names_objects
+
+
+def _check(client: Client) -> bool:
+    url, pages, is_empty = client.url, 0, True
     for page in islice(client.first_objects(), MOST_PAGES):
         is_empty, pages = is_empty and not page, pages + 1
         if objects := [each for each in page if each.size]:

@@ -39,6 +39,10 @@ class Client(Protocol):
     prefix: str
     attempts: int
 
+    @property
+    def caveat(self) -> str | None:
+        """What the user should know of how the bucket is reached."""
+
     def all_objects(self) -> Iterator[list[Object]]:
         """Each once, in no particular order."""
 

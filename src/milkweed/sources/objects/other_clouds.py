@@ -23,6 +23,7 @@ from milkweed.sources.objects.client import (
     split_url,
     store_options,
 )
+from milkweed.sources.objects.google_accounts import account_settings
 
 if TYPE_CHECKING:
     from obstore import ObjectMeta
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 FILE_VARIABLES = (
     "GOOGLE_APPLICATION_CREDENTIALS",
     "GOOGLE_SERVICE_ACCOUNT",
+    "CLOUDSDK_CONFIG",
     "AZURE_FEDERATED_TOKEN_FILE",
 )
 MOST_DIRECTORIES = 4096  # that are listed each by itself
@@ -74,13 +76,16 @@ def _azure_settings() -> dict[str, Any]:
     return settings
 
 
-def _google_settings() -> dict[str, Any]:
+def _google_settings(url: str) -> dict[str, Any]:
     if not (host := os.environ.get("STORAGE_EMULATOR_HOST")):
-        return {}
-    return {"base_url": host if "://" in host else f"http://{host}", "skip_signature": True}
+        return account_settings(url)
+    base_url = host if "://" in host else f"http://{host}"
+    return {"base_url": base_url, "skip_signature": True, **account_settings(url, signs=False)}
 
 
 class CloudClient:
+    caveat = None
+
     def __init__(self, url: str, attempts: int | None = None) -> None:
         self.url, self.attempts = url, ATTEMPTS
         self._bucket, self.prefix = split_url(url)
@@ -89,8 +94,10 @@ class CloudClient:
 
     def open_store(self, accepts_gzip: bool, retries: int = 0) -> "ObjectStore":
         is_azure = self.url.startswith("az")
-        settings = _azure_settings() if is_azure else _google_settings()
-        by_variable = os.environ.get("AZURE_STORAGE_ENDPOINT", "") if is_azure else ""
+        settings = _azure_settings() if is_azure else _google_settings(self.url)
+        by_variable = os.environ.get(
+            "AZURE_STORAGE_ENDPOINT" if is_azure else "GOOGLE_BASE_URL", ""
+        )
         endpoint = settings.get("endpoint") or settings.get("base_url") or by_variable
         with self._explaining():
             return (AzureStore if is_azure else GCSStore)(

@@ -15,12 +15,12 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote_plus
 from xml.etree import ElementTree
 
-import botocore.session
 from botocore import UNSIGNED, exceptions
 from botocore.config import Config
 from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
+from milkweed.sources.objects.aws_credentials import find_session, wants_anonymity
 from milkweed.sources.objects.client import (
     ATTEMPTS,
     CONNECT_SECONDS,
@@ -93,9 +93,7 @@ class S3Client:
         self.address: Address | None = None  # known after the first page
         try:
             settle_variables(("AWS_",), FILE_VARIABLES)
-            session = botocore.session.get_session()
-            unsigned = os.environ.get("AWS_NO_SIGN_REQUEST", "").lower() in ("1", "true", "yes")
-            self._credentials = None if unsigned else session.get_credentials()
+            session, self._credentials = find_session()
             self.attempts: int = session.get_config_variable("max_attempts") or ATTEMPTS
             bundle = session.get_config_variable("ca_bundle")
             self.ca_bundle: str | None = bundle or os.environ.get("REQUESTS_CA_BUNDLE")
@@ -116,6 +114,15 @@ class S3Client:
     @property
     def is_anonymous(self) -> bool:
         return self._credentials is None
+
+    @property
+    def caveat(self) -> str | None:
+        if not self.is_anonymous or wants_anonymity():
+            return None
+        return (
+            f"no AWS credentials were found, so {self.url} is read anonymously: "
+            "set AWS_NO_SIGN_REQUEST=true if you mean that"
+        )
 
     def credentials(self) -> Any:
         """Renewed, if they are about to expire."""
