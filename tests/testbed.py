@@ -106,6 +106,16 @@ def copies_in(cache):
     return sorted(cache.glob("milkweed-*/store*/?/*"))
 
 
+def finished_copies_in(cache):
+    """A draft has its copy's name from before its source is opened, but not its mode."""
+
+    def is_finished(path):
+        with suppress(FileNotFoundError):
+            return not path.stat().st_mode & 0o200
+
+    return list(filter(is_finished, copies_in(cache)))
+
+
 def disk_use(cache):
     blocks = {}
     for path in copies_in(cache):

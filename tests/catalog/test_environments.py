@@ -6,7 +6,7 @@ import sys
 import time
 
 import pytest
-from testbed import close_all, copies_in, opens_in, python, wait_until
+from testbed import close_all, copies_in, finished_copies_in, opens_in, python, wait_until
 
 from milkweed.abi.settings import Dataset
 from milkweed.config import interpreter
@@ -46,7 +46,7 @@ def test_only_what_is_touched_is_fetched_and_the_next_job_fetches_that_first(clu
     assert len(copies_in(cluster.cache())) == USED + 1
     options = ["--immutable", "--pool", cluster.folder / "pool", "--listen", "127.0.0.1"]
     puppet = cluster.puppet(site.parents[2], 1, options=options)
-    wait_until(lambda: len(copies_in(cluster.cache(1))) == USED + 1, "the bulk fetch")
+    wait_until(lambda: len(finished_copies_in(cluster.cache(1))) == USED + 1, "the bulk fetch")
     with opens_in(site) as opens:
         puppet(importing(site))
     assert not opens
