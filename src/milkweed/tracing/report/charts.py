@@ -34,7 +34,7 @@ ACTIVITY_TITLES = {
     "other": "other",
 }
 ROW_PIXELS = 14
-RUN_NAME_LENGTH = 16  # so that a narrow window has room for the bars
+RUN_NAME_LENGTH = 16  # page.js cuts them further in a narrow window
 
 
 def request_sizes(traffic: Traffic) -> go.Figure:
@@ -142,7 +142,7 @@ def split_over_time(split: Split) -> go.Figure:
 def run_times(jobs: Sequence[Analysis]) -> go.Figure:
     places, names = list(range(len(jobs))), [label(job.name, RUN_NAME_LENGTH) for job in jobs]
     runs = {"tickvals": places, "ticktext": names, "autorange": "reversed"}
-    figure = new_figure(barmode="stack", xaxis=SECONDS, yaxis=runs)
+    figure = new_figure(barmode="stack", xaxis=SECONDS, yaxis=runs, meta={"runs": True})
     for number, (name, colour) in enumerate(zip(PHASES, (GREY, PURPLE, BLUE, GREEN), strict=True)):
         figure.add_bar(
             x=[job.phases[number].seconds for job in jobs],

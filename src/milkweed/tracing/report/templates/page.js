@@ -32,6 +32,12 @@ function narrowed({ meta, ...series }, hidden, lanes, names) {
   return { ...series, y };
 }
 
+function cut(name, pixels) {
+  const letters = Math.floor(pixels / LABEL_PIXELS);
+  const parts = name.match(/&\w+;|./gsu) ?? [];
+  return parts.length > letters ? `…${parts.slice(1 - letters).join("")}` : name;
+}
+
 // Labels are cut to a third of the chart's width, and thinned where lanes are too low for them.
 function layOutLanes(layout, lanes, width) {
   const { names, pixels } = layout.meta.lanes;
@@ -39,18 +45,13 @@ function layOutLanes(layout, lanes, width) {
   const wanted = Math.max(Math.min(pixels * count, LANES_HEIGHT.usual), LEAST_LANE * count);
   const height = Math.min(wanted, LANES_HEIGHT.most);
   const every = Math.ceil((LEAST_LANE * count) / height);
-  const letters = Math.floor(width / 3 / LABEL_PIXELS);
-  const cut = (name) => {
-    const parts = name.match(/&\w+;|./gsu) ?? [];
-    return parts.length > letters ? `…${parts.slice(1 - letters).join("")}` : name;
-  };
   const labelled = [...lanes].filter(([, lane]) => lane % every === 0);
   layout.height = height + AROUND_LANES;
   Object.assign(layout.yaxis, {
     range: [count - 0.5, -0.5],
     showgrid: false,
     tickvals: labelled.map(([, lane]) => lane),
-    ticktext: labelled.map(([reader]) => cut(names[reader])),
+    ticktext: labelled.map(([reader]) => cut(names[reader], width / 3)),
     tickfont: { size: 11 },
     minor: { showgrid: every === 1, tickvals: [...lanes.values()].map((lane) => lane + 0.5) },
   });
@@ -100,6 +101,9 @@ class View {
       data = data.map((series) => narrowed(series, this.hidden, lanes, names));
       if (layout.meta.lanes) layOutLanes(layout, lanes, chart.element.clientWidth);
       if (this.zoom) layout.xaxis.range = [...this.zoom];
+    }
+    if (layout.meta?.runs) {
+      layout.yaxis.ticktext = layout.yaxis.ticktext.map((name) => cut(name, chart.element.clientWidth / 4));
     }
     chart.element.style.height = `${layout.height}px`;
     const isNew = !chart.element.on;
