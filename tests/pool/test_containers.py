@@ -149,7 +149,8 @@ def test_neither_the_secret_nor_its_key_crosses_the_wire(cluster, shards, pod, m
         ready(late)
     monkeypatch.setenv("MILKWEED_SECRET", SECRET)
     wire = b"".join(seen)
-    assert b"127.0.0.1" in wire and SECRET.encode() not in wire and key_from_secret() not in wire
+    assert len(wire) > 400, "the handshake, and news each way"
+    assert not any(each in wire for each in (SECRET.encode(), key_from_secret(), b"127.0.0.1"))
 
 
 @pytest.mark.parametrize("secret", ["", " "])
