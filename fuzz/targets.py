@@ -11,6 +11,9 @@ import types
 from pathlib import Path
 
 import msgspec
+from milkweed.coherence.changes import Changes
+from milkweed.coherence.protocol import parse_notes
+from milkweed.coherence.ties import Ties
 
 from milkweed.abi import pump
 from milkweed.abi.layout import Mark, Op, Record, Reply, Request, Session
@@ -20,9 +23,6 @@ from milkweed.agent.cache import Cache
 from milkweed.base.sizes import format_size, parse_size
 from milkweed.catalog.build import write_catalog
 from milkweed.catalog.mapped import Catalog
-from milkweed.coherence.changes import Changes
-from milkweed.coherence.protocol import parse_notes
-from milkweed.coherence.ties import Ties
 from milkweed.config.options import parse_amount
 from milkweed.errors import CannotCacheError, UsageError
 from milkweed.pool import Address, Member, Membership, News, PeerLostError, Peers, Stage, messages

@@ -17,7 +17,7 @@ from pathlib import Path
 import workload
 
 from milkweed.abi.layout import Phase, Session
-from milkweed.abi.session import SessionDirectory
+from milkweed.abi.session import SessionDirectory, now_ms
 
 NAMES = {"os": os, "mmap": mmap, "zlib": zlib, "Path": Path, "time": time}
 
@@ -53,13 +53,15 @@ def _await_session(condition):
 
 @offer
 def await_cache():
-    _await_session(lambda session: session.phase >= Phase.LIVE)
+    _await_session(
+        lambda session: session.phase > Phase.LIVE or (session.phase and session.is_listed)
+    )
 
 
 @offer
 def await_lease():
-    """Under tcp://, the first one can come a moment after the cache."""
-    _await_session(lambda session: session.phase >= Phase.LIVE and session.lease_until)
+    await_cache()
+    _await_session(lambda session: session.trust.lease_until > now_ms())
 
 
 @offer
@@ -70,6 +72,23 @@ def counters():
 @offer
 def read(path):
     return Path(NAMES["D"], path).read_text()
+
+
+@offer
+def is_believed(path):
+    """Whether this node answers for the file without asking the source."""
+    before = counters()["stats_from_catalog"]
+    os.stat(os.path.join(NAMES["D"], path))
+    return counters()["stats_from_catalog"] > before
+
+
+@offer
+def use_in_bulk():
+    """Reads every file, which makes bulk of each directory that has enough of them."""
+    await_lease()
+    for folder, _, names in os.walk(NAMES["D"]):
+        for name in names:
+            Path(folder, name).read_bytes()
 
 
 @offer

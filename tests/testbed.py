@@ -50,6 +50,13 @@ def make_dataset(root, count, size, per_folder=100):
     return root
 
 
+def pad_to_bulk(folder):
+    """Adds enough files for the folder to be bulk once they have been read."""
+    for number in range(40):
+        write_checked(folder, f"padding-{number}", b"%d" % number)
+    return folder
+
+
 def workload(dataset, *options):
     return [sys.executable, HERE / "workload.py", dataset, *options]
 

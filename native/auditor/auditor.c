@@ -43,7 +43,7 @@ static void drop_pending(void) {
 
 static bool find_source(uint32_t id, const char *path) {
     struct stat status;
-    if (id != NO_ENTRY && !(has_fallback(id) && shared.session->inodes_differ)) {
+    if (!(has_fallback(id) && shared.session->inodes_differ)) {
         const Entry *entry = &shared.entries[id];
         pending.source = (Source){{shared.session->devices[entry->device], entry->ino}, entry->mtime};
         return true;
@@ -66,14 +66,29 @@ static void forget_if_reused(const char *path, const struct link_map *loader) {
     }
 }
 
+/* The loader will not open the source, so for a path that is not trusted, we do. */
+static uint32_t check_at_source(Found found, const char *path) {
+    bool is_allowed_in =
+        found.standing == TRUSTED && (!has_fallback(found.entry) || is_allowed(own_rights(), found.entry, R_OK));
+    if (is_allowed_in && (!has_fallback(found.entry) || may_be_copied(&shared, owner_of(found.entry))))
+        return found.entry;
+    if (found.standing < CHECKED) return NO_ENTRY;
+    found.standing = CHECKED;
+    struct stat status;
+    int fd = raw_open(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC), reason;
+    if (fd < 0) return NO_ENTRY;
+    uint32_t id = raw_fstat(fd, &status) == 0 ? entry_of_source(fd, &status, found, AT_FDCWD, path, &reason) : NO_ENTRY;
+    return raw_close(fd), id;
+}
+
 static int open_copy(uint32_t id) {
-    if (id == NO_ENTRY || !S_ISREG(shared.entries[id].mode)) return -1;
+    if (!S_ISREG(shared.entries[id].mode)) return -1;
     const Entry *entry = &shared.entries[owner_of(id)];
-    if (has_fallback(id) && (!is_as_catalogued(id) || !is_allowed(own_rights(), id, R_OK))) return -1;
     note_use(owner_of(id), USE_LOADED);
     Reply reply = {.origin = ORIGIN_NODE};
     int fd = open_ready_copy(whole_piece(entry), O_CLOEXEC);
-    if (fd < 0) fd = ask_agent((Request){.op = OP_MAP, .piece = whole_piece(entry)}, &reply, O_CLOEXEC);
+    if (fd < 0 && (is_serving() || !has_fallback(id)))
+        fd = ask_agent((Request){.op = OP_MAP, .piece = whole_piece(entry)}, &reply, O_CLOEXEC);
     if (fd >= 0 && reply.status != STATUS_OK) return raw_close(fd), -1;
     pending.origin = reply.origin;
     return fd;
@@ -137,16 +152,15 @@ static char *redirect(const char *path, const struct link_map *loader) {
         strlen(pending.absolute) + 2 > PATH_SIZE - FD_PATH_SIZE)
         return NULL;
     after_rights_changed(false); /* the calls that change them are not seen from here */
-    pending.origin = 0;
-    int fd = open_early_copy(AT_FDCWD, path, O_CLOEXEC);
-    uint32_t id = fd >= 0 ? NO_ENTRY : look_up(AT_FDCWD, path, FOLLOW | OR_ABSENT | TO_LIST);
-    if (id == ABSENT) return strcpy(pending.link, NO_SUCH_FILE);
-    if (fd < 0 && id == NO_ENTRY) return forget_if_reused(path, loader), NULL;
+    Found found = look_up(AT_FDCWD, path, FOLLOW | OR_ABSENT);
+    if (found.standing == ABSENT) return strcpy(pending.link, NO_SUCH_FILE);
+    uint32_t id = check_at_source(found, path);
+    if (id == NO_ENTRY) return forget_if_reused(path, loader), NULL;
     /* Under another name. Given the source, the loader finds that out too. */
     bool is_new = find_source(id, path) && !find_loaded(loader, pending.source.id);
-    if (is_new && fd < 0) fd = open_copy(id);
+    int fd = is_new ? open_copy(id) : -1;
     struct stat status;
-    char *link = fd >= 0 && is_new && can_be_loaded(fd, path) ? spell_link(fd) : NULL;
+    char *link = fd >= 0 && can_be_loaded(fd, path) ? spell_link(fd) : NULL;
     if (!link || !can_be_opened(link, &status)) { /* there may be no /proc */
         if (fd >= 0) raw_close(fd);
         return NULL;
@@ -168,7 +182,7 @@ static void spare_the_source_a_stat(char *tried) {
     char *slash = strrchr(tried, '/');
     if (*tried != '/' || strchr(getenv("LD_AUDIT") ?: ":", ':')) return;
     *slash = '\0';
-    bool is_absent = look_up(AT_FDCWD, tried, FOLLOW | OR_ABSENT) == ABSENT;
+    bool is_absent = look_up(AT_FDCWD, tried, FOLLOW | OR_ABSENT).standing == ABSENT;
     *slash = '/';
     if (is_absent) *tried = '\0';
 }
@@ -200,7 +214,7 @@ EXPORT unsigned la_objopen(struct link_map *map, Lmid_t space, uintptr_t *cookie
         }
         is_first_sight(hash_name(1, map->l_name, strlen(map->l_name))); /* so libraries.c passes it over */
         STORE(shared.session->has_loaded_copies, true);
-        if (pending.origin) count_read(pending.origin, pending.size);
+        count_read(pending.origin, pending.size);
         drop_pending();
     }
     return 0;

@@ -13,28 +13,26 @@
 #define SMALLER(a, b) ((a) < (b) ? (a) : (b))
 #define NS_PER_S 1000000000LL
 
-static inline void point_at_catalog(View *view, void *catalog) {
-    CatalogHeader *header = view->catalog = catalog;
-    view->entries = (Entry *)(header + 1);
-    view->units = (Unit *)(view->entries + header->entry_count);
-    view->pieces = (Piece *)(view->units + header->unit_count);
-    view->hash_table = (uint32_t *)(view->pieces + header->piece_count);
-    view->names = (char *)(view->hash_table + header->hash_table_size);
-    view->tables_size = 9ull * header->piece_count + 5ull * header->unit_count + 2ull * header->entry_count;
-}
+/* The catalog is one sparse file, with room for `capacity` rows of each table. Each is named here with its items a
+ * row, in the file's order. */
+// clang-format off
+#define SHARED_TABLES(X) \
+    X(entries, 1) X(names, NAME_BYTES_A_ROW) X(cells, CELLS_A_ROW) X(directories, 1) X(members, 1) X(units, 1) \
+    X(pieces, 1) X(moments, 1) X(marks, 1) X(uses, 1) X(hits, 1) X(earlier, 1) X(copy_tiers, 1) X(shortcuts, 1)
+// clang-format on
+#define AGENT_TABLES(X) X(checksums, 1) X(waypoints, 1) X(pins, 1) X(scratch, SCRATCH_TABLES)
 
-static inline void point_at_tables(View *view, void *tables) {
-    view->checksums = tables;
-    view->shortcuts = (uint32_t *)(view->checksums + view->catalog->piece_count);
-    view->pins = (uint8_t *)(view->shortcuts + view->catalog->unit_count);
-    view->copy_tiers = view->pins + view->catalog->unit_count;
-    view->marks = view->copy_tiers + view->catalog->piece_count;
-    view->uses = view->marks + view->catalog->entry_count;
+/* Each library has its own. It returns a view that reaches all rows in use, or NULL. */
+const View *wider_view(void);
+
+/* A number that is read from a cell or a listing may be of a row that was added after the view was mapped. */
+static inline const View *in_step(const View *view) {
+    return LOAD(view->catalog->reach) <= view->reach ? view : wider_view();
 }
 
 static inline int64_t now_ms(void) { return kernel_time_ns(CLOCK_MONOTONIC_COARSE) / 1000000; }
 
-/* For the phase, which only rises: of two processes that race, neither undoes the other. */
+/* Of two processes that race, neither undoes the other. */
 static inline void raise_to(uint32_t *level, uint32_t least) {
     for (uint32_t now = LOAD(*level); now < least;)
         if (__atomic_compare_exchange_n(level, &now, least, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST)) break;
@@ -68,56 +66,86 @@ static inline uint64_t hash_name(uint64_t parent, const char *name, size_t lengt
     return mix(state, word);
 }
 
-static inline uint32_t first_cell(const View *view, uint64_t hash) {
-    return (hash >> 32) * view->catalog->hash_table_size >> 32;
+static inline uint64_t hash_inode(uint64_t ino) { return mix(1, ino); }
+
+/* Of an absolute path that has no links. */
+static inline uint64_t hash_path(const char *path) {
+    uint64_t hash = 0;
+    for (const char *end; *(path += strspn(path, "/")); path = end)
+        hash = hash_name(hash, path, (end = strchrnul(path, '/')) - path);
+    return hash;
 }
 
-static inline uint32_t next_cell(const View *view, uint32_t cell) {
-    return cell + 1 < view->catalog->hash_table_size ? cell + 1 : 0;
+/* The hash table has each name's newest entry under the hash of its path, and entries again, with this bit, under that
+ * of their inodes. 0, the root, is nobody's child and so means an empty cell. */
+#define BY_INODE (1u << 31)
+
+static inline uint32_t first_cell(uint32_t cell_count, uint64_t hash) { return hash >> 32 & (cell_count - 1); }
+
+#define EACH_CELL(view, hash, id)                                                                   \
+    for (uint32_t size = LOAD(view->catalog->cell_count), cell = first_cell(size, hash), id;        \
+         (view = in_step(view)) && (id = LOAD(view->cells[size + cell])) && (view = in_step(view)); \
+         cell = (cell + 1) & (size - 1))
+
+/* The newest entry of the path with this hash or tag, even if it is displaced. */
+static inline uint32_t find_tag(const View *view, uint64_t hash) {
+    if (!hash) return 0;
+    EACH_CELL (view, hash, id)
+        if (!(id & BY_INODE) && view->entries[id].hash >> TAG_SHIFT == hash >> TAG_SHIFT) return id;
+    return NO_ENTRY;
 }
 
-/* The hash table holds entry numbers, each under the hash of its path and again under that of its inode.
- * 0, the root, is nobody's child and so means an empty cell. */
+static inline bool is_displaced(const View *view, uint32_t id) { return LOAD(view->marks[id]) & MARK_DISPLACED; }
+
 static inline uint32_t find_hashed_child(const View *view, uint32_t parent, const char *name, size_t length,
                                          uint64_t hash) {
-    for (uint32_t cell = first_cell(view, hash), id; (id = view->hash_table[cell]); cell = next_cell(view, cell)) {
-        const Entry *entry = &view->entries[id];
-        if (entry->hash == hash && entry->parent == parent && entry->name_length == length &&
-            !memcmp(view->names + entry->name_at, name, length))
-            return id;
-    }
-    return NO_ENTRY;
+    uint32_t id = find_tag(view, hash);
+    if (id == NO_ENTRY || !(view = in_step(view))) return NO_ENTRY;
+    const Entry *entry = &view->entries[id];
+    bool is_it =
+        entry->parent == parent && entry->name_length == length && !memcmp(view->names + entry->name_at, name, length);
+    return is_it && !is_displaced(view, id) ? id : NO_ENTRY;
 }
 
 static inline uint32_t find_child(const View *view, uint32_t parent, const char *name, size_t length) {
     return find_hashed_child(view, parent, name, length, hash_name(view->entries[parent].hash, name, length));
 }
 
-static inline uint64_t hash_inode(uint64_t ino) { return mix(1, ino); }
-
-/* A second mount of a network file system has a device of its own, so there the ctime settles it. A directory's
- * moves with the job's first change in it, hence `or_changed`. A false match costs speed only. */
-static inline bool is_inode_of(const View *view, uint32_t id, const Inode *inode, bool or_changed) {
-    const Entry *entry = &view->entries[id];
-    if (entry->ino != inode->ino || !(entry->flags & FLAG_KNOWN)) return false;
-    if (entry->ctime == inode->ctime || (or_changed && LOAD(view->marks[id]))) return true;
-    return !view->session->inodes_differ && view->session->devices[entry->device] == inode->device;
-}
-
-/* Returns how many it found. */
-static inline int find_inode(const View *view, const Inode *inode, bool or_changed, uint32_t ids[MOST_NAMES]) {
+/* The entries that have this inode number, on any device. Returns how many it found. */
+static inline int find_inode(const View *view, uint64_t ino, uint32_t ids[MOST_NAMES]) {
     int found = 0;
-    if (!inode->ino) return 0;
-    for (uint32_t cell = first_cell(view, hash_inode(inode->ino)), id;
-         found < MOST_NAMES && (id = view->hash_table[cell]); cell = next_cell(view, cell))
-        if (is_inode_of(view, id, inode, or_changed)) ids[found++] = id;
+    EACH_CELL (view, hash_inode(ino), cell_value) {
+        uint32_t id = cell_value & ~BY_INODE;
+        if (cell_value & BY_INODE && view->entries[id].ino == ino && !is_displaced(view, id) && found < MOST_NAMES)
+            ids[found++] = id;
+    }
     return found;
 }
 
-static inline uint32_t find_tag(const View *view, uint64_t hash) {
-    for (uint32_t cell = first_cell(view, hash), id; (id = view->hash_table[cell]); cell = next_cell(view, cell))
-        if (view->entries[id].hash >> TAG_SHIFT == hash >> TAG_SHIFT) return id;
-    return NO_ENTRY;
+static inline bool is_known_as(const Entry *entry, mode_t type) {
+    return entry->flags & FLAG_KNOWN && (entry->mode & S_IFMT) == type;
+}
+
+static inline Directory *directory_of(const View *view, uint32_t id) {
+    return &view->directories[view->entries[id].link];
+}
+
+/* Of a file's hard links, one has the pieces. */
+static inline uint32_t owner_in(const View *view, uint32_t id) {
+    return view->entries[id].flags & FLAG_ALIAS ? view->entries[id].link : id;
+}
+
+static inline void add_mark(const View *view, uint32_t id, uint8_t mark) {
+    __atomic_fetch_or(&view->marks[id], mark, __ATOMIC_SEQ_CST);
+}
+
+static inline void remove_mark(const View *view, uint32_t id, uint8_t mark) {
+    __atomic_fetch_and(&view->marks[id], (uint8_t)~mark, __ATOMIC_SEQ_CST);
+}
+
+/* Whether this version of a file may be read into a copy, or served from one. */
+static inline bool may_be_copied(const View *view, uint32_t id) {
+    return (LOAD(view->marks[id]) & (MARK_SETTLED | MARK_OUTDATED | MARK_DISPLACED)) == MARK_SETTLED;
 }
 
 /* A copy says what it is a copy of: it has this mode, and its mtime spells its entry's tag. That
@@ -213,22 +241,16 @@ static inline bool verify_by_seal(const View *view, uint32_t piece, const struct
     return true;
 }
 
-/* Returns 0 where this node numbers inodes unlike the one that scanned; or where the number may change at any time, and
- * a ctime to a fraction of a second can tell files apart instead. */
+/* Returns 0 where the number may differ or change, and a ctime to a fraction of a second can tell files apart instead.
+ */
 static inline uint64_t expected_ino(const View *view, const Entry *entry) {
-    const Session *session = view->session;
-    return session->inodes_differ || (session->renumbers[entry->device] && entry->ctime % NS_PER_S) ? 0 : entry->ino;
+    return view->session->renumbers[entry->device] && entry->ctime % NS_PER_S ? 0 : entry->ino;
 }
 
 static inline bool is_unchanged(const Entry *entry, uint64_t ino, const struct stat *status) {
     return (!ino || status->st_ino == ino) && status->st_mode == entry->mode &&
            (uint64_t)status->st_size == entry->size && as_ns(status->st_mtim) == entry->mtime &&
            as_ns(status->st_ctim) == entry->ctime;
-}
-
-/* A checkpoint has no entry, so its copy is named by its attributes alone. Its mtime is 0. */
-static inline CopyName checkpoint_name(uint64_t ino, uint64_t size, int64_t mtime, int64_t ctime) {
-    return (CopyName){hash_inode(ino), mix(mix(mix(hash_inode(ino), size), mtime), ctime)};
 }
 
 /* Returns a pointer into the buffer, which holds PATH_SIZE bytes, or NULL if it is too small. */

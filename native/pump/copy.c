@@ -38,11 +38,6 @@ void return_buffer(char *buffer) {
     errno = error;
 }
 
-/* A reader of a SQLite file in WAL mode would mix the copy's pages with the live log's. */
-static bool is_a_database_with_a_log(const char *start, size_t size) {
-    return size > 18 && !memcmp(start, "SQLite format 3", 16) && start[18] == 2;
-}
-
 #define MOST_BUFFERS (CHUNK_SIZE / SOURCE_BUFFER)
 
 /* How a source is to be read. */
@@ -79,8 +74,6 @@ static int transfer(int from, uint64_t offset, uint64_t length, int to, uint64_t
         status = source ? WITH_PATIENCE(source->patience, fill_parts(from, parts, used, offset + done))
                         : fill_parts(from, parts, used, offset + done);
         for (struct iovec *part = parts; part < parts + used && status == STATUS_OK; done += part++->iov_len) {
-            if (source && offset + done == 0 && is_a_database_with_a_log(part->iov_base, part->iov_len))
-                status = STATUS_CHANGED;
             checksum_add(&sum, part->iov_base, part->iov_len);
             if (to >= 0 && !write_fully(to, part->iov_base, part->iov_len, to_offset + done))
                 status = STATUS_UNWRITABLE;
@@ -174,20 +167,19 @@ BLOCKING int copy_from_source(const char *path, const Entry *entry, uint64_t off
     return status;
 }
 
-/* A fresh file's copy is good for this job only. */
-static struct timespec seal_for(const View *view, uint32_t piece) {
+static struct timespec next_seal(const View *view) {
     struct timespec now;
     clock_gettime(CLOCK_REALTIME_COARSE, &now);
     int64_t seal = as_ns(now) + view->session->seal_ns;
-    return entry_of(view, piece)->flags & FLAG_FRESH ? now : (struct timespec){seal / NS_PER_S, seal % NS_PER_S};
+    return (struct timespec){seal / NS_PER_S, seal % NS_PER_S};
 }
 
 /* Gives a copy the mode and mtime by which it is known, and seals it. Returns 0 or -1. */
 BLOCKING int stamp_copy(const View *view, uint32_t piece, int fd) {
     if (fchmod(fd, COPY_MODE & ~S_IFMT) < 0) return -1;
-    return futimens(fd, (struct timespec[]){seal_for(view, piece), tag_as_time(entry_of(view, piece)->hash)});
+    return futimens(fd, (struct timespec[]){next_seal(view), tag_as_time(entry_of(view, piece)->hash)});
 }
 
-BLOCKING void seal_copy(const View *view, uint32_t piece, int fd) {
-    futimens(fd, (struct timespec[]){seal_for(view, piece), {0, UTIME_OMIT}});
+BLOCKING void seal_copy(const View *view, int fd) {
+    futimens(fd, (struct timespec[]){next_seal(view), {0, UTIME_OMIT}});
 }

@@ -21,7 +21,7 @@ static int reserved_tier(const Store *store, uint32_t piece) {
 /* Python might find a copy to verify, one to link from another job, or a change. */
 static bool needs_a_new_plan(const Store *store, uint32_t piece) {
     const View *view = store->view;
-    return LOAD(view->copy_tiers[piece]) || LOAD(view->marks[view->pieces[piece].entry]) ||
+    return LOAD(view->copy_tiers[piece]) || !may_be_copied(view, view->pieces[piece].entry) ||
            LOAD(store->neighbours[piece]);
 }
 

@@ -1,4 +1,4 @@
-/* The catalog's hash table, and Python's way to the functions that it shares with the shim. */
+/* Python's way to the catalog's functions, most of which it shares with the shim. */
 #include "pump.h"
 
 EXPORT const char *const pump_signatures = PUMP_SIGNATURES;
@@ -7,31 +7,6 @@ EXPORT const char *const pump_signatures = PUMP_SIGNATURES;
 BLOCKING void hash_entries(Entry entries[], size_t entry_count, const char *names) {
     for (Entry *entry = entries + 1; entry < entries + entry_count; entry++)
         entry->hash = hash_name(entries[entry->parent].hash, names + entry->name_at, entry->name_length);
-}
-
-/* Some FUSE file systems give all files one inode number, which must not make this quadratic. */
-static void insert_by_inode(View *view, uint32_t id) {
-    uint64_t ino = view->entries[id].ino;
-    uint32_t cell = first_cell(view, hash_inode(ino));
-    for (int names = 0; view->hash_table[cell]; cell = next_cell(view, cell))
-        if (view->entries[view->hash_table[cell]].ino == ino && ++names == MOST_NAMES) return;
-    view->hash_table[cell] = id;
-}
-
-/* The paths go in first, so that they keep the cells that are quickest to find. */
-BLOCKING void fill_hash_table(View *view) {
-    for (uint32_t id = 1; id < view->catalog->entry_count; id++) {
-        const Entry *entry = &view->entries[id];
-        if (entry->flags & FLAG_DOT) continue;
-        uint32_t cell = first_cell(view, entry->hash);
-        while (view->hash_table[cell]) cell = next_cell(view, cell);
-        view->hash_table[cell] = id;
-    }
-    for (uint32_t id = 1; id < view->catalog->entry_count; id++) {
-        const Entry *entry = &view->entries[id];
-        if ((entry->flags & (FLAG_KNOWN | FLAG_ALIAS)) == FLAG_KNOWN && entry->device != VIRTUAL_DEVICE)
-            insert_by_inode(view, id);
-    }
 }
 
 typedef struct {
@@ -50,8 +25,17 @@ BLOCKING void sort_by_name(const Entry entries[], const char *names, uint32_t *i
     qsort_r(ids, id_count, sizeof *ids, compare_names, &(Named){entries, names});
 }
 
-QUICK void view_catalog(View *view, void *catalog) { point_at_catalog(view, catalog); }
-QUICK void view_tables(View *view, void *tables) { point_at_tables(view, tables); }
+/* The agent maps all that the file has room for. */
+const View *wider_view(void) { return NULL; }
+
+/* Returns the file's size. With no `file`, the pointers are each table's offset in it. */
+QUICK uint64_t view_tables(View *view, void *file, uint32_t capacity) {
+    uintptr_t at = (uintptr_t)file;
+#define POINT_AT(table, items) view->table = (void *)at, at += (uint64_t)capacity * items * sizeof *view->table;
+    SHARED_TABLES(POINT_AT) AGENT_TABLES(POINT_AT) view->reach = capacity;
+    return at - (uintptr_t)file;
+}
+
 QUICK void enter_phase(Session *session, uint32_t phase) { raise_to(&session->phase, phase); }
 QUICK void add_to_counter(Session *session, int counter, uint64_t amount) { count(session, counter, amount); }
 QUICK void count_as_aside(Session *session, int reason, uint64_t bytes) {
@@ -59,17 +43,14 @@ QUICK void count_as_aside(Session *session, int reason, uint64_t bytes) {
 }
 QUICK uint64_t size_of_piece(const View *view, uint32_t piece) { return piece_size(view, piece); }
 QUICK uint32_t part_of_piece(const View *view, uint32_t piece) { return part_of(view, piece); }
-QUICK void add_marks(View *view, uint32_t id, uint8_t marks) {
-    __atomic_fetch_or(&view->marks[id], marks, __ATOMIC_SEQ_CST);
-}
+QUICK bool may_copy_entry(const View *view, uint32_t id) { return may_be_copied(view, id); }
 QUICK const char *path_of_entry(const View *view, uint32_t id, char *buffer) { return spell_entry(view, id, buffer); }
 
-QUICK uint32_t child_named(const View *view, uint32_t parent, const char *name) {
-    return find_child(view, parent, name, strlen(name));
-}
+QUICK uint64_t hash_of_path(const char *path) { return hash_path(path); }
 
-QUICK int entries_of_inode(const View *view, const Inode *inode, bool or_changed, uint32_t *ids) {
-    return find_inode(view, inode, or_changed, ids);
+QUICK uint32_t entry_with_hash(const View *view, uint64_t hash) {
+    uint32_t id = find_tag(view, hash);
+    return id == NO_ENTRY || is_displaced(view, id) ? NO_ENTRY : id;
 }
 
 QUICK const char *name_of_copy(const View *view, uint32_t piece, int format, char *buffer) {
@@ -77,9 +58,9 @@ QUICK const char *name_of_copy(const View *view, uint32_t piece, int format, cha
     return buffer + 1;
 }
 
-QUICK const char *name_of_checkpoint(const Entry *entry, char *buffer) {
-    spell_copy(buffer, checkpoint_name(entry->ino, entry->size, entry->mtime, entry->ctime));
-    return buffer + 1;
+/* The part of each copy's name that tells it from all others. */
+BLOCKING void versions_of_pieces(const View *view, uint32_t first, uint32_t end, int format, uint64_t *versions) {
+    for (uint32_t piece = first; piece < end; piece++) *versions++ = copy_name_in(view, piece, format).version;
 }
 
 static uint32_t check_of(const Record *record, int format) {
@@ -92,7 +73,7 @@ QUICK void make_record(const View *view, uint32_t piece, uint64_t checksum, Reco
 }
 
 static uint32_t piece_of_record(const View *view, const Record *record, int format) {
-    uint32_t id = record->check == check_of(record, format) ? find_tag(view, record->name.path) : NO_ENTRY;
+    uint32_t id = entry_with_hash(view, record->name.path);
     if (id == NO_ENTRY) return NO_ENTRY;
     const Entry *entry = &view->entries[id];
     if (!S_ISREG(entry->mode) || (entry->flags & (FLAG_KNOWN | FLAG_ALIAS)) != FLAG_KNOWN) return NO_ENTRY;
@@ -102,7 +83,11 @@ static uint32_t piece_of_record(const View *view, const Record *record, int form
     return name.path == record->name.path && name.version == record->name.version ? piece : NO_ENTRY;
 }
 
-/* A record that is damaged, or is of a file that has changed since, matches NO_ENTRY. */
+BLOCKING void check_records(int format, const Record records[], size_t record_count, uint8_t *are_sound) {
+    for (size_t i = 0; i < record_count; i++) are_sound[i] = records[i].check == check_of(&records[i], format);
+}
+
+/* A record of a file that has changed since matches NO_ENTRY. */
 BLOCKING void match_records(const View *view, int format, const Record records[], size_t record_count,
                             uint32_t *pieces) {
     for (size_t i = 0; i < record_count; i++) pieces[i] = piece_of_record(view, &records[i], format);

@@ -157,7 +157,7 @@ static bool serve_ready_copy(Exchange *exchange, int origin) {
 }
 
 static bool names_a_range(const Request *request) {
-    if (!LOAD(view) || request->piece >= view->catalog->piece_count) return false;
+    if (!LOAD(view) || request->piece >= LOAD(view->catalog->piece_count)) return false;
     uint64_t size = piece_size(view, request->piece);
     return request->offset <= size && request->length <= size - request->offset;
 }
@@ -201,10 +201,12 @@ static bool receive_request(Exchange *exchange, bool has_come) {
     if (exchange->from_peer != (request->op == OP_FETCH || request->op == OP_MESSAGE)) return false;
     switch (request->op) {
     case OP_MESSAGE: return receive_payload(exchange, MAX_MESSAGE);
-    case OP_CHANGE:
-    case OP_CHECKPOINT: return receive_payload(exchange, sizeof(Note) + PATH_SIZE);
-    case OP_FETCH: return true;
-    case OP_TIER: return LOAD(view);
+    case OP_DOUBT:
+    case OP_SIGHT:
+    case OP_LIST:
+    case OP_LEARN: return receive_payload(exchange, sizeof(Version) + PATH_SIZE);
+    case OP_FETCH:
+    case OP_TIER: return true;
     default: return request->op >= OP_OPEN && request->op <= OP_MAP && names_a_range(request);
     }
 }

@@ -89,7 +89,7 @@ BLOCKING void discard_draft(Store *store, uint32_t piece, int tier, int fd) {
 
 BLOCKING void record_checksum(Store *store, uint32_t piece, uint64_t checksum, int tier) {
     int ledger = LOAD(store->tiers[tier]->ledger);
-    if (ledger >= 0 && !(entry_of(store->view, piece)->flags & FLAG_FRESH)) {
+    if (ledger >= 0) {
         Record record;
         make_record(store->view, piece, checksum, &record);
         if (write(ledger, &record, sizeof record) < 0) {} /* it is only the next job that will miss this copy */
@@ -119,6 +119,26 @@ BLOCKING int publish_draft(Store *store, uint32_t piece, int tier, int fd, uint6
         return discard_draft(store, piece, tier, -1), -1;
     record_copy(store, piece, checksum, tier, true);
     return 0;
+}
+
+/* An unchanged file that has been entered again takes its copy along, which keeps its name. The old piece's lock is
+ * waited for, so that no two threads write under that name. */
+BLOCKING void inherit_copies(Store *store, uint32_t first, uint32_t end) {
+    const View *view = store->view;
+    for (uint32_t piece = first; piece < end; piece++) {
+        uint32_t earlier = view->earlier[view->pieces[piece].entry];
+        const Entry *old = &view->entries[earlier];
+        if (!is_known_as(old, S_IFREG) || (old->flags | entry_of(view, piece)->flags) & (FLAG_ALIAS | FLAG_HUGE) ||
+            copy_name(view, old->link).version != copy_name(view, piece).version)
+            continue;
+        lock_piece(store, old->link);
+        uint8_t tier = __atomic_exchange_n(&view->copy_tiers[old->link], 0, __ATOMIC_SEQ_CST), none = 0;
+        if (tier) STORE(view->checksums[piece], view->checksums[old->link]);
+        if (tier && !__atomic_compare_exchange_n(&view->copy_tiers[piece], &none, tier, false, __ATOMIC_SEQ_CST,
+                                                 __ATOMIC_SEQ_CST))
+            return_space(store->tiers[(tier & ~UNVERIFIED) - 1], cost_of_copy(view, piece));
+        unlock_piece(store, old->link);
+    }
 }
 
 /* Returns whether the copy is still there. */

@@ -20,7 +20,7 @@ static uint64_t count_for(uint64_t size) { return (size + CHECKED_BLOCK - 1) / C
 static uint64_t size_of_entry(uint64_t size) { return sizeof(Heading) + count_for(size) * sizeof(Waypoint); }
 
 static bool read_entry(const View *view, uint32_t piece, void *into, size_t size, uint64_t offset) {
-    uint64_t place = view->waypoints ? LOAD(view->waypoints[piece]) : 0;
+    uint64_t place = LOAD(view->waypoints[piece]);
     return place && read_fully(place >> FD_SHIFT, into, size, place % (1ull << FD_SHIFT) + offset) == STATUS_OK;
 }
 

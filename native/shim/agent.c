@@ -18,12 +18,13 @@ static int connect_to_agent(void) {
     return -1;
 }
 
-static bool send_request(int connection, Request request, const Note *note, const char *path) {
-    struct iovec parts[] = {{&request, sizeof request}, {(void *)note, sizeof *note}, {(void *)path, 0}};
-    if (note) request.length = sizeof *note + (parts[2].iov_len = note->path_size);
-    struct msghdr message = {.msg_iov = parts, .msg_iovlen = note ? 3 : 1};
-    size_t size = sizeof request + (note ? request.length : 0);
-    return syscall(SYS_sendmsg, connection, &message, MSG_NOSIGNAL) == (long)size;
+static bool send_request(int connection, Request request, const void *fields, size_t size, const char *path) {
+    struct iovec parts[] = {
+        {&request, sizeof request}, {(void *)fields, size}, {(void *)path, path ? strlen(path) : 0}};
+    size += parts[2].iov_len;
+    if (size) request.length = size;
+    struct msghdr message = {.msg_iov = parts, .msg_iovlen = 3};
+    return syscall(SYS_sendmsg, connection, &message, MSG_NOSIGNAL) == (long)(sizeof request + size);
 }
 
 static bool await_readable(int connection) {
@@ -50,10 +51,10 @@ static bool receive_reply(int connection, Reply *reply, int *received) {
     return true;
 }
 
-static int call(Request request, const Note *note, const char *path, Reply *reply, int cloexec) {
+static int call(Request request, const void *fields, size_t size, const char *path, Reply *reply, int cloexec) {
     int received = -1, connection = connect_to_agent();
     int failure = connection < 0 && errno == EMFILE ? STATUS_NO_DESCRIPTORS : STATUS_CLOSED;
-    bool answered = connection >= 0 && send_request(connection, request, note, path);
+    bool answered = connection >= 0 && send_request(connection, request, fields, size, path);
     while (answered && (answered = receive_reply(connection, reply, &received)) && reply->status == STATUS_WAIT) {}
     if (!answered) reply->status = failure;
     /* The connection took the lowest free number, which is the one that `open` must return. */
@@ -69,20 +70,15 @@ static int call(Request request, const Note *note, const char *path, Reply *repl
 /* With nothing to fall back on, this waits for a lost agent to come back. */
 int ask_agent(Request request, Reply *reply, int cloexec) {
     for (int64_t deadline = 0;; pause_ms(20)) {
-        int fd = call(request, NULL, NULL, reply, cloexec);
+        int fd = call(request, NULL, 0, NULL, reply, cloexec);
         if (reply->status != STATUS_CLOSED || has_fallback(shared.pieces[request.piece].entry)) return fd;
         deadline = deadline ?: now_ms() + REVIVAL_MS;
         if (now_ms() > deadline || shared.session->closed || LOAD(shared.session->phase) == PHASE_BROKEN) return fd;
     }
 }
 
-int ask_for_checkpoint(const char *path, Reply *reply) {
-    call((Request){.op = OP_CHECKPOINT}, &(Note){.path_size = strlen(path) + 1}, path, reply, 0);
-    return reply->status;
-}
-
-int tell_agent(const Note *note, const char *path) {
+int tell_agent(int op, const void *fields, size_t size, const char *path) {
     Reply reply;
-    call((Request){.op = OP_CHANGE}, note, path, &reply, 0);
+    call((Request){.op = op}, fields, size, path, &reply, 0);
     return reply.status;
 }

@@ -1,6 +1,6 @@
 /* On a node that Ray has just added, tasks start before the session is there. MILKWEED_AWAITED says that one is on
  * its way. Its first line is a time in milliseconds; each other is a dataset's path, after `v` if it is virtual and
- * `r` if not. src/milkweed/run/ray_signs.py is the other half, and says why this is sound.
+ * `r` if not. src/milkweed/ray/signs.py is the other half.
  *
  * Only calls on a dataset wait: a worker that waited as it started could keep the session from being made. */
 #include "shim.h"
@@ -27,5 +27,5 @@ bool await_session_to_read(const char *lines, const char *path) {
 
 void await_session_to_change(const char *lines) {
     await_session(leading_number(lines));
-    if (awaited_listener()) pause_ms(leave_sign(session_directory(), "changed") + FENCE_MS - now_ms());
+    if (awaited_listener()) pause_ms(leave_sign(session_directory(), "changed") + LEASE_MS - now_ms());
 }

@@ -10,7 +10,7 @@ static bool is_a_directory(int directory, const char *path, struct stat *status)
 }
 
 /* Rights to search are kept (rights.c). So a directory that anybody may lose that right to counts as replaced, which
- * sends all that lies below it to the source: unless there is none, and the files would vanish. */
+ * puts all that lies below it in doubt: unless there is none, and the files would vanish. */
 static int change_if(bool may_bar, int directory, const char *path) {
     KEEP_ERRNO;
     if (!may_bar || !has_session()) return CHANGE_ALTER;

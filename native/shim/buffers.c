@@ -4,7 +4,7 @@
 #include "shim.h"
 
 #define BUFFERS 64
-static char buffers[BUFFERS][PATH_SIZE];
+static _Alignas(uint64_t) char buffers[BUFFERS][PATH_SIZE];
 static bool taken[BUFFERS];
 
 char *take_buffer(void) {

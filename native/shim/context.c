@@ -1,4 +1,5 @@
 /* Calls that change what a path leads to, or what the process may do there. */
+#include <stdio.h>
 #include <sys/types.h>
 
 #include "shim.h"
@@ -38,12 +39,12 @@ SETS_RIGHTS(capset, (void *header, const void *capabilities), (header, capabilit
 SETS_RIGHTS(unshare, (int flags), (flags))
 THEN(int, setns, (int fd, int kind), (fd, kind), (after_rights_changed(false), after_mounting()))
 
-/* The programs that mount for ordinary users, such as fusermount, are setuid and so have no shim. */
 #define WAITS(name, parameters, arguments, ended) \
-    THEN(int, name, parameters, arguments, if (ended) after_own_mounts_may_have_changed())
+    THEN(int, name, parameters, arguments, if (ended) after_a_child_has_ended())
 
 WAITS(wait, (int *status), (status), result > 0)
 WAITS(waitpid, (pid_t child, int *status, int flags), (child, status, flags), result > 0)
 WAITS(wait3, (int *status, int flags, void *usage), (status, flags, usage), result > 0)
 WAITS(wait4, (pid_t child, int *status, int flags, void *usage), (child, status, flags, usage), result > 0)
 WAITS(waitid, (int kind, id_t child, void *details, int flags), (kind, child, details, flags), result == 0)
+WAITS(pclose, (FILE * stream), (stream), true)

@@ -8,7 +8,7 @@ static int open_below(const char *directory, CopyName name, int flags) {
     return raw_open(path, flags);
 }
 
-int open_in_tier(int tier, CopyName name, int flags, struct stat *status) {
+static int open_in_tier(int tier, CopyName name, int flags, struct stat *status) {
     static bool door_comes_first; /* it has worked where the agent's path did not */
     const char *ways[] = {shared.session->tiers[tier], door_to_tier()};
     bool has_door = !tier && *ways[1], first = has_door && LOAD(door_comes_first);
@@ -31,74 +31,66 @@ int open_ready_copy(uint32_t piece, int flags) {
     return -1;
 }
 
-#define REMEMBERED 256
-
-/* What fstat and its kin need of a copy that early.c has opened, until the catalog has it. */
-static struct {
-    uint64_t tag; /* 0 while the rest is being written */
-    uint64_t copy_ino;
-    struct stat status;
-    char path[LONGEST_EARLY_PATH];
-} remembered[REMEMBERED];
-static uint32_t next_to_forget;
-
-void remember_early_copy(uint64_t hash, uint64_t copy_ino, const struct stat *status, const char *path) {
-    __typeof__(&remembered[0]) row = &remembered[ADD(next_to_forget, 1) % REMEMBERED];
-    __atomic_store_n(&row->tag, 0, __ATOMIC_SEQ_CST);
-    row->copy_ino = copy_ino, row->status = *status;
-    strcpy(row->path, path);
-    STORE(row->tag, hash >> TAG_SHIFT);
-}
-
-bool recall_early_copy(const struct stat *copy, struct stat *source, char *path) {
-    if (!LOAD(next_to_forget) || !is_a_copys(copy->st_mode)) return false;
-    uint64_t tag = time_as_tag(copy->st_mtim.tv_sec, copy->st_mtim.tv_nsec) >> TAG_SHIFT;
-    for (uint32_t age = 1, next = LOAD(next_to_forget); age <= REMEMBERED; age++) {
-        __typeof__(&remembered[0]) row = &remembered[(next - age) % REMEMBERED];
-        /* The tag is the path's, so a later version's copy has it too. */
-        if (LOAD(row->tag) != tag || row->copy_ino != copy->st_ino || row->status.st_size != copy->st_size) continue;
-        struct stat status = row->status;
-        if (path) memcpy(path, row->path, LONGEST_EARLY_PATH);
-        __atomic_thread_fence(__ATOMIC_ACQUIRE);
-        if (LOAD(row->tag) == tag) return *source = status, true;
-    }
-    return false;
-}
-
 uint32_t entry_of_copy(mode_t mode, int64_t mtime_s, int64_t mtime_ns) {
     if (!is_a_copys(mode)) return NO_ENTRY;
     KEEP_ERRNO;
-    await_catalog_for_a_copy();
     return has_catalog() ? find_tag(&shared, time_as_tag(mtime_s, mtime_ns)) : NO_ENTRY;
 }
 
-static bool is_reached_by_its_path(uint32_t id) {
-    if (!is_as_catalogued(id) || !check_mounts()) return !has_fallback(id);
-    while (id && !is_covered(id)) id = shared.entries[id].parent;
-    return !id;
+/* A copy's tag is its path's, which all versions share. One on a tier also has the version in its name. */
+uint32_t version_of_copy(int fd, const struct stat *status) {
+    uint32_t newest = entry_of_copy(status->st_mode, status->st_mtim.tv_sec, status->st_mtim.tv_nsec), alike = NO_ENTRY;
+    if (newest == NO_ENTRY || !shared.earlier[newest]) return newest;
+    KEEP_ERRNO;
+    BUFFER(path);
+    char link[FD_PATH_SIZE], name[COPY_NAME_SIZE];
+    long length = path && fd >= 0 ? syscall(SYS_readlinkat, AT_FDCWD, spell_descriptor(link, fd), path, PATH_SIZE) : 0;
+    for (uint32_t id = newest; id; id = shared.earlier[id]) {
+        const Entry *entry = &shared.entries[id];
+        if (!is_known_as(entry, S_IFREG) || entry->size != (uint64_t)status->st_size) continue;
+        spell_copy(name, name_of_part(entry, 0, STORE_FORMAT));
+        if (length > 0 && memmem(path, length, name, COPY_NAME_SIZE - 1)) return id;
+        if (alike == NO_ENTRY) alike = id;
+    }
+    return alike;
 }
 
-static const char *source_of(const struct stat *status, char *buffer) {
-    if (buffer && is_a_copys(status->st_mode) && !has_catalog()) {
-        BUFFER(spelled);
-        if (spelled && recall_early_copy(status, &(struct stat){0}, spelled) &&
-            resolve(AT_FDCWD, spelled, 0, buffer, &(Resolved){0}))
-            return buffer;
-    }
-    uint32_t id = entry_of_copy(status->st_mode, status->st_mtim.tv_sec, status->st_mtim.tv_nsec);
+/* Where inodes cannot be compared, a file that has changed is taken to be another. */
+static bool is_the_inode_of(uint32_t id, const struct stat *status) {
+    return S_ISREG(status->st_mode) &&
+           (status->st_ino == shared.entries[id].ino ||
+            (shared.session->inodes_differ && is_unchanged(&shared.entries[id], 0, status)));
+}
+
+bool stat_source(uint32_t id, struct stat *status) {
+    BUFFER(buffer);
+    const char *path = buffer ? spell_entry(&shared, id, buffer) : NULL;
+    return path && raw_stat(AT_FDCWD, path, status, 0) == 0 && is_the_inode_of(id, status);
+}
+
+int open_same_source(uint32_t id, int flags) {
+    BUFFER(buffer);
+    const char *path = buffer ? spell_entry(&shared, id, buffer) : NULL;
+    struct stat status;
+    int fd = path && stat_source(id, &status) ? raw_open(path, O_RDONLY | O_CLOEXEC | flags) : -1;
+    if (fd < 0 || (raw_fstat(fd, &status) == 0 && is_the_inode_of(id, &status))) return fd;
+    raw_close(fd);
+    return -1;
+}
+
+static const char *source_of(int fd, const struct stat *status, char *buffer) {
+    uint32_t id = version_of_copy(fd, status);
     const char *path = id == NO_ENTRY || !buffer ? NULL : spell_entry(&shared, id, buffer);
-    struct stat now;
-    if (!path || is_reached_by_its_path(id)) return path;
+    if (!path || !has_fallback(id) || (check_mounts() == SAME_MOUNTS && is_trusted(id))) return path;
     /* The name may be another file's by now, and we cannot tell where ours went. */
-    bool same = raw_stat(AT_FDCWD, path, &now, 0) == 0 && now.st_ino == shared.entries[id].ino;
-    return same ? path : "/proc/self/fd/(deleted)";
+    return stat_source(id, &(struct stat){0}) ? path : "/proc/self/fd/(deleted)";
 }
 
 /* Returns NULL unless the descriptor is a copy's. */
 const char *source_of_descriptor(int fd, char *buffer) {
     KEEP_ERRNO;
     struct stat status;
-    return has_session() && raw_fstat(fd, &status) == 0 ? source_of(&status, buffer) : NULL;
+    return has_session() && raw_fstat(fd, &status) == 0 ? source_of(fd, &status, buffer) : NULL;
 }
 
 /* Returns a new descriptor, or -1 unless `fd` is a copy's. Does not keep errno. */
@@ -112,7 +104,6 @@ bool device_of_source(int fd, uint64_t *device) {
     KEEP_ERRNO;
     struct stat status;
     if (!has_session() || raw_fstat(fd, &status) < 0) return false;
-    if (recall_early_copy(&status, &status, NULL)) return *device = status.st_dev, true;
     uint32_t id = entry_of_copy(status.st_mode, status.st_mtim.tv_sec, status.st_mtim.tv_nsec);
     if (id != NO_ENTRY) *device = shared.session->devices[shared.entries[id].device];
     return id != NO_ENTRY;
@@ -125,7 +116,7 @@ const char *source_behind(int directory, const char *path, char *buffer) {
     if (!path || !has_session() || raw_stat(directory, path, &status, AT_SYMLINK_NOFOLLOW) < 0 ||
         !S_ISLNK(status.st_mode))
         return path;
-    return raw_stat(directory, path, &status, 0) < 0 ? path : source_of(&status, buffer) ?: path;
+    return raw_stat(directory, path, &status, 0) < 0 ? path : source_of(-1, &status, buffer) ?: path;
 }
 
 /* Makes `fd` lead where `other` does, and closes `other`. Leaves `streams` alone, which after vfork is the parent's. */

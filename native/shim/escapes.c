@@ -41,7 +41,6 @@ static Part part_of_huge_file(Stream *stream, off_t offset, size_t size) {
 static Part find_part(int fd, const off_t *at, size_t size) {
     off_t offset = at ? *at : syscall(SYS_lseek, fd, 0, SEEK_CUR);
     if (offset < 0) return (Part){.from = NO_COPY, .size = size};
-    if (is_a_checkpoint(fd)) return (Part){open_checkpoint(fd, &(uint64_t){0}), offset, size, .origin = ORIGIN_NODE};
     Stream *stream = stream_of(fd);
     if (!stream) {
         Part rest = {.from = NO_COPY, .size = size};
@@ -103,10 +102,17 @@ static bool is_a_pipe(int fd) {
         if (!sent || (size_t)sent < size || done + sent == wanted || is_a_pipe(to)) return done + sent; \
     }
 
-HOOK(ssize_t, sendfile, (int to, int fd, off_t *at, size_t size)) { SEND(NEXT(sendfile)(to, from, from_at, size)); }
-HOOK(ssize_t, sendfile64, (int to, int fd, off_t *at, size_t size)) { SEND(NEXT(sendfile64)(to, from, from_at, size)); }
+HOOK(ssize_t, sendfile, (int to, int fd, off_t *at, size_t size)) {
+    catch_up_with_source(fd);
+    SEND(NEXT(sendfile)(to, from, from_at, size));
+}
+HOOK(ssize_t, sendfile64, (int to, int fd, off_t *at, size_t size)) {
+    catch_up_with_source(fd);
+    SEND(NEXT(sendfile64)(to, from, from_at, size));
+}
 
 HOOK(ssize_t, splice, (int fd, off_t *at, int to, off_t *to_at, size_t size, unsigned flags)) {
+    catch_up_with_source(fd);
     SEND(NEXT(splice)(from, from_at, to, to_at, size, flags));
 }
 
@@ -145,6 +151,7 @@ static ssize_t copy_range(RangeCopier *next, bool is_ours, int from, off_t *at, 
 HOOK(ssize_t, copy_file_range, (int fd, off_t *at, int to, off_t *to_at, size_t size, unsigned flags)) {
     RangeCopier *next = NEXT(copy_file_range);
     if (may_be_streamed(fd) && is_stand_in(fd)) return errno = EXDEV, -1; /* `read` needs no whole copy */
+    catch_up_with_source(fd);
     uint64_t device;
     bool is_a_copy = device_of_source(fd, &device);
     if (!is_a_copy && !may_be_streamed(fd)) return next(fd, at, to, to_at, size, flags);

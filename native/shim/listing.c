@@ -1,5 +1,6 @@
 /* Listings from the catalog. The stream stays libc's own, with a real descriptor, so that dirfd and
- * everything relative to it work; only readdir is answered here. */
+ * everything relative to it work; only readdir is answered here. That descriptor is also the check: a listing is served
+ * only while the directory's times are still the entry's. */
 #include <dirent.h>
 #include <stdlib.h>
 
@@ -8,7 +9,10 @@
 
 typedef struct {
     DIR *stream;
-    uint32_t directory, next;
+    uint32_t directory;
+    bool is_served;            /* or else the source lists it, and we look for names that are new */
+    uint32_t first, next, end; /* in the table of members */
+    uint32_t new_names;
     struct dirent current;
 } Cursor;
 
@@ -19,9 +23,14 @@ static Cursor **cursor_for_fd_of(DIR *stream) {
     return fd < MAX_FD ? &cursors[fd] : NULL;
 }
 
-static Cursor *cursor_of(DIR *stream) {
+static Cursor *any_cursor_of(DIR *stream) {
     Cursor **kept = cursor_for_fd_of(stream);
     return kept && *kept && (*kept)->stream == stream ? *kept : NULL;
+}
+
+static Cursor *cursor_of(DIR *stream) {
+    Cursor *cursor = any_cursor_of(stream);
+    return cursor && cursor->is_served ? cursor : NULL;
 }
 
 static void forget(DIR *stream) {
@@ -29,38 +38,81 @@ static void forget(DIR *stream) {
     if (kept && *kept) free(__atomic_exchange_n(kept, NULL, __ATOMIC_ACQ_REL));
 }
 
+#define QUIET_SECONDS 3
+#define MOST_NEW_NAMES 64 /* that are asked about one by one */
+
+/* One that is still being filled would only have to be listed again. */
+static bool is_worth_listing(const struct stat *status) {
+    return !LOAD(shared.session->is_listed) ||
+           kernel_time_ns(CLOCK_REALTIME_COARSE) - as_ns(status->st_ctim) >= QUIET_SECONDS * NS_PER_S;
+}
+
+static bool is_servable(const Found *found, const struct stat *status) {
+    const Entry *entry = &shared.entries[found->entry];
+    if (!has_fallback(found->entry)) return is_listed(&shared, found->entry);
+    /* With timestamps in whole seconds, a name added in the survey's second would not show. */
+    bool may_lack_names = entry->flags & FLAG_FRESH && entry->ctime % NS_PER_S == 0;
+    return compare_answer(found, status) && is_listing_trusted(found->entry) && !may_lack_names;
+}
+
 static DIR *serve(DIR *stream, int directory, const char *path) {
     KEEP_ERRNO;
     Cursor **kept = cursor_for_fd_of(stream);
     if (!kept) return stream;
     forget(stream);
-    uint32_t id = look_up(directory, path, FOLLOW | TO_LIST);
-    if (id == NO_ENTRY || !(shared.entries[id].flags & FLAG_LISTED) || !is_as_catalogued(id)) return stream;
-    /* With timestamps in whole seconds, a name added in the scan's second would not show. */
-    if (has_fallback(id) && shared.entries[id].flags & FLAG_FRESH && shared.entries[id].ctime % NS_PER_S == 0)
-        return stream;
+    Found found = look_up(directory, path, FOLLOW);
     struct stat status;
-    if (has_fallback(id) && (raw_fstat(dirfd(stream), &status) < 0 ||
-                             !is_unchanged(&shared.entries[id], expected_ino(&shared, &shared.entries[id]), &status))) {
-        __atomic_fetch_or(&shared.marks[id], MARK_ALTERED, __ATOMIC_RELEASE);
-        return stream;
-    }
+    if (found.standing < CHECKED || raw_fstat(dirfd(stream), &status) < 0) return stream;
+    bool has_listing = found.entry != NO_ENTRY && is_listed(&shared, found.entry) &&
+                       LOAD(directory_of(&shared, found.entry)->listed_at);
+    if (!has_listing && found.standing == CHECKED && is_worth_listing(&status) && await_listing(directory, path, false))
+        found = look_up(directory, path, FOLLOW);
+    if (found.standing < CHECKED || found.entry == NO_ENTRY || !is_listed(&shared, found.entry))
+        return compare_answer(&found, &status), stream;
+    uint64_t members = LOAD(directory_of(&shared, found.entry)->members);
     /* A descriptor given to fdopendir may have been read from already. */
-    if (directory != AT_FDCWD && syscall(SYS_lseek, directory, 0, SEEK_CUR) != 0) return stream;
+    bool is_served = has_catalog() && is_servable(&found, &status) &&
+                     members == LOAD(directory_of(&shared, found.entry)->members) &&
+                     (directory == AT_FDCWD || syscall(SYS_lseek, directory, 0, SEEK_CUR) == 0);
+    /* The flag may be a name that has gone. */
+    if (!is_served && as_ns(status.st_ctim) != shared.entries[found.entry].ctime)
+        see_name(found.entry, found.hash, as_ns(status.st_ctim));
     Cursor *cursor = malloc(sizeof *cursor);
     if (!cursor) return stream;
-    *cursor = (Cursor){.stream = stream, .directory = id, .next = shared.entries[id].link};
+    uint32_t first = members >> 32;
+    *cursor = (Cursor){stream, found.entry, is_served, first, first, .end = first + (uint32_t)members};
     *kept = cursor;
-    count(shared.session, COUNTER_LISTINGS_FROM_CATALOG, 1);
+    if (is_served) count(shared.session, COUNTER_LISTINGS_FROM_CATALOG, 1);
     return stream;
 }
 
+static struct dirent *see_if_new(DIR *stream, struct dirent *shown) {
+    Cursor *cursor = shown ? any_cursor_of(stream) : NULL;
+    if (!cursor || cursor->new_names > MOST_NEW_NAMES || shared.session->is_immutable) return shown;
+    KEEP_ERRNO;
+    size_t length = strlen(shown->d_name);
+    uint64_t hash = hash_name(shared.entries[cursor->directory].hash, shown->d_name, length);
+    uint32_t id = find_hashed_child(&shared, cursor->directory, shown->d_name, length, hash);
+    if (id != NO_ENTRY) return see_if_late(id), shown;
+    Sighting sighting = {hash, 0, 0};
+    if (is_own_change(&shared.session->trust, &sighting) || was_dealt_with(&sighting)) return shown;
+    if (++cursor->new_names > MOST_NEW_NAMES)
+        raise_doubt_about(cursor->directory, SCOPE_FLAGGED);
+    else
+        see_name(cursor->directory, hash, 0);
+    return shown;
+}
+
 static struct dirent *advance(Cursor *cursor, struct dirent *out) {
-    if (cursor->next >= shared.catalog->entry_count || !cursor->next) return NULL;
-    const Entry *entry = &shared.entries[cursor->next];
-    if (entry->parent != cursor->directory) return NULL;
+    if (cursor->next < cursor->first || cursor->next >= cursor->end) return NULL;
+    uint32_t id = shared.members[cursor->next];
+    const Entry *entry = &shared.entries[id];
+    if (LOAD(shared.marks[id]) & MARK_LATE) {
+        KEEP_ERRNO;
+        see_if_late(id);
+    }
     out->d_ino = entry->ino;
-    out->d_off = ++cursor->next;
+    out->d_off = ++cursor->next - cursor->first;
     out->d_reclen = (offsetof(struct dirent, d_name) + entry->name_length + 8) & ~7;
     out->d_type = entry->type;
     memcpy(out->d_name, shared.names + entry->name_at, entry->name_length + 1);
@@ -81,16 +133,16 @@ HOOK(int, chdir, (const char *path)) {
     return explained(NEXT(chdir)(path), AT_FDCWD, path, ENOTDIR);
 }
 
-#define READDIR_FAMILY(suffix)                                                                       \
-    HOOK(struct dirent *, readdir##suffix, (DIR * stream)) {                                         \
-        Cursor *cursor = cursor_of(stream);                                                          \
-        return cursor ? advance(cursor, &cursor->current) : NEXT(readdir##suffix)(stream);           \
-    }                                                                                                \
-    HOOK(int, readdir##suffix##_r, (DIR * stream, struct dirent * space, struct dirent * *result)) { \
-        Cursor *cursor = cursor_of(stream);                                                          \
-        if (!cursor) return NEXT(readdir##suffix##_r)(stream, space, result);                        \
-        *result = advance(cursor, space);                                                            \
-        return 0;                                                                                    \
+#define READDIR_FAMILY(suffix)                                                                                 \
+    HOOK(struct dirent *, readdir##suffix, (DIR * stream)) {                                                   \
+        Cursor *cursor = cursor_of(stream);                                                                    \
+        return cursor ? advance(cursor, &cursor->current) : see_if_new(stream, NEXT(readdir##suffix)(stream)); \
+    }                                                                                                          \
+    HOOK(int, readdir##suffix##_r, (DIR * stream, struct dirent * space, struct dirent * *result)) {           \
+        Cursor *cursor = cursor_of(stream);                                                                    \
+        if (!cursor) return NEXT(readdir##suffix##_r)(stream, space, result);                                  \
+        *result = advance(cursor, space);                                                                      \
+        return 0;                                                                                              \
     }
 
 READDIR_FAMILY()
@@ -98,13 +150,13 @@ READDIR_FAMILY(64)
 
 HOOK(long, telldir, (DIR *stream)) {
     Cursor *cursor = cursor_of(stream);
-    return cursor ? cursor->next : NEXT(telldir)(stream);
+    return cursor ? cursor->next - cursor->first : NEXT(telldir)(stream);
 }
 
 HOOK(void, seekdir, (DIR *stream, long position)) {
     Cursor *cursor = cursor_of(stream);
     if (cursor)
-        cursor->next = position ?: shared.entries[cursor->directory].link;
+        cursor->next = cursor->first + position;
     else
         NEXT(seekdir)(stream, position);
 }
@@ -112,7 +164,7 @@ HOOK(void, seekdir, (DIR *stream, long position)) {
 /* A rewound stream must show the directory as it is now. */
 HOOK(void, rewinddir, (DIR *stream)) {
     NEXT(rewinddir)(stream);
-    if (cursor_of(stream)) serve(stream, dirfd(stream), ".");
+    if (any_cursor_of(stream)) serve(stream, dirfd(stream), ".");
 }
 
 HOOK(int, closedir, (DIR *stream)) {

@@ -1,25 +1,27 @@
-/* Follows the mappings of huge files that have no whole copy yet, and has them moved once they do.
+/* Follows the mappings that may have to move: a huge file's source, until it has a whole copy; and any copy, which
+ * goes back to its source if that changes.
  *
- * For each, a page of a *token* is mapped too. The kernel then tells the agent whether any process still wants the
- * copy, through fork, exec and death. The addresses kept here serve only to drop the token early: moving.c asks the
+ * With a source, a page of a *token* is mapped too. The kernel then tells the agent whether any process still wants the
+ * copy, through fork, exec and death. The addresses kept here serve only to forget a mapping early: moving.c asks the
  * kernel what is really mapped, so threads may race on them. */
 #include <signal.h>
 #include <sys/mman.h>
 
 #include "shim.h"
 
-#define MOST_FOLLOWED 1024
+#define MOST_FOLLOWED 4096
 #define LOOK_MS 100
 #define MOST_TRIES 8
 
 typedef struct {
-    bool is_taken;
+    bool is_taken, is_a_copy;
     uint8_t tries;
     uint32_t entry;
     uint64_t device, ino;
     char *start, *end;
     size_t left; /* of its bytes, since there may be holes */
-    char *token; /* set last, and taken first */
+    Watch watch;
+    char *token; /* or MAP_FAILED for none; set last, and taken first */
 } Followed;
 
 static Followed table[MOST_FOLLOWED];
@@ -38,25 +40,36 @@ static void forget(Followed *followed) {
     __atomic_clear(&followed->is_taken, __ATOMIC_RELEASE);
 }
 
+static Followed *take_row(void *start, size_t size, int fd, uint32_t id) {
+    struct stat status;
+    if (start == MAP_FAILED || !id || raw_fstat(fd, &status) < 0) return NULL;
+    for (int row = 0; row < MOST_FOLLOWED; row++) {
+        Followed *followed = &table[row];
+        if (LOAD(followed->is_taken) || __atomic_test_and_set(&followed->is_taken, __ATOMIC_ACQUIRE)) continue;
+        raise_to(&rows, row + 1);
+        followed->entry = id, followed->device = status.st_dev, followed->ino = status.st_ino, followed->tries = 0;
+        followed->start = start, followed->end = (char *)start + size, followed->left = size;
+        followed->is_a_copy = is_a_copys(status.st_mode), followed->watch = start_watching(id);
+        return followed;
+    }
+    return NULL;
+}
+
 void follow_mapping(void *start, size_t size, int fd, int token) {
     KEEP_ERRNO;
-    Stream stream = streams[fd];
-    struct stat status;
-    uint64_t device = raw_fstat(fd, &status) == 0 ? status.st_dev : 0;
-    for (int row = 0; row < MOST_FOLLOWED && start != MAP_FAILED && stream.entry && stream.entry != NO_ENTRY; row++) {
-        Followed *followed = &table[row];
-        if (__atomic_test_and_set(&followed->is_taken, __ATOMIC_ACQUIRE)) continue;
-        raise_to(&rows, row + 1);
-        followed->entry = stream.entry, followed->device = device, followed->ino = stream.ino, followed->tries = 0;
-        followed->start = start, followed->end = (char *)start + size, followed->left = size;
-        char *page = (char *)syscall(SYS_mmap, NULL, 1, PROT_NONE, MAP_SHARED, token, 0);
-        if (page == MAP_FAILED)
-            __atomic_clear(&followed->is_taken, __ATOMIC_RELEASE);
-        else
-            ADD(followed_mappings, 1), STORE(followed->token, page);
-        break;
-    }
+    Followed *followed = take_row(start, size, fd, streams[fd].entry);
+    char *page = followed ? (char *)syscall(SYS_mmap, NULL, 1, PROT_NONE, MAP_SHARED, token, 0) : MAP_FAILED;
+    if (page != MAP_FAILED)
+        ADD(followed_mappings, 1), STORE(followed->token, page);
+    else if (followed)
+        __atomic_clear(&followed->is_taken, __ATOMIC_RELEASE);
     raw_close(token);
+}
+
+void follow_mapped_copy(void *start, size_t size, int copy, uint32_t id) {
+    KEEP_ERRNO;
+    Followed *followed = has_fallback(id) ? take_row(start, size, copy, id) : NULL;
+    if (followed) ADD(followed_mappings, 1), STORE(followed->token, MAP_FAILED);
 }
 
 bool stop_following(void *start) {
@@ -89,37 +102,81 @@ void after_remapping(void *start, size_t size, void *new_start, size_t new_size)
         each->start = new_start, each->end = (char *)new_start + new_size, each->left = new_size;
 }
 
+/* A process may map thousands of files, so it is the sweep that looks at those which nobody doubts. */
+static int open_changed_source(Followed *followed) {
+    uint32_t id = followed->entry;
+    if (!followed->tries && !is_due_a_look(&followed->watch)) return -1;
+    followed->watch = start_watching(id);
+    struct stat status;
+    if (!is_in_doubt(id)) return count_hit(id), -1;
+    if (!stat_source(id, &status) || matches_source(id, &status) || was_locked(hash_inode(status.st_ino))) return -1;
+    return open_same_source(id, 0);
+}
+
+/* Returns a descriptor of what should be mapped instead, or -1. */
+static int open_replacement(Followed *followed) {
+    if (followed->is_a_copy) return open_changed_source(followed);
+    uint32_t id = followed->entry, piece = whole_piece(&shared.entries[id]);
+    if (!may_be_copied(&shared, id)) return forget(followed), -1;
+    if (!is_ready(&shared, piece)) return -1;
+    struct stat status;
+    if (!is_trusted(id) && !(stat_source(id, &status) && matches_source(id, &status))) return forget(followed), -1;
+    return open_ready_copy(piece, O_CLOEXEC);
+}
+
+static bool is_moved_by(const Followed *followed, const Move *move) {
+    return followed->device == move->device && followed->ino == move->ino;
+}
+
 static int choose_moves(Move *moves) {
     int count = 0;
     EACH_FOLLOWED(each) {
-        if (!is_as_catalogued(each->entry)) forget(each);
-        bool is_due = is_as_catalogued(each->entry) && is_ready(&shared, whole_piece(&shared.entries[each->entry]));
-        for (int i = 0; is_due && i < count; i++) is_due = moves[i].entry != each->entry;
-        if (is_due && count < MOST_MOVES) moves[count++] = (Move){each->entry, each->device, each->ino, false};
+        bool is_new = count < MOST_MOVES;
+        for (int i = 0; is_new && i < count; i++) is_new = !is_moved_by(each, &moves[i]);
+        int fd = is_new ? open_replacement(each) : -1;
+        if (fd >= 0) moves[count++] = (Move){each->entry, each->device, each->ino, fd, false};
     }
     return count;
 }
 
-static void move_what_is_ready(void) {
+/* One that has moved to a copy is followed on, without its token. An open FILE has nothing that could move. */
+static void after_move(Followed *followed, const Move *move) {
+    struct stat status;
+    if (move->is_left && ++followed->tries < MOST_TRIES) return;
+    if (move->is_left || followed->is_a_copy || followed->left == 1 || raw_fstat(move->fd, &status) < 0)
+        return forget(followed);
+    char *token = LOAD(followed->token);
+    followed->is_a_copy = true, followed->device = status.st_dev, followed->ino = status.st_ino, followed->tries = 0;
+    if (token && token != MAP_FAILED &&
+        __atomic_compare_exchange_n(&followed->token, &token, MAP_FAILED, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE))
+        syscall(SYS_munmap, token, 1);
+}
+
+static void move_what_is_due(void) {
     static Move moves[MOST_MOVES]; /* one thread moves at a time */
     int count = choose_moves(moves);
     if (count) move_mappings(moves, count);
-    for (int i = 0; i < count; i++) EACH_FOLLOWED(each)
-    if (each->entry == moves[i].entry && (!moves[i].is_left || ++each->tries == MOST_TRIES)) forget(each);
+    for (const Move *move = moves; move < moves + count; move++) {
+        EACH_FOLLOWED(each)
+        if (is_moved_by(each, move)) after_move(each, move);
+        raw_close(move->fd);
+    }
 }
 
-void look_for_ready_copies(void) {
+void look_at_mappings(void) {
     static int64_t next_look;
+    static uint32_t doubts_seen;
     int64_t began = now_ms();
-    if (began < LOAD(next_look)) return;
+    uint32_t doubts = LOAD(shared.session->trust.doubt_count);
+    if (began < LOAD(next_look) && doubts == LOAD(doubts_seen)) return;
     KEEP_ERRNO;
     STORE(next_look, began + LOOK_MS);
-    if (!is_serving()) return;
     uint64_t all = -1, mask;
     syscall(SYS_rt_sigprocmask, SIG_SETMASK, &all, &mask, sizeof mask);
     if (begin_moving()) {
-        move_what_is_ready();
+        move_what_is_due();
         end_moving();
+        STORE(doubts_seen, doubts);
         STORE(next_look, began + LOOK_MS + 20 * (now_ms() - began)); /* a large process is slow to list */
     } else {
         STORE(next_look, began + 1);

@@ -18,22 +18,33 @@ static void *map_as_given(Mapper *next, void *address, size_t size, int protecti
     return mapping;
 }
 
-static int open_checkpoint_to_map(int fd) {
+/* A database's readers map its file, and learn of its changes through a locked one beside it, as LMDB's do. */
+static bool is_beside_a_lock(uint32_t id) {
+    if (!has_fallback(id) || !was_locked(shared.entries[shared.entries[id].parent].hash)) return false;
+    BUFFER(buffer);
+    if (is_first_sight(shared.entries[id].hash))
+        count_bypass(BYPASS_JOURNALED, buffer ? spell_entry(&shared, id, buffer) : NULL, shared.entries[id].size);
+    return true;
+}
+
+/* Returns the entry if the descriptor is a copy's, and is to be mapped as that; or else 0. */
+static uint32_t copy_to_be_mapped(int fd) {
     KEEP_ERRNO;
-    uint64_t size;
-    int copy = open_checkpoint(fd, &size);
-    if (copy >= 0 && !streams[fd].counted_whole) count_read(ORIGIN_NODE, size);
-    if (copy >= 0) tell_tracer(ORIGIN_NODE);
-    streams[fd].counted_whole = true;
-    return copy;
+    struct stat status;
+    if (!may_be_held(fd) || raw_fstat(fd, &status) < 0 || entry_held_by(fd, &status) == NO_ENTRY) return 0;
+    catch_up_with_source(fd);
+    if (may_be_held(fd) && is_beside_a_lock(held[fd].entry)) give_back_source(fd);
+    return may_be_held(fd) ? held[fd].entry : 0;
 }
 
 static void *map(Mapper *next, void *address, size_t size, int protection, int flags, int fd, off_t at) {
     if (!next || flags & MAP_ANONYMOUS) return map_as_given(next, address, size, protection, flags, fd, at);
     attend_to_mappings();
-    int token = -1, copy = is_a_checkpoint(fd) ? open_checkpoint_to_map(fd) : open_copy_to_map(fd, &token);
+    uint32_t id = copy_to_be_mapped(fd), streamed = may_be_streamed(fd) ? streams[fd].entry : 0;
+    int token = -1, copy = streamed && !is_beside_a_lock(streamed) ? open_copy_to_map(fd, &token) : NO_COPY;
     if (copy == FAILED) return MAP_FAILED;
     void *mapping = map_as_given(next, address, size, protection, flags, copy >= 0 ? copy : fd, at);
+    if (id || copy >= 0) follow_mapped_copy(mapping, size, id ? fd : copy, id ?: streamed);
     if (copy >= 0) raw_close(copy);
     if (token >= 0) follow_mapping(mapping, size, fd, token);
     if (mapping != MAP_FAILED || errno != EPERM || !(protection & PROT_EXEC)) return mapping;

@@ -1,90 +1,79 @@
-/* A path may lead this process elsewhere than it led the scan: it is in a container or a chroot, or the job has
- * mounted or unmounted something. The entries where the ways part are *covered*.
+/* A path may lead this process elsewhere than it leads the agent: it is in a container or a chroot, or the job has
+ * mounted or unmounted something. The entries where it does are *covered*.
  *
- * They can part only at the root, at one of our mount points, or at one that the job began with. So those few
- * are compared with the catalog, and only when the mount table is one that has not been seen before.
+ * Most processes have the agent's table of mounts, and need no more. Any other asks the kernel once about each
+ * directory that it uses.
  *
  * Invariants that an edit must keep:
- * - An entry stays covered for the life of the process, so threads need no lock.
- * - A check is recorded as done only after all that it covers has been. */
+ * - A mount point that has differed once counts as different for the life of the process, so threads need no lock.
+ * - A check is recorded as done only after all that it has found has been. */
 #include "shim.h"
 
-#define MOST_COVERED 64  /* with more, everything is */
-#define MOST_COMPARED 64 /* names in a directory that differs; with more, it is covered whole */
-#define MOUNT_POINT_FIELD 4
+#define MOST_DIFFERENT 64 /* with more, everything is covered */
+#define VERDICTS 4096
+enum { DEVICE_FIELD = 2, MOUNT_POINT_FIELD = 4 };
 
-uint32_t covered_count;
-static uint32_t covered[MOST_COVERED];
+static uint64_t different[MOST_DIFFERENT]; /* the hashes of their paths, each with its lowest bit set */
+static uint32_t different_count;
 
 static uint64_t own_changes = 1, checked_changes, checked_table;
+static uint32_t checked_entries; /* how many the catalog had, or 0 if the table was the agent's to the letter */
 static int64_t checked_until;
 
-bool is_among_the_covered(uint32_t id) {
-    uint32_t total = LOAD(covered_count);
-    if (total > MOST_COVERED) return true;
-    for (uint32_t i = 0; i < total; i++)
-        if (LOAD(covered[i]) == id) return true;
-    return false;
+static bool is_different(uint64_t hash) {
+    uint32_t total = LOAD(different_count);
+    for (uint32_t i = 0; i < SMALLER(total, MOST_DIFFERENT); i++)
+        if (LOAD(different[i]) == (hash | 1)) return true;
+    return total > MOST_DIFFERENT;
 }
 
 /* The cell is filled before it is counted. Whoever finds it filled counts it, so nobody waits. */
-static void cover(uint32_t id) {
-    if (!id) STORE(covered_count, MOST_COVERED + 1);
-    while (!is_covered(id)) {
-        uint32_t next = LOAD(covered_count), empty = 0;
-        if (next < MOST_COVERED)
-            __atomic_compare_exchange_n(&covered[next], &empty, id, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE);
-        raise_to(&covered_count, next + 1);
+static void note_as_different(uint64_t hash) {
+    while (!is_different(hash)) {
+        uint32_t next = LOAD(different_count);
+        uint64_t empty = 0;
+        if (next < MOST_DIFFERENT)
+            __atomic_compare_exchange_n(&different[next], &empty, hash | 1, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE);
+        raise_to(&different_count, next + 1);
     }
 }
 
-static bool is_the_same(uint32_t id, const struct stat *status, bool is_mount_point) {
-    const Session *session = shared.session;
-    const Entry *entry = &shared.entries[id];
-    if (status->st_dev != session->devices[entry->device]) return false;
-    if (!session->inodes_differ)
-        return status->st_ino == entry->ino ||
-               (!expected_ino(&shared, entry) && as_ns(status->st_ctim) == entry->ctime);
-    if (id == session->landmark) return status->st_ino == session->landmark_ino;
-    return !is_mount_point || as_ns(status->st_ctim) == entry->ctime;
-}
+/* For each mount point that the catalog has: the sum of this process's mounts there, less that of the agent's. */
+typedef struct {
+    uint64_t count;
+    struct {
+        uint64_t point, sum;
+    } rows[PATH_SIZE / 16 - 1];
+} Balance;
 
-/* A container has its own directories on the way to a dataset, and may still have the dataset itself. */
-static void compare(uint32_t id, bool is_mount_point, char *buffer) {
-    const Entry *entry = &shared.entries[id];
-    if (!(entry->flags & FLAG_KNOWN) || LOAD(shared.marks[id]) & MARK_GONE || is_covered(id)) return;
-    if (!has_fallback(id)) {
-        if (is_mount_point && !has_fallback(entry->parent)) cover(id);
-        return;
-    }
-    const char *path = spell_entry(&shared, id, buffer);
-    struct stat status;
-    if (!path || raw_stat(AT_FDCWD, path, &status, AT_SYMLINK_NOFOLLOW) < 0) return cover(id);
-    if (is_the_same(id, &status, is_mount_point)) return;
-    if (!(entry->flags & FLAG_BRIDGE) || !S_ISDIR(status.st_mode)) return cover(id);
-    uint32_t end = entry->link;
-    while (end && end < shared.catalog->entry_count && shared.entries[end].parent == id)
-        if (++end - entry->link > MOST_COMPARED) return cover(id);
-    for (uint32_t child = entry->link; child < end; child++) compare(child, false, buffer);
-}
-
-/* Follows each line's mount point through the catalog, a character at a time, since a line has no limit. */
+/* Reads a table a character at a time, since a line has no limit. */
 typedef struct {
     unsigned field, length, digits_to_come; /* the last, of an escape such as \040 */
-    uint32_t at;
+    uint64_t mount, point;                  /* hashes: of the device and its directory, and of the path */
     char name[LONGEST_NAME + 1];
 } TableReader;
 
-static void read_character(TableReader *reader, char character, char *buffer) {
+static void add_mount(Balance *balance, uint64_t point, uint64_t amount) {
+    if (find_tag(&shared, point) == NO_ENTRY) return;
+    size_t row = 0;
+    while (row < balance->count && balance->rows[row].point != point) row++;
+    if (row == sizeof balance->rows / sizeof *balance->rows) return note_as_different(point);
+    if (row == balance->count) balance->rows[balance->count++] = (__typeof__(*balance->rows)){point, 0};
+    balance->rows[row].sum += amount;
+}
+
+static void read_character(TableReader *reader, char character, Balance *balance, int sign) {
     if (character == '\n') {
-        reader->field = reader->length = reader->digits_to_come = reader->at = 0;
-    } else if (reader->field != MOUNT_POINT_FIELD || reader->at == NO_ENTRY) {
+        reader->field = reader->length = reader->digits_to_come = reader->mount = reader->point = 0;
+    } else if (reader->field != MOUNT_POINT_FIELD) {
+        if (reader->field >= DEVICE_FIELD && reader->field < MOUNT_POINT_FIELD)
+            reader->mount = mix(reader->mount, character);
         reader->field += character == ' ';
     } else if (character == '/' || character == ' ') {
-        if (reader->length) reader->at = find_child(&shared, reader->at, reader->name, reader->length);
+        if (reader->length) reader->point = hash_name(reader->point, reader->name, reader->length);
         reader->length = 0;
         reader->field += character == ' ';
-        if (character == ' ' && reader->at && reader->at != NO_ENTRY) compare(reader->at, true, buffer);
+        if (character == ' ') add_mount(balance, reader->point, sign * reader->mount);
     } else if (reader->digits_to_come) {
         reader->digits_to_come--;
         reader->name[reader->length - 1] = reader->name[reader->length - 1] * 8 + (character - '0');
@@ -95,18 +84,19 @@ static void read_character(TableReader *reader, char character, char *buffer) {
 }
 
 /* This and the next take a table in the format of mountinfo, and close it. */
-static void compare_mount_points(int table, char *text, char *buffer) {
-    if (table < 0) return;
+static void add_table(int table, char *text, Balance *balance, int sign) {
+    if (table < 0) return note_as_different(0);
     TableReader reader = {0};
     for (long size; (size = syscall(SYS_read, table, text, PATH_SIZE)) > 0;)
-        for (long i = 0; i < size; i++) read_character(&reader, text[i], buffer);
+        for (long i = 0; i < size; i++) read_character(&reader, text[i], balance, sign);
     raw_close(table);
 }
 
 static uint64_t hash_table_of_mounts(int table, char *text) {
     uint64_t hash = 0;
     if (table < 0) return 0;
-    for (long size; (size = syscall(SYS_read, table, text, PATH_SIZE)) > 0;) hash = hash_name(hash, text, size);
+    for (long size; (size = syscall(SYS_read, table, text, PATH_SIZE)) > 0;)
+        for (long i = 0; i < size; i++) hash = (hash + (uint8_t)text[i]) * 0x100000001b3; /* however reads cut it */
     raw_close(table);
     return hash;
 }
@@ -118,34 +108,71 @@ static int open_own_table(void) {
 
 static bool lacks_descriptors(int table) { return table < 0 && (errno == EMFILE || errno == ENFILE); }
 
+static bool compare_tables(char *text, char *buffer) {
+    Balance *balance = memset(buffer, 0, sizeof *balance);
+    int table = open_own_table();
+    if (lacks_descriptors(table)) return false;
+    add_table(table, text, balance, 1);
+    if (lacks_descriptors(table = open_in_session("mounts", O_RDONLY))) return false;
+    add_table(table, text, balance, -1);
+    for (size_t row = 0; row < balance->count; row++)
+        if (balance->rows[row].sum) note_as_different(balance->rows[row].point);
+    return true;
+}
+
 __attribute__((noinline)) static bool check_again(uint64_t changes) {
+    static uint64_t agents_table;
     BUFFER(text);
     BUFFER(buffer);
     if (!text || !buffer) return false;
+    uint32_t entries = LOAD(shared.catalog->entry_count);
     int table = open_own_table();
-    if (lacks_descriptors(table)) return changes == LOAD(checked_changes);
+    if (lacks_descriptors(table)) return changes == LOAD(checked_changes) && !LOAD(checked_entries);
     uint64_t hash = hash_table_of_mounts(table, text); /* 0 without /proc */
-    bool is_known = hash ? hash == LOAD(checked_table) || hash == LOAD(shared.session->harmless_mounts)
-                         : changes == LOAD(checked_changes);
-    if (!is_known) {
-        compare(0, false, buffer);
-        if (lacks_descriptors(table = open_own_table())) return false;
-        compare_mount_points(table, text, buffer);
-        if (lacks_descriptors(table = open_in_session("mounts", O_RDONLY))) return false;
-        compare_mount_points(table, text, buffer);
-        /* If the table has changed meanwhile, it is not the one of this hash that was compared. */
-        if (hash != hash_table_of_mounts(open_own_table(), text)) hash = 0;
-        if (hash && !LOAD(covered_count)) STORE(shared.session->harmless_mounts, hash);
-    }
-    STORE(checked_table, hash);
+    if (!LOAD(agents_table)) STORE(agents_table, hash_table_of_mounts(open_in_session("mounts", O_RDONLY), text));
+    if (hash && hash == LOAD(agents_table))
+        entries = 0;
+    else if ((hash != LOAD(checked_table) || entries != LOAD(checked_entries) || !hash) &&
+             !compare_tables(text, buffer))
+        return false;
+    STORE(checked_table, hash ?: changes);
+    STORE(checked_entries, entries);
     STORE(checked_until, now_ms() + RECHECK_MS);
     STORE(checked_changes, changes);
     return true;
 }
 
-bool check_mounts(void) {
+Mounts check_mounts(void) {
     uint64_t changes = LOAD(own_changes) + LOAD(shared.session->mount_changes);
-    return (changes == LOAD(checked_changes) && now_ms() < LOAD(checked_until)) || check_again(changes);
+    uint32_t entries = LOAD(checked_entries);
+    bool is_known = changes == LOAD(checked_changes) && now_ms() < LOAD(checked_until) &&
+                    (!entries || entries == LOAD(shared.catalog->entry_count));
+    if (!is_known && !check_again(changes)) return UNKNOWN_MOUNTS;
+    return LOAD(different_count) ? OTHER_MOUNTS : SAME_MOUNTS;
+}
+
+static bool leads_to(uint32_t id) {
+    const Entry *entry = &shared.entries[id];
+    BUFFER(buffer);
+    const char *path = buffer ? spell_entry(&shared, id, buffer) : NULL;
+    struct stat status;
+    if (!path || raw_stat(AT_FDCWD, path, &status, AT_SYMLINK_NOFOLLOW) < 0) return false;
+    uint64_t device = LOAD(shared.session->devices[entry->device]);
+    if (device && device != status.st_dev) return false;
+    return (status.st_ino == entry->ino && (device || as_ns(status.st_ctim) == entry->ctime)) ||
+           (shared.session->inodes_differ && as_ns(status.st_ctim) == entry->ctime);
+}
+
+bool is_covered(uint32_t id) {
+    static uint64_t verdicts[VERDICTS]; /* of those that are not */
+    for (; shared.entries[id].device == VIRTUAL_DEVICE; id = shared.entries[id].parent)
+        if (is_different(shared.entries[id].hash)) return true;
+    if (!S_ISDIR(shared.entries[id].mode) && !is_different(shared.entries[id].hash)) id = shared.entries[id].parent;
+    uint64_t key = mix(mix(LOAD(checked_table), id), shared.entries[id].ino) | 1;
+    if (LOAD(verdicts[id % VERDICTS]) == key) return false;
+    if (id && !leads_to(id)) return true;
+    STORE(verdicts[id % VERDICTS], key);
+    return false;
 }
 
 void after_own_mounts_may_have_changed(void) { ADD(own_changes, 1); }

@@ -1,4 +1,4 @@
-/* Puts a file's whole copy in the place of its mapped source, under a running program.
+/* Puts a file's whole copy in the place of its mapped source, or the source back, under a running program.
  *
  * Invariants that an edit must keep:
  * - What is mapped where, and whether any page of it has been written, is read from the kernel just before.
@@ -151,9 +151,9 @@ static bool find_ranges(Move *moves, int count) {
 /* ---- The move ---- */
 
 /* Made ready elsewhere first: a mapping over the old one could fail, and leave a hole. */
-static bool replace(const Range *range, int copy) {
+static bool replace(const Range *range, int fd) {
     uint64_t size = range->end - range->start;
-    long ready = syscall(SYS_mmap, NULL, size, range->protection, range->flags, copy, range->offset);
+    long ready = syscall(SYS_mmap, NULL, size, range->protection, range->flags, fd, range->offset);
     if (ready == -1) return false;
     for (int i = 0; i < ADVICES; i++)
         if (range->advised >> i & 1) syscall(SYS_madvise, ready, size, advices[i].advice);
@@ -167,11 +167,8 @@ void move_mappings(Move *moves, int count) {
     for (Range *range = ranges; is_known && range < ranges + range_count; range++)
         range->move->is_left |= !range->is_unwritten || !range->has_flags;
     for (Move *move = moves; move < moves + count; move++) {
-        int copy =
-            is_known && !move->is_left ? open_ready_copy(whole_piece(&shared.entries[move->entry]), O_CLOEXEC) : -1;
-        move->is_left = copy < 0;
+        move->is_left |= !is_known;
         for (Range *range = ranges; !move->is_left && range < ranges + range_count; range++)
-            if (range->move == move) move->is_left = !replace(range, copy);
-        if (copy >= 0) raw_close(copy);
+            if (range->move == move) move->is_left = !replace(range, move->fd);
     }
 }

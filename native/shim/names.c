@@ -48,7 +48,7 @@ MKSTEMP_FAMILY()
 MKSTEMP_FAMILY(64)
 MAKES_A_TEMPORARY(char *, mkdtemp, (char *path), (path), NULL)
 
-/* To the agent, removing a directory differs from replacing it: it can only work on an empty one. */
+/* Removing a directory differs from replacing it: it can only work on an empty one. */
 #define REMOVES(name, parameters, arguments, directory, may_be_a_directory)                    \
     HOOK(int, name, parameters) {                                                              \
         if (!before_losing(CHANGE_REMOVE, directory, path)) return -1;                         \

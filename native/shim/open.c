@@ -1,5 +1,6 @@
-/* The way of an open to read, from top to bottom: find the entry (paths.c), open its copy (copies.c), or else
- * ask the agent (agent.c). Then open, openat and creat, in their 64-bit and fortified forms. */
+/* The way of an open to read, from top to bottom. A trusted path leads straight to its entry (paths.c). Any other is
+ * first opened at the source, which says what it is (checked.c). Then the entry's copy is opened (copies.c), or else
+ * the agent is asked for one (agent.c). Last come open, openat and creat, in their 64-bit and fortified forms. */
 #include <stdarg.h>
 
 #include "shim.h"
@@ -22,20 +23,6 @@ static int published_refusal(uint32_t piece) {
 
 static const Opening source = {.way = USE_SOURCE};
 
-static Opening bypass(int reason, const char *path, const Entry *entry) {
-    count_bypass(reason, path, entry->size);
-    return source;
-}
-
-/* The catalog's size is out of date. */
-static Opening bypass_changed(int directory, const char *path) {
-    struct stat status;
-    uint64_t size = raw_stat(directory, path, &status, 0) == 0 ? status.st_size : 0;
-    if (size >= LEAST_CHECKPOINT) return (Opening){.way = CHECKPOINT, .entry = BYPASS_CHANGED};
-    count_bypass(BYPASS_CHANGED, path, size);
-    return source;
-}
-
 static Opening answer(int fd) { return (Opening){.way = ANSWERED, .fd = fd}; }
 
 /* The agent opened this descriptor, without the program's flags. */
@@ -44,58 +31,71 @@ static Opening answer_with_flags(int fd, int flags) {
     return answer(fd);
 }
 
-static Opening open_by_agent(uint32_t id, int directory, const char *path, int flags) {
+static Opening from_source(int way, uint32_t id) { return (Opening){.way = way, .found.entry = id}; }
+
+static Opening open_by_agent(uint32_t id, const char *path, int flags) {
     const Entry *entry = &shared.entries[id];
     uint32_t piece = whole_piece(entry);
-    Reply reply = {.status = published_refusal(piece)};
+    Reply reply = {.status = is_serving() ? published_refusal(piece) : STATUS_CLOSED};
     int fd = reply.status ? -1 : ask_agent((Request){.op = OP_OPEN, .piece = piece}, &reply, flags & O_CLOEXEC);
     if (fd >= 0) {
         count_read(reply.origin, entry->size);
         return answer_with_flags(fd, flags);
     }
     switch (reply.status) {
-    case STATUS_STREAM: return (Opening){.way = STREAM_SOURCE, .entry = id};
+    case STATUS_STREAM: return from_source(STREAM_SOURCE, id);
     case STATUS_FULL:
     case STATUS_SLOWER:
-    case STATUS_IN_MEMORY:
-        count_source_file(bypass_for(&reply), path, entry->size);
-        return (Opening){.way = CHECK_SOURCE, .entry = id};
-    case STATUS_CHANGED: return bypass_changed(directory, path);
-    default: return bypass(BYPASS_FAULT, path, entry);
+    case STATUS_IN_MEMORY: count_source_file(bypass_for(&reply), path, entry->size); break;
+    default: count_bypass(reply.status == STATUS_CHANGED ? BYPASS_CHANGED : BYPASS_FAULT, path, entry->size);
     }
+    return from_source(VERIFY_SOURCE, id);
+}
+
+/* The one way to a copy, for a file that is trusted or has been checked. */
+static Opening open_entry(uint32_t id, const char *path, int flags, int *error) {
+    const Entry *entry = &shared.entries[id];
+    note_use(id, USE_OPENED);
+    int fd = open_ready_copy(whole_piece(entry), flags & ~O_PATH);
+    if (fd < 0 && has_fallback(id)) return open_by_agent(id, path, flags);
+    if (fd < 0) return answer_with_flags(open_without_fallback(id, flags, error), flags);
+    count_read(ORIGIN_NODE, entry->size);
+    return answer(fd);
+}
+
+static bool may_skip_the_source(uint32_t id, int flags) {
+    const Entry *entry = &shared.entries[id];
+    if (!has_fallback(id)) return true;
+    if (flags & O_PATH || (flags & O_NOATIME && entry->uid != geteuid()) || was_locked(hash_inode(entry->ino)))
+        return false;
+    return may_be_copied(&shared, owner_of(id)) && is_allowed(own_rights(), id, R_OK);
 }
 
 static Opening find_and_open(int directory, const char *path, int flags, int *error) {
     if (flags & O_DIRECTORY) await_directories(directory, path);
     if (flags & ~(PLAIN_READ | O_PATH)) return source;
-    int early = open_early_copy(directory, path, flags);
-    if (early >= 0 || (early = open_own_maps(path, flags)) >= 0) return answer(early);
-    int how = OR_ABSENT | (flags & O_PATH ? 0 : TO_OPEN) | (flags & O_NOFOLLOW ? 0 : FOLLOW);
-    uint32_t id = look_up(directory, path, how);
-    if (id == ABSENT) return *error = ENOENT, answer(-1);
-    if (id == LARGE_AND_UNLISTED) return (Opening){.way = CHECKPOINT, .entry = BYPASS_NOT_IN_CATALOG};
-    if (id == LARGE_AND_REPLACED) return (Opening){.way = CHECKPOINT, .entry = BYPASS_CHANGED};
-    if (id == NO_ENTRY || !S_ISREG(shared.entries[id].mode)) return source;
-    const Entry *entry = &shared.entries[owner_of(id)];
-    if (has_fallback(id)) {
-        if (flags & O_PATH || (flags & O_NOATIME && entry->uid != geteuid())) return source;
-        if (!is_as_catalogued(id)) return bypass_changed(directory, path);
-        if (entry->flags & FLAG_UNCACHED) return bypass(BYPASS_JOURNALED, path, entry);
-        if (!is_allowed(own_rights(), id, R_OK)) return source;
+    int maps = open_own_maps(path, flags);
+    if (maps >= 0) return answer(maps);
+    Found found =
+        look_up(directory, path, OR_ABSENT | (flags & O_PATH ? 0 : TO_OPEN) | (flags & O_NOFOLLOW ? 0 : FOLLOW));
+    if (found.standing == ABSENT) return *error = ENOENT, answer(-1);
+    if (found.standing == OUTSIDE || (found.standing == TRUSTED && !S_ISREG(shared.entries[found.entry].mode)))
+        return source;
+    if (found.standing != TRUSTED || !may_skip_the_source(found.entry, flags)) {
+        if (found.standing == TRUSTED) found.standing = CHECKED;
+        return flags & O_PATH ? source : (Opening){.way = CHECK_SOURCE, .found = found};
     }
-    note_use(owner_of(id), USE_OPENED);
-    int fd = open_ready_copy(whole_piece(entry), flags & ~O_PATH);
-    if (fd < 0 && has_fallback(id)) return open_by_agent(owner_of(id), directory, path, flags);
-    if (fd < 0) return answer_with_flags(open_without_fallback(owner_of(id), flags, error), flags);
-    count_read(ORIGIN_NODE, entry->size);
-    return answer(fd);
+    Opening opening = open_entry(owner_of(found.entry), path, flags, error);
+    if (opening.way == ANSWERED && opening.fd >= 0 && has_fallback(found.entry))
+        hold(opening.fd, owner_of(found.entry));
+    return opening;
 }
 
 Opening open_cached(int directory, const char *path, int flags) {
     attend_to_mappings();
     int error = errno;
     Opening opening = find_and_open(directory, path, flags & ~O_DIRECT, &error);
-    if (opening.way == USE_SOURCE && !all_have_fallbacks() && !(flags & (O_NOFOLLOW | O_DIRECTORY))) {
+    if (opening.way <= CHECK_SOURCE && !all_have_fallbacks() && !(flags & (O_NOFOLLOW | O_DIRECTORY))) {
         BUFFER(buffer);
         const char *behind = source_behind(directory, path, buffer); /* a stand-in must not be reopened */
         if (behind != path) opening = find_and_open(directory, behind, flags & ~O_DIRECT, &error);
@@ -106,11 +106,33 @@ Opening open_cached(int directory, const char *path, int flags) {
     return opening;
 }
 
-void after_opening_source(int fd, Opening opening) {
+/* The copy takes over the descriptor's number, which the program has yet to see. */
+static Opening check_and_swap(int fd, Found found, int directory, const char *path, int flags) {
+    struct stat status;
+    int reason, error;
+    if (raw_fstat(fd, &status) < 0) return source;
+    uint32_t id = entry_of_source(fd, &status, found, directory, path, &reason);
+    if (id == NO_ENTRY && reason != NOT_OURS_TO_COUNT) count_bypass(reason, path, status.st_size);
+    if (id == NO_ENTRY) return source;
+    if (was_locked(hash_inode(status.st_ino))) return from_source(STREAM_SOURCE, owner_of(id));
+    Opening opening = open_entry(owner_of(id), path, (flags & ~O_DIRECT) | O_CLOEXEC, &error);
+    if (opening.way == ANSWERED && flags & O_DIRECT && !make_direct(opening.fd)) return raw_close(opening.fd), source;
+    if (opening.way == ANSWERED) put_in_place_of(fd, opening.fd), hold(fd, owner_of(id));
+    return opening.way == STREAM_SOURCE ? opening : source;
+}
+
+bool after_opening_source(int fd, Opening opening, int directory, const char *path, int flags) {
+    if (may_be_held(fd)) held[fd].entry = 0;
+    if (opening.way == USE_SOURCE) return false;
     KEEP_ERRNO;
-    if (opening.way == CHECKPOINT) start_reading_checkpoint(fd, opening.entry);
-    if (opening.way == STREAM_SOURCE) start_streaming(fd, opening.entry);
-    if (opening.way == CHECK_SOURCE) check_source(fd, opening.entry, &(struct stat){0});
+    if (fd < 0) {
+        if (errno == ENOENT && opening.way == CHECK_SOURCE) compare_answer(&opening.found, NULL);
+        return false;
+    }
+    if (opening.way == CHECK_SOURCE) opening = check_and_swap(fd, opening.found, directory, path, flags);
+    if (opening.way == STREAM_SOURCE) start_streaming(fd, opening.found.entry);
+    if (opening.way == VERIFY_SOURCE) check_source(fd, opening.found.entry, &(struct stat){0});
+    return opening.way == STREAM_SOURCE;
 }
 
 static bool needs_mode(int flags) { return flags & O_CREAT || (flags & O_TMPFILE) == O_TMPFILE; }
@@ -124,7 +146,7 @@ static bool needs_mode(int flags) { return flags & O_CREAT || (flags & O_TMPFILE
     Opening opening = open_cached(directory, path, flags);                                                \
     if (opening.way == ANSWERED) return opening.fd;                                                       \
     int fd = call;                                                                                        \
-    if (fd >= 0) after_opening_source(fd, opening);                                                       \
+    after_opening_source(fd, opening, directory, path, flags);                                            \
     return fd >= 0 ? fd : explained(fd, directory, path, ENOTDIR)
 
 #define TAKE_MODE()                  \

@@ -2,8 +2,8 @@
  * `resolve` also reads links that the catalog lacks, which costs a system call a component.
  *
  * Invariants that an edit must keep:
- * - look_up gives an entry only if the kernel would have let this thread come to that very file.
- *   NO_ENTRY is always safe.
+ * - look_up trusts an entry only if the kernel would have let this thread come to that very file.
+ *   To have it checked is always safe.
  * - A name that the catalog lacks goes to the source, unless the user has promised that nobody else adds any.
  * - The hints are shared by threads without a lock, so a wrong one may cost speed only. */
 #include "shim.h"
@@ -12,66 +12,60 @@
 #define HINTS 1024
 #define BY_HEARSAY 256 /* for `resolve`: a directory that was no link before is taken to be none now */
 
-/* What a walk can give in place of an entry, besides NO_ENTRY for a path outside the catalog. */
-#define DOUBT (NO_ENTRY - 1)    /* inside the catalog's part of the tree, but only the source can tell */
-#define UNLISTED (NO_ENTRY - 2) /* in a dataset's directory, under a name that we lack */
-#define REPLACED (NO_ENTRY - 3) /* by a name that the job has removed or renamed */
-#define COVERED (NO_ENTRY - 4)  /* see mounts.c */
-
-static bool is_entry(uint32_t id) { return id < ABSENT; }
 static bool is_directory(uint32_t id) { return S_ISDIR(shared.entries[id].mode); }
+static bool is_known(uint32_t id) { return id != NO_ENTRY && shared.entries[id].flags & FLAG_KNOWN; }
 static bool is_dot(const char *name, size_t length) { return length == 1 && name[0] == '.'; }
 static bool is_dot_dot(const char *name, size_t length) { return length == 2 && name[0] == '.' && name[1] == '.'; }
-
-static bool is_trusted(uint32_t id) {
-    return shared.entries[id].flags & FLAG_KNOWN && !(LOAD(shared.marks[id]) & MARK_GONE) && !is_covered(id);
-}
-
-/* A virtual directory gives its own ENOENT at no cost. */
-static bool has_no_other_names(uint32_t id) {
-    return shared.session->is_immutable && shared.entries[id].flags & FLAG_LISTED && is_as_catalogued(id) &&
-           has_fallback(id);
-}
 
 static const char *target_of(const Entry *link) { return shared.names + link->name_at + link->name_length + 1; }
 
 typedef struct {
     Rights rights;
     int links;
-    bool left_early; /* before the last component, so the whole directory is outside the catalog */
+    Found found;
+    uint32_t deepest;   /* the last directory that the walk was in */
+    uint32_t unsure;    /* a link or a directory on the way that is in doubt, or 0 */
+    uint32_t last_link; /* if the path's last name is one; or 0 */
+    bool left_early;    /* before the last component */
+    bool is_unlisted;   /* `deepest` lacks a name that a listing would show */
 } Trail;
 
-/* Returns NO_ENTRY where the path leaves the catalog. */
-static uint32_t walk(uint32_t at, const char *path, bool follow, int nesting, Trail *trail) {
+static void pass(uint32_t id, Trail *trail) {
+    if (!may_pass(id)) trail->unsure = id;
+}
+
+/* Returns NO_ENTRY where the path leaves the catalog, or where the kernel would fail. */
+static uint32_t walk(uint32_t at, const char *path, bool follow, int nesting, bool is_last, Trail *trail) {
     if (*path == '/') at = 0;
     /* The hash is carried along, so that the next name need not wait for this one's entry to load. */
     for (uint64_t hash = shared.entries[at].hash;;) {
         const char *name = path;
         while (*name == '/') name++;
-        if (name != path && !is_directory(at)) return DOUBT;
+        if (name != path && !is_directory(at)) return NO_ENTRY;
         if (!*name) return at;
-        if (!is_allowed(trail->rights, at, X_OK)) return DOUBT;
+        if (!is_allowed(trail->rights, trail->deepest = at, X_OK)) return NO_ENTRY;
         path = strchrnul(name, '/');
         size_t length = path - name;
         if (is_dot(name, length) || is_dot_dot(name, length)) {
-            if (length == 2) hash = shared.entries[at = shared.entries[at].parent].hash;
+            if (length == 2) pass(at, trail), hash = shared.entries[at = shared.entries[at].parent].hash;
             continue;
         }
         if (!nesting) trail->left_early = *path;
         uint32_t child = find_hashed_child(&shared, at, name, length, hash = hash_name(hash, name, length));
-        if (child != NO_ENTRY && is_covered(child))
-            return shared.entries[child].flags & FLAG_BRIDGE ? NO_ENTRY : COVERED;
-        if (child != NO_ENTRY && shared.entries[child].flags & FLAG_KNOWN && !is_trusted(child))
-            return shared.entries[at].flags & FLAG_LISTED || shared.entries[child].flags & FLAG_LISTED ? REPLACED
-                                                                                                       : NO_ENTRY;
-        /* Listings hide some names that are there, such as .snapshot and .zfs. */
-        if (child == NO_ENTRY && length <= LONGEST_NAME && *name != '.' && has_no_other_names(at)) return ABSENT;
-        if (child == NO_ENTRY || !is_trusted(child))
-            return shared.entries[at].flags & FLAG_LISTED ? UNLISTED : NO_ENTRY;
+        bool ends_here = is_last && !(*path && path[strspn(path, "/")]);
+        if (!is_known(child)) {
+            if (ends_here) trail->found.parent = at, trail->found.hash = hash;
+            if (child != NO_ENTRY && shared.entries[child].flags & FLAG_UNCACHED) trail->found.standing = LEFT_OUT;
+            /* Listings hide some names that are there, such as .snapshot and .zfs. */
+            trail->is_unlisted = child == NO_ENTRY && length <= LONGEST_NAME && *name != '.';
+            return NO_ENTRY;
+        }
         if (S_ISLNK(shared.entries[child].mode) && (follow || *path)) {
-            if (++trail->links > MAX_LINKS || nesting == MAX_NESTING) return DOUBT;
-            child = walk(at, target_of(&shared.entries[child]), true, nesting + 1, trail);
-            if (!is_entry(child)) return child;
+            if (++trail->links > MAX_LINKS || nesting == MAX_NESTING) return NO_ENTRY;
+            pass(trail->found.link = child, trail);
+            if (ends_here && !*path && !trail->last_link) trail->last_link = child;
+            child = walk(at, target_of(&shared.entries[child]), true, nesting + 1, ends_here, trail);
+            if (child == NO_ENTRY) return child;
             hash = shared.entries[child].hash;
         }
         at = child;
@@ -96,6 +90,8 @@ static long spell_directory(int directory, char *buffer) {
     return length;
 }
 
+bool spell_real_path(int fd, char *buffer) { return buffer && spell_directory(fd, buffer) > 0; }
+
 /* The state of `resolve`: a path without links, and how much of it the catalog has. */
 typedef struct {
     char *path;
@@ -113,13 +109,13 @@ static void go_up(Position *at) {
         at->deepest = shared.entries[at->deepest].parent;
 }
 
-/* Returns the entry of that name, trusted or not. */
+/* Returns the entry of that name, known or not. */
 static uint32_t go_down(Position *at, const char *name, size_t length) {
     at->path[at->length++] = '/';
     memmove(at->path + at->length, name, length);
     at->path[at->length += length] = '\0';
     uint32_t child = at->deepest == NO_ENTRY || at->beyond ? NO_ENTRY : find_child(&shared, at->deepest, name, length);
-    if (child != NO_ENTRY && is_trusted(child))
+    if (is_known(child))
         at->deepest = child;
     else
         at->beyond++;
@@ -133,6 +129,12 @@ static bool prepend(const char *buffer, char **rest, const char *text, size_t le
     if ((size_t)(*rest - buffer) < length) return false;
     *rest = memmove(*rest - length, text, length);
     return true;
+}
+
+/* Whether the catalog can say if a name is a link, and to where. */
+static bool needs_no_call(uint32_t id, int how) {
+    if (!has_fallback(id)) return true;
+    return !(how & EXACTLY) && may_pass(id) && check_mounts() == SAME_MOUNTS;
 }
 
 static uint64_t plain_directories[HINTS]; /* hashes of their paths */
@@ -179,7 +181,7 @@ bool resolve(int directory, const char *path, int how, char *resolved_path, Reso
 
         const char *target = buffer;
         long target_length;
-        if (entry_at(&at) != NO_ENTRY) {
+        if (entry_at(&at) != NO_ENTRY && needs_no_call(at.deepest, how)) {
             const Entry *entry = &shared.entries[at.deepest];
             if (!S_ISLNK(entry->mode)) {
                 if (*rest && !S_ISDIR(entry->mode)) return false;
@@ -193,7 +195,7 @@ bool resolve(int directory, const char *path, int how, char *resolved_path, Reso
             if (hash && target_length < 0 && errno == EINVAL) STORE(plain_directories[hash % HINTS], hash);
             if (target_length < 0 && (errno == EINVAL || (errno == ENOENT && last))) continue;
             if (target_length < 0 || target_length == rest - buffer) return false;
-            result->through_a_link = true;
+            result->through_a_link |= entry_at(&at) == NO_ENTRY;
         }
         if (++links > MAX_LINKS || !prepend(buffer, &rest, target, target_length)) return false;
         go_up(&at);
@@ -217,7 +219,7 @@ typedef struct {
 
 static Hint hints[HINTS];
 
-static bool is_due_a_look(uint32_t uses) { return uses < EARLY_LOOKS || uses % LATER_ONE_IN == 0; }
+static bool is_worth_a_look(uint32_t uses) { return uses < EARLY_LOOKS || uses % LATER_ONE_IN == 0; }
 
 static Hint *hint_if_worth_a_look(uint64_t hash, int how) {
     Hint *hint = &hints[hash % HINTS];
@@ -226,66 +228,51 @@ static Hint *hint_if_worth_a_look(uint64_t hash, int how) {
         return hint;
     }
     if (hint->leads_in) return hint;
-    return how & TO_OPEN && is_due_a_look(++hint->uses) ? hint : NULL;
+    return how & TO_OPEN && is_worth_a_look(++hint->uses) ? hint : NULL;
 }
 
 /* Python writes these itself, so they are never links. A program opens thousands. */
 static bool is_bytecode(const char *path) { return !strcmp(strrchr(path, '.') ?: "", ".pyc"); }
 
-static uint32_t look_through_links(const char *path, uint64_t directory, int how, int *root) {
+/* Returns whether the path leads into the catalog or a dataset, and then has its real path in the buffer. */
+static bool look_through_links(const char *path, uint64_t directory, int how, char *resolved_path) {
     Hint unused, *hint = all_have_fallbacks() ? hint_if_worth_a_look(directory, is_bytecode(path) ? 0 : how) : &unused;
-    if (!hint) return NO_ENTRY;
-    BUFFER(resolved_path);
     Resolved found = {NO_ENTRY, NO_ENTRY, false};
     /* These links lead to whatever a process has open, under names that may be out of date. */
-    if (names_a_descriptor(path) || !resolved_path) return NO_ENTRY;
+    if (!hint || names_a_descriptor(path) || !resolved_path) return false;
     *resolved_path = '\0';
     /* Hearsay may show that a path stays outside, but never that it leads to a certain file. */
     if (hint != &unused && !hint->leads_in) {
         resolve(AT_FDCWD, path, how | BY_HEARSAY, resolved_path, &found);
-        if (!root_of(resolved_path) && found.entry == NO_ENTRY && !(found.through_a_link && found.parent != NO_ENTRY))
-            return NO_ENTRY;
+        if (!root_of(resolved_path) && !(found.through_a_link && found.parent != NO_ENTRY)) return false;
     }
-    bool resolved = resolve(AT_FDCWD, path, how | IF_ALLOWED, resolved_path, &found);
-    bool in_a_dataset = (*root = root_of(resolved_path));
-    if (!resolved) return in_a_dataset ? DOUBT : NO_ENTRY;
-    if (in_a_dataset || (found.through_a_link && found.parent != NO_ENTRY)) hint->leads_in = true;
-    if (found.entry != NO_ENTRY && is_trusted(found.entry)) return found.entry;
-    return in_a_dataset ? UNLISTED : NO_ENTRY;
+    bool is_resolved = resolve(AT_FDCWD, path, how | IF_ALLOWED, resolved_path, &found);
+    bool leads_in = root_of(resolved_path) || (found.through_a_link && found.parent != NO_ENTRY);
+    /* It fails below a virtual dataset that has yet to appear. */
+    if (!is_resolved && root_of(resolved_path) && LOAD(shared.session->phase) == PHASE_STARTING) {
+        await_agent(root_of(resolved_path));
+        is_resolved = resolve(AT_FDCWD, path, how | IF_ALLOWED, resolved_path, &found);
+    }
+    if (is_resolved && leads_in) hint->leads_in = true;
+    return is_resolved && leads_in;
 }
 
-/* Hashes of directories that a walk need not try again: the catalog only ever loses names. */
+/* Directories that a walk need not try again, until the catalog has more of them. */
 static uint64_t outside[HINTS];
 
 static uint64_t hash_directory(const char *path) { return hash_name(1, path, strrchr(path, '/') - path); }
+static uint64_t as_outside(uint64_t directory) { return directory + LOAD(shared.catalog->directory_count); }
 
 /* Spares most of the files that a program opens outside its datasets both the walk and the look for links. */
 static bool is_plainly_outside(uint64_t directory, int how) {
     Hint *hint = &hints[directory % HINTS];
-    if (LOAD(outside[directory % HINTS]) != directory || hint->directory != directory >> 32 || hint->leads_in)
+    if (LOAD(outside[directory % HINTS]) != as_outside(directory) || hint->directory != directory >> 32 ||
+        hint->leads_in)
         return false;
     if (!(how & TO_OPEN)) return true;
-    if (is_due_a_look(hint->uses + 1)) return false;
+    if (is_worth_a_look(hint->uses + 1)) return false;
     hint->uses++;
     return true;
-}
-
-static uint32_t look_up_absolute(const char *path, uint64_t directory, int how) {
-    int root = 0;
-    if (LOAD(shared.session->phase) < PHASE_LIVE) {
-        if (!(root = root_of(path)) && look_through_links(path, directory, how, &root) == NO_ENTRY) return NO_ENTRY;
-        /* A warm node is not held up for the sake of one stat. */
-        if (root == ROOT_REAL && !(how & (TO_OPEN | TO_LIST)) && await_warmth()) return NO_ENTRY;
-        await_catalog(root);
-    }
-    if (!has_catalog()) return NO_ENTRY;
-    if (LOAD(outside[directory % HINTS]) != directory) {
-        Trail trail = {.rights = own_rights()};
-        uint32_t id = walk(0, path, how & FOLLOW, 0, &trail);
-        if (id != NO_ENTRY) return id;
-        if (trail.left_early) STORE(outside[directory % HINTS], directory);
-    }
-    return look_through_links(path, directory, how, &root);
 }
 
 /* A __pycache__, or bytecode in one, or Python's draft of that. */
@@ -294,37 +281,80 @@ bool is_in_a_bytecode_cache(const char *path) {
     return rest && (!*rest || (rest + 1 == last_name(path) && strstr(rest, ".pyc")));
 }
 
-/* No mark shows that a __pycache__ has been made, on any node. Numba keeps files of its own there. */
+/* No doubt shows that a __pycache__ has been made, on any node. Numba keeps files of its own there. */
 static bool may_be_there_unannounced(const char *path) {
     bool is_pythons = is_in_a_bytecode_cache(path) && strstr(last_name(path), ".pyc");
-    return is_pythons ? LOAD(shared.session->has_new_bytecode) : !!strstr(path, "/__pycache__");
+    return is_pythons ? LOAD(shared.session->trust.has_changed_data) : !!strstr(path, "/__pycache__");
 }
 
-static uint32_t look_up_and_count(const char *path, int how) {
-    uint64_t directory = hash_directory(path);
-    if (is_plainly_outside(directory, how)) return NO_ENTRY;
-    uint32_t covered_before = LOAD(covered_count), id = look_up_absolute(path, directory, how);
-    if (is_entry(id) && shared.entries[id].flags & FLAG_BRIDGE) return NO_ENTRY;
-    /* Only now, so that a program that never comes to a dataset never reads its mounts. */
-    if (is_entry(id) && !check_mounts() && has_fallback(id)) return NO_ENTRY;
-    if (id == ABSENT && (!check_mounts() || may_be_there_unannounced(path))) return NO_ENTRY;
-    if (LOAD(covered_count) != covered_before) return look_up_and_count(path, how);
-    if (id == ABSENT) return how & OR_ABSENT && is_serving() ? ABSENT : NO_ENTRY;
-    if (is_entry(id) && (is_serving() || !has_fallback(id))) return id;
-    if ((id == UNLISTED || id == REPLACED || id == COVERED) && is_serving()) {
-        struct stat status;
-        if (!(how & TO_OPEN) || raw_stat(AT_FDCWD, path, &status, 0) < 0 || !S_ISREG(status.st_mode)) return NO_ENTRY;
-        if (status.st_size >= LEAST_CHECKPOINT && id != COVERED)
-            return id == REPLACED ? LARGE_AND_REPLACED : LARGE_AND_UNLISTED;
-        count_bypass(id == COVERED    ? BYPASS_OTHER_MOUNT
-                     : id == REPLACED ? BYPASS_CHANGED
-                                      : BYPASS_NOT_IN_CATALOG,
-                     path, status.st_size);
-    } else if (how & TO_OPEN && (id != NO_ENTRY || (!has_catalog() && root_of(path))) && !is_serving()) {
-        count_bypass(LOAD(shared.session->phase) < PHASE_LIVE ? BYPASS_NOT_READY : BYPASS_FAULT, path,
-                     is_entry(id) ? shared.entries[id].size : UNSIZED);
+/* A virtual directory gives its own ENOENT at no cost. */
+static bool is_surely_absent(const char *path, const Trail *trail) {
+    uint32_t id = trail->deepest;
+    return shared.session->is_immutable && trail->is_unlisted && !trail->unsure && has_fallback(id) &&
+           LOAD(shared.session->devices[shared.entries[id].device]) && !may_be_there_unannounced(path) &&
+           is_listing_trusted(id);
+}
+
+/* In a container, the links on the way may be others. */
+static bool has_earned_trust(uint32_t id, const Trail *trail, Mounts mounts) {
+    if (!has_fallback(id)) return !trail->unsure;
+    if (mounts == UNKNOWN_MOUNTS || (mounts == OTHER_MOUNTS && trail->links) || !is_trusted(id)) return false;
+    if (trail->unsure) ADD(directory_of(&shared, shared.entries[trail->unsure].parent)->checks, has_lease());
+    return !trail->unsure && (!trail->last_link || is_trusted(trail->last_link));
+}
+
+static Found judge(const char *path, int how, Trail *trail) {
+    *trail = (Trail){.rights = own_rights(), .found = {OUTSIDE, NO_ENTRY, NO_ENTRY, 0, 0}};
+    uint32_t id = has_catalog() ? walk(0, path, how & FOLLOW, 0, true, trail) : NO_ENTRY;
+    Found found = trail->found;
+    bool is_inside;
+    if (id != NO_ENTRY) {
+        found.entry = id, found.parent = shared.entries[id].parent, found.hash = shared.entries[id].hash;
+        is_inside = !is_directory(id) || is_listed(&shared, id) || is_listed(&shared, found.parent) || root_of(path);
+    } else {
+        is_inside = (trail->deepest && is_listed(&shared, trail->deepest)) || root_of(path);
     }
-    return NO_ENTRY;
+    if (!is_inside) {
+        if (found.parent != NO_ENTRY && LOAD(directory_of(&shared, found.parent)->traits) & TRAIT_ABOVE_DATA)
+            found.standing = NEARBY;
+        return found;
+    }
+    if (found.standing != LEFT_OUT) found.standing = CHECKED;
+    if (!has_catalog()) return found;
+    /* Only now, so that a program that never comes to a dataset never reads its mounts. */
+    Mounts mounts = check_mounts();
+    uint32_t reached = id != NO_ENTRY ? id : trail->deepest;
+    if (mounts == OTHER_MOUNTS && (id != NO_ENTRY || is_listed(&shared, reached)) && is_covered(reached))
+        found.standing = COVERED;
+    else if (id != NO_ENTRY && has_earned_trust(id, trail, mounts))
+        found.standing = TRUSTED;
+    else if (id == NO_ENTRY && how & OR_ABSENT && mounts != UNKNOWN_MOUNTS && is_surely_absent(path, trail))
+        found.standing = ABSENT;
+    if (found.standing == TRUSTED) count_hit(id);
+    if (found.standing == TRUSTED && found.link) count_hit(found.link);
+    return found;
+}
+
+static Found look_up_absolute(const char *path, int how) {
+    Found found = {OUTSIDE, NO_ENTRY, NO_ENTRY, 0, 0};
+    uint64_t directory = hash_directory(path), if_outside = as_outside(directory);
+    if (is_plainly_outside(directory, how)) return found;
+    if (LOAD(shared.session->phase) == PHASE_STARTING && root_of(path)) await_agent(root_of(path));
+    Trail trail = {0};
+    if (LOAD(outside[directory % HINTS]) != if_outside || root_of(path)) {
+        found = judge(path, how, &trail);
+        /* A virtual file cannot be checked, so a link on the way to it that is in doubt is read now. */
+        bool needs_links =
+            found.standing == CHECKED && !all_have_fallbacks() && (trail.unsure || found.entry == NO_ENTRY);
+        if (!needs_links && (found.standing > NEARBY || found.entry != NO_ENTRY)) return found;
+        if (found.standing == OUTSIDE && trail.left_early) STORE(outside[directory % HINTS], if_outside);
+    }
+    BUFFER(real_path);
+    if (!look_through_links(path, directory, how, real_path)) return found;
+    if (LOAD(shared.session->phase) == PHASE_STARTING && root_of(real_path)) await_agent(root_of(real_path));
+    if (path[strlen(path) - 1] == '/' && strlen(real_path) + 1 < PATH_SIZE) strcat(real_path, "/");
+    Found behind = judge(real_path, how, &trail);
+    return behind.standing > NEARBY ? behind : found;
 }
 
 bool spell_absolute(int directory, const char *path, char *absolute) {
@@ -346,20 +376,20 @@ __attribute__((cold)) static bool gets_a_session(int directory, const char *path
     return spell_absolute(directory, path, absolute) && await_session_to_read(lines, absolute);
 }
 
-/* Returns a known entry that the path leads to, if the cache may be used at all. */
-uint32_t look_up(int directory, const char *path, int how) {
-    if (!path || !*path || !(has_session() || gets_a_session(directory, path))) return NO_ENTRY;
-    if (LOAD(shared.session->phase) == PHASE_OVER && all_have_fallbacks()) return NO_ENTRY;
+Found look_up(int directory, const char *path, int how) {
+    const Found nothing = {OUTSIDE, NO_ENTRY, NO_ENTRY, 0, 0};
+    if (!path || !*path || !(has_session() || gets_a_session(directory, path))) return nothing;
+    if (LOAD(shared.session->phase) == PHASE_OVER && all_have_fallbacks()) return nothing;
     size_t length = strlen(path);
-    if (length >= PATH_SIZE) return NO_ENTRY;
-    if (*path == '/') return look_up_and_count(path, how);
+    if (length >= PATH_SIZE) return nothing;
+    if (*path == '/') return look_up_absolute(path, how);
     /* The working directory is asked for each time: libc changes it in ways that we cannot see. */
     BUFFER(absolute);
     long base = absolute ? spell_directory(directory, absolute) : -1;
-    if (base < 0 || base + length + 2 > PATH_SIZE) return NO_ENTRY;
+    if (base < 0 || base + length + 2 > PATH_SIZE) return nothing;
     absolute[base] = '/';
     memcpy(absolute + base + 1, path, length + 1);
-    return look_up_and_count(absolute, how);
+    return look_up_absolute(absolute, how);
 }
 
 /* By its spelling alone, with no call on the source. Does not keep errno. */

@@ -55,11 +55,15 @@ static int open_program(Program program) {
     return path ? syscall(SYS_openat, program.at, path, O_RDONLY | O_NONBLOCK | O_CLOEXEC) : -1;
 }
 
-static bool is_static(Program program) {
+/* The loader ignores LD_PRELOAD for a setuid program. */
+static bool is_static_or_setuid(Program program) {
     Elf64_Ehdr header;
     Elf64_Phdr segment;
     int fd = open_program(program);
+    struct stat status;
     if (fd < 0) return false;
+    if (raw_fstat(fd, &status) == 0 && status.st_mode & S_ISUID && status.st_uid != syscall(SYS_getuid))
+        return raw_close(fd), true;
     bool may_be = syscall(SYS_pread64, fd, &header, sizeof header, 0) == sizeof header &&
                   !memcmp(header.e_ident, ELFMAG, SELFMAG) && header.e_ident[EI_CLASS] == ELFCLASS64;
     for (int i = 0; may_be && i < header.e_phnum; i++)
@@ -72,17 +76,21 @@ static bool is_static(Program program) {
 
 /* Many jobs run a helper such as ldconfig, which is static and gets no environment. So those two kinds are
  * reported only if a dataset is among the arguments. */
-static void notice_if_unseen(Program program, int working_directory, Words words, Words environment) {
+static void notice_if_unseen(Program program, int working_directory, Words words, Words environment, Doubts *doubts) {
     KEEP_ERRNO;
-    if (!program.path || !has_session()) return;
+    doubts->count = 0;
+    if (!program.path || !has_session() || LOAD(shared.session->phase) == PHASE_OVER) return;
     const char *name = words && words[0] ? words[0] : program.path;
-    if (!*value_in(environment, "MILKWEED_SESSION=")) {
+    if (strcmp(value_in(environment, "MILKWEED_SESSION="), session_directory())) {
         if (names_a_dataset(working_directory, words)) notice_unseen(UNSEEN_SCRUBBED_ENVIRONMENT, name);
     } else if (!strstr(value_in(environment, "LD_PRELOAD="), "libmilkweed-shim")) {
         notice_unseen(UNSEEN_OWN_PRELOAD, name);
-    } else if (names_a_dataset(working_directory, words) && is_static(program)) {
+    } else if (!is_static_or_setuid(program)) {
+        return;
+    } else if (names_a_dataset(working_directory, words)) {
         notice_unseen(UNSEEN_STATIC_PROGRAM, name);
     }
+    find_what_it_names(doubts, working_directory, words);
 }
 
 /* A copy may not be run. The source takes over its number, by which a script's interpreter will open it. */
@@ -94,7 +102,7 @@ static void make_runnable(int fd) {
     put_in_place_of(fd, source);
 }
 
-void before_running(Program program, int working_directory, Words words, Words environment) {
+void before_running(Program program, int working_directory, Words words, Words environment, Doubts *doubts) {
     const char *path = program.path;
     if (path && !*path) make_runnable(program.at);
     if (names_a_descriptor(path) && strstr(path, "/fd/")) {
@@ -102,13 +110,19 @@ void before_running(Program program, int working_directory, Words words, Words e
         for (const char *digit = strrchr(path, '/') + 1; *digit; digit++) fd = 10 * fd + (*digit - '0');
         make_runnable(fd);
     }
-    notice_if_unseen(program, working_directory, words, environment);
+    notice_if_unseen(program, working_directory, words, environment, doubts);
 }
 
-#define RUNS(name, parameters, arguments, environment, ...)                   \
-    HOOK(int, name, parameters) {                                             \
-        before_running((Program){__VA_ARGS__}, AT_FDCWD, words, environment); \
-        return NEXT(name) arguments;                                          \
+void before_exec(Program program, Words words, Words environment) {
+    Doubts doubts;
+    before_running(program, AT_FDCWD, words, environment, &doubts);
+    begin_unseen_run(&doubts, syscall(SYS_getpid));
+}
+
+#define RUNS(name, parameters, arguments, environment, ...)      \
+    HOOK(int, name, parameters) {                                \
+        before_exec((Program){__VA_ARGS__}, words, environment); \
+        return NEXT(name) arguments;                             \
     }
 
 RUNS(execv, (const char *path, Words words), (path, words), environ, AT_FDCWD, path, false)
@@ -141,9 +155,13 @@ RUNS_A_LIST(execlp, hook_execvp(path, words))
 RUNS_A_LIST(execle, hook_execve(path, words, va_arg(rest, Words)))
 
 HOOK(int, system, (const char *script)) {
-    notice_if_unseen((Program){AT_FDCWD, script ? "sh" : NULL, true}, AT_FDCWD, NULL, environ);
+    Doubts doubts;
+    char *const words[] = {"sh", (char *)script, NULL};
+    notice_if_unseen((Program){AT_FDCWD, script ? "/bin/sh" : NULL, false}, AT_FDCWD, words, environ, &doubts);
+    begin_unseen_run(&doubts, 0);
     int result = NEXT(system)(script);
-    after_own_mounts_may_have_changed(); /* as after `wait` */
+    begin_unseen_run(&doubts, 0);
+    after_a_child_has_ended();
     return result;
 }
 

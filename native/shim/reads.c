@@ -44,19 +44,15 @@ static int read_range(int fd, Stream *stream, char *out, size_t size, uint64_t o
     return 0;
 }
 
-/* What the copy does not give, for whatever reason, is asked of the source. */
-static ssize_t read_checkpoint(int fd, const struct iovec *parts, int part_count, off_t offset, size_t wanted) {
-    uint64_t size;
-    int copy = open_checkpoint(fd, &size);
-    if (copy < 0) return NOT_OURS;
-    bool seeks = offset < 0;
-    if (seeks) offset = syscall(SYS_lseek, fd, wanted, SEEK_CUR) - wanted;
-    ssize_t done = offset < 0 ? -1 : syscall(SYS_preadv, copy, parts, part_count, offset, 0);
-    raw_close(copy);
-    if (seeks && offset >= 0 && done < (ssize_t)wanted)
-        syscall(SYS_lseek, fd, (off_t)((done < 0 ? 0 : done) - wanted), SEEK_CUR);
-    if (done > 0) count_read(ORIGIN_NODE, done);
-    return done > 0 ? done : NOT_OURS;
+/* For a copy's descriptor whose source has changed, and whose offset must stay where its duplicates have it. */
+static ssize_t read_changed(int fd, int source, const struct iovec *parts, int part_count, off_t offset) {
+    off_t at = offset < 0 ? syscall(SYS_lseek, fd, 0, SEEK_CUR) : offset;
+    ssize_t done = syscall(SYS_preadv, source, parts, part_count, at, 0);
+    KEEP_ERRNO;
+    raw_close(source);
+    if (done > 0 && offset < 0) syscall(SYS_lseek, fd, done, SEEK_CUR);
+    if (done > 0) count_bypass(BYPASS_CHANGED, NULL, done);
+    return done;
 }
 
 /* An offset of -1 means the descriptor's own. */
@@ -68,7 +64,6 @@ static ssize_t serve(int fd, const struct iovec *parts, int part_count, off_t of
         if ((ssize_t)parts[i].iov_len < 0) return NOT_OURS;
         wanted = SMALLER(wanted + parts[i].iov_len, (size_t)MAX_READ);
     }
-    if (is_a_checkpoint(fd)) return read_checkpoint(fd, parts, part_count, offset, wanted);
     Stream *stream = stream_of(fd);
     int reason;
     if (!stream && is_left_to_the_source(fd, &reason)) count_bypass(reason, NULL, wanted);
@@ -92,22 +87,28 @@ static ssize_t serve(int fd, const struct iovec *parts, int part_count, off_t of
 
 /* Most reads are none of our business, and for them the hook is a test and a jump.
  * EBADF may come from a stand-in that was inherited, and that we have yet to learn of. */
-#define READS(name, parameters, arguments, usual, parts, part_count, offset)                                       \
-    __attribute__((noinline)) static ssize_t attend_##name parameters;                                             \
-    HOOK(ssize_t, name, parameters) {                                                                              \
-        bool is_ours = may_be_streamed(fd) || !all_have_fallbacks() || LOAD(followed_mappings);                    \
-        return is_ours ? attend_##name arguments : NEXT(name) arguments;                                           \
-    }                                                                                                              \
-    static ssize_t attend_##name parameters {                                                                      \
-        attend_to_mappings();                                                                                      \
-        int error = 0, before = errno;                                                                             \
-        ssize_t result = may_be_streamed(fd) && (usual) ? serve(fd, parts, part_count, offset, &error) : NOT_OURS; \
-        if (result == -1) errno = error;                                                                           \
-        if (result != NOT_OURS) return result;                                                                     \
-        result = NEXT(name) arguments;                                                                             \
-        if (result >= 0 || errno != EBADF || may_be_streamed(fd) || !is_stand_in(fd)) return result;               \
-        errno = before;                                                                                            \
-        return attend_##name arguments;                                                                            \
+#define READS(name, parameters, arguments, usual, parts, part_count, offset)                                         \
+    __attribute__((noinline)) static ssize_t attend_##name parameters;                                               \
+    HOOK(ssize_t, name, parameters) {                                                                                \
+        bool is_ours = may_be_streamed(fd) || may_be_held(fd) || !all_have_fallbacks() || LOAD(followed_mappings);   \
+        return is_ours ? attend_##name arguments : NEXT(name) arguments;                                             \
+    }                                                                                                                \
+    static ssize_t attend_##name parameters {                                                                        \
+        attend_to_mappings();                                                                                        \
+        int error = 0, before = errno;                                                                               \
+        ssize_t result = may_be_streamed(fd) && (usual) ? serve(fd, parts, part_count, offset, &error) : NOT_OURS;   \
+        if (result == -1) errno = error;                                                                             \
+        if (result != NOT_OURS) return result;                                                                       \
+        int source = may_be_held(fd) && (usual) ? follow_source(fd, false) : NO_COPY;                                \
+        if (source >= 0) return read_changed(fd, source, parts, part_count, offset);                                 \
+        result = NEXT(name) arguments;                                                                               \
+        if (!result && may_be_held(fd) && (usual)) {                                                                 \
+            if ((source = follow_source(fd, true)) >= 0) return read_changed(fd, source, parts, part_count, offset); \
+            if (!may_be_held(fd)) return NEXT(name) arguments;                                                       \
+        }                                                                                                            \
+        if (result >= 0 || errno != EBADF || may_be_streamed(fd) || !is_stand_in(fd)) return result;                 \
+        errno = before;                                                                                              \
+        return attend_##name arguments;                                                                              \
     }
 
 #define ONE_PART (&(struct iovec){out, size})
@@ -130,25 +131,36 @@ PREAD_FAMILY(, 2)
 PREAD_FAMILY(64, 64v2)
 
 static int twin_of(int fd, int twin) {
-    if (twin >= 0 && twin < MAX_FD && may_be_streamed(fd)) streams[twin] = streams[fd];
+    if (twin < 0 || twin >= MAX_FD || twin == fd) return twin;
+    if (may_be_streamed(fd)) streams[twin] = streams[fd];
+    if (may_be_held(fd)) held[fd].is_shared = true;
+    if (may_be_held(fd) || may_be_held(twin)) held[twin] = may_be_held(fd) ? held[fd] : (Held){0};
     return twin;
+}
+
+/* A shell picks a number above the standard ones for a file that another program is to lock, as in `exec 9< file;
+ * flock 9`. That program could not swap the shell's descriptor. */
+static void before_renumbering(int fd, int twin) {
+    before_duplicating(fd, twin);
+    if (twin > STDERR_FILENO && twin != fd && may_be_held(fd) && !held[fd].is_shared) give_back_source(fd);
 }
 
 HOOK(int, dup, (int fd)) { return twin_of(fd, NEXT(dup)(fd)); }
 
 HOOK(int, dup2, (int fd, int twin)) {
-    before_duplicating(fd, twin);
+    before_renumbering(fd, twin);
     return twin_of(fd, NEXT(dup2)(fd, twin));
 }
 
 HOOK(int, dup3, (int fd, int twin, int flags)) {
-    before_duplicating(fd, twin);
+    before_renumbering(fd, twin);
     return twin_of(fd, NEXT(dup3)(fd, twin, flags));
 }
 
 static int control(Controller *next, int fd, int command, void *argument) {
     if (command == F_SETFL) return set_status_flags(next, fd, (int)(intptr_t)argument);
-    int before = errno, result = corrected_fcntl(next(fd, command, argument), fd, command, argument, before);
+    int before = errno,
+        result = corrected_fcntl(lock_by_fcntl(next, fd, command, argument), fd, command, argument, before);
     if (command == F_GETFL) return shown_status_flags(fd, result);
     return command == F_DUPFD || command == F_DUPFD_CLOEXEC ? twin_of(fd, result) : result;
 }

@@ -5,7 +5,8 @@
  * Invariants that an edit must keep:
  * - Only a yes is kept. After a no, the program's own call goes to the source, and gets the source's error.
  * - A yes holds for other entries only if the one asked about is still as the catalog has it.
- * - A yes to searching is never taken back: a directory that may come to refuse is given up (attributes.c). */
+ * - A yes is never taken back. A directory that may come to refuse is doubted (attributes.c), and its next survey
+ *   gives it other attributes. */
 #include <linux/capability.h>
 
 #include "shim.h"
@@ -107,14 +108,14 @@ __attribute__((noinline)) static bool ask_source(uint32_t id, int wanted) {
     if (wanted == X_OK) path = strcat(memmove(buffer, path, strlen(path) + 1), "/.");
     struct stat status;
     if ((wanted == R_OK && !may_read(rights, path)) || raw_stat(AT_FDCWD, path, &status, 0) < 0) return false;
-    /* The scan left out the ACLs of its own user's files, which matter to any other. */
+    /* The survey left out the ACLs of its own user's files, which matter to any other. */
     bool is_typical = !(rights & OF_ANOTHER_USER) && is_unchanged(entry, expected_ino(&shared, entry), &status);
-    keep(grant_for(rights, is_typical ? entry->permissions : entry->hash, wanted));
+    keep(grant_for(rights, is_typical ? entry->permissions : mix(entry->hash, entry->ctime), wanted));
     return true;
 }
 
 bool is_allowed(Rights rights, uint32_t id, int wanted) {
     const Entry *entry = &shared.entries[id];
     return !entry->permissions || is_kept(grant_for(rights, entry->permissions, wanted)) ||
-           is_kept(grant_for(rights, entry->hash, wanted)) || ask_source(id, wanted);
+           is_kept(grant_for(rights, mix(entry->hash, entry->ctime), wanted)) || ask_source(id, wanted);
 }

@@ -7,13 +7,13 @@
 
 #include "shim.h"
 
-#define QUICK_SCAN_MS 400
-
-View shared;
+/* A view for each reach, by its logarithm. None is ever unmapped: another thread may be using it. */
+static View views[32];
+View *widest_view = views;
 uid_t cache_owner;
 
 static char directory[sizeof((struct sockaddr_un *)0)->sun_path];
-static bool no_session, catalog_mapped;
+static bool no_session;
 
 /* For a session that may yet come: see arrival.c. */
 #define LOOK_AGAIN_MS 100
@@ -93,7 +93,8 @@ static void look_for_session(void) {
         Session *session = map_once(&mapping, "session", true, sizeof *session);
         if (session && session->version == LAYOUT_VERSION) {
             cache_owner = real_owner();
-            STORE(shared.session, session);
+            STORE(views->catalog, &session->catalog);
+            STORE(views->session, session);
             return;
         }
         if (!session && (errno == EMFILE || errno == ENFILE || errno == ENOMEM)) return;
@@ -124,21 +125,47 @@ const char *awaited_listener(void) {
     return time_of_sign(directory, "over") ? NULL : awaited;
 }
 
-bool has_catalog(void) {
-    static void *catalog, *tables;
-    if (LOAD(catalog_mapped)) return true;
-    if (!has_session() || !LOAD(shared.session->indexed)) return false;
-    if (!map_once(&catalog, "catalog", false, sizeof(CatalogHeader))) return false;
-    point_at_catalog(&shared, catalog);
-    if (!map_once(&tables, "tables", true, shared.tables_size)) return false;
-    point_at_tables(&shared, tables);
-    STORE(catalog_mapped, true);
+static bool map_table(void **table, int fd, uint64_t offset, uint64_t size, bool writable) {
+    if (LOAD(*table)) return true;
+    void *none = NULL;
+    long address = syscall(SYS_mmap, NULL, size, PROT_READ | (writable ? PROT_WRITE : 0), MAP_SHARED, fd, offset);
+    if (address == -1) return false;
+    if (!__atomic_compare_exchange_n(table, &none, (void *)address, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE))
+        syscall(SYS_munmap, address, size);
     return true;
 }
 
-bool is_serving(void) {
-    return has_catalog() && LOAD(shared.session->phase) == PHASE_LIVE && now_ms() < LOAD(shared.session->lease_until);
+/* A process maps only the rows that are in use, since it may have a limit on its address space. */
+const View *wider_view(void) {
+    KEEP_ERRNO;
+    uint32_t reach = LOAD(views->catalog->reach);
+    View *view = &views[__builtin_ctz(reach)];
+    struct stat status;
+    int fd = open_in_session("catalog", O_RDWR);
+    bool is_mapped = fd >= 0 && raw_fstat(fd, &status) == 0 && status.st_uid == cache_owner;
+    uint64_t offset = 0;
+#define MAP_TABLE(table, items)                                                                                  \
+    is_mapped =                                                                                                  \
+        is_mapped && map_table((void **)&view->table, fd, offset, (uint64_t)reach * items * sizeof *view->table, \
+                               offsetof(View, table) >= offsetof(View, moments) ||                               \
+                                   offsetof(View, table) == offsetof(View, directories));                        \
+    offset += (uint64_t)views->catalog->capacity * items * sizeof *view->table;
+    SHARED_TABLES(MAP_TABLE)
+    if (fd >= 0) raw_close(fd);
+    if (!is_mapped) return NULL;
+    view->session = views->session, view->catalog = views->catalog, view->reach = reach;
+    for (View *now = LOAD(widest_view); now < view;)
+        if (__atomic_compare_exchange_n(&widest_view, &now, view, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE)) break;
+    return in_step(LOAD(widest_view));
 }
+
+bool has_catalog(void) { return has_session() && LOAD(shared.catalog->reach) && in_step(&shared); }
+
+bool is_serving(void) {
+    return has_catalog() && LOAD(shared.session->phase) == PHASE_LIVE && now_ms() < LOAD(shared.session->serving_until);
+}
+
+bool has_lease(void) { return now_ms() < LOAD(shared.session->trust.lease_until); }
 
 void pause_ms(int64_t milliseconds) {
     struct timespec left = {milliseconds / 1000, milliseconds % 1000 * 1000000};
@@ -161,26 +188,9 @@ static int64_t end_of_patience(void) {
 static bool is_starting(void) { return LOAD(shared.session->phase) < PHASE_LIVE; }
 
 /* With nothing to fall back on, the wait lasts until `milkweed run` or the agent gives up. */
-void await_catalog(int root) {
+void await_agent(int root) {
     while (root == ROOT_VIRTUAL && is_starting() && session_exists()) pause_ms(5);
     while (is_starting() && now_ms() < end_of_patience()) pause_ms(2);
-}
-
-/* A quick scan is worth waiting for: it spares the source every look. */
-bool await_warmth(void) {
-    for (; is_starting(); pause_ms(2)) {
-        int64_t waited = now_ms() - (end_of_patience() - FIRST_ACCESS_MS);
-        if (LOAD(shared.session->is_warm) && waited >= QUICK_SCAN_MS) return true;
-        if (waited >= FIRST_ACCESS_MS) break;
-    }
-    return false;
-}
-
-/* It was opened early, by a process that has not passed on what it knew. */
-void await_catalog_for_a_copy(void) {
-    while (has_session() && LOAD(shared.session->is_warm) && !LOAD(shared.session->indexed) && is_starting() &&
-           session_exists())
-        pause_ms(5);
 }
 
 int root_of(const char *path) {

@@ -12,7 +12,7 @@
 #include <kernel.h>
 #include <unistd.h>
 
-#include "catalog.h"
+#include "doubt.h"
 #include "hooks.h"
 
 _Static_assert(sizeof(long) == 8, "the hooks take each 64-bit form to be the same as the plain one");
@@ -55,17 +55,20 @@ static inline int64_t leading_number(const char *text) {
 
 /* ---- session.c: what this node's agent shares with us ---- */
 
-extern View shared; /* all but `session` is valid only once has_catalog() has said so */
+extern View *widest_view __attribute__((visibility("hidden")));
 extern uid_t cache_owner;
+
+/* All but `session` is valid only once has_catalog() has said so. A search can widen the view, so use its result in a
+ * statement of its own. */
+#define shared (*LOAD(widest_view))
 
 bool has_session(void);
 const char *awaited_session(bool looks_now); /* the lines of MILKWEED_AWAITED, while one may yet come; or NULL */
 const char *awaited_listener(void);          /* the same, also if the session has ended before the job */
 bool has_catalog(void);
-bool is_serving(void);
-void await_catalog(int root);
-bool await_warmth(void); /* true if there is no catalog yet, but copies to be had without one */
-void await_catalog_for_a_copy(void);
+bool is_serving(void); /* the agent is there to be asked */
+bool has_lease(void);  /* no node can have changed a dataset without this one hearing of it */
+void await_agent(int root);
 int root_of(const char *path); /* a Root, or 0 */
 int open_in_session(const char *name, int flags);
 const char *session_directory(void);
@@ -86,7 +89,8 @@ void tell_tracer(int origin);
 /* Whether the kernel can open the entry without us. If not, virtual/ says what happens instead. */
 static inline bool has_fallback(uint32_t id) {
     const Entry *entry = &shared.entries[id];
-    return (entry->flags & FLAG_LISTED ? &shared.entries[entry->link] : entry)->device != VIRTUAL_DEVICE;
+    if (is_known_as(entry, S_IFDIR)) return !(LOAD(directory_of(&shared, id)->traits) & TRAIT_VIRTUAL);
+    return entry->device != VIRTUAL_DEVICE;
 }
 
 /* False while there is no session to say so. */
@@ -95,14 +99,7 @@ static inline bool all_have_fallbacks(void) {
     return session && !session->has_virtual_datasets;
 }
 
-/* Of a file's hard links, one has the pieces. */
-static inline uint32_t owner_of(uint32_t id) {
-    return shared.entries[id].flags & FLAG_ALIAS ? shared.entries[id].link : id;
-}
-
-static inline bool is_as_catalogued(uint32_t id) {
-    return (!LOAD(shared.marks[id]) && !LOAD(shared.marks[owner_of(id)])) || !has_fallback(id);
-}
+static inline uint32_t owner_of(uint32_t id) { return owner_in(&shared, id); }
 
 /* The agent keeps these files' access times recent, and a kept catalog comes with what the last job used. */
 static inline void note_use(uint32_t id, int use) {
@@ -126,15 +123,12 @@ static inline bool lies_within(const char *path, const char *root) {
 
 /* ---- mounts.c: entries that a path no longer leads to, in this process ---- */
 
-extern uint32_t covered_count __attribute__((visibility("hidden")));
+typedef enum { UNKNOWN_MOUNTS, SAME_MOUNTS, OTHER_MOUNTS } Mounts; /* than the agent's, on the way to an entry */
 
-bool check_mounts(void); /* false if they cannot be known just now; does not keep errno */
-bool is_among_the_covered(uint32_t id);
+Mounts check_mounts(void);    /* does not keep errno */
+bool is_covered(uint32_t id); /* after OTHER_MOUNTS; does not keep errno */
 void after_own_mounts_may_have_changed(void);
 void after_mounting(void);
-
-/* What lies below a covered entry is covered too, but this does not say so. */
-static inline bool is_covered(uint32_t id) { return LOAD(covered_count) && is_among_the_covered(id); }
 
 /* ---- rights.c: whether the source would let this thread in. None of these keeps errno. ---- */
 
@@ -150,36 +144,66 @@ void after_rights_changed(bool for_files_only);
 
 /* Returns the descriptor that came with the reply, or -1. Neither of these keeps errno. */
 int ask_agent(Request request, Reply *reply, int cloexec);
-int tell_agent(const Note *note, const char *path);     /* a Status */
-int ask_for_checkpoint(const char *path, Reply *reply); /* the same */
+int tell_agent(int op, const void *fields, size_t size, const char *path); /* a Status; the path may be NULL */
 
-/* ---- fences.c ---- */
+/* ---- doubts.c: raising them, here and on the job's other nodes. None of these keeps errno. ---- */
 
-bool hold_everyone_back(void);
-bool fence_everyone(const char *path);
+#define MOST_DOUBTS (2 * MOST_NAMES + 8)
+
+typedef struct {
+    int count;
+    Doubt each[MOST_DOUBTS];
+} Doubts;
+
+void add_doubt(Doubts *doubts, uint64_t hash, int scope);
+void raise_doubts(const Doubt *doubts, int count); /* returns once no node believes what they cover */
+void raise_doubt_about(uint32_t id, int scope);
+bool was_dealt_with(const Sighting *sighting); /* on this node; if not, call the next once it is dealt with */
+void note_as_dealt_with(const Sighting *sighting);
+
+/* ---- trust.c: which entries need not be checked against the source. None of these keeps errno. ---- */
+
+bool may_pass(uint32_t id); /* a directory or a link, on the way to another entry */
+bool is_trusted(uint32_t id);
+bool is_in_doubt(uint32_t id); /* as opposed to merely not bulk */
+bool is_in_bulk(uint32_t id);
+bool is_listing_trusted(uint32_t id);
+void count_hit(uint32_t id);   /* an answer that no call has checked */
+void count_check(uint32_t id); /* the source has just agreed with the entry */
+bool matches_source(uint32_t id, const struct stat *status);
 
 /* ---- paths.c: from a path to an entry ---- */
 
 typedef struct {
-    uint32_t entry, parent; /* either can be NO_ENTRY */
+    uint32_t entry, parent; /* by the path alone, so they may be out of date; either can be NO_ENTRY */
     bool through_a_link;    /* one that the catalog does not have */
 } Resolved;
 
 #define MAX_LINKS 40 /* the kernel's limit */
 
-enum { FOLLOW = 1, TO_OPEN = 2, IF_ALLOWED = 4, TO_LIST = 8, OR_ABSENT = 16 }; /* bits of `how` */
+enum { FOLLOW = 1, TO_OPEN = 2, IF_ALLOWED = 4, EXACTLY = 8, OR_ABSENT = 16 }; /* bits of `how` */
 
 bool resolve(int directory, const char *path, int how, char *resolved_path, Resolved *result);
 
-/* Under TO_OPEN, look_up gives these for files that may be checkpoints, and leaves it to its caller to count them. */
-#define LARGE_AND_UNLISTED (NO_ENTRY - 5)
-#define LARGE_AND_REPLACED (NO_ENTRY - 6)
+typedef struct {
+    enum {
+        OUTSIDE,
+        NEARBY,   /* in a directory above a dataset, where it may be a flag */
+        LEFT_OUT, /* by the filters */
+        COVERED,  /* by a mount that the agent lacks */
+        CHECKED,  /* the source must be asked; `entry` is what it may turn out to be */
+        TRUSTED,
+        ABSENT, /* under OR_ABSENT: the source would surely say ENOENT */
+    } standing;
+    uint32_t entry, parent; /* either can be NO_ENTRY */
+    uint32_t link;          /* the last on the way, or 0 */
+    uint64_t hash;          /* of the real path, if there is a `parent` */
+} Found;
 
-#define ABSENT (NO_ENTRY - 7) /* under OR_ABSENT: the source would surely say ENOENT */
-
+Found look_up(int directory, const char *path, int how); /* does not keep errno */
 bool is_in_a_bytecode_cache(const char *path);
 bool spell_absolute(int directory, const char *path, char *absolute);
-uint32_t look_up(int directory, const char *path, int how);
+bool spell_real_path(int fd, char *buffer);
 bool is_spelled_in_a_dataset(int directory, const char *path);
 
 /* ---- copies.c: from a piece to its copy, and from a copy back to its source ---- */
@@ -187,17 +211,15 @@ bool is_spelled_in_a_dataset(int directory, const char *path);
 /* With or without the right to read, which a stand-in lacks. */
 static inline bool is_a_copys(mode_t mode) { return (mode | S_IRUSR) == COPY_MODE; }
 
-int open_in_tier(int tier, CopyName name, int flags, struct stat *status);
 int open_ready_copy(uint32_t piece, int flags);
-uint32_t entry_of_copy(mode_t mode, int64_t mtime_s, int64_t mtime_ns);
+uint32_t entry_of_copy(mode_t mode, int64_t mtime_s, int64_t mtime_ns); /* its name's newest */
+uint32_t version_of_copy(int fd, const struct stat *status);            /* the very entry; keeps errno */
+bool stat_source(uint32_t id, struct stat *status); /* false unless its path still leads to that inode */
+int open_same_source(uint32_t id, int flags);       /* -1 in that case; neither keeps errno */
 const char *source_of_descriptor(int fd, char *buffer);
 const char *source_behind(int directory, const char *path, char *buffer);
 int open_source_of(int fd);
 bool device_of_source(int fd, uint64_t *device); /* false unless the descriptor is a copy's */
-
-#define LONGEST_EARLY_PATH 512
-void remember_early_copy(uint64_t hash, uint64_t copy_ino, const struct stat *source, const char *path);
-bool recall_early_copy(const struct stat *copy, struct stat *source, char *path); /* which may be NULL */
 
 void put_in_place_of(int fd, int other);
 
@@ -221,9 +243,18 @@ int shown_status_flags(int fd, int flags);                     /* given those fr
 int notice_gpudirect(int fd, const char *path);                /* after an open; returns `fd` */
 void show_own_inode_to_gpudirect(int fd, struct stat *status);
 
-/* ---- early.c: copies that are opened before there is a catalog ---- */
+/* ---- sightings.c: what the source's answers say of changes from outside. None of these keeps errno. ---- */
 
-int open_early_copy(int directory, const char *path, int flags); /* or -1; does not keep errno */
+bool compare_answer(const Found *found, const struct stat *status); /* NULL for ENOENT. True if it is the entry. */
+void see_name(uint32_t directory, uint64_t hash, int64_t ctime);    /* one that is newer than the listings */
+void see_if_late(uint32_t id);
+
+/* ---- checked.c: from the source's answer to an entry. None of these keeps errno. ---- */
+
+#define NOT_OURS_TO_COUNT (-1) /* in place of a Bypass */
+
+bool await_listing(int directory, const char *path, bool of_its_parent); /* returns whether one may have come */
+uint32_t entry_of_source(int fd, const struct stat *status, Found found, int directory, const char *path, int *reason);
 
 /* ---- own_maps.c ---- */
 
@@ -235,12 +266,26 @@ int open_own_maps(const char *path, int flags); /* or -1, as for any other path;
 
 #define MAX_FD 65536
 
+/* When a descriptor or a mapping was last compared with its source. */
+typedef struct {
+    uint32_t doubt_count;
+    bool looks_always; /* its file has a doubt of its own, so somebody may be writing it */
+    int64_t at;
+} Watch;
+
+Watch start_watching(uint32_t id);
+
+static inline bool is_due_a_look(const Watch *watch) {
+    return watch->looks_always || watch->doubt_count != LOAD(shared.session->trust.doubt_count) ||
+           now_ms() - watch->at >= RECHECK_MS;
+}
+
 /* Only a hint: the number may have been closed and reused, so each use checks the descriptor. */
 typedef struct {
-    uint32_t entry; /* 0, the root, for none; NO_ENTRY for a checkpoint */
+    uint32_t entry; /* 0, the root, for none */
     Run run;
     uint64_t ino, end_of_last_read;
-    uint8_t tier;           /* of a checkpoint's copy */
+    Watch watch;
     bool counted_whole;     /* a whole copy of it has been counted as read */
     bool gave_up_on_a_copy; /* so what needs a whole copy goes to the source */
 } Stream;
@@ -248,8 +293,6 @@ typedef struct {
 extern Stream streams[MAX_FD] __attribute__((visibility("hidden")));
 
 static inline bool may_be_streamed(int fd) { return (unsigned)fd < MAX_FD && streams[fd].entry; }
-
-static inline bool is_a_checkpoint(int fd) { return may_be_streamed(fd) && streams[fd].entry == NO_ENTRY; }
 
 enum { NO_COPY = -1, FAILED = -2 };
 
@@ -263,12 +306,33 @@ int open_copy_to_map(int fd, int *token); /* with NO_COPY, *token may be a descr
 void want_whole_copy_later(int fd);
 void notice_asynchronous_reads(void); /* this process can make them, so its streams may not be served */
 
-/* ---- checkpoints.c: large files that the job has written. Neither keeps errno. ---- */
+/* ---- locked.c: the files that this process has taken POSIX locks on ---- */
 
-void start_reading_checkpoint(int fd, int reason); /* or counts it as a Bypass */
-int open_checkpoint(int fd, uint64_t *size);       /* its copy, or NO_COPY */
+void note_as_locked(uint64_t key); /* an inode's hash, or that of its directory's path */
+bool was_locked(uint64_t key);
 
-/* ---- moving.c: puts copies in the place of mapped sources ---- */
+/* ---- held.c: descriptors of copies, which follow their sources. All keep errno. ---- */
+
+/* Only a hint, as a Stream is. */
+typedef struct {
+    uint32_t entry; /* 0 for none */
+    bool is_shared; /* another descriptor may have the same offset */
+    uint64_t copy_ino;
+    Watch watch;
+} Held;
+
+extern Held held[MAX_FD] __attribute__((visibility("hidden")));
+
+static inline bool may_be_held(int fd) { return (unsigned)fd < MAX_FD && held[fd].entry; }
+
+void hold(int fd, uint32_t id);
+uint32_t entry_held_by(int fd, const struct stat *copy);        /* or NO_ENTRY */
+int follow_source(int fd, bool is_at_end);                      /* see there */
+void catch_up_with_source(int fd);                              /* for calls that can only read `fd` itself */
+bool describe_source(int fd, uint32_t id, struct stat *status); /* false if the entry's attributes are to stand */
+bool give_back_source(int fd);                                  /* false if it is no copy, or its source has gone */
+
+/* ---- moving.c: puts a copy in the place of a mapped source, or the other way round ---- */
 
 /* Around any call that unmaps, moves or protects memory. */
 void begin_remapping(void);
@@ -276,27 +340,29 @@ void end_remapping(void);
 
 typedef struct {
     uint32_t entry;
-    uint64_t device, ino;
-    bool is_left; /* set if it is still mapped from the source, for now */
+    uint64_t device, ino; /* of what is mapped */
+    int fd;               /* of what takes its place */
+    bool is_left;         /* set if it stays as it is, for now */
 } Move;
 
-#define MOST_MOVES 256
+#define MOST_MOVES 32
 bool begin_moving(void); /* false if now is no time for it. Then, with all signals blocked: */
 void move_mappings(Move *moves, int count);
 void end_moving(void);
 
-/* ---- mappings.c: huge files that are mapped from the source, while their copies are made. All keep errno. ---- */
+/* ---- mappings.c: mappings that may have to move. All keep errno. ---- */
 
 extern int followed_mappings __attribute__((visibility("hidden")));
 
 void follow_mapping(void *start, size_t size, int fd, int token); /* closes the token */
-bool stop_following(void *start);                                 /* returns whether it was followed */
+void follow_mapped_copy(void *start, size_t size, int copy, uint32_t id);
+bool stop_following(void *start); /* returns whether it was followed */
 void after_unmapping(void *start, size_t size);
 void after_remapping(void *start, size_t size, void *new_start, size_t new_size);
-void look_for_ready_copies(void);
+void look_at_mappings(void);
 
 static inline void attend_to_mappings(void) {
-    if (LOAD(followed_mappings)) look_for_ready_copies();
+    if (LOAD(followed_mappings)) look_at_mappings();
 }
 
 /* ---- virtual/stand_ins.c: see virtual/virtual.h ---- */
@@ -306,28 +372,30 @@ static inline void attend_to_mappings(void) {
 typedef struct {
     int directory;
     const char *given;
-    bool is_a_followed_link, exists, indexed; /* the last: whether `found` comes from the catalog */
-    struct stat status;                       /* if it exists */
-    char *path;                               /* as a Note has it */
-    Resolved found;
-    Inode parent_inode; /* the directory that has its last name */
+    bool is_a_followed_link, exists;
+    struct stat status, parent_status; /* the first if it exists; the second has inode 0 if it is not known */
+    char *path; /* without links; or only the last name, if it is far from the datasets or cannot be spelled */
 } Target;
 
 bool is_in_an_awaited_root(const char *lines, int directory, const char *path, int how);
-void look_at(Target *target, int how); /* given `directory` and `given`: one stat */
-void find_in_catalog(Target *target);  /* after that, given a buffer as `path` */
+void look_at(Target *target, int how);         /* given `directory` and `given`: one stat */
+void find_real_path(Target *target);           /* after that, given a buffer as `path` */
+bool is_near_a_dataset(const char *real_path); /* it is in one or above one, or beside a link's target */
 
-static inline Inode inode_of(const struct stat *status) {
-    return (Inode){status->st_dev, status->st_ino, as_ns(status->st_ctim)};
-}
+/* ---- changes.c: each returns once no node believes the old state; or false, with errno set ---- */
 
-/* ---- changes.c: each returns once no node can serve the old state; or false, with errno set ---- */
+enum {
+    CHANGE_ALTER,   /* the content or attributes of what the name leads to */
+    CHANGE_REPLACE, /* the name appears, or comes to lead elsewhere */
+    CHANGE_REMOVE,  /* the same, by a call that fails on a directory unless it is empty */
+};
 
 /* If *path is a link to a copy's descriptor, it is pointed at the source's path, in `buffer`. */
 bool before_open_to_write(int directory, const char **path, int flags, char *buffer);
 bool before_losing(int change, int directory, const char *path);
 bool before_rename(int from_at, const char *from, int to_at, const char *to, unsigned flags);
 bool before_create(int directory, const char *path);
+void doubt_names_of(Doubts *doubts, const struct stat *status, int scope); /* all that lead to that inode */
 bool before_change(int change, int directory, const char *path, int how);
 
 static inline bool opens_to_write(int flags) {
@@ -339,17 +407,25 @@ static inline bool opens_to_write(int flags) {
 typedef struct {
     enum {
         USE_SOURCE,
-        CHECK_SOURCE,  /* use it, after comparing it with the entry */
+        CHECK_SOURCE,  /* open it, and then look for a copy of what it turns out to be */
+        VERIFY_SOURCE, /* use it, after comparing it with the entry */
         STREAM_SOURCE, /* open it, and serve its reads */
-        CHECKPOINT,    /* open it, and ask for a copy; `entry` is the Bypass if there is none */
         ANSWERED,      /* by `fd`, which is -1, with errno set, if there is no source to try */
     } way;
     int fd;
-    uint32_t entry;
+    Found found;
 } Opening;
 
 Opening open_cached(int directory, const char *path, int flags);
-void after_opening_source(int fd, Opening opening);
+
+/* `fd` is what the source's open gave, or -1. A copy may take its place. Returns whether it is now a stream. */
+bool after_opening_source(int fd, Opening opening, int directory, const char *path, int flags);
+
+/* ---- locks.c ---- */
+
+void before_locking(int fd, bool is_posix);
+void after_locking(int fd, bool is_exclusive);
+int lock_by_fcntl(Controller *next, int fd, int command, void *argument); /* or any other command */
 
 /* ---- stat.c ---- */
 
@@ -365,9 +441,15 @@ int change_for_key(const char *key, int directory, const char *path);
 
 void count_libraries(void);
 
-/* ---- programs.c ---- */
+/* ---- unseen.c: programs that run without us. All keep errno. ---- */
 
 typedef char *const *Words;
+
+void find_what_it_names(Doubts *doubts, int working_directory, Words words);
+void begin_unseen_run(const Doubts *doubts, int pid);
+void after_a_child_has_ended(void);
+
+/* ---- programs.c ---- */
 
 typedef struct {
     int at;
@@ -375,4 +457,6 @@ typedef struct {
     bool is_searched; /* for in PATH, unless it has a slash */
 } Program;
 
-void before_running(Program program, int working_directory, Words words, Words environment);
+/* If it will run without us, `doubts` gets what it may change, for begin_unseen_run. */
+void before_running(Program program, int working_directory, Words words, Words environment, Doubts *doubts);
+void before_exec(Program program, Words words, Words environment);

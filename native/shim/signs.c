@@ -1,5 +1,5 @@
 /* A sign is a link named NAME.SESSION, whose text is the time at which it was left. So it appears whole, and the
- * first writer wins. src/milkweed/run/ray_signs.py says what each means. */
+ * first writer wins. src/milkweed/ray/signs.py says what each means. */
 #include <sys/un.h>
 
 #include "shim.h"

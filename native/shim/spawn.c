@@ -78,14 +78,14 @@ static bool locate(const Actions *actions, int done, const char *path, char *buf
 
 typedef struct {
     int (*next)(int *, const char *, const Actions *, const void *, Words, Words);
-    bool searches;
+    bool searches, gives_a_pid;
     int *child;
     const char *path;
     const void *attributes;
     Words words, environment;
 } Spawn;
 
-static void before_spawning(const Spawn *spawn, const Actions *actions) {
+static void before_spawning(const Spawn *spawn, const Actions *actions, Doubts *doubts) {
     KEEP_ERRNO;
     BUFFER(buffer);
     int done = actions ? actions->__used : 0, directory = AT_FDCWD;
@@ -95,7 +95,7 @@ static void before_spawning(const Spawn *spawn, const Actions *actions) {
     char link[FD_PATH_SIZE];
     bool by_descriptor = locate(actions, done, spawn->path, buffer, &place) && !*place.path && place.at >= 0;
     const char *path = by_descriptor ? spell_descriptor(link, place.at) : spawn->path;
-    before_running((Program){directory, path, spawn->searches}, directory, spawn->words, spawn->environment);
+    before_running((Program){directory, path, spawn->searches}, directory, spawn->words, spawn->environment, doubts);
     if (directory >= 0) raw_close(directory);
 }
 
@@ -119,8 +119,13 @@ static int announce_and_spawn(const Spawn *spawn, const Actions *actions, int fi
         other_list[i].open.path = path;
         return announce_and_spawn(spawn, &other, i + 1);
     }
-    if (spawn->path) before_spawning(spawn, actions);
-    return spawn->next(spawn->child, spawn->path, actions, spawn->attributes, spawn->words, spawn->environment);
+    Doubts doubts = {0};
+    int unwanted, *child = spawn->child ?: &unwanted;
+    if (spawn->path) before_spawning(spawn, actions, &doubts);
+    begin_unseen_run(&doubts, 0);
+    int error = spawn->next(child, spawn->path, actions, spawn->attributes, spawn->words, spawn->environment);
+    if (!error && spawn->gives_a_pid) begin_unseen_run(&doubts, *child);
+    return error;
 }
 
 #define SPAWNS(name, version, searches)                                                                         \
@@ -128,7 +133,7 @@ static int announce_and_spawn(const Spawn *spawn, const Actions *actions, int fi
                     (int *child, const char *path, const Actions *actions, const void *attributes, Words words, \
                      Words environment)) {                                                                      \
         if (!HAS_NEXT(name)) return ENOSYS;                                                                     \
-        Spawn spawn = {NEXT(name), searches, child, path, attributes, words, environment};                      \
+        Spawn spawn = {NEXT(name), searches, version != NULL, child, path, attributes, words, environment};     \
         return announce_and_spawn(&spawn, actions, 0);                                                          \
     }
 

@@ -1,4 +1,4 @@
-/* stat in both of its generations, statx, access and readlink: answered from the catalog by path,
+/* stat in both of its generations, statx, access and readlink: answered from the catalog for a trusted path,
  * and corrected where the kernel has described a copy. */
 #include <sys/sysmacros.h>
 
@@ -56,18 +56,32 @@ static void as_statx(const struct stat *status, Statx *out) {
     };
 }
 
-/* Or NO_ENTRY, or ABSENT. */
-static uint32_t unchanged_entry(int directory, const char *path, int flags) {
+static Found find_to_describe(int directory, const char *path, int flags) {
     KEEP_ERRNO;
-    uint32_t id = look_up(directory, path, OR_ABSENT | (flags & AT_SYMLINK_NOFOLLOW ? 0 : FOLLOW));
-    if (id == ABSENT) return id;
-    if (id == NO_ENTRY || !is_as_catalogued(id)) return NO_ENTRY;
-    const Entry *entry = &shared.entries[id];
+    Found found = look_up(directory, path, OR_ABSENT | (flags & AT_SYMLINK_NOFOLLOW ? 0 : FOLLOW));
+    if (found.standing != TRUSTED) return found;
     /* Programs compare these with fstat of a real descriptor. */
-    if (!has_fallback(id)) return S_ISDIR(entry->mode) ? NO_ENTRY : id;
-    if (shared.session->inodes_differ && (S_ISDIR(entry->mode) || entry->flags & FLAG_HUGE)) return NO_ENTRY;
-    if (entry->flags & FLAG_HUGE && !expected_ino(&shared, entry)) return NO_ENTRY;
-    return shared.entries[owner_of(id)].flags & FLAG_UNCACHED ? NO_ENTRY : id;
+    bool is_a_directory = S_ISDIR(shared.entries[found.entry].mode);
+    if (!has_fallback(found.entry))
+        found.standing = is_a_directory ? OUTSIDE : TRUSTED;
+    else if (LOAD(shared.session->inodes_differ))
+        found.standing = CHECKED;
+    return found;
+}
+
+/* `status` is what the source has said, or NULL if the call gives no attributes. */
+static void after_asking_source(Found found, int result, int directory, const char *path, int flags,
+                                const struct stat *status) {
+    if (found.standing == OUTSIDE || found.standing >= TRUSTED || (result < 0 && errno != ENOENT)) return;
+    KEEP_ERRNO;
+    struct stat now;
+    if (result >= 0 && !status && raw_stat(directory, path, &now, flags & AT_SYMLINK_NOFOLLOW) < 0) return;
+    status = result < 0 ? NULL : status ?: &now;
+    /* While the datasets are being listed, a moment's wait spares the source the calls that would follow. */
+    bool is_early = status && found.standing == CHECKED && found.entry == NO_ENTRY && !LOAD(shared.session->is_listed);
+    if (is_early && await_listing(directory, path, true))
+        found = look_up(directory, path, flags & AT_SYMLINK_NOFOLLOW ? 0 : FOLLOW);
+    compare_answer(&found, status);
 }
 
 static bool answered(void) {
@@ -80,27 +94,22 @@ static bool answered(void) {
 
 static int absent(void) { return answered(), errno = ENOENT, -1; }
 
-static int stat_from_catalog(int directory, const char *path, struct stat *status, int flags) {
-    if (!status || flags & ~(AT_SYMLINK_NOFOLLOW | AT_NO_AUTOMOUNT | AT_EMPTY_PATH)) return UNANSWERED;
-    uint32_t id = unchanged_entry(directory, path, flags);
-    if (id == NO_ENTRY) return UNANSWERED;
-    if (id == ABSENT) return absent();
-    describe(id, status);
+static bool is_usual(const void *status, int flags) {
+    return status && !(flags & ~(AT_SYMLINK_NOFOLLOW | AT_NO_AUTOMOUNT | AT_EMPTY_PATH));
+}
+
+static int stat_from_catalog(Found found, struct stat *status) {
+    if (found.standing == ABSENT) return absent();
+    if (found.standing != TRUSTED) return UNANSWERED;
+    describe(found.entry, status);
     return answered(), 0;
 }
 
-/* A copy keeps the old content whatever happens to its source, so newer attributes are shown
- * only while they can be true of that content. */
-static void describe_copy(uint32_t id, struct stat *status) {
-    describe(id, status);
-    if (is_as_catalogued(id)) return;
-    KEEP_ERRNO;
-    BUFFER(buffer);
-    struct stat now;
-    const char *path = buffer ? spell_entry(&shared, id, buffer) : NULL;
-    if (path && raw_stat(AT_FDCWD, path, &now, 0) == 0 && now.st_ino == status->st_ino &&
-        now.st_size == status->st_size)
-        *status = now;
+/* `status` comes with the copy's own attributes. `fd` is -1 if it was reached through a link. */
+static bool describe_copy(int fd, struct stat *status) {
+    uint32_t id = fd >= 0 ? entry_held_by(fd, status) : version_of_copy(fd, status);
+    if (id != NO_ENTRY && !describe_source(fd, id, status)) describe(id, status);
+    return id != NO_ENTRY;
 }
 
 /* Rather than about a copy by its own name in a tier. */
@@ -113,20 +122,20 @@ static bool is_about_a_descriptor(int directory, const char *path) {
 static int corrected(int result, int directory, const char *path, struct stat *status) {
     if (result != 0) return explained(result, directory, path, EINVAL);
     if (!is_a_copys(status->st_mode) || !is_about_a_descriptor(directory, path)) return result;
-    if (recall_early_copy(status, status, NULL)) return 0;
-    uint32_t id = entry_of_copy(status->st_mode, status->st_mtim.tv_sec, status->st_mtim.tv_nsec);
-    if (id != NO_ENTRY) describe_copy(id, status);
+    describe_copy(path && *path ? -1 : directory, status);
     if (!path || !*path) show_own_inode_to_gpudirect(directory, status);
     return 0;
 }
 
 /* Each glibc offers only one of the two generations to dlsym, so the other goes to the kernel. */
-#define BY_PATH(name, parameters, arguments, usual, directory, flags)                              \
-    HOOK(int, name, parameters) {                                                                  \
-        int result = usual ? stat_from_catalog(directory, path, status, flags) : UNANSWERED;       \
-        if (result != UNANSWERED) return result;                                                   \
-        result = HAS_NEXT(name) ? NEXT(name) arguments : raw_stat(directory, path, status, flags); \
-        return corrected(result, directory, path, status);                                         \
+#define BY_PATH(name, parameters, arguments, usual, directory, flags)                                           \
+    HOOK(int, name, parameters) {                                                                               \
+        Found found = usual && is_usual(status, flags) ? find_to_describe(directory, path, flags) : (Found){0}; \
+        int result = stat_from_catalog(found, status);                                                          \
+        if (result != UNANSWERED) return result;                                                                \
+        result = HAS_NEXT(name) ? NEXT(name) arguments : raw_stat(directory, path, status, flags);              \
+        after_asking_source(found, result, directory, path, flags, status);                                     \
+        return corrected(result, directory, path, status);                                                      \
     }
 
 #define BY_DESCRIPTOR(name, parameters, arguments)                                                         \
@@ -156,36 +165,42 @@ STAT_FAMILY(64)
  * it; a caller that asks for little else, or for more still, must mean it. */
 static bool catalog_suffices(unsigned mask) { return !(mask & ~BASIC_STATS) || mask == (BASIC_STATS | BIRTH_TIME); }
 
-static bool lacks_a_fallback(int directory, const char *path) {
-    uint32_t id = unchanged_entry(directory, path, 0);
-    return id != NO_ENTRY && id != ABSENT && !has_fallback(id);
+static struct timespec from_statx_time(StatxTime time) { return (struct timespec){time.seconds, time.nanoseconds}; }
+
+/* Only what tells one version of a file from another. */
+static struct stat as_stat(const Statx *given) {
+    return (struct stat){
+        .st_dev = makedev(given->dev_major, given->dev_minor),
+        .st_ino = given->ino,
+        .st_mode = given->mode,
+        .st_uid = given->uid,
+        .st_size = given->size,
+        .st_mtim = from_statx_time(given->mtime),
+        .st_ctim = from_statx_time(given->ctime),
+    };
 }
 
 typedef int StatxCall(int, const char *, int, unsigned, Statx *);
 
 static int answer_statx(StatxCall *next, int directory, const char *path, int flags, unsigned mask, Statx *out) {
     struct stat status;
-    bool suffices = catalog_suffices(mask) && !(flags & FORCE_SYNC);
-    int before = errno;
-    int result = out && suffices ? stat_from_catalog(directory, path, &status, flags & ~DONT_SYNC) : UNANSWERED;
+    Found found =
+        is_usual(out, flags & ~(DONT_SYNC | FORCE_SYNC)) ? find_to_describe(directory, path, flags) : (Found){0};
+    bool is_virtual = found.standing == TRUSTED && !has_fallback(found.entry);
+    bool suffices = is_virtual || (catalog_suffices(mask) && !(flags & FORCE_SYNC));
+    int result = suffices ? stat_from_catalog(found, &status) : UNANSWERED;
     if (result == 0) as_statx(&status, out);
     if (result != UNANSWERED) return result;
     result = next(directory, path, flags, mask, out);
-    if (result != 0 && errno == ENOENT && !suffices && lacks_a_fallback(directory, path)) {
-        errno = before;
-        return answer_statx(next, directory, path, flags & ~FORCE_SYNC, BASIC_STATS, out);
-    }
+    bool is_whole = result == 0 && (out->mask & BASIC_STATS) == BASIC_STATS;
+    if (is_whole) status = as_stat(out);
+    after_asking_source(found, result, directory, path, flags, is_whole ? &status : NULL);
     if (result != 0) return explained(result, directory, path, EINVAL);
     if (!is_a_copys(out->mode) || !is_about_a_descriptor(directory, path)) return 0;
     /* The kernel may leave out the mtime unless it is asked for. */
     if (next(directory, path, flags, mask | BASIC_STATS, out) != 0) return -1;
-    status = (struct stat){.st_mode = out->mode, .st_ino = out->ino, .st_size = out->size};
-    status.st_mtim = (struct timespec){out->mtime.seconds, out->mtime.nanoseconds};
-    if (recall_early_copy(&status, &status, NULL)) return as_statx(&status, out), 0;
-    uint32_t id = entry_of_copy(out->mode, out->mtime.seconds, out->mtime.nanoseconds);
-    if (id == NO_ENTRY) return 0;
-    describe_copy(id, &status);
-    as_statx(&status, out);
+    status = as_stat(out);
+    if (describe_copy(path && *path ? -1 : directory, &status)) as_statx(&status, out);
     return 0;
 }
 
@@ -202,26 +217,27 @@ int statx_without_libc(int directory, const char *path, int flags, unsigned mask
 }
 
 /* Only the source ever refuses. */
-static int access_from_catalog(int directory, const char *path, int mode, int flags) {
-    if (mode & ~R_OK || flags & ~(AT_EACCESS | AT_SYMLINK_NOFOLLOW)) return UNANSWERED;
-    uint32_t id = unchanged_entry(directory, path, flags);
-    if (id == NO_ENTRY) return UNANSWERED;
+static int access_from_catalog(Found found, int mode, int flags) {
+    if (found.standing < TRUSTED || mode & ~R_OK || flags & ~(AT_EACCESS | AT_SYMLINK_NOFOLLOW)) return UNANSWERED;
+    uint32_t id = found.entry;
     int before = errno;
     Rights rights = own_rights();
     bool by_other_ids = rights & REAL_IDS_DIFFER && !(flags & AT_EACCESS);
-    if (id == ABSENT) return errno = before, by_other_ids ? UNANSWERED : absent();
+    if (found.standing == ABSENT) return errno = before, by_other_ids ? UNANSWERED : absent();
     bool is_sure = !S_ISLNK(shared.entries[id].mode) && !(by_other_ids && has_fallback(id)) &&
                    (mode == F_OK || is_allowed(rights, id, R_OK));
     errno = before;
     return is_sure ? (answered(), 0) : UNANSWERED;
 }
 
-#define ACCESSES(name, parameters, arguments, directory, flags)            \
-    HOOK(int, name, parameters) {                                          \
-        int result = access_from_catalog(directory, path, mode, flags);    \
-        if (result != UNANSWERED) return result;                           \
-        if (mode & W_OK && !may_write(directory, path, FOLLOW)) return -1; \
-        return explained(NEXT(name) arguments, directory, path, EACCES);   \
+#define ACCESSES(name, parameters, arguments, directory, flags)                                  \
+    HOOK(int, name, parameters) {                                                                \
+        Found found = find_to_describe(directory, path, flags);                                  \
+        int result = access_from_catalog(found, mode, flags);                                    \
+        if (result != UNANSWERED) return result;                                                 \
+        if (mode & W_OK && !may_write(directory, path, FOLLOW)) return -1;                       \
+        after_asking_source(found, result = NEXT(name) arguments, directory, path, flags, NULL); \
+        return explained(result, directory, path, EACCES);                                       \
     }
 
 ACCESSES(access, (const char *path, int mode), (path, mode), AT_FDCWD, 0)
@@ -231,13 +247,13 @@ ACCESSES(faccessat, (int directory, const char *path, int mode, int flags), (dir
          flags)
 
 /* Returns the length, or 0 to leave it to the kernel. */
-static ssize_t read_link(int directory, const char *path, char *out, size_t size) {
+static ssize_t read_link(int directory, const char *path, char *out, size_t size, Found *found) {
     if (!out || (int)size <= 0) return 0;
     BUFFER(buffer);
     const char *target = names_a_descriptor(path) ? source_behind(directory, path, buffer) : path;
     if (target == path || !strstr(path, "/fd/")) {
-        uint32_t id = unchanged_entry(directory, path, AT_SYMLINK_NOFOLLOW);
-        if (id == NO_ENTRY || id == ABSENT || !S_ISLNK(shared.entries[id].mode) || !answered()) return 0;
+        uint32_t id = (*found = find_to_describe(directory, path, AT_SYMLINK_NOFOLLOW)).entry;
+        if (found->standing != TRUSTED || !S_ISLNK(shared.entries[id].mode) || !answered()) return 0;
         target = shared.names + shared.entries[id].name_at + shared.entries[id].name_length + 1;
     }
     size = strnlen(target, size);
@@ -245,14 +261,21 @@ static ssize_t read_link(int directory, const char *path, char *out, size_t size
     return size;
 }
 
+static ssize_t from_source(ssize_t length, Found found, int directory, const char *path) {
+    after_asking_source(found, length < 0 ? -1 : 0, directory, path, AT_SYMLINK_NOFOLLOW, NULL);
+    return explained(length, directory, path, EINVAL);
+}
+
 HOOK(ssize_t, readlink, (const char *path, char *out, size_t size)) {
-    ssize_t length = read_link(AT_FDCWD, path, out, size);
+    Found found = {0};
+    ssize_t length = read_link(AT_FDCWD, path, out, size, &found);
     /* jemalloc calls this while it starts, when dlsym must not. */
     if (!length && !NEXT_IF_FOUND(readlink)) return syscall(SYS_readlinkat, AT_FDCWD, path, out, size);
-    return length ?: explained(NEXT(readlink)(path, out, size), AT_FDCWD, path, EINVAL);
+    return length ?: from_source(NEXT(readlink)(path, out, size), found, AT_FDCWD, path);
 }
 
 HOOK(ssize_t, readlinkat, (int directory, const char *path, char *out, size_t size)) {
-    ssize_t length = read_link(directory, path, out, size);
-    return length ?: explained(NEXT(readlinkat)(directory, path, out, size), directory, path, EINVAL);
+    Found found = {0};
+    ssize_t length = read_link(directory, path, out, size, &found);
+    return length ?: from_source(NEXT(readlinkat)(directory, path, out, size), found, directory, path);
 }

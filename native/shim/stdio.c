@@ -28,8 +28,11 @@ static bool make_readable_by_stdio(int fresh) {
 /* stdio's reads are as unseen as page faults, and may be a mere glance too: py-lmdb reads a header so. So an open FILE
  * is followed like a mapping, at its own address, and the copy is made while it lasts. */
 static void follow_file(FILE *stream) {
-    int fd = fileno(stream), token = -1, copy = open_copy_to_map(fd, &token);
-    if (copy >= 0) put_in_place_of(fd, copy);
+    int fd = fileno(stream), token = -1;
+    if (may_be_streamed(fd) && was_locked(hash_inode(streams[fd].ino))) return;
+    int copy = open_copy_to_map(fd, &token);
+    uint32_t id = may_be_streamed(fd) ? streams[fd].entry : 0;
+    if (copy >= 0) put_in_place_of(fd, copy), hold(fd, id);
     if (token >= 0) follow_mapping(stream, 1, fd, token);
 }
 
@@ -51,11 +54,22 @@ HOOK(int, fclose, (FILE *stream)) {
     return NEXT(fclose)(stream);
 }
 
-static FILE *from_source(FILE *stream, const char *path, Opening opening) {
+/* stdio reads unseen. These are the calls by which a program comes back to a file that may have grown. */
+#define READS_AGAIN(type, name, parameters, arguments)    \
+    HOOK(type, name, parameters) {                        \
+        int before = errno, fd = fileno_unlocked(stream); \
+        errno = before;                                   \
+        catch_up_with_source(fd);                         \
+        return NEXT(name) arguments;                      \
+    }
+
+READS_AGAIN(void, clearerr, (FILE * stream), (stream))
+READS_AGAIN(void, rewind, (FILE * stream), (stream))
+
+static FILE *from_source(FILE *stream, const char *path, int flags, Opening opening) {
+    bool is_a_stream = after_opening_source(stream ? fileno(stream) : -1, opening, AT_FDCWD, path, flags);
     if (!stream) return explained(-1, AT_FDCWD, path, EINVAL), NULL;
-    after_opening_source(fileno(stream), opening);
-    if (is_a_checkpoint(fileno(stream))) count_bypass(BYPASS_NOT_BY_READ, path, UNSIZED);
-    if (opening.way == STREAM_SOURCE) follow_file(stream);
+    if (is_a_stream) follow_file(stream);
     return stream;
 }
 
@@ -93,7 +107,7 @@ static FILE *open_stream(FILE *(*next)(const char *, const char *), const char *
         if (stream) return stream;
         raw_close(opening.fd);
     }
-    return from_source(next(path, mode), path, opening);
+    return from_source(next(path, mode), path, flags, opening);
 }
 
 /* A failed freopen closes the stream, so the copy is tried only when nothing can go wrong. */
@@ -118,7 +132,7 @@ static FILE *reopen_stream(FILE *(*next)(const char *, const char *, FILE *), co
     }
     if (!path && !hand_to_stdio(fileno(stream))) return NULL;
     Opening opening = open_for_stdio(path, flags);
-    if (opening.way != ANSWERED) return from_source(next(path, mode, stream), path, opening);
+    if (opening.way != ANSWERED) return from_source(next(path, mode, stream), path, flags, opening);
     int fd = opening.fd;
     if (fd < 0) return NULL;
     /* With the stream's descriptor closed already, ours has taken the number that it will get. */

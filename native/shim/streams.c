@@ -8,15 +8,21 @@
 #include "virtual/virtual.h"
 
 Stream streams[MAX_FD];
+Held held[MAX_FD];
 
-/* Marks the entry if the descriptor's file differs from it. */
+Watch start_watching(uint32_t id) {
+    Watch watch = {LOAD(shared.session->trust.doubt_count), false, now_ms()};
+    uint32_t doubted_at = LOAD(shared.moments[id].doubted_at);
+    watch.looks_always = (doubted_at && doubted_at >= LOAD(shared.moments[id].seen_at)) || is_displaced(&shared, id);
+    return watch;
+}
+
+/* Doubts the entry if the descriptor's file differs from it. */
 bool check_source(int fd, uint32_t id, struct stat *status) {
     KEEP_ERRNO;
-    if (raw_fstat(fd, status) == 0 &&
-        (!has_fallback(id) || is_unchanged(&shared.entries[id], expected_ino(&shared, &shared.entries[id]), status)))
-        return true;
-    __atomic_fetch_or(&shared.marks[id], MARK_ALTERED, __ATOMIC_RELEASE);
-    return false;
+    if (raw_fstat(fd, status) < 0) return false;
+    const Entry *entry = &shared.entries[id];
+    return !has_fallback(id) || compare_answer(&(Found){CHECKED, id, entry->parent, 0, entry->hash}, status);
 }
 
 static uint32_t last_streamed;
@@ -35,14 +41,16 @@ void notice_asynchronous_reads(void) {
 
 void start_streaming(int fd, uint32_t id) {
     struct stat status;
-    if (fd < MAX_FD && check_source(fd, id, &status)) streams[fd] = (Stream){.entry = id, .ino = status.st_ino};
+    if (fd < MAX_FD && check_source(fd, id, &status))
+        streams[fd] = (Stream){.entry = id, .ino = status.st_ino, .watch = start_watching(id)};
+    if (fd < MAX_FD) held[fd].entry = 0;
     keep_path_of(id, &shared.session->first_stream);
     STORE(last_streamed, id);
     if (LOAD(reads_asynchronously)) notice_asynchronous_reads();
 }
 
-/* fstat on a network file system can be a round trip, which statx lets us decline. */
-static bool is_still(int fd, const Stream *stream) {
+/* fstat on a network file system can be a round trip, which statx lets us decline between looks. */
+static bool is_still(int fd, Stream *stream) {
     const Entry *entry = &shared.entries[stream->entry];
     struct stat status;
     /* The descriptor is then ours, in memory. A file on disk may have the same inode number, so the tag decides. */
@@ -50,7 +58,9 @@ static bool is_still(int fd, const Stream *stream) {
         return raw_fstat(fd, &status) == 0 && status.st_ino == stream->ino &&
                entry_of_copy(status.st_mode, status.st_mtim.tv_sec, status.st_mtim.tv_nsec) == stream->entry;
     Statx cached;
-    if (syscall(SYS_statx, fd, "", AT_EMPTY_PATH | DONT_SYNC, BASIC_STATS, &cached) == 0)
+    bool is_due = is_due_a_look(&stream->watch);
+    if (is_due) stream->watch = start_watching(stream->entry);
+    if (!is_due && syscall(SYS_statx, fd, "", AT_EMPTY_PATH | DONT_SYNC, BASIC_STATS, &cached) == 0)
         return cached.ino == stream->ino && cached.size == entry->size &&
                cached.ctime.seconds * NS_PER_S + cached.ctime.nanoseconds == entry->ctime;
     return raw_fstat(fd, &status) == 0 && is_unchanged(entry, stream->ino, &status);
@@ -58,18 +68,18 @@ static bool is_still(int fd, const Stream *stream) {
 
 Stream *stream_of(int fd) {
     Stream *stream = &streams[fd];
-    if (is_a_checkpoint(fd)) return NULL;
     if (!LOAD(shared.session->has_read_a_stream)) STORE(shared.session->has_read_a_stream, true);
     if (!is_still(fd, stream)) stream->entry = 0;
-    return stream->entry && (is_serving() || !has_fallback(stream->entry)) && is_as_catalogued(stream->entry) ? stream
-                                                                                                              : NULL;
+    bool is_served =
+        stream->entry && (!has_fallback(stream->entry) || (is_serving() && may_be_copied(&shared, stream->entry)));
+    return is_served ? stream : NULL;
 }
 
 /* After stream_of has given NULL: whether the descriptor is still a dataset's file, whose reads must be counted. */
 bool is_left_to_the_source(int fd, int *reason) {
     uint32_t id = LOAD(streams[fd].entry);
-    if (!id || id == NO_ENTRY) return false;
-    *reason = is_as_catalogued(id) ? BYPASS_FAULT : BYPASS_CHANGED;
+    if (!id) return false;
+    *reason = may_be_copied(&shared, id) ? BYPASS_FAULT : BYPASS_CHANGED;
     return true;
 }
 
@@ -157,8 +167,10 @@ __attribute__((constructor)) static void adopt_standard_input(void) {
     if (is_a_copys(status.st_mode) || syscall(SYS_fcntl, 0, F_GETFL) & O_ACCMODE || !is_serving()) return;
     BUFFER(path);
     Resolved found;
-    if (resolve(0, "", 0, path, &found) && found.entry != NO_ENTRY && is_as_catalogued(found.entry) &&
-        S_ISREG(shared.entries[found.entry].mode) &&
-        (shared.entries[found.entry].flags & (FLAG_KNOWN | FLAG_UNCACHED)) == FLAG_KNOWN)
-        start_streaming(0, owner_of(found.entry)), warn_of_stdio(owner_of(found.entry));
+    if (!resolve(0, "", 0, path, &found) || found.entry == NO_ENTRY ||
+        !is_known_as(&shared.entries[found.entry], S_IFREG))
+        return;
+    uint32_t id = owner_of(found.entry);
+    if (has_fallback(id) && may_be_copied(&shared, id) && matches_source(id, &status))
+        start_streaming(0, id), warn_of_stdio(id);
 }

@@ -161,7 +161,7 @@ static bool before_call(Shape shape, const long call[7], int at, const char **pa
     case OPENS: return before_open(at, path, flags, buffer);
     case OPENS_BY_STRUCT: return !flags || before_open(at, path, *(const uint64_t *)flags, buffer);
     case OPENS_ANEW: return before_open(at, path, O_WRONLY | O_CREAT | O_TRUNC, buffer);
-    case RUNS: return before_running((Program){at, *path, false}, AT_FDCWD, (Words)detail[0], (Words)detail[1]), true;
+    case RUNS: return before_exec((Program){at, *path, false}, (Words)detail[0], (Words)detail[1]), true;
     case CREATES: return before_create(at, *path);
     case REMOVES:
     case REMOVES_A_DIRECTORY: return before_losing(CHANGE_REMOVE, at, *path);

@@ -25,17 +25,6 @@ void look_at(Target *target, int how) {
         target->exists = raw_stat(target->directory, target->given, &target->status, 0) == 0;
 }
 
-static void leave_unresolved(Target *target, const char *name) {
-    strcpy(target->path, name);
-    target->found = (Resolved){NO_ENTRY, NO_ENTRY, false};
-}
-
-static void resolve_target(Target *target) {
-    target->indexed = has_catalog();
-    int how = target->is_a_followed_link ? FOLLOW : 0;
-    if (!resolve(target->directory, target->given, how, target->path, &target->found)) leave_unresolved(target, "");
-}
-
 /* Replaces the last name by what it links to, until it is no link. */
 static void follow_last_name(int directory, char *path) {
     BUFFER(text);
@@ -47,7 +36,7 @@ static void follow_last_name(int directory, char *path) {
     }
 }
 
-/* Fills in `parent_inode`, and returns the last name that the kernel will look for there, in `buffer`. */
+/* Fills in `parent_status`, and returns the last name that the kernel will look for there, in `buffer`. */
 static const char *find_parent(Target *target, char *buffer) {
     if (!buffer || !*target->given || strlen(target->given) >= PATH_SIZE) return NULL;
     strcpy(buffer, target->given);
@@ -55,33 +44,46 @@ static const char *find_parent(Target *target, char *buffer) {
     for (char *end = strchr(buffer, '\0'); end > buffer + 1 && end[-1] == '/';) *--end = '\0';
     char *name = (char *)last_name(buffer), first = *name;
     if (!strcmp(name, ".") || !strcmp(name, "..")) return NULL;
-    struct stat status;
     *name = '\0';
-    if (raw_stat(target->directory, buffer, &status, AT_EMPTY_PATH) == 0) target->parent_inode = inode_of(&status);
+    if (raw_stat(target->directory, buffer, &target->parent_status, AT_EMPTY_PATH) < 0)
+        target->parent_status.st_ino = 0;
     *name = first;
     return name;
 }
 
-/* Hashes of directories, each by its inode and its spelling, whose paths have been found to lie outside the catalog.
- * They spare most writes the reading of links. The catalog only ever loses names, so they stay true. */
+static bool lies_above_a_root(const char *path, size_t length) {
+    for (const char *root = (char *)shared.session->roots; *root; root += strlen(root) + 1)
+        if (!strncmp(root + 1, path, length) && (root[1 + length] == '/' || !root[1 + length])) return true;
+    return false;
+}
+
+/* Until the datasets have been listed, their links may lead anywhere. */
+bool is_near_a_dataset(const char *real_path) {
+    size_t length = strrchr(real_path, '/') ? strrchr(real_path, '/') - real_path : 0;
+    if (root_of(real_path) || lies_above_a_root(real_path, length) || !LOAD(shared.session->is_listed)) return true;
+    BUFFER(directory);
+    if (!directory || !has_catalog()) return true;
+    *(char *)mempcpy(directory, real_path, length) = '\0';
+    return find_tag(&shared, hash_path(directory)) != NO_ENTRY;
+}
+
+/* Hashes of directories, each by its inode and its spelling, whose paths have been found to lie far from the datasets.
+ * They spare most writes the reading of links, until the catalog has more directories. */
 #define ELSEWHERE 256
 static uint64_t elsewhere[ELSEWHERE];
 
-void find_in_catalog(Target *target) {
+void find_real_path(Target *target) {
     BUFFER(buffer);
     const char *name = find_parent(target, buffer);
-    uint64_t hash =
-        name ? hash_name(mix(mix(1, target->parent_inode.device), target->parent_inode.ino), buffer, name - buffer) : 0;
-    bool has_hash = target->parent_inode.ino && has_catalog() && !shared.session->inodes_differ;
-    if (has_hash && LOAD(elsewhere[hash % ELSEWHERE]) == hash) {
-        target->indexed = true;
-        return leave_unresolved(target, name);
-    }
-    resolve_target(target);
-    if (!target->indexed && root_of(target->path)) {
-        await_catalog(ROOT_REAL); /* as a read would */
-        resolve_target(target);
-    }
-    if (name && strcmp(name, last_name(target->path))) return leave_unresolved(target, name);
-    if (has_hash && target->found.parent == NO_ENTRY) STORE(elsewhere[hash % ELSEWHERE], hash);
+    const struct stat *parent = &target->parent_status;
+    uint64_t hash = name ? hash_name(mix(mix(1, parent->st_dev), parent->st_ino), buffer, name - buffer) : 0;
+    uint64_t verdict = hash + LOAD(shared.catalog->directory_count);
+    bool has_hash = parent->st_ino && !shared.session->inodes_differ;
+    if (has_hash && LOAD(elsewhere[hash % ELSEWHERE]) == verdict) return (void)strcpy(target->path, name);
+    int how = EXACTLY | (target->is_a_followed_link ? FOLLOW : 0);
+    bool is_resolved = resolve(target->directory, target->given, how, target->path, &(Resolved){0}) &&
+                       (!name || !strcmp(name, last_name(target->path)));
+    if (is_resolved && is_near_a_dataset(target->path)) return;
+    strcpy(target->path, name ?: "");
+    if (is_resolved && has_hash) STORE(elsewhere[hash % ELSEWHERE], verdict);
 }

@@ -5,6 +5,8 @@ Both have the node's mounts. Each keeps a working directory for each tree, which
 
 import ctypes
 import errno
+import fcntl
+import itertools
 import json
 import os
 import subprocess
@@ -14,7 +16,7 @@ from coherence import operations
 
 BIND, DETACH = 4096, 2
 libc = ctypes.CDLL(None, use_errno=True)
-working_directories = {}
+working_directories, flag_numbers = {}, itertools.count()
 
 
 def checked(result):
@@ -59,8 +61,36 @@ class Plain:
         return json.loads(self._child.stdout.readline())
 
 
+def run_unseen(tree, script, *paths):
+    words = ["/bin/sh", "-c", script, "sh", *(f"{tree}/{path}" for path in paths)]
+    return subprocess.run(words, env={}, cwd="/", stderr=subprocess.DEVNULL).returncode
+
+
+def change_from_outside(plain, root, twin, way, change, *paths):
+    """Then makes a file above the data, as a flag or to be locked."""
+    name = f"{way}-{os.getpid()}-{next(flag_numbers)}"
+    results = [
+        [plain.attempt(tree, change, "absolute", *paths), [way, name]] for tree in (root, twin)
+    ]
+    for tree in (root, twin):
+        plain.attempt(tree, "create", "absolute", name)
+    return results
+
+
+def synchronise(root, way, name):
+    if way == "flag":
+        assert os.path.exists(f"{root}/{name}")
+    else:
+        with open(f"{root}/{name}", "a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+
+
 def step(plain, root, twin, is_look, *call):
     """Returns what the job got, and what it should have."""
+    if call[0] == "outside":
+        return change_from_outside(plain, root, twin, *call[1:])
+    if call[0] == "unseen":
+        return [run_unseen(tree, *call[1:]) for tree in (root, twin)]
     got = attempt(root, *call)
     if call[0] == "chdir":
         plain.attempt(root, *call)

@@ -1,7 +1,8 @@
 """Random reads, writes, renames, mounts, working directories and faults, on three nodes.
 
 What a node sees through milkweed must be exactly what a process without it sees there: bytes, errors,
-inodes, times and order. Changes are made to a plain twin too, and must end alike.
+inodes, times and order. Changes are made to a plain twin too, and must end alike. Some are made from
+outside the job, which then waits for a flag or a lock; and some by programs that have no shim.
 
     MODEL_STEPS=1000000 pytest -n 4 -rP tests/coherence/test_three_nodes.py
 """
@@ -19,10 +20,8 @@ from testbed import close_all, copies_in, pause, wait_until
 
 STEPS = int(os.environ.get("MODEL_STEPS", 6000))
 FIRST_SEED = int(os.environ.get("MODEL_SEED", 0))
-STEPS_A_JOB, STEPS_A_TREE = (
-    min(STEPS, 10_000),
-    125,
-)  # changed names stay uncached, so trees wear out
+STEPS_A_JOB = min(STEPS, 10_000)
+STEPS_A_TREE = 125  # doubts pile up in a tree, until nothing in it is believed
 RELATIVE = [
     "a",
     "b",
@@ -51,6 +50,14 @@ PLACES = [
 ]
 THROUGH_THE_ALIAS = ["alias/a", "alias/b", "alias/d/b", "alias/e/c", "alias/new"]
 KINDS = {"look": 85, "change": 7, "change two": 3, "chdir": 3, "mount": 1.4, "unmount": 0.6}
+KINDS |= {"outside": 0.8, "unseen": 0.8}
+SCRIPTS = [
+    'echo unseen > "$1"',
+    'echo unseen >> "$1"',
+    'rm "$1"',
+    'mv -T "$1" "$2"',
+    'chmod 750 "$1"',
+]
 
 
 def random_call(dice):
@@ -66,6 +73,17 @@ def random_call(dice):
         return False, dice.choice(CHANGES), spelling, name()
     if kind == "change two":
         return False, dice.choice(["rename", "rename", "link", "symlink"]), spelling, name(), name()
+    if kind == "unseen":
+        return False, kind, dice.choice(SCRIPTS), dice.choice(NAMES), dice.choice(NAMES)
+    if kind == "outside":
+        change, names = dice.choice([*CHANGES, "rename"]), dice.sample(NAMES, 2)
+        return (
+            False,
+            kind,
+            dice.choice(["flag", "lock"]),
+            change,
+            *names[: 1 + (change == "rename")],
+        )
     return False, kind, "absolute", *dice.sample(PLACES, 1 + (kind == "mount"))
 
 
@@ -128,7 +146,9 @@ def test_no_difference_from_a_plain_directory(cluster, unshared, seed):
         for node, size in enumerate(["1G", "400K", "1G"])
     ]
     for puppet in puppets:
-        puppet("await_cache(); from coherence.model_node import Plain, step; plain = Plain()")
+        puppet("await_lease(); from coherence.model_node import *; plain = Plain()")
+        # With so many trees in use side by side, all of them are bulk.
+        puppet(f"[read(f'{{root}}/data/a') for root, _ in {trees!r}]")
         # Now, before a change can make that name lead elsewhere for one side only.
         puppet(f"[step(plain, *pair, False, 'chdir', 'cwd', '.') for pair in {trees!r}]")
     faults, times, paused, wake_at = (
@@ -154,6 +174,9 @@ def test_no_difference_from_a_plain_directory(cluster, unshared, seed):
         history.append((number, node, *call[3:]))
         got, expected = puppets[node](f"step(plain, *{call!r})")
         assert got == expected, what_led_to(history)
+        if call[3] == "outside":  # any node may be the one that waits for the writer
+            waiter = dice.choice([node for node in range(3) if node != paused])
+            puppets[waiter](f"synchronise({call[0]!r}, *{got[1]!r})")
         done[call[3]] += not isinstance(got, str)
     for puppet in puppets:
         puppet.process.signal_all(signal.SIGCONT)
@@ -161,7 +184,9 @@ def test_no_difference_from_a_plain_directory(cluster, unshared, seed):
     served = sum(
         cluster.stats(node)[f"reads_from_{by}"] for node in range(3) for by in ("node", "peers")
     )
-    print(f"\n{STEPS_A_JOB} steps; of {done['read'] + done['read_no_link']} reads, {served} cached")
+    believed = sum(cluster.stats(node)["stats_from_catalog"] for node in range(3))
+    print(f"\n{STEPS_A_JOB} steps: {served} reads cached, {believed} stats believed, {dict(done)}")
+    assert believed > done["status"] / 20 and min(done["outside"], done["unseen"]) > 5
     assert (
         served > done["read"] / 10 and min(done[name] for name in ("mount", "rename", "chdir")) > 5
     )

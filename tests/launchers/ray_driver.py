@@ -16,7 +16,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 import milkweed.ray
 from milkweed.abi.session import SessionDirectory, now_ms
 from milkweed.errors import MilkweedError
-from milkweed.run.ray_relay import Relay
+from milkweed.ray.relay import Relay
 
 job, dataset, reader = sys.argv[1:]
 
@@ -200,7 +200,7 @@ def lose_a_keeper():
     def write_without_a_keeper():
         session = SessionDirectory(Path(os.environ["MILKWEED_SESSION"]))
         for process in psutil.process_iter(["cmdline"]):
-            is_keeper = "milkweed.run.ray_keeper" in (process.info["cmdline"] or ())
+            is_keeper = "milkweed.ray.keeper" in (process.info["cmdline"] or ())
             if is_keeper and os.path.samefile(f"/proc/{process.pid}/ns/net", "/proc/self/ns/net"):
                 process.kill()
         wait_until(lambda: session.state.closed)

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from milkweed.coherence.ties import Ties
 from testbed import (
     close_all,
     finish_all,
@@ -25,7 +26,6 @@ from milkweed.abi.layout import LEASE_MS, Session
 from milkweed.abi.settings import Endpoint, Settings
 from milkweed.agent.meetings import CALL_SECONDS
 from milkweed.coherence import unfenced
-from milkweed.coherence.ties import Ties
 from milkweed.config.options import parse_pool
 from milkweed.errors import UsageError
 from milkweed.pool import Address, Member, Membership, key_from_secret

@@ -24,20 +24,22 @@ static bool is_in_a_virtual_dataset(int directory, const char *path, bool *file,
     return root_of(resolved_path) == ROOT_VIRTUAL;
 }
 
-/* The agent makes them once it has the catalog. */
+static bool has_virtual_listing(void) { return has_catalog() && LOAD(shared.session->devices[VIRTUAL_DEVICE]); }
+
+/* The agent makes them once it has their listing. */
 void await_directories(int directory, const char *path) {
     KEEP_ERRNO;
     if (!has_session() || (shared.session->has_virtual_datasets && LOAD(shared.session->phase) < PHASE_LIVE))
         look_up(directory, path, FOLLOW);
 }
 
-/* False if there is no catalog and will be none: the directory would seem empty. */
+/* False if there is no listing and will be none: the directory would seem empty. */
 bool may_list(int directory, const char *path) {
     bool file, beyond;
     await_directories(directory, path);
     if (!is_in_a_virtual_dataset(directory, path, &file, &beyond)) return true;
     int before = errno;
-    bool is_known = has_catalog();
+    bool is_known = has_virtual_listing();
     errno = is_known ? before : EIO;
     return is_known;
 }
@@ -66,6 +68,6 @@ bool may_write(int directory, const char *path, int how) {
 long explained(long result, int directory, const char *path, int error_for_a_file) {
     bool file, beyond;
     if (result >= 0 || errno != ENOENT || !is_in_a_virtual_dataset(directory, path, &file, &beyond)) return result;
-    errno = !has_catalog() ? EIO : !file ? ENOENT : beyond ? ENOTDIR : error_for_a_file;
+    errno = !has_virtual_listing() ? EIO : !file ? ENOENT : beyond ? ENOTDIR : error_for_a_file;
     return result;
 }

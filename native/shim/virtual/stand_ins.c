@@ -75,6 +75,8 @@ static off_t seek(off_t (*next)(int, off_t, int), int fd, off_t at, int whence) 
         if ((uint64_t)at >= size) return errno = ENXIO, -1;
         return next(fd, whence == SEEK_DATA ? at : (off_t)size, SEEK_SET);
     }
+    int source = whence == SEEK_END && may_be_held(fd) ? follow_source(fd, true) : NO_COPY;
+    if (source >= 0) at += syscall(SYS_lseek, source, 0, SEEK_END), whence = SEEK_SET, raw_close(source);
     off_t result = next(fd, at, whence);
     return result >= STALE_OFFSET && is_stand_in(fd) ? result - STALE_OFFSET : result;
 }

@@ -20,6 +20,7 @@ class Kind(StrEnum):
     GOODBYE = "goodbye"  # last
     # From `run`
     STAGE = "stage"
+    CLUSTER = "cluster"  # ended, has_unseen_writer: as in ray/link.py
     DONE = "done"  # succeeded
 
 

@@ -1,14 +1,14 @@
 """Every structure and number that Python and C both read. The build writes layout.h from this.
 
 Some outlive a job. Changing `CopyName` or `Record` needs a new `STORE_FORMAT`, and changing what is in
-a catalog a new `CATALOG_FORMAT`.
+a survey a new `CATALOG_FORMAT`.
 """
 
 import ctypes as c
 from enum import IntEnum
 
-LAYOUT_VERSION = 11
-CATALOG_FORMAT = 1
+LAYOUT_VERSION = 12
+CATALOG_FORMAT = 2
 STORE_FORMAT = 2
 
 NO_ENTRY = 0xFFFF_FFFF
@@ -22,15 +22,17 @@ VIRTUAL_DEVICE = MAX_DEVICES - 1  # of entries that are on no file system, such 
 PATH_SIZE = 4096
 LONGEST_NAME = 255
 ROOTS_SIZE = 1 << 16
-MOST_NAMES = 8  # for one inode, besides hard links: it has one for each mount that shows it
+MOST_NAMES = 32  # by which one inode can be found: its hard links, on each mount that shows it
 GRANTS = 4096
 SIGHTS = 4096  # libraries and mapped files that a node can tell apart, to count each once
 COUNTER_STRIPES = 32  # so that loaders on different cores do not share a cache line
 
 SMALL_FILE = 1 << 20  # below this, files are grouped into units; from here on they are shards
 CHUNK_SIZE = 4 << 20
+LEAST_ALWAYS_CHECKED = 16 << 20  # for a file of this size, asking the source costs next to nothing
+LARGEST_SECRET = 64 << 10  # a smaller file that only its owner may read is copied only in bulk
+BULK_USES = 32  # a directory is bulk once a node has used this many of its files or subdirectories
 CHECKED_BLOCK = 64 << 10  # a range is tested in whole blocks of this size
-LEAST_CHECKPOINT = 16 << 20  # smaller files that the job has written are left to the source
 WINDOW_SAMPLE = 16  # one piece in this many always tries the window, to see if it pays
 PEER_SHIFT = 16
 # Under the auditor, glibc sets static thread-local storage aside for this many of the loader's
@@ -50,17 +52,25 @@ STALL_MS = 8_000  # a single call on the source that takes longer shows a sick m
 RESTORE_MS = 600_000  # on top of that, for a read that brings a file back from an archive
 STALE_ACCESS_S = 7 * 86400  # a used file whose access time is older is read at the source
 LEASE_MS = 4_000
-FENCE_MS = LEASE_MS + 1_000  # after this, whoever has not seen a fence has lost their lease
+# How long a file can go on changing without its ctime showing it, where times are whole seconds and
+# where they are not.
+COARSE_TICK_MS, FINE_TICK_MS = 2_000, 20
+
+RECENT_CELLS = 8192  # in each table of what this node's programs have lately changed or seen
+UNSEEN_RUNS = 128  # programs at once that the shim cannot see into
+DOUBTS_A_RUN = 15
+NAME_BYTES_A_ROW, CELLS_A_ROW = 64, 8  # the catalog's two tables that outgrow the others
+SCRATCH_TABLES = 8
+LEAST_REACH = 1 << 16  # rows: then each table starts on a page of any size
 
 
 class Phase(IntEnum):
-    """A session only ever moves down this list. coherence/protocol.py says when."""
+    """A session only ever moves down this list."""
 
-    STARTING = 0  # no catalog yet; changes are written down for later
-    INDEXED = 1  # changes go to the agent; reads still go to the source
-    LIVE = 2
-    BROKEN = 3  # there will be no agent; a change must fence the other nodes
-    OVER = 4  # nobody uses a cache any more, so nobody needs to hear of changes
+    STARTING = 0  # the node is meeting the others, and a first access waits for that
+    LIVE = 1
+    BROKEN = 2  # this node will have no agent, though the job's other nodes may go on
+    OVER = 3  # the job has ended here
 
 
 class Root(IntEnum):
@@ -72,24 +82,41 @@ class Flag(IntEnum):
     """Bits of `Entry.flags`."""
 
     KNOWN = 1  # has attributes; without this an entry is only a name in a listing
-    LISTED = 2  # a directory whose children are complete, adjacent, and in the source's order
-    BRIDGE = 4  # a directory that is only on the way to a dataset
+    LISTED = 2  # in a survey: a directory whose children are complete and in the source's order
+    BRIDGE = 4  # in a survey: a directory of which only some names are known
     ALIAS = 8  # a hard link; `link` is the entry that owns the pieces
     HUGE = 16  # its pieces are its chunks, followed by one for a whole copy
-    FRESH = 32  # changed within a clock tick of the scan, so its copy must not outlive the job
+    FRESH = 32  # it had changed within a clock tick of its survey
     DOT = 64  # "." or ".."
-    UNCACHED = (
-        128  # a database that somebody may be writing, or a virtual file that is filtered out
-    )
+    UNCACHED = 128  # the filters leave it out
+
+
+class Scope(IntEnum):
+    """What a doubt is about."""
+
+    ENTRY = 0  # one name, and all that lies below it
+    NAMES = 1  # the names in one directory, and so its files
+    FLAGGED = 2  # all below one directory, except installed packages
 
 
 class Mark(IntEnum):
-    """Bits of the `marks` table: how an entry differs from the catalog."""
+    """Bits of the `marks` table, which says what this node has learnt of an entry."""
 
-    ALTERED = 1  # its content, attributes or listing
-    GONE = 2  # the name may lead elsewhere
-    ALTERED_EVERYWHERE = 4  # every node knows
-    GONE_EVERYWHERE = 8
+    TOLD = 7  # a bit for each Scope: every node has such a doubt, so the next needs no message
+    SETTLED = 8  # nobody was writing this version, so it may be copied
+    OUTDATED = 16  # a read of the source has met another version
+    DISPLACED = 32  # a later survey has another version under this name, or none
+    LATE = 64  # it appeared after other names had been listed, so it may be a flag
+    USED = 128  # it counts towards its directory being bulk
+
+
+class Trait(IntEnum):
+    """Bits of `Directory.traits`."""
+
+    LISTED = 1
+    VIRTUAL = 2  # its names are on no file system
+    PACKAGES = 4  # pip, uv or conda installs into it
+    ABOVE_DATA = 8  # something is listed below it, on the same file system
 
 
 class Shortcut(IntEnum):
@@ -104,24 +131,18 @@ class Shortcut(IntEnum):
     LEAVE_IN_MEMORY = 7  # open the source
 
 
-class Change(IntEnum):
-    ALTER = 1  # the content or attributes of what the name leads to
-    REPLACE = 2  # the name appears, or comes to lead elsewhere
-    REMOVE = 3  # the same, by a call that fails on a directory unless it is empty
-
-
 class Op(IntEnum):
     OPEN = 1  # shim to agent: a descriptor for a whole file
     READ = 2  # shim to agent: a descriptor that holds a range
     COPY_WHOLE = 3  # shim to agent: this streamed file is read in ways that we cannot serve
     MAP = 4  # shim to agent: this streamed file is being mapped
-    CHANGE = 5  # shim to agent, followed by a Note
-    CHECKPOINT = (
-        6  # shim to agent, followed by a Note with the path of a file that the catalog lacks
-    )
-    FETCH = 7  # agent to agent: a piece, or a range of it
-    MESSAGE = 8  # agent to agent, followed by a message
-    TIER = 9  # `run` to agent: a descriptor of the first tier's directory
+    DOUBT = 5  # shim to agent, followed by Doubts that every node must have
+    SIGHT = 6  # shim to agent, followed by a Sighting
+    LIST = 7  # shim to agent, followed by the path of a directory that has no listing
+    LEARN = 8  # shim to agent, followed by a Version and the path of a file that has no entry
+    FETCH = 9  # agent to agent: a piece, or a range of it
+    MESSAGE = 10  # agent to agent, followed by a message
+    TIER = 11  # `run` to agent: a descriptor of the first tier's directory
 
 
 class Want(IntEnum):
@@ -142,7 +163,7 @@ class Status(IntEnum):
     MOVED = 4  # not pinned here
     CHANGED = 5
     FULL = 6
-    STRANGER = 7  # this agent's catalog is another, or lacks that piece
+    STRANGER = 7  # this agent's catalog lacks that piece
     COMING = (
         8  # map the source, and the descriptor too: a whole copy is made while that stays mapped
     )
@@ -202,10 +223,9 @@ class Unseen(IntEnum):
     STATIC_PROGRAM = 2
     DEEP_BINDING = 3
     RAW_CALL = 4
-    CHANGE = 5
-    NO_SESSION = 6
-    ASYNCHRONOUS_READ = 7
-    NOEXEC_TIER = 8
+    NO_SESSION = 5
+    ASYNCHRONOUS_READ = 6
+    NOEXEC_TIER = 7
 
 
 class Use(IntEnum):
@@ -216,7 +236,7 @@ class Use(IntEnum):
 
 
 class Entry(c.Structure):
-    """One name in the catalog, which mirrors the file system from "/" (entry 0) down."""
+    """One version of one name. Entries mirror the file system from "/", entry 0, down."""
 
     _fields_ = (
         ("hash", c.c_uint64),  # of the whole path
@@ -231,7 +251,8 @@ class Entry(c.Structure):
         ("blocks", c.c_uint32),  # saturates
         ("parent", c.c_uint32),
         ("name_at", c.c_uint32),  # after the name and a NUL: a link's target, or a file's version
-        ("link", c.c_uint32),  # a directory's first child, a file's first piece
+        # A file's first piece. A directory's first child in a survey, or its row in the catalog.
+        ("link", c.c_uint32),
         ("uid", c.c_uint32),
         ("gid", c.c_uint32),
         ("nlink", c.c_uint32),
@@ -256,22 +277,119 @@ class Unit(c.Structure):
         ("key", c.c_uint64),  # the same in every catalog that has these very pieces as a unit
         ("first", c.c_uint32),
         ("count", c.c_uint32),
-        ("by_key", c.c_uint64),  # the unit that would stand here if they were sorted by key
+        ("unused", c.c_uint64),  # format 1 had an index here
     )
 
 
-class CatalogHeader(c.Structure):
-    """Followed by the entries, units, pieces, hash table and names, in that order."""
+class SurveyHeader(c.Structure):
+    """Followed by the entries, units, pieces, cells and names, in that order."""
 
     _fields_ = (
-        ("checksum", c.c_uint64),  # of all that follows it; also names the catalog in messages
+        ("checksum", c.c_uint64),  # of all that follows it
         ("version", c.c_uint32),
         ("entry_count", c.c_uint32),
         ("unit_count", c.c_uint32),
         ("piece_count", c.c_uint32),
-        ("hash_table_size", c.c_uint32),
+        ("cell_count", c.c_uint32),  # format 1 had a hash table, which is passed over
         ("names_size", c.c_uint64),
-        ("scanned_at", c.c_int64),  # so no two scans give the same catalog
+        ("scanned_at", c.c_int64),
+    )
+
+
+class Extent(c.Structure):
+    """How much of each of the catalog's tables is in use. Only the agent writes this."""
+
+    _fields_ = (
+        ("capacity", c.c_uint32),  # rows that the file has room for; 0 until there is one
+        ("reach", c.c_uint32),  # rows that a process must map, a power of two
+        ("entry_count", c.c_uint32),
+        ("unit_count", c.c_uint32),
+        ("piece_count", c.c_uint32),
+        ("directory_count", c.c_uint32),
+        ("member_count", c.c_uint32),
+        ("device_count", c.c_uint32),
+        ("renumbered_count", c.c_uint32),  # cells for directories that have got another inode
+        ("cell_count", c.c_uint32),  # the hash table is this long, and starts at this cell
+        ("names_size", c.c_uint32),
+        ("first_scanned_at", c.c_int64),  # in nanoseconds since the epoch
+    )
+
+
+class Directory(c.Structure):
+    """What the catalog keeps of a directory besides its entry. Its times are `Trust.moment`s."""
+
+    _fields_ = (
+        (
+            "members",
+            c.c_uint64,
+        ),  # its listing's start in that table, and in the low half its length
+        ("entry", c.c_uint32),
+        ("listed_at", c.c_uint32),
+        ("names_doubted_at", c.c_uint32),
+        ("flagged_at", c.c_uint32),
+        ("checks", c.c_uint32),  # calls on the source that a new listing would have spared
+        ("files_used", c.c_uint8),  # this and the next stop at about BULK_USES
+        ("subdirectories_used", c.c_uint8),
+        ("traits", c.c_uint8),
+    )
+
+
+class Moments(c.Structure):
+    """An entry is believed while it was seen after the last doubt that covers it."""
+
+    _fields_ = (("seen_at", c.c_uint32), ("doubted_at", c.c_uint32))
+
+
+class Doubt(c.Structure):
+    _fields_ = (("hash", c.c_uint64), ("scope", c.c_uint64))  # of a path, so any node can find it
+
+
+class Sighting(c.Structure):
+    """A name that a program has been shown, and that is newer than the listings."""
+
+    _fields_ = (
+        ("hash", c.c_uint64),
+        ("directory", c.c_uint64),  # the hash of what is in doubt unless the job made the change
+        ("ctime", c.c_int64),  # 0 if the name has gone
+    )
+
+
+class Version(c.Structure):
+    _fields_ = (
+        ("ino", c.c_uint64),
+        ("size", c.c_uint64),
+        ("mtime", c.c_int64),
+        ("ctime", c.c_int64),
+    )
+
+
+class UnseenRun(c.Structure):
+    """A running program that the shim cannot see into, and what it may change."""
+
+    _fields_ = (("pid", c.c_int32), ("count", c.c_uint32), ("doubts", Doubt * DOUBTS_A_RUN))
+
+
+class Trust(c.Structure):
+    """What the shims and coherence/ share. native/include/doubt.h has the rules."""
+
+    _fields_ = (
+        # A clock that ticks whenever a survey begins. It orders doubts and surveys on this node.
+        ("moment", c.c_uint32),
+        ("doubt_count", c.c_uint32),  # so that a descriptor or a mapping can tell when to look
+        ("has_other_nodes", c.c_uint32),
+        ("has_changed_data", c.c_uint32),  # a listed name has been written, or found outdated
+        ("may_map_to_write", c.c_uint32),  # so a writer may have closed its descriptor
+        ("is_untold", c.c_uint32),  # a change here has reached no agent
+        ("lease_until", c.c_int64),  # these three are milliseconds on the monotonic clock
+        ("last_write_open", c.c_int64),  # so that the agent can tell when to look for writers
+        ("promised_until", c.c_int64),  # other nodes' leases may rest on this node until then
+        ("forgotten_until", c.c_uint32),  # the latest second that `raised` has had no room for
+        ("unseen_run_count", c.c_uint32),  # rows that have ever been taken
+        # Each cell has a part of a hash, and in its low half the second when that was last noted.
+        ("raised", c.c_uint64 * RECENT_CELLS),  # doubts, also of names that the catalog lacks
+        ("own_names", c.c_uint64 * RECENT_CELLS),  # that this node's programs have changed
+        ("sighted", c.c_uint64 * RECENT_CELLS),  # Sightings that have been dealt with
+        ("unseen_runs", UnseenRun * UNSEEN_RUNS),
     )
 
 
@@ -301,37 +419,27 @@ class Session(c.Structure):
         ("from_peers", Effort),  # of what they had ready
         ("needs_no_samples", c.c_uint32),  # it is aside, and has tried the source lately
         ("seal_ns", c.c_int64),  # see native/include/catalog.h
-        ("is_warm", c.c_uint32),  # `tiers` is set, and an earlier job has left copies there
         ("is_immutable", c.c_uint32),
-        ("has_new_bytecode", c.c_uint32),  # this node has written some, which no mark shows
         ("has_loaded_copies", c.c_uint32),  # of libraries
         ("version", c.c_uint32),
         ("phase", c.c_uint32),
         ("has_virtual_datasets", c.c_uint32),
-        ("expected_nodes", c.c_uint32),  # a hint, which Ray keeps up to date
+        ("is_listed", c.c_uint32),  # the named datasets have been listed ahead, all the way down
         ("token", c.c_uint64),  # this node's name in the pool
         ("job", c.c_uint64),  # the token of the job's first node
         ("asked_at", c.c_int64),  # when another node of the job last wanted something
-        ("indexed", c.c_uint32),  # the catalog and the tables are there to be mapped
         ("closed", c.c_uint32),  # the agent has ended the job here; a new `run` starts afresh
-        ("lease_until", c.c_int64),  # all times are milliseconds on the monotonic clock
-        ("patient_until", c.c_int64),  # set by the first access
-        ("fenced_at", c.c_int64),  # when a shim, or `run` for it, had fenced all nodes
-        ("held_back_at", c.c_int64),  # when a shim had held all nodes back, for an early change
-        ("relayed_at", c.c_int64),  # under Ray: all fences made before this have come here
-        ("fences_all", c.c_uint32),  # this node changes the dataset without telling anybody
-        ("inodes_differ", c.c_uint32),  # this node numbers inodes unlike the one that scanned
-        ("landmark", c.c_uint32),  # an entry whose inode is known here, even if inodes differ
-        ("landmark_ino", c.c_uint64),
-        ("landmark_dev", c.c_uint64),
+        ("inodes_differ", c.c_uint32),  # a file has matched its entry, but for the inode number
+        ("patient_until", c.c_int64),  # set by the first access, on the monotonic clock
+        ("serving_until", c.c_int64),  # after this the agent counts as hung, and is not asked
         ("mount_changes", c.c_uint64),  # counts the job's calls that mount or unmount
-        ("harmless_mounts", c.c_uint64),  # the hash of a mount table that covers no entry
+        ("catalog", Extent),
+        ("trust", Trust),
         ("grants", c.c_uint64 * GRANTS),  # what the source has allowed: see native/shim/rights.c
+        # By `Entry.device`: its number on this node, once one of its files has matched here.
         ("devices", c.c_uint64 * MAX_DEVICES),
         ("renumbers", c.c_uint8 * MAX_DEVICES),  # that mount may give an inode a new number
         ("tiers", (c.c_char * PATH_SIZE) * MAX_TIERS),
-        ("fence", c.c_char * PATH_SIZE),  # to stop all nodes' caches, create this file
-        ("permit", c.c_char * PATH_SIZE),  # and remove this directory
         ("roots", c.c_uint8 * ROOTS_SIZE),  # each a Root and a NUL-terminated path; then 0
         ("examples", Example * len(Bypass)),
         ("unseen", Example * len(Unseen)),
@@ -376,7 +484,8 @@ class Request(c.Structure):
         ("length", c.c_uint64),  # of the range, or of what follows
         # The rest is for a peer, whose catalog may number the piece differently, or lack it.
         ("identity", c.c_uint64),
-        ("unit_key", c.c_uint64),
+        ("name", c.c_uint64),  # the hash of the file's path, or a virtual file's inode
+        ("part", c.c_uint64),  # as in a Record
         ("job", c.c_uint64),
         ("run", Run),  # from a shim
     )
@@ -393,43 +502,32 @@ class Reply(c.Structure):
     )
 
 
-class Inode(c.Structure):
-    """A file as the kernel knows it, whatever path led to it. All zeros for none."""
-
-    _fields_ = (("device", c.c_uint64), ("ino", c.c_uint64), ("ctime", c.c_int64))
-
-
-class Note(c.Structure):
-    """A change that the job is about to make, followed by a path and a NUL. The path is absolute and
-    has no links; or, where it cannot be spelled so, it is only the last name."""
-
-    _fields_ = (
-        ("change", c.c_uint32),
-        ("path_size", c.c_uint32),
-        ("file", Inode),  # what the path leads to now
-        ("directory", Inode),  # that holds the last name, unless the change is ALTER
-    )
-
-
 class View(c.Structure):
-    """One process's pointers into the shared files."""
+    """One process's pointers into the catalog's tables, which only ever grow."""
 
     _fields_ = (
         ("session", c.POINTER(Session)),
-        ("catalog", c.POINTER(CatalogHeader)),
+        ("catalog", c.POINTER(Extent)),
+        ("reach", c.c_uint32),  # rows that are mapped
         ("entries", c.POINTER(Entry)),
+        ("names", c.POINTER(c.c_char)),
+        ("cells", c.POINTER(c.c_uint32)),
+        ("directories", c.POINTER(Directory)),
+        ("members", c.POINTER(c.c_uint32)),  # entries, in the order of their listings
         ("units", c.POINTER(Unit)),
         ("pieces", c.POINTER(Piece)),
-        ("hash_table", c.POINTER(c.c_uint32)),
-        ("names", c.POINTER(c.c_char)),
-        ("checksums", c.POINTER(c.c_uint64)),  # by piece
-        ("shortcuts", c.POINTER(c.c_uint32)),  # by unit: 0, or a Shortcut | its peer << PEER_SHIFT
-        ("pins", c.POINTER(c.c_uint8)),  # by unit: whether it is pinned here, kept for a restart
+        ("moments", c.POINTER(Moments)),  # by entry, as are the next four
+        ("marks", c.POINTER(c.c_uint8)),
+        ("uses", c.POINTER(c.c_uint8)),
+        ("hits", c.POINTER(c.c_uint8)),  # answers that no call checked, since the sweep last looked
+        ("earlier", c.POINTER(c.c_uint32)),  # the entry that this one has displaced, or 0
         ("copy_tiers", c.POINTER(c.c_uint8)),  # by piece: 0, or its copy's tier counted from 1
-        ("marks", c.POINTER(c.c_uint8)),  # by entry
-        ("uses", c.POINTER(c.c_uint8)),  # by entry
-        ("waypoints", c.POINTER(c.c_uint64)),  # by piece, in the agent alone: see waypoints.c
-        ("tables_size", c.c_uint64),
+        ("shortcuts", c.POINTER(c.c_uint32)),  # by unit: 0, or a Shortcut | its peer << PEER_SHIFT
+        # The rest are the agent's alone.
+        ("checksums", c.POINTER(c.c_uint64)),  # by piece
+        ("waypoints", c.POINTER(c.c_uint64)),  # by piece: see native/pump/waypoints.c
+        ("pins", c.POINTER(c.c_uint8)),  # by unit: whether it is pinned here, kept for a restart
+        ("scratch", c.POINTER(c.c_uint8)),  # tables of a byte a row, which a restart empties
     )
 
 

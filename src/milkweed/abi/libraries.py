@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from milkweed.base.files import publish
 from milkweed.errors import MilkweedError
 
 _SEPARATOR = re.compile("[ :]")
@@ -42,6 +43,7 @@ def preloadable(path: Path, place_for_a_link: Path) -> Path:
 
 
 def record_mounts(session: Path) -> None:
-    """The shim checks these mount points too, in case one has gone (native/shim/mounts.c)."""
-    with suppress(OSError), open(session / "mounts", "ab", buffering=0) as record:
-        record.write(Path("/proc/self/mountinfo").read_bytes())
+    """A shim compares its own mounts with these, which are the agent's (native/shim/mounts.c)."""
+    with suppress(OSError):
+        if not (session / "mounts").exists():
+            publish(session / "mounts", Path("/proc/self/mountinfo").read_bytes())

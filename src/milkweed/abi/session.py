@@ -29,10 +29,10 @@ from milkweed.abi.layout import (
     Root,
     Session,
 )
-from milkweed.abi.settings import Endpoint, Settings
+from milkweed.abi.settings import Settings
 from milkweed.base.clock import monotonic_ns
 from milkweed.base.files import DRAFT_PREFIX, make_private, open_if_private, private_paths
-from milkweed.errors import OUT_OF_ROOM, CannotCacheError
+from milkweed.errors import CannotCacheError
 
 # Not TMPDIR: a socket's path must be short, and all ranks must agree on it.
 HOMES = (Path("/dev/shm"), Path("/tmp"))
@@ -78,7 +78,7 @@ def _name_for(settings: Settings) -> str:
 
 class SessionDirectory:
     def __init__(self, path: Path) -> None:
-        self.path, self.notes = path, path / "notes"
+        self.path = path
         self._overflow_locks: defaultdict[Path, list[int]] = defaultdict(list)
         self._held: dict[str, int] = {}
         self._lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
@@ -123,9 +123,8 @@ class SessionDirectory:
         path.mkdir(mode=0o700)
         try:
             (path / "settings").write_bytes(pickle.dumps(settings))
-            (path / "notes").touch()
             # Written out in full: touching a hole in a mapped file on a full disk is SIGBUS.
-            (path / "session").write_bytes(bytes(_initial_state(settings, path)))
+            (path / "session").write_bytes(bytes(_initial_state(settings)))
             return cls(path)
         except OSError:
             shutil.rmtree(path, ignore_errors=True)
@@ -217,8 +216,8 @@ class SessionDirectory:
     def condition(self) -> str:
         if self.state.phase < Phase.LIVE:
             return "starting"
-        is_leased = self.state.phase == Phase.LIVE and now_ms() < self.state.lease_until
-        return "serving" if is_leased else "uncached"
+        is_serving = self.state.phase == Phase.LIVE and now_ms() < self.state.serving_until
+        return "serving" if is_serving else "uncached"
 
     def leave(self) -> None:
         while self._held:
@@ -257,9 +256,10 @@ def running_sessions() -> Iterator[SessionDirectory]:
                 session.leave()
 
 
-def _initial_state(settings: Settings, path: Path) -> Session:
+def _initial_state(settings: Settings) -> Session:
     token = int.from_bytes(os.urandom(8)) >> 1 | 1
-    state = Session(version=LAYOUT_VERSION, token=token, expected_nodes=settings.nodes)
+    state = Session(version=LAYOUT_VERSION, token=token)
+    state.trust.moment, state.trust.has_other_nodes = 1, settings.spans_nodes
     state.has_virtual_datasets, state.is_immutable = (
         settings.has_virtual_datasets,
         settings.immutable,
@@ -274,15 +274,6 @@ def _initial_state(settings: Settings, path: Path) -> Session:
     if len(roots) >= ROOTS_SIZE:
         raise CannotCacheError("too many datasets: name a directory that holds them instead")
     ctypes.memmove(state.roots, roots, len(roots))
-    if isinstance(settings.pool, Endpoint) and settings.spans_nodes:
-        # No other node sees it, but the shim waits as long as for one that they do.
-        state.fence = os.fsencode(path / f"fence.{token}.all")
-    elif settings.pool_directory and settings.spans_nodes:
-        # The agent says what is wrong with the pool's directory.
-        with suppress(OSError, ValueError):
-            meeting = _meeting_directory(settings.pool_directory, job_topic(settings))
-            state.permit = os.fsencode(meeting / "permits" / "all")
-            state.fence = os.fsencode(meeting / f"fence.{token}.all")
     return state
 
 
@@ -292,15 +283,6 @@ def _seal_of_this_boot() -> int:
     with suppress(OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_text()
     return SEAL_NS + int(digest(boot), 16) % SEAL_NS
-
-
-def _meeting_directory(pool: Path, topic: str) -> Path:
-    try:
-        return make_private(pool, topic)
-    except OSError as error:
-        if error.errno not in OUT_OF_ROOM:
-            raise
-        return private_paths(pool, topic)[0]  # there may be room by the time of a change
 
 
 @contextmanager

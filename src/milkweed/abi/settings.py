@@ -61,7 +61,6 @@ class Settings:
     pool: Path | Endpoint | None = None  # None if this node meets no other
     pool_may_be_local: bool = False  # nothing shows that other nodes see its directory
     share: str | None = None
-    pool_is_relayed: bool = False  # each node has its own, and Ray carries the fences between them
     job: str | None = None  # the same for all ranks of one launch, and for no other launch
     listen: str = "127.0.0.1"  # an IPv4 or IPv6 address that peers can reach
     encrypt: bool = False  # all traffic with other nodes

@@ -1,3 +1,3 @@
-"""The process that serves one job on one node. node.py has its life, from start to end."""
+"""The process that serves one job on one node. life.py has its life, and node.py its parts."""
 
 __all__ = ["process"]

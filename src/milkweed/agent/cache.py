@@ -1,37 +1,27 @@
-"""Everything that needs the catalog, put together."""
+"""The parts that place, store and serve copies, put together."""
 
 import resource
 from collections.abc import Sequence
 
+import numpy as np
+
 from milkweed.abi import pump
-from milkweed.abi.layout import Status
 from milkweed.abi.settings import Settings
-from milkweed.abi.transfer_errors import TransferError
 from milkweed.agent.access_times import AccessTimes
-from milkweed.agent.checkpoints import Checkpoints
 from milkweed.agent.handover import hand_over, take_over
-from milkweed.agent.joining import Joining
 from milkweed.agent.pressure import Pressure
 from milkweed.agent.reading import Executor, SourceReader, keep_timing
 from milkweed.agent.spooled import Spooled
 from milkweed.agent.used_files import UsedFiles
-from milkweed.agent.warm import adopt_copies
 from milkweed.base.threads import start_thread
-from milkweed.catalog import Catalog
-from milkweed.coherence.changes import Changes
+from milkweed.catalog import Catalog, Growth
 from milkweed.errors import Warn
-from milkweed.pool import Placer, Stage, require_encryption
-from milkweed.pool.messages import (
-    Admit,
-    Answer,
-    Changed,
-    GetCheckpointChunk,
-    Placing,
-    TakeOver,
-    WasRead,
-)
+from milkweed.pool import BATCH, Membership, Peers, Placer, Stage
+from milkweed.pool.messages import Answer, Placing, TakeOver, WasRead
 from milkweed.sources.combined import Sources
-from milkweed.store import MOST_COPIES, OpenTier, Window
+from milkweed.store import MOST_COPIES, Copies, OpenTier, Window
+
+CLAIM_SECONDS = 10.0
 
 
 def descriptors_allowed() -> int:
@@ -51,56 +41,96 @@ class Cache:
         catalog: Catalog,
         sources: Sources,
         tiers: Sequence[OpenTier],
-        joining: Joining,
-        changes: Changes,
+        membership: Membership,
+        peers: Peers,
         warn: Warn,
     ) -> None:
-        self.catalog, self.changes = catalog, changes
-        if not settings.protected_devices.isdisjoint(catalog.view.session.contents.devices):
-            require_encryption()  # a link in a dataset leads there
-        self._membership, self._peers = membership, peers = joining.membership, joining.peers
-        self.placer = placer = Placer(catalog, tiers, membership, peers, warn)
-        self.copies = placer.copies
-        self.whole_units, self.partial_units = adopt_copies(catalog, placer)
+        self.catalog, self._settings, self._tiers = catalog, settings, tiers
+        self._membership, self._peers = membership, peers
+        self.copies = copies = Copies(tiers, catalog, warn)
+        self.placer = placer = Placer(catalog, tiers, copies, membership, peers)
 
         # Each of these may use an eighth of the descriptors.
         share = max(descriptors_allowed() // 8, 2)
         pump.limit_idle_connections(share)
         window = Window(catalog, _window_size(settings, tiers), min(share, MOST_COPIES))
-        self._source = source = SourceReader(catalog, sources, placer, peers, share // 2)
+        self._source = source = SourceReader(catalog, sources, placer, copies, peers, share // 2)
         self.throttle = source.throttle
         self.executor = Executor(
-            catalog, placer, peers, window, source, min(share, MOST_COPIES), warn
+            catalog, placer, copies, peers, window, source, min(share, MOST_COPIES), warn
         )
-        self.spooled = Spooled(catalog, sources, placer, self.executor.fill_ahead)
-        if settings.pool and not settings.strict:
-            start_thread(keep_timing, catalog, source, placer)
-        self.copies.start_shortcuts(has_peers=settings.pool is not None)
-        self.checkpoints = Checkpoints(settings, catalog, sources, tiers, placer, peers, source)
+        self._spooled = Spooled(catalog, sources, placer, self.executor.fill_ahead)
         self.access_times = AccessTimes(UsedFiles(catalog, sources), membership, peers)
-        Pressure(tiers, window, placer, self.checkpoints, warn).start()
+        self._pressure = Pressure(tiers, window, placer, warn)
 
-    def hear(
-        self, message: Placing | TakeOver | GetCheckpointChunk | WasRead | Admit | Changed
-    ) -> Answer:
+    def start(self) -> None:
+        """Once this node's own description says that it is placing."""
+        settings = self._settings
+        if settings.pool and not settings.strict:
+            start_thread(keep_timing, self.catalog, self._source, self.placer)
+        self.copies.start_shortcuts(has_peers=settings.pool is not None)
+        self._pressure.start()
+        self.placer.start()
+
+    def adopt(self, growth: Growth) -> tuple[list[int], list[int]]:
+        """Sets room aside for the new units that have copies here, and deletes what has none or has
+        been displaced. Returns the units that are whole here, and the others."""
+        catalog, placer, pieces = self.catalog, self.placer, growth.pieces
+        tiers = self.copies.find_copies(pieces)
+        displaced, retired = catalog.retire_displaced()
+        for piece in displaced:
+            self.copies.delete(piece)
+        placer.follow_catalog(retired)
+        for piece in filter(pieces.__contains__, catalog.huge_files):
+            tier = int(tiers[piece - pieces.start])
+            if tier and placer.reserve_spare(catalog.unit_of(piece), tier - 1):
+                placer.keep_whole(piece)
+        for chunk in self.copies.chunks_inside(pieces).tolist():
+            tiers[chunk - pieces.start] = tiers[chunk - pieces.start] or placer.has_room(
+                catalog.unit_of(chunk)
+            )
+        units_of_pieces = catalog.pieces["unit"][pieces.start : pieces.stop]
+        present = np.flatnonzero((tiers != 0) & catalog.pooled[units_of_pieces])
+        units, firsts, counts = np.unique(
+            units_of_pieces[present], return_index=True, return_counts=True
+        )
+        is_whole = counts == catalog.units["count"][units]
+        whole: list[int] = []
+        partial: list[int] = []
+        for index in np.lexsort((~is_whole, catalog.pins[units] == 0)).tolist():
+            if placer.reserve_spare(
+                unit := int(units[index]), int(tiers[present[firsts[index]]]) - 1
+            ):
+                (whole if is_whole[index] else partial).append(unit)
+        placer.restore_pins(growth.units)
+        self.copies.fit_reservations(pieces)
+        return whole + self._spooled.reserve(growth.units), partial
+
+    def claim(self, units: list[int]) -> None:
+        """Asks to pin them. Where another node is first, it hears that it can fetch from here."""
+        for start in range(0, len(units), BATCH):
+            self.placer.locate(units[start : start + BATCH], CLAIM_SECONDS)
+        if units:
+            self.placer.flush(CLAIM_SECONDS)
+
+    def start_copying_spools(self) -> None:
+        self._spooled.start_copying()
+
+    def drop_outdated(self) -> None:
+        for tier in self._tiers:
+            tier.drop_outdated()
+
+    def hear(self, message: Placing | TakeOver | WasRead) -> Answer:
         match message:
             case Placing():
                 self.placer.hear(message)
             case TakeOver():
-                take_over(message, self.catalog, self.placer, self._source)
-            case GetCheckpointChunk():
-                return self.checkpoints.answer(message)
+                take_over(message, self.catalog, self.placer, self.copies, self._source)
             case WasRead():
                 return self.access_times.answer(message)
-            case _ if message.catalog != self.catalog.id:
-                raise TransferError(Status.STRANGER)
-            case Admit():
-                return self.changes.admit(message.member)
-            case Changed():
-                return self.changes.hear(message)
         return None
 
     def hand_over(self) -> None:
-        # Or the job's other nodes would be offered what they must then hand over too.
+        # The job's other nodes must be leaving too, or they would be offered what they cannot keep.
         self._membership.await_stage(Stage.LEAVING, None)
-        hand_over(self.catalog, self.placer, self._peers)
+        hand_over(self.catalog, self.placer, self.copies, self._peers)

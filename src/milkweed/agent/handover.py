@@ -12,15 +12,17 @@ from milkweed.agent.reading import SourceReader
 from milkweed.catalog import Catalog
 from milkweed.pool import BATCH, PeerLostError, Peers, Placer
 from milkweed.pool.messages import TakeOver
-from milkweed.store import TierFailedError
+from milkweed.store import Copies, TierFailedError
 
 LOCATING_SECONDS = 5.0
 UNITS_A_CALL = 8
 
 
-def hand_over(catalog: Catalog, placer: Placer, peers: Peers) -> None:
+def hand_over(catalog: Catalog, placer: Placer, copies: Copies, peers: Peers) -> None:
     """Once this node is leaving, asking for a unit has it placed elsewhere."""
-    pieces = np.union1d(np.flatnonzero(catalog.copy_tiers), placer.copies.chunks_inside())
+    pieces = np.union1d(
+        np.flatnonzero(catalog.copy_tiers), copies.chunks_inside(range(len(catalog.pieces)))
+    )
     units = np.unique(catalog.pieces["unit"][pieces])
     units = units[catalog.pooled[units]]
 
@@ -42,17 +44,19 @@ def hand_over(catalog: Catalog, placer: Placer, peers: Peers) -> None:
         peers.at_once(call, orders)
 
 
-def take_over(asked: TakeOver, catalog: Catalog, placer: Placer, source: SourceReader) -> None:
+def take_over(
+    asked: TakeOver, catalog: Catalog, placer: Placer, copies: Copies, source: SourceReader
+) -> None:
     """Never from the source: what the other node lacks too, nobody has asked for yet."""
     for unit in map(catalog.unit_with_key, asked.keys):
         if unit is None or not placer.is_holder(unit):
             continue
         try:
             for piece in catalog.pieces_of(unit):
-                if not placer.copies.has(piece) and not catalog.has_changed(piece):
+                if not copies.has(piece) and not catalog.has_changed(piece):
                     with suppress(TransferError):
                         write = partial(source.read_spare, asked.sender, piece)
-                        if copy := placer.copies.fill(piece, write):
+                        if copy := copies.fill(piece, write):
                             os.close(copy.descriptor)
         except TierFailedError as failure:
             placer.drop(unit, failed_tier=failure.tier)

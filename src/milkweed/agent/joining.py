@@ -86,9 +86,15 @@ class Joining:
         listener.key = standing.key or listener.key
         return listener
 
-    def start_placing(self, catalog: int) -> None:
+    def start_placing(self) -> None:
+        """Jobs share only the units that they cut alike, so the pool's first choice of size stands."""
+        members = sorted(self.membership.reachable(), key=lambda member: member.age)
+        chosen = next((member.cut_for for member in members if member.cut_for), None)
+        largest = max((member.largest_tier for member in members), default=0)
+        cut_for = self.membership.me.cut_for or chosen or largest or self._settings.memory // 4 or 1
         with self.membership.roster() as roster:
-            roster.start_placing(catalog, time.time_ns())
+            roster.change(cut_for=cut_for)
+            roster.start_placing(time.time_ns())
         self._keep()
         self.gossip.flush()
 
@@ -133,12 +139,7 @@ class Joining:
 
     def _meet(self, is_new: bool) -> None:
         if self._meetings:
-            self._meetings.attend(is_new, has_fences=bool(self._state.fence))
-
-    @property
-    def is_stranded(self) -> bool:
-        """It is still trying to meet the others, but that is overdue."""
-        return bool(self._meetings and self._meetings.is_stranded)
+            self._meetings.attend(is_new)
 
     def _warn_if_left_alone(self) -> None:
         """A long job should not have to end for its user to hear of it."""
@@ -162,7 +163,7 @@ class Joining:
         most = self._settings.join_timeout
         deadline = time.monotonic() + (most if patiently else min(most, MOST_GATHERING_SECONDS))
         takes_any = self._settings.is_uncounted and not patiently
-        while (came := self.nodes_that_came()) < self._state.expected_nodes or takes_any:
+        while (came := self.nodes_that_came()) < self._settings.nodes or takes_any:
             left = deadline - time.monotonic()
             seconds = left if patiently else min(left, QUIET_SECONDS)
             if not self.membership.wait_for(lambda: self.nodes_that_came() > came, seconds):
@@ -176,7 +177,7 @@ class Joining:
 
 
 def _describe(settings: Settings, token: int, tiers: Sequence[OpenTier]) -> Member:
-    limits, is_at_endpoint = [tier.limit for tier in tiers], isinstance(settings.pool, Endpoint)
+    limits = [tier.limit for tier in tiers]
     return Member(
         token,
         version=1,
@@ -188,7 +189,7 @@ def _describe(settings: Settings, token: int, tiers: Sequence[OpenTier]) -> Memb
         topic=_number(job_topic(settings) if settings.spans_nodes else token),
         data=_number(data_digest(settings)),
         paths=_number(sorted(map(str, settings.datasets))),
-        may_write=not (is_at_endpoint and all(map(_is_read_only, settings.datasets))),
+        may_write=not (settings.spans_nodes and all(map(_is_read_only, settings.datasets))),
     )
 
 

@@ -8,7 +8,7 @@ from milkweed.abi.session import meeting_topics
 from milkweed.abi.settings import SECRET_VARIABLE, Endpoint, Settings
 from milkweed.base.files import make_private
 from milkweed.base.threads import start_thread
-from milkweed.errors import OUT_OF_ROOM, Warn
+from milkweed.errors import Warn
 from milkweed.pool import (
     Gossip,
     Listener,
@@ -23,7 +23,7 @@ from milkweed.pool import (
 
 REVISIT_SECONDS = 5.0
 RETRY_SECONDS = 0.2
-CALL_SECONDS = 0.5  # with a lease, less than a writer waits for the nodes that it has not met
+CALL_SECONDS = 0.5
 HOST_SECONDS = 8.0  # for the node that listens at a tcp:// address, within a first access's wait
 SAME_COMMAND = "Each must run milkweed with the same datasets and filters"
 
@@ -33,8 +33,6 @@ def _is_oldest(membership: Membership) -> bool:
 
 
 class InDirectory:
-    is_stranded = False
-
     def __init__(
         self,
         directory: Path,
@@ -48,7 +46,7 @@ class InDirectory:
         self._gossip, self._listener, self._warn = gossip, listener, warn
         self._meetings: list[Meeting] = []
 
-    def attend(self, is_new: bool, has_fences: bool) -> None:
+    def attend(self, is_new: bool) -> None:
         """A node that is not new has met others, and must keep its key."""
         settings, listener, token = self._settings, self._listener, self._membership.me.token
         try:
@@ -59,14 +57,10 @@ class InDirectory:
                 meeting.attend(may_take_key=is_new and len(self._meetings) == 1)
                 self._look_for_other_releases(meeting)
         except OSError as error:
-            # With no room, the node gets no permit either, and says so then.
-            if error.errno not in OUT_OF_ROOM or not settings.spans_nodes:
-                is_blind = settings.spans_nodes and not has_fences
-                self._warn(
-                    f"cannot meet the other nodes in {settings.pool}: {error.strerror}",
-                    fallback="this node caches alone"
-                    + ", and will not see what others change in the dataset" * is_blind,
-                )
+            self._warn(
+                f"cannot meet the other nodes in {settings.pool}: {error.strerror}",
+                fallback="this node caches alone",
+            )
         if self._meetings:
             start_thread(self._look_after, self._meetings[0])
 
@@ -131,27 +125,19 @@ class AtEndpoint:
         self._endpoint, self._membership, self._warn = endpoint, membership, warn
         listener.key = key_from_secret()
         self._meeting = TcpMeeting(endpoint, listener.key, gossip.greet_whoever_is_at)
-        self._has_met = self.is_stranded = False
-        self._is_needed = settings.has_virtual_datasets  # those have no source to fall back on
+        self._has_met = False
 
-    def attend(self, is_new: bool, has_fences: bool) -> None:
-        """Where the others may change the dataset, a scan from before the meeting could be stale."""
-        could_be_stale = is_new and has_fences and self._membership.me.may_write
-        may_go_alone = self._is_needed or not could_be_stale
+    def attend(self, is_new: bool) -> None:
         deadline = time.monotonic() + HOST_SECONDS
         while not self._visit():
-            self.is_stranded = is_late = time.monotonic() > deadline
-            if is_late:
+            if time.monotonic() > deadline:
                 self._warn(
                     f"cannot meet the other nodes at {self._endpoint}: {self._meeting.trouble}",
                     topic=self._endpoint,
-                    fallback=f"this node {'caches alone' if may_go_alone else 'reads the source'} "
-                    "until it can",
+                    fallback="this node caches alone until it can",
                 )
-            if is_late and may_go_alone:
                 break
-            time.sleep(RETRY_SECONDS * (5 if is_late else 1))
-        self.is_stranded = False
+            time.sleep(RETRY_SECONDS)
         start_thread(self._keep_visiting)
 
     def _visit(self) -> bool:

@@ -11,7 +11,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from milkweed.agent.allowance import STEPS, Allowance
-from milkweed.agent.checkpoints import Checkpoints
 from milkweed.base.memory_limits import available_memory, limiting_cgroups, memory_limit
 from milkweed.base.sizes import format_size
 from milkweed.base.threads import start_thread
@@ -29,12 +28,10 @@ class Pressure:
         tiers: Sequence[OpenTier],
         window: Window,
         placer: Placer,
-        checkpoints: Checkpoints,
         warn: Warn,
     ) -> None:
         self._tiers = {index: tier for index, tier in enumerate(tiers) if tier.in_memory}
         self._window, self._placer, self._warn = window, placer, warn
-        self._checkpoints = checkpoints
         self._size = window.size + sum(tier.size for tier in self._tiers.values())
         self._cgroups = limiting_cgroups()
         self._allowance = Allowance(self._size, memory_limit())
@@ -71,8 +68,6 @@ class Pressure:
         share_of = self._allowance.share_of
         self._window.resize(share_of(self._window.size))
         for index, tier in self._tiers.items():
-            if tier.held > share_of(tier.size):
-                self._checkpoints.delete_all()  # they have been loaded by now, or are read again
             self._placer.resize_tier(index, share_of(tier.size))
             tier.resize(share_of(tier.size))
         log.info("copies may take %s of memory", format_size(share_of(self._size)))

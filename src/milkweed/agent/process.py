@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from milkweed.abi.session import SessionDirectory
-from milkweed.agent.node import Node
+from milkweed.agent.life import Life
 from milkweed.base.console import printable
 from milkweed.base.start_up import end_start_up
 from milkweed.pool import require_encryption
@@ -61,5 +61,5 @@ def main(arguments: list[str]) -> None:
     _settle_in()
     if session.settings.encrypt:
         require_encryption()
-    Node(session, socket.socket(fileno=shims), socket.socket(fileno=wrappers)).live()
+    Life(session, socket.socket(fileno=shims), socket.socket(fileno=wrappers)).live()
     os._exit(0)  # other threads may be blocked on the source

@@ -16,12 +16,19 @@ class Spooled:
         self, catalog: Catalog, sources: Sources, placer: Placer, fill: Callable[[range], None]
     ) -> None:
         self._catalog, self._sources, self._placer, self._fill = catalog, sources, placer, fill
-        self.units: list[int] = []  # that are wholly there
-        if any(source.has_spooled() for source in sources.all_packed().values()):
-            devices = catalog.entries["device"][catalog.pieces["entry"][catalog.units["first"]]]
-            candidates = np.flatnonzero((devices == VIRTUAL_DEVICE) & catalog.pooled).tolist()
-            self.units = [unit for unit in candidates if self._is_spooled(unit)]
-            self.units = list(filter(placer.reserve_spare, self.units))
+        self._units: list[int] = []
+
+    def reserve(self, added: range) -> list[int]:
+        """Returns those of the new units that are wholly in the spool, and have room."""
+        catalog, packed = self._catalog, self._sources.all_packed().values()
+        if not any(source.has_spooled() for source in packed):
+            return []
+        rows = slice(added.start, added.stop)
+        devices = catalog.entries["device"][catalog.pieces["entry"][catalog.units["first"][rows]]]
+        virtual = added.start + np.flatnonzero((devices == VIRTUAL_DEVICE) & catalog.pooled[rows])
+        units = list(filter(self._placer.reserve_spare, filter(self._is_spooled, virtual.tolist())))
+        self._units += units
+        return units
 
     def _is_spooled(self, unit: int) -> bool:
         first, last = self._catalog.ends_of(unit)
@@ -34,7 +41,7 @@ class Spooled:
 
     def _copy(self) -> None:
         try:
-            for unit in self.units:
+            for unit in self._units:
                 first, _ = self._catalog.ends_of(unit)
                 if source := self._sources.packed(first.path):
                     source.drop_spooled(before=first)

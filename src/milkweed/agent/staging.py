@@ -29,11 +29,11 @@ class Progress:
 
 def stage(cache: Cache, joining: Joining, progress: Progress) -> None:
     joining.await_nodes(patiently=True)  # their room is what staging is about
-    joining.membership.await_stage(Stage.READY, None)
+    joining.membership.await_stage(Stage.LISTED, None)
     catalog = cache.catalog
     wholes = _worth_keeping_whole(cache)
     # Where no choice has to be made, chunks need not be moved inside later.
-    if int(catalog.units["cost"][catalog.pooled].sum()) <= joining.membership.me.capacity:
+    if catalog.pooled_cost <= joining.membership.me.capacity:
         wholes = list(filter(cache.placer.keep_whole, wholes))
     mine = cache.placer.our_part_of(np.flatnonzero(catalog.pooled).tolist())
     for start in range(0, len(mine), BATCH):

@@ -22,7 +22,7 @@ class UsedFiles:
         self.start_over()
 
     def start_over(self) -> None:
-        self._given = np.zeros(len(self._catalog.uses), bool)
+        self._given = np.zeros(0, bool)
         self._count = 0
         self._archives: set[str] = set()
 
@@ -35,7 +35,9 @@ class UsedFiles:
     def news(self, accessed_before: float) -> Iterator[tuple[Hashable, bytes]]:
         if not self.has_news():
             return
-        new = np.flatnonzero(self._catalog.uses.astype(bool) & ~self._given)
+        uses = self._catalog.uses
+        self._given = np.pad(self._given, (0, len(uses) - len(self._given)))
+        new = np.flatnonzero(uses.astype(bool) & ~self._given)
         self._given[new], self._count = True, self._count + len(new)
         devices, times = (self._catalog.entries[field] for field in ("device", "atime"))
         is_virtual = devices[new] == VIRTUAL_DEVICE

@@ -15,8 +15,13 @@ log = logging.getLogger(__name__)
 
 
 class Wrappers:
-    def __init__(self, listener: socket.socket, on_stage: Callable[[], None]) -> None:
-        self._listener, self._on_stage = listener, on_stage
+    def __init__(
+        self,
+        listener: socket.socket,
+        on_stage: Callable[[], None],
+        on_cluster: Callable[[list[int], bool], None],
+    ) -> None:
+        self._listener, self._on_stage, self._on_cluster = listener, on_stage, on_cluster
         self.changed = threading.Condition()
         self.working: list[Channel] = []
         self.lingering: Channel | None = None  # the last to finish, if its command succeeded
@@ -54,6 +59,8 @@ class Wrappers:
             while event := channel.receive():
                 if event["kind"] == Kind.STAGE:
                     self._on_stage()
+                elif event["kind"] == Kind.CLUSTER:
+                    self._on_cluster(event["ended"], event["has_unseen_writer"])
                 elif event["kind"] == Kind.DONE:
                     self._finish(channel, event["succeeded"])
         self._finish(channel, succeeded=False)

@@ -2,7 +2,6 @@
 
 import errno
 import fcntl
-import mmap
 import os
 import stat
 from collections.abc import Iterator
@@ -19,7 +18,7 @@ _NOT_OURS = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES, errno.ENAME
 
 def publish(
     path: Path,
-    content: bytes | mmap.mmap,
+    content: bytes | memoryview,
     *,
     mode: int = 0o600,
     at: int | None = None,

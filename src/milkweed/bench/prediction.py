@@ -96,7 +96,11 @@ def _survey(settings: Settings, stack: ExitStack) -> Survey | None:
     chosen, tree = Filter(settings.include, settings.exclude), Tree()
     sources = Sources(settings.datasets, Surroundings(settings.kept_catalogs))
     if me == 0 or settings.has_virtual_datasets:
-        sources.list(tree, chosen)
+        if settings.has_virtual_datasets:
+            sources.list_virtual(tree, chosen)
+        roots = [os.fsencode(each.path) for each in settings.datasets if not each.is_virtual]
+        sources.scanner(tree, chosen).scan(roots)
+        sources.prune(tree)
     files, total, largest = _size_up(tree, settings) if me == 0 else (1, SIZES[0], SIZES[-1])
     found = Survey(files, total, capacities, tiers)
     reads = virtual_reads(tree, sources) or directory_reads(settings.datasets, chosen)

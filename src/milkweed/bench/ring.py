@@ -17,7 +17,7 @@ from milkweed.abi.settings import Endpoint, Settings
 from milkweed.base.console import say
 from milkweed.base.files import make_private
 from milkweed.bench.timers import Timer, forget
-from milkweed.catalog import Catalog, write_catalog
+from milkweed.catalog import Catalog, make_survey
 from milkweed.errors import MilkweedError
 from milkweed.pool import (
     Gossip,
@@ -58,10 +58,11 @@ class Ring:
             for kind, file in files.items()
             for size in sizes
         }
-        server = Server(None, on_read=self._serve, on_message=self._answer, warn=_print_warning)
-        server.serve_from(self._catalog)
         if settings.encrypt:
             require_encryption()
+        Server(
+            None, self._catalog, on_read=self._serve, on_message=self._answer, warn=_print_warning
+        )
         self._listener = Listener(settings.listen, 0, 1024, pump.admit_peer)
         token, limits = int.from_bytes(os.urandom(7)) + 1, [tier.size for tier in settings.tiers]
         address = self._listener.address
@@ -140,7 +141,7 @@ class Ring:
             time.sleep(0.02)
 
     def _piece(self, kind: str, size: int) -> int:
-        entry, _ = self._catalog.find(f"/{kind}-{size}".encode())
+        entry = self._catalog.find(f"/{kind}-{size}".encode())
         return int(self._catalog.entries["link"][entry])
 
     def _serve(self, request: Request, _silent_peer: int | None) -> Served:
@@ -160,9 +161,8 @@ def _made_up_catalog(sizes: Mapping[str, int]) -> Catalog:
     folder.entries["size"] = list(sizes.values())
     folder.entries["mode"], folder.entries["flags"] = stat.S_IFREG, Flag.KNOWN
     with tempfile.TemporaryDirectory() as scratch:
-        write_catalog(tree, Path(scratch, "catalog"), max(sizes.values()))
         catalog = Catalog(Path(scratch, "catalog"), Session())
-        catalog.map_tables(Path(scratch, "tables"))
+    catalog.add(make_survey(tree, max(sizes.values())))
     return catalog
 
 

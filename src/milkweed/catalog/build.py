@@ -1,47 +1,57 @@
-"""Writes a tree as a catalog file."""
+"""Writes a tree as a survey: the form in which listings travel, and are kept."""
 
-import ctypes
-import mmap
+import io
 import os
 import stat
 from collections import deque
-from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
 from milkweed.abi import pump
-from milkweed.abi.layout import CATALOG_FORMAT, TAG_SHIFT, VIRTUAL_DEVICE, CatalogHeader, Flag, View
+from milkweed.abi.layout import (
+    CATALOG_FORMAT,
+    COARSE_TICK_MS,
+    FINE_TICK_MS,
+    LARGEST_SECRET,
+    TAG_SHIFT,
+    VIRTUAL_DEVICE,
+    Flag,
+    SurveyHeader,
+)
+from milkweed.catalog.survey import HEADER, Survey, checksum_of_survey, view_of
 from milkweed.catalog.units import cut
 from milkweed.errors import CannotCacheError
 from milkweed.sources.folder import ENTRY, Entries, Folder, known_as
 from milkweed.sources.tree import SECOND, Tree
 
-HEADER = ctypes.sizeof(CatalogHeader)
 MAX_NAMES = 1 << 32
-# How long a file can go on changing without its ctime showing it.
-COARSE_TICK, FINE_TICK = 2 * SECOND, SECOND // 50
+MILLISECOND = SECOND // 1000
 
 Orders = dict[int, NDArray[np.int64]]  # each `Folder.order`, by the folder's first entry
 
 
-def write_catalog(tree: Tree, path: Path, largest_tier: int) -> None:
+def make_survey(tree: Tree, largest_tier: int) -> Survey:
     """Empties the tree as it goes, so that memory holds the entries only once."""
     tree.gather_loose()
-    with open(path, "w+b") as file:
-        file.write(bytes(HEADER))
-        names, directories, orders = _write_entries(tree, file)
-        file.flush()
-        entries = np.frombuffer(mmap.mmap(file.fileno(), 0), ENTRY, offset=HEADER)
-        for index, first_child, flag in directories:
-            entries["link"][index] = first_child
-            entries["flags"][index] |= flag.value
-        header = _write_units(entries, names, orders, tree.started_ns, largest_tier, file)
-        file.write(bytes(4 * header.hash_table_size))
-        file.write(names)
-        file.flush()
-        _index(mmap.mmap(file.fileno(), 0), header)
+    file = io.BytesIO()
+    file.write(bytes(HEADER))
+    names, directories, orders = _write_entries(tree, file)
+    entries = np.frombuffer(file.getbuffer(), ENTRY, offset=HEADER)
+    for index, first_child, flag in directories:
+        entries["link"][index] = first_child
+        entries["flags"][index] |= flag.value
+    header, units, pieces = _cut_into_units(entries, names, orders, tree.started_ns, largest_tier)
+    del entries  # the file cannot grow while an array lies in it
+    for part in (units.data, pieces.data, names):
+        file.write(part)
+    content = file.getbuffer()
+    content[:HEADER] = bytes(header)
+    pump.give_units_keys(view_of(content))
+    header.checksum = checksum_of_survey(content)
+    content[:HEADER] = bytes(header)
+    return Survey(content, is_ours=True)
 
 
 def _write_entries(
@@ -86,20 +96,19 @@ def _with_targets(folder: Folder) -> bytes:
     return b"".join(texts)
 
 
-def _write_units(
+def _cut_into_units(
     entries: Entries,
     names: bytearray,
     orders: Orders,
     scanned_ns: int,
     largest_tier: int,
-    file: BinaryIO,
-) -> CatalogHeader:
+) -> tuple[SurveyHeader, NDArray[Any], NDArray[Any]]:
     text = np.frombuffer(names, np.uint8).ctypes.data
     pump.hash_entries(entries.ctypes.data, len(entries), text)
     _forget_shared_tags(entries)
     _join_hard_links(entries)
     flags, ctimes = entries["flags"], entries["ctime"]
-    ticks = np.where(ctimes % SECOND == 0, COARSE_TICK, FINE_TICK)
+    ticks = np.where(ctimes % SECOND == 0, COARSE_TICK_MS, FINE_TICK_MS) * MILLISECOND
     flags[ctimes > scanned_ns - ticks] |= Flag.FRESH.value
 
     owners = known_as(entries, stat.S_IFREG) & (flags & Flag.ALIAS == 0)
@@ -112,27 +121,29 @@ def _write_units(
             order[first : first + len(its)] = its
         files = files[np.argsort(order[files], kind="stable")]
         groups = np.where(order, -(order >> 32), groups)
-    # What is never cached must not share a unit with what is, or prefetch would read it.
-    files = files[np.argsort(flags[files] & Flag.UNCACHED, kind="stable")]
+    # What is not to be copied must not share a unit with what is, or prefetch would read it.
+    is_secret = (entries["mode"] & (stat.S_IRGRP | stat.S_IROTH) == 0) & (
+        entries["size"] < LARGEST_SECRET
+    )
+    apart = flags & Flag.UNCACHED | (is_secret & (entries["device"] != VIRTUAL_DEVICE))
+    files = files[np.argsort(apart[files], kind="stable")]
     sizes = entries["size"][files]
     is_virtual = entries["device"][files] == VIRTUAL_DEVICE  # as in native/pump/identity.c
     hashes = np.where(is_virtual, entries["ino"][files] >> 1, entries["hash"][files])
-    groups = groups[files] << 8 | flags[files] & Flag.UNCACHED
+    groups = groups[files] << 8 | apart[files]
     pieces, units, first_pieces, chunked = cut(sizes, groups, hashes, largest_tier)
     pieces["entry"] = files[pieces["entry"]]
     entries["link"][files] = first_pieces
     flags[files[chunked]] |= Flag.HUGE.value
-    file.write(units.data)
-    file.write(pieces.data)
-    return CatalogHeader(
+    header = SurveyHeader(
         version=CATALOG_FORMAT,
         entry_count=len(entries),
         unit_count=len(units),
         piece_count=len(pieces),
-        hash_table_size=len(entries) * 3 + 1,  # each is there by its name, and by its inode
         names_size=len(names),
         scanned_at=scanned_ns,
     )
+    return header, units, pieces
 
 
 def _forget_shared_tags(entries: Entries) -> None:
@@ -156,18 +167,3 @@ def _join_hard_links(entries: Entries) -> None:
     owners = linked[is_first][np.cumsum(is_first) - 1]
     entries["link"][linked[~is_first]] = owners[~is_first]
     entries["flags"][linked[~is_first]] |= Flag.ALIAS.value
-
-
-def _index(mapping: mmap.mmap, header: CatalogHeader) -> None:
-    mapping[:HEADER] = bytes(header)
-    mapped, view = CatalogHeader.from_buffer(mapping), View()
-    pump.view_catalog(view, ctypes.addressof(mapped))
-    pump.fill_hash_table(view)
-    if not pump.give_units_keys(view):
-        raise CannotCacheError("there is not enough memory for the catalog")
-    mapped.checksum = checksum_of_catalog(mapping)
-
-
-def checksum_of_catalog(mapping: mmap.mmap) -> int:
-    rest = np.frombuffer(mapping, np.uint8, offset=CatalogHeader.checksum.size)
-    return int(pump.checksum_of(rest.ctypes.data, len(rest)))

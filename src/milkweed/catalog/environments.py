@@ -6,6 +6,7 @@ import numpy as np
 
 from milkweed.abi.layout import Flag, Use
 from milkweed.catalog.mapped import Catalog
+from milkweed.catalog.survey import Survey
 from milkweed.sources.folder import Indices
 
 _CODE = re.compile(
@@ -20,10 +21,10 @@ def is_code(catalog: Catalog, entry: int) -> bool:
     return bool(_CODE.search(catalog.path_of(entry)))
 
 
-def package_directories(catalog: Catalog, listed: Indices) -> list[int]:
-    lengths = catalog.entries["name_length"][listed]
+def package_directories(survey: Survey, listed: Indices) -> list[int]:
+    lengths = survey.entries["name_length"][listed]
     alike = listed[np.isin(lengths, list(map(len, INSTALLED_INTO)))].tolist()
-    return [entry for entry in alike if catalog.name_of(entry) in INSTALLED_INTO]
+    return [entry for entry in alike if survey.name_of(entry) in INSTALLED_INTO]
 
 
 def code_in_use(catalog: Catalog) -> list[int]:

@@ -2,26 +2,23 @@
 
 import json
 import os
-import shutil
-import stat
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
-from milkweed.abi.layout import CATALOG_FORMAT, VIRTUAL_DEVICE, Flag, Session
+from milkweed.abi.layout import CATALOG_FORMAT, VIRTUAL_DEVICE, Flag
 from milkweed.abi.session import digest
 from milkweed.abi.settings import Settings
 from milkweed.base.files import DRAFT_PREFIX, existing_private, make_private, publish
 from milkweed.base.threads import Workers
 from milkweed.catalog.environments import package_directories
-from milkweed.catalog.mapped import Catalog
+from milkweed.catalog.survey import Survey
 from milkweed.catalog.units import TIER_THAT_CUTS_NO_OTHER_WAY
 from milkweed.errors import CannotCacheError
 from milkweed.sources import KEPT_TOPIC
 from milkweed.sources.combined import Sources
-from milkweed.sources.folder import known_as
 
 USED = ".used1"  # format 1: the catalog's id and then entries' numbers, of 64 bits each
 TOP_DIRECTORIES, SAMPLED_NAMES = 48, 16
@@ -39,33 +36,34 @@ class KeptCatalog:
         cut_for = min(largest_tier, TIER_THAT_CUTS_NO_OTHER_WAY)
         archives = [source.fingerprint() for source in sources.all_packed().values()]
         key = digest(shown, settings.include, settings.exclude, cut_for, *archives)
-        self._name = f"catalog{CATALOG_FORMAT}-{key}"
+        self._names = [f"catalog{version}-{key}" for version in range(CATALOG_FORMAT, 0, -1)]
 
-    def load(self, fresh_file: Callable[[int], Path], session: Session) -> Catalog | None:
+    def _paths(self) -> Iterator[Path]:
+        return (directory / name for directory in _directories(self._homes) for name in self._names)
+
+    def load(self) -> Survey | None:
         """None if there is none, or if it is damaged, or if the dataset is seen to have changed."""
-        for directory in _directories(self._homes):
+        for path in self._paths():
             with suppress(OSError, CannotCacheError):
-                kept = directory / self._name
-                shutil.copyfile(kept, path := fresh_file(kept.stat().st_size))
-                if self._seems_true(catalog := Catalog(path, session)):
-                    return catalog
+                if self._seems_true(survey := Survey(memoryview(path.read_bytes()))):
+                    return survey
         return None
 
-    def _seems_true(self, catalog: Catalog) -> bool:
+    def _seems_true(self, survey: Survey) -> bool:
         """Names that come or go show in their directory's times, and the top ones come first."""
-        entries = catalog.entries
+        entries = survey.entries
         flags = np.ascontiguousarray(entries["flags"])
         listed = np.flatnonzero(flags & Flag.LISTED)
         known = np.flatnonzero(flags & (Flag.KNOWN | Flag.BRIDGE) == Flag.KNOWN)
         # Other ones each time, so that a broken promise comes out in the end.
         samples = np.frombuffer(os.urandom(4 * SAMPLED_NAMES), np.uint32) % max(len(known), 1)
         chosen = {*listed[:TOP_DIRECTORIES].tolist(), *known[: TOP_DIRECTORIES // 4].tolist()}
-        chosen.update(package_directories(catalog, listed))
+        chosen.update(package_directories(survey, listed))
         chosen.update(known[samples].tolist() if len(known) else ())
 
         def is_unchanged(entry: int) -> bool:
-            kept = catalog.identity_of(entry)
-            if entries["device"][entry] == VIRTUAL_DEVICE and catalog.is_directory(entry):
+            kept = survey.identity_of(entry)
+            if entries["device"][entry] == VIRTUAL_DEVICE and survey.is_directory(entry):
                 return True
             now = self._sources.identify_again(kept)
             return bool(
@@ -80,36 +78,34 @@ class KeptCatalog:
         finally:
             workers.close()
 
-    def save(self, catalog: Catalog) -> None:
+    def save(self, survey: Survey) -> None:
         """Raises OSError. One with fresh entries is not kept: they may have changed since, unseen."""
-        flags = catalog.entries["flags"]
-        if (flags & (Flag.FRESH | Flag.BRIDGE | Flag.KNOWN) == Flag.FRESH | Flag.KNOWN).any():
-            return self.forget()
-        directory = make_private(self._home, KEPT_TOPIC)
-        publish(directory / f"{self._name}.json", json.dumps(self._datasets).encode())
-        publish(directory / self._name, catalog.content)
+        self.forget()
+        flags = survey.entries["flags"]
+        if not (flags & (Flag.FRESH | Flag.BRIDGE | Flag.KNOWN) == Flag.FRESH | Flag.KNOWN).any():
+            directory, name = make_private(self._home, KEPT_TOPIC), self._names[0]
+            publish(directory / f"{name}.json", json.dumps(self._datasets).encode())
+            publish(directory / name, survey.content)
 
-    def code_last_used(self, catalog: Catalog) -> list[int]:
-        for directory in _directories(self._homes):
+    def code_last_used(self, survey_id: int, entry_count: int) -> list[int]:
+        """Returns entries as the kept survey numbers them."""
+        for path in self._paths():
             with suppress(OSError, ValueError):
-                numbers = np.frombuffer((directory / (self._name + USED)).read_bytes(), "<u8")
-                entries = numbers[1:][numbers[1:] < len(catalog.entries)].astype(np.intp)
-                if numbers[:1].tolist() == [catalog.id]:
-                    rows = catalog.entries[entries]
-                    owns = known_as(rows, stat.S_IFREG) & (rows["flags"] & Flag.ALIAS == 0)
-                    return list(entries[owns].tolist())
+                numbers = np.frombuffer(path.with_name(path.name + USED).read_bytes(), "<u8")
+                if numbers[:1].tolist() == [survey_id]:
+                    return list(numbers[1:][numbers[1:] < entry_count].tolist())
         return []
 
-    def remember_code(self, catalog: Catalog, entries: list[int]) -> None:
-        content = np.array([catalog.id, *entries], "<u8").tobytes()
-        for directory in _directories(self._homes):
+    def remember_code(self, survey_id: int, entries: list[int]) -> None:
+        content = np.array([survey_id, *entries], "<u8").tobytes()
+        for path in self._paths():
             with suppress(OSError):
-                if (directory / self._name).exists():
-                    publish(directory / (self._name + USED), content)
+                if path.exists():
+                    publish(path.with_name(path.name + USED), content)
 
     def forget(self) -> None:
-        for directory in _directories(self._homes):
-            _delete(directory / self._name)
+        for path in self._paths():
+            _delete(path)
 
 
 def forget_catalogs(homes: Homes, datasets: Sequence[str], pretend: bool) -> Iterator[list[str]]:

@@ -1,58 +1,60 @@
-"""Fits a catalog, which another node may have scanned, to the mounts of this one."""
+"""What a node must do on its own file systems for the entries that its catalog gains."""
 
 import os
 import stat
+from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
 
 from milkweed.abi import pump
-from milkweed.abi.layout import VIRTUAL_DEVICE, Flag, Session
-from milkweed.base.files import open_path
+from milkweed.abi.layout import VIRTUAL_DEVICE, Trait
 from milkweed.catalog.mapped import Catalog
 from milkweed.errors import CannotCacheError
 from milkweed.sources.folder import known_as
 
-SAMPLES = 3
+
+class LocalView:
+    def __init__(self, catalog: Catalog, on_mount: Callable[[int], None]) -> None:
+        """`on_mount` gets the device of each mount, before any file on it can be copied."""
+        self._catalog, self._on_mount, self._held_devices = catalog, on_mount, {VIRTUAL_DEVICE}
+
+    def follow(self, added: range) -> None:
+        """Raises CannotCacheError if a virtual dataset cannot be shown."""
+        self._hold_mounts(added)
+        catalog, session = self._catalog, self._catalog.session
+        if session.has_virtual_datasets and not session.devices[VIRTUAL_DEVICE]:
+            directories = catalog.directories
+            shown = directories["entry"][directories["traits"] & Trait.VIRTUAL != 0].tolist()
+            if shown:
+                _make_virtual_directories(catalog, shown)
+                session.devices[VIRTUAL_DEVICE] = os.stat(catalog.path_of(shown[0])).st_dev
+
+    def _hold_mounts(self, added: range) -> None:
+        """While the cache serves every read, an automounter would see a source idle and unmount it."""
+        entries = self._catalog.entries[added.start : added.stop]
+        files = np.flatnonzero(known_as(entries, stat.S_IFREG))
+        devices, firsts = np.unique(entries["device"][files], return_index=True)
+        for device, file in zip(devices.tolist(), files[firsts].tolist(), strict=True):
+            if device not in self._held_devices:
+                self._held_devices.add(device)
+                with suppress(OSError):
+                    # A directory, since NFS cannot quite delete a file that is open.
+                    directory = self._catalog.path_of(int(entries["parent"][file]))
+                    held = os.open(directory, os.O_PATH)  # until the agent ends
+                    self._catalog.session.renumbers[device] = pump.may_renumber_inodes(held)
+                    self._on_mount(os.fstat(held).st_dev)
 
 
-def _lstat(catalog: Catalog, entry: int) -> os.stat_result | None:
-    try:
-        return os.lstat(catalog.path_of(entry))
-    except OSError:
-        return None
-
-
-def _may_renumber(path: bytes) -> bool:
-    with suppress(OSError), open_path(path) as descriptor:
-        return bool(pump.may_renumber_inodes(descriptor))
-    return False
-
-
-def hold_mounts(catalog: Catalog) -> None:
-    """While the cache serves every read, an automounter would see the source idle and unmount it."""
-    entries = catalog.entries
-    is_real = known_as(entries, stat.S_IFDIR) | known_as(entries, stat.S_IFREG)
-    is_real &= (entries["device"] != VIRTUAL_DEVICE) & (entries["flags"] & Flag.BRIDGE == 0)
-    real = np.flatnonzero(is_real)
-    for entry in real[np.unique(entries["device"][real], return_index=True)[1]].tolist():
-        with suppress(OSError):
-            # A directory, since NFS cannot quite delete a file that is open.
-            directory = entry if catalog.is_directory(entry) else int(entries["parent"][entry])
-            os.open(catalog.path_of(directory), os.O_PATH)  # until the agent ends
-
-
-def make_virtual_directories(catalog: Catalog) -> None:
+def _make_virtual_directories(catalog: Catalog, directories: list[int]) -> None:
     """Real and empty, for `chdir` and for descriptors. Other nodes may be making the same ones."""
-    entries = catalog.entries
-    wanted = known_as(entries, stat.S_IFDIR) & (entries["device"] == VIRTUAL_DEVICE)
-    for entry in np.flatnonzero(wanted).tolist():  # parents come first
-        path = catalog.path_of(entry)
+    for path in map(catalog.path_of, directories):  # parents come first
         try:
             with suppress(FileExistsError):
                 os.mkdir(path)
         except OSError as error:
             raise CannotCacheError(f"cannot create {os.fsdecode(path)}: {error.strerror}") from None
+    entries = catalog.entries
     links = known_as(entries, stat.S_IFLNK) & (entries["device"] == VIRTUAL_DEVICE)
     waiting = np.flatnonzero(links).tolist()
     # One may lead through another.
@@ -72,24 +74,3 @@ def _make_link(catalog: Catalog, link: int) -> bool:
         with suppress(OSError):
             os.symlink(os.path.relpath(target, directory), path)
     return True
-
-
-def describe_mounts(catalog: Catalog, session: Session) -> None:
-    entries = catalog.entries
-    flags = entries["flags"]
-    on_disk = entries["device"] != VIRTUAL_DEVICE
-    served = on_disk & (flags & (Flag.KNOWN | Flag.BRIDGE) == Flag.KNOWN)
-    if not on_disk.all():
-        mount_point = _lstat(catalog, int(entries["parent"][np.argmin(on_disk)]))
-        session.devices[VIRTUAL_DEVICE] = mount_point.st_dev if mount_point else 0
-    for device in np.flatnonzero(np.bincount(entries["device"][served])).tolist():
-        for entry in np.flatnonzero(served & (entries["device"] == device))[:SAMPLES].tolist():
-            if status := _lstat(catalog, entry):
-                session.devices[device] = status.st_dev
-                session.renumbers[device] = _may_renumber(catalog.path_of(entry))
-                session.inodes_differ |= status.st_ino != catalog.view.entries[entry].ino
-                break
-    first = np.argmax((flags & Flag.LISTED != 0) | known_as(entries, stat.S_IFREG))
-    session.landmark = int(first if flags[first] & Flag.LISTED else entries["parent"][first])
-    if status := _lstat(catalog, session.landmark):
-        session.landmark_dev, session.landmark_ino = status.st_dev, status.st_ino

@@ -1,115 +1,211 @@
-"""A catalog file and the node's tables beside it, as the agent sees them."""
+"""The catalog: every name that this node knows. It grows by surveys, while shims read it."""
 
-import ctypes
-import mmap
 import os
 import stat
-from bisect import bisect_left
-from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from milkweed.abi import pump
 from milkweed.abi.layout import (
-    CATALOG_FORMAT,
     CHUNK_SIZE,
-    MOST_NAMES,
+    LEAST_REACH,
     NO_ENTRY,
-    PATH_SIZE,
-    VIRTUAL_DEVICE,
-    CatalogHeader,
     Counter,
+    Extent,
     Flag,
-    Inode,
     Mark,
     Session,
-    View,
+    Trait,
 )
-from milkweed.abi.libraries import record_mounts
-from milkweed.catalog.build import HEADER, checksum_of_catalog
-from milkweed.catalog.soundness import is_sound
-from milkweed.catalog.units import PIECE, UNIT
-from milkweed.errors import CannotCacheError
+from milkweed.catalog.entries import EntryTable
+from milkweed.catalog.survey import Survey
+from milkweed.catalog.tables import Tables
 from milkweed.sources import Identity
-from milkweed.sources.folder import ENTRY
+
+FIRST_CELLS = 1024
 
 
-class Catalog:
+class Growth(NamedTuple):
+    """The rows that have been added."""
+
+    entries: range
+    pieces: range
+    units: range
+
+
+class _InUse:
+    """One of the catalog's tables, as far as it is in use."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, catalog: "Catalog", owner: type) -> NDArray[Any]:
+        return catalog.tables.in_use(self._name)
+
+
+class Catalog(EntryTable):
+    """One thread at a time may make it grow; any may read it meanwhile."""
+
+    entries, directories, moments, marks = _InUse(), _InUse(), _InUse(), _InUse()
+    uses, hits = _InUse(), _InUse()
+    pieces, copy_tiers, checksums = _InUse(), _InUse(), _InUse()
+    units, shortcuts, pins = _InUse(), _InUse(), _InUse()
+
     def __init__(self, path: Path, session: Session) -> None:
-        with open(path, "rb") as file:
-            if os.fstat(file.fileno()).st_size < HEADER:
-                raise CannotCacheError("the catalog is damaged")
-            self.content = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
-        header = CatalogHeader.from_buffer_copy(self.content)
-        parts = (ENTRY, header.entry_count), (UNIT, header.unit_count), (PIECE, header.piece_count)
-        size = HEADER + sum(kind.itemsize * count for kind, count in parts)
-        if (
-            header.version != CATALOG_FORMAT
-            or len(self.content) != size + 4 * header.hash_table_size + header.names_size
-            or header.checksum != checksum_of_catalog(self.content)
-        ):
-            raise CannotCacheError("the catalog is damaged")
-        self.id: int = header.checksum
-        self.entries = np.frombuffer(self.content, ENTRY, header.entry_count, HEADER)
-        units_at = HEADER + self.entries.nbytes
-        self.units = np.frombuffer(self.content, UNIT, header.unit_count, units_at)
-        pieces_at = units_at + self.units.nbytes
-        self.pieces = np.frombuffer(self.content, PIECE, header.piece_count, pieces_at)
-        hash_table_at = pieces_at + self.pieces.nbytes
-        hash_table = np.frombuffer(self.content, np.uint32, header.hash_table_size, hash_table_at)
-        self._names_at = hash_table_at + hash_table.nbytes
-        names = np.frombuffer(self.content, np.uint8, offset=self._names_at)
-        if not is_sound(self.entries, self.units, self.pieces, hash_table, names):
-            raise CannotCacheError("the catalog is damaged")
+        self.tables, self.session = Tables(path, session), session
+        super().__init__(self.tables.view)
+        self._extent = self.tables.extent
+        if not self._extent.reach:
+            self._add_root()
         # Several times quicker to index than an array or a ctypes pointer.
-        self._piece_words = self.pieces.view(np.uint32).data
-        self.view = View(session=ctypes.pointer(session))
-        pump.view_catalog(self.view, np.frombuffer(self.content, np.uint8).ctypes.data)
+        self._piece_words = self.tables.whole("pieces").view(np.uint32).data
+        self._pooled, self._is_retired = self.tables.take_scratch(), self.tables.take_scratch()
+        self._units_by_key: dict[int, int] = {}
+        self._indexed = Extent()
+        self.huge_files: list[int] = []  # their whole pieces
+        self.pooled_cost = 0
 
-    @property
-    def tables_size(self) -> int:
-        return int(self.view.tables_size)
+    def _add_root(self) -> None:
+        first = Extent(entry_count=1, directory_count=1, names_size=1, cell_count=FIRST_CELLS)
+        self.tables.make_room(first)
+        root = self.view.entries[0]
+        root.mode, root.flags = stat.S_IFDIR, Flag.KNOWN
+        self._extent.entry_count = self._extent.directory_count = self._extent.names_size = 1
+        self._extent.cell_count = FIRST_CELLS
+        self._extent.reach = (
+            LEAST_REACH  # last, since shims take it to mean that there is a catalog
+        )
+
+    # Growing
+
+    def add(self, survey: Survey) -> NDArray[np.uint32]:
+        """Returns the catalog's number for each of the survey's entries. Raises CannotCacheError."""
+        ids, needed = np.empty(len(survey.entries), np.uint32), Extent()
+        pump.match_survey(self.view, survey.view, ids.ctypes.data, needed)
+        directories = np.count_nonzero(survey.entries["type"] == stat.S_IFDIR >> 12)
+        self.make_room(needed, spare_cells=int(directories))
+        if needed.cell_count != self._extent.cell_count:
+            pump.rebuild_cells(self.view, needed.cell_count)
+        pump.merge_survey(self.view, survey.view, ids.ctypes.data, survey.scanned_at)
+        return ids
+
+    def make_room(self, needed: Extent, spare_cells: int = 0) -> None:
+        """Sets `needed.cell_count`, for a hash table that stays at most two thirds full."""
+        cells = 2 * needed.entry_count + needed.renumbered_count + spare_cells
+        needed.cell_count = max(self._extent.cell_count, 1 << (cells * 3 // 2).bit_length())
+        self.tables.make_room(needed)
+
+    def rebuild_hash_table(self) -> None:
+        """An agent may have died while it was adding to it."""
+        needed = Extent.from_buffer_copy(self._extent)
+        needed.cell_count *= 2  # shims may be searching the present one
+        self.tables.make_room(needed)
+        pump.rebuild_cells(self.view, needed.cell_count)
+
+    def index_growth(self) -> Growth:
+        """Returns what has been added since the last call, and lets it be found by key."""
+        growth = Growth(
+            *(
+                range(getattr(self._indexed, field), getattr(self._extent, field))
+                for field in ("entry_count", "piece_count", "unit_count")
+            )
+        )
+        self._indexed = Extent.from_buffer_copy(self._extent)
+        rows = slice(growth.units.start, growth.units.stop)
+        units = self.units[rows]
+        owners = self.pieces["entry"][units["first"]]
+        flags = self.entries["flags"][owners]
+        is_last = np.append(owners[1:] != owners[:-1], True)[: len(owners)]
+        is_whole = is_last & (flags & Flag.HUGE != 0)
+        self._pooled[rows] = is_pooled = ~is_whole & (flags & Flag.UNCACHED == 0)
+        self.pooled_cost += int(units["cost"][is_pooled].sum())
+        self.huge_files = self.huge_files + units["first"][is_whole].tolist()
+        self._units_by_key.update(zip(units["key"].tolist(), growth.units, strict=True))
+        return growth
+
+    def retire_displaced(self) -> tuple[list[int], list[int]]:
+        """Returns the pieces that later versions have displaced since the last call, and the units
+        that have no others left."""
+        marks = self.marks
+        entries = np.flatnonzero(marks & Mark.DISPLACED)
+        entries = entries[self._is_retired[entries] == 0]
+        self._is_retired[entries] = True
+        pieces = [
+            piece
+            for entry in filter(self.owns_pieces, entries.tolist())
+            for piece in range(self.view.entries[entry].link, self.whole_piece(entry) + 1)
+        ]
+        units = [
+            unit
+            for unit in dict.fromkeys(map(self.unit_of, pieces))
+            if all(marks[self.entry_of(piece)] & Mark.DISPLACED for piece in self.pieces_of(unit))
+        ]
+        self.pooled_cost -= int(self.units["cost"][units][self.pooled[units]].sum())
+        self._pooled[units], gone = False, set(pieces)
+        self.huge_files = [piece for piece in self.huge_files if piece not in gone]
+        return pieces, units
+
+    # Entries
 
     def count(self, counter: Counter, amount: int) -> None:
         pump.add_to_counter(self.view.session, counter, amount)
 
     def show_tier_to_shims(self, tier: int, path: Path) -> None:
-        self.view.session.contents.tiers[tier].value = os.fsencode(path)
+        self.session.tiers[tier].value = os.fsencode(path)
 
-    def map_tables(self, path: Path) -> None:
-        """Makes the file, or finds it as a dead agent left it."""
-        record_mounts(path.parent)
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-        try:
-            os.posix_fallocate(descriptor, 0, self.view.tables_size)
-            tables = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)
-        finally:
-            os.close(descriptor)
-        pump.view_tables(self.view, tables.ctypes.data)
+    def find(self, path: bytes) -> int | None:
+        """Returns the entry of a path that has no links."""
+        entry: int = pump.entry_with_hash(self.view, pump.hash_of_path(path))
+        return None if entry == NO_ENTRY else entry
 
-        def table(pointer: Any, length: int) -> NDArray[Any]:
-            start = ctypes.addressof(pointer.contents) - tables.ctypes.data
-            return np.frombuffer(tables, np.dtype(pointer._type_), length, start)
+    def identity_of(self, entry: int) -> Identity:
+        return super().identity_of(entry)._replace(ino=pump.inode_to_expect(self.view, entry))
 
-        self.checksums = table(self.view.checksums, len(self.pieces))
-        self.shortcuts = table(self.view.shortcuts, len(self.units))
-        self.pins = table(self.view.pins, len(self.units))
-        self.copy_tiers = table(self.view.copy_tiers, len(self.pieces))
-        self.marks = table(self.view.marks, len(self.entries))
-        self.uses = table(self.view.uses, len(self.entries))
+    def owner_of(self, entry: int) -> int:
+        """Returns the one of a file's hard links that has its pieces."""
+        it = self.view.entries[entry]
+        return int(it.link) if it.flags & Flag.ALIAS else entry
+
+    def owns_pieces(self, entry: int) -> bool:
+        it = self.view.entries[entry]
+        return stat.S_ISREG(it.mode) and it.flags & (Flag.KNOWN | Flag.ALIAS) == Flag.KNOWN
+
+    def names_in(self, directory: int) -> int:
+        return int(self.view.directories[self.view.entries[directory].link].members & 0xFFFF_FFFF)
+
+    def is_listed(self, entry: int) -> bool:
+        it = self.view.entries[entry]
+        return stat.S_ISDIR(it.mode) and bool(self.view.directories[it.link].traits & Trait.LISTED)
+
+    def may_copy(self, entry: int) -> bool:
+        return bool(pump.may_copy_entry(self.view, entry))
+
+    def mark_as_outdated(self, entry: int) -> None:
+        pump.mark_as_outdated(self.view, entry)
+
+    # Pieces and units
+
+    @property
+    def pooled(self) -> NDArray[np.bool_]:
+        """By unit: false for whole copies of chunked files, which each node makes for itself,
+        and for files that are never cached or have been displaced."""
+        return self._pooled[: self._indexed.unit_count].view(np.bool_)
+
+    def unit_with_key(self, key: int) -> int | None:
+        unit = self._units_by_key.get(key)
+        return unit if unit is not None and self._pooled[unit] else None
+
+    def has_changed(self, piece: int) -> bool:
+        return not self.may_copy(self.entry_of(piece))
 
     def size_of(self, piece: int) -> int:
         return int(pump.size_of_piece(self.view, piece))
 
     def unit_of(self, piece: int) -> int:
         return self._piece_words[2 * piece + 1]
-
-    def unit_with_key(self, key: int) -> int | None:
-        unit: int = pump.unit_with_key(self.view, key)
-        return None if unit == NO_ENTRY else unit
 
     def entry_of(self, piece: int) -> int:
         return self._piece_words[2 * piece]
@@ -119,12 +215,6 @@ class Catalog:
 
     def is_cacheable(self, piece: int) -> bool:
         return not self.flags_of(piece) & Flag.UNCACHED
-
-    def identity_of(self, entry: int) -> Identity:
-        it = self.view.entries[entry]
-        version = self.after_name(entry) if it.device == VIRTUAL_DEVICE else b""
-        ino = pump.inode_to_expect(self.view, entry)
-        return Identity(self.path_of(entry), it.size, it.mode, ino, it.mtime, it.ctime, version)
 
     def ends_of(self, unit: int) -> tuple[Identity, Identity]:
         """Its first file and its last."""
@@ -157,81 +247,3 @@ class Catalog:
         """The piece that is all of a file."""
         it = self.view.entries[entry]
         return self.chunks_from(it.link).stop if it.flags & Flag.HUGE else int(it.link)
-
-    @cached_property
-    def huge_files(self) -> list[int]:
-        """Their whole pieces."""
-        flags = self.entries["flags"] & (Flag.HUGE | Flag.ALIAS)
-        return list(map(self.whole_piece, np.flatnonzero(flags == Flag.HUGE).tolist()))
-
-    @cached_property
-    def pooled(self) -> NDArray[np.bool_]:
-        """By unit: false for whole copies of chunked files, which each node makes for itself,
-        and for files that are never cached."""
-        pooled = (
-            self.entries["flags"][self.pieces["entry"][self.units["first"]]] & Flag.UNCACHED == 0
-        )
-        pooled[self.pieces["unit"][self.huge_files]] = False
-        return np.asarray(pooled)
-
-    def has_changed(self, piece: int) -> bool:
-        return bool(self.view.marks[self.entry_of(piece)])
-
-    def path_of(self, entry: int) -> bytes:
-        buffer = ctypes.create_string_buffer(PATH_SIZE)
-        return bytes(pump.path_of_entry(self.view, entry, buffer) or b"")
-
-    def name_of(self, entry: int) -> bytes:
-        it = self.view.entries[entry]
-        start = self._names_at + it.name_at
-        return self.content[start : start + it.name_length]
-
-    def after_name(self, entry: int) -> bytes:
-        """A link's target, or a virtual file's version."""
-        it = self.view.entries[entry]
-        start = self._names_at + it.name_at + it.name_length + 1
-        return self.content[start : self.content.find(b"\0", start)]
-
-    def find(self, path: bytes) -> tuple[int, int]:
-        """The entries of a path without links, and of its directory. Either can be NO_ENTRY."""
-        entry, parent = 0, NO_ENTRY
-        for name in filter(None, path.split(b"/")):
-            parent = entry
-            entry = NO_ENTRY if parent == NO_ENTRY else self.child(parent, name)
-        return entry, parent
-
-    def children(self, parents: range) -> range:
-        column = self.entries["parent"]
-        return range(bisect_left(column, parents.start, 1), bisect_left(column, parents.stop, 1))
-
-    def is_directory(self, entry: int) -> bool:
-        return stat.S_ISDIR(self.view.entries[entry].mode)
-
-    def is_bridge(self, entry: int) -> bool:
-        return bool(self.view.entries[entry].flags & Flag.BRIDGE)
-
-    def has_children(self, entry: int) -> bool:
-        """Other than those that the job has removed."""
-        if not self.is_directory(entry):
-            return False
-        children = self.children(range(entry, entry + 1))
-        rows = slice(children.start, children.stop)
-        is_name = self.entries["flags"][rows] & Flag.DOT == 0
-        return bool((is_name & (self.marks[rows] & Mark.GONE == 0)).any())
-
-    def names_of_inode(self, inode: Inode, or_changed: bool = False) -> list[int]:
-        """Of a file's hard links, only the one that owns its pieces."""
-        names = (ctypes.c_uint32 * MOST_NAMES)()
-        return list(names[: pump.entries_of_inode(self.view, inode, or_changed, names)])
-
-    def child(self, directory: int, name: bytes) -> int:
-        return int(pump.child_named(self.view, directory, name))
-
-    def mark(self, entry: int, mark: int) -> None:
-        pump.add_marks(self.view, entry, mark)
-        if self.view.entries[entry].flags & Flag.ALIAS:
-            pump.add_marks(self.view, self.view.entries[entry].link, Mark.ALTERED)
-        if mark & Mark.GONE and self.is_directory(entry):
-            level = range(entry, entry + 1)
-            while level := self.children(level):
-                self.marks[level.start : level.stop] |= Mark.GONE.value

@@ -1,5 +1,5 @@
-"""The shim follows a catalog's numbers unchecked, inside other people's processes. So they are
-checked once, here, before it may see them."""
+"""The shim follows a catalog's numbers unchecked, inside other people's processes. So a survey's
+are checked once, here, before the catalog takes them in."""
 
 import stat
 from typing import Any
@@ -21,16 +21,10 @@ Array = NDArray[Any]
 STRETCH = 1 << 16  # entries at a time, which stay in the processor's cache
 
 
-def is_sound(
-    entries: Entries, units: Array, pieces: Array, hash_table: Array, names: Array
-) -> bool:
-    if not (len(entries) and len(hash_table) and len(names)) or names[-1] or entries["parent"][0]:
+def is_sound(entries: Entries, units: Array, pieces: Array, names: Array) -> bool:
+    if not (len(entries) and len(names)) or names[-1] or entries["parent"][0]:
         return False
-    if (
-        hash_table.min()
-        or hash_table.max() >= len(entries)
-        or not stat.S_ISDIR(int(entries["mode"][0]))
-    ):
+    if not stat.S_ISDIR(int(entries["mode"][0])):
         return False
     covered = 0
     for start in range(0, len(entries), STRETCH):
@@ -47,6 +41,8 @@ def is_sound(
 
 def _are_in_a_tree(entries: Entries, some: Entries, start: int) -> bool:
     if (some["parent"] >= np.maximum(np.arange(start, start + len(some)), 1)).any():
+        return False
+    if not known_as(entries[np.unique(some["parent"])], stat.S_IFDIR).all():
         return False
     is_alias = some["flags"] & Flag.ALIAS != 0
     if (is_alias & ~known_as(some, stat.S_IFREG)).any():
@@ -106,7 +102,7 @@ def _pieces_owned(some: Entries, start: int, pieces: Array) -> int | None:
 
 
 def _tile(units: Array, pieces: Array) -> bool:
-    if (units["by_key"] >= len(units)).any():
+    if not units["count"].all():
         return False
     counts = units["count"].astype(np.int64)
     if counts.sum() != len(pieces) or (units["first"] != np.cumsum(counts) - counts).any():

@@ -3,13 +3,13 @@
 import os
 import re
 import stat
+import threading
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cached_property
 
 import numpy as np
 
-from milkweed.abi.layout import NO_ENTRY, SMALL_FILE, Flag
+from milkweed.abi.layout import SMALL_FILE, Flag, Mark
 from milkweed.catalog.mapped import Catalog
 
 HEAD_SIZE = 4096
@@ -54,6 +54,9 @@ class Weights:
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
+        self._named: list[tuple[bytes, int]] = []
+        self._groups: dict[int, list[int]] = {}
+        self._entries_seen, self._lock = 0, threading.Lock()
 
     def by_name(self, piece: int) -> bool | None:
         verdict = is_weights_by_name(self._catalog.name_of(self._catalog.entry_of(piece)))
@@ -64,21 +67,29 @@ class Weights:
         shards = self._shards.get(piece, [piece])
         return shards[shards.index(piece) + 1 :] + shards[: shards.index(piece)]
 
-    @cached_property
+    @property
     def _shards(self) -> dict[int, list[int]]:
         """For each file that has a name of weights: the shards of its checkpoint, in order."""
-        groups = defaultdict[object, list[int]](list)
-        for name, entry in sorted(self._named_entries()):
+        with self._lock:
+            if (count := len(self._catalog.entries)) > self._entries_seen:
+                self._named += self._named_entries(range(self._entries_seen, count))
+                self._groups, self._entries_seen = self._group(), count
+            return self._groups
+
+    def _group(self) -> dict[int, list[int]]:
+        groups, marks = defaultdict[object, list[int]](list), self._catalog.marks
+        self._named = [each for each in self._named if not marks[each[1]] & Mark.DISPLACED]
+        for name, entry in sorted(self._named[-MOST_NAMES:]):
             if (piece := self._file_behind(entry)) is not None:
                 shard, parent = _SHARD.match(name), self._catalog.view.entries[entry].parent
                 groups[(parent, shard.groups()) if shard else entry].append(piece)
         return {piece: group for group in sorted(groups.values(), key=len) for piece in group}
 
-    def _named_entries(self) -> Iterator[tuple[bytes, int]]:
-        entries = self._catalog.entries
+    def _named_entries(self, added: range) -> Iterator[tuple[bytes, int]]:
+        entries = self._catalog.entries[added.start : added.stop]
         is_link = entries["mode"] & 0o170000 == stat.S_IFLNK
         for chosen in (is_link, entries["size"] >= SMALL_FILE):
-            for entry in np.flatnonzero(chosen)[:MOST_NAMES].tolist():
+            for entry in (added.start + np.flatnonzero(chosen)[:MOST_NAMES]).tolist():
                 name = self._catalog.name_of(entry)
                 if _WEIGHTS.search(name) or (b"-of-" in name and _SHARD.match(name)):
                     yield name, entry
@@ -88,10 +99,11 @@ class Weights:
         for _ in range(MOST_HOPS):
             it = catalog.view.entries[entry]
             if stat.S_ISREG(it.mode) and it.flags & Flag.KNOWN and it.size >= SMALL_FILE:
-                return catalog.whole_piece(it.link if it.flags & Flag.ALIAS else entry)
+                return catalog.whole_piece(catalog.owner_of(entry))
             if not stat.S_ISLNK(it.mode):
                 break
             target = os.path.join(catalog.path_of(it.parent), catalog.after_name(entry))
-            if (entry := catalog.find(os.path.normpath(target))[0]) == NO_ENTRY:
+            if (found := catalog.find(os.path.normpath(target))) is None:
                 break
+            entry = found
         return None

@@ -1,6 +1,7 @@
-"""The job's own changes. protocol.py has the rules; the other modules only carry them out.
+"""Doubt and the lease: what lets a node answer for a bulk directory without asking the source."""
 
-Each module is imported by its own name: `run` must not load what only the agent needs.
-"""
+from milkweed.coherence.coherence import Coherence, Vetting
+from milkweed.coherence.sweep import Sweep
+from milkweed.coherence.writers import Writers
 
-__all__ = ["changes", "fences", "lease", "promises", "protocol", "ties", "unfenced", "writes"]
+__all__ = ["Coherence", "Sweep", "Vetting", "Writers"]

@@ -1,91 +1,64 @@
-"""Renews the lease under which this node's shims use the cache.
+"""The lease: how long a node may go on believing its listings. Pure: no I/O, clock or thread.
 
-Either of two proofs that no change has passed this node by will do: the word of its parent in the job
-(promises.py), or no fence in the directory. Each has a thread, so that one that hangs does not hold up
-the other.
+In each *round* the job's leader asks every node for a *promise*: that for LEASE_MS from now, none of
+its changes goes ahead until all nodes have heard of it, or that time has passed. The next round says
+whether all gave theirs. Each of those promises was made after this node heard the round before that,
+so its lease runs for LEASE_MS from then. Clocks need not agree, since no time ever travels.
 """
 
-import threading
-import time
-from contextlib import suppress
+import zlib
+from collections import deque
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
-from milkweed.abi.layout import LEASE_MS, Session
-from milkweed.abi.session import now_ms
-from milkweed.base.threads import start_thread
-from milkweed.coherence.fences import FencedError, Fences
-from milkweed.coherence.promises import Promises
-from milkweed.errors import Warn
-
-RENEW_SECONDS = 0.5
-RUNNING_OUT_MS, LOOK_SECONDS = 1_500, 0.2  # with this little left, the parent's word is not coming
-TOP_LOOK_MS = 700
+from milkweed.abi.layout import LEASE_MS
+from milkweed.pool import Member, Stage
+from milkweed.pool.messages import Round
 
 
-def hold_lease_alone(state: Session) -> None:
-    """For a job with no other node that this one can know of. A hung agent still loses it."""
+class Circle(NamedTuple):
+    """The job's nodes, as one of them sees them."""
 
-    def renew() -> None:
-        state.lease_until = now_ms() + LEASE_MS
+    live: list[int]
+    writers: frozenset[int]  # those of them that could change a dataset
+    is_whole: bool  # no node that could is missing, or dead with its programs perhaps alive
+    gone_untold: frozenset[int]  # they have ended, but some change of theirs may be unknown
 
-    def keep_renewing() -> None:
-        while True:
-            time.sleep(LEASE_MS / 4000)
-            renew()
+    @property
+    def digest(self) -> int:
+        return zlib.crc32(ascii(sorted(self.live)).encode())
 
-    renew()
-    start_thread(keep_renewing)
+
+def circle_of(mates: Sequence[Member], expected: int, ended: Collection[int] = ()) -> Circle:
+    """Takes the mates oldest first. `ended` are those whose machines are known to be gone."""
+    live = [mate for mate in mates if mate.is_live]
+    # A node's programs have ended if it has come again, as a restarted pod does.
+    latest = {mate.machine: mate.token for mate in mates}
+    dead = [mate for mate in mates if mate.is_dead and mate.stage < Stage.LEFT and mate.may_write]
+    over = {
+        each.token for each in dead if latest[each.machine] != each.token or each.token in ended
+    }
+    is_short = len(mates) < expected and any(mate.may_write for mate in mates)
+    return Circle(
+        live=[mate.token for mate in live],
+        writers=frozenset(mate.token for mate in live if mate.may_write),
+        is_whole=not is_short and len(over) == len(dead),
+        gone_untold=frozenset(over | {mate.token for mate in mates if mate.left_untold}),
+    )
 
 
 class Lease:
-    def __init__(self, state: Session, promises: Promises, fences: Fences, warn: Warn) -> None:
-        self._state, self._promises, self._fences, self._warn = state, promises, fences, warn
-        self._has_ended = False
-        self._looked_at = 0
-        self._lock = threading.Lock()
+    def __init__(self) -> None:
+        self._heard: deque[tuple[int, int, int]] = deque(maxlen=2)  # leader, number and time
 
-    def start(self, was_live: bool) -> None:
-        """The first lease needs a look of our own: another node may not know that we lack a permit."""
-        if not was_live:
-            self._look()
-            if self._fences.relies_on_promises:
-                self._extend(self._promises.until())
-        start_thread(self._keep_looking)
-        start_thread(self._keep_asking)
-        self._fences.keep_ours_fresh()
+    def hear(self, round_: Round, now: int) -> int:
+        """Returns when the lease that this round grants ends, or 0 if it grants none."""
+        before = [(round_.leader, round_.number - back) for back in (2, 1)]
+        is_granted = round_.was_complete and [heard[:2] for heard in self._heard] == before
+        until = self._heard[0][2] + LEASE_MS if is_granted else 0
+        self._heard.append((round_.leader, round_.number, now))
+        return until
 
-    def _end(self, reason: str) -> None:
-        with self._lock:
-            self._has_ended, self._state.lease_until = True, 0
-        self._fences.has_stopped_us = True
-        if not self._state.closed:  # a node that leaves removes its own permit
-            self._warn(reason, fallback="this node reads from the source from now on")
-
-    def _keep_asking(self) -> None:
-        while not self._has_ended:
-            self._extend(self._promises.until())
-            time.sleep(RENEW_SECONDS)
-
-    def _keep_looking(self) -> None:
-        while not self._has_ended:
-            time.sleep(LOOK_SECONDS)
-            is_due = now_ms() - self._looked_at > TOP_LOOK_MS and self._promises.is_on_top()
-            if is_due or self._state.lease_until - now_ms() < RUNNING_OUT_MS:
-                self._look()
-
-    def _look(self) -> None:
-        self._looked_at = now_ms()
-        with suppress(OSError):
-            try:
-                clear_as_of = self._fences.clear_as_of()
-            except FencedError as error:
-                clear_as_of = 0
-                self._end(str(error))
-            self._promises.note_look(clear_as_of)
-            self._extend(clear_as_of and clear_as_of + LEASE_MS)
-        if self._fences.why_waiting:
-            self._warn(self._fences.why_waiting)
-
-    def _extend(self, until: int) -> None:
-        with self._lock:
-            if not self._has_ended:
-                self._state.lease_until = max(self._state.lease_until, until)
+    def break_off(self) -> None:
+        """This node has missed a round, or could not take part in it."""
+        self._heard.clear()

@@ -1,8 +1,8 @@
 """The agents that share content: how they meet, how they talk, and who holds what."""
 
-from milkweed.pool.catalog_relay import CatalogRelay, nodes_to_ask
 from milkweed.pool.encryption import KeyPair, Keys, require_encryption
 from milkweed.pool.gossip import Gossip
+from milkweed.pool.job import Job, halves
 from milkweed.pool.jobs import choose_job
 from milkweed.pool.leftovers import sweep_dead_meetings
 from milkweed.pool.meeting import CONTACT, RELEASE, Contact, Meeting
@@ -22,9 +22,9 @@ __all__ = [
     "RELEASE",
     "SILENCE",
     "Address",
-    "CatalogRelay",
     "Contact",
     "Gossip",
+    "Job",
     "KeyPair",
     "Keys",
     "Listener",
@@ -40,11 +40,11 @@ __all__ = [
     "Stage",
     "TcpMeeting",
     "choose_job",
+    "halves",
     "inquiry",
     "is_an_agent",
     "key_from_secret",
     "messages",
-    "nodes_to_ask",
     "require_encryption",
     "simulation",
     "sweep_dead_meetings",

@@ -5,10 +5,10 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from milkweed.abi.layout import Mark
+from milkweed.abi.layout import Scope
 from milkweed.abi.tally import Tally
 from milkweed.pool.placement import Message as PlacementMessage
-from milkweed.pool.roster import Count, Member, News, Text, Token
+from milkweed.pool.roster import Count, Member, News, Token
 
 
 class Ping(Struct, tag=True, frozen=True):
@@ -35,20 +35,118 @@ class TakeOver(Struct, tag=True, frozen=True):
 # Within a job
 
 
-class GetCatalog(Struct, tag=True, frozen=True):
-    """Answered by CatalogPart, by NoCatalog, or by None if it is still to come."""
+Hash = Annotated[int, Meta(ge=0)]  # of a real path
+Doubt = tuple[Hash, Scope]
+Sighting = tuple[Hash, Hash, int]  # as in abi/layout.py
 
+
+class Doubted(Struct, tag=True, frozen=True):
+    doubts: list[Doubt]
+
+
+class Round(Struct, tag=True, frozen=True):
+    """Asks each node for its promise, and says whether all gave theirs in the round before."""
+
+    leader: Token
+    number: Count
+    mates: Count  # a digest of the job's nodes, as the leader knows them
+    was_complete: bool
+
+
+class WhoChanged(Struct, tag=True, frozen=True):
+    """A node that made the change says `yes`."""
+
+    sighting: Sighting
+
+
+class Begin(Struct, tag=True, frozen=True):
+    """A scan is about to look at the source. Any number of surveys may come of it."""
+
+    scan: Count
+    is_first: bool  # it began with the job, so every doubt so far is later
+
+
+class SurveyPart(Struct, tag=True, frozen=True):
+    """After the last, each node answers with its objections, and `yes` if it has a part of a unit."""
+
+    scan: Count
+    survey: Hash
+    offset: Count
+    content: bytes
+    is_last: bool
+
+
+class ClaimRest(Struct, tag=True, frozen=True):
+    """Whole units have been claimed, so now a node with a few files of one cannot take it."""
+
+    survey: Hash
+
+
+class Verdict(Struct, tag=True, frozen=True):
+    survey: Hash
+    doubts: list[Doubt]
+    being_written: list[Hash]
+    is_trusted: bool  # every node that could have objected has had the chance
+    is_kept: bool  # it is the catalog that --immutable keeps
+
+
+class End(Struct, tag=True, frozen=True):
+    scan: Count
+    has_listed_all: bool
+    failure: str | None = None  # why a virtual dataset cannot be listed
+
+
+CoherenceWord = Doubted | Round | WhoChanged
+SurveyWord = Begin | SurveyPart | ClaimRest | Verdict | End
+
+
+class Spread(Struct, tag=True, frozen=True):
+    """A word for the receiver and for those `onward`. Answered by the Replies of them all."""
+
+    word: CoherenceWord | SurveyWord
+    onward: list[Token]
+
+
+class Replies(Struct, tag=True, frozen=True):
+    silent: frozenset[Token] = frozenset()  # that were not reached, or could not do as asked
+    doubts: frozenset[Doubt] = frozenset()
+    being_written: frozenset[Hash] = frozenset()
+    yes: bool = False
+
+    def __or__(self, other: "Replies") -> "Replies":
+        return Replies(
+            self.silent | other.silent,
+            self.doubts | other.doubts,
+            self.being_written | other.being_written,
+            self.yes or other.yes,
+        )
+
+
+class Want(Struct, tag=True, frozen=True):
+    """To the job's leader. Answered once the files are surveyed, by whether all has been listed."""
+
+    asker: Member
+    files: list[bytes] = []
+    directories: list[bytes] = []  # that have no listing
+    changed: list[bytes] = []  # directories whose listings lack files that are being opened
+    renewals: list[bytes] = []  # directories, or files met alone, that are in doubt
+
+
+class Sighted(Struct, tag=True, frozen=True):
+    """To the job's leader. Answered once every node has any doubt that it calls for."""
+
+    sighting: Sighting
+
+
+class GetSnapshot(Struct, tag=True, frozen=True):
+    """Answered by a SnapshotPart, which is empty at the end."""
+
+    asker: Token
     offset: Count
 
 
-class CatalogPart(Struct, tag=True, frozen=True):
-    catalog: int
-    size: Count
+class SnapshotPart(Struct, tag=True, frozen=True):
     content: bytes
-
-
-class NoCatalog(Struct, tag=True, frozen=True):
-    reason: str
 
 
 class ScanPart(Struct, tag=True, frozen=True):
@@ -71,57 +169,10 @@ class TalliesTaken(Struct, tag=True, frozen=True):
     stats_file: str | None
 
 
-class GetCheckpointChunk(Struct, tag=True, frozen=True):
-    """Answered by CheckpointChunk, or by None if the receiver has no room or sees another file."""
-
-    path: bytes
-    version: tuple[int, int, int]  # the size, mtime and ctime
-    ino: int  # 0 if the nodes may number inodes differently
-    chunk: Count
-
-
-class CheckpointChunk(Struct, tag=True, frozen=True):
-    content: bytes
-    checksum: int
-
-
 class WasRead(Struct, tag=True, frozen=True):
     """Of files on one mount. Answered once their access times are recent: by 0 if those do not move."""
 
     paths: list[bytes]
-
-
-class AboutCatalog(Struct, frozen=True):
-    """A node with another catalog refuses these."""
-
-    catalog: int
-
-
-class Admit(AboutCatalog, tag=True, frozen=True):
-    """Answered by Admitted. From then on, every writer that tells the receiver tells the member."""
-
-    member: Member
-
-
-class Admitted(Struct, tag=True, frozen=True):
-    marks: bytes  # the table, compressed
-    fences: dict[Text, list[Token]]
-    earlier_fences: frozenset[Text]
-
-
-class Changed(AboutCatalog, tag=True, frozen=True):
-    """Answered by who else must hear: the node that admitted the receiver, and those it admitted."""
-
-    marks: list[tuple[Count, Annotated[int, Meta(ge=Mark.ALTERED.value, le=Mark.GONE.value)]]]
-    fences: dict[Text, list[Token]]  # that are about to be raised, and the nodes that each stops
-
-
-class Promise(Struct, tag=True, frozen=True):
-    """Answered by the milliseconds left of the receiver's lease, or of its subtree's promises."""
-
-    circle: int  # nodes of another give none
-    fences: int  # a digest of those that the sender has been told of
-    tree: int | None  # a digest of the job's nodes, to ask for the subtree
 
 
 # From `milkweed status`
@@ -153,28 +204,17 @@ Message = (
     | News
     | Placing
     | TakeOver
-    | GetCatalog
+    | Spread
+    | Want
+    | Sighted
+    | GetSnapshot
     | ScanPart
-    | GetCheckpointChunk
-    | Admit
-    | Changed
-    | Promise
     | TakeTallies
     | WasRead
     | Describe
 )
 Answer = (
-    News
-    | CatalogPart
-    | NoCatalog
-    | ScannedPart
-    | CheckpointChunk
-    | Admitted
-    | TalliesTaken
-    | Description
-    | list[Member]
-    | Count
-    | None
+    News | Replies | SnapshotPart | ScannedPart | TalliesTaken | Description | bool | int | None
 )
 
 encode = msgspec.msgpack.encode

@@ -16,7 +16,6 @@ import numpy as np
 
 from milkweed.base.threads import Workers, start_thread
 from milkweed.catalog import Catalog
-from milkweed.errors import Warn
 from milkweed.pool.membership import Membership
 from milkweed.pool.messages import Placing
 from milkweed.pool.peers import PeerLostError, Peers
@@ -45,26 +44,25 @@ class Placer:
         self,
         catalog: Catalog,
         tiers: Sequence[OpenTier],
+        copies: Copies,
         membership: Membership,
         peers: Peers,
-        warn: Warn,
     ) -> None:
         self._catalog, self._membership, self._peers = catalog, membership, peers
+        self._copies = copies
         self._keys, self._costs = (
-            np.ascontiguousarray(catalog.units[field]).data for field in ("key", "cost")
+            catalog.tables.whole("units")[field].data for field in ("key", "cost")
         )
-        self._reservations = Reservations([tier.limit for tier in tiers], self._costs)
-        total_cost = int(catalog.units["cost"][catalog.pooled].sum())
-        units = Units(
-            self._keys, self._costs, catalog.unit_with_key, total_cost, membership.me.data
-        )
-        self._placement = Placement(peers.me, units, self._reservations, catalog.pins.data)
+        limits = [tier.limit for tier in tiers]
+        self._reservations = Reservations(limits, self._costs, copies.reserved.data)
+        units = Units(self._keys, self._costs, catalog.unit_with_key, 0, membership.me.data)
+        pins = catalog.tables.whole("pins").data
+        self._placement = Placement(peers.me, units, self._reservations, pins)
         self._news = threading.Condition()
         self._outboxes: defaultdict[int, deque[Message]] = defaultdict(deque)
         self._senders = Workers(64)
         self._may_resize, self._resized = any(tier.in_memory for tier in tiers), threading.Event()
         self.has_peers = False
-        self.copies = Copies(tiers, catalog, self._reservations.table, warn)
 
     def start(self) -> None:
         """Once this node's own description says that it is placing."""
@@ -162,19 +160,18 @@ class Placer:
         unit = self._catalog.unit_of(whole)
         return unit, range(unit - len(self._catalog.chunks_from(whole)), unit)
 
-    def lend(self, cost: int) -> int | None:
-        """Room for something that is not in the catalog. Returns the tier."""
-        with self._deciding():
-            return self._reservations.lend(cost)
+    def follow_catalog(self, retired: Iterable[int]) -> None:
+        """It has grown, and these units have been displaced."""
+        with self._deciding() as outbox:
+            for unit in retired:
+                outbox += self._placement.drop(unit)
+            self._placement.set_total_cost(self._catalog.pooled_cost)
 
-    def take_back(self, tier: int, cost: int) -> None:
-        with self._news:
-            self._reservations.take_back(tier, cost)
-
-    def restore_pins(self) -> None:
+    def restore_pins(self, units: range) -> None:
         """Of the agent that this one replaces."""
+        pins = self._catalog.pins[units.start : units.stop]
         with self._deciding():
-            for unit in np.flatnonzero(self._catalog.pins).tolist():
+            for unit in (units.start + np.flatnonzero(pins)).tolist():
                 self._placement.restore(unit)
 
     def drop(self, unit: int, failed_tier: int | None = None) -> None:
@@ -252,7 +249,7 @@ class Placer:
             evicted = self._reservations.take_evicted()
             self._news.notify_all()
         if evicted:
-            self.copies.evict(evicted)
+            self._copies.evict(evicted)
 
     def _post(self, outbox: Outbox) -> None:
         me, unsent = self._peers.me, deque(outbox)

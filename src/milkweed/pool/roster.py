@@ -31,9 +31,9 @@ class Stage(IntEnum):
     """A member only ever moves down this list."""
 
     JOINED = 0
-    PLACING = 1  # it has a catalog, and takes part in placement
-    WHOLE_UNITS_CLAIMED = 2
-    READY = 3
+    PLACING = 1  # it takes part in placement
+    READY = 2  # it takes in surveys, and serves its programs
+    LISTED = 3  # its catalog has all of the named datasets
     STAGED = 4  # `milkweed stage` has had this node's share placed
     LEAVING = 5  # it still serves what it has, but pins nothing
     LEFT = 6  # and its programs no longer use the cache
@@ -51,15 +51,15 @@ class Member(Struct, frozen=True, array_like=True, gc=False):
     topic: Count = 0  # its job's name and datasets
     data: Count = 0  # its datasets
     paths: Count = 0  # where it shows them
-    may_write: bool = True  # under tcp://, False if all its datasets are read-only to it
+    may_write: bool = True  # False if all its datasets are read-only to it
     # What it fills in as it starts
     job: Token = 0  # the job's first node
     cut_for: Count = 0  # the size of tier that its units are cut for
-    catalog: int = 0
     placing_since: Count = 0  # later than every member that it knew to be placing
     stage: Stage = Stage.JOINED
     is_finished: bool = False  # its commands have ended
     is_dead: bool = False
+    left_untold: bool = False  # some node may not have heard of all that it changed
 
     @property
     def is_live(self) -> bool:
@@ -112,9 +112,9 @@ class Roster:
         self.me = replace(self.me, **{"version": self.me.version + 1} | fields)
         self._record(self.me)
 
-    def start_placing(self, catalog: int, now: int) -> None:
+    def start_placing(self, now: int) -> None:
         since = max(now, *(member.placing_since + 1 for member in self.members.values()))
-        self.change(catalog=catalog, placing_since=since, stage=max(self.me.stage, Stage.PLACING))
+        self.change(placing_since=since, stage=max(self.me.stage, Stage.PLACING))
 
     def declare_dead(self, token: int) -> None:
         if token in self.live:

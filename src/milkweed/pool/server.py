@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from milkweed.abi import pump
-from milkweed.abi.layout import Note, Op, Reply, Request, Status
+from milkweed.abi.layout import Op, Reply, Request, Status
 from milkweed.abi.transfer_errors import TransferError
 from milkweed.base.threads import start_thread
 from milkweed.catalog import Catalog
@@ -41,31 +41,27 @@ class Server:
     def __init__(
         self,
         shims: socket.socket | None,
+        catalog: Catalog,
         *,
         on_read: Callable[[Request, int | None], Served],
         on_message: Callable[[Message], Answer],
-        on_change: Callable[[bytes], None] = lambda notes: None,
-        on_checkpoint: Callable[[bytes], int | None] = lambda path: None,
+        on_call: Callable[[int, bytes], int] = lambda op, content: Status.REFUSED,
         warn: Warn,
     ) -> None:
         """`on_read` also gets the number of the peer, if any, that the pump has waited for in vain.
 
-        `on_checkpoint` returns the tier that has a copy.
+        `on_call` gets a shim's requests that are not for content, and returns a Status.
         """
+        self._catalog = catalog  # the pump keeps a pointer into it
         self._shims, self._warn = shims, warn
-        self.on_read, self._on_message, self._on_change = on_read, on_message, on_change
-        self._on_checkpoint = on_checkpoint
+        self._on_read, self._on_message, self._on_call = on_read, on_message, on_call
+        pump.serve_from(catalog.view)
         if shims:
             shims.setblocking(False)
         if not pump.start_serving(shims.fileno() if shims else -1):
             raise pump.last_error()
         start_thread(self._keep_a_thread_free)
         start_thread(self._reassure_askers)
-
-    def serve_from(self, catalog: Catalog) -> None:
-        """Until then, only messages are taken."""
-        self._catalog = catalog  # the pump keeps a pointer into it
-        pump.serve_from(catalog.view)
 
     def _reassure_askers(self) -> None:
         while True:
@@ -106,20 +102,15 @@ class Server:
             message = decode_message(ctypes.string_at(incoming.payload, request.length))
             payload = encode(self._on_message(message))
             pump.reply_with_bytes(exchange, Reply(length=len(payload)), payload)
-        elif request.op == Op.CHANGE:
-            self._on_change(ctypes.string_at(incoming.payload, request.length))
-            pump.reply_with_bytes(exchange, Reply(), None)
-        elif request.op == Op.CHECKPOINT:
-            path = ctypes.string_at(incoming.payload, request.length)[ctypes.sizeof(Note) :]
-            tier = self._on_checkpoint(path.partition(b"\0")[0])
-            reply = Reply(Status.REFUSED) if tier is None else Reply(offset=tier)
-            pump.reply_with_bytes(exchange, reply, None)
         elif request.op == Op.TIER:
-            directory = os.open(self._catalog.view.session.contents.tiers[0].value, os.O_PATH)
+            directory = os.open(self._catalog.session.tiers[0].value, os.O_PATH)
             _reply(exchange, request, Served(Status.OK, directory))
+        elif request.op >= Op.DOUBT and request.op != Op.FETCH:
+            status = self._on_call(request.op, ctypes.string_at(incoming.payload, request.length))
+            pump.reply_with_bytes(exchange, Reply(status), None)
         else:
             silent_peer = incoming.silent_peer - 1 if incoming.silent_peer else None
-            _reply(exchange, request, self.on_read(request, silent_peer))
+            _reply(exchange, request, self._on_read(request, silent_peer))
 
 
 def _reply(exchange: Any, request: Request, served: Served) -> None:

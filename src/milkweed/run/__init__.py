@@ -3,4 +3,4 @@
 Each module is imported by its own name, so that a command loads only what it needs.
 """
 
-__all__ = ["command", "job", "ray_node", "ray_relay", "ray_signs", "running", "stage"]
+__all__ = ["command", "job", "running", "stage", "summary", "supervisor"]

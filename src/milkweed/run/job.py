@@ -1,10 +1,8 @@
 """`milkweed run` on one node, from settings to exit status."""
 
-import fcntl
 import os
-import stat
 import time
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, nullcontext
 from typing import TYPE_CHECKING
 
 from milkweed.abi.control import Event
@@ -12,7 +10,6 @@ from milkweed.abi.session import SessionDirectory
 from milkweed.abi.settings import Settings
 from milkweed.abi.tally import Outcome, Tally
 from milkweed.base.console import say
-from milkweed.coherence.writes import announce_write
 from milkweed.errors import UNCACHED, CannotCacheError
 from milkweed.run.command import (
     leave_tidily_on_signals,
@@ -22,7 +19,6 @@ from milkweed.run.command import (
 from milkweed.run.stats import is_prometheus, refresh_file, write_stats
 from milkweed.run.summary import summary
 from milkweed.run.supervisor import Supervisor
-from milkweed.run.unseen_changes import look_for_unseen_changes
 
 if TYPE_CHECKING:
     from milkweed.tracing.record.recording import Recording
@@ -35,7 +31,7 @@ def run_job(settings: Settings, command: list[str], recording: "Recording | None
     recording = recording or _recording(settings)
     leave_tidily_on_signals()
     if os.path.isdir(environment.get("MILKWEED_SESSION", "")):
-        say("this runs inside another `milkweed run`, which will not see what this command changes")
+        say("this runs inside another `milkweed run`, to which its changes come from outside")
     with ExitStack() as stack:
         supervisor = _start_supervisor(settings, stack)
         if supervisor:
@@ -77,7 +73,6 @@ def _start_supervisor(settings: Settings, stack: ExitStack) -> Supervisor | None
     refresh_stats(supervisor)
     try:
         stack.enter_context(supervisor)
-        _note_inherited_outputs(supervisor.session)
         if settings.strict:
             supervisor.wait_until_ready()
         if supervisor.awaits_index:
@@ -109,8 +104,6 @@ def refresh_stats(supervisor: Supervisor) -> None:
 def finish(supervisor: Supervisor, succeeded: bool) -> Outcome:
     """Only the last of the job's ranks to leave gets any tallies."""
     settings, session = supervisor.settings, supervisor.session
-    if not settings.quiet:
-        look_for_unseen_changes(session)
     refresh_file(settings, Tally.of(session))  # in case the job is killed while this node lingers
     supervisor.finish(succeeded)
     if not supervisor.was_last:
@@ -124,13 +117,3 @@ def finish(supervisor: Supervisor, succeeded: bool) -> Outcome:
     except OSError as error:
         say(f"cannot write {settings.stats}: {error.strerror}")
     return outcome
-
-
-def _note_inherited_outputs(session: SessionDirectory) -> None:
-    """A log that the shell or the scheduler opened inside the dataset grows without any `open`."""
-    for descriptor in map(int, os.listdir("/proc/self/fd")):
-        with suppress(OSError):
-            writable = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
-            status = os.fstat(descriptor)
-            if writable and os.get_inheritable(descriptor) and stat.S_ISREG(status.st_mode):
-                announce_write(session, os.readlink(b"/proc/self/fd/%d" % descriptor), status)

@@ -1,7 +1,6 @@
 """Watches over the session for as long as the command runs, whatever becomes of the agent.
 
-It puts the directory back if something wipes it, and fences the other nodes for a shim that cannot
-reach the pool's directory itself.
+It puts the directory back if something wipes it.
 """
 
 import os
@@ -14,8 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from milkweed.abi.layout import Unseen
-from milkweed.abi.session import SessionDirectory, now_ms
-from milkweed.coherence.writes import fence_everyone
+from milkweed.abi.session import SessionDirectory
 
 LOOK_MS = 200
 MOST_FAILURES = 5  # whatever wipes it may still be at work
@@ -62,9 +60,6 @@ class SessionGuard:
                 self._answer()
             elif not self._listener:
                 self._listen()
-            is_asked = self._state.fences_all and not self._state.fenced_at
-            if is_asked and fence_everyone(self._session):
-                self._state.fenced_at = now_ms()
         if self._listener:
             self._listener.close()
 

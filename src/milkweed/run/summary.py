@@ -16,15 +16,15 @@ BYPASSES = {
         "uri=True; lmdb: readonly=True, lock=False; tensordict's load_memmap: mode='r')",
     ),
     Bypass.CHANGED: (
-        "files that have changed since the job began, or are SQLite in WAL mode",
-        "the next job caches what stays unchanged",
+        "files that were being written, or had only just changed",
+        "each is cached once it is closed and stays as it is",
     ),
     Bypass.NOT_IN_CATALOG: (
-        "files that are new, or left out",
-        "check --include and --exclude; the next job caches new files",
+        "files that are left out, or are small and private",
+        "check --include and --exclude",
     ),
     Bypass.NOT_READY: (
-        "files opened before the scan, or the wait for other nodes, had ended",
+        "files opened before the wait for other nodes had ended",
         "--strict holds the command back until then",
     ),
     Bypass.FAULT: (
@@ -36,8 +36,8 @@ BYPASSES = {
         "that lasts until the node has a whole copy, which `milkweed stage` makes beforehand",
     ),
     Bypass.JOURNALED: (
-        "SQLite files with a journal beside them",
-        "close the database cleanly, so that its -wal or -journal file goes",
+        "files mapped by a program that holds a lock beside them",
+        "open a database that nobody writes without its lock, as with lmdb's lock=False",
     ),
     Bypass.OTHER_MOUNT: (
         "a path that leads to other files than at the job's start",
@@ -58,14 +58,12 @@ BYPASSES = {
     ),
 }
 UNSEEN = {
-    Unseen.CHANGE: "warning: {} changed unseen while it was cached, so the job may have read its old "
-    "content. Write it from a program that milkweed can see, or --exclude it",
-    Unseen.OWN_PRELOAD: "{} ran uncached, and its writes were not seen, since the job replaced "
+    Unseen.OWN_PRELOAD: "{} ran uncached, since the job replaced "
     "LD_PRELOAD: add to it instead, as in LD_PRELOAD=yours.so:$LD_PRELOAD",
-    Unseen.SCRUBBED_ENVIRONMENT: "{} ran uncached, and its writes were not seen: keep LD_PRELOAD and "
+    Unseen.SCRUBBED_ENVIRONMENT: "{} ran uncached: keep LD_PRELOAD and "
     "MILKWEED_SESSION in its environment",
-    Unseen.STATIC_PROGRAM: "{} is a static program, so it ran uncached, and its writes were not "
-    "seen: use a dynamically linked build",
+    Unseen.STATIC_PROGRAM: "{} is a static program, so it ran uncached: "
+    "use a dynamically linked build",
     Unseen.NO_SESSION: "{} ran uncached, and its writes were not seen, since it has a /dev/shm of "
     "its own: share the node's with it, or run milkweed inside the container",
     Unseen.DEEP_BINDING: "{} was loaded with RTLD_DEEPBIND, so its own reads were not cached, nor its "
@@ -76,7 +74,6 @@ UNSEEN = {
     Unseen.ASYNCHRONOUS_READ: "{} may have been read by kernel aio or io_uring, which go to the "
     "source unless the node has a whole copy: `milkweed stage` makes one",
 }
-NEED_WHOLE_COPIES = (Bypass.NOT_BY_READ, Bypass.NOT_IN_CATALOG, Bypass.CHANGED)
 NOTHING_SEEN = (
     "no read was seen under the dataset. Check its path; milkweed cannot see into static programs, "
     "processes started with a scrubbed environment (keep LD_PRELOAD and MILKWEED_SESSION), or "
@@ -131,7 +128,7 @@ def _headline(outcome: Outcome) -> str:
 
 def _uncounted(outcome: Outcome) -> list[str]:
     unsized = sum(tally.unsized_bypasses for tally in outcome.tallies)
-    ways = {way for tally in outcome.tallies for way in tally.unseen} - {Unseen.CHANGE.name}
+    ways = {way for tally in outcome.tallies for way in tally.unseen}
     parts = {
         _several(outcome.lost_nodes, "lost node"): outcome.lost_nodes,
         _several(unsized, "uncached open"): unsized,
@@ -151,7 +148,7 @@ def _bypasses(tallies: list[Tally]) -> list[Miss]:
     examples = {why: path for tally in tallies for why, path in tally.examples.items()}
     cramped = [tally.lacked_room_for for tally in tallies if tally.lacked_room_for]
     for reason, (what, cure) in BYPASSES.items():
-        if cramped and reason == next((r for r in NEED_WHOLE_COPIES if r.name in examples), None):
+        if cramped and reason == Bypass.NOT_BY_READ:
             cure = (
                 f"{_several(len(cramped), 'node')} had no room for a whole copy of "
                 f"{format_size(max(cramped))}, so give --cache more"

@@ -14,6 +14,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
+from milkweed.abi import pump
 from milkweed.abi.control import BEAT_SECONDS, Channel, Event, Kind
 from milkweed.abi.layout import Phase
 from milkweed.abi.libraries import (
@@ -28,8 +29,6 @@ from milkweed.abi.session import SessionDirectory
 from milkweed.abi.settings import Settings
 from milkweed.base.console import say
 from milkweed.base.signals import signals_blocked
-from milkweed.coherence.protocol import Happening, advance
-from milkweed.coherence.writes import fence_everyone
 from milkweed.errors import UNCACHED, CannotCacheError
 from milkweed.run.agent_start import start_agent
 from milkweed.run.auditing import auditing_variables
@@ -212,7 +211,7 @@ class Supervisor:
                 if self._agent and len(restarts) == 1:
                     say(f"the agent died{cause}; restarting it")
         except (CannotCacheError, OSError) as error:
-            advance(self.session.state, Happening.AGENT_FAILED)
+            pump.enter_phase(self.session.state, Phase.BROKEN)
             self._handle({"kind": Kind.WARNING, "text": str(error), "fallback": UNCACHED})
         finally:
             if self._door:
@@ -223,8 +222,9 @@ class Supervisor:
             self._ended.set()
 
     def _lose_session(self) -> None:
-        fence_everyone(self.session)  # new processes can no longer tell anybody of their changes
-        advance(self.session.state, Happening.AGENT_FAILED)
+        # New processes can no longer tell anybody of their changes.
+        self.session.state.trust.is_untold = True
+        pump.enter_phase(self.session.state, Phase.BROKEN)
         text = f"{self.session.path} was deleted"
         self._handle({"kind": Kind.WARNING, "text": text, "fallback": UNCACHED})
 

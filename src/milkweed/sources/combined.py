@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import cast
 
 from milkweed.abi.settings import Dataset
-from milkweed.sources.directory import DirectorySource, scan_part
+from milkweed.sources.directory import DirectorySource, Scanner, leave_out_vast_holes, scan_part
 from milkweed.sources.filters import Filter
 from milkweed.sources.interface import Identity, PackedSource, Source, Surroundings, order_prefix
 from milkweed.sources.kinds import bucket_module, open_packed
 from milkweed.sources.tree import Tree
+
+__all__ = ["Scanner", "Sources"]
 
 
 class Sources:
@@ -45,7 +47,18 @@ class Sources:
         archives = (each for each in self._datasets if each.is_archive)
         return {each.name: cast(PackedSource, self._virtual(each)) for each in archives}
 
-    def list(self, tree: Tree, chosen: Filter, off_limits: Sequence[Path] = ()) -> Sequence[str]:
+    def scanner(self, tree: Tree, chosen: Filter, off_limits: Sequence[Path] = ()) -> Scanner:
+        """Returns one for the datasets that are on file systems."""
+        return self._directories.scanner(tree, chosen, off_limits)
+
+    def prune(self, tree: Tree) -> Sequence[str]:
+        """Leaves out of a finished tree what no catalog should have. Returns warnings."""
+        tree.gather_loose()
+        return leave_out_vast_holes(tree)
+
+    def list_virtual(
+        self, tree: Tree, chosen: Filter, off_limits: Sequence[Path] = ()
+    ) -> Sequence[str]:
         """Returns warnings for the user."""
         sources = [self._directories, *map(self._virtual, self._roots)]
         return [warning for source in sources for warning in source.list(tree, chosen, off_limits)]

@@ -26,10 +26,10 @@ class Filter:
     def __bool__(self) -> bool:
         return bool(self._include or self._exclude)
 
-    def admits(self, path: bytes) -> bool:
-        """For one file, by its path from the dataset's root."""
+    def admits(self, path: bytes, is_directory: bool = False) -> bool:
+        """For one name, by its path from the dataset's root."""
         *directory, name = path.split(b"/")
-        return self.choose(tuple(map(os.fsdecode, directory)), [name], [False])[0]
+        return self.choose(tuple(map(os.fsdecode, directory)), [name], [is_directory])[0]
 
     def choose(self, directory: Parts, names: list[bytes], may_hold: list[bool]) -> list[bool]:
         """Which names to scan. One that may hold files passes if any of those could."""

@@ -38,6 +38,9 @@ class Folder:
         entries["name_length"] = ends - entries["name_at"]
         return cls(names, entries)
 
+    def copy(self) -> "Folder":
+        return Folder(self.names, self.entries.copy(), dict(self.targets), self.order)
+
     def name(self, index: int) -> bytes:
         start = int(self.entries["name_at"][index])
         return self.names[start : self.names.index(0, start)]

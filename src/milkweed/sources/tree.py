@@ -1,15 +1,18 @@
 """What a scan has found so far."""
 
+import os
+import stat
 import threading
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection
+
+import numpy as np
 
 from milkweed.abi.layout import VIRTUAL_DEVICE, Flag
 from milkweed.errors import CannotCacheError
-from milkweed.sources.folder import Folder
+from milkweed.sources.folder import ENTRY, Folder, known_as
 
-MAX_FILES = 50_000_000
 SECOND = 1_000_000_000  # an entry's times are in nanoseconds
 
 # Another node: it gives an order to its `Sources.scan_part`, and returns the result or None.
@@ -30,17 +33,14 @@ class Tree:
         self.loose: defaultdict[bytes, list[Folder]] = defaultdict(list)
         self._partly_listed: dict[bytes, Folder] = {}
         self.found = self.described = 0
+        self._finished: deque[tuple[bytes, Folder | None]] = deque()  # None stands for a listing
+        self._directories: dict[bytes, bytes] = {}  # the entry of each, for the way to its files
         self._devices: dict[int, int] = {}
         self._lock = threading.Lock()
 
     def count_found(self, names: int) -> None:
         with self._lock:
             self.found += names
-        if self.found > MAX_FILES:
-            raise CannotCacheError(
-                f"the dataset has more than {MAX_FILES:,} files; choose a part of it with "
-                "--include or --exclude"
-            )
 
     def count_described(self, names: int) -> None:
         with self._lock:
@@ -58,6 +58,46 @@ class Tree:
             raise CannotCacheError(f"the dataset spans more than {VIRTUAL_DEVICE} file systems")
         return index
 
+    def add_directory(self, path: bytes, entry: np.void) -> None:
+        self._directories[path] = entry.tobytes()
+
+    def finish(self, path: bytes, loose: Folder | None = None) -> None:
+        """Says that a directory's listing, or one of its loose folders, is complete."""
+        if loose:
+            for index in np.flatnonzero(known_as(loose.entries, stat.S_IFDIR)).tolist():
+                self.add_directory(os.path.join(path, loose.name(index)), loose.entries[index])
+        self._finished.append((path, loose))
+
+    def has_just_finished(self, paths: Collection[bytes]) -> bool:
+        return any(path in paths and not loose for path, loose in list(self._finished))
+
+    def take_finished(self, leaves_them: bool = True) -> "Tree | None":
+        """Returns a tree of what has been finished since the last call, while the scan goes on."""
+        part = Tree()
+        part.started_ns = self.started_ns
+        for _ in range(len(self._finished)):
+            path, loose = self._finished.popleft()
+            if loose:
+                part.loose[path].append(loose.copy())
+            else:
+                part.listed[path] = (
+                    self.listed[path].copy() if leaves_them else self.listed.pop(path)
+                )
+        ways: defaultdict[bytes, dict[bytes, bytes]] = defaultdict(dict)
+        for path in {*part.listed, *part.loose}:
+            parent, name = os.path.split(path)
+            while name and name not in ways[parent] and path in self._directories:
+                ways[parent][name] = self._directories[path]
+                parent, name = os.path.split(path := parent)
+        for path, rows in ways.items():
+            if rows and path not in part.listed:
+                folder = Folder.of_names(b"".join(name + b"\0" for name in rows))
+                places = folder.entries["name_at"].copy()
+                folder.entries = np.frombuffer(b"".join(rows.values()), ENTRY).copy()
+                folder.entries["name_at"] = places
+                part.loose[path].append(folder)
+        return part if part.listed or part.loose else None
+
     def gather_loose(self) -> None:
         """Leaves one folder for each directory, which is what the next two methods see."""
         while self.loose:
@@ -65,7 +105,8 @@ class Tree:
             if not parts:
                 continue
             if not (folder := self.listed.get(path)):
-                folder = Folder.of_names(b"".join(part.names for part in parts))
+                names = dict.fromkeys(name for part in parts for name in part.all_names())
+                folder = Folder.of_names(b"".join(name + b"\0" for name in names))
                 self._partly_listed[path] = folder
             indices = {name: index for index, name in enumerate(folder.all_names())}
             for part in parts:

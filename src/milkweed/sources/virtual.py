@@ -124,6 +124,7 @@ class VirtualListing:
             if chosen:
                 _flag_uncached(folder, tuple(os.fsdecode(path).split("/")) if path else (), chosen)
             directory.files.clear()
+            self._tree.finish(whole)
         return [name.decode(errors="replace") for name in self._left_out]
 
     def _as_folder(self, path: bytes, directory: Directory) -> Folder:

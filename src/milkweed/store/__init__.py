@@ -1,14 +1,12 @@
 """Copies, on a node's disks and in its memory. docs/architecture.md gives the format."""
 
-from milkweed.store.checkpoint_copy import CheckpointCopy
 from milkweed.store.copies import Copies, Copy, TierFailedError, Writer
 from milkweed.store.stand_ins import stand_in
-from milkweed.store.tier import OpenTier, open_tiers, show_to_shims
+from milkweed.store.tier import OpenTier, open_tiers
 from milkweed.store.window import MOST_COPIES, Window, nameless_copy
 
 __all__ = [
     "MOST_COPIES",
-    "CheckpointCopy",
     "Copies",
     "Copy",
     "OpenTier",
@@ -18,6 +16,5 @@ __all__ = [
     "inventory",
     "nameless_copy",
     "open_tiers",
-    "show_to_shims",
     "stand_in",
 ]

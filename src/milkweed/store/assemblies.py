@@ -46,7 +46,7 @@ class Assemblies:
     ) -> None:
         self._tiers, self._catalog, self._store = tiers, catalog, store
         self._waypoints = waypoints
-        self.inside = bytearray(len(catalog.pieces))  # by chunk
+        self.inside = catalog.tables.take_scratch()  # by chunk
         self._drafts: dict[int, _Draft] = {}  # by whole piece
         self._lock, self._verifiers = threading.RLock(), Workers(VERIFIERS)
 
@@ -57,7 +57,7 @@ class Assemblies:
     def resume(self, whole: int, tier: int, chunks: Sequence[int]) -> None:
         """An earlier job's draft."""
         self._drafts[whole] = draft = _Draft(tier, sum(map(self._cost_of, chunks)))
-        self._tiers[tier].state.used += draft.cost
+        self._tiers[tier].release(-draft.cost)
         for chunk in chunks:
             self.inside[chunk] = DOUBTFUL
 
@@ -83,7 +83,7 @@ class Assemblies:
         mtime = os.fstat(descriptor).st_mtime_ns
         if not draft.writers and mtime != draft.mtime:  # somebody else has written to it
             chunks, draft.mtime = self._chunks_of(whole), mtime
-            self.inside[chunks] = self.inside[chunks].replace(bytes([SOUND]), bytes([DOUBTFUL]))
+            self.inside[chunks] = self.inside[chunks].clip(max=DOUBTFUL)
         return descriptor
 
     # Growing
@@ -126,7 +126,7 @@ class Assemblies:
     def _add_sound(self, whole: int, chunk: int) -> None:
         self.inside[chunk], chunks = SOUND, self._chunks_of(whole)
         draft = self._drafts.get(whole)
-        if not draft or self.inside.count(SOUND, chunks.start, chunks.stop) < whole - chunks.start:
+        if not draft or (self.inside[chunks] != SOUND).any():
             return
         try:
             descriptor = self._open_draft(whole, draft, os.O_RDWR)
@@ -190,8 +190,7 @@ class Assemblies:
         return slice(self._catalog.chunks_from(whole).start, whole)
 
     def _mark_all(self, whole: int, state: int) -> None:
-        chunks = self._chunks_of(whole)
-        self.inside[chunks] = bytes([state]) * (whole - chunks.start)
+        self.inside[self._chunks_of(whole)] = state
 
     def _cost_of(self, piece: int) -> int:
         return int(pump.cost_of_copy(self._catalog.view, piece))

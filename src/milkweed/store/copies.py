@@ -21,13 +21,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from milkweed.abi import pump
-from milkweed.abi.layout import COPY_NAME_SIZE, STORE_FORMAT, UNVERIFIED, Flag, Request, Store, Work
+from milkweed.abi.layout import COPY_NAME_SIZE, STORE_FORMAT, UNVERIFIED, Request, Store, Work
 from milkweed.abi.transfer_errors import TransferError
 from milkweed.catalog import Catalog
 from milkweed.errors import OUT_OF_DESCRIPTORS, OUT_OF_ROOM, Warn
-from milkweed.store.assemblies import SOUND, Assemblies
+from milkweed.store.assemblies import SOUND, Assemblies, name_of_draft
 from milkweed.store.neighbours import Neighbours
-from milkweed.store.recovery import recover
 from milkweed.store.tier import OpenTier
 from milkweed.store.waypoints import Waypoints
 
@@ -51,54 +50,84 @@ class TierFailedError(Exception):
 
 
 class Copies:
-    def __init__(
-        self, tiers: Sequence[OpenTier], catalog: Catalog, reserved: bytearray, warn: Warn
-    ) -> None:
-        """`reserved` is placement's table, as `Store.reserved`; it is only read here."""
-        self._tiers, self._catalog, self._reserved, self._warn = tiers, catalog, reserved, warn
-        self._copy_tiers = catalog.copy_tiers.data  # quicker to index than an array
-        self._locked = bytearray(len(catalog.pieces))
+    def __init__(self, tiers: Sequence[OpenTier], catalog: Catalog, warn: Warn) -> None:
+        self._tiers, self._catalog, self._warn = tiers, catalog, warn
+        # Placement's table, by unit, as `Store.reserved`. It is only read here.
+        self.reserved = catalog.tables.take_scratch()
+        self._reserved = self.reserved.data  # a memoryview is quicker to index than an array
+        self._copy_tiers = catalog.tables.whole("copy_tiers").data
+        self._locked = catalog.tables.take_scratch().data
         self._store = Store(ctypes.pointer(catalog.view))
-        self._store.locked, self._store.reserved = map(pump.as_bytes, (self._locked, reserved))
+        self._store.locked, self._store.reserved = map(
+            pump.as_bytes, (self._locked, self._reserved)
+        )
         for index, tier in enumerate(tiers):
             self._store.tiers[index] = ctypes.pointer(tier.state)
             catalog.show_tier_to_shims(index, tier.directory.path)
         self._waypoints = Waypoints(tiers, catalog)
         self._assemblies = Assemblies(tiers, catalog, self._store, self._waypoints)
-        self._inside = self._assemblies.inside
-        recover(tiers, catalog, self._assemblies)
+        self._inside = self._assemblies.inside.data
         self._neighbours = Neighbours(tiers, catalog, self._store)
+        catalog.copy_tiers[:] = 0  # a dead agent's are found again by their records
 
-    # Start-up
+    # Pieces that are new to the catalog
 
-    def tiers_at_hand(self) -> NDArray[np.uint8]:
-        """By piece: the tier where this job or another has a copy, counted from 1; or 0."""
-        self._neighbours.look()
-        ours = self._catalog.copy_tiers % UNVERIFIED
-        for whole in self._catalog.huge_files:
+    def find_copies(self, pieces: range) -> NDArray[np.uint8]:
+        """Returns the tier where this job or another has a copy of each, counted from 1; or 0."""
+        pump.inherit_copies(self._store, pieces.start, pieces.stop)
+        for index in range(len(self._tiers)):
+            self._claim_leftovers(index, pieces)
+        self._neighbours.look_for(pieces)
+        ours = self._catalog.copy_tiers[pieces.start : pieces.stop] % UNVERIFIED
+        for whole in filter(pieces.__contains__, self._catalog.huge_files):
             if (tier := self._tier_of(whole)) is not None:
-                ours[whole] = tier + 1
-        return np.where(ours, ours, self._neighbours.tiers_by_piece())
+                ours[whole - pieces.start] = tier + 1
+        return np.where(ours, ours, self._neighbours.tiers_of(pieces))
 
-    def chunks_inside(self) -> NDArray[np.intp]:
+    def _claim_leftovers(self, index: int, pieces: range) -> None:
+        catalog, tier = self._catalog, self._tiers[index]
+        wholes = list(filter(pieces.__contains__, catalog.huge_files))
+        with tier.leftovers() as leftovers:
+            found, checksums, have_files = leftovers.claim(catalog, pieces)
+            here = found[have_files].astype(np.uint32)
+            leftovers.count_as_claimed(
+                cost := pump.cost_of_copies(catalog.view, here.ctypes.data, len(here))
+            )
+            tier.release(-cost)
+            catalog.checksums[found], catalog.copy_tiers[here] = checksums, (index + 1) | UNVERIFIED
+            drafts = [
+                whole
+                for whole in wholes
+                if self._tier_of(whole) is None
+                and leftovers.claim_draft(name_of_draft(catalog, whole))
+            ]
+        inside = found[~have_files]
+        for whole in drafts:
+            first, end = inside.searchsorted([catalog.chunks_from(whole).start, whole])
+            self._assemblies.resume(whole, index, inside[first:end].tolist())
+        for whole in wholes:
+            if self._copy_tiers[whole]:
+                self._assemblies.start_over(whole)
+
+    def chunks_inside(self, pieces: range) -> NDArray[np.intp]:
         """Of whole copies, finished or not."""
-        return np.flatnonzero(np.frombuffer(self._inside, np.uint8))
+        return pieces.start + np.flatnonzero(self._assemblies.inside[pieces.start : pieces.stop])
 
-    def fit_reservations(self) -> None:
+    def fit_reservations(self, pieces: range) -> None:
         """Delete what has no room, and link what ended jobs have before their copies give way."""
-        reserved = np.frombuffer(self._reserved, np.uint8)[self._catalog.pieces["unit"]]
-        ours = self._catalog.copy_tiers % UNVERIFIED
-        for piece in np.flatnonzero((ours != 0) & (ours != reserved)).tolist():
+        rows = slice(pieces.start, pieces.stop)
+        reserved = self.reserved[self._catalog.pieces["unit"][rows]]
+        ours = self._catalog.copy_tiers[rows] % UNVERIFIED
+        for piece in (pieces.start + np.flatnonzero((ours != 0) & (ours != reserved))).tolist():
             self.delete(piece)
-        for whole in self._catalog.huge_files:
+        for whole in filter(pieces.__contains__, self._catalog.huge_files):
             self._delete_if_evicted(whole)
         # Backwards, so that a whole copy comes before its chunks.
-        for piece in reversed(self._neighbours.pieces_of_ended_jobs()):
+        for piece in reversed(self._neighbours.of_ended_jobs(pieces)):
             if (tier := self._reserved_tier(piece)) is not None and not self.has(piece):
-                self._link(piece, tier)
-        for each in self._tiers:
-            each.count_idle_directories()
-            each.reserve(0)
+                self._link(piece, tier, is_of_an_ended_job=True)
+
+    # The job's start and end
 
     def start_shortcuts(self, has_peers: bool) -> None:
         """From now on the pump may make copies too."""
@@ -108,17 +137,14 @@ class Copies:
     def finish(self) -> None:
         """At the job's end. Where a ledger names just the copies that are there, say so."""
         catalog, tiers = self._catalog, self._catalog.copy_tiers
-        fresh = np.flatnonzero(catalog.entries["flags"] & Flag.FRESH)
-        is_unrecorded = len(fresh) and tiers[np.isin(catalog.pieces["entry"], fresh)].any()
         is_half_made = any(
             self._assemblies.tier_of_draft(whole) is not None
             or (tiers[whole] and tiers[catalog.chunks_from(whole).start : whole].any())
             for whole in catalog.huge_files
         )
-        if not is_unrecorded and not is_half_made and 1 not in self._locked:
+        if not is_half_made and 1 not in self._locked[: len(tiers)].tobytes():
             for tier in self._tiers:
-                if not tier.state.has_deleted and tier.state.ledger >= 0:
-                    tier.directory.vouch_for_ledger()
+                tier.vouch_for_ledger()
 
     # Questions
 
@@ -220,7 +246,7 @@ class Copies:
                 return False
             is_sound = checksum == int(self._catalog.checksums[piece])
         if is_sound:
-            pump.seal_copy(self._catalog.view, piece, descriptor)
+            pump.seal_copy(self._catalog.view, descriptor)
         return is_sound and bool(pump.set_verified(self._store, piece))
 
     # Making
@@ -335,7 +361,7 @@ class Copies:
         self._catalog.show_tier_to_shims(index, tier.directory.path)
         return True
 
-    def _link(self, piece: int, index: int) -> bool:
+    def _link(self, piece: int, index: int, is_of_an_ended_job: bool = False) -> bool:
         """Take another job's copy, which costs the disk nothing."""
         if not (found := self._neighbours.take(piece, index)):
             return False
@@ -348,7 +374,7 @@ class Copies:
             old, os.F_OK, dir_fd=theirs.descriptor
         ):
             self.delete(piece)  # our draft, for its space
-        if not tier.reserve(cost := pump.cost_of_copy(view, piece)):
+        if not tier.reserve(cost := pump.cost_of_copy(view, piece), is_of_an_ended_job):
             return False
         try:
             ours = tier.directory.descriptor

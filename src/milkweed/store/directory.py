@@ -11,6 +11,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from milkweed.abi.layout import STORE_FORMAT
 from milkweed.base.files import DRAFT_PREFIX, publish
@@ -22,6 +23,10 @@ AS_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 LEDGER, LABEL, LOCK, VOUCHER = "ledger", "label.json", "lock", "voucher"
 WAYPOINTS = "waypoints1"  # the digit is the version of its format
 DRAFTS = (DRAFT_PREFIX, "ledger.new")  # that a crash can leave; earlier releases used the second
+
+
+class Voucher(NamedTuple):
+    size: int | None  # of all the copies; a voucher need not say
 
 
 class StoreDirectory:
@@ -126,30 +131,27 @@ class StoreDirectory:
                 times.append(os.stat(name, dir_fd=self.descriptor).st_mtime)
         return max(times)
 
-    def vouch_for_ledger(self) -> None:
+    def vouch_for_ledger(self, size: int) -> None:
         """It names all the copies and no others, so the next job need not list them."""
         with suppress(OSError):
-            publish(Path(VOUCHER), self._state(), at=self.descriptor)
+            publish(Path(VOUCHER), b"%s\n%d" % (self._state(), size), at=self.descriptor)
 
-    def take_voucher(self) -> bool:
-        """Whether there is one, and nothing has been added or deleted since."""
+    def take_voucher(self) -> Voucher | None:
+        """Returns None unless there is one, and nothing has been added or deleted since."""
         try:
             with open(self.open(VOUCHER, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-                return file.read(4096) == self._state()
+                state, _, size = file.read(4096).partition(b"\n")
+            return (
+                Voucher(int(size) if size.isdigit() else None) if state == self._state() else None
+            )
         except OSError:
-            return False
+            return None
         finally:
             self.unlink(VOUCHER)
 
     def _state(self) -> bytes:
         found = (os.stat(name, dir_fd=self.descriptor) for name in (LEDGER, *SUBDIRECTORIES))
         return " ".join(f"{each.st_ctime_ns}:{each.st_size}" for each in found).encode()
-
-    def has_records(self) -> bool:
-        try:
-            return os.stat(LEDGER, dir_fd=self.descriptor).st_size > 0
-        except OSError:
-            return False
 
     def names_in(self, subdirectory: str) -> list[str]:
         return list(filter(COPY_NAME.fullmatch, self._list(subdirectory)))

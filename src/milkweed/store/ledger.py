@@ -14,40 +14,37 @@ import numpy as np
 from numpy.typing import NDArray
 
 from milkweed.abi import pump
-from milkweed.abi.layout import NO_ENTRY, Record, View
+from milkweed.abi.layout import Record
 from milkweed.base.files import publish
+from milkweed.catalog import Catalog
 from milkweed.store.directory import LEDGER, StoreDirectory
 
 RECORD = np.dtype(Record)
 OPAQUE = np.dtype((np.void, RECORD.itemsize))  # which numpy moves far faster
-BLOCK_RECORDS = 1 << 15
+BLOCK_RECORDS, MOST_UNSORTED = 1 << 15, 1 << 22
 Records = NDArray[Any]
 
 
 class LedgerReader:
     """Follows a ledger as it grows."""
 
-    def __init__(self, directory: StoreDirectory, view: View) -> None:
-        self._directory, self._view = directory, view
-        self._piece_count = view.catalog.contents.piece_count
+    def __init__(self, directory: StoreDirectory) -> None:
+        self._directory = directory
         self._inode = self._offset = 0
-        self.unmatched = 0  # records that are damaged, or of no piece of this catalog
+        self.damaged = 0  # records
 
-    def news(self) -> tuple[NDArray[np.uint32], Records]:
-        """The unread records that are of this catalog's pieces, the last for each, by piece."""
-        pieces, records = [np.empty(0, np.uint32)], [np.empty(0, RECORD)]
+    def news(self) -> Records:
+        """Returns the unread records, the last for each copy, in the order that `find_in` needs."""
+        records = [np.empty(0, RECORD)]
         for block in self._unread():
-            matched = np.empty(len(block), np.uint32)
+            are_sound = np.empty(len(block), np.bool_)
             format_, count = self._directory.format, len(block)
-            pump.match_records(self._view, format_, block.ctypes.data, count, matched.ctypes.data)
-            is_matched = matched != NO_ENTRY
-            pieces.append(matched[is_matched])
-            records.append(block if is_matched.all() else block[is_matched])
-            self.unmatched += count - len(pieces[-1])
-            if sum(map(len, pieces)) > 2 * self._piece_count:
-                unique, lasts = _last_of_each(pieces, records)
-                pieces, records = [unique], [lasts]
-        return _last_of_each(pieces, records)
+            pump.check_records(format_, block.ctypes.data, count, are_sound.ctypes.data)
+            records.append(block if are_sound.all() else block[are_sound])
+            self.damaged += count - len(records[-1])
+            if sum(map(len, records[1:])) > max(len(records[0]), MOST_UNSORTED):
+                records = [last_of_each(records)]
+        return last_of_each(records)
 
     def _unread(self) -> Iterator[Records]:
         """A block at a time and without its holes, since a damaged ledger may have any size."""
@@ -65,17 +62,32 @@ class LedgerReader:
                     yield np.frombuffer(content, RECORD, count)
 
 
-def _last_of_each(pieces: list[Any], records: list[Records]) -> tuple[NDArray[np.uint32], Records]:
-    named = np.concatenate(pieces)
-    if len(named) < BLOCK_RECORDS:
-        unique, lasts = np.unique(named[::-1], return_index=True)
-        return unique, np.concatenate(records)[::-1][lasts]
-    places = np.zeros(named.max() + 1, np.uint32)  # several times quicker than sorting so many
-    np.maximum.at(places, named, np.arange(1, len(named) + 1, dtype=np.uint32))
-    unique = np.flatnonzero(places).astype(np.uint32)
-    return unique, np.concatenate([each.view(OPAQUE) for each in records]).take(
-        places[unique] - 1
-    ).view(RECORD)
+def last_of_each(blocks: list[Records]) -> Records:
+    """Returns them sorted by version, which tells one copy from all others."""
+    records = np.concatenate([each.view(OPAQUE) for each in blocks])
+    versions = records.view(RECORD)["name"]["version"].copy()
+    order = np.argsort(versions)
+    firsts = np.flatnonzero(np.diff(versions[order], prepend=~versions[order[:1]]))
+    return records.take(np.maximum.reduceat(order, firsts) if len(order) else order).view(RECORD)
+
+
+def find_in(
+    versions: NDArray[np.uint64], wanted: NDArray[np.uint64]
+) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """Returns where each of the wanted that is among the sorted versions lies: there, and here."""
+    if not len(versions):
+        return np.empty(0, np.intp), np.empty(0, np.intp)
+    order = np.argsort(wanted)  # a search in order stays in the processor's cache
+    places = np.empty(len(wanted), np.intp)
+    places[order] = np.searchsorted(versions, wanted[order]).clip(max=len(versions) - 1)
+    found = np.flatnonzero(versions[places] == wanted)
+    return found, places[found]
+
+
+def versions_of(catalog: Catalog, pieces: range, format_: int) -> NDArray[np.uint64]:
+    versions = np.empty(len(pieces), np.uint64)
+    pump.versions_of_pieces(catalog.view, pieces.start, pieces.stop, format_, versions.ctypes.data)
+    return versions
 
 
 def rewrite_ledger(directory: StoreDirectory, records: Records) -> None:

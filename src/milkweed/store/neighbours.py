@@ -6,38 +6,78 @@ The copies of an earlier format come the same way, and get their new names by th
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from milkweed.abi import pump
-from milkweed.abi.layout import Store
+from milkweed.abi.layout import NO_ENTRY, Store
 from milkweed.abi.session import now_ms
 from milkweed.catalog import Catalog
 from milkweed.store.directory import StoreDirectory
 from milkweed.store.format_1 import may_be_swapped
-from milkweed.store.ledger import LedgerReader
+from milkweed.store.ledger import LedgerReader, Records, find_in, last_of_each, versions_of
 from milkweed.store.tier import OpenTier
 
 LOOK_AGAIN_MS, LOOK_FOR_NEIGHBOURS_MS = 20, 250
 MOST_NEIGHBOURS = 255
 
 
-class _Neighbour(NamedTuple):
-    tier: int
-    directory: StoreDirectory
-    ledger: LedgerReader
+class _Neighbour:
+    """Another job's directory, and the copies that its ledger has named so far."""
+
+    def __init__(self, tier: int, directory: StoreDirectory) -> None:
+        self.tier, self.directory, self._ledger = tier, directory, LedgerReader(directory)
+        self._blocks: list[tuple[Records, NDArray[np.uint64]]] = []  # each with its versions
+
+    def read_on(self) -> Records:
+        """Returns the new records."""
+        if len(news := self._ledger.news()):
+            block = news
+            # Blocks of like size are joined, so that there are only about log N of them.
+            while self._blocks and len(self._blocks[-1][0]) <= 2 * len(block):
+                block = last_of_each([self._blocks.pop()[0], block])
+            self._blocks.append((block, block["name"]["version"].copy()))
+        return news
+
+    def has(self, catalog: Catalog, pieces: range) -> NDArray[np.intp]:
+        wanted = versions_of(catalog, pieces, self.directory.format)
+        found = [find_in(versions, wanted)[0] for _, versions in self._blocks]
+        return np.concatenate([np.empty(0, np.intp), *found]).astype(np.intp) + np.intp(
+            pieces.start
+        )
+
+    def checksum_of(self, catalog: Catalog, piece: int) -> int:
+        [wanted] = versions_of(catalog, range(piece, piece + 1), self.directory.format)
+        for records, versions in reversed(self._blocks):
+            if (place := versions.searchsorted(wanted)) < len(versions) and versions[
+                place
+            ] == wanted:
+                return int(records["checksum"][place])
+        return 0
 
 
 class Neighbours:
     def __init__(self, tiers: Sequence[OpenTier], catalog: Catalog, store: Store) -> None:
         self._tiers, self._catalog, self._store = tiers, catalog, store
         self._known: list[_Neighbour] = []
-        self._by_piece = np.zeros(len(catalog.pieces), np.uint8)  # in `_known`, counted from 1
-        self._checksums = np.zeros(len(catalog.pieces), np.uint64)
+        self._by_piece = catalog.tables.take_scratch()  # in `_known`, counted from 1
         self._lock = threading.Lock()
         store.neighbours = pump.as_bytes(self._by_piece)
+
+    def look_for(self, pieces: range) -> None:
+        """For pieces that are new to the catalog."""
+        with self._lock:
+            for number, neighbour in enumerate(self._known, 1):
+                self._note(neighbour.has(self._catalog, pieces), number)
+        self.look()
+
+    def _note(self, pieces: NDArray[Any], number: int) -> None:
+        directory = self._known[number - 1].directory
+        if directory.format == 1 and len(pieces):
+            pieces = pieces[~may_be_swapped(self._catalog, pieces, directory.last_used())]
+        self._by_piece[pieces] = number
 
     def look(self) -> None:
         if now_ms() < self._store.neighbours_known_until:
@@ -47,13 +87,12 @@ class Neighbours:
                 return
             self._look_for_new_ones()
             for number, neighbour in enumerate(self._known, 1):
-                pieces, records = neighbour.ledger.news()
-                if neighbour.directory.format == 1 and len(pieces):
-                    is_sure = ~may_be_swapped(
-                        self._catalog, pieces, neighbour.directory.last_used()
-                    )
-                    pieces, records = pieces[is_sure], records[is_sure]
-                self._checksums[pieces], self._by_piece[pieces] = records["checksum"], number
+                records, view = neighbour.read_on(), self._catalog.view
+                pieces, format_ = np.empty(len(records), np.uint32), neighbour.directory.format
+                pump.match_records(
+                    view, format_, records.ctypes.data, len(pieces), pieces.ctypes.data
+                )
+                self._note(pieces[pieces != NO_ENTRY], number)
             pause = LOOK_AGAIN_MS if self._known else LOOK_FOR_NEIGHBOURS_MS
             self._store.neighbours_known_until = now_ms() + pause
 
@@ -62,22 +101,24 @@ class Neighbours:
             names = [each.directory.path.name for each in self._known if each.tier == index]
             for directory in tier.neighbours(names):
                 if len(self._known) < MOST_NEIGHBOURS:
-                    ledger = LedgerReader(directory, self._catalog.view)
-                    self._known.append(_Neighbour(index, directory, ledger))
+                    self._known.append(_Neighbour(index, directory))
                 else:
                     directory.close()
 
-    def tiers_by_piece(self) -> NDArray[np.uint8]:
+    def tiers_of(self, pieces: range) -> NDArray[np.uint8]:
         """Counted from 1; 0 where no neighbour has the piece."""
-        return np.array([0, *(each.tier + 1 for each in self._known)], np.uint8)[self._by_piece]
+        return np.array([0, *(each.tier + 1 for each in self._known)], np.uint8)[
+            self._by_piece[pieces.start : pieces.stop]
+        ]
 
-    def pieces_of_ended_jobs(self) -> list[int]:
-        idle = []
+    def of_ended_jobs(self, pieces: range) -> list[int]:
+        idle, numbers = [], self._by_piece[pieces.start : pieces.stop]
+        if not numbers.any():
+            return []
         for number, neighbour in enumerate(self._known, 1):
             with suppress(OSError), neighbour.directory.if_idle() as is_idle:
                 idle += [number] * is_idle
-        pieces: list[int] = np.flatnonzero(np.isin(self._by_piece, idle)).tolist()
-        return pieces
+        return list((pieces.start + np.flatnonzero(np.isin(numbers, idle))).tolist())
 
     def take(self, piece: int, tier: int) -> tuple[StoreDirectory, int] | None:
         """Where on that tier the piece's copy is, and its checksum. Each is offered only once."""
@@ -85,4 +126,6 @@ class Neighbours:
         if not number or self._known[number - 1].tier != tier:
             return None
         self._by_piece[piece] = 0
-        return self._known[number - 1].directory, int(self._checksums[piece])
+        with self._lock:
+            neighbour = self._known[number - 1]
+            return neighbour.directory, neighbour.checksum_of(self._catalog, piece)

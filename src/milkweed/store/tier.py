@@ -1,15 +1,16 @@
 """This job's part of one tier, and the limit on it."""
 
+import math
 import os
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from milkweed.abi import pump
-from milkweed.abi.layout import COPY_NAME_SIZE, PATH_SIZE, STORE_FORMAT, Session, TierState
+from milkweed.abi.layout import COPY_NAME_SIZE, PATH_SIZE, STORE_FORMAT, TierState
 from milkweed.abi.session import digest
 from milkweed.abi.settings import Settings, Tier
 from milkweed.base.files import open_private
@@ -17,6 +18,7 @@ from milkweed.base.sizes import format_size
 from milkweed.errors import CannotCacheError, Warn
 from milkweed.store.directory import LABEL, StoreDirectory, directories_in
 from milkweed.store.ledger import open_ledger
+from milkweed.store.leftovers import Leftovers
 from milkweed.store.temporary import TemporaryPlace
 
 DISK_RESERVE = 256 << 10  # for the ledger and the directories
@@ -44,7 +46,10 @@ class OpenTier:
             raise CannotCacheError("its path is too long")
         self._check_timestamps()
         self.size = self._temporary.room if self._temporary else self._room_on_disk()
-        self.limit = self.state.vacant = self.size  # the limit is lower while memory is short
+        self.limit = self.size  # the limit is lower while memory is short
+        self._leftovers: Leftovers | None = None
+        # Counting what other jobs left waits until room is needed, and `vacant` is 0 until then.
+        self._has_counted = False
         self._idle: deque[_Idle] = deque()
         self._lock = threading.RLock()
         self.has_ended = False
@@ -142,24 +147,55 @@ class OpenTier:
         except OSError:
             return []
 
-    def count_idle_directories(self) -> None:
+    @contextmanager
+    def leftovers(self) -> Iterator[Leftovers]:
+        """The first call reads the ledger, which may take a while."""
+        with self._lock:
+            if not self._leftovers:
+                self._leftovers = Leftovers(self.directory)
+                with suppress(OSError):
+                    self.state.ledger = open_ledger(self.directory)
+            yield self._leftovers
+            if self._has_counted:
+                self.state.vacant = self.limit - self._held_by_ended_jobs(self._leftovers)
+
+    def drop_outdated(self) -> None:
+        """Once the datasets are listed, what earlier jobs had of them is either ours or of no use."""
+        with self.leftovers() as leftovers:
+            leftovers.give_way(math.inf)
+            self._count_idle_directories(drops_outdated=True)
+        self.reserve(0)
+
+    def vouch_for_ledger(self) -> None:
+        with self.leftovers() as leftovers:
+            is_exact = not (self.state.has_deleted or leftovers.has_deleted or leftovers.has_drafts)
+            if is_exact and self.state.ledger >= 0 and (size := leftovers.known_size) is not None:
+                self.directory.vouch_for_ledger(self.state.used + size)
+
+    def _count_idle_directories(self, drops_outdated: bool = False) -> None:
+        while self._idle:
+            self._idle.pop().directory.close()
         for directory in sorted(self.neighbours(), key=StoreDirectory.last_used):
             with suppress(OSError), directory.if_idle() as idle:
-                # What was of use in an earlier format of our own datasets is ours by now.
                 is_outdated = directory.key == self._key and directory.format < STORE_FORMAT
-                if idle and (is_outdated or directory.is_empty()):
+                if idle and ((drops_outdated and is_outdated) or directory.is_empty()):
                     directory.remove()
                 elif idle:
                     self._idle.append(_Idle(directory, directory.size(), directory.copies()))
                     continue
             directory.close()
-        self.make_way(0)
+        self._has_counted = True
+
+    def _held_by_ended_jobs(self, leftovers: Leftovers) -> int:
+        if not self._has_counted:
+            self._count_idle_directories()
+        return leftovers.size + sum(idle.size for idle in self._idle)
 
     @property
     def held(self) -> int:
         """By this job's copies, and by what ended jobs left."""
-        with self._lock:
-            return int(self.state.used) + sum(idle.size for idle in self._idle)
+        with self.leftovers() as leftovers:
+            return int(self.state.used) + self._held_by_ended_jobs(leftovers)
 
     @property
     def evicted_but_open(self) -> int:
@@ -172,16 +208,17 @@ class OpenTier:
             self.limit = limit
             self.make_way(self.held - limit)
 
-    def reserve(self, cost: int) -> bool:
+    def reserve(self, cost: int, is_a_link: bool = False) -> bool:
+        """A link takes no more of the disk, so nothing gives way for it."""
         deadline = time.monotonic() + EVICTION_SECONDS
         while not pump.take_space(self.state, cost, self.size):
             # Room is promised before an evicted unit's last fills have ended and given theirs back.
             if time.monotonic() > deadline:
                 return False
             time.sleep(0.005)
-        if self.state.used > self.state.vacant:
+        if self.state.used > self.state.vacant and not is_a_link:
             with self._lock:
-                if (excess := self.state.used - self.state.vacant) > 0:
+                if (excess := self.held - self.limit) > 0:
                     # With some slack, the next small fills need not come here.
                     self.make_way(excess + min(self.limit >> 10, LARGEST_SLACK))
         return True
@@ -191,11 +228,11 @@ class OpenTier:
 
     def make_way(self, excess: int) -> bool:
         """Delete that much of what ended jobs left, oldest first. Returns whether there was any."""
-        with self._lock:
-            had_any = bool(self._idle)
+        with self.leftovers() as leftovers:
+            had_any = bool(self._held_by_ended_jobs(leftovers))
             while excess > 0 and self._idle:
                 excess -= self._shrink_oldest(excess)
-            self.state.vacant = self.limit - sum(idle.size for idle in self._idle)
+            leftovers.give_way(excess)
             return had_any
 
     def _shrink_oldest(self, excess: int) -> int:
@@ -211,13 +248,6 @@ class OpenTier:
                 oldest.directory.remove()
         self._idle.popleft().directory.close()
         return oldest.size
-
-
-def show_to_shims(tiers: Sequence[OpenTier], session: Session) -> None:
-    """From now on they can find an earlier job's copies, even with no catalog."""
-    for index, tier in enumerate(tiers):
-        session.tiers[index].value = os.fsencode(tier.directory.path)
-    session.is_warm = any(tier.directory.has_records() for tier in tiers)
 
 
 def open_tiers(settings: Settings, warn: Warn) -> list[OpenTier]:

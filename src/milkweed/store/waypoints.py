@@ -10,8 +10,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from ctypes import byref, c_uint64
 
-import numpy as np
-
 from milkweed.abi import pump
 from milkweed.abi.layout import CHECKED_BLOCK, SMALL_FILE, Request
 from milkweed.catalog import Catalog
@@ -24,8 +22,6 @@ class Waypoints:
         self._tiers, self._catalog = tiers, catalog
         self._logs: dict[int, int] = {}  # by tier
         self._lock = threading.Lock()
-        table = np.zeros(len(catalog.pieces), np.uint64)  # the view keeps it alive
-        catalog.view.waypoints = (c_uint64 * len(table)).from_buffer(table.data)
 
     @contextmanager
     def taking(self, piece: int, tier: int | None) -> Iterator[None]:

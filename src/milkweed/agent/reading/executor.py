@@ -19,7 +19,6 @@ from functools import partial
 from milkweed.abi import pump
 from milkweed.abi.layout import (
     SMALL_FILE,
-    Mark,
     Op,
     Origin,
     Request,
@@ -51,7 +50,7 @@ from milkweed.catalog import HEAD_SIZE, Catalog, Weights, is_weights_by_content
 from milkweed.errors import Warn, warn_of_fault
 from milkweed.pool import NOBODY, SILENCE, PeerLostError, Peers, Placer, Served
 from milkweed.sources import EDGE
-from milkweed.store import Copy, TierFailedError, Window, Writer, nameless_copy, stand_in
+from milkweed.store import Copies, Copy, TierFailedError, Window, Writer, nameless_copy, stand_in
 
 PATIENCE_SECONDS = 4.5  # with lost nodes, in all; time spent waiting for the source does not count
 MOST_SEARCHES = 4
@@ -89,6 +88,7 @@ class Executor:
         self,
         catalog: Catalog,
         placer: Placer,
+        copies: Copies,
         peers: Peers,
         window: Window,
         source: SourceReader,
@@ -96,7 +96,7 @@ class Executor:
         warn: Warn,
     ) -> None:
         self._catalog, self._placer, self._peers, self._warn = catalog, placer, peers, warn
-        self._copies, self._window, self._source = placer.copies, window, source
+        self._copies, self._window, self._source = copies, window, source
         self._window_trial = WindowTrial()
         window.on_evicted = self._window_trial.see_leave
         self._window_pays = {True: True, False: True}  # an arbiter's last word, by `is small`
@@ -109,7 +109,7 @@ class Executor:
         self._foresight = Foresight(catalog, source, self._prefetch, self.weights)
         self._recognised: dict[int, bool] = {}  # by whole piece: whether it is weights
         keep = partial(self._read_piece, Need.KEEP)
-        self.whole_copies = WholeCopies(catalog, placer, self.weights, keep, warn)
+        self.whole_copies = WholeCopies(catalog, placer, copies, self.weights, keep, warn)
         self._mappings = Mappings(catalog, self.whole_copies, most_mapped)
 
     def serve(self, request: Request, silent_peer: int | None = None) -> Served:
@@ -333,8 +333,8 @@ class Executor:
                 self._search_again(read)
             case TransferError(status=Status.CHANGED):
                 entry = self._catalog.entry_of(read.piece)
-                log.info("%r has changed since the scan", self._catalog.path_of(entry))
-                self._catalog.mark(entry, Mark.ALTERED)
+                log.info("%r has changed since its survey", self._catalog.path_of(entry))
+                self._catalog.mark_as_outdated(entry)
             case TransferError(status=Status.FULL):
                 facts.holder_is_full = facts.holder == Holder.PEER  # or the arbiter's window is
             case TierFailedError(tier=tier):

@@ -29,7 +29,7 @@ class Prefetch:
         self._catalog, self._placer = catalog, placer
         self._source, self._fill = source, fill
         self._backlog = Backlog(source.throttle, self._fill_unless_aside)
-        self._queued = bytearray(len(catalog.units))
+        self._queued = catalog.tables.take_scratch().data
 
     def rest_of_unit(self, piece: int) -> None:
         unit = self._catalog.unit_of(piece)

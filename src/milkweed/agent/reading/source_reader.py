@@ -17,6 +17,7 @@ from milkweed.catalog import Catalog
 from milkweed.pool import PeerLostError, Peers, Placer
 from milkweed.sources import Identity
 from milkweed.sources.combined import Sources
+from milkweed.store import Copies
 
 
 @dataclass
@@ -34,10 +35,16 @@ class _Edges:
 
 class SourceReader:
     def __init__(
-        self, catalog: Catalog, sources: Sources, placer: Placer, peers: Peers, most_at_once: int
+        self,
+        catalog: Catalog,
+        sources: Sources,
+        placer: Placer,
+        copies: Copies,
+        peers: Peers,
+        most_at_once: int,
     ) -> None:
         self._catalog, self._sources, self._placer, self._peers = catalog, sources, placer, peers
-        self._copies = placer.copies
+        self._copies = copies
         self.throttle, self.pace, self.residence = Throttle(most_at_once), Pace(), Residence()
         self._edges: dict[int, _Edges] = {}
         self._edges_lock = threading.Lock()
@@ -73,7 +80,7 @@ class SourceReader:
             return [unit]
         before, after = (
             list(takewhile(lambda each: key(each) == own, side))
-            for side in (range(unit - 1, -1, -1), range(unit + 1, len(self._catalog.units)))
+            for side in (range(unit - 1, -1, -1), range(unit + 1, len(self._catalog.pooled)))
         )
         return [*reversed(before), unit, *after]
 

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 def keep_timing(catalog: Catalog, source: SourceReader, placer: Placer) -> None:
     pace, residence, throttle = source.pace, source.residence, source.throttle
-    session, small, crowd = catalog.view.session.contents, SmallReads(), Crowd(LOOK_SECONDS)
+    session, small, crowd = catalog.session, SmallReads(), Crowd(LOOK_SECONDS)
     peers = session.from_peers
     while True:
         time.sleep(LOOK_SECONDS)

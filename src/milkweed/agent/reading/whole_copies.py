@@ -19,7 +19,7 @@ from milkweed.base.threads import KeyedLock, Workers
 from milkweed.catalog import Catalog, Weights
 from milkweed.errors import Warn
 from milkweed.pool import Placer, Served
-from milkweed.store import Copy, TierFailedError
+from milkweed.store import Copies, Copy, TierFailedError
 
 AWAITED_AT_ONCE, BACKGROUND_AT_ONCE = 12, 4  # chunks
 MOST_TRIES = 3  # in the background
@@ -37,12 +37,13 @@ class WholeCopies:
         self,
         catalog: Catalog,
         placer: Placer,
+        copies: Copies,
         weights: Weights,
         keep: Callable[[int], Served],
         warn: Warn,
     ) -> None:
         self._catalog, self._placer, self._weights, self._keep = catalog, placer, weights, keep
-        self._copies, self._warn = placer.copies, warn
+        self._copies, self._warn = copies, warn
         self._awaited, self._background = Workers(AWAITED_AT_ONCE), Workers(BACKGROUND_AT_ONCE)
         self._files, self._one_waiter = Workers(1), KeyedLock()
         self._started: set[int] = set()  # one that has had all its tries stays

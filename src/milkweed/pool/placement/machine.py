@@ -41,6 +41,7 @@ from milkweed.pool.placement.reservations import Reservations
 # The first reader gets a unit, but only up to this much of its share of the dataset. Otherwise the
 # fastest node would end up serving everything.
 FAIR_SHARE = 1.5
+GROWTH_THAT_MATTERS = 1.05
 WHOLES_SHARE = 0.25  # of a node's room, that whole copies may take from a pool that lacks it
 MOST_SPARES = 6  # that are remembered of one unit
 
@@ -142,6 +143,12 @@ class Placement:
         wholes = self.reservations.whole_cost + cost
         all_fits = self._units.total_cost + wholes * (len(rooms) - 1) <= int(rooms.sum())
         return len(rooms) < 2 or all_fits or wholes <= WHOLES_SHARE * sum(self.reservations.limits)
+
+    def set_total_cost(self, total_cost: int) -> None:
+        """The catalog has grown, and with it each node's share."""
+        self._units = self._units._replace(total_cost=total_cost)
+        if total_cost > GROWTH_THAT_MATTERS * self._shared_out:
+            self._start_afresh()
 
     def set_lineup(self, lineup: Lineup) -> Outbox:
         earlier, self.lineup = self.lineup, lineup
@@ -351,6 +358,7 @@ class Placement:
         ours = 0 if place is None else float(lineup.capacities[place])
         room = lineup.capacities[self._has_our_data].sum(dtype=np.float64)
         self._share = FAIR_SHARE * self._units.total_cost * ours / max(float(room), 1)
+        self._shared_out = self._units.total_cost
         self._refused = np.where(lineup.capacities > 0, NEVER_REFUSED, 0).astype(np.uint8)
         self._without_room.clear()
 

@@ -10,12 +10,15 @@ from collections.abc import Iterator, Sequence
 
 
 class Reservations:
-    def __init__(self, limits: Sequence[int], costs: Sequence[int]) -> None:
+    def __init__(
+        self, limits: Sequence[int], costs: Sequence[int], table: memoryview | None = None
+    ) -> None:
         self.limits = list(limits)
         self._ceilings = list(limits)  # which no resizing passes
         self._evicted: list[int] = []
         self._costs = costs
-        self.table = bytearray(len(costs))  # by unit: 0, or its tier counted from 1
+        # By unit: 0, or its tier counted from 1. All are 0 from `_end` on.
+        self.table, self._end = table or memoryview(bytearray(len(costs))), 0
         self._pinned = [0] * len(limits)
         self._spare = [0] * len(limits)
         self._spares: list[dict[int, None]] = [{} for _ in limits]  # oldest first
@@ -89,20 +92,10 @@ class Reservations:
         for unit in units:
             self._stop_counting(unit)
             self.table[unit], self._covers[unit] = tier + 1, units
+        self._end = max(self._end, units.stop)
         self._set_aside(tier, self._costs[whole])
         self.whole_cost += self._costs[whole]
         return True
-
-    def lend(self, cost: int) -> int | None:
-        """Room for something that is no unit. Returns the tier."""
-        for tier, limit in enumerate(self.limits):
-            if self._pinned[tier] + cost <= limit:
-                self._set_aside(tier, cost)
-                return tier
-        return None
-
-    def take_back(self, tier: int, cost: int) -> None:
-        self._pinned[tier] -= cost
 
     def _set_aside(self, tier: int, cost: int) -> None:
         self._pinned[tier] += cost
@@ -120,7 +113,7 @@ class Reservations:
             if self.used(candidate) + self._costs[unit] <= self.limits[candidate]:
                 self._spare[candidate] += self._costs[unit]
                 self._spares[candidate][unit] = None
-                self.table[unit] = candidate + 1
+                self.table[unit], self._end = candidate + 1, max(self._end, unit + 1)
                 return True
         return False
 
@@ -180,8 +173,8 @@ class Reservations:
         self.limits[tier] = limit = min(limit, self._ceilings[tier])
         self._evict_excess_spares(tier)
         going: list[int] = []
-        excess, unit = self.used(tier) - limit, len(self.table)
-        while excess > 0 and (unit := self.table.rfind(tier + 1, 0, unit)) >= 0:
+        excess, unit, table = self.used(tier) - limit, self._end, bytes(self.table[: self._end])
+        while excess > 0 and (unit := table.rfind(tier + 1, 0, unit)) >= 0:
             excess -= self._costs[unit]
             going += (units := self.bound_to(unit))
             unit = units[0]

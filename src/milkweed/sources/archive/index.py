@@ -12,8 +12,8 @@ from milkweed.abi.session import digest
 from milkweed.base.files import existing_private, make_private, publish
 from milkweed.sources.archive.files import ArchiveError, tag_of
 from milkweed.sources.interface import KEPT_TOPIC, File
-from milkweed.sources.tree import MAX_FILES
 
+MOST_MEMBERS = 50_000_000  # of one archive, whose index is made in memory
 INDEX_FORMAT = 1
 HEADER = struct.Struct("<16sQ")  # the archive's tag, and the size of the index; seek points follow
 MOST_RATIO, FREE_OF_RATIO = 200, 1 << 30
@@ -46,8 +46,8 @@ class Index(msgspec.Struct, array_like=True):
 
 
 def refuse_if_too_much(file: File, members: int, unpacked: int) -> None:
-    if members > MAX_FILES:
-        raise ArchiveError(f"has more than {MAX_FILES:,} members")
+    if members > MOST_MEMBERS:
+        raise ArchiveError(f"has more than {MOST_MEMBERS:,} members")
     if unpacked > max(MOST_RATIO * file.size, FREE_OF_RATIO):
         raise ArchiveError(
             f"unpacks to more than {MOST_RATIO} times its size: if that is right, unpack it yourself"

@@ -1,6 +1,7 @@
 """The threads of a scan. Some do their work on this node, and some have a helper do it."""
 
 import itertools
+import math
 import queue
 import threading
 import time
@@ -13,6 +14,7 @@ from milkweed.sources.tree import Helper
 
 OWN_THREADS, THREADS_A_HELPER, MOST_HELPERS = 64, 24, 15
 QUICK_SCAN_SECONDS = 0.2  # needs no help
+LONE_THREAD_SECONDS = 0.005  # a scan of one file is over before more threads could start
 
 
 class HelpFailedError(Exception):
@@ -26,6 +28,7 @@ class Crew:
         self._order, self._own_threads = itertools.count(), 0
         self._unfinished, self._changed = 0, threading.Condition()
         self._failure: Exception | None = None
+        self._is_closed = False
         self._started = time.monotonic()
 
     @property
@@ -40,20 +43,30 @@ class Crew:
     def submit(self, priority: int, work: Callable[..., None], *arguments: object) -> None:
         """Lower numbers go first. The work gets a helper or None, and then the arguments."""
         with self._changed:
+            if self._is_closed:
+                return
             self._unfinished += 1
             self._tasks.put((priority, next(self._order), (work, arguments)))
-            if self._own_threads < min(self._unfinished, self._most_own_threads):
-                try:
-                    start_thread(self._work, None)
-                    self._own_threads += 1
-                except RuntimeError:  # the user's limit on processes
-                    if not self._own_threads:
-                        raise
+            self._start_own_threads()
+
+    def _start_own_threads(self) -> None:
+        is_young = time.monotonic() < self._started + LONE_THREAD_SECONDS
+        while self._own_threads < min(self._unfinished, 1 if is_young else self._most_own_threads):
+            try:
+                start_thread(self._work, None)
+                self._own_threads += 1
+            except RuntimeError:  # the user's limit on processes
+                if not self._own_threads:
+                    raise
+                return
 
     def wait(self) -> None:
         """Until all is done. Raises the first failure."""
         with self._changed:
-            while not self._changed.wait_for(lambda: self._failure or not self._unfinished, 0.05):
+            pause = LONE_THREAD_SECONDS
+            while not self._changed.wait_for(lambda: self._failure or not self._unfinished, pause):
+                pause = min(2 * pause, QUICK_SCAN_SECONDS / 4)
+                self._start_own_threads()
                 if time.monotonic() > self._started + QUICK_SCAN_SECONDS:
                     self._enlist()
         if self._failure:
@@ -68,8 +81,10 @@ class Crew:
                         start_thread(self._work, helper)
 
     def close(self) -> None:
+        with self._changed:
+            self._is_closed = True
         for _ in range(self._own_threads + THREADS_A_HELPER * len(self._enlisted)):
-            self._tasks.put((-1, next(self._order), None))
+            self._tasks.put((-math.inf, next(self._order), None))
 
     def _work(self, helper: Helper | None) -> None:
         while task := self._tasks.get()[2]:

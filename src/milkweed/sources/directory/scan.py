@@ -2,9 +2,11 @@
 
 import os
 import stat
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+import threading
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from milkweed.abi.layout import Flag
-from milkweed.sources.directory.crew import OWN_THREADS, Crew
+from milkweed.sources.directory.crew import OWN_THREADS, Crew, HelpFailedError
 from milkweed.sources.directory.help import Directory, have_described, have_listed, may_be_helped
 from milkweed.sources.directory.listing import Names, as_folder, describe, list_names
 from milkweed.sources.filters import Filter, Parts
@@ -21,6 +23,7 @@ from milkweed.sources.tree import Helper, Tree
 
 FEWEST_IN_A_TASK, MOST_IN_A_TASK = 32, 4096  # names to describe
 MAX_LINKS = 40
+HURRIED = -1  # as a task's priority
 MAY_HOLD_FILES = (0, stat.S_IFDIR >> 12, stat.S_IFLNK >> 12)  # as d_type
 NOT_FILES = (Path("/proc"), Path("/sys"))
 
@@ -32,33 +35,73 @@ class PendingPath(NamedTuple):
     parts: Parts
 
 
+@dataclass
+class _Describing:
+    """A folder whose entries are being described, a stretch a task."""
+
+    directory: Directory
+    folder: Folder
+    parts: Parts | None  # None for a loose folder
+    waiting: deque[range]
+    unfinished: int
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
 class Scanner:
-    def __init__(self, tree: Tree, chosen: Filter, off_limits: Iterable[Path]) -> None:
+    def __init__(
+        self,
+        tree: Tree,
+        chosen: Filter,
+        off_limits: Iterable[Path],
+        roots: Sequence[Path],
+        mount_points: Sequence[Path],
+    ) -> None:
+        """Of the directories where virtual datasets appear, only the way there is ever scanned."""
         self._tree, self._filter = tree, chosen
         self._off_limits: defaultdict[bytes, set[bytes]] = defaultdict(set)
         for path in (*NOT_FILES, *off_limits):
             parent = os.path.realpath(os.fsencode(path.parent))
             self._off_limits[parent].add(os.fsencode(path.name))
         self._crew = Crew(tree.helpers)
-        self._roots: list[bytes] = []
-        self._entered: dict[bytes, object] = {}
-        self._unlisted: set[bytes] = set()
+        self._mount_points = [os.path.realpath(os.fsencode(path)) for path in mount_points]
+        self._roots = [os.path.realpath(os.fsencode(root)) for root in roots] + self._mount_points
+        self._entered: dict[bytes, object] = dict.fromkeys(self._mount_points)
+        self._only: Collection[bytes] | None = None
+        self._unlisted: dict[bytes, tuple[Directory, Parts]] = {}
+        self._describing: dict[bytes, _Describing] = {}
+        self._hurried: set[bytes] = set()
         self._pending: list[PendingPath] = []
         self._followed: set[bytes] = set()
         self._resolved: dict[bytes, bytes | None] = {b"/": b"/"}
         self._wanted: defaultdict[bytes, dict[bytes, Parts | None]] = defaultdict(dict)
 
-    def scan(self, roots: Sequence[Path], mount_points: Sequence[Path] = ()) -> None:
-        """Of the directories where virtual datasets appear, only the way there is scanned."""
-        self._entered = dict.fromkeys(os.path.realpath(os.fsencode(path)) for path in mount_points)
-        roots = [*roots, *mount_points]
-        self._roots = [os.path.realpath(os.fsencode(root)) for root in roots]
-        self._pending = [PendingPath(os.fsencode(root), ()) for root in roots]
+    def scan(self, paths: Iterable[bytes], only: Collection[bytes] | None = None) -> None:
+        """Describes these names, and lists all that lies below them; or else `only` those."""
+        self._only = only
+        self._pending = [PendingPath(path, self._parts_of(path)) for path in paths]
         try:
             while self._pending:
                 self._follow_pending()
         finally:
             self._crew.close()
+
+    def hurry(self, path: bytes) -> None:
+        """Puts a directory first, and those on the way to it."""
+        while path not in self._hurried and path != b"/":
+            self._hurried.add(path)
+            if path in self._unlisted:
+                self._crew.submit(HURRIED, self._list, path)
+            if describing := self._describing.get(path):
+                for _ in range(len(describing.waiting)):
+                    self._crew.submit(HURRIED, self._describe, describing)
+            path = os.path.dirname(path)
+
+    def _priority(self, path: bytes, usual: int) -> int:
+        return HURRIED if path in self._hurried else usual
+
+    def _parts_of(self, path: bytes) -> Parts:
+        root = next((root for root in self._roots if path.startswith(root + b"/")), None)
+        return tuple(os.fsdecode(path[len(root) + 1 :]).split("/")) if root and self._filter else ()
 
     def _follow_pending(self) -> None:
         """Links are followed in rounds, when the listings have told us what we already have."""
@@ -66,9 +109,11 @@ class Scanner:
         for pending in this_round:
             self._want(pending)
         wanted, self._wanted = self._wanted, defaultdict(dict)
-        for path, names in wanted.items():
-            self._describe_missing(path, names)
+        loose = {path: self._describe_missing(path, names) for path, names in wanted.items()}
         self._crew.wait()
+        for path in sorted(loose):  # so that the way to each is finished first
+            if folder := loose[path]:
+                self._tree.finish(path, folder)
         for path, names in wanted.items():
             for folder in self._folders_at(path):
                 self._go_on_from(path, folder, names)
@@ -107,18 +152,22 @@ class Scanner:
         listed = self._tree.listed.get(path)
         return [*([listed] if listed else []), *self._tree.loose.get(path, ())]
 
-    def _describe_missing(self, path: bytes, names: Iterable[bytes]) -> None:
+    def _describe_missing(self, path: bytes, names: Iterable[bytes]) -> Folder | None:
+        if any((path + b"/").startswith(point + b"/") for point in self._mount_points):
+            return None
         missing = set(names) - self._off_limits.get(path, set())
         for folder in self._folders_at(path):
             tried = folder is not self._tree.listed.get(path)
             known = (folder.entries["flags"] & Flag.KNOWN).tolist()
             missing -= {n for n, k in zip(folder.all_names(), known, strict=True) if k or tried}
-        if missing:
-            folder = Folder.of_names(b"".join(name + b"\0" for name in sorted(missing)))
-            folder.entries["flags"] = Flag.KNOWN
-            self._tree.count_found(len(missing))
-            self._tree.loose[path].append(folder)
-            self._describe_all(Directory(path, 0, 0, 0), folder, None)
+        if not missing:
+            return None
+        folder = Folder.of_names(b"".join(name + b"\0" for name in sorted(missing)))
+        folder.entries["flags"] = Flag.KNOWN
+        self._tree.count_found(len(missing))
+        self._tree.loose[path].append(folder)
+        self._describe_all(Directory(path, 0, 0, 0), folder, None)
+        return folder
 
     def _go_on_from(self, path: bytes, folder: Folder, names: dict[bytes, Parts | None]) -> None:
         for index in np.flatnonzero(known_as(folder.entries, stat.S_IFDIR)).tolist():
@@ -131,6 +180,9 @@ class Scanner:
                 self._pending.append(PendingPath(os.path.join(path, target), parts))
 
     def _enter(self, path: bytes, entry: np.void, parts: Parts) -> None:
+        self._tree.add_directory(path, entry)
+        if self._only is not None and path not in self._only:
+            return
         # A link to ".." or to a home directory would otherwise pull in all that lies around it.
         above_a_root = any(root.startswith(path + b"/") for root in self._roots)
         if above_a_root and not any((path + b"/").startswith(root + b"/") for root in self._roots):
@@ -140,13 +192,21 @@ class Scanner:
             directory = Directory(
                 path, int(entry["ino"]), int(entry["ctime"]), int(entry["device"])
             )
-            self._unlisted.add(path)
-            self._crew.submit(0, self._list, directory, parts)
+            self._unlisted[path] = directory, parts
+            self._crew.submit(self._priority(path, 0), self._list, path)
 
-    def _list(self, helper: Helper | None, directory: Directory, parts: Parts) -> None:
+    def _list(self, helper: Helper | None, path: bytes) -> None:
+        """A directory that is hurried has two tasks, of which the first to come does the work."""
+        if taken := self._unlisted.pop(path, None):
+            try:
+                self._list_directory(helper, *taken)
+            except HelpFailedError:
+                self._unlisted[path] = taken
+                raise
+
+    def _list_directory(self, helper: Helper | None, directory: Directory, parts: Parts) -> None:
         """Lustre reads attributes ahead for a thread that lists a directory and then asks for them in
         order. So, while that leaves no thread idle, one does all of a directory."""
-        self._unlisted.discard(directory.path)
         most = MOST_IN_A_TASK if len(self._unlisted) > 2 * self._crew.threads else FEWEST_IN_A_TASK
         if (
             helper
@@ -165,14 +225,14 @@ class Scanner:
                 chosen.append(self._choose(directory.path, parts, names))
                 self._tree.count_found(int(np.count_nonzero(chosen[-1])))
             if sum(map(len, chosen)) > most:
-                self._crew.submit(
-                    1, self._unpack, directory, parts, stretches, np.concatenate(chosen)
-                )
+                folder = self._add(directory, as_folder(stretches), np.concatenate(chosen))
+                self._describe_all(directory, folder, parts)
             elif stretches:
                 folder = self._add(directory, as_folder(stretches), np.concatenate(chosen))
                 self._describe_here(
                     descriptor, directory, folder, range(len(folder.entries)), parts
                 )
+                self._tree.finish(directory.path)
         except OSError:
             return
         finally:
@@ -191,9 +251,11 @@ class Scanner:
         if len(entries) > most:
             self._describe_all(directory, self._add(directory, folder, chosen), parts)
         else:
-            self._add(directory, folder, entries["flags"] == Flag.DOT)
+            self._tree.count_found(-int(np.count_nonzero(entries["flags"] == Flag.DOT)))
+            self._tree.listed[directory.path] = folder
             self._tree.count_described(int(np.count_nonzero(entries["flags"] != Flag.DOT)))
             self._go_deeper(directory, folder, range(len(entries)), directory.device, parts)
+            self._tree.finish(directory.path)
         return True
 
     def _is_choosy(self, path: bytes) -> bool:
@@ -208,21 +270,11 @@ class Scanner:
             chosen &= [name not in self._off_limits.get(path, ()) for name in each]
         return chosen
 
-    def _unpack(
-        self,
-        _helper: Helper | None,
-        directory: Directory,
-        parts: Parts,
-        names: list[Names],
-        chosen: NDArray[np.bool_],
-    ) -> None:
-        """A task of its own, so that too large a dataset is refused before it takes memory."""
-        self._describe_all(directory, self._add(directory, as_folder(names), chosen), parts)
-
     def _add(self, directory: Directory, folder: Folder, chosen: NDArray[np.bool_]) -> Folder:
         flags = folder.entries["flags"]
         self._tree.count_found(-int(np.count_nonzero(chosen & (flags == Flag.DOT))))
-        flags[chosen & (flags == 0)] = Flag.KNOWN
+        flags[~chosen & (flags == 0)] = Flag.UNCACHED
+        flags[flags == 0] = Flag.KNOWN
         self._tree.listed[directory.path] = folder
         return folder
 
@@ -230,12 +282,30 @@ class Scanner:
         """Some file systems serve one lookup at a time in a directory, so directories take turns."""
         every = range(len(folder.entries))
         size = min(max(len(every) // (4 * OWN_THREADS), FEWEST_IN_A_TASK), MOST_IN_A_TASK)
-        for turn, start in enumerate(every[::size]):
-            self._crew.submit(
-                2 + turn, self._describe, directory, folder, every[start : start + size], parts
-            )
+        stretches = deque(every[start : start + size] for start in every[::size])
+        describing = _Describing(directory, folder, parts, stretches, len(stretches))
+        if parts is not None:
+            self._describing[directory.path] = describing
+        for turn in range(describing.unfinished):
+            self._crew.submit(self._priority(directory.path, 1 + turn), self._describe, describing)
 
-    def _describe(
+    def _describe(self, helper: Helper | None, work: _Describing) -> None:
+        try:
+            some = work.waiting.popleft()
+        except IndexError:  # it was hurried
+            return
+        try:
+            self._describe_some(helper, work.directory, work.folder, some, work.parts)
+        except HelpFailedError:
+            work.waiting.append(some)
+            raise
+        with work.lock:
+            work.unfinished -= 1
+            if not work.unfinished and work.parts is not None:
+                self._tree.finish(work.directory.path)
+                del self._describing[work.directory.path]
+
+    def _describe_some(
         self,
         helper: Helper | None,
         directory: Directory,
@@ -252,7 +322,7 @@ class Scanner:
         try:
             descriptor = os.open(directory.path, os.O_PATH | os.O_DIRECTORY)
         except OSError:
-            flags &= Flag.DOT.value
+            flags &= Flag.DOT | Flag.UNCACHED
             return
         try:
             self._describe_here(descriptor, directory, folder, some, parts)

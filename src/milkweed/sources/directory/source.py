@@ -6,19 +6,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from milkweed.abi import pump
-from milkweed.abi.layout import CHUNK_SIZE, Entry, Flag
+from milkweed.abi.layout import CHUNK_SIZE, Entry
 from milkweed.abi.settings import Dataset
 from milkweed.abi.transfer_errors import TransferError
 from milkweed.base.threads import Workers
 from milkweed.sources.directory.scan import Scanner
-from milkweed.sources.directory.sparse import leave_out_vast_holes
 from milkweed.sources.filters import Filter
-from milkweed.sources.folder import Folder
 from milkweed.sources.interface import EDGE, Identity
 from milkweed.sources.tree import Tree
 
 PARALLEL_RANGES, SMALLEST_RANGE = 16, 1 << 20
-JOURNAL_SUFFIXES = (b"-journal", b"-wal")
 
 
 class DirectorySource:
@@ -30,14 +27,16 @@ class DirectorySource:
         self._datasets = datasets
         self._workers = Workers(PARALLEL_RANGES)
 
-    def list(self, tree: Tree, chosen: Filter, off_limits: Sequence[Path]) -> Sequence[str]:
+    def scanner(self, tree: Tree, chosen: Filter, off_limits: Sequence[Path]) -> Scanner:
         roots = [dataset.path for dataset in self._datasets if not dataset.is_virtual]
         mount_points = [dataset.path for dataset in self._datasets if dataset.is_virtual]
-        Scanner(tree, chosen, off_limits).scan(roots, mount_points)
-        tree.gather_loose()
-        for folder in tree.folders().values():
-            _flag_journaled(folder)
-        return leave_out_vast_holes(tree)
+        return Scanner(tree, chosen, off_limits, roots, mount_points)
+
+    def list(self, tree: Tree, chosen: Filter, off_limits: Sequence[Path]) -> Sequence[str]:
+        """Lists only the way to each virtual dataset. The others are left to `scanner`."""
+        points = [os.fsencode(dataset.path) for dataset in self._datasets if dataset.is_virtual]
+        self.scanner(tree, chosen, off_limits).scan(points)
+        return ()
 
     def identify(self, path: bytes) -> Identity | None:
         timer = pump.begin_source_call(0)
@@ -112,13 +111,3 @@ class DirectorySource:
         finally:
             os.close(source)
         return pump.checksum_of_file(to, size, at)
-
-
-def _flag_journaled(folder: Folder) -> None:
-    """Locks on a copy exclude no writer, so a SQLite file that shows signs of one is left alone."""
-    if any(suffix + b"\0" in folder.names for suffix in JOURNAL_SUFFIXES):
-        names = folder.all_names()
-        journals = {name for name in names if name.endswith(JOURNAL_SUFFIXES)}
-        for index, name in enumerate(names):
-            if any(name + suffix in journals for suffix in JOURNAL_SUFFIXES):
-                folder.entries["flags"][index] |= Flag.UNCACHED.value

@@ -8,6 +8,7 @@ from contextlib import suppress
 import numpy as np
 
 from milkweed.abi import pump
+from milkweed.abi.layout import Flag
 from milkweed.base.files import open_path
 from milkweed.base.sizes import format_size
 from milkweed.sources.folder import known_as
@@ -46,7 +47,7 @@ def leave_out_vast_holes(tree: Tree) -> list[str]:
     allowance, left_out = MOST_HOLES, []
     for size, path, index in sorted(holed):
         if (allowance := allowance - size) < 0:
-            folders[path].entries["flags"][index] = 0
+            folders[path].entries["flags"][index] = Flag.UNCACHED
             left_out.append(os.fsdecode(os.path.join(path, folders[path].name(index))))
     if not left_out:
         return []

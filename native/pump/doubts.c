@@ -1,0 +1,88 @@
+/* The agent's loops over doubts and entries. src/milkweed/coherence/ says when each is called. */
+#include "doubt.h"
+#include "pump.h"
+
+/* Returns whether it is news to the other nodes. */
+QUICK bool raise_doubt(const View *view, uint64_t hash, int scope) {
+    note_doubt(&view->session->trust, (Doubt){hash, scope});
+    uint32_t id = find_tag(view, hash);
+    return id != NO_ENTRY && !stamp_doubt(view, id, scope);
+}
+
+/* It is not noted: the next survey would then get it back from every node, and so on for ever. */
+QUICK void stamp_objection(const View *view, uint64_t hash, int scope) {
+    uint32_t id = find_tag(view, hash);
+    if (id != NO_ENTRY) stamp_doubt(view, id, scope);
+}
+
+QUICK void mark_as_told(const View *view, uint64_t hash, int scope) {
+    uint32_t id = find_tag(view, hash);
+    if (id != NO_ENTRY) add_mark(view, id, 1 << (S_ISDIR(view->entries[id].mode) ? scope : SCOPE_ENTRY));
+}
+
+QUICK bool has_process_ended(int pid) { return has_ended(pid); }
+
+QUICK void free_unseen_run(UnseenRun *run, int pid) {
+    __atomic_compare_exchange_n(&run->pid, &pid, 0, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE);
+}
+
+QUICK uint32_t take_moment(Session *session) { return __atomic_add_fetch(&session->trust.moment, 1, __ATOMIC_SEQ_CST); }
+QUICK uint32_t current_second(void) { return now_seconds(); }
+QUICK bool claims_change(Session *session, const Sighting *sighting) {
+    return is_own_change(&session->trust, sighting);
+}
+
+/* Returns false, and promises nothing more, if a shim has changed something untold. That shim sets its flag and then
+ * reads the promise, so one of the two sees the other. */
+QUICK bool extend_promise(Session *session, int64_t until) {
+    if (LOAD(session->trust.is_untold)) return false;
+    __atomic_store_n(&session->trust.promised_until, until, __ATOMIC_SEQ_CST);
+    return !__atomic_load_n(&session->trust.is_untold, __ATOMIC_SEQ_CST);
+}
+
+/* From now on a doubt about any of these is news again. `scopes` gets a bit for each doubt that has been raised
+ * about one since that second, by its path or by its inode. */
+BLOCKING void find_objections(const View *view, const uint32_t ids[], size_t id_count, uint32_t since,
+                              uint8_t *scopes) {
+    Trust *trust = &view->session->trust;
+    for (size_t i = 0; i < id_count; i++) {
+        const Entry *entry = &view->entries[ids[i]];
+        if (LOAD(view->marks[ids[i]]) & MARK_TOLD) remove_mark(view, ids[i], MARK_TOLD);
+        scopes[i] = 0;
+        if (!ids[i] || !(entry->flags & FLAG_KNOWN) || entry->device == VIRTUAL_DEVICE) continue;
+        int last = S_ISDIR(entry->mode) ? SCOPE_FLAGGED : SCOPE_ENTRY;
+        for (int scope = SCOPE_ENTRY; scope <= last; scope++)
+            if (was_raised_since(trust, (Doubt){entry->hash, scope}, since) ||
+                was_raised_since(trust, (Doubt){hash_inode(entry->ino), scope}, since))
+                scopes[i] |= 1 << scope;
+    }
+}
+
+/* `ids` are the survey's entries in the catalog, and `flags` what the survey says of each. */
+BLOCKING void believe_entries(const View *view, const uint32_t ids[], const uint8_t flags[], size_t id_count,
+                              uint32_t moment) {
+    for (size_t i = 0; i < id_count; i++) {
+        raise_to(&view->moments[ids[i]].seen_at, moment);
+        if (!(flags[i] & FLAG_LISTED)) continue;
+        raise_to(&directory_of(view, ids[i])->listed_at, moment);
+        STORE(directory_of(view, ids[i])->checks, 0);
+    }
+}
+
+BLOCKING void settle_entries(const View *view, const uint32_t ids[], size_t id_count) {
+    for (const uint32_t *id = ids; id < ids + id_count; id++) {
+        if (LOAD(view->marks[*id]) & MARK_OUTDATED) remove_mark(view, *id, MARK_OUTDATED);
+        if (!(LOAD(view->marks[*id]) & MARK_SETTLED)) add_mark(view, *id, MARK_SETTLED);
+    }
+}
+
+QUICK void mark_as_outdated(const View *view, uint32_t id) {
+    add_mark(view, id, MARK_OUTDATED);
+    stamp_doubt(view, id, SCOPE_ENTRY);
+}
+
+QUICK bool is_entry_undoubted(const View *view, uint32_t id) {
+    if (is_listed(view, id)) return is_listing_undoubted(view, id);
+    const Entry *entry = &view->entries[id];
+    return is_undoubted(view, id, ancestry_of(view, entry->parent), S_ISREG(entry->mode));
+}

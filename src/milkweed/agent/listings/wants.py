@@ -1,0 +1,227 @@
+"""Asks the job's leader for what this node's catalog lacks, or no longer believes."""
+
+import os
+import threading
+import time
+
+import numpy as np
+from numpy.typing import NDArray
+
+from milkweed.abi import pump
+from milkweed.abi.layout import LEAST_ALWAYS_CHECKED, Flag, Mark, Status, Trait, Version
+from milkweed.abi.settings import Settings
+from milkweed.agent.listings.intake import Intake
+from milkweed.agent.listings.surveyor import Surveyor
+from milkweed.base.threads import KeyedLock
+from milkweed.catalog import Catalog
+from milkweed.errors import Warn
+from milkweed.pool import Job, Membership
+from milkweed.pool.messages import Want
+from milkweed.sources import Filter
+from milkweed.sources.combined import Sources
+
+LISTING_SECONDS = 1.0  # that a call may wait for its own directory
+SETTLING_SECONDS = 5.0
+# A small file that keeps changing is copied ever more rarely.
+FREE_VERSIONS, FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 3, 0.1, 10.0
+FIRST_NEW_FILES = 3  # in one directory, that are surveyed singly before it is listed again
+NAMES_A_SURVEY = 8  # a listing of so many costs the source as much as a survey of one file
+QUIET_SECONDS = 3.5  # from a doubt until a new listing could be believed
+REMINDING_SECONDS = 3.0
+OTHER_FILES = 8  # that the leader does not see, before the user is told
+MOST_REMEMBERED, MOST_RENEWALS = 1 << 16, 20_000
+
+
+class Wants:
+    def __init__(
+        self,
+        settings: Settings,
+        catalog: Catalog,
+        sources: Sources,
+        job: Job,
+        membership: Membership,
+        intake: Intake,
+        surveyor: Surveyor,
+        warn: Warn,
+    ) -> None:
+        self._catalog, self._sources, self._job = catalog, sources, job
+        self._membership, self._intake, self._surveyor, self._warn = (
+            membership,
+            intake,
+            surveyor,
+            warn,
+        )
+        self._filter = Filter(settings.include, settings.exclude)
+        self._roots = [
+            os.path.realpath(os.fsencode(each.path)) + b"/" for each in settings.datasets
+        ]
+        self._lock, self._one_asker = threading.Lock(), KeyedLock()
+        self._patient_until: dict[bytes, float] = {}  # by directory
+        self._tries: dict[bytes, tuple[int, float]] = {}  # by file: how many, and when the next
+        self._new_files: dict[bytes, tuple[int, int]] = {}  # by directory: how many, of how many
+        self._due_since: dict[int, float] = {}  # by row of the directories
+        self._reminded_at, self._other_files = time.monotonic(), 0
+
+    def ask_leader(self, **wanted: list[bytes]) -> bool:
+        """Returns whether the datasets have been listed."""
+        want = Want(self._membership.me, **wanted)
+        for _ in range(2):  # a leader that is lost is followed by another
+            if (leader := self._job.leader()) == self._job.me:
+                return self._surveyor.take(want)
+            if isinstance(answer := self._job.ask(leader, want), bool):
+                return answer
+        return False
+
+    def await_listing(self, path: bytes) -> Status:
+        """Waits a moment, once for each directory, however many calls come."""
+        if self._intake.has_listing(path):
+            return Status.OK
+        if not (path + b"/").startswith(tuple(self._roots)) or not self._admits(
+            path, is_directory=True
+        ):
+            return Status.REFUSED
+        with self._lock:
+            if len(self._patient_until) > MOST_REMEMBERED:
+                self._patient_until.clear()
+            now = time.monotonic()
+            is_new = now > self._patient_until.get(path, 0) + LONGEST_PAUSE_SECONDS
+            deadline = self._patient_until[path] = (
+                now + LISTING_SECONDS if is_new else self._patient_until[path]
+            )
+        if is_new:
+            self.ask_leader(directories=[path])
+        has_come = self._intake.wait_for(
+            lambda: self._intake.has_listing(path), deadline - time.monotonic()
+        )
+        return Status.OK if has_come else Status.REFUSED
+
+    def learn(self, path: bytes, version: Version) -> Status:
+        """Returns OK once the catalog has that version of the file, and it may be copied."""
+        if not self._admits(path):
+            return Status.REFUSED
+        with self._one_asker(path):
+            if not self._await_entry(path, version) and self._may_try(path, version):
+                self._have_surveyed(path, version)
+            return Status.OK if self._await_entry(path, version) else Status.CHANGED
+
+    def _have_surveyed(self, path: bytes, version: Version) -> None:
+        def has_come() -> bool:
+            return self._entry_of(path, version) is not None
+
+        if self._has_paid_for_a_listing(directory := os.path.dirname(path)):
+            self.ask_leader(changed=[directory])
+            if self._intake.wait_for(has_come, LISTING_SECONDS):
+                return
+        self.ask_leader(files=[path])
+        if not has_come():
+            self._survey_here(path, version)
+
+    def _has_paid_for_a_listing(self, directory: bytes) -> bool:
+        """Counts one more new file there. Each listing takes twice as many as the one before."""
+        entry = self._catalog.find(directory)
+        if entry is None or not (
+            self._catalog.is_listed(entry) and self._catalog.session.is_listed
+        ):
+            return False
+        with self._lock:
+            if len(self._new_files) > MOST_REMEMBERED:
+                self._new_files.clear()
+            count, enough = self._new_files.get(directory, (0, FIRST_NEW_FILES))
+            enough = max(
+                min(enough, self._catalog.names_in(entry) // NAMES_A_SURVEY), FIRST_NEW_FILES
+            )
+            has_paid = count + 1 >= enough
+            self._new_files[directory] = (0, 2 * enough) if has_paid else (count + 1, enough)
+        return has_paid
+
+    def _admits(self, path: bytes, is_directory: bool = False) -> bool:
+        """What a link leads to outside the datasets is admitted with that link."""
+        below = [path[len(root) :] for root in self._roots if path.startswith(root)]
+        return not below or any(self._filter.admits(each, is_directory) for each in below)
+
+    def _entry_of(self, path: bytes, version: Version) -> int | None:
+        if (entry := self._catalog.find(path)) is None:
+            return None
+        it = self._catalog.view.entries[entry]
+        is_alike = (it.size, it.mtime, it.ctime) == (version.size, version.mtime, version.ctime)
+        is_it = (
+            it.flags & Flag.KNOWN
+            and is_alike
+            and pump.inode_to_expect(self._catalog.view, entry) in (0, version.ino)
+        )
+        return self._catalog.owner_of(entry) if is_it else None
+
+    def _await_entry(self, path: bytes, version: Version) -> bool:
+        def is_decided() -> bool:
+            entry = self._entry_of(path, version)
+            return (
+                entry is None
+                or self._catalog.may_copy(entry)
+                or not self._intake.will_settle(entry)
+            )
+
+        self._intake.wait_for(is_decided, SETTLING_SECONDS)
+        return (entry := self._entry_of(path, version)) is not None and self._catalog.may_copy(
+            entry
+        )
+
+    def _may_try(self, path: bytes, version: Version) -> bool:
+        now = time.monotonic()
+        tries, next_at = self._tries.get(path, (0, 0.0))
+        if now < next_at and version.size < LEAST_ALWAYS_CHECKED:
+            return False
+        if len(self._tries) > MOST_REMEMBERED:
+            self._tries.clear()
+        pause = FIRST_PAUSE_SECONDS * 2 ** min(tries - FREE_VERSIONS, 10) * (tries >= FREE_VERSIONS)
+        self._tries[path] = tries + 1, now + min(pause, LONGEST_PAUSE_SECONDS)
+        return True
+
+    def _survey_here(self, path: bytes, version: Version) -> None:
+        """The leader has seen something else there, though the file has not changed since."""
+        now = self._sources.of(path).identify(path)
+        if now and (now.size, now.ctime) == (version.size, version.ctime):
+            self._surveyor.survey([path], (), alone=True)
+            self._other_files += self._job.leader() != self._job.me
+            if self._other_files == OTHER_FILES:
+                self._warn(
+                    "the dataset's path leads to other files here than on the other nodes, so this "
+                    "node caches them one by one"
+                )
+
+    # In the background
+
+    def remind_leader(self) -> None:
+        """The node that was listing may have been lost, or this one may have missed the end."""
+        now = time.monotonic()
+        if now - max(self._reminded_at, self._intake.heard_at) < REMINDING_SECONDS:
+            return
+        self._reminded_at = now
+        if self.ask_leader():
+            if self._intake.lacks_virtual_datasets:
+                self._surveyor.list_virtual_alone()
+            self._intake.note_as_listed()
+
+    def renew_what_has_paid(self, nodes: int) -> None:
+        """A directory is listed again once the job's checks there have cost half as much as that."""
+        directories, now = self._catalog.directories, time.monotonic()
+        rows = np.flatnonzero(directories["checks"])
+        names = directories["members"][rows] & 0xFFFF_FFFF
+        rows = rows[2 * nodes * directories["checks"][rows].astype(np.int64) >= names].tolist()
+        self._due_since = {row: self._due_since.get(row, now) for row in rows}
+        due = [row for row in rows if now - self._due_since[row] >= QUIET_SECONDS][:MOST_RENEWALS]
+        if not due:
+            return
+        directories["checks"][due] = 0
+        is_listed = directories["traits"][due] & Trait.LISTED != 0
+        entries = directories["entry"][due]
+        wanted = entries[is_listed].tolist() + self._met_alone_in(entries[~is_listed])
+        self.ask_leader(renewals=list(map(self._catalog.path_of, wanted)))
+
+    def _met_alone_in(self, directories: NDArray[np.uint32]) -> list[int]:
+        """Returns the files and links in use there. Such a directory is no dataset's to list."""
+        if not len(directories):
+            return []
+        marks, entries = self._catalog.marks, self._catalog.entries
+        used = np.flatnonzero(marks & (Mark.USED | Mark.DISPLACED) == Mark.USED)
+        used = used[np.isin(entries["parent"][used], directories)][:MOST_RENEWALS].tolist()
+        return [entry for entry in used if not self._catalog.is_directory(entry)]

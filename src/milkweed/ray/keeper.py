@@ -1,0 +1,186 @@
+"""The process that holds one Ray node's agent, as `milkweed run` does, and obeys the driver.
+
+It is no actor, since Ray never counts a node with an actor as idle, and so never scales it down.
+A node that cannot cache has a keeper too, which reports if its tasks change a dataset.
+"""
+
+import dataclasses
+import os
+import pickle
+import signal
+import socket
+import sys
+import tempfile
+import threading
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from milkweed.abi.control import Event, Kind
+from milkweed.abi.session import job_topic
+from milkweed.abi.settings import Settings
+from milkweed.base.console import STDERR, say
+from milkweed.base.files import make_private
+from milkweed.base.threads import start_thread
+from milkweed.errors import UNCACHED, CannotCacheError, MilkweedError, UsageError
+from milkweed.pool import Keys
+from milkweed.ray.directory import RelayedDirectory
+from milkweed.ray.link import FOR_THE_JOB, Link, Orders, Report
+from milkweed.ray.signs import Sign, Signs
+from milkweed.run.job import finish, refresh_stats
+from milkweed.run.summary import summary
+from milkweed.run.supervisor import Supervisor
+
+
+class Charge(NamedTuple):
+    """What the keeper is started with. Its stderr must be a file, which it passes on to the driver."""
+
+    listener: int
+    keys: Keys
+    session: Path  # where the workers look for it
+    settings: Settings | None  # None if the node is left out
+
+
+class Keeper:
+    def __init__(self, charge: Charge) -> None:
+        self._charge, self._signs = charge, Signs(charge.session)
+        self._orders = Orders()
+        self._ordered = threading.Condition()
+        self._running: tuple[Supervisor, RelayedDirectory] | None = None
+        self._failure: Exception | None = None
+        self._has_started = self._is_ready = self._has_ended = False
+        self._printed = 0
+
+    def live(self) -> None:
+        self._signs.sweep_old_blocks()
+        try:
+            link = Link.accept(socket.socket(fileno=self._charge.listener), self._charge.keys)
+        except OSError:
+            return self._signs.leave(Sign.OVER)
+        start_thread(self._keep)
+        # In this thread, so that a start or an end that takes long does not look like a lost node.
+        with suppress(OSError):
+            while True:
+                link.send(report := self._obey(link.receive(Orders)))
+                if report.has_ended:
+                    return None
+        with self._ordered:
+            self._orders = Orders(succeeded=False)
+            self._ordered.notify_all()
+            self._ordered.wait_for(lambda: self._has_ended)
+        return None
+
+    # The agent
+
+    def _keep(self) -> None:
+        try:
+            with ExitStack() as stack:
+                with self._ordered:
+                    self._ordered.wait_for(lambda: self._orders.nodes or self._is_to_end())
+                if self._charge.settings and not self._is_to_end():
+                    self._try_to_start(self._charge.settings, stack)
+                if not self._running:
+                    self._signs.leave(Sign.NONE)
+                with self._ordered:
+                    self._has_started = True
+                    self._ordered.wait_for(self._is_to_end)
+                self._signs.leave(Sign.OVER)
+                if self._running:
+                    _finish(self._running[0], bool(self._orders.succeeded))
+        finally:
+            with self._ordered:
+                self._has_ended = True
+                self._ordered.notify_all()
+
+    def _is_to_end(self) -> bool:
+        return self._orders.succeeded is not None
+
+    def _try_to_start(self, settings: Settings, stack: ExitStack) -> None:
+        try:
+            self._start(settings, stack)
+        except (MilkweedError, OSError) as error:
+            self._failure = error
+            say(f"{error}; {UNCACHED}")
+            stack.close()
+
+    def _start(self, settings: Settings, stack: ExitStack) -> None:
+        pool = tempfile.TemporaryDirectory(prefix="milkweed-pool-", ignore_cleanup_errors=True)
+        settings = dataclasses.replace(
+            settings, pool=Path(stack.enter_context(pool)), nodes=self._orders.nodes
+        )
+        _meeting_directory(settings).add_contacts(self._orders.contacts)
+        supervisor = Supervisor(settings, settings.job)
+        supervisor.listeners.append(self._note)
+        refresh_stats(supervisor)
+        stack.enter_context(supervisor)
+        if supervisor.session.path != self._charge.session:
+            raise CannotCacheError(f"cannot make {self._charge.session}, where the tasks look")
+        # Ray nodes on one host have one session, whose settings are the first one's.
+        self._running = supervisor, _meeting_directory(supervisor.session.settings)
+
+    def _note(self, event: Event) -> None:
+        self._is_ready |= event["kind"] == Kind.READY
+
+    # The driver
+
+    def _obey(self, orders: Orders) -> Report:
+        with self._ordered:
+            self._orders = orders
+            self._ordered.notify_all()
+            has_started, has_ended = self._has_started, self._has_ended
+        token, contact, is_settled = 0, None, has_started
+        trouble = str(self._failure) if self._failure else None
+        if self._running:
+            supervisor, directory = self._running
+            token, trouble = supervisor.session.state.token, supervisor.trouble
+            is_settled = self._is_ready or bool(trouble) or supervisor.has_ended()
+            if not self._is_to_end():
+                self._pass_on(supervisor, orders)
+                directory.add_contacts(orders.contacts)
+                contact = directory.own_contact(token)
+        return Report(
+            token=token,
+            has_unseen_writer=self._signs.has(Sign.CHANGED),
+            contact=contact,
+            lines=self._new_lines(),
+            has_started=has_started,
+            is_settled=is_settled,
+            has_ended=has_ended,
+            trouble=trouble,
+            is_mistake=isinstance(self._failure, UsageError),
+        )
+
+    def _pass_on(self, supervisor: Supervisor, orders: Orders) -> None:
+        """Again and again, since the agent may have been restarted."""
+        if orders.ended or orders.has_unseen_writer:
+            supervisor.send(
+                Kind.CLUSTER, ended=sorted(orders.ended), has_unseen_writer=orders.has_unseen_writer
+            )
+
+    def _new_lines(self) -> list[str]:
+        text = os.pread(STDERR, 1 << 16, self._printed)
+        text = text[: text.rfind(b"\n") + 1]
+        self._printed += len(text)
+        lines = text.decode(errors="replace").splitlines()
+        return [line.removeprefix("milkweed: ") for line in lines]
+
+
+def _meeting_directory(settings: Settings) -> RelayedDirectory:
+    assert isinstance(settings.pool, Path)
+    return RelayedDirectory(make_private(settings.pool, job_topic(settings)))
+
+
+def _finish(supervisor: Supervisor, succeeded: bool) -> None:
+    outcome = finish(supervisor, succeeded)
+    if succeeded and not supervisor.settings.quiet:
+        for line in summary(outcome, expects_reads=False):
+            say(FOR_THE_JOB + line)
+
+
+def main() -> None:
+    charge = pickle.load(sys.stdin.buffer)
+    if os.fork():  # Ray kills a worker's children when the worker ends
+        os._exit(0)
+    # When a node shuts down, the driver must hear that from Ray, not take it for a lost keeper.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    Keeper(Charge(*charge)).live()

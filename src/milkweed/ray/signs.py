@@ -1,0 +1,71 @@
+"""How a Ray worker finds its node's session, and what it does until there is one.
+
+On a new node, tasks start before the keeper has made the session. Their shims wait for it when they
+come to a dataset (native/shim/arrival.c). Meanwhile the two talk by *signs*, which lie beside it.
+
+A change waits for ARRIVAL_MS. If there is still no session, the shim leaves CHANGED and pauses for
+the length of a lease. The keeper reports that sign, and from then on no node has a lease.
+"""
+
+import os
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from enum import StrEnum
+from pathlib import Path
+
+from milkweed.abi.libraries import library, preloads_for
+from milkweed.abi.session import HOMES, now_ms
+from milkweed.base.files import private_paths
+from milkweed.config import split_dataset
+
+ARRIVAL_MS = 60_000  # Ray may have to install the job's packages on a new node first
+KEPT_SECONDS = 24 * 3600  # after the block, for the tasks that still have its variables
+
+
+class Sign(StrEnum):
+    WANTED = "wanted"  # a shim began to wait
+    CHANGED = "changed"  # a shim has changed a dataset, with nobody to tell
+    NONE = "none"  # the keeper will make no session, but still reports
+    OVER = "over"  # the `with` block has ended
+
+
+def worker_variables(name: str, datasets: Sequence[str]) -> dict[str, str]:
+    """One set must fit all nodes. Ray puts each node's own preloads in place of the braces."""
+    parts = [split_dataset(word) for word in datasets]
+    ours = [str(library(each)) for each in preloads_for(any(url for _, url in parts))]
+    roots = [("v" if url else "r") + path for path, url in parts if path.startswith("/")]
+    return {
+        "LD_PRELOAD": ":".join(["${LD_PRELOAD}", *ours]),
+        "MILKWEED_SESSION": str(private_paths(HOMES[0])[0] / f"job-{name}"),
+        "MILKWEED_AWAITED": "\n".join([str(ARRIVAL_MS), *roots]),
+    }
+
+
+class Signs:
+    """Each is a link whose text is a time: see native/shim/signs.c."""
+
+    def __init__(self, session: Path) -> None:
+        self._session = session
+
+    def has(self, sign: Sign) -> bool:
+        return os.path.lexists(self._path(sign))
+
+    def leave(self, sign: Sign) -> None:
+        with suppress(OSError):  # a shim then waits for as long as it may
+            self._session.parent.mkdir(mode=0o700, exist_ok=True)
+            self._path(sign).symlink_to(str(now_ms()))
+
+    def clear(self) -> None:
+        for sign in Sign:
+            with suppress(OSError):
+                self._path(sign).unlink()
+
+    def sweep_old_blocks(self) -> None:
+        with suppress(OSError):
+            for path in self._session.parent.glob(f"{Sign.OVER}.*"):
+                if path.lstat().st_mtime < time.time() - KEPT_SECONDS:
+                    Signs(path.with_name(path.name.partition(".")[2])).clear()
+
+    def _path(self, sign: Sign) -> Path:
+        return self._session.with_name(f"{sign}.{self._session.name}")

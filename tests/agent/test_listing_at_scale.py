@@ -1,0 +1,89 @@
+"""A job of 4,096 simulated nodes, with the real surveyor and the real tree that spreads its words."""
+
+import os
+from collections import Counter
+from concurrent.futures import Future
+from types import SimpleNamespace
+
+from testbed import wait_until
+
+from milkweed.abi.layout import Session
+from milkweed.abi.settings import Dataset, Settings
+from milkweed.agent.listings import Surveyor, surveyor
+from milkweed.pool import Address, Job, Member, Stage, job
+from milkweed.pool.messages import End, Replies, SurveyPart, Verdict, Want
+from milkweed.sources.combined import Sources
+from milkweed.sources.directory import scan
+
+NODES = 4096
+
+
+class AtOnce:
+    def __init__(self, _):
+        pass
+
+    def submit(self, work, *arguments):
+        (future := Future()).set_result(work(*arguments))
+        return future
+
+
+def test_each_directory_is_listed_once_and_no_node_sends_it_more_than_twice(tmp_path, monkeypatch):
+    directories = [os.fsencode(tmp_path / "data" / name) for name in "abc"]
+    for directory in directories:
+        os.makedirs(directory)
+        for number in range(300):
+            open(b"%s/%d" % (directory, number), "w").close()
+    listings, sent, received, verdicts, ends = Counter(), Counter(), Counter(), set(), []
+
+    def list_names(descriptor, original=scan.list_names):
+        listings[os.readlink(b"/proc/self/fd/%d" % descriptor)] += 1
+        return original(descriptor)
+
+    monkeypatch.setattr(scan, "list_names", list_names)
+    monkeypatch.setattr(job, "Workers", AtOnce)
+    monkeypatch.setattr(surveyor, "PART_SIZE", 16 << 10)  # as a million names would take many
+    monkeypatch.setattr(Surveyor, "_helpers", lambda _: [])
+    members = [
+        Member(token, 1, token, Address("", 0), job=1, stage=Stage.READY, cut_for=1 << 30)
+        for token in range(1, NODES + 1)
+    ]
+
+    def hearing(token):
+        def hear(word):
+            received[token] += len(word.content) if isinstance(word, SurveyPart) else 0
+            if token == 1 and isinstance(word, Verdict):
+                verdicts.update(listings)
+            if token == 1 and isinstance(word, End):
+                ends.append(word)
+            return Replies()
+
+        return hear
+
+    def node(me):
+        def call(other, spread):
+            sent[me.token] += len(spread.word.content) if isinstance(spread.word, SurveyPart) else 0
+            return nodes[other][0].relay(spread, hearing(other))
+
+        membership = SimpleNamespace(
+            me=me, all=lambda: members, is_reachable=lambda _: True, merge=lambda _: None
+        )
+        return Job(membership, SimpleNamespace(me=me.token, call=call)), membership
+
+    nodes = {member.token: node(member) for member in members}
+    settings = Settings(datasets=(Dataset(tmp_path / "data"),), tiers=(), memory=0)
+    session = SimpleNamespace(
+        settings=settings, state=Session(is_listed=True), path=tmp_path / "s/s"
+    )
+    intake = SimpleNamespace(
+        hear=hearing(1), expect_own=lambda _: None, has_listing=verdicts.__contains__, failure=None
+    )
+    leader = Surveyor(session, Sources(settings.datasets), *nodes[1], None, intake, None, print)
+    leader.set_ready()
+    for directory in directories:
+        before = len(ends)
+        for member in members:
+            leader.take(Want(member, directories=[directory]))
+        wait_until(lambda: len(ends) > before, "the listing")  # noqa: B023
+    assert listings == dict.fromkeys(directories, 1)
+    assert len(received) == NODES and len(set(received.values())) == 1
+    assert 3 * (16 << 10) < max(sent.values()) <= 2 * received[1]
