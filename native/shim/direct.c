@@ -88,7 +88,7 @@ int set_status_flags(Controller *control, int fd, long flags) {
 
 int shown_status_flags(int fd, int flags) {
     KEEP_ERRNO;
-    if (flags < 0 || flags & O_DIRECT || (flags & O_ACCMODE) == O_RDWR || !is_marked(fd)) return flags;
+    if (flags < 0 || flags & (O_DIRECT | O_ACCMODE) || !is_marked(fd)) return flags;
     if (LOAD(uses_gpudirect)) prepare_for_gpudirect(fd);
     return flags | O_DIRECT;
 }
