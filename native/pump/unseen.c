@@ -1,10 +1,13 @@
 /* The look, at the end of a job, for cached files that have changed without any shim saying so. */
+#include <kernel.h>
+
 #include "pump.h"
 
 static bool has_changed_unseen(const View *view, uint32_t id, const char *path) {
     const Entry *entry = &view->entries[id];
     struct stat status;
-    bool differs = stat(path, &status) < 0
+    /* Not by libc: `run` may have a preload, such as libfaketime, that moves the times of files. */
+    bool differs = syscall(SYS_newfstatat, AT_FDCWD, path, &status, 0) < 0
                        ? errno == ENOENT
                        : (uint64_t)status.st_size != entry->size || as_ns(status.st_mtim) != entry->mtime;
     /* Only now, since a mark comes before its change. Without a lease, this node is not told of changes. */

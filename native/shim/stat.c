@@ -115,6 +115,9 @@ static int corrected(int result, int directory, const char *path, struct stat *s
     if (!is_a_copys(status->st_mode) || !is_about_a_descriptor(directory, path)) return result;
     if (recall_early_copy(status, status, NULL)) return 0;
     uint32_t id = entry_of_copy(status->st_mode, status->st_mtim.tv_sec, status->st_mtim.tv_nsec);
+    struct stat own; /* A later preload, such as libfaketime, may have moved the mtime that has the tag. */
+    if (id == NO_ENTRY && raw_stat(directory, path ?: "", &own, AT_EMPTY_PATH) == 0)
+        id = entry_of_copy(own.st_mode, own.st_mtim.tv_sec, own.st_mtim.tv_nsec);
     if (id != NO_ENTRY) describe_copy(id, status);
     if (!path || !*path) show_own_inode_to_gpudirect(directory, status);
     return 0;

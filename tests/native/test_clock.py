@@ -1,6 +1,7 @@
 """A preload that moves the clock, as libfaketime does, changes nothing of ours."""
 
 import subprocess
+import time
 
 import pytest
 from testbed import opens_in, python
@@ -9,6 +10,8 @@ from traced_jobs import calls_in
 from milkweed.abi.session import now_ms
 
 MOVED = """
+#include <fcntl.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
@@ -16,6 +19,12 @@ int clock_gettime(clockid_t clock, struct timespec *now) {
     int result = syscall(SYS_clock_gettime, clock, now);
     return now->tv_sec += 86400, result;
 }
+static int moved(int result, struct stat *status) { return status->st_mtime += 86400, result; }
+int fstat(int fd, struct stat *status) { return moved(syscall(SYS_fstat, fd, status), status); }
+int stat(const char *path, struct stat *status) {
+    return moved(syscall(SYS_newfstatat, AT_FDCWD, path, status, 0), status);
+}
+int fstat64(int fd, void *status) { return fstat(fd, status); }
 """
 
 
@@ -37,7 +46,22 @@ def test_reads_stay_cached_and_their_trace_keeps_its_order(cluster, shards, tomo
     assert starts.max() - starts.min() < 3600e9
 
 
-def test_run_itself_reads_the_kernel_s_clock(cluster, tomorrow):
+def test_files_whose_times_it_moves_are_still_known(cluster, shards, tomorrow):
+    file = min(shards.glob("*/*"))
+    look = python("import os, sys; print(os.fstat(os.open(sys.argv[1], 0)).st_mode)", file)
+    after_ours = ["sh", "-c", f'LD_PRELOAD="$LD_PRELOAD {tomorrow}" "$@"', "-", *look]
+    assert cluster.node(shards, after_ours).finish() == str(file.stat().st_mode)
+    node = cluster.node(shards, look, env={"LD_PRELOAD": str(tomorrow)})
+    assert node.finish() == str(file.stat().st_mode) and "changed" not in node.stderr
+
+
+def test_run_ends_in_time_and_its_command_still_has_the_preload(cluster, shards, tomorrow):
+    script = f"cat {shards}/*/* {shards}/*/* > /dev/null; date +%s"
+    node = cluster.node(shards, ["sh", "-c", script], env={"LD_PRELOAD": str(tomorrow)})
+    assert int(node.finish()) > time.time() + 80_000 and cluster.stats()["reads_from_node"] >= 24
+
+
+def test_a_program_that_imports_us_reads_the_kernel_s_clock(cluster, tomorrow):
     command = python("from milkweed.abi.session import now_ms; print(now_ms())")
     before = now_ms()
     theirs = int(cluster.start(command, {"LD_PRELOAD": str(tomorrow)}).finish())

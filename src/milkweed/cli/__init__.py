@@ -7,6 +7,9 @@ __all__ = ["main"]
 
 def main() -> None:
     import_quickly()
+    from milkweed.cli.moved_clock import start_again_if_moved
+
+    start_again_if_moved()
     from milkweed.cli import group
 
     group.main()
