@@ -10,7 +10,7 @@ from traced_jobs import calls_in
 from milkweed.abi.session import now_ms
 
 MOVED = """
-#include <fcntl.h>
+#include <dlfcn.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <time.h>
@@ -19,12 +19,12 @@ int clock_gettime(clockid_t clock, struct timespec *now) {
     int result = syscall(SYS_clock_gettime, clock, now);
     return now->tv_sec += 86400, result;
 }
-static int moved(int result, struct stat *status) { return status->st_mtime += 86400, result; }
-int fstat(int fd, struct stat *status) { return moved(syscall(SYS_fstat, fd, status), status); }
-int stat(const char *path, struct stat *status) {
-    return moved(syscall(SYS_newfstatat, AT_FDCWD, path, status, 0), status);
-}
-int fstat64(int fd, void *status) { return fstat(fd, status); }
+#define MOVES(name, Type)                                                           \\
+    int name(Type file, struct stat *status) {                                      \\
+        int result = ((int (*)(Type, void *))dlsym(RTLD_NEXT, #name))(file, status); \\
+        return status->st_mtime += 86400, result;                                   \\
+    }
+MOVES(fstat, int) MOVES(fstat64, int) MOVES(stat, const char *)
 """
 
 
