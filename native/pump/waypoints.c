@@ -26,8 +26,15 @@ static bool read_entry(const View *view, uint32_t piece, void *into, size_t size
 
 /* Finds the waypoints of the copies that are here. Cuts off a torn end, and all of a log that is mostly outdated. */
 BLOCKING void load_waypoints(const View *view, int log) {
-    uint64_t end = lseek(log, 0, SEEK_END), at = 0, useful = 0;
-    for (Heading heading; read_fully(log, (char *)&heading, sizeof heading, at) == STATUS_OK;) {
+    char *buffer = take_buffer();
+    if (!buffer) return;
+    uint64_t end = lseek(log, 0, SEEK_END), at = 0, useful = 0, buffered_from = 0, buffered_to = 0;
+    for (Heading heading; at + sizeof heading <= end;) {
+        if (at + sizeof heading > buffered_to) {
+            buffered_from = at, buffered_to = SMALLER(end, at + TRANSFER_BUFFER);
+            if (read_fully(log, buffer, buffered_to - at, at) != STATUS_OK) break;
+        }
+        memcpy(&heading, buffer + (at - buffered_from), sizeof heading);
         if (heading.size <= CHECKED_BLOCK || heading.size >> FD_SHIFT || size_of_entry(heading.size) > end - at) break;
         uint32_t piece;
         match_records(view, STORE_FORMAT, &heading.record, 1, &piece);
@@ -36,6 +43,7 @@ BLOCKING void load_waypoints(const View *view, int log) {
             useful += size_of_entry(heading.size);
         at += size_of_entry(heading.size);
     }
+    return_buffer(buffer);
     if (ftruncate(log, useful < at / 2 ? 0 : at) < 0) {} /* what is appended is then of use to this job only */
 }
 
