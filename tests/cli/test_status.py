@@ -1,7 +1,6 @@
 """`status` and `clean` on a login node, which has neither the nodes' disks nor their /dev/shm."""
 
 import json
-import os
 import signal
 
 import pytest
@@ -11,8 +10,6 @@ from testbed import MIB, MILKWEED, pause, wait_until
 @pytest.fixture
 def login(cluster, unshared):
     own_shm = [*unshared, "sh", "-c", 'mount -t tmpfs shm /dev/shm && exec "$@"', "-"]
-    if os.geteuid():  # mounting made it root in a namespace, and pools are found by the user's id
-        own_shm += ["unshare", f"--map-user={os.geteuid()}", f"--map-group={os.getegid()}"]
     places = ["--pool", cluster.folder / "pool", "--cache", cluster.cache(9)]
     return lambda *words: cluster.start([*own_shm, *MILKWEED, "status", *places, *words])
 

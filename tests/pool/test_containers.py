@@ -84,6 +84,7 @@ def test_nodes_meet_at_an_address_and_make_one_job(cluster, shards, pod):
 
 def test_a_write_is_seen_at_once_and_caching_goes_on(data, pod):
     writer, reader = ready(*(pod(data, n, 2) for n in range(2)))
+    reader("await_lease()")
     assert is_caching(reader) and reader("read('note')") == "old"
     writer("Path(D, 'note').write_text('new')")
     assert reader("read('note')") == "new"
