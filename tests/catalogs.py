@@ -25,6 +25,6 @@ def empty_catalog(path):
 
 def catalog_of(root, path, change=lambda tree: None):
     catalog = empty_catalog(path)
-    catalog.add(survey_of(root, change))
+    catalog.add(survey := survey_of(root, change), survey.scanned_at)
     catalog.index_growth()
     return catalog

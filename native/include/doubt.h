@@ -64,6 +64,11 @@ static inline bool is_listed(const View *view, uint32_t id) {
     return is_known_as(&view->entries[id], S_IFDIR) && LOAD(directory_of(view, id)->traits) & TRAIT_LISTED;
 }
 
+/* Whether the user has promised that nobody changes the names in a directory. */
+static inline bool is_promised(const View *view, uint32_t directory) {
+    return LOAD(directory_of(view, directory)->traits) & TRAIT_IMMUTABLE;
+}
+
 /* Returns whether the other nodes are known to have this doubt already. */
 static inline bool stamp_doubt(const View *view, uint32_t id, int scope) {
     Trust *trust = &view->session->trust;
@@ -73,8 +78,6 @@ static inline bool stamp_doubt(const View *view, uint32_t id, int scope) {
                                              : &directory_of(view, id)->flagged_at;
     raise_to(stamp, __atomic_load_n(&trust->moment, __ATOMIC_SEQ_CST));
     __atomic_add_fetch(&trust->doubt_count, 1, __ATOMIC_SEQ_CST);
-    bool is_data = is_listed(view, id) || (id && !S_ISDIR(view->entries[id].mode));
-    if (scope != SCOPE_FLAGGED && is_data && !LOAD(trust->has_changed_data)) STORE(trust->has_changed_data, true);
     return __atomic_load_n(&view->marks[id], __ATOMIC_SEQ_CST) & 1 << scope;
 }
 
@@ -88,7 +91,7 @@ typedef struct {
 } Ancestry;
 
 static inline Ancestry ancestry_of(const View *view, uint32_t id) {
-    bool is_immutable = view->session->is_immutable;
+    bool is_immutable = is_promised(view, id);
     Ancestry found = {0, 0, is_immutable || LOAD(directory_of(view, id)->files_used) >= BULK_USES};
     for (;; id = view->entries[id].parent) {
         const Directory *directory = directory_of(view, id);

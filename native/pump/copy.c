@@ -116,6 +116,7 @@ static int open_unnoticed(const char *path, const Entry *entry) {
 }
 
 static int open_and_compare(const char *path, const Entry *entry, uint64_t offset, uint64_t length, struct stat *file) {
+    count_own_calls(1);
     int fd = open_unnoticed(path, entry);
     if (fd < 0) return errno == ENOENT || errno == ENOTDIR || errno == EACCES ? -STATUS_CHANGED : -STATUS_REFUSED;
     int status = compare(entry, fd, file);

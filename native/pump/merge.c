@@ -145,6 +145,12 @@ static bool holds_packages(const char *name) {
     return !strcmp(name, "site-packages") || !strcmp(name, "dist-packages") || !strcmp(name, "conda-meta");
 }
 
+static bool is_an_immutable_root(const View *view, uint64_t hash) {
+    for (const uint64_t *root = view->session->immutable_roots; *root; root++)
+        if (*root == hash) return true;
+    return false;
+}
+
 static uint32_t add_entry(Merge *merge, const Entry *entry) {
     const View *view = merge->view;
     uint32_t id = merge->end.entry_count++;
@@ -156,6 +162,7 @@ static uint32_t add_entry(Merge *merge, const Entry *entry) {
     if (is_known_as(entry, S_IFDIR)) {
         uint8_t traits = holds_packages(name_in(view, ours)) ? TRAIT_PACKAGES : 0;
         traits |= entry->device == VIRTUAL_DEVICE ? TRAIT_VIRTUAL : 0;
+        traits |= is_promised(view, ours->parent) || is_an_immutable_root(view, entry->hash) ? TRAIT_IMMUTABLE : 0;
         view->directories[ours->link = merge->end.directory_count++] = (Directory){.entry = id, .traits = traits};
     }
     return id;
@@ -207,7 +214,8 @@ static void displace(const View *view, uint32_t id) {
 
 /* Taking it in must not hide from the shim that a name has changed since its neighbours' files were listed. */
 static bool is_late(const View *view, const Entry *entry, const Entry *old, int64_t scanned_at) {
-    if (!(entry->flags & FLAG_KNOWN) || entry->device == VIRTUAL_DEVICE || view->session->is_immutable) return false;
+    if (!(entry->flags & FLAG_KNOWN) || entry->device == VIRTUAL_DEVICE || is_promised(view, entry->parent))
+        return false;
     if (old && is_same_version(old, entry)) return LOAD(view->marks[old - view->entries]) & MARK_LATE;
     uint8_t traits = directory_of(view, entry->parent)->traits;
     bool is_news = old || traits & TRAIT_LISTED || entry->ctime > view->catalog->first_scanned_at;

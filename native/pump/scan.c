@@ -11,6 +11,7 @@
 BLOCKING long list_some(int directory, size_t capacity, char *names, uint8_t *types, uint64_t *inos,
                         size_t *names_size) {
     char *buffer = malloc(capacity), *end = names;
+    count_own_calls(1);
     long size = buffer ? ON_THE_SOURCE(syscall(SYS_getdents64, directory, buffer, capacity)) : -1, found = 0;
     for (long at = 0; at < size; found++) {
         const struct dirent64 *entry = (void *)(buffer + at);
@@ -32,6 +33,7 @@ static uint64_t hash_acl(int directory, const char *name, const struct stat *sta
     char path[PATH_SIZE], acl[4096];
     snprintf(path, sizeof path, "/proc/self/fd/%d/%s", directory, name);
     for (; kinds[*kind]; ++*kind) {
+        count_own_calls(1);
         ssize_t size = ON_THE_SOURCE(lgetxattr(path, kinds[*kind], acl, sizeof acl));
         if (size >= 0) return hash_name(1, acl, size);
         if (errno != ENOTSUP) return errno == ENODATA ? 0 : hash_inode(status->st_ino);
@@ -57,6 +59,7 @@ BLOCKING void stat_entries(int directory, const char *names, Entry entries[], ui
         struct stat status;
         if (!(entry->flags & FLAG_KNOWN)) continue;
         entry->flags &= ~FLAG_KNOWN;
+        count_own_calls(1);
         if (stat_afresh(directory, own.st_dev, names + entry->name_at, &status) < 0) continue;
         if (!S_ISREG(status.st_mode) && !S_ISDIR(status.st_mode) && !S_ISLNK(status.st_mode)) continue;
         if (!fits(status.st_atim) || !fits(status.st_mtim) || !fits(status.st_ctim)) continue;

@@ -63,6 +63,17 @@ static void doubt_by_inodes(Doubts *doubts, const Target *target, int change) {
         doubt_name(doubts, target, change, shared.entries[ids[i]].hash, last_name(target->path));
 }
 
+static bool lies_in_an_immutable_root(const char *path) {
+    uint64_t hash = 0;
+    for (const char *name = path, *end; *name; name = end) {
+        end = strchrnul(++name, '/');
+        hash = hash_name(hash, name, end - name);
+        for (const uint64_t *root = shared.session->immutable_roots; *root; root++)
+            if (*root == hash) return true;
+    }
+    return shared.session->is_immutable;
+}
+
 /* Python checks bytecode against its source, so other nodes lose nothing by not hearing of it. And a listing looks
  * for itself whether its directory has changed. */
 static bool doubt_if_bytecode(const Target *target) {
@@ -73,10 +84,10 @@ static bool doubt_if_bytecode(const Target *target) {
     uint32_t id = has_catalog() ? find_tag(&shared, hash) : NO_ENTRY;
     if (id != NO_ENTRY) stamp_doubt(&shared, id, SCOPE_ENTRY);
     note_recent(trust->own_names, hash, NULL);
-    if (!LOAD(trust->has_changed_data)) {
+    if (!LOAD(trust->has_written_bytecode) && lies_in_an_immutable_root(target->path)) {
         char *slash = strrchr(target->path, '/');
         *slash = '\0';
-        if (syscall(SYS_faccessat, AT_FDCWD, target->path, W_OK) == 0) STORE(trust->has_changed_data, true);
+        if (syscall(SYS_faccessat, AT_FDCWD, target->path, W_OK) == 0) STORE(trust->has_written_bytecode, true);
         *slash = '/';
     }
     return true;

@@ -2,14 +2,15 @@
  * has none, the agent is asked to learn it. */
 #include "shim.h"
 
-bool await_listing(int directory, const char *path, bool of_its_parent) {
+bool await_listing(int directory, const char *path, int need) {
+    bool of_its_parent = need == NEED_TO_OPEN_A_FILE;
     BUFFER(real_path);
     Resolved found;
     if (!is_serving() || !resolve(directory, path, of_its_parent ? 0 : FOLLOW, real_path, &found)) return false;
     uint32_t id = of_its_parent ? found.parent : found.entry;
     if (id != NO_ENTRY && is_listed(&shared, id) && LOAD(shared.session->is_listed)) return false;
     if (of_its_parent && *real_path) *strrchr(real_path, '/') = '\0';
-    return *real_path && tell_agent(OP_LIST, NULL, 0, real_path) == STATUS_OK && has_catalog();
+    return *real_path && tell_agent(OP_LIST, &(uint8_t){need}, 1, real_path) == STATUS_OK && has_catalog();
 }
 
 /* It would have to be waited for until its times could show any further change. */
@@ -44,7 +45,9 @@ static uint32_t learn(int fd, const struct stat *status, const char *path, int *
     return answer == STATUS_OK && has_catalog() ? entry_of_path(real_path, status) : NO_ENTRY;
 }
 
-static bool is_secret(const struct stat *status) {
+/* A copy would spare the source next to nothing, and the file may be a secret. */
+static bool is_copied_only_in_bulk(const struct stat *status) {
+    if (status->st_size < TINY_FILE && !shared.session->has_datasets) return true;
     return status->st_size < LARGEST_SECRET && !(status->st_mode & (S_IRGRP | S_IROTH));
 }
 
@@ -56,12 +59,14 @@ uint32_t entry_of_source(int fd, const struct stat *status, Found found, int dir
     if (*reason == NOT_OURS_TO_COUNT || found.standing != CHECKED) return NO_ENTRY;
     *reason = LOAD(shared.session->phase) == PHASE_STARTING ? BYPASS_NOT_READY : BYPASS_FAULT;
     if (!is_serving()) return NO_ENTRY;
-    if (found.entry == NO_ENTRY && await_listing(directory, path, true)) {
+    if (found.entry == NO_ENTRY && await_listing(directory, path, NEED_TO_OPEN_A_FILE)) {
         found = look_up(directory, path, FOLLOW);
         is_same = found.standing >= CHECKED && compare_answer(&found, status);
     }
     *reason = BYPASS_NOT_IN_CATALOG;
-    if (found.standing == LEFT_OUT || (is_secret(status) && !(is_same && is_in_bulk(found.entry)))) return NO_ENTRY;
+    if (found.standing == LEFT_OUT) return NO_ENTRY;
+    if (is_copied_only_in_bulk(status) && !(is_same && is_in_bulk(found.entry)))
+        return *reason = BYPASS_SMALL, NO_ENTRY;
     if (is_same && may_be_copied(&shared, owner_of(found.entry))) return found.entry;
     *reason = BYPASS_CHANGED;
     uint32_t id = learn(fd, status, path, reason);

@@ -70,6 +70,7 @@ static void after_sending(Part part, int fd, off_t *at, ssize_t sent) {
     KEEP_ERRNO;
     raw_close(part.from);
     if (sent > 0 && part.origin) count_read(part.origin, sent);
+    if (sent > 0 && may_be_streamed(fd)) count_as_surely_read(streams[fd].entry, sent);
     if (sent > 0 && at) *at += sent;
     if (!at) moved_on(fd, sent);
 }
@@ -87,7 +88,9 @@ static bool is_a_pipe(int fd) {
     if (!may_be_streamed(fd)) {                                                                         \
         int from = fd;                                                                                  \
         off_t *from_at = at;                                                                            \
-        return call;                                                                                    \
+        ssize_t sent = call;                                                                            \
+        if (sent > 0 && may_be_held(fd)) count_held_read(fd, sent);                                     \
+        return sent;                                                                                    \
     }                                                                                                   \
     int before = errno;                                                                                 \
     for (size_t wanted = SMALLER(size, (size_t)MOST_SENT), done = 0;; done += size) {                   \

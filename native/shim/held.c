@@ -5,6 +5,8 @@
  * We do not see `close`: a row of the table is believed only after the descriptor has been checked. */
 #include "shim.h"
 
+#define READS_A_CHECK 16
+
 void hold(int fd, uint32_t id) {
     if ((unsigned)fd >= MAX_FD) return;
     streams[fd].entry = 0;
@@ -25,8 +27,19 @@ uint32_t entry_held_by(int fd, const struct stat *copy) {
     }
     uint32_t id = version_of_copy(fd, copy);
     if (id != NO_ENTRY && (unsigned)fd < MAX_FD && has_fallback(id))
-        held[fd] = (Held){id, true, copy->st_ino, {0}}; /* it was inherited, or duplicated unseen */
+        held[fd] = (Held){id, true, .copy_ino = copy->st_ino}; /* it was inherited, or duplicated unseen */
     return id;
+}
+
+/* The number may have been reused, so the descriptor is checked until the file is known to be read, and at times after.
+ */
+void count_held_read(int fd, uint64_t bytes) {
+    uint32_t id = held[fd].entry;
+    if (shared.entries[id].size < SMALL_FILE) return;
+    struct stat status;
+    KEEP_ERRNO;
+    bool is_due = !(LOAD(shared.uses[id]) & USE_READ) || held[fd].reads++ % READS_A_CHECK == READS_A_CHECK - 1;
+    if (!is_due || (raw_fstat(fd, &status) == 0 && entry_held_by(fd, &status) == id)) count_as_surely_read(id, bytes);
 }
 
 static uint32_t entry_of_descriptor(int fd) {
@@ -77,7 +90,8 @@ int follow_source(int fd, bool is_at_end) {
     KEEP_ERRNO;
     uint32_t id = held[fd].entry;
     /* A reader that comes back to the end of a bulk file is waiting for more. */
-    bool has_waited = is_at_end && now_ms() - watch->at >= RECHECK_MS && !shared.session->is_immutable;
+    bool has_waited =
+        is_at_end && now_ms() - watch->at >= RECHECK_MS && !is_promised(&shared, shared.entries[id].parent);
     if (!id || (!has_waited && is_trusted(id))) {
         if (id && is_due) count_hit(id), watch->doubt_count = LOAD(shared.session->trust.doubt_count);
         return NO_COPY;

@@ -65,7 +65,8 @@ static DIR *serve(DIR *stream, int directory, const char *path) {
     if (found.standing < CHECKED || raw_fstat(dirfd(stream), &status) < 0) return stream;
     bool has_listing = found.entry != NO_ENTRY && is_listed(&shared, found.entry) &&
                        LOAD(directory_of(&shared, found.entry)->listed_at);
-    if (!has_listing && found.standing == CHECKED && is_worth_listing(&status) && await_listing(directory, path, false))
+    if (!has_listing && found.standing == CHECKED && is_worth_listing(&status) &&
+        await_listing(directory, path, NEED_TO_LIST))
         found = look_up(directory, path, FOLLOW);
     if (found.standing < CHECKED || found.entry == NO_ENTRY || !is_listed(&shared, found.entry))
         return compare_answer(&found, &status), stream;
@@ -88,7 +89,7 @@ static DIR *serve(DIR *stream, int directory, const char *path) {
 
 static struct dirent *see_if_new(DIR *stream, struct dirent *shown) {
     Cursor *cursor = shown ? any_cursor_of(stream) : NULL;
-    if (!cursor || cursor->new_names > MOST_NEW_NAMES || shared.session->is_immutable) return shown;
+    if (!cursor || cursor->new_names > MOST_NEW_NAMES || is_promised(&shared, cursor->directory)) return shown;
     KEEP_ERRNO;
     size_t length = strlen(shown->d_name);
     uint64_t hash = hash_name(shared.entries[cursor->directory].hash, shown->d_name, length);

@@ -39,7 +39,7 @@ static Opening open_by_agent(uint32_t id, const char *path, int flags) {
     Reply reply = {.status = is_serving() ? published_refusal(piece) : STATUS_CLOSED};
     int fd = reply.status ? -1 : ask_agent((Request){.op = OP_OPEN, .piece = piece}, &reply, flags & O_CLOEXEC);
     if (fd >= 0) {
-        count_read(reply.origin, entry->size);
+        count_open(id, reply.origin);
         return answer_with_flags(fd, flags);
     }
     switch (reply.status) {
@@ -59,7 +59,7 @@ static Opening open_entry(uint32_t id, const char *path, int flags, int *error) 
     int fd = open_ready_copy(whole_piece(entry), flags & ~O_PATH);
     if (fd < 0 && has_fallback(id)) return open_by_agent(id, path, flags);
     if (fd < 0) return answer_with_flags(open_without_fallback(id, flags, error), flags);
-    count_read(ORIGIN_NODE, entry->size);
+    count_open(id, ORIGIN_NODE);
     return answer(fd);
 }
 
@@ -86,6 +86,7 @@ static Opening find_and_open(int directory, const char *path, int flags, int *er
         return flags & O_PATH ? source : (Opening){.way = CHECK_SOURCE, .found = found};
     }
     Opening opening = open_entry(owner_of(found.entry), path, flags, error);
+    if (opening.way == ANSWERED) count(shared.session, COUNTER_OPENS_FROM_CATALOG, 1);
     if (opening.way == ANSWERED && opening.fd >= 0 && has_fallback(found.entry))
         hold(opening.fd, owner_of(found.entry));
     return opening;

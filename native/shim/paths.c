@@ -284,13 +284,13 @@ bool is_in_a_bytecode_cache(const char *path) {
 /* No doubt shows that a __pycache__ has been made, on any node. Numba keeps files of its own there. */
 static bool may_be_there_unannounced(const char *path) {
     bool is_pythons = is_in_a_bytecode_cache(path) && strstr(last_name(path), ".pyc");
-    return is_pythons ? LOAD(shared.session->trust.has_changed_data) : !!strstr(path, "/__pycache__");
+    return is_pythons ? LOAD(shared.session->trust.has_written_bytecode) : !!strstr(path, "/__pycache__");
 }
 
 /* A virtual directory gives its own ENOENT at no cost. */
 static bool is_surely_absent(const char *path, const Trail *trail) {
     uint32_t id = trail->deepest;
-    return shared.session->is_immutable && trail->is_unlisted && !trail->unsure && has_fallback(id) &&
+    return is_promised(&shared, id) && trail->is_unlisted && !trail->unsure && has_fallback(id) &&
            LOAD(shared.session->devices[shared.entries[id].device]) && !may_be_there_unannounced(path) &&
            is_listing_trusted(id);
 }
@@ -314,6 +314,7 @@ static Found judge(const char *path, int how, Trail *trail) {
     } else {
         is_inside = (trail->deepest && is_listed(&shared, trail->deepest)) || root_of(path);
     }
+    if (id == NO_ENTRY && is_inside && !shared.session->has_datasets) is_inside = !is_on_a_local_mount(path);
     if (!is_inside) {
         if (found.parent != NO_ENTRY && LOAD(directory_of(&shared, found.parent)->traits) & TRAIT_ABOVE_DATA)
             found.standing = NEARBY;

@@ -23,7 +23,7 @@ static int read_piece(uint32_t piece, char *out, size_t size, uint64_t offset, R
     bool served = fd >= 0 && read_fully(fd, out, size, reply.offset);
     if (fd >= 0) raw_close(fd);
     if (served)
-        count_read(reply.origin, size);
+        count_read(reply.origin, size), count_as_surely_read(shared.pieces[piece].entry, size);
     else
         count_source_range(bypass_for(&reply), has_fallback(shared.pieces[piece].entry) ? size : 0);
     return served ? 0 : error_for(&reply);
@@ -102,6 +102,7 @@ static ssize_t serve(int fd, const struct iovec *parts, int part_count, off_t of
         int source = may_be_held(fd) && (usual) ? follow_source(fd, false) : NO_COPY;                                \
         if (source >= 0) return read_changed(fd, source, parts, part_count, offset);                                 \
         result = NEXT(name) arguments;                                                                               \
+        if (result > 0 && may_be_held(fd)) count_held_read(fd, result);                                              \
         if (!result && may_be_held(fd) && (usual)) {                                                                 \
             if ((source = follow_source(fd, true)) >= 0) return read_changed(fd, source, parts, part_count, offset); \
             if (!may_be_held(fd)) return NEXT(name) arguments;                                                       \

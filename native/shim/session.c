@@ -193,11 +193,18 @@ void await_agent(int root) {
     while (is_starting() && now_ms() < end_of_patience()) pause_ms(2);
 }
 
-int root_of(const char *path) {
+static int innermost_root(const char *path) {
     for (const char *root = (char *)shared.session->roots; *root; root += strlen(root) + 1)
         if (lies_within(path, root + 1)) return *root;
     return 0;
 }
+
+int root_of(const char *path) {
+    int root = innermost_root(path);
+    return root == ROOT_LOCAL ? 0 : root;
+}
+
+bool is_on_a_local_mount(const char *path) { return innermost_root(path) == ROOT_LOCAL; }
 
 void milkweed_trace_served(int origin) __attribute__((weak, visibility("default")));
 
@@ -211,6 +218,23 @@ void count_read(int origin, uint64_t bytes) {
     count(shared.session, COUNTER_BYTES_READ, bytes);
     if (origin == ORIGIN_NODE) count(shared.session, COUNTER_BYTES_FROM_NODE, bytes);
     tell_tracer(origin);
+}
+
+/* What the summary may claim. A small file is read whole, if only by read-ahead. Of a large one, we know no more than
+ * we see: nothing of a mapping, or of stdio. */
+void count_as_surely_read(uint32_t id, uint64_t bytes) {
+    Session *session = shared.session;
+    uint64_t size = shared.entries[id].size;
+    count(session, size < SMALL_FILE ? COUNTER_BYTES_OF_SMALL_FILES : COUNTER_BYTES_OF_LARGE_FILES, bytes);
+    if (!(LOAD(shared.uses[id]) & USE_READ) &&
+        !(__atomic_fetch_or(&shared.uses[id], USE_READ, __ATOMIC_RELAXED) & USE_READ))
+        ADD(*(size < SMALL_FILE ? &session->small_files_read : &session->large_files_read), size);
+}
+
+void count_open(uint32_t id, int origin) {
+    uint64_t size = shared.entries[id].size;
+    count_read(origin, size);
+    if (size < SMALL_FILE || !has_fallback(id)) count_as_surely_read(id, size);
 }
 
 /* As in "lock", "lock.mdb", "data.lock" or "LOCK". Nobody wants one cached. */

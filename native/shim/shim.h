@@ -69,13 +69,16 @@ bool has_catalog(void);
 bool is_serving(void); /* the agent is there to be asked */
 bool has_lease(void);  /* no node can have changed a dataset without this one hearing of it */
 void await_agent(int root);
-int root_of(const char *path); /* a Root, or 0 */
+int root_of(const char *path);              /* a Root, or 0 */
+bool is_on_a_local_mount(const char *path); /* that lies inside a root */
 int open_in_session(const char *name, int flags);
 const char *session_directory(void);
 const char *door_to_tier(void);   /* see run/tier_door.py; empty if there is none */
 bool have_session_restored(void); /* after ENOENT: whether to try again. Keeps errno. */
 void pause_ms(int64_t milliseconds);
 void count_read(int origin, uint64_t bytes);
+void count_open(uint32_t id, int origin); /* that gets a copy */
+void count_as_surely_read(uint32_t id, uint64_t bytes);
 #define UNSIZED UINT64_MAX
 void count_bypass(int reason, const char *path, uint64_t most_bytes); /* that may now leave the source */
 int bypass_for(const Reply *refusal);
@@ -253,7 +256,7 @@ void see_if_late(uint32_t id);
 
 #define NOT_OURS_TO_COUNT (-1) /* in place of a Bypass */
 
-bool await_listing(int directory, const char *path, bool of_its_parent); /* returns whether one may have come */
+bool await_listing(int directory, const char *path, int need); /* returns whether one may have come */
 uint32_t entry_of_source(int fd, const struct stat *status, Found found, int directory, const char *path, int *reason);
 
 /* ---- own_maps.c ---- */
@@ -317,6 +320,7 @@ bool was_locked(uint64_t key);
 typedef struct {
     uint32_t entry; /* 0 for none */
     bool is_shared; /* another descriptor may have the same offset */
+    uint8_t reads;
     uint64_t copy_ino;
     Watch watch;
 } Held;
@@ -326,6 +330,7 @@ extern Held held[MAX_FD] __attribute__((visibility("hidden")));
 static inline bool may_be_held(int fd) { return (unsigned)fd < MAX_FD && held[fd].entry; }
 
 void hold(int fd, uint32_t id);
+void count_held_read(int fd, uint64_t bytes);
 uint32_t entry_held_by(int fd, const struct stat *copy);        /* or NO_ENTRY */
 int follow_source(int fd, bool is_at_end);                      /* see there */
 void catch_up_with_source(int fd);                              /* for calls that can only read `fd` itself */

@@ -7,10 +7,11 @@
 void see_name(uint32_t directory, uint64_t hash, int64_t ctime) {
     Sighting sighting = {hash, shared.entries[directory].hash, ctime};
     uint8_t traits = LOAD(directory_of(&shared, directory)->traits);
-    if (shared.session->is_immutable || traits & TRAIT_VIRTUAL || !(traits & (TRAIT_LISTED | TRAIT_ABOVE_DATA))) return;
+    if (traits & (TRAIT_IMMUTABLE | TRAIT_VIRTUAL) || !(traits & (TRAIT_LISTED | TRAIT_ABOVE_DATA))) return;
     if (is_own_change(&shared.session->trust, &sighting) || was_dealt_with(&sighting)) return;
-    /* Asking the other nodes whether it was theirs pays only if there is trust below to be lost. */
-    bool is_worth_asking = traits & TRAIT_ABOVE_DATA && !(LOAD(shared.marks[directory]) & 1 << SCOPE_FLAGGED);
+    /* Asking the other nodes whether it was theirs pays only if there is trust to be lost. */
+    bool has_trust = traits & TRAIT_ABOVE_DATA || ancestry_of(&shared, directory).is_bulk;
+    bool is_worth_asking = has_trust && !(LOAD(shared.marks[directory]) & 1 << SCOPE_FLAGGED);
     if (!is_worth_asking || !is_serving() || tell_agent(OP_SIGHT, &sighting, sizeof sighting, NULL) != STATUS_OK)
         raise_doubt_about(directory, SCOPE_FLAGGED);
     note_as_dealt_with(&sighting);

@@ -79,7 +79,7 @@ static void after_asking_source(Found found, int result, int directory, const ch
     status = result < 0 ? NULL : status ?: &now;
     /* While the datasets are being listed, a moment's wait spares the source the calls that would follow. */
     bool is_early = status && found.standing == CHECKED && found.entry == NO_ENTRY && !LOAD(shared.session->is_listed);
-    if (is_early && await_listing(directory, path, true))
+    if (is_early && await_listing(directory, path, NEED_TO_OPEN_A_FILE))
         found = look_up(directory, path, flags & AT_SYMLINK_NOFOLLOW ? 0 : FOLLOW);
     compare_answer(&found, status);
 }
@@ -122,7 +122,11 @@ static bool is_about_a_descriptor(int directory, const char *path) {
 static int corrected(int result, int directory, const char *path, struct stat *status) {
     if (result != 0) return explained(result, directory, path, EINVAL);
     if (!is_a_copys(status->st_mode) || !is_about_a_descriptor(directory, path)) return result;
-    describe_copy(path && *path ? -1 : directory, status);
+    int fd = path && *path ? -1 : directory;
+    struct stat own; /* A later preload, such as libfaketime, may have moved the mtime that has the tag. */
+    if (!describe_copy(fd, status) && raw_stat(directory, path ?: "", &own, AT_EMPTY_PATH) == 0 &&
+        describe_copy(fd, &own))
+        *status = own;
     if (!path || !*path) show_own_inode_to_gpudirect(directory, status);
     return 0;
 }

@@ -7,7 +7,7 @@
 /* Whatever pip, uv or conda does adds or removes a name in such a directory. So each process looks at it once. */
 static void look_at_packages(uint32_t id) {
     static uint32_t looked_at[KNOWN_PACKAGES];
-    if (LOAD(looked_at[id % KNOWN_PACKAGES]) == id || shared.session->is_immutable) return;
+    if (LOAD(looked_at[id % KNOWN_PACKAGES]) == id || is_promised(&shared, id)) return;
     BUFFER(buffer);
     const char *path = buffer ? spell_entry(&shared, id, buffer) : NULL;
     struct stat status = {0};
@@ -36,7 +36,7 @@ bool is_in_doubt(uint32_t id) {
 
 static bool is_unchecked_kind(const Entry *entry, uint32_t id) {
     if (S_ISDIR(entry->mode)) return is_listed(&shared, id);
-    return shared.session->is_immutable || entry->size < LEAST_ALWAYS_CHECKED;
+    return is_promised(&shared, entry->parent) || entry->size < LEAST_ALWAYS_CHECKED;
 }
 
 bool is_trusted(uint32_t id) {

@@ -9,7 +9,7 @@ from testbed import wait_until
 
 from milkweed.abi.layout import Session
 from milkweed.abi.settings import Dataset, Settings
-from milkweed.agent.listings import Surveyor, surveyor
+from milkweed.agent.listings import Publisher, Surveyor, publisher
 from milkweed.pool import Address, Job, Member, Stage, job
 from milkweed.pool.messages import End, Replies, SurveyPart, Verdict, Want
 from milkweed.sources.combined import Sources
@@ -41,8 +41,8 @@ def test_each_directory_is_listed_once_and_no_node_sends_it_more_than_twice(tmp_
 
     monkeypatch.setattr(scan, "list_names", list_names)
     monkeypatch.setattr(job, "Workers", AtOnce)
-    monkeypatch.setattr(surveyor, "PART_SIZE", 16 << 10)  # as a million names would take many
-    monkeypatch.setattr(Surveyor, "_helpers", lambda _: [])
+    monkeypatch.setattr(publisher, "PART_SIZE", 16 << 10)  # as a million names would take many
+    monkeypatch.setattr(Publisher, "helpers", lambda _: [])
     members = [
         Member(token, 1, token, Address("", 0), job=1, stage=Stage.READY, cut_for=1 << 30)
         for token in range(1, NODES + 1)
@@ -77,8 +77,10 @@ def test_each_directory_is_listed_once_and_no_node_sends_it_more_than_twice(tmp_
     intake = SimpleNamespace(
         hear=hearing(1), expect_own=lambda _: None, has_listing=verdicts.__contains__, failure=None
     )
-    leader = Surveyor(session, Sources(settings.datasets), *nodes[1], None, intake, None, print)
-    leader.set_ready()
+    sources = Sources(settings.datasets)
+    spreader = Publisher(sources, *nodes[1], None, intake, print)
+    spreader.is_ready.set()
+    leader = Surveyor(session, sources, spreader, intake, None, print)
     for directory in directories:
         before = len(ends)
         for member in members:

@@ -78,7 +78,7 @@ class World:
         survey, replies, ids = survey_of(self.data), Replies(), {}
         meanwhile()
         for token, node in self.nodes.items():
-            ids[token] = node.catalog.add(survey)
+            ids[token] = node.catalog.add(survey, survey.scanned_at)
             replies |= node.coherence.vet(ids[token], began[token])
         for token, node in self.nodes.items():
             flags = survey.entries["flags"].copy()

@@ -34,8 +34,7 @@ def data(tmp_path):
 
 def believing(puppets):
     for puppet in puppets:
-        puppet("use_in_bulk()")
-        assert puppet("is_believed('note'), read('note')") == [True, "old"]
+        wait_until(lambda: puppet("use_in_bulk(); is_believed('note')"), "trust")  # noqa: B023
     return puppets
 
 

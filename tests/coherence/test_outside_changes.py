@@ -31,7 +31,8 @@ def in_bulk(cluster, data, nodes=1):
     time.sleep(0.1)
     puppets = cluster.puppets(data, nodes)
     for puppet in puppets:
-        assert puppet("use_in_bulk(); read('latest/weights'), is_believed('control')")[1]
+        code = "use_in_bulk(); read('latest/weights'); is_believed('control')"
+        wait_until(lambda: puppet(code), "trust")  # noqa: B023
     return puppets
 
 
@@ -84,7 +85,7 @@ def test_the_jobs_own_log_above_its_data_raises_no_doubt(cluster, data):
 def test_a_program_with_no_shim_is_seen_on_every_node(cluster, data):
     writer, reader = in_bulk(cluster, data, 2)
     assert not writer("os.system(f'env -i /bin/sh -c \"printf stop > {D}/control\"')")
-    assert reader("read('control'), is_believed('step-1/weights')") == ["stop", True]
+    assert reader("is_believed('step-1/weights'), read('control')") == [True, "stop"]
 
 
 @pytest.mark.parametrize("is_bulk", [False, True])

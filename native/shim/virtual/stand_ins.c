@@ -16,7 +16,7 @@ int open_without_fallback(uint32_t id, int flags, int *error) {
     else if (reply.status == STATUS_STREAM)
         start_streaming(fd, id), tell_tracer(ORIGIN_SOURCE); /* only the agent can read it there */
     else
-        count_read(reply.origin, shared.entries[id].size);
+        count_open(id, reply.origin);
     return fd;
 }
 

@@ -31,6 +31,8 @@ SMALL_FILE = 1 << 20  # below this, files are grouped into units; from here on t
 CHUNK_SIZE = 4 << 20
 LEAST_ALWAYS_CHECKED = 16 << 20  # for a file of this size, asking the source costs next to nothing
 LARGEST_SECRET = 64 << 10  # a smaller file that only its owner may read is copied only in bulk
+TINY_FILE = 4 << 10  # and so is any file below this size, if no dataset is named
+MOST_IMMUTABLE = 64  # datasets, unless all are
 BULK_USES = 32  # a directory is bulk once a node has used this many of its files or subdirectories
 CHECKED_BLOCK = 64 << 10  # a range is tested in whole blocks of this size
 WINDOW_SAMPLE = 16  # one piece in this many always tries the window, to see if it pays
@@ -76,6 +78,7 @@ class Phase(IntEnum):
 class Root(IntEnum):
     REAL = 1
     VIRTUAL = 2  # its files exist only through milkweed, so a read has nothing to fall back on
+    LOCAL = 3  # a mount inside a root, whose files are left alone
 
 
 class Flag(IntEnum):
@@ -117,6 +120,7 @@ class Trait(IntEnum):
     VIRTUAL = 2  # its names are on no file system
     PACKAGES = 4  # pip, uv or conda installs into it
     ABOVE_DATA = 8  # something is listed below it, on the same file system
+    IMMUTABLE = 16  # the user has promised that nobody changes it
 
 
 class Shortcut(IntEnum):
@@ -138,11 +142,18 @@ class Op(IntEnum):
     MAP = 4  # shim to agent: this streamed file is being mapped
     DOUBT = 5  # shim to agent, followed by Doubts that every node must have
     SIGHT = 6  # shim to agent, followed by a Sighting
-    LIST = 7  # shim to agent, followed by the path of a directory that has no listing
+    LIST = 7  # shim to agent, followed by a Need and the path of a directory that has no listing
     LEARN = 8  # shim to agent, followed by a Version and the path of a file that has no entry
     FETCH = 9  # agent to agent: a piece, or a range of it
     MESSAGE = 10  # agent to agent, followed by a message
     TIER = 11  # `run` to agent: a descriptor of the first tier's directory
+
+
+class Need(IntEnum):
+    """Why a program could use a directory's listing. It travels as one byte."""
+
+    TO_LIST = 1
+    TO_OPEN_A_FILE = 2
 
 
 class Want(IntEnum):
@@ -195,9 +206,11 @@ class Counter(IntEnum):
     LISTINGS_FROM_CATALOG = 8
     REQUESTS_FROM_PEERS = 9
     BYTES_READ = 10  # what the job would have taken from the source; an open counts the whole file
-    BYTES_BYPASSED = (
-        11  # the sizes of files that went round the cache, and so may have left the source
-    )
+    BYTES_BYPASSED = 11  # the sizes of files that went round the cache
+    BYTES_OF_SMALL_FILES = 12  # the sizes of those that were served, for each open
+    BYTES_OF_LARGE_FILES = 13  # what was seen to be read of the others
+    OPENS_FROM_CATALOG = 14
+    OWN_METADATA_CALLS = 15  # on the source: to list, to look again, and to open what is copied
 
 
 class Bypass(IntEnum):
@@ -213,6 +226,7 @@ class Bypass(IntEnum):
     LIBRARY = 9
     PEERS_SLOWER = 10
     IN_MEMORY = 11
+    SMALL = 12
 
 
 class Unseen(IntEnum):
@@ -233,6 +247,7 @@ class Use(IntEnum):
 
     OPENED = 1
     LOADED = 2  # as a library
+    READ = 4  # a program is known to have read its copy, or some of it
 
 
 class Entry(c.Structure):
@@ -377,7 +392,7 @@ class Trust(c.Structure):
         ("moment", c.c_uint32),
         ("doubt_count", c.c_uint32),  # so that a descriptor or a mapping can tell when to look
         ("has_other_nodes", c.c_uint32),
-        ("has_changed_data", c.c_uint32),  # a listed name has been written, or found outdated
+        ("has_written_bytecode", c.c_uint32),  # into an immutable dataset, which raises no doubt
         ("may_map_to_write", c.c_uint32),  # so a writer may have closed its descriptor
         ("is_untold", c.c_uint32),  # a change here has reached no agent
         ("lease_until", c.c_int64),  # these three are milliseconds on the monotonic clock
@@ -419,12 +434,16 @@ class Session(c.Structure):
         ("from_peers", Effort),  # of what they had ready
         ("needs_no_samples", c.c_uint32),  # it is aside, and has tried the source lately
         ("seal_ns", c.c_int64),  # see native/include/catalog.h
-        ("is_immutable", c.c_uint32),
+        ("has_datasets", c.c_uint32),
+        ("is_immutable", c.c_uint32),  # all of them
+        ("immutable_roots", c.c_uint64 * MOST_IMMUTABLE),  # or these, by their hashes; then 0
+        ("small_files_read", c.c_uint64),  # this and the next add up sizes, once for each file
+        ("large_files_read", c.c_uint64),
         ("has_loaded_copies", c.c_uint32),  # of libraries
         ("version", c.c_uint32),
         ("phase", c.c_uint32),
         ("has_virtual_datasets", c.c_uint32),
-        ("is_listed", c.c_uint32),  # the named datasets have been listed ahead, all the way down
+        ("is_listed", c.c_uint32),  # the named datasets have been listed ahead
         ("token", c.c_uint64),  # this node's name in the pool
         ("job", c.c_uint64),  # the token of the job's first node
         ("asked_at", c.c_int64),  # when another node of the job last wanted something

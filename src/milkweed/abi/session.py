@@ -20,6 +20,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 
+from milkweed.abi import pump
 from milkweed.abi.layout import (
     LAYOUT_VERSION,
     ROOTS_SIZE,
@@ -57,8 +58,8 @@ def data_digest(settings: Settings) -> str:
 
 
 def job_topic(settings: Settings) -> str:
-    """Names the directory where a job's nodes meet, of whatever release."""
-    return "-" + digest("job", settings.job, data_digest(settings))
+    """Names the directory where a job's nodes meet, whichever datasets each has."""
+    return "-" + digest("job", settings.job, settings.job is None and data_digest(settings))
 
 
 def meeting_topics(settings: Settings) -> list[str]:
@@ -72,7 +73,12 @@ def meeting_topics(settings: Settings) -> list[str]:
 def _name_for(settings: Settings) -> str:
     if settings.job is None and settings.nodes == 1:
         return os.urandom(8).hex()
-    where = settings.datasets, settings.pool, [tier.path for tier in settings.tiers[:1]]
+    where = (
+        settings.datasets,
+        data_digest(settings),
+        settings.pool,
+        [tier.path for tier in settings.tiers[:1]],
+    )
     return digest(LAYOUT_VERSION, job_topic(settings), settings.share, *where)
 
 
@@ -123,6 +129,7 @@ class SessionDirectory:
         path.mkdir(mode=0o700)
         try:
             (path / "settings").write_bytes(pickle.dumps(settings))
+            (path / "catalog").touch(0o600)  # now, so that `hold_files` has it from the start
             # Written out in full: touching a hole in a mapped file on a full disk is SIGBUS.
             (path / "session").write_bytes(bytes(_initial_state(settings)))
             return cls(path)
@@ -139,11 +146,12 @@ class SessionDirectory:
         """Where to write a large table. In a container's small /dev/shm, which data loaders need
         too, the name is a link to the disk."""
         path = self.path / name
-        path.unlink(missing_ok=True)
         memory = os.statvfs(self.path)
         if 4 * size > memory.f_bavail * memory.f_frsize:
             with suppress(OSError):
-                path.symlink_to(self._overflow_directory() / f"{name}.{os.urandom(4).hex()}")
+                target = self._overflow_directory() / f"{name}.{os.urandom(4).hex()}"
+                path.unlink(missing_ok=True)
+                path.symlink_to(target)
         return path
 
     def _overflow_directory(self) -> Path:
@@ -260,17 +268,23 @@ def _initial_state(settings: Settings) -> Session:
     token = int.from_bytes(os.urandom(8)) >> 1 | 1
     state = Session(version=LAYOUT_VERSION, token=token)
     state.trust.moment, state.trust.has_other_nodes = 1, settings.spans_nodes
-    state.has_virtual_datasets, state.is_immutable = (
-        settings.has_virtual_datasets,
-        settings.immutable,
-    )
+    state.has_datasets, state.is_immutable = bool(settings.datasets), settings.immutable
+    state.has_virtual_datasets = settings.has_virtual_datasets
+    promised = [each for each in settings.datasets if each.is_immutable and not settings.immutable]
+    for place, dataset in enumerate(promised):
+        state.immutable_roots[place] = pump.hash_of_path(
+            os.path.realpath(os.fsencode(dataset.path))
+        )
     state.seal_ns = _seal_of_this_boot()
-    spellings = {
-        bytes([Root.VIRTUAL if dataset.is_virtual else Root.REAL]) + os.fsencode(path) + b"\0"
-        for dataset in settings.datasets
-        for path in (dataset.path, os.path.realpath(dataset.path))
-    }
-    roots = b"".join(sorted(spellings, reverse=True))  # the inner one first, if nested
+    kinds = dict.fromkeys(settings.shared_mounts, Root.REAL)
+    kinds |= dict.fromkeys(settings.local_mounts, Root.LOCAL)
+    for dataset in settings.datasets:
+        for path in (dataset.path, Path(os.path.realpath(dataset.path))):
+            kinds[path] = Root.VIRTUAL if dataset.is_virtual else Root.REAL
+    roots = b"".join(  # the inner one first, if nested
+        bytes([kinds[path]]) + os.fsencode(path).rstrip(b"/") + b"\0"
+        for path in sorted(kinds, reverse=True)
+    )
     if len(roots) >= ROOTS_SIZE:
         raise CannotCacheError("too many datasets: name a directory that holds them instead")
     ctypes.memmove(state.roots, roots, len(roots))

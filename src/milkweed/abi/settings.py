@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 SECRET_VARIABLE = "MILKWEED_SECRET"
+NOTHING_NAMED = "shared file systems"  # stands for the datasets of a job that has none
 
 
 @dataclass(frozen=True)
@@ -12,6 +13,7 @@ class Dataset:
     path: Path  # absolute, with its links unresolved: programs spell it this way
     url: str | None = None  # what is shown at the path, given as DIR=URL or DIR=ARCHIVE
     is_archive: bool = False  # or a glob of them. Of a URL, it is known only once it is checked
+    is_immutable: bool = False  # by DIR:immutable or --immutable
 
     @property
     def is_virtual(self) -> bool:
@@ -56,6 +58,9 @@ class Settings:
     datasets: tuple[Dataset, ...]
     tiers: tuple[Tier, ...]  # fastest first; with none, the node only reads from its peers
     memory: int
+    # With no dataset: the mounts whose files are cached, and the local ones that lie inside them
+    shared_mounts: tuple[Path, ...] = ()
+    local_mounts: tuple[Path, ...] = ()
     nodes: int = 1  # a hint: more may come, or fewer
     may_grow: bool = False  # others may come even if `nodes` is 1
     pool: Path | Endpoint | None = None  # None if this node meets no other
@@ -76,7 +81,8 @@ class Settings:
     trace: Path | None = None
     quiet: bool = False
     strict: bool = False
-    immutable: bool = False
+    immutable: bool = False  # all datasets are, and so is whatever their links lead to
+    is_staging: bool = False
     kept_catalogs: Path | None = None  # the pool directory, or where it would be
     usual_catalogs: Path | None = None  # where a job without --pool keeps them
 
@@ -84,6 +90,15 @@ class Settings:
     def spans_nodes(self) -> bool:
         """Whether other nodes may be part of this job."""
         return self.nodes > 1 or self.may_grow
+
+    @property
+    def roots(self) -> list[Path]:
+        """Returns the directories and files below which reads are cached."""
+        return [*(dataset.path for dataset in self.datasets), *self.shared_mounts]
+
+    @property
+    def dataset_names(self) -> list[str]:
+        return [each.url or str(each.path) for each in self.datasets] or [NOTHING_NAMED]
 
     @property
     def pool_directory(self) -> Path | None:

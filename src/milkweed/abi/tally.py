@@ -4,10 +4,11 @@ import json
 import os
 from dataclasses import asdict, dataclass, field
 
-from milkweed.abi.layout import Bypass, Unseen
+from milkweed.abi.layout import Bypass, Counter, Phase, Unseen
 from milkweed.abi.session import SessionDirectory
 from milkweed.base.console import printable
 from milkweed.base.files import publish
+from milkweed.base.memory_limits import physical_memory
 
 
 @dataclass
@@ -25,6 +26,11 @@ class Tally:
     shortage: int = 0  # of the units that it is the arbiter of, what found no room
     has_trouble: bool = False
     lacked_room_for: int = 0  # the size of a file that could have no whole copy here
+    surely_needed: int = 0  # bytes that the node would have taken from the source with no cache
+    left_to_programs: int = 0  # of `bytes_from_source`, the sizes of files that had no copy
+    directories: dict[str, int] = field(default_factory=dict)  # the busiest, with their bytes
+    has_broken_off: bool = False  # caching ended before the job
+    kept_ended_by: str | None = None  # why the kept catalog is gone
 
     @classmethod
     def of(cls, session: SessionDirectory) -> "Tally":
@@ -43,7 +49,20 @@ class Tally:
             state.unsized_bypasses,
             session.settings.stats_file,
             lacked_room_for=state.lacked_room_for,
+            surely_needed=_surely_needed(session),
+            left_to_programs=state.bytes_left_to_programs,
+            has_broken_off=state.phase == Phase.BROKEN,
         )
+
+
+def _surely_needed(session: SessionDirectory) -> int:
+    """The page cache could have served a file after its first read, as far as the memory goes."""
+    small, large = map(
+        session.counter, (Counter.BYTES_OF_SMALL_FILES, Counter.BYTES_OF_LARGE_FILES)
+    )
+    once = session.state.small_files_read + min(session.state.large_files_read, large)
+    beyond_memory = max(1 - physical_memory() / max(once, 1), 0)
+    return int(once + max(small + large - once, 0) * beyond_memory)
 
 
 def reads_in(counters: dict[str, int]) -> int:

@@ -38,7 +38,7 @@ class Describer:
             host=printable(os.uname().nodename),
             job=printable(settings.job or f"{me.job:016x}"[:8]),
             share=settings.share and printable(settings.share),
-            datasets=[printable(each.url or str(each.path)) for each in settings.datasets],
+            datasets=list(map(printable, settings.dataset_names)),
             state="finished" if me.is_finished else self._session.condition(),
             capacity=sum(tier.limit for tier in tiers),
             used=sum(tier.state.used for tier in tiers),

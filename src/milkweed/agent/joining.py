@@ -5,12 +5,13 @@ import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
 import msgspec
 
 from milkweed.abi import pump
 from milkweed.abi.session import SessionDirectory, data_digest, digest, job_topic
-from milkweed.abi.settings import Dataset, Endpoint, Settings
+from milkweed.abi.settings import Endpoint, Settings
 from milkweed.agent.meetings import AtEndpoint, InDirectory
 from milkweed.agent.tallies import Tallies
 from milkweed.base.files import publish
@@ -178,6 +179,7 @@ class Joining:
 
 def _describe(settings: Settings, token: int, tiers: Sequence[OpenTier]) -> Member:
     limits = [tier.limit for tier in tiers]
+    real_roots = [each.path for each in settings.datasets if not each.is_virtual]
     return Member(
         token,
         version=1,
@@ -188,14 +190,16 @@ def _describe(settings: Settings, token: int, tiers: Sequence[OpenTier]) -> Memb
         machine=_number(os.uname().nodename, [tier.path for tier in settings.tiers[:1]]),
         topic=_number(job_topic(settings) if settings.spans_nodes else token),
         data=_number(data_digest(settings)),
-        paths=_number(sorted(map(str, settings.datasets))),
-        may_write=not (settings.spans_nodes and all(map(_is_read_only, settings.datasets))),
+        paths=_number(sorted(map(repr, settings.datasets)), settings.include, settings.exclude),
+        may_write=not (
+            settings.spans_nodes and settings.datasets and all(map(_is_read_only, real_roots))
+        ),
     )
 
 
-def _is_read_only(dataset: Dataset) -> bool:
+def _is_read_only(path: Path) -> bool:
     with suppress(OSError):
-        return dataset.is_virtual or bool(os.statvfs(dataset.path).f_flag & os.ST_RDONLY)
+        return bool(os.statvfs(path).f_flag & os.ST_RDONLY)
     return False
 
 

@@ -14,6 +14,7 @@ from milkweed.abi.control import BEAT_SECONDS, Kind
 from milkweed.abi.layout import LEASE_MS, Phase
 from milkweed.abi.session import SessionDirectory, now_ms
 from milkweed.abi.tally import Outcome, Tally
+from milkweed.agent.busiest import busiest_directories
 from milkweed.agent.node import Node
 from milkweed.agent.wrappers import Wrappers
 from milkweed.base.threads import Workers, start_thread
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 BUILDING_SECONDS = 5.0  # so that even the shortest command hears of a bad tier
 KEEPING_SECONDS, TIDYING_SECONDS = 10.0, 2.0
+GLOB_SECONDS = 0.5  # so that even a short command hears of one that matches nothing
 log = logging.getLogger(__name__)
 
 
@@ -90,7 +92,7 @@ class Life:
             if node := self._node:
                 self._tell_of_progress(node)
                 node.describer.sample()
-                node.keeping.forget_if_changed()
+                node.keeping.watch()
 
     def _tell_of_progress(self, node: Node) -> None:
         if (tree := node.surveyor.tree) and (progress := tree.archive_bytes):
@@ -157,17 +159,20 @@ class Life:
     def _leave(self, node: Node) -> None:
         joining = node.joining
         self._say_if_finished(True)
-        if node.keeping.is_wanted and node.surveyor.tree and self._wrappers.lingering:
-            node.intake.wait_for(lambda: self._state.is_listed, KEEPING_SECONDS)
+        if node.surveyor.tree and self._wrappers.lingering:
+            has_globs = self._settings.include or self._settings.exclude
+            seconds = KEEPING_SECONDS if node.keeping.datasets else GLOB_SECONDS if has_globs else 0
+            node.intake.wait_for(lambda: self._state.is_listed, seconds)
         left_untold = node.coherence.leave()
+        has_broken_off = self._state.phase == Phase.BROKEN
         pump.enter_phase(self._state, Phase.OVER)
-        self._settle_tallies(node)
+        node.keeping.finish(_cut_for(node))
+        self._settle_tallies(node, has_broken_off)
         joining.reach(Stage.LEAVING)
         self._hand_over(node)
         joining.membership.change(left_untold=left_untold)
         joining.reach(Stage.LEFT)
         node.cache.copies.finish()
-        node.keeping.finish(_cut_for(node))
         for tier in node.tiers:
             tier.remove_if_empty()
         with suppress(TimeoutError, RuntimeError):  # the pool's directory may hang
@@ -179,8 +184,10 @@ class Life:
         own.has_trouble = self._wrappers.has_trouble
         return own
 
-    def _settle_tallies(self, node: Node) -> None:
+    def _settle_tallies(self, node: Node, has_broken_off: bool) -> None:
         own = self._own_tally()
+        own.has_broken_off, own.kept_ended_by = has_broken_off, node.keeping.ended_by
+        own.directories = busiest_directories(node.catalog)
         own.capacity = sum(tier.limit for tier in node.tiers)
         own.shortage = node.cache.placer.shortage()
         outcome = node.joining.tallies.settle(own)

@@ -25,7 +25,9 @@ REVISIT_SECONDS = 5.0
 RETRY_SECONDS = 0.2
 CALL_SECONDS = 0.5
 HOST_SECONDS = 8.0  # for the node that listens at a tcp:// address, within a first access's wait
-SAME_COMMAND = "Each must run milkweed with the same datasets and filters"
+SAME_COMMAND = (
+    "Each must run milkweed with the same datasets and filters, unless a launcher names the job"
+)
 
 
 def _is_oldest(membership: Membership) -> bool:

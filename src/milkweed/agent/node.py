@@ -9,13 +9,13 @@ from collections.abc import Callable
 from functools import partial
 
 from milkweed.abi import layout, pump
-from milkweed.abi.layout import Counter, Op, Phase, Request, Scope, Status
+from milkweed.abi.layout import Counter, Need, Op, Phase, Request, Scope, Status
 from milkweed.abi.session import SessionDirectory, now_ms
 from milkweed.abi.transfer_errors import TransferError
 from milkweed.agent.cache import Cache, descriptors_allowed
 from milkweed.agent.description import Describer
 from milkweed.agent.joining import Joining
-from milkweed.agent.listings import Intake, Keeping, Surveyor, Wants
+from milkweed.agent.listings import Intake, Keeping, Publisher, Surveyor, Wants
 from milkweed.base.threads import start_thread
 from milkweed.catalog import Catalog, LocalView
 from milkweed.coherence import Coherence, Sweep, Writers
@@ -56,7 +56,10 @@ class Node:
         self.catalog = catalog = Catalog(
             path if self._is_restart else session.fresh_file(path.name, CATALOG_ROOM), state
         )
-        self._sources = sources = Sources(settings.datasets, _surroundings(session, tiers))
+        self._sources = sources = Sources(
+            settings.datasets, _surroundings(session, tiers), settings.shared_mounts
+        )
+        pump.count_own_calls_in(state)
         most_waiting = max(min(descriptors_allowed() // 8, 1024), 4)
         self.joining = Joining(session, settings, tiers, most_waiting, warn)
         membership, peers = self.joining.membership, self.joining.peers
@@ -68,9 +71,8 @@ class Node:
         local_view = LocalView(catalog, partial(_protect_traffic, settings.protected_devices))
         self.intake = intake = Intake(catalog, local_view, cache, self.coherence, job, warn)
         self.keeping = Keeping(settings, sources, catalog, intake, warn)
-        self.surveyor = Surveyor(
-            session, sources, job, membership, peers, intake, self.keeping, warn
-        )
+        self._publisher = publisher = Publisher(sources, job, membership, peers, intake, warn)
+        self.surveyor = Surveyor(session, sources, publisher, intake, self.keeping, warn)
         self._wants = Wants(
             settings, catalog, sources, job, membership, intake, self.surveyor, warn
         )
@@ -111,7 +113,7 @@ class Node:
         self.coherence.start(self._is_restart)
         self._may_serve.set()
         joining.reach(Stage.READY)
-        self.surveyor.set_ready()
+        self._publisher.is_ready.set()
         start_thread(self._keep_lease)
         start_thread(self._keep_listings)
         if job.leader() == job.me:
@@ -180,7 +182,7 @@ class Node:
                 sighting = layout.Sighting.from_buffer_copy(content)
                 self.coherence.see((sighting.hash, sighting.directory, sighting.ctime))
             case Op.LIST:
-                return self._wants.await_listing(content)
+                return self._wants.await_listing(content[1:], Need(content[0]))
             case Op.LEARN:
                 version = layout.Version.from_buffer_copy(content)
                 return self._wants.learn(content[ctypes.sizeof(version) :], version)
@@ -216,6 +218,7 @@ class Node:
                 )
         pump.add_to_counter(self._state, Counter.REQUESTS_FROM_PEERS, 1)
         if isinstance(message, Want):
+            self.joining.membership.merge([message.asker])
             return self.surveyor.take(message)
         if isinstance(message, GetSnapshot):
             self._state.asked_at = now_ms()

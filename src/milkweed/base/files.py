@@ -164,3 +164,9 @@ def is_open_elsewhere(descriptor: int) -> bool:
         return isinstance(error, BlockingIOError)
     fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
     return False
+
+
+def path_below(root: bytes, path: bytes) -> bytes | None:
+    """Returns the rest of the path, which is empty for the root itself; or None if it lies outside."""
+    prefix = root.rstrip(b"/") + b"/"
+    return path[len(prefix) :] if (path + b"/").startswith(prefix) else None

@@ -13,6 +13,7 @@ from milkweed.abi.settings import Settings
 from milkweed.abi.transfer_errors import SourceError, TransferError
 from milkweed.bench.ring import DISK, MEMORY, Ring
 from milkweed.bench.timers import (
+    Timer,
     TooSlowError,
     directory_reads,
     fill,
@@ -41,6 +42,7 @@ class Survey:
     bytes: int
     capacities: list[int]
     tiers: dict[str, int]
+    largest: int = 0  # file
     seconds: dict[str, dict[int, float]] = field(default_factory=dict)  # by origin and size
 
     @property
@@ -93,6 +95,26 @@ def _survey(settings: Settings, stack: ExitStack) -> Survey | None:
         if capacities[(me + 1) % len(capacities)]:
             timers[PEER_DISK] = ring.timer(DISK)
         timers[PEER_MEMORY] = ring.timer(MEMORY)
+    found = Survey(0, 0, capacities, tiers)
+    if settings.datasets:
+        timers = {SOURCE: _source_timer(settings, found, me), **timers}
+    if ring:
+        ring.wait_for_all(Stage.STAGED)
+    for origin, timer in timers.items():
+        times = found.seconds[origin] = {}
+        for size in sorted({found.typical, *SIZES} if found.files else SIZES):
+            with suppress(TooSlowError):
+                times[size] = median_seconds(timer, size)
+    # No file is as large as the others. They were read only so that all nodes stay in step.
+    for size in [size for size in found.seconds.get(SOURCE, ()) if size > found.largest]:
+        del found.seconds[SOURCE][size]
+    if ring:
+        ring.wait_for_all(Stage.LEAVING)
+    return found if me == 0 else None
+
+
+def _source_timer(settings: Settings, found: Survey, me: int) -> Timer:
+    """Also fills in what `found` says of the datasets."""
     chosen, tree = Filter(settings.include, settings.exclude), Tree()
     sources = Sources(settings.datasets, Surroundings(settings.kept_catalogs))
     if me == 0 or settings.has_virtual_datasets:
@@ -101,24 +123,10 @@ def _survey(settings: Settings, stack: ExitStack) -> Survey | None:
         roots = [os.fsencode(each.path) for each in settings.datasets if not each.is_virtual]
         sources.scanner(tree, chosen).scan(roots)
         sources.prune(tree)
-    files, total, largest = _size_up(tree, settings) if me == 0 else (1, SIZES[0], SIZES[-1])
-    found = Survey(files, total, capacities, tiers)
+    sizes = _size_up(tree, settings) if me == 0 else (1, SIZES[0], SIZES[-1])
+    found.files, found.bytes, found.largest = sizes
     reads = virtual_reads(tree, sources) or directory_reads(settings.datasets, chosen)
-    source = source_timer(reads, settings.datasets[0].path, me, len(capacities), found.typical)
-    if ring:
-        ring.wait_for_all(Stage.STAGED)
-    for origin, timer in {SOURCE: source, **timers}.items():
-        times = found.seconds[origin] = {}
-        for size in sorted({found.typical, *SIZES}):
-            with suppress(TooSlowError):
-                times[size] = median_seconds(timer, size)
-    # No file is as large as the others. They were read only so that all nodes stay in step.
-    found.seconds[SOURCE] = {
-        size: s for size, s in found.seconds[SOURCE].items() if size <= largest
-    }
-    if ring:
-        ring.wait_for_all(Stage.LEAVING)
-    return found if me == 0 else None
+    return source_timer(reads, settings.datasets[0].path, me, len(found.capacities), found.typical)
 
 
 def _size_up(tree: Tree, settings: Settings) -> tuple[int, int, int]:

@@ -162,7 +162,7 @@ def _made_up_catalog(sizes: Mapping[str, int]) -> Catalog:
     folder.entries["mode"], folder.entries["flags"] = stat.S_IFREG, Flag.KNOWN
     with tempfile.TemporaryDirectory() as scratch:
         catalog = Catalog(Path(scratch, "catalog"), Session())
-    catalog.add(make_survey(tree, max(sizes.values())))
+    catalog.add(make_survey(tree, max(sizes.values())), tree.started_ns)
     return catalog
 
 

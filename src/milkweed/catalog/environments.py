@@ -21,6 +21,10 @@ def is_code(catalog: Catalog, entry: int) -> bool:
     return bool(_CODE.search(catalog.path_of(entry)))
 
 
+def is_in_packages(path: bytes) -> bool:
+    return not set(path.split(b"/")).isdisjoint(INSTALLED_INTO)
+
+
 def package_directories(survey: Survey, listed: Indices) -> list[int]:
     lengths = survey.entries["name_length"][listed]
     alike = listed[np.isin(lengths, list(map(len, INSTALLED_INTO)))].tolist()

@@ -2,17 +2,19 @@
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
+from milkweed.abi import pump
 from milkweed.abi.layout import CATALOG_FORMAT, VIRTUAL_DEVICE, Flag
 from milkweed.abi.session import digest
 from milkweed.abi.settings import Settings
 from milkweed.base.files import DRAFT_PREFIX, existing_private, make_private, publish
 from milkweed.base.threads import Workers
+from milkweed.catalog.entries import EntryTable
 from milkweed.catalog.environments import package_directories
 from milkweed.catalog.survey import Survey
 from milkweed.catalog.units import TIER_THAT_CUTS_NO_OTHER_WAY
@@ -23,7 +25,10 @@ from milkweed.sources.combined import Sources
 USED = ".used1"  # format 1: the catalog's id and then entries' numbers, of 64 bits each
 TOP_DIRECTORIES, SAMPLED_NAMES = 48, 16
 
+MOST_COMPARED = 2000
+
 Homes = Sequence[Path | None]
+Listing = dict[bytes, int | None]  # the ctime of each name, where that is known
 
 
 class KeptCatalog:
@@ -34,7 +39,16 @@ class KeptCatalog:
         self._datasets = [dataset.name for dataset in settings.datasets]
         shown = sorted((dataset.name, str(dataset.path)) for dataset in settings.datasets)
         cut_for = min(largest_tier, TIER_THAT_CUTS_NO_OTHER_WAY)
-        archives = [source.fingerprint() for source in sources.all_packed().values()]
+        archives = [
+            source.fingerprint()
+            for url, source in sources.all_packed().items()
+            if url in self._datasets
+        ]
+        self._mount_points = {
+            os.path.realpath(os.fsencode(each.path))
+            for each in settings.datasets
+            if each.is_virtual
+        }
         key = digest(shown, settings.include, settings.exclude, cut_for, *archives)
         self._names = [f"catalog{version}-{key}" for version in range(CATALOG_FORMAT, 0, -1)]
 
@@ -66,11 +80,13 @@ class KeptCatalog:
             if entries["device"][entry] == VIRTUAL_DEVICE and survey.is_directory(entry):
                 return True
             now = self._sources.identify_again(kept)
-            return bool(
-                now
-                and now._replace(ino=0) == kept._replace(ino=0)
-                and (now.ino == kept.ino or kept.ctime % 10**9)
-            )
+            if now and now._replace(ino=0) == kept._replace(ino=0):
+                return bool(now.ino == kept.ino or kept.ctime % 10**9)
+            if not flags[entry] & Flag.LISTED:
+                return False
+            # A name may have come and gone, as a journal does.
+            listing = listing_of(survey, np.flatnonzero(entries["parent"] == entry).tolist())
+            return is_listing_unchanged(kept.path, listing, self._mount_points.__contains__)
 
         workers = Workers(16)
         try:
@@ -106,6 +122,32 @@ class KeptCatalog:
     def forget(self) -> None:
         for path in self._paths():
             _delete(path)
+
+
+def listing_of(table: EntryTable, members: Sequence[int]) -> Listing | None:
+    """Returns None if the directory has too many names to compare."""
+    if len(members) > MOST_COMPARED:
+        return None
+    entries = ((member, table.view.entries[member]) for member in members)
+    return {
+        table.name_of(member): entry.ctime if entry.flags & Flag.KNOWN else None
+        for member, entry in entries
+        if not entry.flags & Flag.DOT
+    }
+
+
+def is_listing_unchanged(
+    directory: bytes, listing: Listing | None, is_ignored: Callable[[bytes], bool]
+) -> bool:
+    with suppress(OSError):
+        for name in {*listing, *os.listdir(directory)} if listing is not None else ():
+            if is_ignored(path := os.path.join(directory, name)):
+                continue
+            pump.count_own_calls(1)
+            if (listing or {}).get(name, 0) not in (None, os.lstat(path).st_ctime_ns):
+                return False
+        return listing is not None
+    return False
 
 
 def forget_catalogs(homes: Homes, datasets: Sequence[str], pretend: bool) -> Iterator[list[str]]:

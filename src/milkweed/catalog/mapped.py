@@ -73,6 +73,7 @@ class Catalog(EntryTable):
         self.tables.make_room(first)
         root = self.view.entries[0]
         root.mode, root.flags = stat.S_IFDIR, Flag.KNOWN
+        self.view.directories[0].traits = Trait.IMMUTABLE if self.session.is_immutable else 0
         self._extent.entry_count = self._extent.directory_count = self._extent.names_size = 1
         self._extent.cell_count = FIRST_CELLS
         self._extent.reach = (
@@ -81,7 +82,7 @@ class Catalog(EntryTable):
 
     # Growing
 
-    def add(self, survey: Survey) -> NDArray[np.uint32]:
+    def add(self, survey: Survey, scanned_at: int) -> NDArray[np.uint32]:
         """Returns the catalog's number for each of the survey's entries. Raises CannotCacheError."""
         ids, needed = np.empty(len(survey.entries), np.uint32), Extent()
         pump.match_survey(self.view, survey.view, ids.ctypes.data, needed)
@@ -89,7 +90,7 @@ class Catalog(EntryTable):
         self.make_room(needed, spare_cells=int(directories))
         if needed.cell_count != self._extent.cell_count:
             pump.rebuild_cells(self.view, needed.cell_count)
-        pump.merge_survey(self.view, survey.view, ids.ctypes.data, survey.scanned_at)
+        pump.merge_survey(self.view, survey.view, ids.ctypes.data, scanned_at)
         return ids
 
     def make_room(self, needed: Extent, spare_cells: int = 0) -> None:
@@ -172,6 +173,18 @@ class Catalog(EntryTable):
     def owns_pieces(self, entry: int) -> bool:
         it = self.view.entries[entry]
         return stat.S_ISREG(it.mode) and it.flags & (Flag.KNOWN | Flag.ALIAS) == Flag.KNOWN
+
+    def are_promised(self, ids: NDArray[Any]) -> NDArray[np.bool_]:
+        """Returns which entries lie in immutable datasets, or are their top directories."""
+        entries = self.entries
+        is_directory = entries["mode"][ids] >> 12 == stat.S_IFDIR >> 12
+        rows = entries["link"][np.where(is_directory, ids, entries["parent"][ids])]
+        promised: NDArray[np.bool_] = self.directories["traits"][rows] & Trait.IMMUTABLE != 0
+        return promised
+
+    def members_of(self, directory: int) -> list[int]:
+        start = self.view.directories[self.view.entries[directory].link].members >> 32
+        return list(self.tables.whole("members")[start:][: self.names_in(directory)].tolist())
 
     def names_in(self, directory: int) -> int:
         return int(self.view.directories[self.view.entries[directory].link].members & 0xFFFF_FFFF)

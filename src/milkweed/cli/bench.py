@@ -29,7 +29,7 @@ def bench(datasets: tuple[str, ...], **flags: Any) -> None:
         return
     nodes, pooled = len(found.capacities), format_size(sum(found.capacities))
     pool = f"{nodes} node{'s' * (nodes > 1)} with {pooled} of cache"
-    show(f"{found.files:,} files, {format_size(found.bytes)}; {pool}")
+    show(f"{found.files:,} files, {format_size(found.bytes)}; {pool}" if found.files else pool)
     for origin, times in found.seconds.items():
         show("", f"{origin}")
         for size, seconds in times.items():
@@ -38,6 +38,8 @@ def bench(datasets: tuple[str, ...], **flags: Any) -> None:
                 "  (a typical file)" * (size == found.typical),
             )
             show(f"{format_size(size):>12}{seconds * 1000:10.2f} ms{rate:>13}/s{note}")
+    if not found.files:
+        return show("", "Name a dataset to have its source timed too, and an epoch predicted.")
     without, cached = found.epoch_seconds(cached=False), found.epoch_seconds(cached=True)
     show("", f"Predicted for an epoch, with one reader a node: {without:,.2f} s without milkweed,")
     show(f"and {cached:,.2f} s with it from the second epoch on ({without / cached:.1f}x).")

@@ -19,7 +19,7 @@ from milkweed.config import (
 
 
 @click.command(short_help="Delete this node's copies, except those in use.")
-@datasets_argument("[DATASET]...")
+@datasets_argument()
 @options("cache", "pool", "config")
 @options("dry_run", help="Say what would go, and delete nothing.")
 def clean(datasets: tuple[str, ...], **flags: Any) -> None:
@@ -32,7 +32,9 @@ def clean(datasets: tuple[str, ...], **flags: Any) -> None:
     from milkweed.catalog import forget_catalogs
     from milkweed.store.inventory import remove
 
-    names = [split_dataset(name)[1] or os.path.realpath(name) for name in datasets]
+    names = [
+        split_dataset(name)[1] or os.path.realpath(split_dataset(name)[0]) for name in datasets
+    ]
     pretend, freed = Given(flags).get("dry_run", False), 0
     uncached = set(names)
     for holding in remove(tier_directories(flags), names, pretend):

@@ -20,7 +20,7 @@ def complete_path(_context: click.Context, _parameter: click.Parameter, begun: s
     return [CompletionItem(begun, type="file")]  # the shell then lists them itself
 
 
-def datasets_argument(metavar: str = "DATASET...") -> Callable[[Function], Function]:
+def datasets_argument(metavar: str = "[DATASET]...") -> Callable[[Function], Function]:
     return click.argument("datasets", nargs=-1, metavar=metavar, shell_complete=complete_path)
 
 
@@ -94,7 +94,7 @@ def _table(resolution: Resolution) -> list[str]:
 
 def _choices(settings: Settings) -> list[tuple[str, str, list[str]]]:
     choices = [
-        ("datasets", "dataset", list(map(str, settings.datasets))),
+        ("datasets", "dataset", _datasets_of(settings)),
         ("tiers", "cache", [f"{tier.name}:{format_size(tier.size)}" for tier in settings.tiers]),
         ("memory", "memory", [format_size(settings.memory)]),
     ]
@@ -103,6 +103,11 @@ def _choices(settings: Settings) -> list[tuple[str, str, list[str]]]:
             values = value if isinstance(value, tuple) else [] if value is None else [value]
             choices.append((field, field, [_spelled(item) for item in values]))
     return choices
+
+
+def _datasets_of(settings: Settings) -> list[str]:
+    named = [f"{each}:immutable" if each.is_immutable else str(each) for each in settings.datasets]
+    return named or list(map(str, settings.shared_mounts))
 
 
 def _spelled(value: object) -> str:

@@ -5,10 +5,11 @@ from typing import Any
 import click
 
 from milkweed.cli.options import datasets_argument, options, settle
+from milkweed.errors import UsageError
 
 
 @click.command(short_help="Fill the nodes' caches ahead of a job.")
-@datasets_argument()
+@datasets_argument("DATASET...")
 @options(without=["trace"])
 def stage(datasets: tuple[str, ...], **flags: Any) -> int:
     """Copy each DATASET into the caches of the nodes, spread as `run` would spread it.
@@ -19,6 +20,8 @@ def stage(datasets: tuple[str, ...], **flags: Any) -> int:
       srun milkweed stage /lustre/imagenet
     """
     settings = settle(flags, datasets)
+    if not settings.datasets:
+        raise UsageError("name a dataset: with no job to watch, `stage` cannot know what to copy")
 
     from milkweed.run.stage import stage_datasets
 

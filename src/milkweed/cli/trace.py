@@ -9,7 +9,7 @@ import click
 from milkweed.abi.settings import Settings
 from milkweed.cli.options import WrappingCommand, complete_path, datasets_argument, options
 from milkweed.config import directory_for_catalogs, lies_within, parse_datasets, parse_directory
-from milkweed.config.host import default_memory, local_disks
+from milkweed.config.host import default_memory, local_disks, mounts_to_cache, read_mounts
 from milkweed.config.trace_options import TRACE_OPTIONS, resolve_trace
 from milkweed.errors import UsageError
 
@@ -31,7 +31,8 @@ from milkweed.errors import UsageError
 )
 @options(table=TRACE_OPTIONS)
 def trace(datasets: tuple[str, ...], command: list[str], output: str, **flags: Any) -> int:
-    """Run COMMAND, and record its calls on each DATASET and the node's load for `milkweed report`.
+    """Run COMMAND, and record the node's load, and its calls on each DATASET or else on all shared
+    file systems, for `milkweed report`.
 
     \b
       srun milkweed trace -o before /lustre/imagenet -- python train.py
@@ -40,9 +41,10 @@ def trace(datasets: tuple[str, ...], command: list[str], output: str, **flags: A
     from milkweed.tracing.record.recording import Recording
 
     wanted = resolve_trace(flags)
-    if not datasets and not wanted.everywhere:
-        raise UsageError("name a dataset, the directory that the job reads, or give --all")
-    settings = Settings(parse_datasets(datasets), tiers=(), memory=default_memory())
+    shared_mounts = () if datasets else mounts_to_cache(read_mounts())[0]
+    if not (datasets or shared_mounts or wanted.everywhere):
+        raise UsageError("this node has no shared file system: name a dataset, or give --all")
+    settings = Settings(parse_datasets(datasets), (), default_memory(), shared_mounts)
     disks = _disks_outside_the_datasets(settings)
     recording = Recording(settings, parse_directory(output), wanted, disks, cached=False)
     if settings.has_virtual_datasets:

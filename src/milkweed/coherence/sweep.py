@@ -49,6 +49,8 @@ class Sweep:
         scores = self._scores[: len(hits)]
         np.right_shift(scores, scores > 1, out=scores)
         used = np.flatnonzero(hits)
+        hits[used[self._catalog.are_promised(used)]] = 0
+        used = used[hits[used] != 0]
         parents = self._catalog.entries["parent"][used[scores[used] == 0]]
         self._directories = dict.fromkeys(np.unique(parents).tolist()) | self._directories
         scores[used] = np.minimum(scores[used].astype(np.uint16) + hits[used], 255)

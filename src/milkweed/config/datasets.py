@@ -4,9 +4,10 @@ import os
 import re
 import stat
 from collections.abc import Sequence
-from operator import itemgetter
+from dataclasses import replace
 from pathlib import Path
 
+from milkweed.abi.layout import MOST_IMMUTABLE
 from milkweed.abi.settings import Dataset
 from milkweed.base.files import matching_files
 from milkweed.config.options import parse_path
@@ -16,20 +17,42 @@ from milkweed.sources import KINDS
 ANY_URL = re.compile(r"(?:.*?=)?[a-z][a-z0-9]*://.*")
 
 
-def parse_datasets(words: Sequence[str]) -> tuple[Dataset, ...]:
-    datasets = tuple(dict.fromkeys(_parse(word) for word in words))
-    by_real_path: dict[Path, Dataset] = {}
-    for real, dataset in sorted(
-        ((Path(os.path.realpath(d.path)), d) for d in datasets), key=itemgetter(0)
-    ):
-        if outer := next(filter(None, map(by_real_path.get, (real, *real.parents))), None):
-            if dataset.is_archive and outer.is_archive and dataset.path == outer.path:
+IMMUTABLE = ":immutable"
+ARCHIVE_NAME = re.compile(r".*\.(zip|tgz|tar(\.\w+)?)", re.IGNORECASE)
+
+
+def parse_datasets(words: Sequence[str], all_immutable: bool = False) -> tuple[Dataset, ...]:
+    """They may nest, but not inside a bucket or an archive, which has no room for more names."""
+    promises: dict[Dataset, bool] = {}
+    for word in words:
+        dataset = _parse(word)
+        promises[dataset] = promises.get(dataset, all_immutable) or _without_promise(word) != word
+    if not all_immutable and sum(promises.values()) >= MOST_IMMUTABLE:
+        raise UsageError(f"over {MOST_IMMUTABLE - 1} datasets are immutable: give --immutable")
+    places = [(Path(os.path.realpath(dataset.path)), dataset) for dataset in promises]
+    virtual = {real: dataset for real, dataset in places if dataset.is_virtual}
+    for real, dataset in places:
+        for outer in filter(None, map(virtual.get, (real, *real.parents))):
+            if outer != dataset and outer.path == dataset.path and outer.is_archive:
                 raise UsageError(
                     f"to show several archives at {outer.path}, give one glob in quotes"
                 )
-            raise UsageError(f"the dataset {dataset.path} lies within {outer.path}: give one")
-        by_real_path[real] = dataset
-    return datasets
+            if outer != dataset:
+                raise UsageError(f"the dataset {dataset.path} lies within {outer}: give one")
+    return tuple(replace(dataset, is_immutable=is_so) for dataset, is_so in promises.items())
+
+
+def hints_for(datasets: Sequence[Dataset]) -> list[str]:
+    return [
+        f"{each.path} is cached as one file; to read what is in it as a directory, give DIR={each.path}"
+        for each in datasets[:1]
+        if not each.is_virtual and ARCHIVE_NAME.fullmatch(each.path.name) and each.path.is_file()
+    ]
+
+
+def _without_promise(word: str) -> str:
+    has_one = word.lower().endswith(IMMUTABLE) and not os.path.lexists(os.path.expanduser(word))
+    return word[: -len(IMMUTABLE)] if has_one else word
 
 
 def lies_within(inner: Path, outer: Path) -> bool:
@@ -38,6 +61,7 @@ def lies_within(inner: Path, outer: Path) -> bool:
 
 def split_dataset(word: str) -> tuple[str, str | None]:
     """The path; and of a virtual dataset, the URL or the absolute pattern of its archives."""
+    word = _without_promise(word)
     for kind in KINDS:
         if found := re.fullmatch(f"(?:(.*?)=)?({kind.pattern})", word):
             return found[1] or "", found[2]
@@ -54,11 +78,13 @@ def split_dataset(word: str) -> tuple[str, str | None]:
 def made_absolute(word: str) -> str:
     """For a process with another working directory. Mistakes are left for that one to name."""
     path, url = split_dataset(word)
-    return str(Dataset(parse_path(path), url)) if path and not ANY_URL.fullmatch(path) else word
+    if not path or ANY_URL.fullmatch(path):
+        return word
+    return str(Dataset(parse_path(path), url)) + word[len(_without_promise(word)) :]
 
 
 def _parse(word: str) -> Dataset:
-    directory, url = split_dataset(word)
+    directory, url = split_dataset(word := _without_promise(word))
     if url:
         if not directory:
             raise UsageError(f"{word}: name the directory where it is to appear: DIR={url}")

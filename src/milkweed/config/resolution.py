@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from milkweed.abi.settings import SECRET_VARIABLE, Dataset, Endpoint, Settings
-from milkweed.config.datasets import parse_datasets
+from milkweed.config.datasets import hints_for, parse_datasets
 from milkweed.config.encryption import reason_to_encrypt
 from milkweed.config.given import Flags, Given
 from milkweed.config.host import (
     default_pool,
     is_on_the_network,
+    mounts_to_cache,
     name_across_nodes,
     protected_devices,
     read_mounts,
@@ -47,8 +48,9 @@ def resolve(flags: Flags, datasets: Sequence[str], command: Sequence[str] = ()) 
     """Raises UsageError at the first mistake. Creates nothing, and waits for nothing."""
     resolution = _Resolver(Given(flags), launch := detect_launch(command)).resolve(datasets)
     settings = resolution.settings
-    is_tipped = settings.nodes > 1 and launch.rank == 0 and not settings.quiet
-    if is_tipped and (tip := tip_for(command, settings.datasets)):
+    is_tipped = launch.rank == 0 and not settings.quiet and settings.datasets
+    resolution.notes.extend(hints_for(settings.datasets) if is_tipped else ())
+    if is_tipped and settings.nodes > 1 and (tip := tip_for(command, settings.datasets)):
         resolution.notes.append(tip)
     return resolution
 
@@ -81,6 +83,11 @@ def _has_secret() -> bool:
     return bool(os.environ.get(SECRET_VARIABLE, "").strip())
 
 
+def _from_here(globs: Sequence[str]) -> tuple[str, ...]:
+    """With no dataset to start from, a glob with a slash starts from the working directory."""
+    return tuple(os.path.abspath(glob) if "/" in glob.rstrip("/") else glob for glob in globs)
+
+
 class _Resolver:
     def __init__(self, given: Given, launch: Launch) -> None:
         self.given, self.launch = given, launch
@@ -89,7 +96,12 @@ class _Resolver:
 
     def resolve(self, words: Sequence[str]) -> Resolution:
         plain = {name: self.given.get(name) for name in PLAIN_OPTIONS if self.given.text(name)}
-        datasets = self._datasets(words)
+        datasets = self._datasets(words, plain.get("immutable", False))
+        is_any_immutable = any(dataset.is_immutable for dataset in datasets)
+        if not datasets:
+            plain |= {
+                name: _from_here(plain[name]) for name in plain.keys() & {"include", "exclude"}
+            }
         nodes, job = self._nodes_and_job()
         share = self._share()
         is_unnamed = not (job or share or self.given.text("nodes"))
@@ -103,17 +115,20 @@ class _Resolver:
             job, self.origins["job"] = "tcp", "all that meet there with these datasets"
         if meets and not (pool and listen):
             lack = "network interface: give --listen" if pool else "shared directory: give --pool"
-            # A job that has not asked for others must not fail for lack of them.
-            say = self._warn if nodes > 1 or self.given.text("share") else self.notes.append
-            say(f"this node caches alone, since it found no {lack}")
+            # A job that has not asked for others need not hear of their lack.
+            if nodes > 1 or self.given.text("share"):
+                self._warn(f"this node caches alone, since it found no {lack}")
             nodes, may_grow, pool = 1, False, None
-            self.origins["nodes"] = "this node cannot meet the others"
+            self.origins["nodes"] = f"this node can meet no others, since it found no {lack}"
         storage = Storage(self.given, self.origins, self.notes if self.launch.rank == 0 else [])
-        mounts = read_mounts() if pool else []
+        mounts = read_mounts() if pool or not datasets else []
+        shared_mounts, local_mounts = ((), ()) if datasets else mounts_to_cache(mounts)
         settings = Settings(
             datasets=datasets,
             tiers=storage.tiers(datasets),
             memory=storage.memory(),
+            shared_mounts=shared_mounts,
+            local_mounts=local_mounts,
             nodes=nodes,
             is_uncounted=may_grow and self.launch.is_uncounted and not self.given.text("nodes"),
             may_grow=may_grow,
@@ -126,23 +141,27 @@ class _Resolver:
             protected_devices=protected_devices(mounts),
             stats_file=name_across_nodes(plain["stats"]) if "stats" in plain else None,
             kept_catalogs=directory_for_catalogs(pool or self.given.get("pool"))
-            if plain.get("immutable") or any(dataset.is_virtual for dataset in datasets)
+            if is_any_immutable or any(dataset.is_virtual for dataset in datasets)
             else None,
-            usual_catalogs=directory_for_catalogs(None) if plain.get("immutable") else None,
+            usual_catalogs=directory_for_catalogs(None) if is_any_immutable else None,
             **plain,
         )
         return Resolution(settings, self.origins, self.notes, self.given.get("dry_run", False))
 
-    def _datasets(self, words: Sequence[str]) -> tuple[Dataset, ...]:
+    def _datasets(self, words: Sequence[str], all_immutable: bool) -> tuple[Dataset, ...]:
         if words:
             self.origins["datasets"] = "the command line"
-            return parse_datasets(words)
-        text = self.given.text("dataset")
-        if text is None:
-            raise UsageError("name a dataset: the directory that the job reads")
+            return parse_datasets(words, all_immutable)
+        if (text := self.given.text("dataset")) is None:
+            if all_immutable:
+                raise UsageError(
+                    f"{self.given.origin('immutable')}: name the datasets that do not change"
+                )
+            self.origins["datasets"] = "none is named, so what the job reads from shared mounts"
+            return ()
         self.origins["datasets"] = text.origin
         try:
-            return parse_datasets(text.words)
+            return parse_datasets(text.words, all_immutable)
         except UsageError as error:
             raise UsageError(f"{text.origin}: {error}") from None
 

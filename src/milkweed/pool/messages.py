@@ -74,6 +74,7 @@ class SurveyPart(Struct, tag=True, frozen=True):
     offset: Count
     content: bytes
     is_last: bool
+    is_kept: bool  # it comes from an earlier job, and is of immutable datasets
 
 
 class ClaimRest(Struct, tag=True, frozen=True):
@@ -87,12 +88,12 @@ class Verdict(Struct, tag=True, frozen=True):
     doubts: list[Doubt]
     being_written: list[Hash]
     is_trusted: bool  # every node that could have objected has had the chance
-    is_kept: bool  # it is the catalog that --immutable keeps
 
 
 class End(Struct, tag=True, frozen=True):
     scan: Count
-    has_listed_all: bool
+    has_listed_ahead: bool = False  # it was the scan of the named datasets
+    is_complete: bool = False  # and has left nothing of them for later
     failure: str | None = None  # why a virtual dataset cannot be listed
 
 
@@ -128,7 +129,8 @@ class Want(Struct, tag=True, frozen=True):
     asker: Member
     files: list[bytes] = []
     directories: list[bytes] = []  # that have no listing
-    changed: list[bytes] = []  # directories whose listings lack files that are being opened
+    changed: list[bytes] = []  # directories whose listings the asker lacks, or that lack files
+    trees: list[bytes] = []  # directories of which many subdirectories are in use
     renewals: list[bytes] = []  # directories, or files met alone, that are in doubt
 
 

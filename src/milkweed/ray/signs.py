@@ -18,6 +18,7 @@ from milkweed.abi.libraries import library, preloads_for
 from milkweed.abi.session import HOMES, now_ms
 from milkweed.base.files import private_paths
 from milkweed.config import split_dataset
+from milkweed.run.auditing import ROOM_FOR_JEMALLOC
 
 ARRIVAL_MS = 60_000  # Ray may have to install the job's packages on a new node first
 KEPT_SECONDS = 24 * 3600  # after the block, for the tasks that still have its variables
@@ -37,6 +38,9 @@ def worker_variables(name: str, datasets: Sequence[str]) -> dict[str, str]:
     roots = [("v" if url else "r") + path for path, url in parts if path.startswith("/")]
     return {
         "LD_PRELOAD": ":".join(["${LD_PRELOAD}", *ours]),
+        # An old glibc declines the auditor, which then does nothing.
+        "LD_AUDIT": f"${{LD_AUDIT}}:{library('auditor')}",
+        "GLIBC_TUNABLES": f"{ROOM_FOR_JEMALLOC}:${{GLIBC_TUNABLES}}",
         "MILKWEED_SESSION": str(private_paths(HOMES[0])[0] / f"job-{name}"),
         "MILKWEED_AWAITED": "\n".join([str(ARRIVAL_MS), *roots]),
     }

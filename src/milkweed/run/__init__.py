@@ -3,4 +3,4 @@
 Each module is imported by its own name, so that a command loads only what it needs.
 """
 
-__all__ = ["command", "job", "running", "stage", "summary", "supervisor"]
+__all__ = ["auditing", "command", "job", "running", "stage", "summary", "supervisor"]

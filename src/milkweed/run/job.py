@@ -112,6 +112,7 @@ def finish(supervisor: Supervisor, succeeded: bool) -> Outcome:
     for tally in outcome.tallies:
         if tally.token == own.token:
             tally.counters = own.counters  # the agent may have read on since it counted
+            tally.left_to_programs = own.left_to_programs
     try:
         write_stats(settings, own, outcome)
     except OSError as error:

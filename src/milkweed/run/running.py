@@ -35,7 +35,7 @@ def _describe(session: SessionDirectory) -> RunningJob:
     reads = reads_in(counters)
     hits = counters["reads_from_node"] + counters["reads_from_peers"]
     return RunningJob(
-        datasets=[dataset.url or str(dataset.path) for dataset in settings.datasets],
+        datasets=settings.dataset_names,
         tiers=_tier_directories(session),
         nodes=settings.nodes,
         state=session.condition(),

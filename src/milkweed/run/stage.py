@@ -54,7 +54,7 @@ def _with_lasting_tiers(settings: Settings) -> Settings:
         if settings.strict:
             raise CannotCacheError(lack)
         say(lack)
-    return replace(settings, tiers=lasting)
+    return replace(settings, tiers=lasting, is_staging=True)
 
 
 def _follow(supervisor: Supervisor, events: queue.SimpleQueue[Event]) -> Event:

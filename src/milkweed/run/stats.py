@@ -86,7 +86,7 @@ def is_prometheus(settings: Settings) -> bool:
 
 
 def _as_prometheus(settings: Settings, tallies: list[Tally]) -> str:
-    dataset, by_labels = _escaped(str(settings.datasets[0].path)), dict[str, list[Tally]]()
+    dataset, by_labels = _escaped(_label_of(settings)), dict[str, list[Tally]]()
     for tally in tallies:
         by_labels.setdefault(f'node="{_escaped(tally.host)}",dataset="{dataset}"', []).append(tally)
     totals = {labels: total_of(group) for labels, group in by_labels.items()}
@@ -97,6 +97,10 @@ def _as_prometheus(settings: Settings, tallies: list[Tally]) -> str:
             f"milkweed_{name}_total{{{labels}}} {of[name]}\n" for labels, of in totals.items()
         )
     return "".join(lines)
+
+
+def _label_of(settings: Settings) -> str:
+    return str(settings.datasets[0].path) if settings.datasets else ""
 
 
 def _escaped(text: str) -> str:

@@ -1,5 +1,6 @@
 """The few lines at the end of a job: what the source was spared, and what went round the cache."""
 
+from collections import Counter
 from typing import NamedTuple
 
 from milkweed.abi.layout import Bypass, Unseen
@@ -20,7 +21,7 @@ BYPASSES = {
         "each is cached once it is closed and stays as it is",
     ),
     Bypass.NOT_IN_CATALOG: (
-        "files that are left out, or are small and private",
+        "files that are left out",
         "check --include and --exclude",
     ),
     Bypass.NOT_READY: (
@@ -53,8 +54,11 @@ BYPASSES = {
     ),
     Bypass.LIBRARY: (
         "programs and shared libraries",
-        "a program is always read from the source; a library needs room in the cache, glibc 2.35, "
-        "and a dataset that shows libraries at its top, or is in LD_LIBRARY_PATH",
+        "a program is always read from the source; a library needs room in the cache, and glibc 2.35",
+    ),
+    Bypass.SMALL: (
+        "tiny files, and small ones that only you may read",
+        "these get copies only where the job reads many in one directory",
     ),
 }
 UNSEEN = {
@@ -75,9 +79,9 @@ UNSEEN = {
     "source unless the node has a whole copy: `milkweed stage` makes one",
 }
 NOTHING_SEEN = (
-    "no read was seen under the dataset. Check its path; milkweed cannot see into static programs, "
-    "processes started with a scrubbed environment (keep LD_PRELOAD and MILKWEED_SESSION), or "
-    "containers (run milkweed inside)"
+    "no read was seen under the dataset, or on a shared file system if none is named. Check the "
+    "paths; milkweed cannot see into static programs, processes started with a scrubbed environment "
+    "(keep LD_PRELOAD and MILKWEED_SESSION), or containers (run milkweed inside)"
 )
 
 
@@ -93,37 +97,68 @@ def summary(outcome: Outcome, expects_reads: bool) -> list[str]:
         return []
     unseen = _unseen(tallies)
     sized = sorted([*_bypasses(tallies), *_shortage(outcome)], key=lambda miss: -miss.size)
-    misses = [*unseen, *sized]
+    misses = [*_endings(tallies), *unseen, *sized]
     has_trouble = any(tally.has_trouble for tally in tallies)
     if expects_reads and not has_trouble and not reads_in(total_of(tallies)):
         misses.append(Miss("no read was seen", NOTHING_SEEN))
-    lines = [_headline(outcome), *(miss.line for miss in misses)]
-    if len(lines) > MOST_LINES:
-        rest = "; ".join(miss.name for miss in misses[MOST_LINES - 2 :])
-        lines[MOST_LINES - 1 :] = [f"also uncached (see the troubleshooting page): {rest}"]
-    return lines
+    lines = [_headline(outcome), *_details(tallies)]
+    room = MOST_LINES - len(lines)
+    if len(misses) <= room:
+        return lines + [miss.line for miss in misses]
+    rest = "; ".join(miss.name for miss in misses[room - 1 :])
+    lines += (miss.line for miss in misses[: room - 1])
+    return [*lines, f"also uncached (see the troubleshooting page): {rest}"]
 
 
 def _headline(outcome: Outcome) -> str:
+    """The share is a lower bound: what is not known to have been read does not count as spared."""
     total = total_of(outcome.tallies)
     source, bypassed = total["bytes_from_source"], total["bytes_bypassed"]
-    read = total["bytes_read"] + bypassed
     nodes = len(outcome.tallies) + outcome.lost_nodes
     where = _several(nodes, "node")
     if outcome.other_nodes:
         where += f", in a pool of {nodes + outcome.other_nodes}"
-    share = 100 * max(read - source - bypassed, 0) // max(read, 1)
+    needed = sum(tally.surely_needed for tally in outcome.tallies)
+    left = sum(tally.left_to_programs for tally in outcome.tallies)
+    spared = needed - max(source - left, 0)
     uncounted = _uncounted(outcome)  # which may move the share either way
-    is_bound = bool(bypassed and share and not uncounted)
-    line = (
-        f"spared the source {'at least ' * is_bound}{share}% of {format_size(read)} "
-        f"read on {where}: {format_size(source)} came from the source"
-    )
+    read = total["bytes_read"] + bypassed
+    if spared < 0 or (not needed and total["bytes_read"]):
+        line = f"cannot tell whether the source was spared on {where}"
+    else:
+        share = 100 * spared // max(needed + bypassed + left, 1)
+        is_bound = bool(share and not uncounted and needed != read)
+        line = f"spared the source {'at least ' * is_bound}{share}% on {where}"
+    line += f": of {format_size(read)} read, {format_size(source)} came from the source"
     if bypassed:
-        line += f", and up to {format_size(bypassed)} more round the cache"
+        line += f", and up to {format_size(bypassed)} more that was not cached"
     if uncounted:
         line += f". The source may have served more: this is not counting {' or '.join(uncounted)}"
     return line
+
+
+def _details(tallies: list[Tally]) -> list[str]:
+    total, directories = total_of(tallies), Counter[str]()
+    for tally in tallies:
+        directories.update(tally.directories)
+    answered = sum(total[f"{calls}_from_catalog"] for calls in ("opens", "stats", "listings"))
+    line = (
+        f"answered {answered:,} metadata calls without the source, and made "
+        f"{total['own_metadata_calls']:,} of its own there to list, check and copy"
+    )
+    places = (f"'{path}' ({format_size(size)})" for path, size in directories.most_common(3))
+    return [f"{line}; most was read under {', '.join(places)}"] if directories else [line]
+
+
+def _endings(tallies: list[Tally]) -> list[Miss]:
+    misses = []
+    if count := sum(tally.has_broken_off for tally in tallies):
+        name = f"caching ended early on {_several(count, 'node')}"
+        misses.append(Miss(name, f"{name}; what was opened after that counts as not cached"))
+    if cause := next(filter(None, (tally.kept_ended_by for tally in tallies)), None):
+        name = f"the kept catalog has ended, since {cause}"
+        misses.append(Miss(name, f"{name}: the next job lists its immutable datasets again"))
+    return misses
 
 
 def _uncounted(outcome: Outcome) -> list[str]:
@@ -154,7 +189,8 @@ def _bypasses(tallies: list[Tally]) -> list[Miss]:
                 f"{format_size(max(cramped))}, so give --cache more"
             )
         size = sum(tally.bypassed_bytes.get(reason.name, 0) for tally in tallies)
-        if size or reason.name in examples:
+        is_trifling = reason == Bypass.SMALL and size * 10 < total_of(tallies)["bytes_read"]
+        if (size or reason.name in examples) and not is_trifling:
             name = f"{what} ({format_size(size)})" if size else what
             example = f", such as '{examples[reason.name]}'" if reason.name in examples else ""
             misses.append(Miss(name, f"uncached: {name}{example}: {cure}", size))

@@ -110,7 +110,7 @@ class Supervisor:
             "MILKWEED_SESSION": str(self.session.path),
             "ASAN_OPTIONS": asan,
             **(self._door.variables() if self._door else {}),
-            **auditing_variables(self.settings.datasets, base, self.session.path),
+            **(auditing_variables(base, self.session.path) if self.settings.roots else {}),
         }
 
     def wait_until_ready(self) -> None:

@@ -18,8 +18,12 @@ __all__ = ["Scanner", "Sources"]
 
 class Sources:
     def __init__(
-        self, datasets: Sequence[Dataset], surroundings: Surroundings | None = None
+        self,
+        datasets: Sequence[Dataset],
+        surroundings: Surroundings | None = None,
+        mounts: Sequence[Path] = (),
     ) -> None:
+        """`mounts` are those that stand in for datasets, in a job that has none."""
         self._datasets, self._surroundings = datasets, surroundings or Surroundings()
         self._lock = threading.Lock()
         self._opened: dict[Dataset, Source] = {}
@@ -28,7 +32,7 @@ class Sources:
             for each in datasets
             if each.is_virtual
         }
-        self._directories = DirectorySource(datasets)
+        self._directories = DirectorySource(datasets, mounts)
         self.are_all_real = not any(dataset.is_virtual for dataset in datasets)
 
     def _virtual(self, dataset: Dataset) -> Source:
@@ -60,8 +64,10 @@ class Sources:
         self, tree: Tree, chosen: Filter, off_limits: Sequence[Path] = ()
     ) -> Sequence[str]:
         """Returns warnings for the user."""
-        sources = [self._directories, *map(self._virtual, self._roots)]
-        return [warning for source in sources for warning in source.list(tree, chosen, off_limits)]
+        warnings = list(self._directories.list(tree, chosen, off_limits))
+        for dataset, root in self._roots.items():
+            warnings += self._virtual(dataset).list(tree, chosen.at(root[:-1]), off_limits)
+        return warnings
 
     def scan_part(self, order: bytes) -> bytes | None:
         """As a helper of another node's scan."""

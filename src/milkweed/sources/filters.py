@@ -16,15 +16,35 @@ def _parse(glob: str) -> Pattern:
     return tuple(None if part == "**" else re.compile(translate(part)) for part in parts)
 
 
+def _patterns_at(glob: str, root: bytes) -> list[Pattern]:
+    patterns = [_parse(glob)]
+    if root and glob.startswith("/"):
+        absolute = [_parse(each) for each in (glob, os.path.realpath(glob))]
+        patterns += _remaining(absolute, tuple(filter(None, os.fsdecode(root).split("/"))))
+    return patterns
+
+
 class Filter:
     """Matches a name at a time, so that a directory's work is not repeated for each file."""
 
-    def __init__(self, include: Sequence[str], exclude: Sequence[str]) -> None:
-        self._include = [_parse(glob) for glob in include]
-        self._exclude = [_parse(glob) for glob in exclude]
+    def __init__(self, include: Sequence[str], exclude: Sequence[str], root: bytes = b"") -> None:
+        """A glob that starts with a slash is tried from the dataset's `root`, and from "/" too."""
+        self._globs = include, exclude
+        self._patterns = {glob: _patterns_at(glob, root) for glob in (*include, *exclude)}
+        self._include = [pattern for glob in include for pattern in self._patterns[glob]]
+        self._exclude = [pattern for glob in exclude for pattern in self._patterns[glob]]
+        self._by_root: dict[bytes, Filter] = {}
+        self.unmatched = set(self._patterns)  # globs that no name has matched, at any root
 
     def __bool__(self) -> bool:
-        return bool(self._include or self._exclude)
+        return bool(self._patterns)
+
+    def at(self, root: bytes) -> "Filter":
+        """Returns the filter for the dataset that has this real path."""
+        if root not in self._by_root:
+            (its := Filter(*self._globs, root)).unmatched = self.unmatched
+            self._by_root[root] = its
+        return self._by_root[root]
 
     def admits(self, path: bytes, is_directory: bool = False) -> bool:
         """For one name, by its path from the dataset's root."""
@@ -38,6 +58,10 @@ class Filter:
             _remaining(self._exclude, directory),
         )
         everything = not self._include or () in includes
+        for glob in list(self.unmatched):
+            left = _remaining(self._patterns[glob], directory)
+            if left and any(() in _step(left, os.fsdecode(name)) for name in names):
+                self.unmatched.discard(glob)
         chosen = []
         for name, is_container in zip(map(os.fsdecode, names), may_hold, strict=True):
             left = set() if everything else _step(includes, name)

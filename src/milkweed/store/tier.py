@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from milkweed.abi import pump
 from milkweed.abi.layout import COPY_NAME_SIZE, PATH_SIZE, STORE_FORMAT, TierState
 from milkweed.abi.session import digest
-from milkweed.abi.settings import Settings, Tier
+from milkweed.abi.settings import NOTHING_NAMED, Settings, Tier
 from milkweed.base.files import open_private
 from milkweed.base.sizes import format_size
 from milkweed.errors import CannotCacheError, Warn
@@ -257,7 +257,7 @@ def open_tiers(settings: Settings, warn: Warn) -> list[OpenTier]:
     fallback = "going on without " + ("it" if len(settings.tiers) > 1 else "a disk on this node")
     for wanted in settings.tiers:
         try:
-            tiers.append(tier := OpenTier(wanted, key, datasets))
+            tiers.append(tier := OpenTier(wanted, key, datasets or [NOTHING_NAMED]))
         except (OSError, CannotCacheError) as error:
             cause = error.strerror if isinstance(error, OSError) and error.strerror else error
             warn(f"cannot cache in {wanted.name}: {cause}", fallback=fallback)

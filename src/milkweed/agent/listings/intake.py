@@ -36,6 +36,7 @@ from milkweed.pool.messages import (
 )
 
 PART_SIZE = 2 << 20
+OPENING_SECONDS = 5.0
 SECOND = 10**9
 Result = TypeVar("Result")
 log = logging.getLogger(__name__)
@@ -50,6 +51,7 @@ class _Unsettled:
     began: Vetting
     partial_units: list[int]
     merged_at: float
+    is_kept: bool
 
 
 class Intake:
@@ -71,7 +73,7 @@ class Intake:
         self._unsettled: dict[int, _Unsettled] = {}
         self._being_written: set[int] = set()
         self._snapshots: dict[int, Snapshot] = {}
-        self._was_at_the_start = False
+        self._was_at_the_start, self._patient_until = False, 0.0
         self._unclaimed: tuple[list[int], ...] = ()  # the units that this node had before it placed
         self.heard_at = 0.0
         self.kept: tuple[int, NDArray[np.uint32]] | None = None  # that survey's id, and its entries
@@ -124,7 +126,8 @@ class Intake:
             self._was_at_the_start |= word.is_first and not self._is_open.is_set()
             self._scans[word.scan] = self._coherence.begin_scan(word.is_first)
             return Replies()
-        self._is_open.wait()
+        if not self._await_opening():
+            return Replies(silent=frozenset([self._job.me]))
         try:
             match word:
                 case SurveyPart():
@@ -141,6 +144,13 @@ class Intake:
             self._tell_of(error)
             return Replies(silent=frozenset([self._job.me]))
         return Replies()
+
+    def _await_opening(self) -> bool:
+        """A node that is slow to start must not hold up the others' listings for long."""
+        self._patient_until = self._patient_until or time.monotonic() + OPENING_SECONDS
+        is_open = self._is_open.wait(max(self._patient_until - time.monotonic(), 0))
+        self._was_at_the_start &= is_open
+        return is_open
 
     def _tell_of(self, error: CannotCacheError) -> None:
         if self.lacks_virtual_datasets:
@@ -164,8 +174,10 @@ class Intake:
         # The promise of --immutable holds for a listing that began before this node came, too.
         began = self._scans.get(part.scan) or Vetting(self._catalog.session.is_immutable, second=1)
         with self._growing:
-            ids = self._catalog.add(survey)
-            merged = _Unsettled(ids, survey.entries["flags"].copy(), began, [], time.monotonic())
+            ids = self._catalog.add(survey, time.time_ns() if part.is_kept else survey.scanned_at)
+            merged = _Unsettled(
+                ids, survey.entries["flags"].copy(), began, [], time.monotonic(), part.is_kept
+            )
             self._unsettled[survey.id] = merged
             whole_units, merged.partial_units = self._follow_growth()
         self._cache.claim(whole_units)
@@ -179,9 +191,12 @@ class Intake:
     def _take_verdict(self, verdict: Verdict) -> None:
         survey, entries = self._unsettled[verdict.survey], self._catalog.entries
         began = survey.began if verdict.is_trusted else survey.began._replace(moment=0)
-        self._coherence.believe(survey.ids, survey.flags, began, verdict.doubts)
-        if verdict.is_kept:
-            self.kept = verdict.survey, survey.ids
+        ids, flags = survey.ids, survey.flags
+        if survey.is_kept:
+            self.kept = verdict.survey, ids
+            is_promised = self._catalog.are_promised(ids)  # what its links lead to may not be
+            ids, flags = ids[is_promised], flags[is_promised]
+        self._coherence.believe(ids, flags, began, verdict.doubts)
         hashes = entries["hash"][survey.ids]
         is_closed = ~np.isin(hashes, np.array(verdict.being_written, np.uint64))
         with self._changed:
@@ -222,17 +237,18 @@ class Intake:
         self._scans.pop(end.scan, None)
         if end.failure and self.lacks_virtual_datasets:
             self._fail(end.failure)
-        elif end.has_listed_all:
-            self.note_as_listed()
+        elif end.has_listed_ahead:
+            self.note_as_listed(end.is_complete)
 
     def _fail(self, reason: str) -> None:
         with self._changed:
             self.failure = reason
             self._changed.notify_all()
 
-    def note_as_listed(self) -> None:
+    def note_as_listed(self, is_complete: bool = False) -> None:
         if not self.lacks_virtual_datasets and not self._catalog.session.is_listed:
-            self._cache.drop_outdated()
+            if is_complete:
+                self._cache.drop_outdated()
             log.info(
                 "listed %d names in %d units", len(self._catalog.entries), len(self._catalog.units)
             )

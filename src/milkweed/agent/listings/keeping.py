@@ -1,15 +1,19 @@
-"""Under --immutable, keeps the whole listing for later jobs, with the code that this one used."""
+"""Keeps the whole listing of the immutable datasets for later jobs, with the code in use."""
 
 import logging
+import os
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from milkweed.abi.settings import Settings
+from milkweed.abi.settings import Dataset, Settings
 from milkweed.agent.listings.intake import Intake
+from milkweed.agent.listings.suspects import Suspects
+from milkweed.base.console import printable
 from milkweed.base.threads import Workers
 from milkweed.catalog import Catalog, KeptCatalog, Survey, code_in_use, forget_catalogs
 from milkweed.errors import Warn
@@ -23,12 +27,13 @@ class Keeping:
     def __init__(
         self, settings: Settings, sources: Sources, catalog: Catalog, intake: Intake, warn: Warn
     ) -> None:
-        self._settings, self._sources, self._catalog = settings, sources, catalog
-        self._intake, self._warn = intake, warn
-        self.is_wanted = settings.immutable and settings.kept_catalogs is not None
+        self._sources, self._catalog, self._intake, self._warn = sources, catalog, intake, warn
+        self.datasets = _datasets_to_keep(settings)
+        self._settings = replace(settings, datasets=self.datasets)
+        self._suspects = Suspects(catalog, sources)
+        self.ended_by: str | None = None  # why the next job must list them again
         self._made: tuple[int, NDArray[np.uint64]] | None = None  # its id, and its entries' hashes
         self._remembered: list[int] = []
-        self._has_forgotten = False
         self._worker = Workers(1)  # the directory may hang
         self._work: Future[None] | None = None
 
@@ -36,14 +41,15 @@ class Keeping:
         return KeptCatalog(self._settings, self._sources, largest_tier)
 
     def load(self, largest_tier: Callable[[], int]) -> Survey | None:
-        if survey := self._kept(largest_tier()).load() if self.is_wanted else None:
+        if survey := self._kept(largest_tier()).load() if self.datasets else None:
             log.info("using the kept catalog")
         return survey
 
     def keep(self, survey: Survey, largest_tier: int) -> None:
         def save() -> None:
             try:
-                self._kept(largest_tier).save(survey)
+                if not self.ended_by:
+                    self._kept(largest_tier).save(survey)
             except OSError as error:
                 self._warn(
                     f"cannot keep the catalog in {self._settings.kept_catalogs} ({error.strerror}), "
@@ -51,16 +57,22 @@ class Keeping:
                 )
 
         self._made = survey.id, survey.entries["hash"].copy()
-        if not self._catalog.session.trust.has_changed_data:
-            self._work = self._worker.submit(save)
+        self._work = self._worker.submit(save)
 
-    def forget_if_changed(self) -> None:
-        """The job has broken the promise itself, or has found it broken: under any filters."""
-        has_changed = self._catalog.session.trust.has_changed_data
-        if self.is_wanted and has_changed and not self._has_forgotten:
-            self._has_forgotten, self._work = True, self._worker.submit(self._forget)
+    def watch(self) -> None:
+        """The job may break the promise itself, or find it broken."""
+        if self.datasets and (not self._work or self._work.done()):
+            self._work = self._worker.submit(self._forget_if_changed, False)
 
-    def _forget(self) -> None:
+    def _forget_if_changed(self, is_the_end: bool) -> None:
+        if self.ended_by:
+            return
+        if self._catalog.session.trust.has_written_bytecode:
+            self.ended_by = "Python has written bytecode there"
+        elif path := self._suspects.first_changed(is_the_end):
+            self.ended_by = f"'{printable(os.fsdecode(path))}' has changed"
+        else:
+            return
         settings = self._settings
         names = [dataset.name for dataset in settings.datasets]
         list(
@@ -78,6 +90,8 @@ class Keeping:
 
     def finish(self, largest_tier: int) -> None:
         """Remembers the code that this job used, for the next to fetch first."""
+        if not self.datasets:
+            return
         hashes = self._catalog.entries["hash"]
         kept = self._intake.kept
         if known := (kept[0], hashes[kept[1]]) if kept else self._made:
@@ -86,7 +100,12 @@ class Keeping:
                 self._work = self._worker.submit(
                     self._kept(largest_tier).remember_code, known[0], used
                 )
-        self.forget_if_changed()
-        if self._work:
-            with suppress(TimeoutError):
-                self._work.result(KEEPING_SECONDS)
+        with suppress(TimeoutError):
+            self._worker.submit(self._forget_if_changed, True).result(KEEPING_SECONDS)
+
+
+def _datasets_to_keep(settings: Settings) -> tuple[Dataset, ...]:
+    """Buckets and archives are listed together, so either all of them are kept or none."""
+    keeps_virtual = all(each.is_immutable for each in settings.datasets if each.is_virtual)
+    kept = (e for e in settings.datasets if e.is_immutable and (keeps_virtual or not e.is_virtual))
+    return tuple(kept) if settings.kept_catalogs else ()

@@ -1,45 +1,37 @@
-"""Looks at the source for the whole job, and spreads what it finds. The job's leader does this.
+"""Looks at the source for the whole job. The job's leader does this.
 
-The named datasets are listed ahead by one scan, whose directories go out as they are finished. What
-is wanted after that, a new file or directory or one that is in doubt, gets a small scan of its own.
+The named datasets are listed ahead. What is wanted besides, a file, a directory or a tree, gets a scan
+of its own.
 """
 
 import ctypes
+import glob
 import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import closing, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from milkweed.abi.session import SessionDirectory, meeting_topics
-from milkweed.agent.listings.intake import PART_SIZE, Intake
+from milkweed.abi.settings import Dataset
+from milkweed.agent.listings.intake import Intake
 from milkweed.agent.listings.keeping import Keeping
+from milkweed.agent.listings.publisher import Publisher
+from milkweed.agent.listings.tree_scan import TreeScan
+from milkweed.base.console import printable
 from milkweed.base.files import private_paths
 from milkweed.base.threads import Workers, start_thread
-from milkweed.catalog import Survey, make_survey
+from milkweed.catalog import is_in_packages, make_survey
 from milkweed.errors import CannotCacheError, Warn
-from milkweed.pool import Job, Membership, Peers
-from milkweed.pool.messages import (
-    Begin,
-    ClaimRest,
-    End,
-    Replies,
-    ScannedPart,
-    ScanPart,
-    SurveyPart,
-    SurveyWord,
-    Verdict,
-    Want,
-)
+from milkweed.pool.messages import End, Want
 from milkweed.sources import Filter
-from milkweed.sources.combined import Scanner, Sources
-from milkweed.sources.tree import Helper, Tree
+from milkweed.sources.combined import Sources
+from milkweed.sources.tree import Tree
 
-FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.1, 2.0  # between surveys that nobody waits for
 FIRST_RENEWAL_SECONDS, RAREST_RENEWAL_SECONDS = 4.0, 3600.0
 log = logging.getLogger(__name__)
 
@@ -74,54 +66,41 @@ class _Lane:
             self._waiting -= set() if self._repeats else batch
 
 
-@dataclass(frozen=True)
-class _Helper:
-    peers: Peers
-    node: int
-
-    def __call__(self, order: bytes) -> bytes | None:
-        answer = self.peers.ask_once(self.node, ScanPart(order))
-        return answer.result if isinstance(answer, ScannedPart) else None
-
-
 class Surveyor:
     def __init__(
         self,
         session: SessionDirectory,
         sources: Sources,
-        job: Job,
-        membership: Membership,
-        peers: Peers,
+        publisher: Publisher,
         intake: Intake,
         keeping: Keeping,
         warn: Warn,
     ) -> None:
         self._settings, self._state, self._sources = session.settings, session.state, sources
-        self._job, self._membership, self._peers = job, membership, peers
-        self._intake, self._keeping, self._warn = intake, keeping, warn
+        self._publisher, self._intake, self._keeping, self._warn = publisher, intake, keeping, warn
         self._filter = Filter(self._settings.include, self._settings.exclude)
         self._off_limits = _our_own_files(session)
-        self._is_ready, self._is_awaited = threading.Event(), threading.Event()
-        self._lock = threading.Lock()
-        self._is_listing_ahead = False
-        self._scanner: Scanner | None = None  # of that scan, while it runs
-        self._hurried: set[bytes] = set()
+        self._lock, self._is_listing_ahead = threading.Lock(), False
+        self._tree_scans: list[TreeScan] = []
         self._files = _Lane(lambda paths: self.survey(paths, ()))
-        self._directories = _Lane(lambda paths: self.survey(paths, paths), repeats=False)
+        self._directories = _Lane(self._list_directories, repeats=False)
         self._renewals = _Lane(lambda paths: self.survey(paths, paths))
+        self._trees = _Lane(self._list_trees, repeats=False)
         self._renewed: dict[bytes, tuple[float, float]] = {}  # when next, and the pause after that
-        self.tree: Tree | None = None  # while the datasets are being listed
 
-    def set_ready(self) -> None:
-        """The nodes that start together have met, so there is an audience."""
-        self._is_ready.set()
+    @property
+    def tree(self) -> Tree | None:
+        """Returns what has been found so far, while the named datasets are being listed."""
+        scans = list(self._tree_scans) if self._is_listing_ahead else []
+        return max((scan.tree for scan in scans), key=lambda tree: tree.found, default=None)
 
     def take(self, want: Want) -> bool:
         """Returns whether the datasets have been listed."""
-        self._membership.merge([want.asker])
         self.list_ahead(is_first=False)
+        if trees := [path for path in want.trees if not self._hurry(path)]:
+            self._trees.add(trees)
         unlisted = [path for path in want.directories if not self._intake.has_listing(path)]
-        if directories := [path for path in unlisted if not self._hurry(path)] + want.changed:
+        if directories := [path for path in unlisted + want.changed if not self._hurry(path)]:
             self._directories.add(directories)
         if renewals := list(filter(self._is_due_a_renewal, want.renewals)):
             self._renewals.add(renewals)
@@ -130,14 +109,9 @@ class Surveyor:
         return bool(self._state.is_listed)
 
     def _hurry(self, path: bytes) -> bool:
-        """Returns whether the scan that lists ahead will bring it."""
+        """Returns whether a scan that is under way will bring it."""
         with self._lock:
-            if self._is_listing_ahead:
-                self._hurried.add(path)
-                if self._scanner:
-                    self._scanner.hurry(path)
-                self._is_awaited.set()
-            return self._is_listing_ahead
+            return any(scan.hurry(path) for scan in self._tree_scans)
 
     def _is_due_a_renewal(self, path: bytes) -> bool:
         """A directory that keeps changing is listed ever more rarely."""
@@ -155,18 +129,52 @@ class Surveyor:
         self, paths: Collection[bytes], directories: Collection[bytes], alone: bool = False
     ) -> None:
         """Describes these names, and lists those that are among the directories."""
-        self._is_ready.wait()
-        scan, tree = (
-            self._begin(is_first=False, alone=alone),
-            Tree(list if alone else self._helpers),
-        )
+        publisher = self._publisher
+        scan, tree = publisher.begin(alone=alone), Tree(list if alone else publisher.helpers)
         try:
             self._sources.scanner(tree, self._filter, self._off_limits).scan(paths, directories)
-            self._publish(scan, tree, alone)
+            publisher.publish(scan, tree, alone)
         finally:
-            self._spread(End(scan, has_listed_all=False), self._audience(alone))
+            publisher.end(End(scan), alone)
 
-    # Listing ahead
+    def _list_directories(self, paths: set[bytes]) -> None:
+        """Python goes from a package's listing straight to its bytecode."""
+        bytecode = {path + b"/__pycache__" for path in paths if is_in_packages(path)}
+        self.survey(paths, paths | bytecode)
+
+    # Whole trees
+
+    @contextmanager
+    def _tree_scan(
+        self, roots: Sequence[bytes], lists_all: bool, passes_over: Callable[[bytes], bool]
+    ) -> Iterator[TreeScan]:
+        tree = Tree(self._publisher.helpers)
+        tree.await_helpers = self._publisher.is_ready.wait
+        scanner = self._sources.scanner(tree, self._filter, self._off_limits)
+        scanner.skips_seldom_read, scanner.passes_over = not lists_all, passes_over
+        scan = TreeScan(tree, scanner, roots, self._intake.has_listing)
+        with self._lock:
+            self._tree_scans.append(scan)
+        try:
+            yield scan
+        finally:
+            with self._lock:
+                self._tree_scans.remove(scan)
+            if missed := scan.still_awaited():
+                self._directories.add(missed)
+
+    def _list_trees(self, roots: set[bytes]) -> None:
+        def has_listing(path: bytes) -> bool:
+            return path not in roots and self._intake.has_listing(path)
+
+        with self._tree_scan(sorted(roots), False, has_listing) as tree_scan:
+            scan = self._publisher.begin()
+            try:
+                tree_scan.run(partial(self._publisher.publish, scan))
+            finally:
+                self._publisher.end(End(scan))
+
+    # The named datasets
 
     def list_ahead(self, is_first: bool) -> None:
         """Starts that, unless it is under way or done. `is_first` says that the job begins with it."""
@@ -178,138 +186,97 @@ class Surveyor:
 
     def list_virtual_alone(self) -> None:
         """For a node that has missed their survey, and finds nobody to copy it from."""
-        scan, tree = self._begin(is_first=False, alone=True), Tree()
+        scan, tree, failure = self._publisher.begin(alone=True), Tree(), None
         try:
             self._list_virtual(tree)
-            self._publish(scan, tree, alone=True)
-            self._intake.hear(End(scan, has_listed_all=False))
+            self._publisher.publish(scan, tree, alone=True)
         except CannotCacheError as error:
-            self._intake.hear(End(scan, has_listed_all=False, failure=str(error)))
+            failure = str(error)
+        self._publisher.end(End(scan, failure=failure), alone=True)
 
     def _list_ahead(self, is_first: bool) -> None:
-        started, failure = time.monotonic(), None
+        started, failure, is_complete = time.monotonic(), None, False
         with closing(Workers(1)) as worker:
-            beginning = worker.submit(self._begin_when_ready, is_first)
-            if not is_first or self._keeping.is_wanted:
-                beginning.result()
-            self.tree = tree = Tree(self._helpers)
-            tree.await_helpers = self._is_ready.wait
+            beginning = worker.submit(self._publisher.begin, is_first)
             try:
-                if kept := self._keeping.load(self._largest_tier):
-                    self._spread_survey(beginning.result(), kept, self._audience(), is_kept=True)
-                else:
-                    self._scan_all(tree, beginning)
+                is_complete = self._list_datasets(beginning, may_start_early=is_first)
             except (CannotCacheError, OSError) as error:
                 failure = str(error)
                 if not self._intake.lacks_virtual_datasets:
                     self._warn(f"cannot list the datasets ahead: {error}")
-        self.tree = None
-        log.info("scanned %d names in %.2f s", tree.found, time.monotonic() - started)
-        del tree
-        self._spread(End(beginning.result(), True, failure), self._audience())
-        with self._lock:
-            self._is_listing_ahead, self._scanner = False, None
-            hurried, self._hurried = self._hurried, set()
-        if missed := [path for path in hurried if not self._intake.has_listing(path)]:
-            self._directories.add(missed)
+        log.info("scanned in %.2f s", time.monotonic() - started)
+        self._publisher.end(End(beginning.result(), True, is_complete, failure))
+        self._is_listing_ahead = False
         with suppress(AttributeError):
             ctypes.CDLL(None).malloc_trim(0)
 
-    def _begin_when_ready(self, is_first: bool) -> int:
-        self._is_ready.wait()
-        return self._begin(is_first)
+    def _list_datasets(self, beginning: Future[int], may_start_early: bool) -> bool:
+        """Returns whether nothing has been left for later."""
+        settings, keeping = self._settings, self._keeping
+        rest = tuple(each for each in settings.datasets if each not in keeping.datasets)
+        kept_roots = {os.path.realpath(root) for root in _roots_of(keeping.datasets)}
+        with ExitStack() as stack:
+            of_kept = stack.enter_context(
+                self._tree_scan(_roots_of(keeping.datasets), True, _never)
+            )
+            # The way to a kept dataset may have changed, so that is looked at too.
+            roots = [] if settings.immutable else _roots_of(settings.datasets)
+            of_rest = stack.enter_context(
+                self._tree_scan(roots, settings.is_staging, kept_roots.__contains__)
+            )
+            if keeping.datasets or not may_start_early:
+                beginning.result()
+            if kept := keeping.load(self._publisher.largest_tier):
+                self._publisher.publish_survey(beginning.result(), kept, is_kept=True)
+            work = [(of_kept, keeping.datasets, True)] if keeping.datasets and not kept else []
+            work += [(of_rest, rest, False)] if roots or rest else []
+            with closing(Workers(2)) as workers:
+                workers.map(lambda each: self._scan(beginning, *each), work)
+            is_complete = bool(settings.datasets) and of_rest.scanner.passed_over <= kept_roots
+        self._warn_of_unmatched_globs(has_seen_all=is_complete and not kept)
+        return is_complete
 
-    def _scan_all(self, tree: Tree, beginning: Future[int]) -> None:
-        if self._settings.has_virtual_datasets:
-            self._list_virtual(tree)
-            if part := tree.take_finished(leaves_them=self._keeping.is_wanted):
-                self._publish(beginning.result(), part)
-        with self._lock:
-            self._scanner = scanner = self._sources.scanner(tree, self._filter, self._off_limits)
-            for path in self._hurried:
-                scanner.hurry(path)
-        roots = [os.fsencode(each.path) for each in self._settings.datasets if not each.is_virtual]
-        with closing(Workers(1)) as scanning:
-            scan = scanning.submit(scanner.scan, roots)
-            scan.add_done_callback(lambda _: self._is_awaited.set())
-            beginning.result()
-            pause, is_done = FIRST_PAUSE_SECONDS, False
-            while not is_done:
-                self._await_news(tree, scan, pause)
-                is_done, pause = scan.done(), min(2 * pause, LONGEST_PAUSE_SECONDS)
-                if part := tree.take_finished():
-                    self._publish(beginning.result(), part)
-            scan.result()
-        if self._keeping.is_wanted:
-            self._sources.prune(tree)
-            self._keeping.keep(make_survey(tree, self._largest_tier()), self._largest_tier())
+    def _scan(
+        self, beginning: Future[int], scan: TreeScan, datasets: Sequence[Dataset], is_to_keep: bool
+    ) -> None:
+        def publish(part: Tree) -> None:
+            self._publisher.publish(beginning.result(), part)
 
-    def _await_news(self, tree: Tree, scan: Future[None], pause: float) -> None:
-        """Returns after the pause, or as soon as a directory that is waited for has been finished."""
-        deadline = time.monotonic() + pause
-        while not scan.done() and (left := deadline - time.monotonic()) > 0:
-            self._is_awaited.clear()
-            with self._lock:
-                self._hurried = {
-                    path for path in self._hurried if not self._intake.has_listing(path)
-                }
-                is_awaited = bool(self._hurried)
-                if is_awaited and tree.has_just_finished(self._hurried):
-                    return
-            self._is_awaited.wait(min(left, 0.005) if is_awaited else left)
+        if any(dataset.is_virtual for dataset in datasets):
+            self._list_virtual(scan.tree)
+            if part := scan.tree.take_finished(leaves_them=is_to_keep):
+                publish(part)
+        scan.run(publish)
+        if is_to_keep:
+            self._sources.prune(scan.tree)
+            largest_tier = self._publisher.largest_tier()
+            self._keeping.keep(make_survey(scan.tree, largest_tier), largest_tier)
 
     def _list_virtual(self, tree: Tree) -> None:
         for warning in self._sources.list_virtual(tree, self._filter, self._off_limits):
             self._warn(warning)
 
-    # Telling the others
+    def _warn_of_unmatched_globs(self, has_seen_all: bool) -> None:
+        """Where the listing has gaps, only a glob that says where to look can be judged."""
+        starts = ["", *(str(each.path) for each in self._settings.datasets)]
+        for pattern in sorted(self._filter.unmatched):
+            is_placed = pattern.startswith("/") and "**" not in pattern
+            if is_placed and not self._settings.has_virtual_datasets:
+                places = (glob.escape(start) + pattern for start in starts)
+                is_idle = not any(glob.glob(place, include_hidden=True) for place in places)
+            else:
+                is_idle = has_seen_all
+            if is_idle:
+                option = "--include" if pattern in self._settings.include else "--exclude"
+                self._warn(f"{option} '{printable(pattern)}' matches nothing")
 
-    def _audience(self, alone: bool = False) -> list[int]:
-        """Nodes that show a virtual dataset at another path have a leader of their own."""
-        paths, me = self._membership.me.paths, self._job.me
-        mates = [] if alone else self._job.mates()
-        return [me, *(m.token for m in mates if m.is_live and m.paths == paths and m.token != me)]
 
-    def _helpers(self) -> list[Helper]:
-        return [
-            _Helper(self._peers, node)
-            for node in self._audience()[1:]
-            if self._job.is_reachable(node)
-        ]
+def _roots_of(datasets: Iterable[Dataset]) -> list[bytes]:
+    return [os.fsencode(each.path) for each in datasets if not each.is_virtual]
 
-    def _largest_tier(self) -> int:
-        self._is_ready.wait()
-        return self._membership.me.cut_for
 
-    def _spread(self, word: SurveyWord, audience: Collection[int]) -> Replies:
-        return self._job.spread(word, audience, self._intake.hear)
-
-    def _begin(self, is_first: bool, alone: bool = False) -> int:
-        scan = int.from_bytes(os.urandom(7))
-        self._spread(Begin(scan, is_first), self._audience(alone))
-        return scan
-
-    def _publish(self, scan: int, tree: Tree, alone: bool = False) -> None:
-        for warning in self._sources.prune(tree):
-            self._warn(warning)
-        self._spread_survey(scan, make_survey(tree, self._largest_tier()), self._audience(alone))
-
-    def _spread_survey(
-        self, scan: int, survey: Survey, audience: list[int], is_kept: bool = False
-    ) -> None:
-        self._intake.expect_own(survey)
-        replies, size = Replies(), len(survey.content)
-        step = PART_SIZE if len(audience) > 1 else size
-        for at in range(0, size, step):
-            content = bytes(survey.content[at : at + step]) if len(audience) > 1 else b""
-            part = SurveyPart(scan, survey.id, at, content, is_last=at + step >= size)
-            replies |= self._spread(part, [n for n in audience if n not in replies.silent])
-        audience = [node for node in audience if node not in replies.silent]
-        if replies.yes:
-            self._spread(ClaimRest(survey.id), audience)
-        writers = {mate.token for mate in self._job.mates() if mate.is_live and mate.may_write}
-        objections = sorted(replies.doubts), sorted(replies.being_written)
-        self._spread(Verdict(survey.id, *objections, writers.issubset(audience), is_kept), audience)
+def _never(_: bytes) -> bool:
+    return False
 
 
 def _our_own_files(session: SessionDirectory) -> list[Path]:

@@ -8,10 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from milkweed.abi import pump
-from milkweed.abi.layout import LEAST_ALWAYS_CHECKED, Flag, Mark, Status, Trait, Version
+from milkweed.abi.layout import LEAST_ALWAYS_CHECKED, Flag, Mark, Need, Status, Trait, Version
 from milkweed.abi.settings import Settings
+from milkweed.agent.listings.demand import Demand
 from milkweed.agent.listings.intake import Intake
 from milkweed.agent.listings.surveyor import Surveyor
+from milkweed.base.files import path_below
 from milkweed.base.threads import KeyedLock
 from milkweed.catalog import Catalog
 from milkweed.errors import Warn
@@ -24,8 +26,6 @@ LISTING_SECONDS = 1.0  # that a call may wait for its own directory
 SETTLING_SECONDS = 5.0
 # A small file that keeps changing is copied ever more rarely.
 FREE_VERSIONS, FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 3, 0.1, 10.0
-FIRST_NEW_FILES = 3  # in one directory, that are surveyed singly before it is listed again
-NAMES_A_SURVEY = 8  # a listing of so many costs the source as much as a survey of one file
 QUIET_SECONDS = 3.5  # from a doubt until a new listing could be believed
 REMINDING_SECONDS = 3.0
 OTHER_FILES = 8  # that the leader does not see, before the user is told
@@ -52,13 +52,12 @@ class Wants:
             warn,
         )
         self._filter = Filter(settings.include, settings.exclude)
-        self._roots = [
-            os.path.realpath(os.fsencode(each.path)) + b"/" for each in settings.datasets
-        ]
+        self._roots = sorted(os.path.realpath(os.fsencode(each.path)) for each in settings.datasets)
+        self._roots += map(os.fsencode, settings.shared_mounts)
+        self._demand = Demand(catalog)
         self._lock, self._one_asker = threading.Lock(), KeyedLock()
         self._patient_until: dict[bytes, float] = {}  # by directory
         self._tries: dict[bytes, tuple[int, float]] = {}  # by file: how many, and when the next
-        self._new_files: dict[bytes, tuple[int, int]] = {}  # by directory: how many, of how many
         self._due_since: dict[int, float] = {}  # by row of the directories
         self._reminded_at, self._other_files = time.monotonic(), 0
 
@@ -72,24 +71,26 @@ class Wants:
                 return answer
         return False
 
-    def await_listing(self, path: bytes) -> Status:
+    def await_listing(self, path: bytes, need: Need) -> Status:
         """Waits a moment, once for each directory, however many calls come."""
         if self._intake.has_listing(path):
             return Status.OK
-        if not (path + b"/").startswith(tuple(self._roots)) or not self._admits(
-            path, is_directory=True
-        ):
+        if (root := self._root_of(path)) is None or not self._admits(path, is_directory=True):
+            return Status.REFUSED
+        if trees := self._demand.trees_paid_for(root, path):
+            self.ask_leader(trees=trees)
+        if need == Need.TO_OPEN_A_FILE and not self._demand.pays_for_a_first_listing(path):
             return Status.REFUSED
         with self._lock:
             if len(self._patient_until) > MOST_REMEMBERED:
                 self._patient_until.clear()
-            now = time.monotonic()
+            now, has_asked = time.monotonic(), path in self._patient_until
             is_new = now > self._patient_until.get(path, 0) + LONGEST_PAUSE_SECONDS
             deadline = self._patient_until[path] = (
                 now + LISTING_SECONDS if is_new else self._patient_until[path]
             )
-        if is_new:
-            self.ask_leader(directories=[path])
+        if is_new:  # the leader may have a listing that this node has missed
+            self.ask_leader(**{"changed" if has_asked else "directories": [path]})
         has_come = self._intake.wait_for(
             lambda: self._intake.has_listing(path), deadline - time.monotonic()
         )
@@ -108,7 +109,7 @@ class Wants:
         def has_come() -> bool:
             return self._entry_of(path, version) is not None
 
-        if self._has_paid_for_a_listing(directory := os.path.dirname(path)):
+        if self._demand.pays_for_a_new_listing(directory := os.path.dirname(path)):
             self.ask_leader(changed=[directory])
             if self._intake.wait_for(has_come, LISTING_SECONDS):
                 return
@@ -116,28 +117,14 @@ class Wants:
         if not has_come():
             self._survey_here(path, version)
 
-    def _has_paid_for_a_listing(self, directory: bytes) -> bool:
-        """Counts one more new file there. Each listing takes twice as many as the one before."""
-        entry = self._catalog.find(directory)
-        if entry is None or not (
-            self._catalog.is_listed(entry) and self._catalog.session.is_listed
-        ):
-            return False
-        with self._lock:
-            if len(self._new_files) > MOST_REMEMBERED:
-                self._new_files.clear()
-            count, enough = self._new_files.get(directory, (0, FIRST_NEW_FILES))
-            enough = max(
-                min(enough, self._catalog.names_in(entry) // NAMES_A_SURVEY), FIRST_NEW_FILES
-            )
-            has_paid = count + 1 >= enough
-            self._new_files[directory] = (0, 2 * enough) if has_paid else (count + 1, enough)
-        return has_paid
+    def _root_of(self, path: bytes) -> bytes | None:
+        return next((root for root in self._roots if path_below(root, path) is not None), None)
 
     def _admits(self, path: bytes, is_directory: bool = False) -> bool:
         """What a link leads to outside the datasets is admitted with that link."""
-        below = [path[len(root) :] for root in self._roots if path.startswith(root)]
-        return not below or any(self._filter.admits(each, is_directory) for each in below)
+        root = self._root_of(path) if self._filter else None
+        below = root and path_below(root, path)
+        return not (root and below) or self._filter.at(root).admits(below, is_directory)
 
     def _entry_of(self, path: bytes, version: Version) -> int | None:
         if (entry := self._catalog.find(path)) is None:

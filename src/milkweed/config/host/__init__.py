@@ -6,6 +6,7 @@ from milkweed.config.host.mounts import (
     Mount,
     is_in_memory,
     is_writable,
+    mounts_to_cache,
     nearest_existing,
     read_mounts,
 )
@@ -20,6 +21,7 @@ __all__ = [
     "is_on_the_network",
     "is_writable",
     "local_disks",
+    "mounts_to_cache",
     "name_across_nodes",
     "nearest_existing",
     "network",

@@ -15,15 +15,26 @@ MOUNT_TABLE = Path("/proc/self/mountinfo")
 DISK_TYPES = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "overlay"}
 MEMORY_TYPES = {"tmpfs", "ramfs", "rootfs", "devtmpfs"}
 # Shared kinds are too many to list, and MooseFS's is plain "fuse". So these are the ones that are not.
-UNSHARED_TYPES = {
+LOCAL_TYPES = {
     *DISK_TYPES,
     *MEMORY_TYPES,
     *("squashfs", "erofs", "iso9660", "vfat", "exfat", "ntfs3", "jfs", "ecryptfs", "aufs"),
     *("fuseblk", "fuse.fuse-overlayfs", "fuse.squashfuse", "fuse.squashfuse_ll", "fuse.fuse2fs"),
+}
+UNSHARED_TYPES = {
+    *LOCAL_TYPES,
     *("9p", "virtiofs"),  # a virtual machine's host
     # Their clients see each other's files late, and make no links.
     *("fuse.gcsfuse", "fuse.s3fs", "fuse.goofys", "fuse.geesefs", "fuse.rclone"),
 }
+NEVER_CACHED_TYPES = {
+    *LOCAL_TYPES,
+    *("proc", "sysfs", "cgroup", "cgroup2", "devpts", "mqueue", "hugetlbfs", "nsfs", "bpf"),
+    *("debugfs", "tracefs", "securityfs", "configfs", "rpc_pipefs", "nfsd", "binfmt_misc"),
+    *("fuse.lxcfs", "fuse.portal", "fuse.gvfsd-fuse", "fuse.snapfuse"),
+    *("fuse.gocryptfs", "fuse.encfs", "fuse.cryfs"),  # a copy would lie on the disk unencrypted
+}
+KERNEL_PLACES = ("/proc", "/sys", "/dev")
 FS_IOC_FIEMAP = 0xC020660B
 FIRST_BYTE = struct.pack("QQ16x", 0, 1)  # as that call's question
 
@@ -62,6 +73,23 @@ def mount_of(path: Path, mounts: Sequence[Mount]) -> Mount | None:
     real = os.path.realpath(path) + "/"
     above = [mount for mount in mounts if real.startswith(str(mount.point).rstrip("/") + "/")]
     return max(reversed(above), key=lambda mount: len(mount.point.parts), default=None)
+
+
+def mounts_to_cache(mounts: Sequence[Mount]) -> tuple[tuple[Path, ...], tuple[Path, ...]]:
+    """Returns the points below which files are cached, and those inside them where that stops."""
+    is_cached = {
+        mount.point: mount.kind not in NEVER_CACHED_TYPES
+        and not any(map(mount.point.is_relative_to, KERNEL_PLACES))
+        for mount in mounts
+    }
+
+    def differs_from_above(point: Path) -> bool:
+        return is_cached[point] != next(
+            (is_cached[p] for p in point.parents if p in is_cached), False
+        )
+
+    edges = sorted(filter(differs_from_above, is_cached))
+    return tuple(p for p in edges if is_cached[p]), tuple(p for p in edges if not is_cached[p])
 
 
 def is_in_memory(path: Path, mounts: Sequence[Mount]) -> bool:

@@ -1,10 +1,11 @@
 """Walks directory datasets, many directories at a time, following links wherever they lead."""
 
 import os
+import re
 import stat
 import threading
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from milkweed.abi.layout import Flag
+from milkweed.base.files import path_below
 from milkweed.sources.directory.crew import OWN_THREADS, Crew, HelpFailedError
 from milkweed.sources.directory.help import Directory, have_described, have_listed, may_be_helped
 from milkweed.sources.directory.listing import Names, as_folder, describe, list_names
@@ -25,6 +27,9 @@ FEWEST_IN_A_TASK, MOST_IN_A_TASK = 32, 4096  # names to describe
 MAX_LINKS = 40
 HURRIED = -1  # as a task's priority
 MAY_HOLD_FILES = (0, stat.S_IFDIR >> 12, stat.S_IFLNK >> 12)  # as d_type
+# Large, and mostly unused. So they are listed when a program comes to them, and not ahead.
+SELDOM_READ = {b"site-packages", b"dist-packages", b"conda-meta", b"node_modules", b".git"}
+ENVIRONMENT = re.compile(rb"(^|\0)(pyvenv\.cfg|conda-meta)\0")  # among the names at its top
 NOT_FILES = (Path("/proc"), Path("/sys"))
 
 
@@ -64,8 +69,14 @@ class Scanner:
             self._off_limits[parent].add(os.fsencode(path.name))
         self._crew = Crew(tree.helpers)
         self._mount_points = [os.path.realpath(os.fsencode(path)) for path in mount_points]
-        self._roots = [os.path.realpath(os.fsencode(root)) for root in roots] + self._mount_points
+        self._roots = sorted(
+            [*(os.path.realpath(os.fsencode(root)) for root in roots), *self._mount_points]
+        )
         self._entered: dict[bytes, object] = dict.fromkeys(self._mount_points)
+        self.passes_over: Callable[[bytes], bool] = lambda _: False  # a directory
+        self.skips_seldom_read = False
+        self.passed_over: set[bytes] = set()
+        self._environments: set[bytes] = set()
         self._only: Collection[bytes] | None = None
         self._unlisted: dict[bytes, tuple[Directory, Parts]] = {}
         self._describing: dict[bytes, _Describing] = {}
@@ -96,12 +107,32 @@ class Scanner:
                     self._crew.submit(HURRIED, self._describe, describing)
             path = os.path.dirname(path)
 
+    def will_reach(self, root: bytes, path: bytes) -> bool:
+        """Returns whether a scan of that root lists the directory, as far as is known yet."""
+        while path_below(root, path) is not None:
+            if path in self.passed_over or self._is_seldom_read(path):
+                return False
+            if path == root:
+                return True
+            path = os.path.dirname(path)
+        return False
+
+    def _is_seldom_read(self, path: bytes) -> bool:
+        parent, name = os.path.split(path)
+        return self.skips_seldom_read and (name in SELDOM_READ or parent in self._environments)
+
     def _priority(self, path: bytes, usual: int) -> int:
         return HURRIED if path in self._hurried else usual
 
     def _parts_of(self, path: bytes) -> Parts:
-        root = next((root for root in self._roots if path.startswith(root + b"/")), None)
-        return tuple(os.fsdecode(path[len(root) + 1 :]).split("/")) if root and self._filter else ()
+        """Returns the outermost root that has the path, and then the names below that."""
+        if not self._filter:
+            return ()
+        for spelled in (path, os.path.realpath(path)):
+            for root in self._roots:
+                if (below := path_below(root, spelled)) is not None:
+                    return tuple(map(os.fsdecode, [root, *filter(None, below.split(b"/"))]))
+        return ("",)
 
     def _follow_pending(self) -> None:
         """Links are followed in rounds, when the listings have told us what we already have."""
@@ -183,9 +214,11 @@ class Scanner:
         self._tree.add_directory(path, entry)
         if self._only is not None and path not in self._only:
             return
+        if path not in self._entered and (self._is_seldom_read(path) or self.passes_over(path)):
+            return self.passed_over.add(path)
         # A link to ".." or to a home directory would otherwise pull in all that lies around it.
         above_a_root = any(root.startswith(path + b"/") for root in self._roots)
-        if above_a_root and not any((path + b"/").startswith(root + b"/") for root in self._roots):
+        if above_a_root and all(path_below(root, path) is None for root in self._roots):
             return
         token = object()
         if self._entered.setdefault(path, token) is token:
@@ -266,7 +299,8 @@ class Scanner:
         if self._is_choosy(path):
             each = names.text.split(b"\0")[:-1]
             may_hold = np.isin(names.types, MAY_HOLD_FILES).tolist()
-            chosen &= self._filter.choose(parts, each, may_hold)
+            if self._filter:
+                chosen &= self._filter.at(os.fsencode(parts[0])).choose(parts[1:], each, may_hold)
             chosen &= [name not in self._off_limits.get(path, ()) for name in each]
         return chosen
 
@@ -359,6 +393,8 @@ class Scanner:
         entries["permissions"] ^= entries["device"].astype(np.uint64) << np.uint64(1)
         if parts is None:
             return
+        if len(folder.entries) < MOST_IN_A_TASK and ENVIRONMENT.search(folder.names):
+            self._environments.add(path)
         for index in (some.start + np.flatnonzero(known_as(entries, stat.S_IFDIR))).tolist():
             name = folder.name(index)
             self._enter(os.path.join(path, name), folder.entries[index], self._below(parts, name))

@@ -23,14 +23,14 @@ class DirectorySource:
 
     is_virtual = False
 
-    def __init__(self, datasets: Sequence[Dataset]) -> None:
-        self._datasets = datasets
+    def __init__(self, datasets: Sequence[Dataset], mounts: Sequence[Path] = ()) -> None:
+        self._datasets, self._mounts = datasets, mounts
         self._workers = Workers(PARALLEL_RANGES)
 
     def scanner(self, tree: Tree, chosen: Filter, off_limits: Sequence[Path]) -> Scanner:
         roots = [dataset.path for dataset in self._datasets if not dataset.is_virtual]
         mount_points = [dataset.path for dataset in self._datasets if dataset.is_virtual]
-        return Scanner(tree, chosen, off_limits, roots, mount_points)
+        return Scanner(tree, chosen, off_limits, [*roots, *self._mounts], mount_points)
 
     def list(self, tree: Tree, chosen: Filter, off_limits: Sequence[Path]) -> Sequence[str]:
         """Lists only the way to each virtual dataset. The others are left to `scanner`."""
@@ -39,6 +39,7 @@ class DirectorySource:
         return ()
 
     def identify(self, path: bytes) -> Identity | None:
+        pump.count_own_calls(1)
         timer = pump.begin_source_call(0)
         try:
             now = os.lstat(path)

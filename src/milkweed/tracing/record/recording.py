@@ -70,9 +70,7 @@ class Recording:
             node=_text(node or host),
             first_tier=_text(first_tier) if cached and not node else "",
             host=host,
-            datasets=[
-                Root(_text(d.path), _text(os.path.realpath(d.path))) for d in settings.datasets
-            ],
+            datasets=[Root(_text(root), _text(os.path.realpath(root))) for root in settings.roots],
             everywhere=wanted.everywhere,
             cache_bytes=sum(tier.size for tier in settings.tiers) if cached else None,
             window_bytes=settings.memory,
@@ -173,7 +171,7 @@ class Recording:
         self._sampler.start()
 
     def _create(self, path: Path) -> None:
-        roots = _listed(data.path for data in self._settings.datasets)
+        roots = _listed(self._settings.roots)
         roots += _listed(tier.path for tier in self._settings.tiers)
         first_block = (ctypes.sizeof(Header) + len(roots)) // BLOCK_BYTES + 1
         limit = min(self._wanted.limit, int(shutil.disk_usage(path.parent).free * SHARE_OF_ROOM))
