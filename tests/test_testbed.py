@@ -1,7 +1,7 @@
 """The tests' own tools must not let a test pass on an error."""
 
 import pytest
-from testbed import Cluster, PuppetError, patching_the_agent
+from testbed import Cluster, PuppetError, opens_in, patching_the_agent, reads_in
 
 
 def test_a_puppet_raises_an_error_unless_it_is_asked_for(cluster, shards):
@@ -11,6 +11,16 @@ def test_a_puppet_raises_an_error_unless_it_is_asked_for(cluster, shards):
     assert puppet.errno("read('missing')") == "ENOENT"
     with pytest.raises(AssertionError, match="raised no OSError"):
         puppet.errno("'ENOENT'")
+
+
+def test_an_open_counts_as_one_read_only_if_it_reads(shards):
+    path = next(shards.rglob("*.bin"))
+    with opens_in(shards) as opens, reads_in(shards) as reads:
+        for calls in (0, 3, 0, 1):
+            with path.open("rb", buffering=0) as file:
+                for _ in range(calls):
+                    file.read(1)
+    assert (opens.total(), reads.total()) == (4, 2)
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,13 @@ def opens_in(root):
         yield opens
 
 
+@contextmanager
+def reads_in(root):
+    """The same, but for the opens that read nothing, as a check does. Mappings are not seen."""
+    with _count_opens([folder for folder, _, _ in os.walk(root)], only_if_read=True) as reads:
+        yield reads
+
+
 def write_checked(folder, name, content):
     """A file that workload.py can check."""
     folder.mkdir(parents=True, exist_ok=True)
