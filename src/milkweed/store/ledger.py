@@ -21,7 +21,8 @@ from milkweed.store.directory import LEDGER, StoreDirectory
 
 RECORD = np.dtype(Record)
 OPAQUE = np.dtype((np.void, RECORD.itemsize))  # which numpy moves far faster
-BLOCK_RECORDS, MOST_UNSORTED = 1 << 15, 1 << 22
+BLOCK_RECORDS, FEWEST_TO_SORT = 1 << 15, 1 << 17
+UNSORTED_TO_SORTED = 8  # so repeats take little memory, and a sound ledger is sorted about once
 Records = NDArray[Any]
 
 
@@ -42,7 +43,9 @@ class LedgerReader:
             pump.check_records(format_, block.ctypes.data, count, are_sound.ctypes.data)
             records.append(block if are_sound.all() else block[are_sound])
             self.damaged += count - len(records[-1])
-            if sum(map(len, records[1:])) > max(len(records[0]), MOST_UNSORTED):
+            if sum(map(len, records[1:])) > max(
+                UNSORTED_TO_SORTED * len(records[0]), FEWEST_TO_SORT
+            ):
                 records = [last_of_each(records)]
         return last_of_each(records)
 
