@@ -44,11 +44,6 @@ class KeptCatalog:
             for url, source in sources.all_packed().items()
             if url in self._datasets
         ]
-        self._mount_points = {
-            os.path.realpath(os.fsencode(each.path))
-            for each in settings.datasets
-            if each.is_virtual
-        }
         key = digest(shown, settings.include, settings.exclude, cut_for, *archives)
         self._names = [f"catalog{version}-{key}" for version in range(CATALOG_FORMAT, 0, -1)]
 
@@ -65,7 +60,7 @@ class KeptCatalog:
 
     def _seems_true(self, survey: Survey) -> bool:
         """Names that come or go show in their directory's times, and the top ones come first."""
-        entries = survey.entries
+        entries, is_mount_point = survey.entries, self._sources.is_mount_point
         flags = np.ascontiguousarray(entries["flags"])
         listed = np.flatnonzero(flags & Flag.LISTED)
         known = np.flatnonzero(flags & (Flag.KNOWN | Flag.BRIDGE) == Flag.KNOWN)
@@ -77,7 +72,8 @@ class KeptCatalog:
 
         def is_unchanged(entry: int) -> bool:
             kept = survey.identity_of(entry)
-            if entries["device"][entry] == VIRTUAL_DEVICE and survey.is_directory(entry):
+            is_virtual = entries["device"][entry] == VIRTUAL_DEVICE
+            if survey.is_directory(entry) and (is_virtual or is_mount_point(kept.path)):
                 return True
             now = self._sources.identify_again(kept)
             if now and now._replace(ino=0) == kept._replace(ino=0):
@@ -86,7 +82,7 @@ class KeptCatalog:
                 return False
             # A name may have come and gone, as a journal does.
             listing = listing_of(survey, np.flatnonzero(entries["parent"] == entry).tolist())
-            return is_listing_unchanged(kept.path, listing, self._mount_points.__contains__)
+            return is_listing_unchanged(kept.path, listing, is_mount_point)
 
         workers = Workers(16)
         try:
@@ -98,7 +94,10 @@ class KeptCatalog:
         """Raises OSError. One with fresh entries is not kept: they may have changed since, unseen."""
         self.forget()
         flags = survey.entries["flags"]
-        if not (flags & (Flag.FRESH | Flag.BRIDGE | Flag.KNOWN) == Flag.FRESH | Flag.KNOWN).any():
+        fresh = flags & (Flag.FRESH | Flag.BRIDGE | Flag.KNOWN) == Flag.FRESH | Flag.KNOWN
+        fresh &= survey.entries["device"] != VIRTUAL_DEVICE  # these have versions to go by
+        paths = map(survey.path_of, np.flatnonzero(fresh).tolist())
+        if all(map(self._sources.is_mount_point, paths)):
             directory, name = make_private(self._home, KEPT_TOPIC), self._names[0]
             publish(directory / f"{name}.json", json.dumps(self._datasets).encode())
             publish(directory / name, survey.content)

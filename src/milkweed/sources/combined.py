@@ -79,6 +79,10 @@ class Sources:
     def _dataset_of(self, path: bytes) -> Dataset | None:
         return next((each for each, root in self._roots.items() if path.startswith(root)), None)
 
+    def is_mount_point(self, path: bytes) -> bool:
+        """Each job makes these afresh, or at least moves their times."""
+        return path + b"/" in self._roots.values()
+
     def of(self, path: bytes) -> Source:
         dataset = self._dataset_of(path)
         return self._virtual(dataset) if dataset else self._directories

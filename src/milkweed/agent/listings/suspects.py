@@ -4,7 +4,6 @@ A doubt alone proves nothing: uv opens its lock for writing, and SQLite makes a 
 """
 
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 
@@ -60,13 +59,15 @@ class Suspects:
         listing = listing_of(self._catalog, self._catalog.members_of(entry)) if is_listed else None
 
         def is_unchanged(is_the_end: bool) -> bool:
+            def is_ignored(path: bytes) -> bool:
+                may_yet_go = not is_the_end and path.endswith(JOURNALS)
+                return may_yet_go or self._sources.is_mount_point(path)
+
+            if self._sources.is_mount_point(known.path):
+                return True
             now = self._sources.identify_again(known)
             if now and now._replace(ino=0) == known._replace(ino=0):
                 return True
-            return is_listing_unchanged(known.path, listing, partial(_may_yet_go, is_the_end))
+            return is_listing_unchanged(known.path, listing, is_ignored)
 
         return is_unchanged
-
-
-def _may_yet_go(is_the_end: bool, path: bytes) -> bool:
-    return not is_the_end and path.endswith(JOURNALS)
