@@ -17,12 +17,12 @@ import numpy as np
 from rig import new_cluster, publish
 
 # isort: split
+from catalogs import catalog_with
 from churn import run_with_churn
 from testbed import KIB, MIB, close_all, finish_all, make_dataset, opens_in, python
 
-from milkweed.abi.layout import Flag, Session
-from milkweed.catalog.build import write_catalog
-from milkweed.catalog.mapped import Catalog
+from milkweed.abi.layout import Flag
+from milkweed.catalog import Survey, make_survey
 from milkweed.sources.folder import Folder
 from milkweed.sources.tree import Tree
 
@@ -54,6 +54,11 @@ def memory_of(pid, field):
     return int(Path(f"/proc/{pid}/status").read_text().split(f"{field}:")[1].split()[0]) * KIB
 
 
+def room_of(catalog):
+    """Its file is mostly holes."""
+    return catalog.stat().st_blocks * 512
+
+
 def files():
     rows = []
     with new_cluster() as cluster:
@@ -73,9 +78,7 @@ def files():
             started = time.monotonic()
             [puppet] = cluster.puppets(data, 1)
             ready, agent = time.monotonic() - started, puppet.process.agent()
-            tables = sum(
-                (puppet.process.session() / name).stat().st_size for name in ("catalog", "tables")
-            )
+            tables = room_of(puppet.process.session() / "catalog")
             peak, steady = memory_of(agent, "VmHWM"), memory_of(agent, "RssAnon")
             puppet(
                 f"cached, plain = ([f'{{root}}/{{n}}' for n in {names}] for root in (D, '{plain}'))"
@@ -87,9 +90,9 @@ def files():
                 {
                     "files": count,
                     "scan, s": float(
-                        re.findall(r"names in ([\d.]+) s", (cluster.folder / "log-0").read_text())[
-                            -1
-                        ]
+                        re.findall(
+                            r"scanned in ([\d.]+) s", (cluster.folder / "log-0").read_text()
+                        )[-1]
                     ),
                     "ready, s": round(ready, 1),
                     "bytes a file": round(tables / count),
@@ -124,18 +127,18 @@ def synthetic(count=10_000_000):
         )
     with new_cluster() as cluster:
         started = time.monotonic()
-        write_catalog(tree, cluster.folder / "catalog", 1 << 40)
+        survey = make_survey(tree, 1 << 40)
         built = time.monotonic()
-        catalog = Catalog(cluster.folder / "catalog", Session())
+        catalog = catalog_with(Survey(survey.content), cluster.folder / "catalog")
         checked = time.monotonic()
         for folder in np.random.default_rng(0).integers(folders, size=1000).tolist():
             path = f"/{folder}/{file_name(folder, 7)}".encode()
-            assert catalog.path_of(catalog.find(path)[0]) == path
+            assert catalog.path_of(catalog.find(path)) == path
         row = {
             "files": count,
             "build, s": round(built - started, 1),
             "check, s": round(checked - built, 1),
-            "bytes a file": round((len(catalog.content) + catalog.view.tables_size) / count),
+            "bytes a file": round(room_of(cluster.folder / "catalog") / count),
             "units": len(catalog.units),
             "peak, MiB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // KIB,
         }

@@ -1,36 +1,45 @@
 """Each parser of ours, as a function of bytes. Any exception, or a crash, is a finding."""
 
 import contextlib
-import ctypes
 import functools
 import os
 import socket
 import tempfile
 import threading
-import types
+import time
 from pathlib import Path
 
 import msgspec
-from milkweed.coherence.changes import Changes
-from milkweed.coherence.protocol import parse_notes
-from milkweed.coherence.ties import Ties
+import numpy as np
 
 from milkweed.abi import pump
-from milkweed.abi.layout import Mark, Op, Record, Reply, Request, Session
-from milkweed.abi.settings import Settings
+from milkweed.abi.layout import NO_ENTRY, Op, Record, Reply, Request, Scope, Session
+from milkweed.abi.session import now_ms
+from milkweed.abi.settings import Dataset, Settings
 from milkweed.abi.transfer_errors import TransferError
 from milkweed.agent.cache import Cache
+from milkweed.agent.listings import Intake
 from milkweed.base.sizes import format_size, parse_size
-from milkweed.catalog.build import write_catalog
-from milkweed.catalog.mapped import Catalog
+from milkweed.catalog import Catalog, LocalView, Survey, make_survey
+from milkweed.catalog.survey import checksum_of_survey
+from milkweed.coherence import Coherence, Writers
 from milkweed.config.options import parse_amount
 from milkweed.errors import CannotCacheError, UsageError
-from milkweed.pool import Address, Member, Membership, News, PeerLostError, Peers, Stage, messages
+from milkweed.pool import (
+    Address,
+    Job,
+    Member,
+    Membership,
+    News,
+    PeerLostError,
+    Peers,
+    Stage,
+    messages,
+)
 from milkweed.pool.placement import messages as placement
 from milkweed.pool.roster import Roster
+from milkweed.sources import Filter
 from milkweed.sources.combined import Sources
-from milkweed.sources.directory.scan import Scanner
-from milkweed.sources.filters import Filter
 from milkweed.sources.tree import Tree
 from milkweed.store.directory import StoreDirectory
 from milkweed.store.ledger import LedgerReader
@@ -40,7 +49,7 @@ HOME = Path(SCRATCH.name)
 
 
 @functools.cache
-def sample() -> Catalog:
+def survey() -> Survey:
     data = HOME / "data"
     (data / "sub").mkdir(parents=True)
     for name, size in {"a": 10, "sub/b": 2000, "huge": 9 << 20}.items():
@@ -48,11 +57,23 @@ def sample() -> Catalog:
     (data / "link").symlink_to("sub/b")
     os.link(data / "a", data / "hard")
     tree = Tree()
-    Scanner(tree, Filter([], []), []).scan([data])
-    write_catalog(tree, HOME / "sample", 0)
-    catalog = Catalog(HOME / "sample", Session())
-    catalog.map_tables(HOME / "tables")
-    return catalog
+    Sources([Dataset(data)]).scanner(tree, Filter([], [])).scan([os.fsencode(data)])
+    return make_survey(tree, 0)
+
+
+def catalog_with(name: str, *surveys: Survey) -> Catalog:
+    (HOME / name).unlink(missing_ok=True)
+    made = Catalog(HOME / name, Session())
+    for each in surveys:
+        made.add(each, each.scanned_at)
+        made.index_growth()
+        made.retire_displaced()
+    return made
+
+
+@functools.cache
+def sample() -> Catalog:
+    return catalog_with("sample", survey())
 
 
 def sizes(data: bytes) -> None:
@@ -66,29 +87,24 @@ def sizes(data: bytes) -> None:
 
 
 def catalog(data: bytes) -> None:
-    """The input is a list of edits to a real catalog, whose checksum is then put right."""
-    content = bytearray(sample().content)
+    """The input is a list of edits to a real survey, whose checksum is then put right."""
+    content = bytearray(survey().content)
     for at in range(0, len(data) - 2, 3):
         content[int.from_bytes(data[at : at + 2]) % len(content)] = data[at + 2]
-    rest = bytes(content[8:])
-    content[:8] = pump.checksum_of(ctypes.create_string_buffer(rest), len(rest)).to_bytes(
-        8, "little"
-    )
-    for name in ("edited", "edited-tables"):
-        (HOME / name).unlink(missing_ok=True)
-    (HOME / "edited").write_bytes(content)
+    content[:8] = checksum_of_survey(memoryview(content)).to_bytes(8, "little")
     try:
-        edited = Catalog(HOME / "edited", Session())
+        edited = Survey(memoryview(content))
     except CannotCacheError:
         return
-    edited.map_tables(HOME / "edited-tables")
-    for entry in range(len(edited.entries)):
-        edited.find(edited.path_of(entry))
-        edited.mark(entry, Mark.GONE)
-    for piece in range(len(edited.pieces)):
-        assert piece in edited.pieces_of(edited.unit_of(piece))
-        assert edited.size_of(piece) <= edited.entries["size"][edited.entry_of(piece)]
-    assert len(edited.pooled) == len(edited.units)
+    for surveys in ([edited], [survey(), edited], [edited, survey()]):
+        merged = catalog_with("edited", *surveys)
+        for entry in range(len(merged.entries)):
+            merged.find(merged.path_of(entry))
+            merged.mark_as_outdated(entry)
+        for piece in range(len(merged.pieces)):
+            assert piece in merged.pieces_of(merged.unit_of(piece))
+            assert merged.size_of(piece) <= merged.entries["size"][merged.entry_of(piece)]
+        assert len(merged.pooled) == len(merged.units)
 
 
 @functools.cache
@@ -98,12 +114,14 @@ def directory() -> StoreDirectory:
 
 def records(data: bytes) -> None:
     (directory().path / "ledger").write_bytes(data)
-    pieces, found = LedgerReader(directory(), sample().view).news()
-    assert len(pieces) == len(found) and (pieces < len(sample().pieces)).all()
+    found = LedgerReader(directory()).news()
+    pieces = np.empty(len(found), np.uint32)
+    pump.match_records(
+        sample().view, directory().format, found.ctypes.data, len(found), pieces.ctypes.data
+    )
+    assert ((pieces < len(sample().pieces)) | (pieces == NO_ENTRY)).all()
     (directory().path / "label.json").write_bytes(data)
     assert all(isinstance(name, str) for name in directory().datasets())
-    for note in parse_notes(data):
-        sample().find(note.path)
 
 
 OTHERS = [Member(token, 1, 0, Address("", 0), 1 << 30, stage=Stage.PLACING) for token in (2, 3)]
@@ -118,16 +136,20 @@ class NoNetwork(Peers):
 
 
 @functools.cache
-def cache() -> Cache:
-    """Of one node of three."""
+def node() -> tuple[Cache, Coherence, Intake]:
+    """The parts that hear messages, on one node of three."""
     membership = Membership(msgspec.structs.replace(OTHERS[0], token=1))
     membership.merge(OTHERS)
-    peers = NoNetwork(membership, None)
-    changes = Changes(sample(), membership, peers, Ties(HOME / "ties"), None)
-    joining = types.SimpleNamespace(membership=membership, peers=peers)
-    made = Cache(Settings((), (), 0), sample(), Sources([]), [], joining, changes, print)
-    made.placer.start()
-    return made
+    peers, catalog = NoNetwork(membership, None), catalog_with("node")
+    job = Job(membership, peers)
+    cache = Cache(Settings((), (), 0), catalog, Sources([]), [], membership, peers, print)
+    coherence = Coherence(catalog, job, Writers(HOME, catalog.session.trust), 3, now_ms, time.sleep)
+    intake = Intake(catalog, LocalView(catalog, lambda _: None), cache, coherence, job, print)
+    catalog.add(survey(), survey().scanned_at)
+    cache.adopt(catalog.index_growth())
+    cache.placer.start()
+    intake.open()
+    return cache, coherence, intake
 
 
 def message(data: bytes) -> None:
@@ -136,10 +158,15 @@ def message(data: bytes) -> None:
         messages.decode_answer(data)
     with contextlib.suppress(*refusals):
         decoded = messages.decode_message(data)
-        if isinstance(decoded, messages.AboutCatalog):
-            cache().hear(msgspec.structs.replace(decoded, catalog=sample().id))
+        cache, coherence, intake = node()
+        if isinstance(decoded, messages.Spread):
+            (coherence if isinstance(decoded.word, messages.CoherenceWord) else intake).hear(
+                decoded.word
+            )
+        elif isinstance(decoded, messages.GetSnapshot):
+            intake.give_snapshot(decoded)
         elif isinstance(decoded, messages.Placing | messages.TakeOver):
-            cache().hear(decoded)
+            cache.hear(decoded)
         elif isinstance(decoded, News):
             roster = Roster(OTHERS[0])
             roster.hear(decoded)
@@ -222,11 +249,21 @@ def seeds(target: str) -> list[bytes]:
             *(kind(key) for kind in (placement.Holds, placement.Released, placement.HasSpare)),
             placement.Remind(),
         ]
+        doubts = [(int(sample().entries["hash"][-1]), Scope.ENTRY)]
+        words = [
+            messages.Doubted(doubts),
+            messages.Round(2, 1, 0, True),
+            messages.WhoChanged((1, 2, 3)),
+            messages.Begin(1, False),
+            messages.SurveyPart(1, survey().id, 0, bytes(survey().content), True, False),
+            messages.Verdict(survey().id, doubts, [], True),
+            messages.End(1),
+        ]
         each = [
             messages.Placing(2, OTHERS, [3], placing),
             messages.TakeOver(2, [key]),
-            messages.Changed(0, [(3, 2)], {"fence.2.0": [3]}),
-            messages.Admit(0, OTHERS[1]),
+            *(messages.Spread(word, [3]) for word in words),
+            messages.GetSnapshot(2, 0),
             News(3, OTHERS, 0, 2, 0, True),
         ]
         return list(map(messages.encode, each))

@@ -4,6 +4,7 @@ import os
 import time
 
 import pytest
+from source_reads import files_read_in
 from sources.archive.packing import tar_of
 from testbed import (
     KIB,
@@ -50,10 +51,10 @@ def stage(cluster, data, node=0):
 def test_a_warm_job_moves_the_times_of_what_it_reads(cluster, data, files, options):
     cluster.milkweed("stage", *cluster.options(), *options, data).finish()
     assert not accessed(files)
-    for opened in (2, 0):
-        with opens_in(data) as opens:
+    for reads in (2, 0):
+        with files_read_in(data) as read:
             cluster.node(data, ["cksum", *files[3:5]], options=options).finish()
-        assert accessed(files) == files[3:5] and opens.total() == opened
+        assert accessed(files) == files[3:5] and read.total() == reads
         assert cluster.stats()["reads_from_node"] == 2
 
 
@@ -70,10 +71,10 @@ def test_one_node_reads_each_file_though_all_have_used_it(cluster, data, files):
     for node in range(3):
         stage(cluster, data, node)
     puppets = cluster.puppets(data, 3)
-    with opens_in(data) as opens:
+    with files_read_in(data) as read:
         assert [puppet("epoch()") for puppet in puppets] == [60] * 3
         close_all(puppets)
-    assert accessed(files) == files and opens.total() == 60
+    assert accessed(files) == files and read.total() == 60
 
 
 def test_a_file_that_only_one_node_has_used_is_not_missed(cluster, data, files):
@@ -85,19 +86,19 @@ def test_a_file_that_only_one_node_has_used_is_not_missed(cluster, data, files):
 def test_a_file_that_was_accessed_this_week_is_left_alone(cluster, data, files):
     age(files, days=6)
     stage(cluster, data)
-    with opens_in(data) as opens:
+    with files_read_in(data) as read:
         cluster.node(data, workload(data)).finish()
-    assert not opens
+    assert not read
 
 
 def test_it_gives_up_on_a_mount_whose_times_do_not_move(cluster, data, unshared):
     (fixed := cluster.folder / "fixed").mkdir()
     script = f'mount -t tmpfs -o noatime none {fixed} && cp -a {data}/. {fixed} && exec "$@"'
     puppet = cluster.puppet(fixed, before=[*unshared, "sh", "-c", script, "-"])
-    with opens_in(f"/proc/{puppet('os.getpid()')}/root{fixed}") as opens:
+    with files_read_in(f"/proc/{puppet('os.getpid()')}/root{fixed}") as read:
         assert puppet("epoch()") == 60
         close_all([puppet])
-    assert opens.total() == 60 + 3
+    assert read.total() == 60 + 3
 
 
 def test_a_source_that_hangs_does_not_hold_the_job_for_ever(cluster, data, files):

@@ -5,47 +5,40 @@ import stat
 
 import numpy as np
 import pytest
+from catalogs import catalog_of, survey_of
 from hypothesis import given
 from hypothesis import strategies as st
 from testbed import MIB, make_dataset
 
 from milkweed.abi import pump
-from milkweed.abi.layout import CHUNK_SIZE, NO_ENTRY, Flag, Session
+from milkweed.abi.layout import CHUNK_SIZE, SCRATCH_TABLES, Flag
 from milkweed.agent.reading.throttle import FEWEST, MOST, Climber
-from milkweed.catalog.build import write_catalog
-from milkweed.catalog.mapped import Catalog
+from milkweed.catalog import Survey
+from milkweed.catalog.tables import COUNTED_BY
 from milkweed.catalog.units import cost_of, cut
 from milkweed.errors import CannotCacheError
-from milkweed.pool import Address, Member, Membership, nodes_to_ask
-from milkweed.sources.directory.scan import Scanner
 from milkweed.sources.filters import Filter
 from milkweed.sources.folder import known_as
-from milkweed.sources.tree import Tree
-
-
-def catalog_of(root, path, change=lambda tree: None):
-    tree = Tree()
-    Scanner(tree, Filter([], []), []).scan([root])
-    change(tree)
-    write_catalog(tree, path, 1 << 30)
-    return Catalog(path, Session())
 
 
 def test_every_file_is_found_by_its_path(small_files, tmp_path):
     catalog = catalog_of(small_files, tmp_path / "catalog")
     for path in small_files.rglob("*"):
-        entry, _ = catalog.find(os.fsencode(path.resolve()))
+        entry = catalog.find(os.fsencode(path.resolve()))
         assert catalog.path_of(entry) == os.fsencode(path.resolve())
         assert catalog.entries["ino"][entry] == path.stat().st_ino
-    assert catalog.find(os.fsencode(small_files / "missing"))[0] == NO_ENTRY
+    assert catalog.find(os.fsencode(small_files / "missing")) is None
     assert np.count_nonzero(known_as(catalog.entries, stat.S_IFREG)) == len(catalog.pieces) == 600
 
 
-def test_a_file_costs_under_150_bytes_tables_included(tmp_path):
+def test_a_file_costs_under_190_bytes_tables_included(tmp_path):
     catalog = catalog_of(
         make_dataset(tmp_path / "data", 4000, 16, per_folder=1000), tmp_path / "catalog"
     )
-    assert (len(catalog.content) + catalog.view.tables_size) / 4000 < 150
+    tables = catalog.tables
+    cells = tables.whole("cells")[: tables.extent.cell_count]
+    rows = sum(tables.in_use(name).nbytes for name in COUNTED_BY)
+    assert (rows + cells.nbytes) / 4000 + SCRATCH_TABLES < 190
 
 
 def test_the_pump_takes_the_room_that_a_unit_is_promised(tmp_path):
@@ -68,12 +61,13 @@ def test_a_copy_within_a_coarse_tick_of_a_change_does_not_last(shards, tmp_path)
     assert sum(bool(catalog.flags_of(piece) & Flag.FRESH) for piece in range(24)) == 5
 
 
-def test_a_damaged_catalog_is_refused(shards, tmp_path):
-    content = bytes(catalog_of(shards, tmp_path / "catalog").content)
-    for damaged in (content[:-1], content[:10], b"", content[:500] + b"\xff" + content[501:]):
-        (tmp_path / "damaged").write_bytes(damaged)
+def test_a_damaged_survey_is_refused(shards):
+    content = bytes(survey_of(shards).content)
+    assert len(Survey(memoryview(content)).entries) > 24
+    flipped = content[:500] + bytes([content[500] ^ 1]) + content[501:]
+    for damaged in (content[:-1], content[:10], b"", flipped):
         with pytest.raises(CannotCacheError):
-            Catalog(tmp_path / "damaged", Session())
+            Survey(memoryview(damaged))
 
 
 @given(
@@ -149,18 +143,6 @@ def test_the_checksum_is_four_lanes_of_crc32c_and_sees_every_bit():
     assert checksum(content) == expected
     flipped = ((int.from_bytes(content) ^ 1 << bit).to_bytes(100) for bit in range(800))
     assert len({expected, checksum(content + b"\0"), *map(checksum, flipped)}) == 802
-
-
-def test_no_node_hands_the_catalog_to_more_than_two():
-    members = [Member(token, 1, token, Address("", 0), job=1) for token in range(1, 200)]
-
-    def asked_by(member):
-        (membership := Membership(member)).merge(members)
-        return nodes_to_ask(membership)
-
-    firsts = [asked_by(member)[0] for member in members[1:]]
-    assert max(map(firsts.count, set(firsts))) == 2
-    assert sorted(asked_by(members[149])) == list(range(1, 150))
 
 
 @pytest.mark.parametrize("knee", [1, 6, 50, 500])

@@ -6,12 +6,17 @@ import sys
 import time
 
 import pytest
+from source_reads import files_read_in
 from testbed import close_all, copies_in, finished_copies_in, opens_in, python, wait_until
 
 from milkweed.abi.settings import Dataset
 from milkweed.config import interpreter
 
 USED, MODULES = 30, 60
+DOUBTS = """
+    from milkweed.abi.session import SessionDirectory
+    SessionDirectory(Path(os.environ["MILKWEED_SESSION"])).state.trust.doubt_count
+"""
 
 
 @pytest.fixture
@@ -63,16 +68,17 @@ def test_bytecode_waits_for_no_node_and_turns_nothing_off(cluster, site, is_stal
     writer, other = cluster.puppets(site.parents[2], 2, options=["--immutable"])
     other("[p.read_bytes() for p in Path(D).rglob('*.py*')] and None")
     writer("[p.read_bytes() for p in Path(D).rglob('*.py*')] and None")
-    asked = other("counters()['requests_from_peers']")
+    doubts = other(DOUBTS)
     writer(importing(site))
-    assert other("counters()['requests_from_peers']") == asked
+    # Whoever lists the package finds that it has gained a directory.
+    assert other(DOUBTS) - doubts <= (0 if is_stale else 2)
     assert len([*site.glob("pkg/__pycache__/*.pyc")]) >= USED + 1
     assert "__pycache__" in writer(f"os.listdir('{site}/pkg')")
     fresh = (site / f"pkg/__pycache__/m0.{sys.implementation.cache_tag}.pyc").read_bytes()
     assert writer("Path(sys.modules['pkg.m0'].__cached__).read_bytes().hex()") == fresh.hex()
-    with opens_in(site) as opens:
+    with opens_in(site) as opens, files_read_in(site) as read:
         writer("[p.read_bytes() for p in Path(D).rglob('*.py')] and None")
-    assert not opens
+    assert not read and not (is_stale and opens)
     other(importing(site, MODULES))
     close_all([writer, other])
 

@@ -7,7 +7,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from milkweed.catalog import HEAD_SIZE, is_weights_by_content, is_weights_by_name
+from milkweed.catalog.weights import HEAD_SIZE, is_weights_by_content, is_weights_by_name
 
 
 @pytest.mark.parametrize("is_zip", [True, False])

@@ -4,9 +4,10 @@ import stat
 
 import numpy as np
 import pytest
+from catalogs import catalog_with
 
-from milkweed.abi.layout import Flag, Session
-from milkweed.catalog import Catalog, write_catalog
+from milkweed.abi.layout import Flag
+from milkweed.catalog import make_survey
 from milkweed.sources.folder import Folder
 from milkweed.sources.tree import SECOND, Tree
 from milkweed.store.format_1 import may_be_swapped
@@ -33,6 +34,5 @@ def test_a_directory_above_the_file(tmp_path, mtime, ctime, nanoseconds, is_doub
     ]:
         tree.listed[path] = folder = Folder.of_names(name + b"\0")
         folder.entries[["mode", "flags", "mtime", "ctime"]] = mode, Flag.KNOWN, *times
-    write_catalog(tree, tmp_path / "catalog", 0)
-    catalog = Catalog(tmp_path / "catalog", Session())
+    catalog = catalog_with(make_survey(tree, 0), tmp_path / "catalog")
     assert may_be_swapped(catalog, np.zeros(1, np.uint32), LAST_JOB).tolist() == [is_doubted]

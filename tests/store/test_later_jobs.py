@@ -5,6 +5,7 @@ import os
 import time
 
 import pytest
+from source_reads import files_read_in
 from testbed import (
     KIB,
     MIB,
@@ -12,7 +13,6 @@ from testbed import (
     disk_use,
     finish_all,
     make_dataset,
-    opens_in,
     wait_until,
     workload,
     write_checked,
@@ -26,9 +26,9 @@ def test_the_next_job_starts_warm_with_the_nodes_in_another_order(cluster, reque
     cluster.cache(0).rename(cluster.cache(3))
     cluster.cache(2).rename(cluster.cache(0))
     cluster.cache(3).rename(cluster.cache(2))
-    with opens_in(data) as opens:
+    with files_read_in(data) as read:
         finish_all(cluster.job(data, 3, size))
-    assert not opens
+    assert not read
 
 
 def test_only_what_changed_is_fetched_again(cluster, small_files):
@@ -39,9 +39,9 @@ def test_only_what_changed_is_fetched_again(cluster, small_files):
     for path in victims[5:]:
         path.unlink()
     write_checked(small_files / "class-000", "0000050a", b"new")
-    with opens_in(small_files) as opens:
+    with files_read_in(small_files) as read:
         finish_all(cluster.job(small_files, 3, "12M", "--order", "reshuffled-shard"))
-    assert opens.total() == 6
+    assert len(read) == 6
 
 
 def test_a_rewrite_that_keeps_size_and_mtime_is_seen(cluster):
@@ -71,26 +71,28 @@ def test_damage_between_jobs_is_found(cluster, shards, damage):
         os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
         if damage == "delete":
             path.unlink()
-    with opens_in(shards) as opens:
+    with files_read_in(shards) as read:
         finish_all(cluster.job(shards, 2, "12M", "--epochs", 2))
-    assert opens.total() == {"ledger": 12, "label": 0}.get(damage, 3)
+    assert len(read) == {"ledger": 12, "label": 0}.get(damage, 3), [*map(cluster.stats, (0, 1))]
+    assert sum(cluster.stats(node)["bytes_from_source"] for node in range(2)) == len(read) * MIB
 
 
 def test_jobs_on_one_node_share_their_copies(cluster, shards):
-    with opens_in(shards) as opens:
+    with files_read_in(shards) as read:
         first, second = cluster.puppet(shards), cluster.puppet(shards)
         first("epoch(slice(0, 12))")
         second("epoch()")
         time.sleep(0.3)  # between two looks at a neighbour's ledger
         first("epoch()")
-    assert (opens.total(), disk_use(cluster.cache())) == (24, 24 * MIB)
+    assert (len(read), disk_use(cluster.cache())) == (24, 24 * MIB)
+    assert [job("counters()['bytes_from_source']") for job in (first, second)] == [12 * MIB] * 2
 
 
 def test_a_job_on_a_part_of_the_dataset_uses_the_copies_of_the_whole(cluster, small_files):
     cluster.node(small_files, workload(small_files)).finish()
-    with opens_in(small_files) as opens:
+    with files_read_in(small_files) as read:
         cluster.node(small_files / "class-003", workload(small_files / "class-003")).finish()
-    assert not opens
+    assert not read
 
 
 def test_the_oldest_dataset_gives_way_and_the_users_files_stay(cluster, shards):
@@ -103,16 +105,16 @@ def test_the_oldest_dataset_gives_way_and_the_users_files_stay(cluster, shards):
     cluster.node(shards, workload(shards), size="32M").finish()
     assert all(path.read_text() == "mine" for path in own)
     assert disk_use(cluster.cache()) <= 32 * MIB + 8 * KIB
-    with opens_in(newer) as opens:
+    with files_read_in(newer) as read:
         cluster.node(newer, workload(newer), size="32M").finish()
-    assert not opens
+    assert not read
 
 
 def test_a_smaller_limit_holds_for_what_is_there_already(cluster, shards):
     cluster.node(shards, workload(shards)).finish()
-    with opens_in(shards) as opens:
+    with files_read_in(shards) as read:
         cluster.node(shards, workload(shards), size="10M").finish()
-    assert (opens.total(), disk_use(cluster.cache())) == (14, 10 * MIB)
+    assert (len(read), disk_use(cluster.cache())) == (14, 10 * MIB)
 
 
 @pytest.mark.parametrize("name", [b"sp ace:co%lon\n\xff", b"/".join([b"long" * 60] * 12)])
@@ -138,9 +140,9 @@ def test_staging_fills_the_pool(cluster, small_files):
     ]
     finish_all(stagers)
     assert sum(cluster.stats(node)["bytes_from_source"] for node in range(3)) == 600 * 16 * KIB
-    with opens_in(small_files) as opens:
+    with files_read_in(small_files) as read:
         finish_all(cluster.job(small_files, 3, "4M"))
-    assert not opens
+    assert not read
 
 
 def test_staging_says_what_does_not_fit(cluster, shards):

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from source_reads import files_read_in
 from testbed import (
     MIB,
     Puppet,
@@ -88,12 +89,12 @@ def container(cluster, unshared):
 def test_the_tier_needs_no_room_in_dev_shm_and_status_finds_it(cluster, shards, container):
     enter, shm = container("8m")
     node = diskless(cluster, shards, before=enter)
-    with opens_in(shards) as opens:
-        assert node("epoch()") == 24
+    assert node("epoch()") == 24
+    with files_read_in(shards) as read:
         pause(agent := node.process.agent())  # so that the shim must find the copies itself
         assert node("epoch()") == 24
         os.kill(agent, signal.SIGCONT)
-    assert opens.total() == 24 and not bytes_in(shm)
+    assert not read and not bytes_in(shm)
     [held] = json.loads(cluster.start([*enter, *DISKLESS, "status", "--json"]).finish())["caches"]
     assert (held["bytes"], held["is_temporary"]) == (24 * MIB, True)
     close_all([node])
@@ -109,10 +110,10 @@ def test_ranks_in_sibling_user_namespaces_find_the_copies_themselves(cluster, sh
     assert second("epoch()") == 24
     wait_until(lambda: second("os.path.isdir(os.environ['MILKWEED_TIER'] + '/0')"), "the door")
     pause(agent)  # so that the shim must find the copies itself
-    with opens_in(shards) as opens:
+    with files_read_in(shards) as read:
         assert second("epoch()") == 24
     os.kill(agent, signal.SIGCONT)
-    assert not opens
+    assert not read
     close_all([first, second])
 
 
@@ -157,9 +158,10 @@ def test_without_user_namespaces_the_tier_is_swept(cluster, shards, container, k
 def test_without_user_namespaces_a_small_dev_shm_is_left_to_the_job(cluster, shards, container):
     enter, shm = container("64m", has_user_namespaces=False)
     node = diskless(cluster, shards, before=enter, env={"SLURM_MEM_PER_NODE": "128"})
-    with opens_in(shards) as opens:
-        assert node("epoch(), epoch()") == [24, 24]
-    assert opens.total() == 24 and not bytes_in(shm)  # the window has the tier's room
+    assert node("epoch()") == 24
+    with files_read_in(shards) as read:
+        assert node("epoch()") == 24
+    assert not read and not bytes_in(shm)  # the window has the tier's room
     close_all([node])
     assert "make /dev/shm larger" in node.process.stderr
 
@@ -240,9 +242,9 @@ def test_the_pool_takes_over_what_a_node_gives_back_and_later_uses_its_room(clus
     other("await_cache()")
 
     def source_reads_in_an_epoch():
-        with opens_in(shards) as opens:
+        with files_read_in(shards) as read:
             assert other("epoch()") == 24
-        return opens.total()
+        return len(read)
 
     assert node("epoch()") == 24
     wait_until(lambda: source_reads_in_an_epoch() == 0, "the pool to hold it all")

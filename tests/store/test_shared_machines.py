@@ -5,7 +5,8 @@ import stat
 import time
 
 import pytest
-from testbed import opens_in, python, workload
+from source_reads import files_read_in
+from testbed import python, workload
 
 from milkweed.base.files import make_private, publish
 
@@ -37,10 +38,10 @@ def test_a_swollen_ledger_costs_no_memory_and_no_copy(cluster, shards):
         file.write(records[:64] * 1_000_000)
         file.seek(1 << 40)
         file.write(records)
-    with opens_in(shards) as opens:
+    with files_read_in(shards) as read:
         puppet = cluster.puppet(shards)
         assert puppet("epoch()") == 24
-    assert not opens and ledger.stat().st_size == len(records)
+    assert not read and ledger.stat().st_size == len(records)
     with open(f"/proc/{puppet.process.agent()}/status") as status:
         assert int(status.read().split("VmHWM:")[1].split()[0]) < 100_000
 

@@ -1,46 +1,34 @@
 """A cache that a release wrote must open in every later one.
 
 store-N.json is such a cache, file by file, since git keeps neither modes nor times. store-1.json is
-what commit 4597f00 writes. Never regenerate one: a new format gets a new file beside them.
+what commit 4597f00 writes, and store-2.json what 29c2036 does. Never regenerate one: a new
+format gets a new file beside them.
 """
 
 import json
 import os
-import stat
 from pathlib import Path
 
 import pytest
+from catalogs import catalog_with, survey_of_the_stored_dataset
 
-from milkweed.abi.layout import CHUNK_SIZE, STORE_FORMAT, Flag, Session
+from milkweed.abi.layout import STORE_FORMAT
 from milkweed.abi.settings import Tier
-from milkweed.catalog import Catalog, write_catalog
-from milkweed.sources.folder import Folder
-from milkweed.sources.tree import Tree
 from milkweed.store import Copies, OpenTier
 from milkweed.store.inventory import holdings
 
-SIZES = {"empty": 0, "huge": CHUNK_SIZE + 5, "small": 40}
 STORED = {0: b"", 2: b"chunk", 4: b"forty bytes, more than a checksum block."}  # by piece
-TIMES = {"mtime": 10**18 + 1, "ctime": 10**18 + 2}
 
 
 def open_store(folder, ino=7):
-    """The dataset is made up, since a copy's name depends on a ctime, which cannot be set."""
-    tree = Tree()
-    for path, names, mode in [(b"/", ["data"], stat.S_IFDIR), (b"/data", SIZES, stat.S_IFREG)]:
-        tree.listed[path] = made = Folder.of_names("\0".join([*names, ""]).encode())
-        fields = {"mode": mode | 0o644, "flags": Flag.KNOWN, "ino": ino, **TIMES}
-        for field, value in {**fields, "size": [SIZES.get(name, 0) for name in names]}.items():
-            made.entries[field] = value
-    for name in ("catalog", "tables"):
-        (folder / name).unlink(missing_ok=True)
-    write_catalog(tree, folder / "catalog", 0)
-    catalog = Catalog(folder / "catalog", Session())
-    catalog.map_tables(folder / "tables")
+    (folder / "catalog").unlink(missing_ok=True)
+    catalog = catalog_with(survey_of_the_stored_dataset(ino), folder / "catalog")
     tier = OpenTier(Tier(folder / "tier", 1 << 20), "0" * 16, ["/data"])
-    copies = Copies([tier], catalog, bytearray([1] * len(catalog.units)), print)
-    copies.tiers_at_hand()
-    copies.fit_reservations()
+    copies, pieces = Copies([tier], catalog, print), range(len(catalog.pieces))
+    copies.find_copies(pieces)
+    copies.reserved[: len(catalog.units)] = 1
+    copies.fit_reservations(pieces)
+    tier.drop_outdated()
     tier.directory.unlock()
     return copies
 

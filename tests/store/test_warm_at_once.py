@@ -1,14 +1,14 @@
-"""A later job trusts its copies without reading or listing them, even before it has a catalog."""
+"""A later job trusts its copies without reading or listing them, even before the dataset is listed."""
 
 import os
-import sqlite3
+import subprocess
 import time
 import zlib
-from contextlib import closing
 from pathlib import Path
 
 import pytest
-from testbed import close_all, copies_in, opens_in, patching_the_agent, workload
+from source_reads import files_read_in
+from testbed import close_all, copies_in, patching_the_agent, python, workload
 
 from milkweed.abi.layout import Session
 
@@ -16,13 +16,13 @@ NO_LISTING = """
     from milkweed.store import directory
     directory.StoreDirectory.names_in = lambda *_: os._exit(1)
 """
-SCAN_HELD_UP = """
-    from milkweed.sources.combined import Sources
-    def held_up(*arguments, scan=Sources.list):
+LISTING_AHEAD_HELD_UP = """
+    from milkweed.agent.listings.tree_scan import TreeScan
+    def held_up(*arguments, run=TreeScan.run):
         while not os.path.exists("{gate}"):
             time.sleep(0.01)
-        return scan(*arguments)
-    Sources.list = held_up
+        return run(*arguments)
+    TreeScan.run = held_up
 """
 
 
@@ -55,9 +55,9 @@ def test_no_copy_is_listed_and_none_that_is_sealed_is_checked(cluster, warm):
     assert sum(is_sealed(path, seal) for path in copies_in(cluster.cache())) > 500
     agent = puppet.process.agent()
     before = bytes_read_by(agent)
-    with opens_in(warm) as opens:
+    with files_read_in(warm) as read:
         assert puppet("epoch()") == 600
-    assert not opens and bytes_read_by(agent) - before < 200 * 16 * 1024
+    assert not read and bytes_read_by(agent) - before < 200 * 16 * 1024
 
 
 def test_a_copy_that_was_touched_is_checked_and_sealed_again(cluster, warm):
@@ -75,7 +75,9 @@ def test_a_copy_that_was_touched_is_checked_and_sealed_again(cluster, warm):
 def test_copies_serve_while_the_scan_is_under_way(cluster, warm):
     gate, link = cluster.folder / "gate", cluster.folder / "link"
     link.symlink_to(warm)
-    puppet = cluster.puppet(link, env=patching_the_agent(cluster, SCAN_HELD_UP.format(gate=gate)))
+    puppet = cluster.puppet(
+        link, env=patching_the_agent(cluster, LISTING_AHEAD_HELD_UP.format(gate=gate))
+    )
     seal = seal_of(puppet)
     sealed = {zlib.crc32(p.read_bytes()) for p in copies_in(cluster.cache()) if is_sealed(p, seal)}
     paths = [p for p in link.glob("*/*") if int(p.suffixes[0][1:], 16) in sealed][:20]
@@ -93,38 +95,45 @@ def test_copies_serve_while_the_scan_is_under_way(cluster, warm):
             int(path.suffixes[0][1:], 16),
         ]
     assert puppet("counters()['reads_from_node']") == 19
-    puppet.send(f"Path('{paths[0]}').read_text()")
+    assert puppet(f"Path('{paths[0]}').read_text()") == "changed"
     gate.touch()
-    assert puppet.result() == "changed"
     close_all([puppet])
 
 
-def test_what_an_early_open_saw_is_not_said_of_a_later_version(cluster, warm):
-    gate = cluster.folder / "gate"
-    puppet = cluster.puppet(warm, env=patching_the_agent(cluster, SCAN_HELD_UP.format(gate=gate)))
-    seal = seal_of(puppet)
-    sealed = {zlib.crc32(p.read_bytes()) for p in copies_in(cluster.cache()) if is_sealed(p, seal)}
-    path = next(p for p in warm.glob("*/*") if int(p.suffixes[0][1:], 16) in sealed)
+def test_a_file_that_is_replaced_before_it_is_listed_has_two_versions(cluster, warm):
+    gate, path = cluster.folder / "gate", next(warm.glob("*/*"))
+    puppet = cluster.puppet(
+        warm, env=patching_the_agent(cluster, LISTING_AHEAD_HELD_UP.format(gate=gate))
+    )
     puppet(f"early = os.open('{path}', 0)")
-    path.write_bytes(b"changed")
+    (warm / "draft").write_bytes(b"changed")
+    (warm / "draft").replace(path)
     gate.touch()
     puppet(f"await_cache(); late = os.open('{path}', 0)")
     assert puppet("[os.fstat(fd).st_size for fd in (early, late)]") == [16 * 1024, 7]
+    assert puppet("[len(os.read(fd, 1 << 20)) for fd in (early, late)]") == [16 * 1024, 7]
     close_all([puppet])
 
 
-def test_a_database_that_has_gained_a_journal_is_not_served_before_the_scan(cluster):
+def test_a_database_is_rolled_back_by_a_journal_that_has_come_since(cluster):
     (data := cluster.folder / "data").mkdir()
-    with closing(sqlite3.connect(data / "db")) as database:
-        database.execute("create table labels (name)")
+    crash = """
+        import os, sqlite3
+        database = sqlite3.connect("db")
+        database.executescript("pragma cache_size = 1; create table labels (name)")
+        database.executemany("insert into labels values (?)", [("x" * 999,)] * 999)
+        os._exit(0)
+    """
+    subprocess.run(python(crash), check=True, cwd=data)
+    (data / "db-journal").rename(cluster.folder / "journal")
     time.sleep(0.03)
     cluster.node(data, ["cp", data / "db", os.devnull]).finish()
     assert len(copies_in(cluster.cache())) == 1
-    (data / "db-journal").touch()
-    env = patching_the_agent(cluster, SCAN_HELD_UP.format(gate=(gate := cluster.folder / "gate")))
-    puppet = cluster.puppet(data, env=env)
-    puppet.send("Path(D, 'db').read_bytes()[:6].decode()")
-    time.sleep(1)
-    gate.touch()
-    assert puppet.result() == "SQLite"
-    assert puppet("counters()['reads_from_node']") == 0
+    (cluster.folder / "journal").rename(data / "db-journal")
+    count = """
+        import os, sqlite3
+        rows = sqlite3.connect("db").execute("select count(*) from labels")
+        print(*rows, len(open("db", "rb").read()))
+    """
+    output = cluster.node(data, python(count), cwd=data).finish()
+    assert output == f"(0,) {(data / 'db').stat().st_size}" and os.listdir(data) == ["db"]
