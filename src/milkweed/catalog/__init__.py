@@ -1,7 +1,7 @@
 """The names that a node knows, cut into units and mapped as a file. Knows no kind of source."""
 
 from milkweed.catalog.build import make_survey
-from milkweed.catalog.environments import code_in_use, is_code, is_in_packages
+from milkweed.catalog.environments import code_in_use, is_in_packages, is_seldom_read
 from milkweed.catalog.kept import KeptCatalog, forget_catalogs, is_listing_unchanged, listing_of
 from milkweed.catalog.local_view import LocalView
 from milkweed.catalog.mapped import Catalog, Growth
@@ -23,10 +23,10 @@ __all__ = [
     "cost_of",
     "cut",
     "forget_catalogs",
-    "is_code",
     "is_in_packages",
     "is_listing_unchanged",
     "is_weights_by_content",
+    "is_seldom_read",
     "listing_of",
     "load_snapshot",
     "make_survey",

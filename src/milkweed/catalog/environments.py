@@ -21,6 +21,12 @@ def is_code(catalog: Catalog, entry: int) -> bool:
     return bool(_CODE.search(catalog.path_of(entry)))
 
 
+def is_seldom_read(catalog: Catalog, entry: int) -> bool:
+    """Most of an environment is never used. But a package imports most of its own modules."""
+    parent = catalog.view.entries[entry].parent
+    return catalog.name_of(parent) != b"__pycache__" and is_code(catalog, entry)
+
+
 def is_in_packages(path: bytes) -> bool:
     return not set(path.split(b"/")).isdisjoint(INSTALLED_INTO)
 

@@ -140,7 +140,7 @@ def _headline(outcome: Outcome) -> str:
 def _details(tallies: list[Tally]) -> list[str]:
     total, directories = total_of(tallies), Counter[str]()
     for tally in tallies:
-        directories.update(tally.directories)
+        directories |= Counter(tally.directories)  # nodes mostly read the same files
     answered = sum(total[f"{calls}_from_catalog"] for calls in ("opens", "stats", "listings"))
     line = (
         f"answered {answered:,} metadata calls without the source, and made "

@@ -10,7 +10,7 @@ from milkweed.abi.layout import Flag
 from milkweed.agent.reading.source_reader import SourceReader
 from milkweed.agent.reading.throttle import Throttle
 from milkweed.base.threads import start_thread
-from milkweed.catalog import Catalog, is_code
+from milkweed.catalog import Catalog, is_seldom_read
 from milkweed.pool import Placer
 
 IDLE_SECONDS = 10.0
@@ -39,8 +39,8 @@ class Prefetch:
             if self._source.is_packed(piece) and not self._catalog.flags_of(piece) & Flag.HUGE:
                 # They come in one read, so the reader waits: a backlog would hold them in memory.
                 return self._fill(pieces)
-            if len(pieces) > 1 and is_code(self._catalog, self._catalog.entry_of(piece)):
-                return None  # most of an environment is never used
+            if len(pieces) > 1 and is_seldom_read(self._catalog, self._catalog.entry_of(piece)):
+                return None
             self._backlog.add(range(piece + 1, pieces.stop))
             self._backlog.add(range(pieces.start, piece))
 

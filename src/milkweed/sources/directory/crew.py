@@ -9,12 +9,14 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
 
-from milkweed.base.threads import start_thread
+from milkweed.base.threads import Workers, start_thread
 from milkweed.sources.tree import Helper
 
 OWN_THREADS, THREADS_A_HELPER, MOST_HELPERS = 64, 24, 15
 QUICK_SCAN_SECONDS = 0.2  # needs no help
-LONE_THREAD_SECONDS = 0.005  # a scan of one file is over before more threads could start
+LONE_THREAD_SECONDS = 0.002  # a scan of one file is over before more threads could start
+LASTING_THREADS = 16  # of each scan, which the next can use again
+_lasting = Workers(4 * LASTING_THREADS)
 
 
 class HelpFailedError(Exception):
@@ -53,7 +55,8 @@ class Crew:
         is_young = time.monotonic() < self._started + LONE_THREAD_SECONDS
         while self._own_threads < min(self._unfinished, 1 if is_young else self._most_own_threads):
             try:
-                start_thread(self._work, None)
+                start = _lasting.submit if self._own_threads < LASTING_THREADS else start_thread
+                start(self._work, None)
                 self._own_threads += 1
             except RuntimeError:  # the user's limit on processes
                 if not self._own_threads:

@@ -24,6 +24,7 @@ from milkweed.sources.folder import Folder, known_as
 from milkweed.sources.tree import Helper, Tree
 
 FEWEST_IN_A_TASK, MOST_IN_A_TASK = 32, 4096  # names to describe
+FEWEST_IF_AWAITED = 4
 MAX_LINKS = 40
 HURRIED = -1  # as a task's priority
 MAY_HOLD_FILES = (0, stat.S_IFDIR >> 12, stat.S_IFLNK >> 12)  # as d_type
@@ -120,6 +121,10 @@ class Scanner:
     def _is_seldom_read(self, path: bytes) -> bool:
         parent, name = os.path.split(path)
         return self.skips_seldom_read and (name in SELDOM_READ or parent in self._environments)
+
+    @property
+    def _fewest_in_a_task(self) -> int:
+        return FEWEST_IN_A_TASK if self._only is None else FEWEST_IF_AWAITED
 
     def _priority(self, path: bytes, usual: int) -> int:
         return HURRIED if path in self._hurried else usual
@@ -240,7 +245,8 @@ class Scanner:
     def _list_directory(self, helper: Helper | None, directory: Directory, parts: Parts) -> None:
         """Lustre reads attributes ahead for a thread that lists a directory and then asks for them in
         order. So, while that leaves no thread idle, one does all of a directory."""
-        most = MOST_IN_A_TASK if len(self._unlisted) > 2 * self._crew.threads else FEWEST_IN_A_TASK
+        is_busy = len(self._unlisted) > 2 * self._crew.threads
+        most = MOST_IN_A_TASK if is_busy else self._fewest_in_a_task
         if (
             helper
             and may_be_helped(directory.path)
@@ -315,7 +321,7 @@ class Scanner:
     def _describe_all(self, directory: Directory, folder: Folder, parts: Parts | None) -> None:
         """Some file systems serve one lookup at a time in a directory, so directories take turns."""
         every = range(len(folder.entries))
-        size = min(max(len(every) // (4 * OWN_THREADS), FEWEST_IN_A_TASK), MOST_IN_A_TASK)
+        size = min(max(len(every) // (4 * OWN_THREADS), self._fewest_in_a_task), MOST_IN_A_TASK)
         stretches = deque(every[start : start + size] for start in every[::size])
         describing = _Describing(directory, folder, parts, stretches, len(stretches))
         if parts is not None:
