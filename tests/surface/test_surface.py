@@ -29,7 +29,8 @@ COUNTERS = """
     bypassed_opened_for_writing bypassed_changed bypassed_not_in_catalog bypassed_not_ready
     bypassed_fault bypassed_pool_full bypassed_not_by_read bypassed_journaled
     bypassed_other_mount bypassed_library bypassed_peers_slower bypassed_in_memory
-    bytes_read bytes_bypassed
+    bytes_read bytes_bypassed bypassed_small opens_from_catalog own_metadata_calls
+    bytes_of_small_files bytes_of_large_files
 """
 
 
@@ -98,7 +99,7 @@ def test_the_shell_is_left_to_complete_paths(line):
 
 
 def test_importing_the_ray_interface_without_ray_names_the_extra():
-    code = "import sys; sys.modules['ray'] = None; import milkweed.ray"
+    code = "import sys; sys.modules['ray'] = None; import milkweed.ray; milkweed.ray.Cache()"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "ModuleNotFoundError: milkweed.ray needs the ray extra" in done.stderr
 

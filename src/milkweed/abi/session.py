@@ -59,7 +59,7 @@ def data_digest(settings: Settings) -> str:
 
 def job_topic(settings: Settings) -> str:
     """Names the directory where a job's nodes meet, whichever datasets each has."""
-    return "-" + digest("job", settings.job, settings.job is None and data_digest(settings))
+    return "-" + digest("job", settings.job)
 
 
 def meeting_topics(settings: Settings) -> list[str]:

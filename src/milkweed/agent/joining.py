@@ -188,7 +188,7 @@ def _describe(settings: Settings, token: int, tiers: Sequence[OpenTier]) -> Memb
         capacity=sum(limits),
         largest_tier=max(limits, default=0),
         machine=_number(os.uname().nodename, [tier.path for tier in settings.tiers[:1]]),
-        topic=_number(job_topic(settings) if settings.spans_nodes else token),
+        topic=_number(settings.job or data_digest(settings) if settings.spans_nodes else token),
         data=_number(data_digest(settings)),
         paths=_number(sorted(map(repr, settings.datasets)), settings.include, settings.exclude),
         may_write=not (

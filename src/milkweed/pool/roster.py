@@ -48,7 +48,7 @@ class Member(Struct, frozen=True, array_like=True, gc=False):
     largest_tier: Count = 0
     # Digests, of which nothing but equality is asked
     machine: Count = 0  # the same for the node's next job
-    topic: Count = 0  # its job's name and datasets
+    topic: Count = 0  # its job's name; or if that has none, its datasets
     data: Count = 0  # its datasets
     paths: Count = 0  # where it shows them
     may_write: bool = True  # False if all its datasets are read-only to it
