@@ -255,6 +255,8 @@ static void publish_listing(Merge *merge, uint32_t theirs) {
     const uint32_t *new = merge->ids + first;
     if (count != old_count || memcmp(old, new, count * sizeof *new)) {
         displace_the_missing(view, old, old_count, new, count);
+        /* Only a listing tells the type, which a name that was met alone therefore lacks. */
+        for (uint32_t i = 0; i < count; i++) view->entries[new[i]].type = survey->entries[first + i].type;
         STORE(directory->listed_at, 0);
         memcpy(view->members + view->catalog->member_count, new, count * sizeof *new);
         STORE(directory->members, (uint64_t)view->catalog->member_count << 32 | count);
