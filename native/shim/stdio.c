@@ -141,6 +141,7 @@ static FILE *reopen_stream(FILE *(*next)(const char *, const char *, FILE *), co
         return next(path, mode, stream);
     }
     stream = next(spell_descriptor(name, fd), mode, stream);
+    if (stream && may_be_held(fd)) hold(fileno(stream), held[fd].entry);
     raw_close(fd);
     return stream;
 }
