@@ -19,7 +19,8 @@ from rig import new_cluster, publish
 # isort: split
 from catalogs import catalog_with
 from churn import run_with_churn
-from testbed import KIB, MIB, close_all, finish_all, make_dataset, opens_in, python
+from source_reads import files_read_in
+from testbed import KIB, MIB, close_all, finish_all, make_dataset, python
 
 from milkweed.abi.layout import Flag
 from milkweed.catalog import Survey, make_survey
@@ -172,7 +173,7 @@ def churn(epochs=4):
 def agents(nodes=32):
     with new_cluster() as cluster:
         data = make_dataset(cluster.folder / "data", 4000, 32 * KIB)
-        with opens_in(data) as opens:
+        with files_read_in(data) as read:
             started = time.monotonic()
             cluster.options = lambda *node, plain=cluster.options: [*plain(*node), "--strict"]
             finish_all(
@@ -181,7 +182,7 @@ def agents(nodes=32):
         served = [cluster.stats(node)["bytes_to_peers"] for node in range(nodes)]
         row = {
             "agents": nodes,
-            "source opens a file": opens.total() / 4000,
+            "source reads a file": read.total() / 4000,
             "busiest server over the mean": round(max(served) * nodes / sum(served), 2),
             "in all, s": round(time.monotonic() - started, 1),
         }

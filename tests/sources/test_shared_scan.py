@@ -7,9 +7,8 @@ import msgspec
 import pytest
 from testbed import close_all, patching_the_agent
 
-from milkweed.abi.layout import Session
 from milkweed.abi.settings import Dataset
-from milkweed.catalog import Catalog, write_catalog
+from milkweed.catalog import make_survey
 from milkweed.sources import Filter
 from milkweed.sources.combined import Sources
 from milkweed.sources.directory import crew, help
@@ -27,18 +26,17 @@ def data(small_files):
 
 
 def scanned(data, helpers, exclude=()):
-    tree, path = Tree(lambda: helpers), data.parent / "catalog"
-    Sources([Dataset(data)]).list(tree, Filter([], exclude))
+    tree = Tree(lambda: helpers)
+    Sources([Dataset(data)]).scanner(tree, Filter([], exclude)).scan([bytes(data)])
     assert tree.found == tree.described
-    path.unlink(missing_ok=True)
-    write_catalog(tree, path, 1 << 30)
-    catalog = Catalog(path, Session())
-    entries = catalog.entries[catalog.find(bytes(data))[0] :]
+    survey = make_survey(tree, 1 << 30)
+    top = next(n for n in range(len(survey.entries)) if survey.path_of(n) == bytes(data))
+    entries = survey.entries[top:]
     fields = ["hash", "ino", "size", "mtime", "mode", "permissions", "type", "device", "link"]
     return (
         entries[fields].tolist(),
         (entries["flags"] & 31).tolist(),
-        bytes(catalog.content[-2000:]),
+        bytes(survey.content[-2000:]),
     )
 
 

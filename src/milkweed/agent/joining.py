@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from milkweed.abi import pump
-from milkweed.abi.session import SessionDirectory, data_digest, digest, job_topic
+from milkweed.abi.session import SessionDirectory, data_digest, digest
 from milkweed.abi.settings import Endpoint, Settings
 from milkweed.agent.meetings import AtEndpoint, InDirectory
 from milkweed.agent.tallies import Tallies
