@@ -7,7 +7,7 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
-from testbed import MIB
+from testbed import MIB, in_bulk, pad_tree
 
 HERE = Path(__file__).parent / "native/shim"
 NATIVELY = 'LD_PRELOAD="{}" exec "$0"'
@@ -51,10 +51,19 @@ def plant(folder):
     for name, target in links.items():
         (root / name).symlink_to(target)
     os.link(root / "sub/second", root / "hard")
-    return root
+    return pad_tree(root)
 
 
-def compare(cluster, probe, mode, preload="$LD_PRELOAD", plain_preload="", start=NATIVELY, but=()):
+def compare(
+    cluster,
+    probe,
+    mode,
+    preload="$LD_PRELOAD",
+    plain_preload="",
+    start=NATIVELY,
+    but=(),
+    is_bulk=True,
+):
     def run(launch, preload):
         root = plant(cluster.folder / "tree")
         command = ["sh", "-c", start.format(preload), probe]
@@ -62,14 +71,18 @@ def compare(cluster, probe, mode, preload="$LD_PRELOAD", plain_preload="", start
         lines = launch(root, command, variables).finish().splitlines()
         return [line for line in lines if not line.startswith(but)]
 
+    def wrap(root, command, env):
+        """Too small a tier for the huge file, which is therefore read in chunks."""
+        return cluster.node(
+            root, in_bulk(root, command) if is_bulk else command, size="9M", env=env
+        )
+
     plain = run(lambda _, command, env: cluster.start(command, env), plain_preload)
-    # Too small a tier for the huge file, which is therefore read in chunks.
-    wrapped = run(
-        lambda root, command, env: cluster.node(root, command, size="9M", env=env), preload
-    )
+    wrapped = run(wrap, preload)
     assert wrapped == plain
     assert plain[-1] == "done" and not any(
         "DIFFERS" in line or "NO PROBE" in line for line in wrapped
     )
-    assert cluster.stats()["reads_from_node"] > 100 and cluster.stats()["stats_from_catalog"] > 100
+    assert cluster.stats()["reads_from_node"] > 100
+    assert cluster.stats()["stats_from_catalog"] > 400 or not is_bulk
     return plain

@@ -92,6 +92,14 @@ def use_in_bulk():
 
 
 @offer
+def use_padding(root=None):
+    """Makes bulk of a tree that testbed.pad_tree has padded, and reads none of its files."""
+    await_lease()
+    for path in Path(root or NAMES["D"]).glob("padding-*/file"):
+        path.stat()
+
+
+@offer
 def epoch(part=slice(None)):
     """Reads and checks the dataset's files; returns how many."""
     paths = workload.list_files(NAMES["D"])[part]

@@ -64,6 +64,25 @@ def pad_to_bulk(folder):
     return folder
 
 
+def pad_tree(root):
+    """Adds enough folders for all below root to be bulk, once a node has called use_padding."""
+    for number in range(40):
+        (root / f"padding-{number}").mkdir(parents=True)
+        (root / f"padding-{number}/file").write_text("padding")
+    return root
+
+
+def in_bulk(root, command):
+    """Runs the command once all below a padded root is bulk."""
+    code = f"""
+        import os, sys
+        sys.path.insert(0, {str(HERE)!r})
+        from puppet import use_padding
+        use_padding(sys.argv[1]), os.execvp(sys.argv[2], sys.argv[2:])
+    """
+    return python(code, root, *command)
+
+
 def workload(dataset, *options):
     return [sys.executable, HERE / "workload.py", dataset, *options]
 

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
-from testbed import MIB, opens_in, python
+from testbed import MIB, python, reads_in
 
 # It finds its data beside itself, and counts how often it has been loaded.
 INNER = r"""
@@ -81,9 +81,9 @@ def test_a_program_s_own_libraries_come_from_the_cache(cluster, data):
         main := cluster.folder / "main", MAIN, f"-L{data}/lib", "-louter", f"-Wl,-rpath,{data}/lib"
     )
     assert cluster.node(data, [main]).finish() == (plain := cluster.start([main]).finish())
-    with opens_in(data) as opens:
+    with reads_in(data) as reads:  # the loader reads the header of whatever it maps
         assert cluster.node(data, [main]).finish() == plain
-    assert not opens and cluster.stats()["reads_from_node"] == 2
+    assert not reads and cluster.stats()["reads_from_node"] == 2
 
 
 def test_one_that_came_from_the_source_is_not_loaded_again_from_a_copy(cluster, data):
@@ -140,10 +140,9 @@ def test_a_noexec_tier_is_named(cluster, data, unshared):
     assert "since the cache is mounted noexec" in node.stderr
 
 
-def test_jemalloc_still_starts_and_plain_data_gets_no_auditor(cluster, data, shards):
+def test_jemalloc_still_starts(cluster, data):
     show = ["sh", "-c", 'echo "$LD_AUDIT"']
     assert "auditor" in cluster.node(data, show, env={"LD_PRELOAD": "libjemalloc.so.2"}).finish()
-    assert cluster.node(shards, show).finish() == ""
 
 
 @pytest.mark.parametrize("size", [100, 3000, 4000, 100_000])

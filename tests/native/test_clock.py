@@ -4,7 +4,7 @@ import subprocess
 import time
 
 import pytest
-from testbed import opens_in, python
+from testbed import python, reads_in
 from traced_jobs import calls_in
 
 from milkweed.abi.session import now_ms
@@ -39,9 +39,9 @@ def test_reads_stay_cached_and_their_trace_keeps_its_order(cluster, shards, tomo
     read = f"cat {shards}/*/0000000.* > /dev/null"
     script = f'{read}; (export LD_PRELOAD="{tomorrow} $LD_PRELOAD"; {read}; {read}); {read}'
     options = ["--trace", trace := cluster.folder / "trace"]
-    with opens_in(shards) as opens:
+    with reads_in(shards) as reads:
         cluster.node(shards, ["sh", "-c", script], options=options).finish()
-    assert opens.total() == 1 and cluster.stats()["reads_from_node"] == 3
+    assert reads.total() == 1 and cluster.stats()["reads_from_node"] == 3
     starts = calls_in(trace)["start"]
     assert starts.max() - starts.min() < 3600e9
 

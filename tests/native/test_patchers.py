@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from testbed import HERE, MILKWEED, opens_in
+from testbed import HERE, MILKWEED, reads_in
 from traced_jobs import calls_in, on_loopback
 
 PROGRAMS = HERE / "native/programs"
@@ -73,9 +73,9 @@ def test_a_job_under_open_mpi_5_hears_of_free(cluster, data, open_mpi, way):
         "trace": ["--output", cluster.folder / "trace"],
     }
     words = [*mpirun, *MILKWEED, way, *options[way], data, "--", program, data / "a"]
-    with opens_in(data) as opens:
+    with reads_in(data) as reads:
         assert cluster.start([*on_loopback(), *words]).finish() == "free 2 text 2 munmap 2"
     if way == "run":
-        assert opens.total() == 1
+        assert reads.total() == 1
     else:
         assert list(calls_in(cluster.folder / "trace")["call"]).count("munmap") == 2

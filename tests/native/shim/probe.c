@@ -11,6 +11,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -171,6 +172,30 @@ static void probe_descriptor(const char *path) {
     syscall(SYS_dup3, sink, fd, 0);
     show_bytes(bytes, CALL("pread", fd, bytes, 100, 0));
     close(fd), close(sink);
+}
+
+/* Whether another process is refused each kind of lock. */
+static void show_if_locked(const char *path) {
+    fflush(stdout);
+    if (!fork()) {
+        int fd = open(path, O_RDWR);
+        struct flock whole = {.l_type = F_WRLCK};
+        printf(" [%d %d]", flock(fd, LOCK_EX | LOCK_NB), fcntl(fd, F_SETLK, &whole));
+        fflush(stdout), _exit(0);
+    }
+    wait(NULL);
+}
+
+static void probe_locking(const char *path) {
+    printf("\n==== %s", path);
+    FILE *stream = fopen(path, "r");
+    EACH(name, "clearerr", "rewind") POINTER(name, stream), printf(" %d", getc(stream));
+    int fd = open(path, O_RDONLY);
+    CALL("flock", fd, LOCK_SH), show_if_locked(path), CALL("flock", fd, LOCK_UN), CALL("flock", -1, LOCK_SH);
+    EACH(name, "lockf", "lockf64") CALL(name, fd, F_TEST, 0), CALL(name, fd, F_TLOCK, 0), CALL(name, fd, F_ULOCK, 0);
+    CALL("fcntl", fd, F_SETLK, &(struct flock){.l_type = F_RDLCK}), show_if_locked(path);
+    show_descriptor(fd, path);
+    fclose(stream);
 }
 
 static void probe_listing(const char *path) {
@@ -353,6 +378,7 @@ static void probe_the_process(void) {
     show_descriptor(CALL("syscall", SYS_openat, AT_FDCWD, "sub/file", O_RDONLY), "sub/file");
     printf(" %d", !POINTER("dlopen", NULL, RTLD_NOW));
     CALL("system", "exec 2>&-; exit 3");
+    CALL("pclose", popen("exec 2>&-; exit 4", "r"));
     close(sink);
 }
 
@@ -367,6 +393,7 @@ static void probe_everything(int unused) {
     EACH(path, "sub", "sub/file", "missing") probe_listing(path);
     probe_the_process();
     probe_changes();
+    EACH(path, "sub/second", "huge", "../outside") probe_locking(path);
     CALL("open", NULL, O_RDONLY), CALL("stat", NULL, NULL), CALL("stat", "sub/file", NULL), CALL("unlink", NULL);
     CALL("fstat", -1, absolute), CALL("read", -1, absolute, 1), CALL("openat", 999, "file", O_RDONLY), CALL("fchmod", -1, 0);
     puts("\ndone");

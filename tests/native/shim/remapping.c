@@ -16,6 +16,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -63,9 +64,10 @@ static void seed_thread(int thread) { random_state = (seed * 100003 + round_numb
 static size_t size_of(const Part *part) { return part->pages * page_size; }
 static bool is_quiet(void) { return steps_taken < quiet_steps; }
 
+/* At waitpid, the shim would move what is due. */
 static void await_success(pid_t child) {
     int status;
-    CHECK(child > 0 && waitpid(child, &status, 0) == child);
+    CHECK(child > 0 && syscall(SYS_wait4, child, &status, 0, NULL) == child);
     if (WIFSIGNALED(status)) fprintf(stderr, "a child got: %s\n", strsignal(WTERMSIG(status)));
     CHECK(status == 0);
 }

@@ -2,7 +2,9 @@
 
 import os
 import random
+import re
 import sqlite3
+import stat
 import zlib
 from contextlib import closing
 
@@ -14,12 +16,16 @@ from testbed import (
     copies_in,
     make_dataset,
     opens_in,
+    pad_tree,
     patching_the_agent,
     python,
+    reads_in,
     wait_until,
     workload,
     write_checked,
 )
+
+from milkweed.abi.layout import BULK_USES
 
 
 def test_a_dataset_made_of_links_is_cached(cluster, small_files):
@@ -29,13 +35,14 @@ def test_a_dataset_made_of_links_is_cached(cluster, small_files):
     (farm / "all").symlink_to(cluster.folder)
     for path in (small_files / "class-002").iterdir():
         (farm / "files" / path.name).symlink_to(path)
-    with opens_in(small_files) as opens:
+    with reads_in(small_files) as reads:
         script = f"for epoch in 1 2 3; do cat {farm}/f*/* | wc -c; done"
         assert (
             cluster.node(farm, ["sh", "-c", script]).finish().split() == [str(200 * 16 * KIB)] * 3
         )
-    assert opens.total() == 200
-    assert "scanned 3" in (cluster.folder / "log-0").read_text(), "it followed the link upwards"
+    assert reads.total() == 200
+    [names] = re.findall(r"listed (\d+) names", (cluster.folder / "log-0").read_text())
+    assert int(names) < 400, "it followed the link upwards"
 
 
 def test_names_of_one_inode_share_a_copy(cluster, shards):
@@ -48,17 +55,17 @@ def test_names_of_one_inode_share_a_copy(cluster, shards):
 def test_several_datasets_and_a_single_file(cluster, shards, small_files):
     chosen, other = sorted(shards.rglob("*.bin"))[:2]
     paths = [chosen, other, next(small_files.rglob("*.bin"))]
-    with opens_in(shards) as opens:
+    with reads_in(shards) as reads:
         cluster.node(chosen, ["cksum", *paths, *paths], options=[small_files]).finish()
-    assert sorted(opens.values()) == [1, 2]
+    assert sorted(reads.values()) == [1, 2]
     assert cluster.stats()["reads_from_node"] == 2
 
 
 def test_a_dataset_reached_through_somebody_elses_link(cluster, shards):
     (cluster.folder / "scratch").symlink_to(cluster.folder)
-    with opens_in(shards) as opens:
+    with reads_in(shards) as reads:
         cluster.node(shards, workload(cluster.folder / "scratch/shards", "--epochs", 2)).finish()
-    assert opens.total() == 24
+    assert reads.total() == 24
 
 
 @pytest.mark.parametrize(
@@ -78,27 +85,42 @@ def test_filters_choose_what_is_cached_but_hide_nothing(cluster, small_files, op
     assert cluster.stats()["bypassed_not_in_catalog"] == 600 - cached
 
 
-def test_too_many_files_pass_through_with_one_scan(cluster, small_files):
-    limit = "from milkweed.sources import tree; tree.MAX_FILES = 500"
-    puppets = cluster.puppets(small_files, 2, env=patching_the_agent(cluster, limit))
-    assert [puppet("epoch()") for puppet in puppets] == [600, 600]
-    close_all(puppets)
-    assert all("more than 500 files" in puppet.process.stderr for puppet in puppets)
-
-
-def test_listings_and_stats_come_from_the_catalog(cluster, small_files):
-    command = [
-        "ls",
-        "-lUaR",
-        "--time-style=full-iso",
-        small_files / "class-002",
-        small_files / "class-004",
-    ]
-    assert cluster.node(small_files, command).finish() == cluster.start(command).finish()
-    assert (
-        cluster.stats()["listings_from_catalog"] == 2
-        and cluster.stats()["stats_from_catalog"] > 200
+def test_listings_and_stats_in_bulk_come_from_the_catalog(cluster, small_files):
+    folders = [str(small_files / name) for name in ("class-002", "class-004")]
+    command = ["ls", "-lUaR", "--time-style=full-iso", *folders]
+    puppet = cluster.puppet(small_files)
+    listed = puppet(
+        f"import subprocess; await_lease(); subprocess.check_output({command}, text=True)"
     )
+    assert listed.strip() == cluster.start(command).finish()
+    assert puppet("counters()['listings_from_catalog']") == 2
+    assert puppet("counters()['stats_from_catalog']") >= 2 * (100 - BULK_USES)
+
+
+def test_a_file_that_was_met_alone_has_its_type_in_a_later_listing(cluster, shards):
+    slow_to_list = """
+        from milkweed.agent.listings.tree_scan import TreeScan
+        run = TreeScan.run
+        def run_later(*arguments):
+            while not os.path.exists(os.environ["FLAG"]):
+                time.sleep(0.01)
+            return run(*arguments)
+        TreeScan.run = run_later
+    """
+    flag = cluster.folder / "go on"
+    puppet = cluster.puppet(shards, env=patching_the_agent(cluster, slow_to_list) | {"FLAG": flag})
+    assert puppet(f"len(Path('{min(shards.rglob('*.bin'))}').read_bytes())") == MIB
+    flag.touch()
+    types = """
+        import ctypes
+        await_lease()
+        libc = ctypes.CDLL(None)
+        libc.opendir.restype = libc.readdir.restype = ctypes.c_void_p
+        stream = ctypes.c_void_p(libc.opendir(f"{D}/class-000".encode()))
+        sorted(ctypes.string_at(at, 19)[18] for at in iter(lambda: libc.readdir(stream), None))
+    """
+    assert puppet(types) == [stat.S_IFDIR >> 12] * 2 + [stat.S_IFREG >> 12] * 24
+    assert puppet("counters()['listings_from_catalog'], counters()['reads_from_source']") == [1, 1]
 
 
 def test_what_appears_from_outside_is_found(cluster, shards):
@@ -140,7 +162,7 @@ def test_a_log_that_the_shell_opened_in_the_dataset_is_not_frozen(cluster, shard
 
 
 def test_mkdir_of_what_exists_and_a_checkpoint_leave_the_neighbours_cached(cluster, shards):
-    with opens_in(shards) as opens:
+    with reads_in(shards) as reads:
         puppet = cluster.puppet(shards)
         puppet("epoch()")
         assert puppet.errno("os.mkdir(D)") == "EEXIST"
@@ -148,14 +170,15 @@ def test_mkdir_of_what_exists_and_a_checkpoint_leave_the_neighbours_cached(clust
         puppet("os.chmod(D, 0o775)")
         puppet("(new := Path(D, 'class-000/tmp')).write_text('weights'); new.rename(D + '/ckpt')")
         assert puppet("epoch(), read('ckpt')") == [24, "weights"]
-    assert opens.total() == 24 + 2
+    assert reads.total() == 24 + 1
 
 
-def test_a_database_with_a_writer_is_left_to_the_source(cluster):
+@pytest.mark.parametrize("journal", ["DELETE", "PERSIST", "WAL"])
+def test_a_database_shows_what_a_writer_outside_has_committed(cluster, journal):
     (data := cluster.folder / "data").mkdir()
     with closing(sqlite3.connect(data / "db", isolation_level=None)) as writer:
         writer.executescript(
-            "PRAGMA journal_mode = PERSIST; CREATE TABLE t (x); INSERT INTO t VALUES (1)"
+            f"PRAGMA journal_mode = {journal}; CREATE TABLE t (x); INSERT INTO t VALUES (1)"
         )
         puppet = cluster.puppet(data)
         count = """
@@ -198,7 +221,7 @@ def test_a_write_to_a_huge_file_shows_through_open_descriptors_on_other_nodes(cl
     assert reader("os.pread(fd, 4, 0).decode()") == "NEW!"
 
 
-def test_a_staged_huge_file_is_mapped_with_no_open_at_the_source(cluster):
+def test_a_staged_huge_file_is_mapped_with_one_open_at_the_source(cluster):
     path = cluster.folder / "data" / "data.mdb"
     path.parent.mkdir()
     with path.open("wb") as file:
@@ -212,7 +235,8 @@ def test_a_staged_huge_file_is_mapped_with_no_open_at_the_source(cluster):
     cluster.milkweed("stage", *cluster.options(size="300M"), path.parent).finish()
     with opens_in(path.parent) as opens:
         assert cluster.node(path.parent, python(code, path), size="300M").finish() == "b'first'"
-    assert not opens
+    assert opens.total() == 1
+    assert cluster.stats()["bytes_from_source"] == cluster.stats()["bytes_bypassed"] == 0
 
 
 def test_moving_a_file_into_the_dataset_leaves_it_cached(cluster, shards):
@@ -237,14 +261,13 @@ def test_a_descriptor_never_changes_the_file_that_took_its_name(cluster, shards)
 
 
 def test_a_change_by_a_program_with_no_descriptor_left_is_heard(cluster, shards):
-    (shards / "note").write_text("old")
+    (pad_tree(shards) / "note").write_text("old")
     writer, reader = cluster.puppets(shards, 2)
-    assert reader("read('note'), epoch()") == ["old", 24]
+    assert reader("use_padding(); read('note'), is_believed('note'), epoch()") == ["old", True, 24]
     writer("import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))")
     writer("os.unlink(D + '/note')")
-    with opens_in(shards) as opens:
-        assert (reader.errno("read('note')"), reader("epoch()")) == ("ENOENT", 24)
-    assert not opens
+    assert reader.errno("read('note')") == "ENOENT"
+    assert reader("is_believed('padding-0/file')")
 
 
 def test_replacing_a_single_file_dataset_leaves_the_others_cached(cluster, shards):
@@ -252,14 +275,6 @@ def test_replacing_a_single_file_dataset_leaves_the_others_cached(cluster, shard
     script = f"sed -i s/old/new/ {note}; cat {note}; cat {shards}/*/* {shards}/*/* >/dev/null"
     assert cluster.node(note, ["sh", "-c", script], options=[shards]).finish() == "new"
     assert cluster.stats()["reads_from_node"] == 24
-
-
-def test_a_database_in_wal_mode_is_left_to_the_source(cluster):
-    (data := cluster.folder / "data").mkdir()
-    with closing(sqlite3.connect(data / "db")) as writer:
-        writer.executescript("PRAGMA journal_mode = WAL; CREATE TABLE t (x)")
-    cluster.node(data, ["cksum", data / "db"]).finish()
-    assert not copies_in(cluster.cache()) and cluster.stats()["bypassed_changed"] == 1
 
 
 def test_stat_follows_an_outside_change_that_a_full_pool_let_through(cluster, small_files):
@@ -287,6 +302,6 @@ def test_a_stranger_beside_a_link_s_target_does_not_hide_it(cluster):
     (data / "link").symlink_to(elsewhere / "target")
     [puppet] = cluster.puppets(data, 1)
     puppet(f"[Path('{elsewhere}/stranger').read_text() for _ in range(100)], read('link')")
-    with opens_in(elsewhere) as opens:
+    with reads_in(elsewhere) as reads:
         assert puppet(f"Path('{elsewhere}/target').read_text()") == "target"
-    assert not opens
+    assert not reads

@@ -19,9 +19,10 @@ def probe(tmp_path_factory):
     return build_probe(tmp_path_factory.mktemp("probe"), ["cc"])
 
 
+@pytest.mark.parametrize("is_bulk", [False, True], ids=["checked", "bulk"])
 @pytest.mark.parametrize("mode", ["main", "constructor", "handler", "interrupted"])
-def test_same_as_without(cluster, probe, mode):
-    compare(cluster, probe, mode)
+def test_same_as_without(cluster, probe, mode, is_bulk):
+    compare(cluster, probe, mode, is_bulk=is_bulk)
 
 
 def test_every_exported_function_is_probed(cluster, probe):

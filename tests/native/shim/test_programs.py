@@ -6,7 +6,7 @@ import shutil
 import subprocess
 
 import pytest
-from testbed import MIB, PuppetError, python
+from testbed import MIB, PuppetError, in_bulk, pad_tree, python
 
 CAT = """
 #include <stdio.h>
@@ -22,7 +22,7 @@ int main(int count, char **words) {
 def data(cluster):
     (data := cluster.folder / "data").mkdir()
     (data / "a").write_text("alpha")
-    return data
+    return pad_tree(data)
 
 
 def build(path, code, *options):
@@ -97,38 +97,48 @@ def test_dlopen_still_searches_its_callers_runpath(cluster, data):
     ("script", "cure"),
     [
         ("LD_PRELOAD=libm.so.6 ./cat data/a new", "LD_PRELOAD=yours.so:$LD_PRELOAD"),
-        ("env -i ./cat data/a new", "'./cat' ran uncached, and its writes were not seen: keep"),
+        ("env -i ./cat data/a new", "'./cat' ran uncached: keep"),
         ("./static data/a new", "'./static' is a static program"),
         ("PATH=/missing::$PATH env static data/a new", "'static' is a static program"),
-        ("env -i /bin/sh -c 'echo new > data/a'", "--exclude"),
+        ("env -i /bin/sh -c 'echo new > data/a'", ""),
     ],
 )
-def test_a_writer_that_goes_round_the_shim_is_named(cluster, data, script, cure):
+def test_a_writer_that_goes_round_the_shim_is_named_and_its_write_is_seen(
+    cluster, data, script, cure
+):
     build(cluster.folder / "cat", CAT), build(cluster.folder / "static", CAT, "-static")
-    node = cluster.node(data, ["sh", "-c", f"cat data/a; {script}"], cwd=cluster.folder)
-    node.finish()
-    assert cure in node.stderr and f"{data}/a' changed unseen" in node.stderr
+    command = in_bulk(data, ["sh", "-c", f"cat data/a; {script}; cat data/a"])
+    node = cluster.node(data, command, cwd=cluster.folder)
+    assert node.finish() == "alphanew" and cure in node.stderr
+    assert cluster.stats()["opens_from_catalog"] == 1
 
 
-def test_deep_binding_and_raw_calls_are_named_and_a_raw_write_is_seen(cluster, data):
-    [puppet] = cluster.puppets(data, 1)
+RAW_OPEN = """
+    import ctypes
     number = {"x86_64": 257, "aarch64": 56}[os.uname().machine]
-    puppet(f"""
-        import ctypes
-        ctypes.CDLL("libm.so.6", os.RTLD_DEEPBIND)
-        def openat(flags): return ctypes.CDLL(None).syscall({number}, -100, D.encode() + b"/a", flags)
-    """)
+    def openat(flags): return ctypes.CDLL(None).syscall(number, -100, D.encode() + b"/a", flags)
+"""
+
+
+def test_deep_binding_and_raw_calls_are_named(cluster, data):
+    [puppet] = cluster.puppets(data, 1)
+    puppet(RAW_OPEN), puppet("ctypes.CDLL('libm.so.6', os.RTLD_DEEPBIND)")
     assert puppet("read('a'), os.read(openat(os.O_RDONLY), 1).decode()") == ["alpha", "a"]
-    assert puppet("os.write(openat(os.O_WRONLY), b'A'), read('a')") == [1, "Alpha"]
     node = puppet.close()
     node.finish()
     assert "RTLD_DEEPBIND" in node.stderr and "raw system call" in node.stderr
-    assert "changed unseen" not in node.stderr
+
+
+def test_a_write_by_a_raw_call_is_seen(cluster, data):
+    puppet = cluster.puppet(data)
+    puppet(RAW_OPEN)
+    assert puppet("use_padding(); read('a'), is_believed('a')") == ["alpha", True]
+    assert puppet("os.write(openat(os.O_WRONLY), b'A'), read('a')") == [1, "Alpha"]
 
 
 def test_a_helper_that_is_given_no_dataset_is_not_named(cluster, data):
     node = cluster.node(data, ["sh", "-c", f"cat {data}/a; env -i /bin/true"])
-    assert node.finish() == "alpha" and len(node.stderr.splitlines()) == 1
+    assert node.finish() == "alpha" and len(node.stderr.splitlines()) == 2
 
 
 MAIN = """
@@ -156,7 +166,7 @@ COPY_AS_9 = 'dup2(open("data/echo", O_RDONLY), 9); '
 
 def run_main(cluster, data, code, script):
     build(cluster.folder / "main", MAIN % code)
-    return cluster.node(data, ["sh", "-c", script], cwd=cluster.folder)
+    return cluster.node(data, in_bulk(data, ["sh", "-c", script]), cwd=cluster.folder)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Nothing is served that the source would refuse."""
+"""Nothing is served that the source would refuse, even in bulk, where it is not asked."""
 
 import errno
 import os
@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from testbed import close_all, opens_in, unshare
+from testbed import close_all, opens_in, pad_tree, unshare
 
 NO_CAPABILITIES = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"]
 DROP_CAPABILITIES = """
@@ -23,7 +23,13 @@ def data(cluster):
     (data := cluster.folder / "data" / "sub").mkdir(parents=True)
     for name in ("a", "b", "sub/c"):
         (data.parent / name).write_text(name)
-    return data.parent
+    return pad_tree(data.parent)
+
+
+def start(cluster, data, **options):
+    puppet = cluster.puppet(data, **options)
+    puppet("use_padding()")
+    return puppet
 
 
 @pytest.fixture
@@ -50,7 +56,7 @@ def public(data):
 
 def test_a_process_that_drops_its_capabilities_is_refused(cluster, data):
     (data / "a").chmod(0), (data / "sub").chmod(0o600)
-    [puppet] = cluster.puppets(data, 1, before=unshare())
+    puppet = start(cluster, data, before=unshare())
     puppet("os.symlink(D + '/sub', D + '-link')")
     attempts = ["read('a')", "read('sub/c')", "os.stat(D + '/sub/c').st_size", "read('sub/../b')"]
     attempts += ["read(D + '-link/c')"]
@@ -68,17 +74,18 @@ def test_neither_a_later_job_nor_a_peer_with_fewer_rights_gets_a_copy(cluster, d
     (data / "a").chmod(0)
     less = [*unshare(), *NO_CAPABILITIES]
     able, unable = (cluster.puppet(data, n, 2, before=it) for n, it in enumerate((unshare(), less)))
+    able("use_padding()"), unable("use_padding()")
     assert (able("read('a')"), unable.errno("read('a')"), unable("read('b')")) == (
         "a",
         "EACCES",
         "b",
     )
     close_all([able, unable])
-    assert cluster.puppet(data, before=less).errno("read('a')") == "EACCES"
+    assert start(cluster, data, before=less).errno("read('a')") == "EACCES"
 
 
 def test_a_groups_dataset_is_cached_until_the_group_is_dropped(cluster, anothers):
-    [puppet] = cluster.puppets(anothers, 1, before=["setpriv", f"--groups={GROUP}"])
+    puppet = start(cluster, anothers, before=["setpriv", f"--groups={GROUP}"])
     keep_only_setgid = DROP_CAPABILITIES.replace("6)()", "6)(64, 64)")
     assert puppet(keep_only_setgid) == 0
     assert puppet("read('a'), read('b')") == ["a", "b"]  # Both, or one's prefetch may be counted.
@@ -98,7 +105,7 @@ def test_an_acl_refuses_what_the_mode_allows(cluster, anothers):
         assert error.errno == errno.ENOTSUP
         pytest.skip("this file system has no ACLs")
     assert (anothers / "a").stat().st_mode == (anothers / "b").stat().st_mode
-    [puppet] = cluster.puppets(anothers, 1, before=["setpriv", f"--groups={GROUP}"])
+    puppet = start(cluster, anothers, before=["setpriv", f"--groups={GROUP}"])
     assert puppet("read('a'), read('b')") == ["a", "b"]
     puppet(DROP_CAPABILITIES)
     assert (puppet("read('a')"), puppet.errno("read('b')")) == ("a", "EACCES")
@@ -115,7 +122,7 @@ def test_an_acl_refuses_what_the_mode_allows(cluster, anothers):
     ],
 )
 def test_a_right_to_search_ends_with_a_change_to_the_directory(cluster, public, change):
-    [puppet] = cluster.puppets(public, 1)
+    puppet = start(cluster, public)
     number = {"x86_64": 268, "aarch64": 53}[os.uname().machine]
     puppet(f"import ctypes; FCHMODAT = {number}; read('sub/c')")
     look = f"os.seteuid({OWNER}); os.stat(D + '/sub/c').st_size"

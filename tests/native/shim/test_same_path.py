@@ -1,9 +1,9 @@
-"""A path is not always the same file, nor has a file only one path."""
+"""A path is not always the same file, nor has a file only one path. These are all in bulk."""
 
 import os
 
 import pytest
-from testbed import close_all, opens_in
+from testbed import close_all, opens_in, pad_tree, reads_in
 
 LIBC = "import ctypes, subprocess; libc = ctypes.CDLL(None)"
 BIND = 4096
@@ -16,7 +16,7 @@ def data(cluster):
         (cluster.folder / name).parent.mkdir(parents=True, exist_ok=True)
         (cluster.folder / name).write_text(content)
     (cluster.folder / "alias").mkdir()
-    return cluster.folder / "data"
+    return pad_tree(cluster.folder / "data")
 
 
 def after(unshared, script, *arguments):
@@ -26,7 +26,7 @@ def after(unshared, script, *arguments):
 
 def warm(cluster, data, **options):
     [puppet] = cluster.puppets(data, 1, **options)
-    puppet(f"{LIBC}; os.chdir({str(cluster.folder)!r})")
+    puppet(f"{LIBC}; use_padding(); os.chdir({str(cluster.folder)!r})")
     assert puppet("read('a'), read('kept'), os.listdir(D + '/my set')") == ["old", "kept", ["b"]]
     puppet("read('my set/b')")
     return puppet
@@ -45,7 +45,8 @@ def warm(cluster, data, **options):
 def test_what_the_job_mounts_is_read_and_the_rest_stays_cached(cluster, data, unshared, mount):
     puppet = warm(cluster, data, before=unshared)
     puppet(mount)
-    with opens_in(data) as opens:
+    # A program with no shim may have changed any name beside those in its arguments.
+    with (reads_in if "env={}" in mount else opens_in)(data) as opens:
         assert puppet("read('my set/b'), os.stat(D + '/my set/b').st_size") == ["mounted", 7]
         assert puppet("subprocess.getoutput('cat data/my*/b data/kept')") == "mountedkept"
     assert not any("kept" in str(name) for name in opens)
@@ -114,6 +115,7 @@ def test_a_change_is_known_by_its_file(cluster, data, unshared, way):
         {str(path): (path.stat().st_mode, path.is_file() and path.read_text())
          for path in Path(D).rglob('*')}, Path(D, 'removed').exists(), Path(D, 'my set/b').exists()
     """
+    reader("use_padding()"), writer("use_padding()")
     assert reader(look) == writer(look)
     writer(f"os.chdir({str(cluster.folder)!r})"), writer(WAYS_IN[way])
     changes = """
@@ -126,9 +128,9 @@ def test_a_change_is_known_by_its_file(cluster, data, unshared, way):
         str(path): [path.stat().st_mode, path.is_file() and path.read_text()]
         for path in data.rglob("*")
     }
-    with opens_in(data) as opens:
+    with reads_in(data) as reads:
         assert reader(look) == writer(look) == [truth, False, False]
-    assert not any("kept" in str(name) for name in opens)
+    assert not any("kept" in str(name) for name in reads)
     close_all([writer, reader])
 
 
