@@ -44,7 +44,7 @@ class ChurningPool(SimulatedPool):
         greet = partial(self.greet, token)
         self.meetings[token] = Meeting(self.directory, token, Address("", 0), keeper, greet)
         self.on_directory(token, partial(self.meetings[token].attend, may_take_key=True))
-        self.rosters[token].start_placing(catalog=1, now=0)
+        self.rosters[token].start_placing(now=0)
 
     def kill(self, token):
         del self.nodes[token], self.rosters[token], self.meetings[token]

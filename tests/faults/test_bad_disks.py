@@ -4,7 +4,7 @@ import os
 import shutil
 
 import pytest
-from testbed import MIB, close_all, copies_in, opens_in, patching_the_agent, workload
+from testbed import MIB, close_all, copies_in, make_dataset, patching_the_agent, reads_in, workload
 
 
 def on_tmpfs(unshared, path, options):
@@ -13,22 +13,20 @@ def on_tmpfs(unshared, path, options):
 
 
 def warnings(process):
-    return [
-        line
-        for line in process.stderr.splitlines()
-        if not line.split()[1].startswith(("spared", "uncached:"))
-    ]
+    summary = "spared", "cannot tell", "answered", "uncached:"
+    lines = process.stderr.splitlines()
+    return [line for line in lines if not line.removeprefix("milkweed: ").startswith(summary)]
 
 
 @pytest.mark.parametrize(("options", "kept"), [("size=9m", 8), ("nr_inodes=31", 8)])
 def test_a_disk_smaller_than_promised(cluster, shards, unshared, options, kept):
-    with opens_in(shards) as opens:
+    with reads_in(shards) as reads:
         before = on_tmpfs(unshared, cluster.cache(), options)
         node = cluster.node(
             shards, workload(shards, "--epochs", 3), before=before, options=["--memory", "0"]
         )
         node.finish()
-    assert opens.total() == kept + 3 * (24 - kept)
+    assert reads.total() == kept + 3 * (24 - kept)
     assert len(warnings(node)) == 1 and str(cluster.cache()) in warnings(node)[0]
 
 
@@ -40,21 +38,23 @@ def test_a_disk_that_fills_up_hands_its_units_to_a_peer(cluster, shards, unshare
     filling("epoch(slice(2))")
     filling(f"os.system('mount --options-mode ignore -o remount,size=2100k {cluster.cache()}')")
     assert filling("epoch()") == 24
-    with opens_in(shards) as opens:
+    with reads_in(shards) as reads:
         assert filling("epoch()") == roomy("epoch()") == 24
     close_all([filling, roomy])
-    assert not opens
+    assert not reads
     assert warnings(filling.process) == [
         f"milkweed: cannot write to {cluster.cache()} (No space left on device): keeping what is there"
     ]
 
 
-def test_a_limit_on_file_size(cluster, shards):
-    node = cluster.node(
-        shards, workload(shards, "--epochs", 2), before=["prlimit", "--fsize=500000"]
-    )
+@pytest.mark.parametrize(
+    ("limit", "warning"), [(MIB // 2, "leaves no room for a catalog"), (47 * MIB, "File too large")]
+)
+def test_a_limit_on_file_size(cluster, limit, warning):
+    data = make_dataset(cluster.folder / "data", 1, 48 * MIB)
+    node = cluster.node(data, workload(data, "--epochs", 2), before=["prlimit", f"--fsize={limit}"])
     node.finish()
-    assert "File too large" in node.stderr
+    assert warning in node.stderr
 
 
 @pytest.mark.parametrize("shm", ["size=4k", "size=128k", "ro"])
@@ -73,10 +73,10 @@ def test_the_cache_is_damaged_during_the_job(cluster, shards, damage):
         os.truncate(path, 100) if damage == "cut short" else path.unlink()
     if damage == "wiped":
         shutil.rmtree(cluster.cache())
-    with opens_in(shards) as opens:
+    with reads_in(shards) as reads:
         assert [puppet("epoch() + epoch()") for puppet in puppets] == [48, 48]
     close_all(puppets)
-    assert opens.total() == 12
+    assert reads.total() == 12
     assert len(warnings(puppets[0].process)) == 1
 
 
@@ -89,9 +89,9 @@ def test_a_copy_that_rots_on_a_peer_is_not_believed(cluster, shards):
         path.write_bytes(bytes(MIB))
         path.chmod(before.st_mode)
         os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    with opens_in(shards) as opens:
+    with reads_in(shards) as reads:
         assert reader("epoch()") == holder("epoch()") == 24
-    assert opens.total() == 3
+    assert reads.total() == 3
 
 
 @pytest.mark.parametrize("limit", [12, 20, 32, 64])

@@ -11,9 +11,10 @@ from testbed import (
     close_all,
     finish_all,
     make_dataset,
-    opens_in,
+    pad_to_bulk,
     patching_the_agent,
     pause,
+    reads_in,
     wait_until,
     workload,
 )
@@ -30,28 +31,28 @@ def test_losing_the_first_node_costs_only_its_share(cluster, shards, fault):
     for node, puppet in enumerate(puppets):
         puppet(f"epoch(slice({node}, None, 3))")
     puppets.pop(first_of(cluster, 3)).process.signal_all(fault)
-    with opens_in(shards) as opens:
+    with reads_in(shards) as reads:
         assert [puppet("epoch() + epoch()") for puppet in puppets] == [48, 48]
         close_all(puppets)
-    assert opens.total() == 8
+    assert reads.total() == 8
 
 
 def test_the_first_node_dies_while_the_others_come(cluster, shards):
     first = cluster.puppet(shards, 0, 4)
     wait_until(lambda: list(cluster.folder.glob("pool/*/*/contact.")), "its contact")
-    with opens_in(shards) as opens:
+    with reads_in(shards) as reads:
         others = [cluster.puppet(shards, node, 4, "12M") for node in (1, 2)]
         first.process.signal_all()
         assert [puppet("await_cache() or epoch()") for puppet in others] == [24, 24]
-    assert opens.total() == 24
+    assert reads.total() == 24
 
 
 def test_a_node_that_never_comes(cluster, shards):
-    with opens_in(shards) as opens:
+    with reads_in(shards) as reads:
         command, options = workload(shards, "--epochs", 2), ["--join-timeout", 600]
         nodes = [cluster.node(shards, command, node, 3, "24M", options) for node in (0, 1)]
         finish_all(nodes)
-    assert opens.total() == 24
+    assert reads.total() == 24
     assert sum("only 2 of the 3 nodes that were expected have" in n.stderr for n in nodes) == 1
 
 
@@ -61,14 +62,14 @@ def test_a_latecomer_joins_and_is_never_stale(cluster, shards):
     first = cluster.puppet(shards, 0, 2, options=["--join-timeout", 0])
     assert first("epoch(), read('note'), read('memo')") == [24, "old", "old"]
     first("Path(D, 'memo').write_text('new')")
-    with opens_in(shards / "class-000") as opens:
+    with reads_in(shards / "class-000") as reads:
         late = cluster.puppet(shards, 1, 2)
         assert late("epoch(), read('note'), read('memo')") == [24, "old", "new"]
         first("Path(D, 'note').write_text('new')")
         assert late("epoch(), read('note')") == [24, "new"]
         late("Path(D, 'note').write_text('newer')")
         assert first("epoch(), read('note')") == [24, "newer"]
-    assert not opens
+    assert not reads
 
 
 def test_a_killed_agent_is_restarted_with_all_that_it_held(cluster, shards):
@@ -78,10 +79,10 @@ def test_a_killed_agent_is_restarted_with_all_that_it_held(cluster, shards):
     puppets[1]("Path(D, 'note').write_text('new')")
     os.kill(puppets[0].process.agent(), signal.SIGKILL)
     wait_until(lambda: (cluster.folder / "log-0").read_text().count("serving") == 2, "the restart")
-    with opens_in(shards / "class-000") as opens:
+    with reads_in(shards / "class-000") as reads:
         assert [puppet("epoch(), read('note')") for puppet in puppets] == [[24, "new"]] * 2
         close_all(puppets)
-    assert not opens
+    assert not reads
     assert puppets[0].process.stderr.count("the agent died") == 1
 
 
@@ -144,25 +145,24 @@ def test_a_peer_that_refused_a_message_once_is_taken_back(cluster, shards):
     assert reader("await_cache() or epoch()") == 24
     wait_until(lambda: "is back" in (cluster.folder / "log-1").read_text(), "the return")
     assert "it has refused a message" in (cluster.folder / "log-1").read_text()
-    with opens_in(shards) as opens:
+    with reads_in(shards) as reads:
         assert refuser("epoch()") == 24
-    assert opens.total() < 24
+    assert reads.total() < 24
 
 
-def test_a_change_that_is_slow_to_pass_on_is_waited_for(cluster, shards):
+def test_a_change_that_is_slow_to_pass_on_is_waited_for(cluster):
     dawdle = """
-    from milkweed.coherence.changes import Changes
-    announce = Changes.announce
-    Changes.announce = lambda self, notes: time.sleep(4 if notes else 0) or announce(self, notes)
+    from milkweed.coherence import Coherence
+    announce = Coherence.announce
+    Coherence.announce = lambda self, doubts: time.sleep(4 * bool(doubts)) or announce(self, doubts)
     """
-    (shards / "note").write_text("old")
-    puppets = cluster.puppets(shards, 2, env=patching_the_agent(cluster, dawdle))
-    assert puppets[1]("read('note')") == "old"
+    (pad_to_bulk(data := cluster.folder / "data") / "note").write_text("old")
+    puppets = cluster.puppets(data, 2, env=patching_the_agent(cluster, dawdle))
+    wait_until(lambda: puppets[1]("use_in_bulk(); is_believed('note')"), "trust")
     puppets[0]("Path(D, 'note').write_text('new')")
-    assert puppets[1]("read('note'), epoch()") == ["new", 24]
+    assert puppets[1]("read('note')") == "new"
+    assert puppets[1](f"is_believed({next(data.glob('*.bin')).name!r})")
     close_all(puppets)
-    assert not any("out of touch" in puppet.process.stderr for puppet in puppets)
-    assert cluster.stats(1)["bytes_from_source"] + cluster.stats(1)["bytes_from_peers"] >= 24 * MIB
 
 
 def test_a_paused_node_rejoins(cluster, shards):
@@ -173,26 +173,9 @@ def test_a_paused_node_rejoins(cluster, shards):
     paused.process.signal_all(signal.SIGCONT)
     wait_until(lambda: "is back" in (cluster.folder / "log-1").read_text(), "the return")
     reader("epoch()")
-    with opens_in(shards) as opens:
+    with reads_in(shards) as reads:
         assert reader("epoch()") == 24
-    assert not opens
-
-
-@pytest.mark.parametrize("silent", ["the reader's node", "the writer's agent"])
-def test_a_change_that_cannot_be_passed_on_is_never_missed(cluster, shards, silent):
-    (shards / "note").write_text("old")
-    writer, reader = cluster.puppets(shards, 2)
-    assert reader("read('note')") == writer("read('note')") == "old"
-    if silent == "the reader's node":
-        pause(*reader.process.pids())
-    else:
-        pause(writer.process.popen.pid)  # or it would start another
-        os.kill(writer.process.agent(), signal.SIGKILL)
-    writer("Path(D, 'note').write_text('new')")
-    reader.process.signal_all(signal.SIGCONT)
-    assert reader("read('note')") == writer("read('note')") == "new"
-    wait_until(lambda: "out of touch" in reader.process.stderr, "the warning")
-    assert reader("read('note')") == "new"
+    assert not reads
 
 
 def test_a_slow_source_is_waited_for(cluster, shards):

@@ -3,7 +3,7 @@
 import subprocess
 from pathlib import Path
 
-from testbed import close_all, opens_in, preloading_in_the_agent, wait_until
+from testbed import close_all, preloading_in_the_agent, reads_in, wait_until
 
 
 def test_a_holder_whose_mount_hangs_is_passed_over_until_it_works_again(cluster, shards):
@@ -19,9 +19,9 @@ def test_a_holder_whose_mount_hangs_is_passed_over_until_it_works_again(cluster,
     flag.unlink()
     wait_until(lambda: "is back" in log.read_text(), "the return")
     holder("epoch()")
-    with opens_in(shards) as opens:
+    with reads_in(shards) as reads:
         assert reader("epoch()") == 24
-    assert not opens
+    assert not reads
     close_all([holder, reader])
 
 

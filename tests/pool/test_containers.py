@@ -6,29 +6,26 @@ import signal
 import socket
 import subprocess
 import threading
-from pathlib import Path
-from types import SimpleNamespace
+from contextlib import suppress
 
 import pytest
-from milkweed.coherence.ties import Ties
 from testbed import (
     close_all,
     finish_all,
     free_port,
-    opens_in,
+    pad_to_bulk,
     patching_the_agent,
     pause,
     python,
+    reads_in,
     wait_until,
 )
 
-from milkweed.abi.layout import LEASE_MS, Session
-from milkweed.abi.settings import Endpoint, Settings
-from milkweed.agent.meetings import CALL_SECONDS
-from milkweed.coherence import unfenced
+from milkweed.abi.layout import LEASE_MS
+from milkweed.abi.settings import Endpoint
 from milkweed.config.options import parse_pool
 from milkweed.errors import UsageError
-from milkweed.pool import Address, Member, Membership, key_from_secret
+from milkweed.pool import key_from_secret
 
 SECRET = "correct horse battery staple"
 IMPATIENT = "from milkweed.agent import meetings; meetings.HOST_SECONDS = 0.3"
@@ -56,23 +53,28 @@ def ready(*puppets):
     return puppets
 
 
-def is_caching(puppet):
-    before = puppet("counters()['bytes_read']")
-    return puppet("epoch(slice(1)), counters()['bytes_read']")[1] > before
+def is_listening(url):
+    with suppress(OSError), socket.create_connection(("127.0.0.1", parse_pool(url).port)):
+        return True
+
+
+def believing(*puppets):
+    for puppet in puppets:
+        wait_until(lambda: puppet("use_in_bulk(); is_believed('note')"), "trust")  # noqa: B023
+    return puppets
 
 
 @pytest.fixture
-def data(shards):
-    (shards / "note").write_text("old")
-    return shards
+def data(tmp_path):
+    (pad_to_bulk(folder := tmp_path / "data") / "note").write_text("old")
+    return folder
 
 
 def test_nodes_meet_at_an_address_and_make_one_job(cluster, shards, pod):
     pods = ready(*(pod(shards, n, size="9M") for n in range(3)))
-    wait_until(lambda: all(map(is_caching, pods)), "the leases")
-    with opens_in(shards) as opens:
-        assert [each("epoch(slice(1, 24)) + epoch(slice(1, 24))") for each in pods] == [46] * 3
-    assert opens.total() == 23
+    with reads_in(shards) as reads:
+        assert [each("epoch() + epoch()") for each in pods] == [48] * 3
+    assert reads.total() == 24
     status = cluster.milkweed(
         "status", "--json", "--pool", pod.url, env={"MILKWEED_SECRET": SECRET}
     )
@@ -82,34 +84,30 @@ def test_nodes_meet_at_an_address_and_make_one_job(cluster, shards, pod):
     assert "on 3 nodes" in summary and not list(cluster.folder.glob("home-*"))
 
 
-def test_a_write_is_seen_at_once_and_caching_goes_on(data, pod):
-    writer, reader = ready(*(pod(data, n, 2) for n in range(2)))
-    reader("await_lease()")
-    assert is_caching(reader) and reader("read('note')") == "old"
+def test_a_write_is_seen_at_once_and_the_rest_is_still_believed(data, pod):
+    writer, reader = believing(*[pod(data, n, 2) for n in range(2)])
     writer("Path(D, 'note').write_text('new')")
     assert reader("read('note')") == "new"
-    wait_until(lambda: is_caching(reader), "the lease")
+    assert reader(f"is_believed({next(data.glob('*.bin')).name!r})")
 
 
-def test_a_node_that_missed_a_write_stays_uncached_after_the_writer_has_gone(data, pod):
-    writer, reader = ready(*(pod(data, n, 2) for n in range(2)))
-    assert reader("read('note')") == "old"
+def test_a_node_that_missed_a_write_reads_it_after_the_writer_has_gone(data, pod):
+    writer, reader = believing(*[pod(data, n, 2) for n in range(2)])
     pause(*reader.process.pids())
     writer("Path(D, 'note').write_text('new')")
+    writer.process.signal_all()
     reader.process.signal_all(signal.SIGCONT)
     assert reader("read('note')") == "new"
-    writer.process.popen.terminate()
-    wait_until(lambda: "a node of the job is lost" in reader.process.stderr, "the cause")
-    assert reader("time.sleep(1), read('note')")[1] == "new"
+    assert reader("time.sleep(2), read('note')")[1] == "new"
 
 
-def test_the_loss_of_a_node_that_cannot_write_costs_only_its_share(shards, pod, unshared):
-    script = f'mount --bind -o ro "{shards}" "{shards}" && exec "$@"'
-    first, second = ready(
-        *(pod(shards, n, 2, before=[*unshared, "sh", "-c", script, "-"]) for n in (0, 1))
-    )
+def test_the_loss_of_a_node_that_cannot_write_costs_only_its_share(data, pod, unshared):
+    script = f'mount --bind -o ro "{data}" "{data}" && exec "$@"'
+    before = [*unshared, "sh", "-c", script, "-"]
+    first, second = believing(*[pod(data, n, 2, before=before) for n in (0, 1)])
     second.process.signal_all()
-    assert first("epoch(), time.sleep(5)") and is_caching(first)
+    assert first(f"time.sleep({LEASE_MS / 1000 + 1}); epoch()") == 40
+    wait_until(lambda: first("is_believed('note')"), "the lease")
 
 
 def test_another_secret_keeps_a_node_out_and_it_says_so(cluster, shards, pod):
@@ -125,11 +123,17 @@ def test_a_node_that_comes_before_the_host_joins_when_it_is_there(cluster, shard
     early = pod(shards, 0, env=patching_the_agent(cluster, IMPATIENT + elsewhere))
     wait_until(lambda: "no agent answers there" in early.process.stderr, "the cause")
     host, _ = ready(pod(shards, 1), early)
-    wait_until(lambda: is_caching(early) and is_caching(host), "the leases")
+    status = "status", "--json", "--pool", pod.url
+
+    def nodes_in_the_pool():
+        pools = json.loads(cluster.milkweed(*status, env={"MILKWEED_SECRET": SECRET}).finish())
+        return [len(pool["nodes"]) for pool in pools["pools"]]
+
+    wait_until(lambda: nodes_in_the_pool() == [2], "the two to meet")
     host("epoch()")
-    with opens_in(shards) as opens:
+    with reads_in(shards) as reads:
         early("epoch()")
-    assert opens.total() == 0
+    assert reads.total() == 0
 
 
 def test_neither_the_secret_nor_its_key_crosses_the_wire(cluster, shards, pod, monkeypatch):
@@ -206,13 +210,11 @@ def test_a_meeting_directory_is_ours_if_the_server_gives_our_files_its_owner(tmp
     assert output == "milkweed-0-other.1\nmilkweed-0-job 65534 []\n"
 
 
-@pytest.mark.parametrize("expected", [1, 2])
-def test_a_host_that_starts_again_outwaits_the_leases_of_those_it_has_not_met(
-    monkeypatch, expected
-):
-    membership, waits = Membership(Member(1, 1, 1, Address("127.0.0.1", 1))), []
-    state, settings = Session(token=1, expected_nodes=expected), Settings((), (), 0)
-    fences = unfenced.Unfenced(state, settings, membership, Ties(Path("/nonexistent")))
-    monkeypatch.setattr(unfenced, "time", SimpleNamespace(sleep=waits.append))
-    fences.raise_fence("fence.1.a", [], {1}, set)
-    assert (sum(waits) > CALL_SECONDS + LEASE_MS / 1000) == (expected == 2)
+def test_a_write_by_a_host_that_has_started_again_is_seen(data, pod):
+    host = pod(data, 0, 2)
+    wait_until(lambda: is_listening(pod.url), "the host")
+    _, reader = believing(host, pod(data, 1, 2))
+    host.process.signal_all()
+    host.process.popen.wait()
+    pod(data, 0, 2)("Path(D, 'note').write_text('new')")
+    assert reader("read('note')") == "new"

@@ -8,9 +8,9 @@ from testbed import (
     MIB,
     close_all,
     make_dataset,
-    opens_in,
     patching_the_agent,
     pause,
+    reads_in,
     wait_until,
 )
 
@@ -35,38 +35,38 @@ def job(cluster, dataset, node, size="1G", share="sweep", options=(), **more):
     ids=["Slurm", "PBS"],
 )
 def test_the_elements_of_an_array_share_with_no_option(cluster, shards, variables):
-    with opens_in(shards) as opens:
+    with reads_in(shards) as reads:
         jobs = [job(cluster, shards, n, "9M", share=None, env=variables(n)) for n in range(3)]
         assert [each("epoch() + epoch()") for each in jobs] == [48] * 3
-    assert opens.total() == 24
+    assert reads.total() == 24
 
 
 def test_jobs_with_other_names_never_meet(cluster, shards):
-    with opens_in(shards) as opens:
+    with reads_in(shards) as reads:
         assert [job(cluster, shards, n, share=f"{n}")("epoch()") for n in range(2)] == [24, 24]
-    assert opens.total() == 48
+    assert reads.total() == 48
 
 
 def test_jobs_whose_datasets_overlap_share_the_overlap(cluster, small_files):
     part = small_files / "class-002"
     assert job(cluster, part, 0)("epoch()") == 100
-    with opens_in(small_files) as opens:
+    with reads_in(small_files) as reads:
         assert job(cluster, small_files, 1)("epoch()") == 600
         assert job(cluster, small_files / "class-003", 2)("epoch()") == 100
-    assert opens.total() == 500
+    assert reads.total() == 500
 
 
-def test_each_job_sees_the_data_as_at_its_own_start(cluster, small_files):
+def test_a_new_job_does_not_inherit_the_view_of_an_older_one(cluster, small_files):
     (note := small_files / "class-000/note").write_text("old")
     time.sleep(0.1)  # only its own job can vouch for a file as new as the scan
     first = job(cluster, small_files, 0)
     assert first("epoch(), read('class-000/note')") == [600, "old"]
     note.write_text("new")
-    with opens_in(small_files) as opens:
+    with reads_in(small_files) as reads:
         second = job(cluster, small_files, 1)
         assert second("epoch(), read('class-000/note')") == [600, "new"]
-    assert first("read('class-000/note')") == "old"
-    assert opens.total() == 1  # not even its neighbours in the unit
+    wait_until(lambda: first("read('class-000/note')") == "new", "the sweep")
+    assert reads.total() == 1  # not even its neighbours in the unit
 
 
 def test_one_name_on_different_data_shares_nothing_and_harms_nothing(cluster, shards, unshared):
@@ -74,12 +74,12 @@ def test_one_name_on_different_data_shares_nothing_and_harms_nothing(cluster, sh
     bind = ["sh", "-c", f'mount --bind {other} {shards} && exec "$@"', "-"]
     for folder in (shards, other):
         (folder / "note").write_text(folder.name[:5])
-    with opens_in(shards) as opens, opens_in(other) as other_opens:
+    with reads_in(shards) as reads, reads_in(other) as other_reads:
         here, there = job(cluster, shards, 0), job(cluster, shards, 1, before=[*unshared, *bind])
         for _ in range(2):
             assert here("epoch(), read('note')") == [24, "shard"]
             assert there("epoch(), read('note')") == [10, "other"]
-    assert (opens.total(), other_opens.total()) == (25, 11)
+    assert (reads.total(), other_reads.total()) == (25, 11)
 
 
 def test_two_releases_cache_apart_and_say_so(cluster, shards):
@@ -87,9 +87,9 @@ def test_two_releases_cache_apart_and_say_so(cluster, shards):
         cluster, "from milkweed.pool import meeting\nmeeting.LAYOUT_VERSION = 0"
     )
     jobs = [job(cluster, shards, 0, env=env), job(cluster, shards, 1)]
-    with opens_in(shards) as opens:
+    with reads_in(shards) as reads:
         assert [each("epoch() + epoch()") for each in jobs] == [48, 48]
-    assert opens.total() == 48
+    assert reads.total() == 48
     for each in jobs:
         wait_until(lambda each=each: "another release" in each.process.stderr, "the warning")
 
@@ -98,19 +98,19 @@ def test_spares_take_the_place_of_a_killed_job_s_copies(cluster, shards):
     first, second = job(cluster, shards, 0), job(cluster, shards, 1)
     assert first("epoch()") == second("epoch()") == 24
     first.process.signal_all()
-    with opens_in(shards) as opens:
+    with reads_in(shards) as reads:
         assert job(cluster, shards, 2, "0")("epoch()") == 24
-    assert not opens
+    assert not reads
 
 
 def test_a_job_that_ends_hands_over_what_only_it_has(cluster, shards):
     first = job(cluster, shards, 0, options=["--linger", 60])
     assert first("epoch()") == 24
     second = job(cluster, shards, 1, "16M")
-    with opens_in(shards) as opens:
+    with reads_in(shards) as reads:
         first.close().finish(30)
         assert second("epoch()") == 24
-    assert opens.total() == 8
+    assert reads.total() == 8
 
 
 def test_other_jobs_never_hold_a_job_beyond_its_linger(cluster, shards):
@@ -157,11 +157,11 @@ def test_other_jobs_do_not_take_all_of_a_node_s_turns_at_the_source(cluster):
 
 
 def test_a_pool_s_directory_is_all_that_nodes_need(cluster, shards):
-    with opens_in(shards) as opens:
+    with reads_in(shards) as reads:
         nodes = [job(cluster, shards, n, "13M", share=None) for n in range(2)]
         assert [node("epoch() + epoch()") for node in nodes] == [48, 48]
         close_all(nodes)
-    assert opens.total() == 24
+    assert reads.total() == 24
 
 
 @pytest.mark.parametrize("writer_is", ["the admitter", "another node"])
@@ -240,9 +240,9 @@ def test_a_job_that_was_suspended_meets_those_that_came_meanwhile(cluster, shard
 
 def test_a_job_that_is_still_scanning_is_handed_the_copies_too(cluster, shards):
     slow_scan = """
-    from milkweed.agent.indexing import Indexing
-    walk = Indexing._walk
-    Indexing._walk = lambda self: time.sleep(2) or walk(self)
+    from milkweed.agent.listings.tree_scan import TreeScan
+    run = TreeScan.run
+    TreeScan.run = lambda *arguments: time.sleep(2) or run(*arguments)
     """
     first = job(cluster, shards, 0)
     first("epoch()")
@@ -251,14 +251,14 @@ def test_a_job_that_is_still_scanning_is_handed_the_copies_too(cluster, shards):
     log = cluster.folder / "log-1"
     wait_until(lambda: log.exists() and "of job" in log.read_text(), "it to join")
     close_all([first])
-    with opens_in(shards) as opens:
+    with reads_in(shards) as reads:
         second("await_cache(), epoch()")
-    assert opens.total() == 0
+    assert reads.total() == 0
 
 
 def test_a_pool_whose_first_job_has_no_room_cuts_its_units_alike(cluster, small_files):
     first, second = job(cluster, small_files, 0, "0"), job(cluster, small_files, 1)
     second("epoch()")
-    with opens_in(small_files) as opens:
+    with reads_in(small_files) as reads:
         first("epoch()")
-    assert opens.total() == 0
+    assert reads.total() == 0

@@ -13,8 +13,8 @@ from testbed import (
     disk_use,
     finish_all,
     make_dataset,
-    opens_in,
     patching_the_agent,
+    reads_in,
     wait_until,
     workload,
     write_checked,
@@ -23,23 +23,23 @@ from testbed import (
 
 @pytest.mark.parametrize("order", ["own-order", "in-step", "reshuffled-shard"])
 def test_small_files_leave_the_source_once(cluster, small_files, order):
-    with opens_in(small_files) as opens:
+    with reads_in(small_files) as reads:
         finish_all(cluster.job(small_files, 3, "4M", "--order", order, "--epochs", 2))
-    assert opens.total() == len(opens) == 600
+    assert reads.total() == len(reads) == 600
 
 
 @pytest.mark.parametrize(("order", "rereads"), [("own-order", 3 * 2), ("in-step", 2)])
 def test_beyond_the_pool_only_the_rest_is_read_again(cluster, shards, order, rereads):
-    with opens_in(shards) as opens:
+    with reads_in(shards) as reads:
         finish_all(cluster.job(shards, 3, "5M", "--order", order, "--epochs", 2))
-    assert 24 <= opens.total() <= 15 + 9 * rereads
-    assert sum(count == 1 for count in opens.values()) >= 15
+    assert 24 <= reads.total() <= 15 + 9 * rereads
+    assert sum(count == 1 for count in reads.values()) >= 15
 
 
 def test_small_files_read_in_step_share_the_window(cluster, small_files):
-    with opens_in(small_files) as opens:
+    with reads_in(small_files) as reads:
         finish_all(cluster.job(small_files, 3, "1M", "--order", "in-step"))
-    assert opens.total() == 600
+    assert reads.total() == 600
 
 
 def test_small_files_skip_a_window_that_does_not_pay(cluster, tmp_path):
@@ -83,12 +83,12 @@ ASKED = """
 
 @pytest.mark.parametrize("reader", [0, 1])
 def test_a_holder_fills_small_files_without_python(cluster, small_files, reader):
-    with opens_in(small_files) as opens:
+    with reads_in(small_files) as reads:
         holder = cluster.puppet(small_files, 0, 2, env=patching_the_agent(cluster, ASKED))
         nodes = [holder, cluster.puppet(small_files, 1, 2, "0")]
         nodes[reader]("await_cache(); epoch(); epoch()")
         close_all(nodes)
-    assert opens.total() == 600 and cluster.stats(0)["bytes_from_source"] == 600 * 16 * KIB
+    assert reads.total() == 600 and cluster.stats(0)["bytes_from_source"] == 600 * 16 * KIB
     assert (
         cluster.stats(reader)["reads_from_peers" if reader else "reads_from_source"]
         == 600 << reader
@@ -147,16 +147,16 @@ def test_small_spare_copies_save_the_network_and_outlive_the_job(cluster, small_
     assert (
         cluster.stats(1)["bytes_from_peers"] + cluster.stats(1)["bytes_from_source"] == 9600 * KIB
     )
-    with opens_in(small_files) as opens:
+    with reads_in(small_files) as reads:
         cluster.node(small_files, workload(small_files), 1).finish()
-    assert not opens
+    assert not reads
 
 
 def test_an_idle_node_lends_its_disk_until_the_end(cluster, shards):
-    with opens_in(shards) as opens:
+    with reads_in(shards) as reads:
         reader = cluster.node(shards, workload(shards, "--epochs", 3), 0, 2, "13M")
         finish_all([reader, cluster.node(shards, ["true"], 1, 2, "13M")])
-    assert opens.total() == 24
+    assert reads.total() == 24
 
 
 def test_a_node_stops_lingering_when_nobody_asks(cluster, shards):
@@ -173,21 +173,21 @@ def test_a_node_whose_command_failed_does_not_linger(cluster, shards):
 
 
 def test_ranks_on_one_node_share_its_agent(cluster, shards):
-    with opens_in(shards) as opens:
+    with reads_in(shards) as reads:
         ranks = [cluster.puppet(shards, rank % 2, 2, "13M") for rank in range(4)]
         assert [rank("epoch()") for rank in ranks] == [24] * 4
         assert sum(bool(rank.process.agent()) for rank in ranks) == 2
         close_all(ranks)
-    assert opens.total() == 24
+    assert reads.total() == 24
     assert sum("from the source" in rank.process.stderr for rank in ranks) == 1
 
 
 def test_tiers_add_up_and_the_first_fills_first(cluster, shards):
     second = cluster.folder / "second"
-    with opens_in(shards) as opens:
+    with reads_in(shards) as reads:
         command = workload(shards, "--epochs", 2)
         cluster.node(shards, command, size="10M", options=["--cache", f"{second}:20M"]).finish()
-    assert (opens.total(), disk_use(cluster.cache()), disk_use(second)) == (24, 10 * MIB, 14 * MIB)
+    assert (reads.total(), disk_use(cluster.cache()), disk_use(second)) == (24, 10 * MIB, 14 * MIB)
 
 
 def test_a_touch_prefetches_its_unit_and_nothing_far_from_it(cluster, small_files):
