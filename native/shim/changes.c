@@ -93,8 +93,15 @@ static bool doubt_if_bytecode(const Target *target) {
     return true;
 }
 
+/* Other nodes may hold leases that were granted before this one came. Once it has its own, they all hear from it. */
+static void outwait_earlier_leases(void) {
+    const Trust *trust = &shared.session->trust;
+    while (!LOAD(trust->lease_until) && now_ms() < trust->inherited_until) pause_ms(2);
+}
+
 static void announce(int change, const Target *target) {
     if (doubt_if_bytecode(target)) return;
+    if (root_of(target->path)) outwait_earlier_leases();
     Doubts doubts = {0};
     if (*target->path == '/') {
         char *slash = strrchr(target->path, '/');
@@ -105,6 +112,8 @@ static void announce(int change, const Target *target) {
     }
     doubt_by_inodes(&doubts, target, change);
     raise_doubts(doubts.each, doubts.count);
+    /* That may have taken a while, and the change is known for ours by its time. */
+    if (*target->path == '/') note_recent(shared.session->trust.own_names, hash_path(target->path), NULL);
 }
 
 static bool does_anybody_listen(const Target *target) {

@@ -395,9 +395,10 @@ class Trust(c.Structure):
         ("has_written_bytecode", c.c_uint32),  # into an immutable dataset, which raises no doubt
         ("may_map_to_write", c.c_uint32),  # so a writer may have closed its descriptor
         ("is_untold", c.c_uint32),  # a change here has reached no agent
-        ("lease_until", c.c_int64),  # these three are milliseconds on the monotonic clock
+        ("lease_until", c.c_int64),  # these four are milliseconds on the monotonic clock
         ("last_write_open", c.c_int64),  # so that the agent can tell when to look for writers
         ("promised_until", c.c_int64),  # other nodes' leases may rest on this node until then
+        ("inherited_until", c.c_int64),  # or on one that was here before, such as a killed pod
         ("forgotten_until", c.c_uint32),  # the latest second that `raised` has had no room for
         ("unseen_run_count", c.c_uint32),  # rows that have ever been taken
         # Each cell has a part of a hash, and in its low half the second when that was last noted.

@@ -23,6 +23,7 @@ from pathlib import Path
 from milkweed.abi import pump
 from milkweed.abi.layout import (
     LAYOUT_VERSION,
+    LEASE_MS,
     ROOTS_SIZE,
     Bypass,
     Counter,
@@ -268,6 +269,7 @@ def _initial_state(settings: Settings) -> Session:
     token = int.from_bytes(os.urandom(8)) >> 1 | 1
     state = Session(version=LAYOUT_VERSION, token=token)
     state.trust.moment, state.trust.has_other_nodes = 1, settings.spans_nodes
+    state.trust.inherited_until = now_ms() + LEASE_MS if settings.spans_nodes else 0
     state.has_datasets, state.is_immutable = bool(settings.datasets), settings.immutable
     state.has_virtual_datasets = settings.has_virtual_datasets
     promised = [each for each in settings.datasets if each.is_immutable and not settings.immutable]
