@@ -5,7 +5,7 @@ import zlib
 
 import pytest
 from sources.archive.packing import tar_of
-from testbed import HERE, MIB, close_all, finish_all, opens_in
+from testbed import HERE, MIB, close_all, finish_all, reads_in
 
 LINT = tomllib.loads((HERE.parent / "pyproject.toml").read_text())["tool"]["ruff"]["lint"]
 BANNED = LINT["flake8-tidy-imports"]["banned-api"]
@@ -21,9 +21,9 @@ def old_python(cluster, monkeypatch):
 
 
 def test_a_pool_reads_its_dataset_once(cluster, shards):
-    with opens_in(shards) as opens:
+    with reads_in(shards) as reads:
         finish_all(cluster.job(shards, 2, "16M", "--epochs", 2))
-    assert opens.total() == 24
+    assert reads.total() == 24
 
 
 def test_a_member_that_is_larger_than_the_cache_can_be_read(cluster):

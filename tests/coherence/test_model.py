@@ -13,7 +13,7 @@ from coherence.trees import CHANGES, LOOKS, NAMES, plant
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
-from testbed import close_all
+from testbed import close_all, pad_tree
 
 EXAMPLES = int(os.environ.get("MODEL_EXAMPLES", 60))
 TREES_A_JOB = 70
@@ -22,15 +22,20 @@ spellings = st.sampled_from(["absolute", "cwd", "descriptor"])
 
 
 def fresh_trees(cluster):
-    """One job serves many examples, each with a tree of its own."""
+    """One job serves many examples, each with a tree of its own. Every other one is bulk."""
     for job in itertools.count():
         roots = [plant(cluster.folder / f"{job}-{index}" / "tree") for index in range(TREES_A_JOB)]
+        bulk = [pad_tree(Path(root, "data")) for root in roots[::2]]
         first, *others = (f"{root}/data" for root in roots)
         puppets = cluster.puppets(first, 2, options=others)
         for puppet in puppets:
             puppet("from coherence import operations")
+            puppet(f"for root in {list(map(str, bulk))}: use_padding(root)")
         for root in roots:
-            yield puppets, root, plant(Path(root).with_name("twin"))
+            twin = plant(Path(root).with_name("twin"))
+            if Path(root, "data") in bulk:
+                pad_tree(Path(twin, "data"))
+            yield puppets, root, twin
         close_all(puppets)
 
 

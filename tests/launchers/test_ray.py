@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 from launchers.simulated import READER, assert_learns, digests, losses, need
-from testbed import opens_in, wait_until
+from testbed import reads_in, wait_until
 
 DRIVER = Path(__file__).with_name("ray_driver.py")
 START = ["ray", "start", "--block", "--num-cpus=2", "--object-store-memory=80000000"]
@@ -114,11 +114,11 @@ def test_a_node_that_lives_on_without_its_keeper_stops_all_caching(running, file
 @pytest.mark.parametrize("loss", ["scale_down", "crash"])
 def test_a_cluster_that_grows_to_three_nodes_and_loses_one(nodes, files, loss):
     expected = digests(files, 2)
-    with opens_in(files) as opens:
+    with reads_in(files) as reads:
         driver = drive_while_growing(nodes, loss, files, [2, 3])
     assert driver.stdout.split()[-2:] == expected  # after what Ray says of a crash
-    print(f"{opens.total()} opens of {len(opens)} files")
-    assert opens.total() <= 1.5 * len(opens)
+    print(f"{reads.total()} reads of {len(reads)} files")
+    assert reads.total() <= 1.5 * len(reads)
     wait_until(lambda: not nodes.processes("-Pm milkweed"), "the agents and keepers to end")
 
 

@@ -10,7 +10,7 @@ from milkweed.pool import KeyPair
 from milkweed.ray.link import OPENING_SIZE, Link, Orders, Report
 
 CONTACT = b"the pool's key, in a contact"
-ORDERS = Orders(frozenset({"fence.of.a.node"}), 0, [CONTACT], 2, None)
+ORDERS = Orders([CONTACT], 2, frozenset({7}))
 
 
 @pytest.fixture

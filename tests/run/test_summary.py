@@ -40,8 +40,16 @@ def alone(cluster, dataset, command, **more):
 
 def test_one_node_speaks_for_the_job(cluster, shards):
     finish_all(job := cluster.job(shards, 3, "12M", "--epochs", 2))
-    assert printed_by(job) == (
-        "milkweed: spared the source 83% of 144 MiB read on 3 nodes: 24 MiB came from the source\n"
+    headline, details = printed_by(job).splitlines()
+    # Each node's own memory could have served its second epoch.
+    assert headline == (
+        "milkweed: spared the source at least 66% on 3 nodes: "
+        "of 144 MiB read, 24 MiB came from the source"
+    )
+    assert re.fullmatch(
+        r"milkweed: answered \d+ metadata calls without the source, and made \d+ of its own there "
+        rf"to list, check and copy; most was read under '{shards}\S*' \(\d+ MiB\)",
+        details,
     )
 
 
@@ -55,7 +63,7 @@ def test_nodes_that_end_one_after_another_pass_their_tallies_on(cluster, shards)
         puppet("epoch()")
     for puppet in puppets:
         close_all([puppet])
-    assert "66% of 72 MiB read on 3 nodes" in printed_by([each.process for each in puppets])
+    assert "66% on 3 nodes: of 72 MiB read" in printed_by([each.process for each in puppets])
     assert puppets[-1].process.stderr
 
 
@@ -78,7 +86,7 @@ def test_a_pool_that_is_too_small_says_by_how_much(cluster, shards):
 def test_files_opened_for_writing_are_named_and_sized(cluster, shards):
     path = next(shards.rglob("*.bin"))
     text = alone(cluster, shards, python("import sys; open(sys.argv[1], 'r+b').read()", path))
-    assert "0 B came from the source, and up to 1 MiB more round the cache" in text
+    assert "0 B came from the source, and up to 1 MiB more that was not cached" in text
     assert f"opened for writing (1 MiB), such as '{path}': pass mode='r'" in text
 
 
@@ -90,23 +98,25 @@ def test_a_lock_file_is_no_reason_for_a_tip(cluster, shards, name):
         open(sys.argv[1], 'r+').close(), open(sys.argv[1]).read()
         open(glob.glob(sys.argv[2] + '/*/*.bin')[0], 'rb').read()
     """
-    assert len(alone(cluster, shards, python(code, shards / name, shards)).splitlines()) == 1
+    assert len(alone(cluster, shards, python(code, shards / name, shards)).splitlines()) == 2
 
 
 def test_a_mapped_file_that_has_no_copy_is_named_and_sized(cluster, tmp_path):
     path = write_checked(tmp_path / "data", "tokens", bytes(20 * MIB))
     code = "import mmap, sys; mmap.mmap((f := open(sys.argv[1])).fileno(), 0, prot=1)[::4096]"
     text = alone(cluster, path.parent, python(code, path), size="8M")
-    assert "up to 20 MiB more round the cache" in text
+    assert "up to 20 MiB more that was not cached" in text
     assert f"mapped, or read through stdio (20 MiB), such as '{path}'" in text
 
 
 @pytest.mark.parametrize("ending", ["", "ctypes.CDLL('libm.so.6'); os._exit(0)"])
-def test_libraries_are_named_and_counted_once_a_node(cluster, shards, ending):
-    library = shards / "nothing"  # by a name that gets the job no auditor
+def test_libraries_that_no_auditor_serves_are_named_and_counted_once_a_node(
+    cluster, shards, ending
+):
+    library = shards / "library.so"
     subprocess.run(["cc", "-shared", "-xc", "/dev/null", "-o", library], check=True)
     code = f"import ctypes, os, sys; ctypes.CDLL(sys.argv[1]); {ending}"
-    twice = ["sh", "-c", '"$@" && "$@"', "-", *python(code, library)]
+    twice = ["sh", "-c", 'unset LD_AUDIT; "$@" && "$@"', "-", *python(code, library)]
     assert "shared libraries (" in (text := alone(cluster, shards, twice)) and str(library) in text
     assert cluster.stats()["bypassed_library"] == 1
     assert cluster.stats()["bytes_bypassed"] == library.stat().st_size
@@ -125,9 +135,11 @@ def test_it_says_if_no_read_was_seen(cluster, shards):
 
 @pytest.mark.parametrize("lost", [0, 1])
 def test_the_share_is_called_a_bound_only_if_all_was_counted(lost):
-    counters = {"bytes_read": 8, "bytes_from_source": 1, "bytes_bypassed": 2}
-    outcome = Outcome([Tally(1, "a", counters, {}, {}, {}, 0, None)], lost_nodes=lost)
-    assert ("at least 70%" in summary(outcome, False)[0]) == (not lost)
+    counters = {each.name.lower(): 0 for each in Counter}
+    counters |= {"bytes_read": 8, "bytes_from_source": 1, "bytes_bypassed": 2}
+    tally = Tally(1, "a", counters, {}, {}, {}, 0, None, surely_needed=8)
+    headline = summary(Outcome([tally], lost_nodes=lost), False)[0]
+    assert "70%" in headline and ("at least 70%" in headline) == (not lost)
 
 
 def test_whatever_went_wrong_fits_four_lines():
@@ -135,7 +147,7 @@ def test_whatever_went_wrong_fits_four_lines():
     sizes = {why.name: MIB << why for why in Bypass}
     unseen = {way.name: f"program-{way}" for way in Unseen}
     lines = summary(Outcome([Tally(1, "a", counters, sizes, {}, unseen, 0, None)]), True)
-    assert len(lines) == 4 and "changed unseen" in lines[1]
+    assert len(lines) == 4 and "replaced LD_PRELOAD" in lines[2]
     names = [*unseen.values(), *(what for what, _ in BYPASSES.values()), "too small"]
     assert [name for name in names if name not in "".join(lines)] == []
     assert set(UNSEEN) == set(Unseen) and {*BYPASSES, Bypass.POOL_FULL} == set(Bypass)
@@ -169,7 +181,7 @@ def test_so_does_one_for_prometheus(cluster, shards, unshared):
     assert found == [("node0", str(24 * MIB)), ("node1", str(24 * MIB))]
 
 
-def test_a_node_that_tidies_up_does_not_take_itself_for_fenced(cluster, shards):
+def test_a_node_that_tidies_up_does_not_take_itself_for_out_of_touch(cluster, shards):
     slow = """
         from milkweed.agent.joining import Joining
         Joining.tidy = lambda _: time.sleep(1.2)

@@ -1,4 +1,4 @@
-"""What the report says left the source, against the opens that the kernel saw there."""
+"""What the report says left the source, against the reads that the kernel saw there."""
 
 import json
 import shutil
@@ -6,7 +6,7 @@ import tarfile
 from contextlib import closing
 
 import pytest
-from testbed import HERE, Cluster, finish_all, make_dataset, opens_in, python
+from testbed import HERE, Cluster, finish_all, make_dataset, python, reads_in
 from traced_jobs import analysed, milkweed, needs, record, run_cached, workload_commands
 
 pytestmark = needs("polars", "plotly", "jinja2")
@@ -23,13 +23,13 @@ def data(tmp_path):
 )
 def test_prefetching_and_reads_with_no_room_each_count_once(data, tmp_path, order, cache):
     commands = workload_commands(data, tmp_path, order, 2, epochs=2)
-    with opens_in(data) as opens:
+    with reads_in(data) as reads:
         run_cached(data, tmp_path, commands, cache, "0")
 
     done = milkweed("report", tmp_path / "cached", "--format", "json")
 
     (found,) = json.loads((tmp_path / "cached/report.json").read_text())["traces"]
-    assert found["bytes_from_source"] == pytest.approx(opens.total() * SIZE, rel=0.01)
+    assert found["bytes_from_source"] == pytest.approx(reads.total() * SIZE, rel=0.01)
     assert found["bytes_from_source"] > found["traffic"]["bytes_by_tier"]["source"]
     assert "left the source, prefetching included" in " ".join(done.stdout.split())
 
