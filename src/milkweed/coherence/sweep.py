@@ -11,11 +11,12 @@ from numpy.typing import NDArray
 
 from milkweed.abi import pump
 from milkweed.abi.layout import VIRTUAL_DEVICE, Scope
-from milkweed.catalog import Catalog
+from milkweed.catalog import Catalog, is_in_packages
 from milkweed.pool.messages import Doubt
 from milkweed.sources import Identity
 
 LOOKS_A_SECOND = 60  # a client may add lookups of its own, up to about a hundred calls in all
+PACKAGE_LOOK = 8  # counts as so many, since installers raise a doubt of their own
 POLLED_SCORE = 4
 STRETCH = 1 << 16  # entries that are searched at a time for the next in use
 
@@ -32,7 +33,7 @@ class Sweep:
         """Spends this node's share for so many seconds. Returns what is to be doubted."""
         scores = self._count_hits()
         self._allowance = min(self._allowance + LOOKS_A_SECOND * seconds / nodes, LOOKS_A_SECOND)
-        if not (looks := int(self._allowance)):
+        if (looks := int(self._allowance)) <= 0:
             return []
         self._allowance -= looks
         polled = np.flatnonzero(scores >= POLLED_SCORE)
@@ -81,6 +82,7 @@ class Sweep:
         if it.device == VIRTUAL_DEVICE or not pump.is_entry_undoubted(catalog.view, entry):
             return []
         known = catalog.identity_of(entry)
+        self._allowance -= (PACKAGE_LOOK - 1) * is_in_packages(known.path)
         now = self._identify(known.path)
         is_same_inode = bool(now and known.ino in (0, now.ino))
         if now and is_same_inode and now._replace(ino=known.ino) == known:
