@@ -1,4 +1,4 @@
-"""Train on four simulated nodes, without milkweed and with it, and compare loss and source opens.
+"""Train on four simulated nodes, without milkweed and with it, and compare loss and reads of the source.
 
 Each node's cache has room for 40% of the dataset. The files are in the page cache, which nothing
 beats, so milkweed steps aside; a third run forbids that with --strict. The status is 0 if the losses
@@ -29,7 +29,8 @@ def train(dataset, epochs, wrappers):
     common = {**os.environ, **meeting, "WORLD_SIZE": str(NODES), "GLOO_SOCKET_IFNAME": "lo"}
     command = [sys.executable, TRAIN, dataset, f"--epochs={epochs}"]
     started = time.monotonic()
-    with count_opens(path for path in dataset.iterdir() if path.is_dir()) as opens:
+    folders = [path for path in dataset.iterdir() if path.is_dir()]
+    with count_opens(folders, only_if_read=True) as opens:
         ranks = [
             subprocess.Popen(
                 [*wrapper, *command], env={**common, "RANK": str(rank)}, stdout=subprocess.PIPE
@@ -83,7 +84,7 @@ def compare(dataset, epochs, scratch):
     for name, wrappers in runs.items():
         loss, opens, seconds = train(dataset, epochs, wrappers)
         losses.add(loss)
-        print(f"\n{name}: {opens.total():,} opens at the source, {seconds:.0f} s")
+        print(f"\n{name}: {opens.total():,} reads at the source, {seconds:.0f} s")
         print(loss, end="", flush=True)
     same, once = len(losses) == 1, len(opens) == opens.total() == len(files)
     print(f"\nsame losses: {'yes' if same else 'NO'}")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from launchers.simulated import READER, digests, from_conda
-from testbed import opens_in
+from testbed import reads_in
 
 PACKAGES = ("milkweed", "click", "msgspec", "numpy", "psutil", "pynvml", "tqdm", "yaml")
 PROGRAMS = ("sh", "cat", "cut", "sha256sum", "touch")
@@ -98,7 +98,7 @@ def test_the_bare_command_reads_each_file_once(slurm, contained, files, read_onc
 
 def test_cleanenv_leaves_each_node_alone_and_says_so(slurm, contained, files):
     expected = digests(files, 3)
-    with opens_in(files) as opens:
+    with reads_in(files) as opens:
         job = slurm.run(*contained("--cleanenv"), *reader(files))
     assert job.stdout.split() == expected
     assert set(opens.values()) == {3}

@@ -8,8 +8,8 @@ from launchers.simulated import assert_learns, losses, need
 def test_fashion_mnists_comparison(nodes, images):
     need(modules=["torch"])
     report = nodes.run("python", "fashion_mnist/compare.py", images).stdout
-    assert "without milkweed: 1,440 opens" in report
-    assert "with milkweed --strict: 480 opens" in report
+    assert "without milkweed: 1,440 reads" in report
+    assert "with milkweed --strict: 480 reads" in report
     assert losses(report)[:3] == losses(report)[3:6] == losses(report)[6:]
     assert_learns(report)
 

@@ -12,7 +12,7 @@ from contextlib import closing
 import pytest
 import yaml
 from launchers.simulated import READER, ROOT, SimulatedCluster, digests, need
-from testbed import opens_in, wait_until
+from testbed import reads_in, wait_until
 
 TRAIN = f"""
     import subprocess, sys
@@ -91,7 +91,7 @@ def test_a_job_array(slurm, start, files, tmp_path):
             time.sleep(0.1)
     """
     (digest,) = digests(files, 1)
-    with opens_in(files) as opens:
+    with reads_in(files) as opens:
         start(
             slurm, recipe("A job array"), TRAIN + textwrap.indent(textwrap.dedent(overlap), "    ")
         ).finish()

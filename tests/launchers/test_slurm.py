@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 from launchers.simulated import READER, cached_reader, digests, need
-from testbed import opens_in, wait_until
+from testbed import reads_in, wait_until
 
 
 def submit(slurm, output, words, *options):
@@ -87,7 +87,7 @@ def test_the_elements_of_an_array_share_across_nodes(slurm, files, tmp_path):
     output, (digest,) = tmp_path / "out", digests(files, 1)
     overlap = f"until [ $(grep -c {digest} {output}) -ge 3 ]; do sleep 0.1; done"
     words = ["milkweed", "run", files, "--", "sh", "-c", f"hostname; {READER} {files}; {overlap}"]
-    with opens_in(files) as opens:
+    with reads_in(files) as opens:
         submit(slurm, output, words, "--array=0-11%3", "--exclusive")
         wait_for_lines(output, digest, 12)
         wait_for_a_clean_end(slurm)

@@ -1,6 +1,6 @@
 import pytest
 from launchers.simulated import READER, cached_reader, digests, need
-from testbed import opens_in, wait_until
+from testbed import reads_in, wait_until
 
 TORCHRUN = ["torchrun", "--nnodes=2", "--nproc-per-node=2", "--no-python"]
 RENDEZVOUS = ["--rdzv-backend=c10d", "--rdzv-endpoint=node1:29400"]
@@ -43,7 +43,7 @@ def test_an_elastic_job_grows_and_shrinks(nodes, files, tmp_path, place):
         line = f"{len(jobs)} {digest}\n"
         wait_until(lambda: all(job.stdout.endswith(line) for job in jobs), f"{line!r}")
 
-    with opens_in(files) as opens:
+    with reads_in(files) as opens:
         await_rounds(jobs := [start("node1")])
         await_rounds(jobs := [*jobs, start("node2"), start("node3")])
         jobs.pop().terminate()
