@@ -92,6 +92,11 @@ def workloads(dataset, nodes, *options):
     return [workload(dataset, "--rank", rank, "--nodes", nodes, *options) for rank in range(nodes)]
 
 
+def named_job(node):
+    """The variables by which a launcher names a job, which so meets apart from unnamed ones."""
+    return {"PBS_JOBID": "7.server", "PBS_TASKNUM": str(node + 2), "PBS_NODENUM": str(node)}
+
+
 def unshare(*flags):
     """The words that run a command in new namespaces; skips the test where that is not allowed."""
     words = ["unshare", "--map-root-user", *flags]

@@ -4,7 +4,7 @@ import json
 import signal
 
 import pytest
-from testbed import MIB, MILKWEED, pause, wait_until
+from testbed import MIB, MILKWEED, named_job, pause, wait_until
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def login(cluster, unshared):
 def test_it_shows_each_pool_once_with_its_nodes_fill_and_rates(cluster, shards, small_files, login):
     shared = cluster.puppets(shards, 2, "16M", options=["--share", "a\nsweep"])
     options = ["--pool", cluster.folder / "pool", "--listen", "127.0.0.1"]
-    cluster.puppet(small_files, 2, 1, "1G", options)("await_cache()")
+    cluster.puppet(small_files, 2, 1, "1G", options, env=named_job(0))("await_cache()")
     for puppet in shared:
         puppet.send("while True: epoch(); time.sleep(0.1)")
 

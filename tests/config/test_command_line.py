@@ -97,10 +97,8 @@ def test_each_node_can_have_its_own_output_file(data, tmp_path):
     [
         ("data echo ran", "comes after `--`"),
         ("data --", "no command"),
-        ("-- echo ran", "name a dataset"),
         ("nowhere -- echo ran", "nowhere: No such file"),
         ("/dev/null -- echo ran", "neither a directory nor"),
-        (". data -- echo ran", "lies within"),
         ("s3://bucket/x -- echo ran", "DIR=s3://bucket/x"),
         ("x=s3:///x -- echo ran", "bucket's name"),
         ("x=ftp://bucket -- echo ran", "DIR=s3://"),

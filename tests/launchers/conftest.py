@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 
 import pytest
 from launchers.simulated import SimulatedCluster, need
-from testbed import opens_in
+from testbed import MIB, reads_in
 
 
 @pytest.fixture
@@ -42,13 +42,19 @@ def files(tmp_path):
 
 @pytest.fixture
 def read_once():
-    """Checks, by inotify, that the block opened each file of the dataset exactly once."""
+    """Checks, by inotify, that the block read each file of the dataset exactly once.
+
+    The agent reads a MiB a call, and a check between two calls makes them look like two reads.
+    """
 
     @contextmanager
     def read_once(dataset):
-        with opens_in(dataset) as opens:
+        with reads_in(dataset) as reads:
             yield
-        assert opens.total() == len(opens) == sum(path.is_file() for path in dataset.rglob("*"))
+        files = [path for path in dataset.rglob("*") if path.is_file()]
+        calls = {os.fsencode(path.name): -(-path.stat().st_size // MIB) for path in files}
+        assert len(reads) == len(files)
+        assert not [name for (_, name), count in reads.items() if count > calls[name.rstrip(b"\0")]]
 
     return read_once
 

@@ -51,18 +51,17 @@ def rewrite():
     file = next(Path(dataset).glob("*/*"))
     with milkweed.ray.Cache(dataset, strict=True) as cache:
         one, other = [a.remote() for a in on_each_node(Worker, runtime_env=cache.runtime_env)]
-        ray.get(other.call.remote(Path.read_bytes, file))
+        ray.get(other.call.remote(read_when_leased))
         ray.get(one.call.remote(Path.write_text, file, "new"))
         print(ray.get(other.call.remote(Path.read_bytes, file))[:10])
 
 
 def rewrite_unheard():
-    """The reader's agent is stopped meanwhile, so only the relayed fence can tell it."""
+    """The reader's agent is stopped meanwhile, so the writer must outwait its lease."""
     file, other_file = sorted(Path(dataset).glob("*/*"))[:2]
     with milkweed.ray.Cache(dataset, strict=True) as cache:
         one, other = [a.remote() for a in on_each_node(Worker, runtime_env=cache.runtime_env)]
-        for path in (file, other_file):
-            ray.get(other.call.remote(Path.read_bytes, path))
+        ray.get(other.call.remote(read_when_leased))
         ray.get(other.call.remote(signal_agent, signal.SIGSTOP))
         writing = one.call.remote(Path.write_text, file, "new")
         time.sleep(5)  # long enough to be given up on, but not to be replaced
@@ -71,7 +70,7 @@ def rewrite_unheard():
         ray.get(one.call.remote(Path.write_text, other_file, "new"))
         time.sleep(3)
         print(*(ray.get(other.call.remote(Path.read_bytes, p))[:10] for p in (file, other_file)))
-        print(ray.get(one.call.remote(is_leased)), ray.get(other.call.remote(is_leased)))
+        ray.get([each.call.remote(wait_until, is_leased) for each in (one, other)])
 
 
 def signal_agent(number):
@@ -83,7 +82,7 @@ def signal_agent(number):
 
 
 def is_leased():
-    return now_ms() < SessionDirectory(Path(os.environ["MILKWEED_SESSION"])).state.lease_until
+    return now_ms() < SessionDirectory(Path(os.environ["MILKWEED_SESSION"])).state.trust.lease_until
 
 
 def mistakes():
@@ -150,6 +149,7 @@ def grow_and_shrink(lose):
 
 
 def read_when_leased():
+    """From then on the dataset is bulk, so the node no longer asks the source."""
     wait_until(is_leased)
     return read()
 
@@ -173,7 +173,7 @@ def crash():
 
 
 def write_across_a_join():
-    earlier, later, untouched = sorted(Path(dataset).glob("*/*"))[:3]
+    earlier, later = sorted(Path(dataset).glob("*/*"))[:2]
     begin = put_tasks_first()
 
     def write_at_once():
@@ -181,8 +181,9 @@ def write_across_a_join():
         later.write_text("later")
 
     def look():
-        untouched.read_bytes()
-        return earlier.read_bytes()[:10], later.read_bytes()[:10], is_leased()
+        seen = earlier.read_bytes()[:10], later.read_bytes()[:10]
+        read_when_leased()
+        return seen
 
     with milkweed.ray.Cache(dataset) as cache:
         ray.get(on("node1", look, cache=cache))
@@ -207,7 +208,7 @@ def lose_a_keeper():
         file.write_text("new")
 
     with milkweed.ray.Cache(dataset, strict=True) as cache:
-        ray.get(on("node1", file.read_bytes, cache=cache))
+        ray.get(on("node1", read_when_leased, cache=cache))
         ray.get(on("node2", write_without_a_keeper, cache=cache))
         print(ray.get(on("node1", file.read_bytes, cache=cache))[:10])
 

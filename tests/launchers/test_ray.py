@@ -85,8 +85,8 @@ def test_what_one_node_writes_the_other_reads(running, files):
     assert drive(running, "rewrite", files).stdout == "b'new'\n"
 
 
-def test_a_fence_is_relayed_and_stops_only_its_node(running, files):
-    assert drive(running, "rewrite_unheard", files).stdout == "b'new' b'new'\nTrue False\n"
+def test_a_node_that_misses_a_write_reads_it_and_gets_its_lease_back(running, files):
+    assert drive(running, "rewrite_unheard", files).stdout == "b'new' b'new'\n"
 
 
 def test_a_mistake_is_raised_in_the_driver(running, files):
@@ -105,7 +105,7 @@ def test_a_node_without_the_mount_is_left_out(running, files, read_once, hidden)
     assert f"milkweed: node2: dataset {files}: " in driver.stderr
 
 
-def test_a_node_that_lives_on_without_its_keeper_stops_all_caching(running, files):
+def test_a_node_that_lives_on_without_its_keeper_ends_all_leases(running, files):
     driver = drive(running, "lose_a_keeper", files)
     assert driver.stdout == "b'new'\n"
     assert "node2 has lost its agent" in driver.stderr
@@ -124,7 +124,7 @@ def test_a_cluster_that_grows_to_three_nodes_and_loses_one(nodes, files, loss):
 
 def test_writes_before_a_join_and_in_the_middle_of_it(nodes, files):
     driver = drive_while_growing(nodes, "write_across_a_join", files, [2])
-    assert driver.stdout.splitlines() == ["pending", *["b'earlier' b'later' True"] * 2]
+    assert driver.stdout.splitlines() == ["pending", *["b'earlier' b'later'"] * 2]
     assert "does not answer" not in driver.stderr
 
 

@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 from tap import Tap
-from testbed import KIB, MIB, close_all, free_port, patching_the_agent, write_checked
+from testbed import KIB, MIB, close_all, free_port, named_job, patching_the_agent, write_checked
 
 from milkweed.abi import pump
 from milkweed.abi.layout import Reply, Request, Status
@@ -140,7 +140,10 @@ def test_a_slow_holder_keeps_its_peer_waiting(cluster, data):
 def test_status_reads_an_encrypted_pool_and_leaves_another_in_the_clear(cluster, data, shards, tap):
     env = tap.environment(cluster)
     puppets = start(cluster, data, env, [], [])
-    others = [cluster.puppet(shards, node, 2, options=["--encrypt"]) for node in (2, 3)]
+    others = [
+        cluster.puppet(shards, node, 2, options=["--encrypt"], env=named_job(node))
+        for node in (2, 3)
+    ]
     for puppet in others:
         puppet("await_cache()")
     status = cluster.milkweed("status", "--json", "--pool", cluster.folder / "pool").finish()
