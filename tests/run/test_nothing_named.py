@@ -45,7 +45,9 @@ def test_nodes_read_once_and_list_only_what_they_touch(cluster):
         command = workload(path / "data", "--epochs", 2)
         finish_all([start(cluster, command, node, 2) for node in range(2)])
         size, calls = load()
-        assert size == 300 * 20 * KIB and calls < 2000
+        assert sum(cluster.stats(node)["bytes_from_source"] for node in range(2)) == 300 * 20 * KIB
+        # A checked open has FUSE drop the file's pages, even while the agent is reading them.
+        assert 300 * 20 * KIB <= size <= 330 * 20 * KIB and calls < 2000
         # A later job is warm, though it names the directory.
         finish_all([start(cluster, command, node, 2, [path / "data"]) for node in range(2)])
         assert load()[0] == size
