@@ -64,7 +64,7 @@ def test_a_zip_that_is_cut_after_a_zip_inside_it(tmp_path):
 
 
 def test_too_many_members(tmp_path, loose, monkeypatch):
-    monkeypatch.setattr(index, "MAX_FILES", 10)
+    monkeypatch.setattr(index, "MOST_MEMBERS", 10)
     for kind in ("gzip", "stored"):
         with pytest.raises(ArchiveError, match="more than 10 members"):
             index_of(pack(kind, loose, tmp_path / kind))

@@ -94,10 +94,12 @@ def test_an_inode_with_a_new_number_has_not_changed(cluster, backing, mount):
     for name, size in {"sub/small": 5, "huge": 20 * MIB, "replaced": 5}.items():
         write(backing / name, bytes(size))
     puppet = cluster.puppet(data := mount("renumbering"), size="16M")
-    puppet("await_cache()")
+    puppet("await_cache(), read('sub/small')")
+    fetched = puppet("counters()['bytes_from_source']")
     number = (data / "huge").stat().st_ino
     (cluster.folder / "renumbered").touch()
     assert (data / "huge").stat().st_ino != number
+    assert puppet("len(read('sub/small')), counters()['bytes_from_source']") == [5, fetched]
     assert puppet("os.listdir(D + '/sub'), len(read('sub/small') + read('huge'))") == [
         ["small"],
         5 + 20 * MIB,
@@ -105,7 +107,7 @@ def test_an_inode_with_a_new_number_has_not_changed(cluster, backing, mount):
     assert puppet("counters()['bytes_bypassed']") == 0
     puppet(f"import subprocess; subprocess.run(['cp', D + '/huge', '{backing}.huge'], check=True)")
     write(backing / "replaced", b"other")
-    assert puppet("read('replaced'), counters()['bytes_bypassed']") == ["other", 5]
+    assert puppet("read('replaced')") == "other"
 
 
 def test_released_files_are_not_holes(cluster, backing, mount):

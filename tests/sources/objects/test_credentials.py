@@ -1,4 +1,6 @@
+import errno
 import json
+import os
 import sys
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
@@ -102,6 +104,20 @@ def test_keys_replaced_in_the_file_are_picked_up(bucket, server, proxy, reader, 
     close_all([puppet])
 
 
+def without_holes(path):
+    """The catalog's file is vast, and nearly all of it holes."""
+    parts, end = [], 0
+    with open(path, "rb", buffering=0) as file:
+        while True:
+            try:
+                start = file.seek(end, os.SEEK_DATA)
+            except OSError as error:
+                assert error.errno == errno.ENXIO
+                return b"".join(parts)
+            end = file.seek(start, os.SEEK_HOLE)
+            parts.append(os.pread(file.fileno(), end - start, start))
+
+
 def test_no_secret_is_written_anywhere(bucket, server, proxy, cluster, reader):
     bucket.put({"a/1": b"1", "b/2": b"2"})
     puppet = reader(options=["--trace", cluster.folder / "trace"])
@@ -111,7 +127,7 @@ def test_no_secret_is_written_anywhere(bucket, server, proxy, cluster, reader):
     proxy.fault = lambda _: quoting
     assert puppet.errno("read('b/2')") == "EIO"
     files = [*puppet.process.session().rglob("*")]
-    written = [path.read_bytes() for path in files if path.is_file()]
+    written = [without_holes(path) for path in files if path.is_file()]
     close_all([puppet])
     written += [path.read_bytes() for path in cluster.folder.rglob("*") if path.is_file()]
     everything = b"".join(written) + puppet.process.stderr.encode()
