@@ -201,7 +201,7 @@ def lose_a_keeper():
     def write_without_a_keeper():
         session = SessionDirectory(Path(os.environ["MILKWEED_SESSION"]))
         for process in psutil.process_iter(["cmdline"]):
-            is_keeper = "milkweed.ray.keeper" in (process.info["cmdline"] or ())
+            is_keeper = "milkweed.ray.keeper" in " ".join(process.info["cmdline"] or ())
             if is_keeper and os.path.samefile(f"/proc/{process.pid}/ns/net", "/proc/self/ns/net"):
                 process.kill()
         wait_until(lambda: session.state.closed)

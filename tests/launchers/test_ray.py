@@ -37,6 +37,10 @@ def start_ray(nodes, numbers=(1, 2), wrapper=(), variables=FOREIGN):
     return daemons
 
 
+def ours_on(nodes):
+    return nodes.processes("milkweed.agent") or nodes.processes("milkweed.ray.keeper")
+
+
 def drive(nodes, job, files):
     return nodes.run("python", DRIVER, job, files, READER, node="node1")
 
@@ -77,7 +81,7 @@ def test_tasks_and_actors_of_a_running_cluster(running, files, read_once):
     assert driver.stdout.split() == expected
     [summary] = [line for line in driver.stderr.splitlines() if "spared the source" in line]
     assert "on 2 nodes" in summary
-    wait_until(lambda: not running.processes("-Pm milkweed"), "the agents and keepers to end")
+    wait_until(lambda: not ours_on(running), "the agents and keepers to end")
     assert running.run("sh", "-c", "find ~ -name '*milkweed*'").stdout == ""
 
 
@@ -119,7 +123,7 @@ def test_a_cluster_that_grows_to_three_nodes_and_loses_one(nodes, files, loss):
     assert driver.stdout.split()[-2:] == expected  # after what Ray says of a crash
     print(f"{reads.total()} reads of {len(reads)} files")
     assert reads.total() <= 1.5 * len(reads)
-    wait_until(lambda: not nodes.processes("-Pm milkweed"), "the agents and keepers to end")
+    wait_until(lambda: not ours_on(nodes), "the agents and keepers to end")
 
 
 def test_writes_before_a_join_and_in_the_middle_of_it(nodes, files):
