@@ -160,7 +160,8 @@ static char *redirect(const char *path, const struct link_map *loader) {
     bool is_new = find_source(id, path) && !find_loaded(loader, pending.source.id);
     int fd = is_new ? open_copy(id) : -1;
     struct stat status;
-    char *link = fd >= 0 && can_be_loaded(fd, path) ? spell_link(fd) : NULL;
+    bool has_room = fd >= 0 && (!is_in_memory(fd) || take_memory_to_map(id));
+    char *link = has_room && can_be_loaded(fd, path) ? spell_link(fd) : NULL;
     if (!link || !can_be_opened(link, &status)) { /* there may be no /proc */
         if (fd >= 0) raw_close(fd);
         return NULL;

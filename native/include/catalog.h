@@ -148,20 +148,22 @@ static inline bool may_be_copied(const View *view, uint32_t id) {
     return (LOAD(view->marks[id]) & (MARK_SETTLED | MARK_OUTDATED | MARK_DISPLACED)) == MARK_SETTLED;
 }
 
-/* A copy says what it is a copy of: it has this mode, and its mtime spells its entry's tag. That
- * holds for any descriptor of it, in any process, even once it is unlinked. The time lies in the
- * past, or the kernel would update the atime at every read. */
-#define COPY_MODE (S_IFREG | S_ISVTX | S_IRUSR)
-#define TAG_EPOCH (1 << 30)
-#define TAG_HALF 29
+/* A copy says what it is a copy of by its *stamp*: it has this mode, and the low bits of its mtime spell its entry's
+ * tag. That holds for any descriptor of it, in any process, even once it is unlinked. The time lies in the last 18
+ * hours before it was made, so that a site's cleaner can tell its age. */
+#define COPY_MODE (S_IFREG | S_IRUSR | S_IXOTH)
+#define OPEN_TO_ALL (S_IRGRP | S_IROTH) /* in the public tier */
+#define TAG_IN_NANOSECONDS 29
+#define TAG_SECONDS ((1ll << (64 - TAG_SHIFT - TAG_IN_NANOSECONDS)) - 1)
 
-static inline struct timespec tag_as_time(uint64_t hash) {
+static inline struct timespec tag_as_time(uint64_t hash, int64_t now) {
     uint64_t tag = hash >> TAG_SHIFT;
-    return (struct timespec){TAG_EPOCH + (tag >> TAG_HALF), tag & ((1 << TAG_HALF) - 1)};
+    int64_t age = (now - (tag >> TAG_IN_NANOSECONDS)) & TAG_SECONDS;
+    return (struct timespec){now - age, tag & ((1 << TAG_IN_NANOSECONDS) - 1)};
 }
 
 static inline uint64_t time_as_tag(int64_t seconds, int64_t nanoseconds) {
-    return ((uint64_t)(seconds - TAG_EPOCH) << TAG_HALF | nanoseconds) << TAG_SHIFT;
+    return ((uint64_t)(seconds & TAG_SECONDS) << TAG_IN_NANOSECONDS | nanoseconds) << TAG_SHIFT;
 }
 
 static inline uint32_t chunk_count(const Entry *entry) {
@@ -214,12 +216,15 @@ static inline void spell_copy(char *path, CopyName name) {
 
 /* A write or a truncation moves the mtime, and another user's file has another owner. */
 static inline bool is_stamped(const struct stat *status, uint64_t hash, uint64_t size, uid_t owner) {
-    struct timespec tag = tag_as_time(hash);
-    return status->st_mode == COPY_MODE && status->st_uid == owner && (uint64_t)status->st_size == size &&
-           status->st_mtim.tv_sec == tag.tv_sec && status->st_mtim.tv_nsec == tag.tv_nsec;
+    return (status->st_mode & ~OPEN_TO_ALL) == COPY_MODE && status->st_uid == owner &&
+           (uint64_t)status->st_size == size &&
+           time_as_tag(status->st_mtim.tv_sec, status->st_mtim.tv_nsec) >> TAG_SHIFT == hash >> TAG_SHIFT &&
+           status->st_mtim.tv_nsec >> TAG_IN_NANOSECONDS == 0;
 }
 
 static inline bool is_intact_copy(const View *view, uint32_t piece, const struct stat *status, uid_t owner) {
+    uint32_t tier = LOAD(view->copy_tiers[piece]) & ~UNVERIFIED;
+    if (tier && tier == view->session->public_tier) owner = view->session->public_owner;
     return is_stamped(status, entry_of(view, piece)->hash, piece_size(view, piece), owner);
 }
 

@@ -2,6 +2,8 @@
 #include <sys/resource.h>
 #include <sys/uio.h>
 
+#include <kernel.h>
+
 #include "pump.h"
 
 #define SOURCE_BUFFER (1 << 20) /* a parallel file system's usual request */
@@ -175,10 +177,24 @@ static struct timespec next_seal(const View *view) {
     return (struct timespec){seal / NS_PER_S, seal % NS_PER_S};
 }
 
-/* Gives a copy the mode and mtime by which it is known, and seals it. Returns 0 or -1. */
-BLOCKING int stamp_copy(const View *view, uint32_t piece, int fd) {
+static int stamp(const View *view, uint32_t piece, int fd, struct timespec seal) {
     if (fchmod(fd, COPY_MODE & ~S_IFMT) < 0) return -1;
-    return futimens(fd, (struct timespec[]){next_seal(view), tag_as_time(entry_of(view, piece)->hash)});
+    int64_t now = kernel_time_ns(CLOCK_REALTIME_COARSE) / NS_PER_S - 1;
+    return futimens(fd, (struct timespec[]){seal, tag_as_time(entry_of(view, piece)->hash, now)});
+}
+
+/* Gives a copy the mode and mtime by which it is known, and seals it. Returns 0 or -1. */
+BLOCKING int stamp_copy(const View *view, uint32_t piece, int fd) { return stamp(view, piece, fd, next_seal(view)); }
+
+/* Version 1 of the stamp was sticky, and spelled 58 bits of the hash as a time from 2004 on. A copy that has it gets
+ * today's, and stays sealed only if it was. */
+void renew_stamp(const View *view, uint32_t piece, int fd, struct stat *status) {
+    uint64_t tag = entry_of(view, piece)->hash >> 6;
+    if (status->st_mode != (S_IFREG | S_ISVTX | S_IRUSR) || status->st_mtim.tv_sec != (1 << 30) + (time_t)(tag >> 29) ||
+        status->st_mtim.tv_nsec != (long)(tag & ((1 << 29) - 1)))
+        return;
+    stamp(view, piece, fd, is_sealed(view->session, status) ? next_seal(view) : (struct timespec){0, UTIME_NOW});
+    fstat(fd, status);
 }
 
 BLOCKING void seal_copy(const View *view, int fd) {

@@ -105,3 +105,5 @@ int fill_by_shortcut(uint32_t piece);
 int fetch_by_shortcut(uint32_t piece, uint16_t *silent_peer);
 void fetch_rest_of_unit(uint32_t piece);
 void close_later(int fd);
+
+void renew_stamp(const View *view, uint32_t piece, int fd, struct stat *status);

@@ -166,9 +166,10 @@ BLOCKING int open_any_copy(const View *view, uint32_t piece) {
     char path[PATH_SIZE + COPY_NAME_SIZE];
     spell_copy(stpcpy(path, view->session->tiers[tier]), copy_name(view, piece));
     int fd = open(path, O_RDONLY | O_CLOEXEC);
-    struct stat status;
+    struct stat status = {0};
     if (fd < 0) return fd;
-    if (fstat(fd, &status) == 0 && is_intact_copy(view, piece, &status, owner)) {
+    if (fstat(fd, &status) == 0) renew_stamp(view, piece, fd, &status);
+    if (is_intact_copy(view, piece, &status, owner)) {
         if (!is_ready(view, piece)) verify_by_seal(view, piece, &status);
         return fd;
     }
@@ -176,3 +177,5 @@ BLOCKING int open_any_copy(const View *view, uint32_t piece) {
     errno = EBADMSG;
     return -1;
 }
+
+QUICK void recount_mapped_memory(Session *session, int64_t change) { ADD(session->mapped_in_memory, change); }

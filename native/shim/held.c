@@ -13,12 +13,30 @@ void hold(int fd, uint32_t id) {
     held[fd] = (Held){has_fallback(id) ? id : 0, .watch = start_watching(id)};
 }
 
+/* A program that walks over a tier, as `cp -r $TMPDIR` does, must find the copies to be plain files. */
+void note_if_a_copys_own_name(int fd, const char *path) {
+    const char *name = last_name(path);
+    struct stat status;
+    KEEP_ERRNO;
+    if (strspn(name, "0123456789abcdef") == 32 && !name[32] && (unsigned)fd < MAX_FD && raw_fstat(fd, &status) == 0 &&
+        is_a_copys(status.st_mode))
+        held[fd] = (Held){.is_by_own_name = true, .copy_ino = status.st_ino};
+}
+
+void give_back_source_with_twin(int fd) {
+    int twin = held[fd].twin;
+    if (held[fd].is_shared && may_be_held(twin) && held[twin].entry == held[fd].entry) give_back_source(twin);
+    give_back_source(fd);
+}
+
 /* Its inode is noted only now, which spares a hit the call. */
 uint32_t entry_held_by(int fd, const struct stat *copy) {
     if (!is_a_copys(copy->st_mode)) {
         if (may_be_held(fd)) held[fd].entry = 0;
         return NO_ENTRY;
     }
+    if ((unsigned)fd < MAX_FD && !held[fd].entry && held[fd].copy_ino == copy->st_ino && held[fd].is_by_own_name)
+        return NO_ENTRY;
     if (may_be_held(fd)) {
         const Entry *entry = &shared.entries[held[fd].entry];
         if (!held[fd].copy_ino && is_stamped(copy, entry->hash, entry->size, cache_owner))

@@ -37,11 +37,21 @@ static uint32_t copy_to_be_mapped(int fd) {
     return may_be_held(fd) ? held[fd].entry : 0;
 }
 
+/* A whole copy that is still to come will lie on a tier, but a shard may come in the window. */
+static int copy_of_stream(int fd, uint32_t id, int *token) {
+    bool asks_first = shared.session->has_tier_in_memory;
+    int copy = !asks_first || take_memory_to_map(id) ? open_copy_to_map(fd, token) : NO_COPY;
+    if (asks_first || copy < 0 || !is_in_memory(copy) || take_memory_to_map(id)) return copy;
+    return raw_close(copy), NO_COPY;
+}
+
 static void *map(Mapper *next, void *address, size_t size, int protection, int flags, int fd, off_t at) {
     if (!next || flags & MAP_ANONYMOUS) return map_as_given(next, address, size, protection, flags, fd, at);
     attend_to_mappings();
     uint32_t id = copy_to_be_mapped(fd), streamed = may_be_streamed(fd) ? streams[fd].entry : 0;
-    int token = -1, copy = streamed && !is_beside_a_lock(streamed) ? open_copy_to_map(fd, &token) : NO_COPY;
+    /* Python keeps a duplicate of what it maps, which would hold the copy in memory just as well. */
+    if (id && is_in_memory(fd) && !take_memory_to_map(id)) give_back_source_with_twin(fd), id = 0;
+    int token = -1, copy = streamed && !is_beside_a_lock(streamed) ? copy_of_stream(fd, streamed, &token) : NO_COPY;
     if (copy == FAILED) return MAP_FAILED;
     void *mapping = map_as_given(next, address, size, protection, flags, copy >= 0 ? copy : fd, at);
     if (id || copy >= 0) follow_mapped_copy(mapping, size, id ? fd : copy, id ?: streamed);

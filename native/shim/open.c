@@ -124,6 +124,7 @@ static Opening check_and_swap(int fd, Found found, int directory, const char *pa
 
 bool after_opening_source(int fd, Opening opening, int directory, const char *path, int flags) {
     if (may_be_held(fd)) held[fd].entry = 0;
+    if (opening.way == USE_SOURCE && fd >= 0 && path) note_if_a_copys_own_name(fd, path);
     if (opening.way == USE_SOURCE) return false;
     KEEP_ERRNO;
     if (fd < 0) {

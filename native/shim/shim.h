@@ -212,8 +212,10 @@ bool is_spelled_in_a_dataset(int directory, const char *path);
 /* ---- copies.c: from a piece to its copy, and from a copy back to its source ---- */
 
 /* With or without the right to read, which a stand-in lacks. */
-static inline bool is_a_copys(mode_t mode) { return (mode | S_IRUSR) == COPY_MODE; }
+static inline bool is_a_copys(mode_t mode) { return ((mode & ~OPEN_TO_ALL) | S_IRUSR) == COPY_MODE; }
 
+bool take_memory_to_map(uint32_t id); /* false if the source is to be mapped instead */
+bool is_in_memory(int fd);
 int open_ready_copy(uint32_t piece, int flags);
 uint32_t entry_of_copy(mode_t mode, int64_t mtime_s, int64_t mtime_ns); /* its name's newest */
 uint32_t version_of_copy(int fd, const struct stat *status);            /* the very entry; keeps errno */
@@ -318,9 +320,11 @@ bool was_locked(uint64_t key);
 
 /* Only a hint, as a Stream is. */
 typedef struct {
-    uint32_t entry; /* 0 for none */
-    bool is_shared; /* another descriptor may have the same offset */
+    uint32_t entry;      /* 0 for none */
+    bool is_shared;      /* another descriptor may have the same offset */
+    bool is_by_own_name; /* the program has opened the copy itself, and `entry` is 0 */
     uint8_t reads;
+    uint16_t twin; /* its latest duplicate */
     uint64_t copy_ino;
     Watch watch;
 } Held;
@@ -330,6 +334,8 @@ extern Held held[MAX_FD] __attribute__((visibility("hidden")));
 static inline bool may_be_held(int fd) { return (unsigned)fd < MAX_FD && held[fd].entry; }
 
 void hold(int fd, uint32_t id);
+void note_if_a_copys_own_name(int fd, const char *path);
+void give_back_source_with_twin(int fd);
 void count_held_read(int fd, uint64_t bytes);
 uint32_t entry_held_by(int fd, const struct stat *copy);        /* or NO_ENTRY */
 int follow_source(int fd, bool is_at_end);                      /* see there */

@@ -18,7 +18,7 @@ FLAGS = {
     "run": f"{JOB} --trace",
     "stage": JOB,
     "status": "--cache --pool --config --json --watch",
-    "clean": "--cache --pool --config --dry-run",
+    "clean": "--cache --pool --config --dry-run --all-users --older-than",
     "bench": POOL,
     "trace": "-o --output --all --limit --buffer --node",
     "report": "-o --output --format --timeline --cache-size --memory --under",

@@ -14,7 +14,7 @@ class Kind(StrEnum):
     BEAT = "beat"
     SCANNING = "scanning"  # found, described
     INDEXING = "indexing"  # done, total: the bytes of archives
-    STAGING = "staging"  # done, total, failed, without_room, finished
+    STAGING = "staging"  # done, total, failed, without_room, not_public, finished
     WARNING = "warning"  # text, fallback
     READY = "ready"
     GOODBYE = "goodbye"  # last

@@ -14,7 +14,7 @@ STORE_FORMAT = 2
 NO_ENTRY = 0xFFFF_FFFF
 MAX_PEERS = 0xFFFF  # that one node can tell apart at a time
 COPY_NAME_SIZE = 36  # a slash, a digit, a slash, 32 digits and a NUL
-TAG_SHIFT = 6  # an entry's tag is its hash without these low bits; no two known entries share one
+TAG_SHIFT = 19  # an entry's tag is its hash without these low bits; no two known entries share one
 KEY_SHIFT = 24  # a unit's key has its name above this many bits, and its version in them
 MAX_TIERS = 8
 MAX_DEVICES = 1024
@@ -435,6 +435,12 @@ class Session(c.Structure):
         ("from_peers", Effort),  # of what they had ready
         ("needs_no_samples", c.c_uint32),  # it is aside, and has tried the source lately
         ("seal_ns", c.c_int64),  # see native/include/catalog.h
+        ("mapped_in_memory", c.c_int64),  # bytes of copies: see agent/mapped_memory.py
+        ("most_mapped_in_memory", c.c_int64),
+        ("lacked_memory_to_map", c.c_uint32),
+        ("has_tier_in_memory", c.c_uint32),
+        ("public_tier", c.c_uint32),  # counted from 1, or 0
+        ("public_owner", c.c_uint32),
         ("has_datasets", c.c_uint32),
         ("is_immutable", c.c_uint32),  # all of them
         ("immutable_roots", c.c_uint64 * MOST_IMMUTABLE),  # or these, by their hashes; then 0

@@ -36,10 +36,25 @@ class Tier:
     share: float = 0.0  # if `size` is this share of the free room, old copies count as free
     in_memory: bool = False  # its copies count against the job's memory limit
     is_temporary: bool = False  # it ends with the agent, and uses `path` only if it must
+    is_public: bool = False  # the site is staging into it, for all users
+    is_unsized: bool = False  # the user gave no size
 
     @property
     def name(self) -> str:
         return "memory" if self.is_temporary else str(self.path)
+
+
+@dataclass(frozen=True)
+class Site:
+    """What the node's owner allows. None is no limit."""
+
+    file: str = ""  # that says so
+    cache: int | None = None  # on disks, for all users together
+    memory: int | None = None  # for one job's copies
+    kept_bytes: int | None = None  # on each disk, after a job
+    kept_seconds: int = 7 * 86400  # after their last use
+    public: Path | None = None  # the tier that all users read
+    free_share: float = 0.0  # of each disk, which must stay free
 
 
 @dataclass(frozen=True)
@@ -68,6 +83,8 @@ class Settings:
     share: str | None = None
     job: str | None = None  # the same for all ranks of one launch, and for no other launch
     listen: str = "127.0.0.1"  # an IPv4 or IPv6 address that peers can reach
+    ports: range | None = None  # to listen on, if not any
+    site: Site = Site()
     encrypt: bool = False  # all traffic with other nodes
     protected_devices: frozenset[int] = frozenset()  # a link to one of these calls for that too
     join_timeout: float = 60.0

@@ -26,6 +26,7 @@ class Tally:
     shortage: int = 0  # of the units that it is the arbiter of, what found no room
     has_trouble: bool = False
     lacked_room_for: int = 0  # the size of a file that could have no whole copy here
+    lacked_memory_to_map: bool = False
     surely_needed: int = 0  # bytes that the node would have taken from the source with no cache
     left_to_programs: int = 0  # of `bytes_from_source`, the sizes of files that had no copy
     directories: dict[str, int] = field(default_factory=dict)  # the busiest, with their bytes
@@ -49,6 +50,7 @@ class Tally:
             state.unsized_bypasses,
             session.settings.stats_file,
             lacked_room_for=state.lacked_room_for,
+            lacked_memory_to_map=bool(state.lacked_memory_to_map),
             surely_needed=_surely_needed(session),
             left_to_programs=state.bytes_left_to_programs,
             has_broken_off=state.phase == Phase.BROKEN,

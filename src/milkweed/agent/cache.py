@@ -8,7 +8,9 @@ import numpy as np
 from milkweed.abi import pump
 from milkweed.abi.settings import Settings
 from milkweed.agent.access_times import AccessTimes
+from milkweed.agent.disk_room import DiskRoom
 from milkweed.agent.handover import hand_over, take_over
+from milkweed.agent.mapped_memory import keep_counting, limit_mappings
 from milkweed.agent.pressure import Pressure
 from milkweed.agent.reading import Executor, SourceReader, keep_timing
 from milkweed.agent.spooled import Spooled
@@ -19,7 +21,7 @@ from milkweed.errors import Warn
 from milkweed.pool import BATCH, Membership, Peers, Placer, Stage
 from milkweed.pool.messages import Answer, Placing, TakeOver, WasRead
 from milkweed.sources.combined import Sources
-from milkweed.store import MOST_COPIES, Copies, OpenTier, Window
+from milkweed.store import MOST_COPIES, Copies, OpenTier, Window, open_public_tier
 
 CLAIM_SECONDS = 10.0
 
@@ -47,7 +49,7 @@ class Cache:
     ) -> None:
         self.catalog, self._settings, self._tiers = catalog, settings, tiers
         self._membership, self._peers = membership, peers
-        self.copies = copies = Copies(tiers, catalog, warn)
+        self.copies = copies = Copies(tiers, catalog, warn, open_public_tier(settings, warn))
         self.placer = placer = Placer(catalog, tiers, copies, membership, peers)
 
         # Each of these may use an eighth of the descriptors.
@@ -61,6 +63,8 @@ class Cache:
         )
         self._spooled = Spooled(catalog, sources, placer, self.executor.fill_ahead)
         self.access_times = AccessTimes(UsedFiles(catalog, sources), membership, peers)
+        self.disk_room = DiskRoom(tiers, placer, warn)
+        limit_mappings(catalog.session, tiers)
         self._pressure = Pressure(tiers, window, placer, warn)
 
     def start(self) -> None:
@@ -70,6 +74,8 @@ class Cache:
             start_thread(keep_timing, self.catalog, self._source, self.placer)
         self.copies.start_shortcuts(has_peers=settings.pool is not None)
         self._pressure.start()
+        self.disk_room.start()
+        start_thread(keep_counting, self.catalog.session, self._tiers)
         self.placer.start()
 
     def adopt(self, growth: Growth) -> tuple[list[int], list[int]]:
@@ -77,6 +83,7 @@ class Cache:
         been displaced. Returns the units that are whole here, and the others."""
         catalog, placer, pieces = self.catalog, self.placer, growth.pieces
         tiers = self.copies.find_copies(pieces)
+        self.disk_room.follow(catalog, pieces)
         displaced, retired = catalog.retire_displaced()
         for piece in displaced:
             self.copies.delete(piece)

@@ -76,10 +76,12 @@ class Joining:
 
     def _listen(self, standing: _Standing, most_waiting: int) -> Listener | None:
         address = standing.me.address
+        ports = [address.port] if address.port else self._settings.ports
         try:
-            listener = Listener(address.host, address.port, most_waiting, pump.admit_peer)
+            listener = Listener.on_any(address.host, ports, most_waiting, pump.admit_peer)
         except OSError as error:
-            cause = f"cannot listen on {address.host}: {error.strerror}"
+            where = f"{address.host}, ports {ports[0]} to {ports[-1]}" if ports else address.host
+            cause = f"cannot listen on {where}: {error.strerror}"
             if address.port:
                 raise CannotCacheError(cause) from None
             self._warn(cause, fallback="this node caches alone")

@@ -24,6 +24,7 @@ class Progress:
     done: int = 0
     failed: int = 0
     without_room: int = 0
+    not_public: int = 0  # copies, which were deleted from the public tier again
     finished: bool = False
 
 
@@ -50,6 +51,10 @@ def stage(cache: Cache, joining: Joining, progress: Progress) -> None:
         with suppress(TransferError, OSError):  # its chunks are in the pool all the same
             if copy := cache.executor.whole_copies.wait_for(piece):
                 os.close(copy.descriptor)
+    try:
+        progress.not_public = cache.copies.open_to_all()
+    except OSError:
+        progress.failed = progress.total
     progress.finished = True
 
 

@@ -63,7 +63,7 @@ class Ring:
         Server(
             None, self._catalog, on_read=self._serve, on_message=self._answer, warn=_print_warning
         )
-        self._listener = Listener(settings.listen, 0, 1024, pump.admit_peer)
+        self._listener = Listener.on_any(settings.listen, settings.ports, 1024, pump.admit_peer)
         token, limits = int.from_bytes(os.urandom(7)) + 1, [tier.size for tier in settings.tiers]
         address = self._listener.address
         self._membership = Membership(Member(token, 1, time.time_ns(), address, sum(limits)))

@@ -19,7 +19,7 @@ from milkweed.catalog.environments import package_directories
 from milkweed.catalog.survey import Survey
 from milkweed.catalog.units import TIER_THAT_CUTS_NO_OTHER_WAY
 from milkweed.errors import CannotCacheError
-from milkweed.sources import KEPT_TOPIC
+from milkweed.sources import KEPT_TOPIC, keep_within_budget, note_use
 from milkweed.sources.combined import Sources
 
 USED = ".used1"  # format 1: the catalog's id and then entries' numbers, of 64 bits each
@@ -55,6 +55,7 @@ class KeptCatalog:
         for path in self._paths():
             with suppress(OSError, CannotCacheError):
                 if self._seems_true(survey := Survey(memoryview(path.read_bytes()))):
+                    note_use(path)
                     return survey
         return None
 
@@ -101,6 +102,7 @@ class KeptCatalog:
             directory, name = make_private(self._home, KEPT_TOPIC), self._names[0]
             publish(directory / f"{name}.json", json.dumps(self._datasets).encode())
             publish(directory / name, survey.content)
+            keep_within_budget(directory)
 
     def code_last_used(self, survey_id: int, entry_count: int) -> list[int]:
         """Returns entries as the kept survey numbers them."""

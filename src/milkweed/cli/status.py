@@ -1,6 +1,7 @@
 """`milkweed status`."""
 
 import json
+import os
 import time
 from dataclasses import asdict
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from milkweed.base.console import lost_output, say, show, start_page
+from milkweed.base.files import private_paths
 from milkweed.base.sizes import format_size
 from milkweed.cli.options import options
 from milkweed.cli.tables import table
@@ -48,12 +50,12 @@ def _report(flags: dict[str, Any], inquiry: "Inquiry", as_json: bool) -> list[st
     from milkweed.store.inventory import holdings
 
     jobs = running_jobs()
-    tiers = tier_directories(flags)
+    tiers = tier_directories(flags, is_root := os.geteuid() == 0)
     if Given(flags).get("cache"):
         jobs = [job for job in jobs if set(job.tiers) & set(map(str, tiers))]
     else:
         tiers += [Path(tier) for job in jobs for tier in job.tiers]
-    held = list(holdings(dict.fromkeys(tiers)))
+    held = list(holdings(dict.fromkeys(tiers), is_root))
     running, none_running = _running_pools(flags, inquiry)
     if as_json:
         local = {"caches": [*map(asdict, held)], "jobs": [*map(asdict, jobs)]}
@@ -87,11 +89,17 @@ def _holdings(held: list["Holding"]) -> list[str]:
             format_size(holding.bytes),
             f"{holding.copies:,}",
             "in use" if holding.in_use else _date(holding.last_used),
-            "memory" if holding.is_temporary else str(Path(holding.path).parent.parent),
+            "memory" if holding.is_temporary else _place_of(Path(holding.path)),
         ]
         for holding in held
     ]
     return table(["cached dataset", "size", "copies", "last used", "where"], rows) if rows else []
+
+
+def _place_of(directory: Path) -> str:
+    """Another user's directory has that user's number in its name."""
+    is_ours = directory.parent in private_paths(tier := directory.parent.parent)
+    return str(tier if is_ours else directory.parent)
 
 
 def _jobs(jobs: list[RunningJob]) -> list[str]:

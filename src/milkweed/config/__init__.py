@@ -2,7 +2,7 @@
 
 from milkweed.config.datasets import lies_within, made_absolute, parse_datasets, split_dataset
 from milkweed.config.given import Flags, Given
-from milkweed.config.options import OPTIONS, Option, parse_directory
+from milkweed.config.options import OPTIONS, Option, parse_age, parse_directory
 from milkweed.config.resolution import (
     Resolution,
     directory_for_catalogs,
@@ -22,6 +22,7 @@ __all__ = [
     "is_in_a_job",
     "lies_within",
     "made_absolute",
+    "parse_age",
     "parse_datasets",
     "parse_directory",
     "pool_to_ask",

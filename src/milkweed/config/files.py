@@ -10,6 +10,7 @@ from pathlib import Path
 from milkweed.config.layer import Layer, Text
 from milkweed.config.limits import LARGEST_FILE, check_toml
 from milkweed.config.options import OPTIONS
+from milkweed.config.site import LIMIT_KEYS
 from milkweed.errors import UsageError
 
 KEYS = [name for name in OPTIONS if name not in ("config", "dry_run")]
@@ -59,7 +60,8 @@ def _read_toml(content: str, file: Path) -> Layer:
         raise UsageError(f"not valid TOML: {error}") from None
     except ValueError:
         raise UsageError("not valid TOML: a number is too long") from None
-    texts = {}
+    texts, limits = {}, _read_limits(table.pop("limits", {}))
+    limits |= {"public": str(table.pop("public"))} if "public" in table else {}
     for key, value in table.items():
         name = key.replace("-", "_")
         if name not in KEYS:
@@ -77,7 +79,15 @@ def _read_toml(content: str, file: Path) -> Layer:
         if any(isinstance(item, int) and item.bit_length() > 64 for item in values):
             raise UsageError(f"{key} has too large a number")
         texts[name] = Text([str(item) for item in values], f"{key} in {file}")
-    return _expand_variables(texts)
+    return _expand_variables(texts)._replace(limits=limits)
+
+
+def _read_limits(table: object) -> dict[str, str]:
+    if not isinstance(table, dict):
+        raise UsageError(f"limits is a table: [limits], with {', '.join(LIMIT_KEYS)}")
+    for key in table.keys() - LIMIT_KEYS:
+        raise UsageError(f"unknown key {key!r} in [limits]: the keys are {', '.join(LIMIT_KEYS)}")
+    return {key: str(value) for key, value in table.items()}
 
 
 def _expand_variables(texts: dict[str, Text]) -> Layer:

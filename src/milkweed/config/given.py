@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from milkweed.abi.settings import SECRET_VARIABLE
+from milkweed.abi.settings import SECRET_VARIABLE, Site
 from milkweed.config.layer import Layer, Text
 from milkweed.config.options import OPTIONS, Option
+from milkweed.config.site import site_of
 from milkweed.errors import UsageError
 
 SITE_FILE = Path("/etc/milkweed/config.toml")
@@ -21,12 +23,22 @@ class Given:
 
     def __init__(self, flags: Flags, options: Mapping[str, Option] = OPTIONS) -> None:
         self._options = options
+        self.limits: Mapping[str, str] = {}  # the site's
         self._layers = [_from_flags(flags, options), _from_variables(options)]
         if "config" in options and (files := _files(self.get("config"))):
             from milkweed.config.files import read_config
 
-            self._layers += [read_config(file) for file in files]
+            for file, layer in zip(files, map(read_config, files), strict=True):
+                if file == SITE_FILE:
+                    self.limits = layer.limits
+                elif layer.limits:
+                    raise UsageError(f"{file}: [limits] and public belong in {SITE_FILE}")
+                self._layers.append(layer)
         self.notes = [note for layer in self._layers for note in layer.notes]
+
+    @cached_property
+    def site(self) -> Site:
+        return site_of(self.limits, str(SITE_FILE))
 
     def text(self, name: str) -> Text | None:
         return next((layer.texts[name] for layer in self._layers if name in layer.texts), None)

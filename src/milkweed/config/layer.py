@@ -14,3 +14,4 @@ class Text(NamedTuple):
 class Layer(NamedTuple):
     texts: Mapping[str, Text]
     notes: Sequence[str] = ()
+    limits: Mapping[str, str] = {}  # with `public`; they count only in the site's file

@@ -100,6 +100,25 @@ def parse_seconds(text: str) -> float:
     return min(seconds, LONGEST_WAIT)
 
 
+def parse_age(text: str) -> float:
+    """Returns seconds."""
+    found = re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?) *(s|min|h|d|days?|w)", text.strip().lower())
+    if not found:
+        raise UsageError(f"{text!r} is not an age: write it like 7d, 12h or 30min")
+    return float(found[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}[found[2][0]]
+
+
+def split_ports(text: str) -> tuple[str, range | None]:
+    """Of ADDRESS:PORT-PORT. An address in brackets may have colons of its own."""
+    found = re.fullmatch(r"\s*(?:\[(.*)\]|([^:]*)):(\d{1,9})(?: *- *(\d{1,9}))?\s*", text)
+    if not found or (found[2] and not found[4] and os.path.exists(f"/sys/class/net/{found[2]}")):
+        return text, None  # an interface's alias is spelled like one port
+    first, last = int(found[3]), int(found[4] or found[3])
+    if not 0 < first <= last <= 0xFFFF:
+        raise UsageError(f"{text!r} does not end in a range of ports, as in eth0:24100-24199")
+    return found[1] or found[2], range(first, last + 1)
+
+
 def parse_switch(text: str) -> bool:
     word = text.strip().lower()
     if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
@@ -198,9 +217,10 @@ _ALL = [
     ),
     Option(
         "listen",
-        "ADDRESS",
+        "ADDRESS[:PORT-PORT]",
         parse_text,
-        "An address, interface or host name for peer traffic. Default: the fastest interface.",
+        "An address, interface or host name for peer traffic, and the ports that it may use. "
+        "Default: the fastest interface, and any port.",
     ),
     Option(
         "encrypt",

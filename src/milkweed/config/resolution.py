@@ -25,7 +25,7 @@ from milkweed.config.launchers import (
     detect_launch,
     is_loopback,
 )
-from milkweed.config.options import OPTIONS
+from milkweed.config.options import OPTIONS, split_ports
 from milkweed.config.storage import Storage
 from milkweed.errors import CannotCacheError, UsageError
 
@@ -137,6 +137,8 @@ class _Resolver:
             share=share,
             job=job,
             listen=listen or LOOPBACK,
+            ports=self._listen_given()[1],
+            site=self.given.site,
             encrypt=self._encrypts(reason_to_encrypt(datasets, pool, mounts) if pool else None),
             protected_devices=protected_devices(mounts),
             stats_file=name_across_nodes(plain["stats"]) if "stats" in plain else None,
@@ -203,13 +205,20 @@ class _Resolver:
         host, _, port = (self.launch.rendezvous or "").rpartition(":")
         if not host or not port.isdecimal():
             return None
-        if is_loopback(host := host.strip("[]")) and self.given.get("listen") != LOOPBACK:
+        if is_loopback(host := host.strip("[]")) and self._listen_given()[0] != LOOPBACK:
             host = os.uname().nodename  # by which the others know this node
         self.origins["pool"] = f"the job's first node, as {SECRET_VARIABLE} is set"
         return Endpoint(host, FIRST_PORT + int(port) % PORTS)
 
+    def _listen_given(self) -> tuple[str | None, range | None]:
+        try:
+            address, ports = split_ports(self.given.get("listen", ""))
+        except UsageError as error:
+            raise UsageError(f"{self.given.origin('listen')}: {error}") from None
+        return address or None, ports
+
     def _listen(self, meets: bool) -> str | None:
-        text, origin = self.given.get("listen"), self.given.origin("listen")
+        text, origin = self._listen_given()[0], self.given.origin("listen")
         if text is None and self.launch.address:
             text = self.launch.address
             origin = self.origins["listen"] = self.launch.launcher

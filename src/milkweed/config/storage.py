@@ -21,6 +21,7 @@ from milkweed.config.host import (
     read_mounts,
     room_in,
     size_of_disk,
+    tiers_of_any_user,
 )
 from milkweed.config.options import Amount, WantedTier
 from milkweed.errors import UsageError
@@ -30,11 +31,12 @@ DEFAULT_TIER_SIZE = Amount(share=0.8)  # the rest is for checkpoints, and for ot
 DISKLESS_SHARE, MOST_IN_MEMORY = 0.25, 0.5
 
 
-def tier_directories(flags: Flags) -> list[Path]:
+def tier_directories(flags: Flags, of_all_users: bool = False) -> list[Path]:
     wanted: Sequence[WantedTier] | None = Given(flags).get("cache")
-    if wanted is None:
-        return [disk.directory for disk in local_disks()]
-    return [tier.path for tier in wanted]
+    if wanted is not None:
+        return [tier.path for tier in wanted]
+    others = tiers_of_any_user(read_mounts()) if of_all_users else ()
+    return list(dict.fromkeys([*(disk.directory for disk in local_disks()), *others]))
 
 
 class Storage:
@@ -62,7 +64,10 @@ class Storage:
         mounts = read_mounts()
         return self._within_memory(
             [
-                _sized(path, size or DEFAULT_TIER_SIZE, is_in_memory(path, mounts))
+                replace(
+                    _sized(path, size or DEFAULT_TIER_SIZE, is_in_memory(path, mounts)),
+                    is_unsized=not size,
+                )
                 for path, size in wanted
             ]
         )
@@ -95,13 +100,18 @@ class Storage:
         if not (total := sum(fullest.values())):
             return tuple(tiers)
         limit, window = memory_limit(), self.memory()
-        if total <= (most := max(int(MOST_IN_MEMORY * limit) - window, 0)):
+        allowed, ceiling = int(MOST_IN_MEMORY * limit), self.given.site.memory
+        rule = f"{MOST_IN_MEMORY:.0%} of the job's {format_size(limit)} of memory"
+        within = f"{MOST_IN_MEMORY:.0%} of the job's memory"
+        if ceiling is not None and ceiling < allowed:
+            allowed = ceiling
+            rule = within = f"the {format_size(ceiling)} that {self.given.site.file} allows"
+        if total <= (most := max(allowed - window, 0)):
             return tuple(tiers)
-        self.origins["tiers"] += f", within {MOST_IN_MEMORY:.0%} of the job's memory"
+        self.origins["tiers"] += f", within {within}"
         self.notes.append(
             f"copies in {' and '.join(tier.name for tier in fullest)} get only {format_size(most)}: "
-            f"with the {format_size(window)} of --memory, they may take {MOST_IN_MEMORY:.0%} of the "
-            f"job's {format_size(limit)} of memory"
+            f"with the {format_size(window)} of --memory, they may take {rule}"
         )
         return tuple(
             replace(tier, size=fullest[tier] * most // total, share=0.0) if tier.in_memory else tier
@@ -110,10 +120,18 @@ class Storage:
 
     def memory(self) -> int:
         wanted: Amount | None = self.given.get("memory")
-        if wanted is not None:
-            return wanted.of(memory_limit)
-        self.origins["memory"] = f"a share of the job's {format_size(memory_limit())}"
-        return default_memory()
+        if wanted is None:
+            self.origins["memory"] = f"a share of the job's {format_size(memory_limit())}"
+        size, site = (
+            default_memory() if wanted is None else wanted.of(memory_limit),
+            self.given.site,
+        )
+        if site.memory is None or size <= site.memory:
+            return size
+        self.origins["memory"] = f"the limit in {site.file}"
+        note = f"--memory gets only the {format_size(site.memory)} that {site.file} allows"
+        self.notes += [note] * (wanted is not None and note not in self.notes)
+        return site.memory
 
 
 def _sized(path: Path, size: Amount, in_memory: bool) -> Tier:

@@ -61,7 +61,7 @@ class Placer:
         self._news = threading.Condition()
         self._outboxes: defaultdict[int, deque[Message]] = defaultdict(deque)
         self._senders = Workers(64)
-        self._may_resize, self._resized = any(tier.in_memory for tier in tiers), threading.Event()
+        self._resized = threading.Event()
         self.has_peers = False
 
     def start(self) -> None:
@@ -69,9 +69,8 @@ class Placer:
         self._membership.on_change = self._follow_members
         self._follow_members()
         start_thread(self._settle)
-        if self._may_resize:
-            self._resized.set()  # the agent that this one replaces may have had less room
-            start_thread(self._announce_room)
+        self._resized.set()  # the agent that this one replaces may have had less room
+        start_thread(self._announce_room)
 
     def _settle(self) -> None:
         time.sleep(SETTLING_SECONDS * (2 + len(self._placement.lineup.tokens).bit_length()))
@@ -88,6 +87,9 @@ class Placer:
 
     def has_room(self, unit: int) -> bool:
         return self._reservations.tier_of(unit) is not None
+
+    def limit_of(self, tier: int) -> int:
+        return self._reservations.limits[tier]
 
     def shortage(self) -> int:
         """The room lacked by the units that this node has tried to place."""

@@ -16,9 +16,10 @@ import selectors
 import socket
 import struct
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Self
 
 import msgspec
 
@@ -180,6 +181,17 @@ class Listener:
         self._callers: dict[socket.socket, _Caller] = {}  # oldest first
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._listener, selectors.EVENT_READ)
+
+    @classmethod
+    def on_any(
+        cls, host: str, ports: Sequence[int] | None, most_waiting: int, admit: Callable[[int], None]
+    ) -> Self:
+        """Takes the first of the ports that is free; with None, any that the kernel gives."""
+        *firsts, last = ports or [0]
+        for port in firsts:
+            with suppress(OSError):
+                return cls(host, port, most_waiting, admit)
+        return cls(host, last, most_waiting, admit)
 
     def open(self) -> None:
         start_thread(self._watch)

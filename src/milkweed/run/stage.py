@@ -29,6 +29,10 @@ def stage_datasets(settings: Settings) -> int:
         fetched = format_size(supervisor.session.counters()["bytes_from_source"])
     if supervisor.was_last and not settings.quiet:
         say(f"this node holds {format_size(outcome['done'])}; it read {fetched} from the source")
+    if outcome["not_public"]:
+        say(
+            f"left {outcome['not_public']:,} copies out of the public tier, since not all may read them"
+        )
     if outcome["without_room"]:
         shortfall = (
             f"{format_size(outcome['without_room'])} of this node's share found no room in the pool"
@@ -54,6 +58,7 @@ def _with_lasting_tiers(settings: Settings) -> Settings:
         if settings.strict:
             raise CannotCacheError(lack)
         say(lack)
+    lasting = tuple(replace(tier, is_public=tier.path == settings.site.public) for tier in lasting)
     return replace(settings, tiers=lasting, is_staging=True)
 
 

@@ -188,6 +188,8 @@ def _bypasses(tallies: list[Tally]) -> list[Miss]:
                 f"{_several(len(cramped), 'node')} had no room for a whole copy of "
                 f"{format_size(max(cramped))}, so give --cache more"
             )
+        elif reason == Bypass.NOT_BY_READ and any(each.lacked_memory_to_map for each in tallies):
+            cure = "copies in memory may be mapped only up to a tenth of the job's: give --cache a disk"
         size = sum(tally.bypassed_bytes.get(reason.name, 0) for tally in tallies)
         is_trifling = reason == Bypass.SMALL and size * 10 < total_of(tallies)["bytes_read"]
         if (size or reason.name in examples) and not is_trifling:

@@ -12,6 +12,7 @@ from milkweed.sources.interface import (
     Source,
     Surroundings,
 )
+from milkweed.sources.kept_files import keep_within_budget, note_use
 from milkweed.sources.kinds import KINDS, prepared
 
 __all__ = [
@@ -25,6 +26,8 @@ __all__ = [
     "Surroundings",
     "combined",
     "folder",
+    "keep_within_budget",
+    "note_use",
     "prepared",
     "tree",
     "virtual",

@@ -1,6 +1,7 @@
 """Copies, on a node's disks and in its memory. docs/architecture.md gives the format."""
 
 from milkweed.store.copies import Copies, Copy, TierFailedError, Writer
+from milkweed.store.public import PublicTier, open_public_tier
 from milkweed.store.stand_ins import stand_in
 from milkweed.store.tier import OpenTier, open_tiers
 from milkweed.store.window import MOST_COPIES, Window, nameless_copy
@@ -10,11 +11,13 @@ __all__ = [
     "Copies",
     "Copy",
     "OpenTier",
+    "PublicTier",
     "TierFailedError",
     "Window",
     "Writer",
     "inventory",
     "nameless_copy",
+    "open_public_tier",
     "open_tiers",
     "stand_in",
 ]

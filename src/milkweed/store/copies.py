@@ -27,6 +27,7 @@ from milkweed.catalog import Catalog
 from milkweed.errors import OUT_OF_DESCRIPTORS, OUT_OF_ROOM, Warn
 from milkweed.store.assemblies import SOUND, Assemblies, name_of_draft
 from milkweed.store.neighbours import Neighbours
+from milkweed.store.public import PublicTier, are_readable_by_all, open_to_all
 from milkweed.store.tier import OpenTier
 from milkweed.store.waypoints import Waypoints
 
@@ -50,7 +51,15 @@ class TierFailedError(Exception):
 
 
 class Copies:
-    def __init__(self, tiers: Sequence[OpenTier], catalog: Catalog, warn: Warn) -> None:
+    def __init__(
+        self,
+        tiers: Sequence[OpenTier],
+        catalog: Catalog,
+        warn: Warn,
+        public: PublicTier | None = None,
+    ) -> None:
+        """The public tier is counted after the others."""
+        self._public = public
         self._tiers, self._catalog, self._warn = tiers, catalog, warn
         # Placement's table, by unit, as `Store.reserved`. It is only read here.
         self.reserved = catalog.tables.take_scratch()
@@ -64,6 +73,10 @@ class Copies:
         for index, tier in enumerate(tiers):
             self._store.tiers[index] = ctypes.pointer(tier.state)
             catalog.show_tier_to_shims(index, tier.directory.path)
+        if public:
+            self._store.tiers[len(tiers)] = ctypes.pointer(public.state)
+            catalog.show_tier_to_shims(len(tiers), public.directory.path)
+            catalog.session.public_tier, catalog.session.public_owner = len(tiers) + 1, public.owner
         self._waypoints = Waypoints(tiers, catalog)
         self._assemblies = Assemblies(tiers, catalog, self._store, self._waypoints)
         self._inside = self._assemblies.inside.data
@@ -75,6 +88,8 @@ class Copies:
     def find_copies(self, pieces: range) -> NDArray[np.uint8]:
         """Returns the tier where this job or another has a copy of each, counted from 1; or 0."""
         pump.inherit_copies(self._store, pieces.start, pieces.stop)
+        if self._public:
+            self._claim_public(self._public, pieces)
         for index in range(len(self._tiers)):
             self._claim_leftovers(index, pieces)
         self._neighbours.look_for(pieces)
@@ -83,6 +98,24 @@ class Copies:
             if (tier := self._tier_of(whole)) is not None:
                 ours[whole - pieces.start] = tier + 1
         return np.where(ours, ours, self._neighbours.tiers_of(pieces))
+
+    def _claim_public(self, public: PublicTier, pieces: range) -> None:
+        catalog, (found, checksums, have_files) = self._catalog, public.claim(self._catalog, pieces)
+        catalog.checksums[found] = checksums
+        catalog.copy_tiers[found[have_files]] = len(self._tiers) + 1
+        for whole in filter(pieces.__contains__, catalog.huge_files):
+            self._follow_whole(whole)
+
+    def open_to_all(self) -> int:
+        """After the site has staged into the public tier. Returns how many copies were not for all."""
+        private = 0
+        for index, tier in enumerate(self._tiers):
+            if tier.is_public:
+                pieces = np.flatnonzero(self._catalog.copy_tiers % UNVERIFIED == index + 1)
+                is_open = are_readable_by_all(self._catalog, pieces)
+                private += sum(map(self.delete, pieces[~is_open].tolist()))
+                open_to_all(tier, self._catalog, pieces[is_open])
+        return private
 
     def _claim_leftovers(self, index: int, pieces: range) -> None:
         catalog, tier = self._catalog, self._tiers[index]
@@ -167,6 +200,8 @@ class Copies:
             return False  # the asker tests a whole piece, and a draft has no checksum yet
         host = piece if self.has_own_file(piece) else self._catalog.chunks_from(piece).stop
         tier = self._tier_of(host)
+        if tier == len(self._tiers):  # we cannot keep waypoints in the public tier
+            return False
         return tier is None or not self._waypoints.fit(wanted, tier, descriptor, base)
 
     def _tier_of(self, piece: int) -> int | None:
@@ -207,7 +242,7 @@ class Copies:
                 return Copy(descriptor, int(self._catalog.checksums[piece]), is_new)
             os.close(descriptor)
         if self.delete(piece) and was_ready:
-            self._tell_of_loss(self._tiers[tier], "deleted or damaged")
+            self._tell_of_loss(tier, "deleted or damaged")
         return None
 
     def _open_inside(self, chunk: int, recheck: bool, is_new: bool) -> Copy | None:
@@ -220,7 +255,7 @@ class Copies:
                 raise
             self.delete(whole)
             if tier is not None:
-                self._tell_of_loss(self._tiers[tier], "deleted or damaged")
+                self._tell_of_loss(tier, "deleted or damaged")
             return None
         is_sound = self._inside[chunk] == SOUND and not recheck
         if not is_sound and not self._assemblies.verify_chunk(chunk, descriptor):
@@ -231,8 +266,9 @@ class Copies:
         checksum = int(self._catalog.checksums[chunk])
         return Copy(descriptor, checksum, is_new, self._catalog.start_of(chunk))
 
-    def _tell_of_loss(self, tier: OpenTier, how: str) -> None:
-        if not tier.has_ended:
+    def _tell_of_loss(self, index: int, how: str) -> None:
+        tier = self._tiers[index] if index < len(self._tiers) else self._public
+        if tier and not any(each.has_ended for each in self._tiers):
             self._warn(f"copies in {tier.name} were {how}; fetching them again", "lost copies")
 
     def _verify(self, piece: int, descriptor: int) -> bool:
@@ -301,7 +337,7 @@ class Copies:
 
     def _make(self, piece: int, write: Writer) -> None:
         host = self._host_of(piece)
-        if (index := self._reserved_tier(host)) is None:
+        if (index := self._reserved_tier(host)) is None or index == len(self._tiers):
             return
 
         def write_with_waypoints(to: int, at: int) -> int:
@@ -356,7 +392,7 @@ class Copies:
             return tier.make_way(max(4 * cost, tier.size // 16))
         if error.errno != errno.ENOENT:
             return False
-        self._tell_of_loss(tier, "deleted")
+        self._tell_of_loss(index, "deleted")
         tier.recreate()
         self._catalog.show_tier_to_shims(index, tier.directory.path)
         return True

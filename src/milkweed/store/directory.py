@@ -15,12 +15,14 @@ from typing import NamedTuple
 
 from milkweed.abi.layout import STORE_FORMAT
 from milkweed.base.files import DRAFT_PREFIX, publish
+from milkweed.store.shares import withdraw
 
 DIRECTORY_NAME = re.compile(rf"store([1-{STORE_FORMAT}])-([0-9a-f]{{16}})-\d+")
 COPY_NAME = re.compile(r"[0-9a-f]{32}(\.part)?")
 SUBDIRECTORIES = "0123456789abcdef"
 AS_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 LEDGER, LABEL, LOCK, VOUCHER = "ledger", "label.json", "lock", "voucher"
+PUBLIC_HOME, PUBLIC_KEY, PUBLIC_LEDGER = "milkweed-public", "0" * 16, "public-ledger"
 WAYPOINTS = "waypoints1"  # the digit is the version of its format
 DRAFTS = (DRAFT_PREFIX, "ledger.new")  # that a crash can leave; earlier releases used the second
 
@@ -81,7 +83,11 @@ class StoreDirectory:
 
     def try_lock(self) -> bool:
         try:
-            lock = self.open(LOCK, os.O_RDWR | os.O_CREAT)
+            # Root must leave no file of its own in a user's directory, nor wait at a planted pipe.
+            is_ours = os.fstat(self.descriptor).st_uid == os.geteuid()
+            lock = self.open(
+                LOCK, os.O_NONBLOCK | (os.O_RDWR | os.O_CREAT if is_ours else os.O_RDONLY)
+            )
         except FileNotFoundError:
             return False
         try:
@@ -190,18 +196,28 @@ class StoreDirectory:
     def size(self) -> int:
         return sum(size for _, size in self.copies())
 
+    def _empty(self, subdirectory: str) -> None:
+        """By a descriptor, since the owner could put a link in its place meanwhile."""
+        directory = self.open(subdirectory, AS_DIRECTORY)
+        try:
+            for name in filter(COPY_NAME.fullmatch, os.listdir(directory)):
+                with suppress(OSError):
+                    os.unlink(name, dir_fd=directory)
+        finally:
+            os.close(directory)
+
     def remove(self) -> None:
         """Needs the lock. Anything in it that is not ours stays, and so do its directories."""
         for subdirectory in SUBDIRECTORIES:
-            for name in self.names_in(subdirectory):
-                self.unlink(f"{subdirectory}/{name}")
             with suppress(OSError):
+                self._empty(subdirectory)
                 os.rmdir(subdirectory, dir_fd=self.descriptor)
         self._remove_drafts()
-        for name in (LEDGER, WAYPOINTS, LABEL, VOUCHER, LOCK):
+        for name in (LEDGER, PUBLIC_LEDGER, WAYPOINTS, LABEL, VOUCHER, LOCK):
             self.unlink(name)
         with suppress(OSError):
             os.rmdir(self.path.name, dir_fd=self._home)
+        withdraw(self.path)
 
 
 def directory_names(home: int) -> list[str]:

@@ -29,8 +29,8 @@ Records = NDArray[Any]
 class LedgerReader:
     """Follows a ledger as it grows."""
 
-    def __init__(self, directory: StoreDirectory) -> None:
-        self._directory = directory
+    def __init__(self, directory: StoreDirectory, name: str = LEDGER) -> None:
+        self._directory, self._name = directory, name
         self._inode = self._offset = 0
         self.damaged = 0  # records
 
@@ -53,7 +53,7 @@ class LedgerReader:
         """A block at a time and without its holes, since a damaged ledger may have any size."""
         with suppress(OSError):  # which is also how SEEK_DATA says that there is no more
             flags = os.O_RDONLY | os.O_NONBLOCK
-            with open(self._directory.open(LEDGER, flags), "rb", buffering=0) as file:
+            with open(self._directory.open(self._name, flags), "rb", buffering=0) as file:
                 if (inode := os.fstat(file.fileno()).st_ino) != self._inode:
                     self._inode, self._offset = inode, 0
                 while True:

@@ -12,5 +12,5 @@ def stand_in(catalog: Catalog, piece: int) -> int:
     with open(pump.checked(pump.create_unchangeable(catalog.size_of(piece))), "rb") as file:
         descriptor = os.open(f"/proc/self/fd/{file.fileno()}", os.O_WRONLY)
     pump.stamp_copy(catalog.view, piece, descriptor)
-    os.fchmod(descriptor, stat.S_ISVTX)
+    os.fchmod(descriptor, stat.S_IXOTH)
     return descriptor

@@ -6,22 +6,33 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from milkweed.abi import pump
 from milkweed.abi.layout import COPY_NAME_SIZE, PATH_SIZE, STORE_FORMAT, TierState
 from milkweed.abi.session import digest
-from milkweed.abi.settings import NOTHING_NAMED, Settings, Tier
+from milkweed.abi.settings import NOTHING_NAMED, Settings, Site, Tier
 from milkweed.base.files import open_private
 from milkweed.base.sizes import format_size
 from milkweed.errors import CannotCacheError, Warn
-from milkweed.store.directory import LABEL, StoreDirectory, directories_in
+from milkweed.store.directory import (
+    AS_DIRECTORY,
+    DIRECTORY_NAME,
+    LABEL,
+    PUBLIC_HOME,
+    PUBLIC_KEY,
+    StoreDirectory,
+    directories_in,
+)
 from milkweed.store.ledger import open_ledger
 from milkweed.store.leftovers import Leftovers
+from milkweed.store.room import Room
+from milkweed.store.shares import Share
 from milkweed.store.temporary import TemporaryPlace
 
-DISK_RESERVE = 256 << 10  # for the ledger and the directories
+CLAIMS = 16  # the steps in which a job claims more of a site's limit
 EVICTION_SECONDS = 2.0
 LARGEST_SLACK = 32 << 20
 TRIALS, TRIAL_CONTENT = 8, bytes(256 << 10)
@@ -37,22 +48,35 @@ class _Idle:
 
 
 class OpenTier:
-    def __init__(self, tier: Tier, key: str, datasets: Sequence[str]) -> None:
+    def __init__(
+        self, tier: Tier, key: str, datasets: Sequence[str], site: Site | None = None
+    ) -> None:
         self.name, self._wanted, self._key, self._datasets = tier.name, tier, key, datasets
         self.in_memory, self.state = tier.in_memory, TierState(ledger=-1)
+        self.is_public = tier.is_public
         self._temporary: TemporaryPlace | None = None
         self._claim_directory()
         if len(os.fsencode(self.directory.path)) + COPY_NAME_SIZE > PATH_SIZE:
             raise CannotCacheError("its path is too long")
         self._check_timestamps()
-        self.size = self._temporary.room if self._temporary else self._room_on_disk()
-        self.limit = self.size  # the limit is lower while memory is short
+        self._site = site if site and not tier.is_public else Site()
         self._leftovers: Leftovers | None = None
         # Counting what other jobs left waits until room is needed, and `vacant` is 0 until then.
         self._has_counted = False
         self._idle: deque[_Idle] = deque()
         self._lock = threading.RLock()
         self.has_ended = False
+        block = os.stat(LABEL, dir_fd=self.directory.descriptor).st_blocks * 512
+        self.room = Room(tier, self._site, self._home, block)
+        is_shared = self._site.cache is not None and not tier.in_memory
+        self._share = Share(self.directory.path) if is_shared else None
+        self.ceiling: int | None = None  # what the site's limit leaves to this job
+        self.size = self._temporary.room if self._temporary else self._largest_size()
+        self.limit = self.size  # it is lower while the disk or the memory is short
+        if not self._temporary:
+            self.limit = self.room.limit(self.size, 0, self._count_all, self._look_at_ceiling(0))
+        if tier.in_memory:
+            self.size = self.limit
 
     def _claim_directory(self) -> None:
         place = self._wanted.path
@@ -60,11 +84,22 @@ class OpenTier:
             self._give_up_temporary_place()
             self._temporary = TemporaryPlace(self._wanted)
             place = self._temporary.path
-        self._home_path, self._home = open_private(place)
+        if self.is_public:
+            self._home_path, self._key = place / PUBLIC_HOME, PUBLIC_KEY
+            for each in (place, self._home_path):
+                with suppress(FileExistsError):
+                    each.mkdir()
+                    each.chmod(0o755)
+            self._home = os.open(self._home_path, AS_DIRECTORY)
+        else:
+            self._home_path, self._home = open_private(place)
         self.directory = StoreDirectory.claim(
             self._home, self._home_path, self._key, self._datasets
         )
         self.state.directory = self.directory.descriptor
+        if self.is_public and not self.directory.path.name.endswith("-0"):
+            self.directory.remove()
+            raise CannotCacheError("something else is being staged into it")
 
     def recreate(self) -> None:
         """If somebody has deleted our directory, or a part of it."""
@@ -95,19 +130,52 @@ class OpenTier:
         if kept != 1:
             raise CannotCacheError("its file system does not keep times to the nanosecond")
 
-    def _room_on_disk(self) -> int:
+    def _largest_size(self) -> int:
         disk = os.statvfs(self._home)
-        if self.in_memory and not disk.f_blocks:  # it has no size of its own
-            return self._wanted.size
-        free = disk.f_bavail * disk.f_frsize - DISK_RESERVE
-        if free >= self._wanted.size and not self._wanted.share:
-            return self._wanted.size
-        ours = self.directory.size()
+        return int(self._wanted.share * disk.f_blocks * disk.f_frsize) or self._wanted.size
+
+    def _count_all(self) -> int:
+        """Returns what ended jobs have left, without reading a ledger."""
+        held = self.directory.size()
         for directory in self.neighbours():
             with suppress(OSError), directory.if_idle() as idle:
-                ours += directory.size() if idle else 0
+                held += directory.size() if idle else 0
             directory.close()
-        return max(min(self._wanted.size + int(self._wanted.share * ours), free + ours), 0)
+        return held
+
+    def limit_now(self) -> int:
+        used = int(self.state.used)
+        return self.room.limit(self.size, used, lambda: self.held, self._look_at_ceiling(used))
+
+    def _look_at_ceiling(self, used: int) -> int | None:
+        """A job claims a little more than it holds, since it goes on filling between two looks."""
+        if self._share and self._site.cache is not None:
+            left = max(self._site.cache - self._share.of_the_others(self._is_ours_and_idle), 0)
+            step = self._site.cache // CLAIMS
+            self._share.say(max(min(left, (used // max(step, 1) + 2) * step), used))
+            self.ceiling = left
+        return self.ceiling
+
+    def _is_ours_and_idle(self, path: Path) -> bool:
+        if path.parent != self._home_path or not DIRECTORY_NAME.fullmatch(path.name):
+            return False
+        with suppress(OSError), closing(StoreDirectory(self._home, path)) as directory:
+            return directory.try_lock()
+        return False
+
+    def lasting_limit(self) -> int | None:
+        return None if self.is_public else self.room.lasting_limit(lambda: self.held)
+
+    def say_what_is_left(self) -> None:
+        if self._share:
+            with self.leftovers() as leftovers:
+                self._share.say(int(self.state.used) + leftovers.size)
+
+    def remove_expired(self) -> None:
+        for directory in self.neighbours():
+            with suppress(OSError), closing(directory), directory.if_idle() as idle:
+                if idle and directory.last_used() < time.time() - self._site.kept_seconds:
+                    directory.remove()
 
     def is_quicker_than_memory(self) -> bool:
         """For a nameless file that is written, read and closed at once."""
@@ -161,6 +229,8 @@ class OpenTier:
 
     def drop_outdated(self) -> None:
         """Once the datasets are listed, what earlier jobs had of them is either ours or of no use."""
+        if self.is_public:  # which also has the datasets that were staged before
+            return
         with self.leftovers() as leftovers:
             leftovers.give_way(math.inf)
             self._count_idle_directories(drops_outdated=True)
@@ -257,20 +327,29 @@ def open_tiers(settings: Settings, warn: Warn) -> list[OpenTier]:
     fallback = "going on without " + ("it" if len(settings.tiers) > 1 else "a disk on this node")
     for wanted in settings.tiers:
         try:
-            tiers.append(tier := OpenTier(wanted, key, datasets or [NOTHING_NAMED]))
+            tiers.append(tier := OpenTier(wanted, key, datasets or [NOTHING_NAMED], settings.site))
         except (OSError, CannotCacheError) as error:
             cause = error.strerror if isinstance(error, OSError) and error.strerror else error
             warn(f"cannot cache in {wanted.name}: {cause}", fallback=fallback)
             continue
-        if tier.size >= 0.9 * wanted.size:
+        if tier.limit >= 0.9 * wanted.size:
             continue
-        room = f"only {format_size(tier.size)} of the {format_size(wanted.size)}"
-        if wanted.is_temporary:
+        room = f"only {format_size(tier.limit)} of the {format_size(wanted.size)}"
+        if (
+            tier.ceiling is not None
+            and settings.site.cache is not None
+            and tier.ceiling <= tier.limit
+        ):
+            warn(
+                f"{tier.name} gets {room} that it could take: {settings.site.file} allows "
+                f"{format_size(settings.site.cache)} for all users of this node"
+            )
+        elif wanted.is_temporary:
             warn(
                 f"this node has no disk and no user namespaces, and {wanted.path} can spare {room} "
                 "of memory for copies; the rest holds only large files, while they are recent: "
                 f"make {wanted.path} larger, or give --cache"
             )
-        else:
+        elif not wanted.is_unsized:
             warn(f"{tier.name} has room for {room} asked for", tier.name)
     return tiers

@@ -26,7 +26,7 @@ class Waypoints:
     @contextmanager
     def taking(self, piece: int, tier: int | None) -> Iterator[None]:
         """Around a call in which this thread computes the piece's checksum."""
-        if tier is None or not self._may_be_sampled(piece):
+        if tier is None or tier >= len(self._tiers) or not self._may_be_sampled(piece):
             yield
             return
         log = self._log_of(tier)

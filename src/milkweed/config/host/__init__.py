@@ -11,6 +11,7 @@ from milkweed.config.host.mounts import (
     read_mounts,
 )
 from milkweed.config.host.protection import protected_devices, protected_place
+from milkweed.config.host.scratch import tiers_of_any_user
 from milkweed.config.host.shared_directory import default_pool, is_on_the_network, name_across_nodes
 
 __all__ = [
@@ -30,4 +31,5 @@ __all__ = [
     "read_mounts",
     "room_in",
     "size_of_disk",
+    "tiers_of_any_user",
 ]

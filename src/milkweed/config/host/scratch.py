@@ -37,6 +37,18 @@ def scratch_directories(mounts: Sequence[Mount]) -> Iterator[Path]:
     yield from map(Path, TEMPORARY_DIRECTORIES)
 
 
+def tiers_of_any_user(mounts: Sequence[Mount]) -> Iterator[Path]:
+    """Those in the usual places, or in a user's or a job's directory there. None is behind a link."""
+    data_disks = (mount.point for mount in mounts if _is_data_disk(mount))
+    for place in (*map(Path, SCRATCH_DIRECTORIES + TEMPORARY_DIRECTORIES), *data_disks):
+        mount = mount_of(place, mounts)
+        for parent, below, _ in os.walk(place) if mount and not mount.is_shared else ():
+            if any(name.startswith("milkweed-") for name in below):
+                yield Path(parent)
+            is_deep = len(Path(parent).relative_to(place).parts) == 2
+            below[:] = [name for name in below if not is_deep and not name.startswith("milkweed-")]
+
+
 def _names_for_this_job(user: str | None) -> Iterator[str]:
     for job in filter(None, map(os.environ.get, JOB_VARIABLES)):
         for name in (job, f"job_{job}", f"job.{job}", f"slurm_{job}"):

@@ -1,7 +1,8 @@
 """Which units one node has set room aside for. Pure: the store follows what is decided here.
 
 The room of a huge file's whole copy *covers* its chunks, which lie inside it. They count as pinned,
-cost nothing more, and go when it does.
+cost nothing more, and go when it does. One more tier follows those that have limits: the public one,
+where a unit has room only if its copies are there already.
 """
 
 import itertools
@@ -14,14 +15,13 @@ class Reservations:
         self, limits: Sequence[int], costs: Sequence[int], table: memoryview | None = None
     ) -> None:
         self.limits = list(limits)
-        self._ceilings = list(limits)  # which no resizing passes
         self._evicted: list[int] = []
         self._costs = costs
         # By unit: 0, or its tier counted from 1. All are 0 from `_end` on.
         self.table, self._end = table or memoryview(bytearray(len(costs))), 0
-        self._pinned = [0] * len(limits)
-        self._spare = [0] * len(limits)
-        self._spares: list[dict[int, None]] = [{} for _ in limits]  # oldest first
+        self._pinned = [0] * (len(limits) + 1)
+        self._spare = [0] * (len(limits) + 1)
+        self._spares: list[dict[int, None]] = [{} for _ in self._spare]  # oldest first
         self._covers: dict[int, range] = {}  # by any of them: a file's chunks, and then its whole
         self.whole_cost = 0
 
@@ -77,7 +77,7 @@ class Reservations:
         """By tier, once these cost nothing: what is free, and what is not pinned."""
         free = [limit - self.used(tier) for tier, limit in enumerate(self.limits)]
         gaps = list(map(operator.sub, self.limits, self._pinned))
-        for chunk in filter(self.table.__getitem__, chunks):
+        for chunk in (each for each in chunks if 0 < self.table[each] <= len(self.limits)):
             free[self.table[chunk] - 1] += self._costs[chunk]
             gaps[self.table[chunk] - 1] += self._costs[chunk] * self.is_pinned(chunk)
         return free, gaps
@@ -101,8 +101,11 @@ class Reservations:
         self._pinned[tier] += cost
         self._evict_excess_spares(tier)
 
+    def _fits(self, tier: int, cost: int) -> bool:
+        return tier == len(self.limits) or self.used(tier) + cost <= self.limits[tier]
+
     def _evict_excess_spares(self, tier: int) -> None:
-        while self._spares[tier] and self.used(tier) > self.limits[tier]:
+        while self._spares[tier] and not self._fits(tier, 0):
             self.drop(next(iter(self._spares[tier])))
 
     def reserve_spare(self, unit: int, tier: int | None = None) -> bool:
@@ -110,7 +113,7 @@ class Reservations:
         if self.table[unit]:
             return True
         for candidate in range(len(self.limits)) if tier is None else [tier]:
-            if self.used(candidate) + self._costs[unit] <= self.limits[candidate]:
+            if self._fits(candidate, self._costs[unit]):
                 self._spare[candidate] += self._costs[unit]
                 self._spares[candidate][unit] = None
                 self.table[unit], self._end = candidate + 1, max(self._end, unit + 1)
@@ -163,14 +166,14 @@ class Reservations:
             self._spares[tier].pop(unit, None)
 
     def close_tier(self, tier: int) -> None:
-        """The disk is full, whatever its limit said: set nothing more aside there."""
+        """The disk is full, whatever its limit said: set nothing more aside until it is resized."""
         while self._spares[tier]:
             self.drop(next(iter(self._spares[tier])))
-        self.limits[tier] = self._ceilings[tier] = self._pinned[tier]
+        self.limits[tier] = self._pinned[tier]
 
     def resize(self, tier: int, limit: int) -> list[int]:
         """Spares give way first. Returns the pinned units that must go too, for the caller to drop."""
-        self.limits[tier] = limit = min(limit, self._ceilings[tier])
+        self.limits[tier] = limit
         self._evict_excess_spares(tier)
         going: list[int] = []
         excess, unit, table = self.used(tier) - limit, self._end, bytes(self.table[: self._end])

@@ -12,6 +12,7 @@ from milkweed.abi.session import digest
 from milkweed.base.files import existing_private, make_private, publish
 from milkweed.sources.archive.files import ArchiveError, tag_of
 from milkweed.sources.interface import KEPT_TOPIC, File
+from milkweed.sources.kept_files import keep_within_budget, note_use
 
 MOST_MEMBERS = 50_000_000  # of one archive, whose index is made in memory
 INDEX_FORMAT = 1
@@ -82,6 +83,7 @@ class KeptIndexes:
             with suppress(OSError, struct.error), open(directory / _name_of(file), "rb") as kept:
                 tag, size = HEADER.unpack(kept.read(HEADER.size))
                 if tag == tag_of(file) and size <= kept.seek(0, 2):
+                    note_use(directory / _name_of(file))
                     kept.seek(HEADER.size + size * wants_points)
                     return kept.read(-1 if wants_points else size)
         return b""
@@ -95,6 +97,7 @@ class KeptIndexes:
             path = make_private(self._home, KEPT_TOPIC) / _name_of(file)
             publish(path.with_suffix(".json"), json.dumps([self._url]).encode())
             publish(path, HEADER.pack(tag_of(file), len(encoded)) + encoded + points)
+            keep_within_budget(path.parent)
         except OSError as error:
             return f"{self._home}: {error.strerror}"
         del self._unkept_points[file]
