@@ -1,6 +1,6 @@
 """How milkweed grows with files and with nodes.
 
-python benchmarks/scale.py [files] [synthetic] [churn] [agents] [serving] [shards] [warm]
+python benchmarks/scale.py [files] [synthetic] [churn] [agents] [serving] [shards] [warm] [quiet]
 """
 
 import os
@@ -242,6 +242,46 @@ def warm(count=1_000_000):
     publish("warm", rows, "job", "first hit, s", "job")
 
 
+BUSY_EPOCH = """
+    import subprocess
+    def calls():
+        counts = counters()
+        checked = counts["reads_from_node"] + counts["reads_from_source"] - counts["opens_from_catalog"]
+        return checked + counts["own_metadata_calls"]
+    before, started = calls(), time.monotonic()
+    for folder in os.scandir(f"{D}/data"):
+        for file in os.scandir(folder):
+            os.close(os.open(file, os.O_RDONLY))
+        print("a step", file=open(f"{D}/train.log", "a"), flush=True)
+        if folder.name.endswith("00"):
+            subprocess.run(["/sbin/ldconfig", "-p"], env={"LC_ALL": "C"}, cwd=D, capture_output=True)
+    calls() - before, time.monotonic() - started
+"""
+
+
+def quiet(count=1_000_000):
+    """What epochs cost the source, by milkweed's own counters, in a job that logs above its data."""
+    with new_cluster() as cluster:
+        project, rows = cluster.folder / "project", []
+        for folder in range(count // PER_FOLDER):
+            (project / f"data/{folder}").mkdir(parents=True)
+            for index in range(PER_FOLDER):
+                Path(f"{project}/data/{folder}/{file_name(folder, index)}").write_bytes(b"x")
+        time.sleep(0.1)
+        cluster.milkweed("stage", *cluster.options(size="8G"), project).finish(900)
+        [puppet] = cluster.puppets(project, 1, "8G")
+        puppet("await_lease()")
+        for epoch in range(1, 4):
+            calls, seconds = puppet(BUSY_EPOCH)
+            own = memory_of(puppet.process.agent(), "RssAnon") // MIB
+            rate = round(calls / seconds)
+            rows.append(
+                {"epoch": epoch, "calls": calls, "calls a second": rate, "agent's own, MiB": own}
+            )
+        print(f"the agent's peak: {memory_of(puppet.process.agent(), 'VmHWM') // MIB} MiB")
+    publish("quiet", rows, "epoch", "calls a second", "epoch")
+
+
 def serving(count=2000, passes=10):
     def bare_loop(paths):
         """The kernel's share: this thread only hears a byte, opens a file and sends it."""
@@ -295,7 +335,8 @@ def serving(count=2000, passes=10):
 
 if __name__ == "__main__":
     parts = {
-        part.__name__: part for part in (files, synthetic, churn, agents, serving, shards, warm)
+        part.__name__: part
+        for part in (files, synthetic, churn, agents, serving, shards, warm, quiet)
     }
     if set(sys.argv[1:]) - set(parts):
         sys.exit(__doc__)
