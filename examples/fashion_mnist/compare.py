@@ -1,4 +1,4 @@
-"""Train on four simulated nodes, without milkweed and with it, and compare loss and reads of the source.
+"""Train on four simulated nodes, without milkweed and with it, and compare loss and source reads.
 
 Each node's cache has room for 40% of the dataset. The files are in the page cache, which nothing
 beats, so milkweed steps aside; a third run forbids that with --strict. The status is 0 if the losses
