@@ -11,11 +11,11 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from milkweed.agent.reading.simulation import Simulation
 from milkweed.pool import Address, Meeting
 from milkweed.pool.placement import Lineup
 from milkweed.pool.roster import Roster
 from milkweed.pool.simulation import SimulatedPool
+from milkweed.reading.simulation import Simulation
 
 UNITS_A_NODE, UNIT = 8, 1 << 20
 calls_on_files = Counter()

@@ -1,5 +1,5 @@
 /* Makes small files' copies on a tier, for a plan that Python has already made. It gives up at the
- * first difficulty, and the executor (agent/reading/executor.py) then does that piece with care. */
+ * first difficulty, and the executor (reading/executor.py) then does that piece with care. */
 #include "pump.h"
 
 #define AT_ONCE 256 /* requests, which must fit a socket's buffer: nobody reads answers meanwhile */

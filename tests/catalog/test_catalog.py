@@ -12,11 +12,11 @@ from testbed import MIB, make_dataset
 
 from milkweed.abi import pump
 from milkweed.abi.layout import CHUNK_SIZE, SCRATCH_TABLES, Flag
-from milkweed.agent.reading.throttle import FEWEST, MOST, Climber
 from milkweed.catalog import Survey
 from milkweed.catalog.tables import COUNTED_BY
 from milkweed.catalog.units import cost_of, cut
 from milkweed.errors import CannotCacheError
+from milkweed.reading.policy.throttle import FEWEST, MOST, Climber
 from milkweed.sources.filters import Filter
 from milkweed.sources.folder import known_as
 

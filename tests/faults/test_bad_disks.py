@@ -140,7 +140,7 @@ def test_an_unusable_pool_directory_means_caching_alone(cluster, shards):
 def test_a_draft_that_is_deleted_under_its_writer_is_written_again(cluster, shards):
     code = f"""
         import pathlib
-        from milkweed.agent.reading import SourceReader
+        from milkweed.reading import SourceReader
         read_piece, once = SourceReader.read_piece, [pathlib.Path("{cluster.cache()}")]
         def delete_and_read(*arguments):
             for draft in once.pop().glob("milkweed-*/store*/?/*") if once else ():

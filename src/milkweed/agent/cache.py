@@ -12,7 +12,6 @@ from milkweed.agent.disk_room import DiskRoom
 from milkweed.agent.handover import hand_over, take_over
 from milkweed.agent.mapped_memory import keep_counting, limit_mappings
 from milkweed.agent.pressure import Pressure
-from milkweed.agent.reading import Executor, SourceReader, keep_timing
 from milkweed.agent.spooled import Spooled
 from milkweed.agent.used_files import UsedFiles
 from milkweed.base.threads import start_thread
@@ -20,6 +19,7 @@ from milkweed.catalog import Catalog, Growth
 from milkweed.errors import Warn
 from milkweed.pool import BATCH, Membership, Peers, Placer, Stage
 from milkweed.pool.messages import Answer, Placing, TakeOver, WasRead
+from milkweed.reading import Executor, SourceReader, keep_timing
 from milkweed.sources.combined import Sources
 from milkweed.store import MOST_COPIES, Copies, OpenTier, Window, open_public_tier
 

@@ -8,10 +8,10 @@ from functools import partial
 import numpy as np
 
 from milkweed.abi.transfer_errors import TransferError
-from milkweed.agent.reading import SourceReader
 from milkweed.catalog import Catalog
 from milkweed.pool import BATCH, PeerLostError, Peers, Placer
 from milkweed.pool.messages import TakeOver
+from milkweed.reading import SourceReader
 from milkweed.store import Copies, TierFailedError
 
 LOCATING_SECONDS = 5.0

@@ -10,8 +10,8 @@ import numpy as np
 from milkweed.abi.transfer_errors import TransferError
 from milkweed.agent.cache import Cache
 from milkweed.agent.joining import Joining
-from milkweed.agent.reading import Backlog
 from milkweed.pool import BATCH, NOBODY, Stage
+from milkweed.reading import Backlog
 
 PLACING_SECONDS = 30.0
 

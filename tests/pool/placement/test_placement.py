@@ -9,9 +9,9 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from milkweed.agent.reading.simulation import Simulation
 from milkweed.pool.placement import NOBODY, Lineup, Message
 from milkweed.pool.simulation import SimulatedPool
+from milkweed.reading.simulation import Simulation
 
 ANY = st.integers(0, 1000)
 

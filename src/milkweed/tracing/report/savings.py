@@ -10,9 +10,9 @@ import polars as pl
 from polars import col
 
 from milkweed.abi.layout import CHUNK_SIZE
-from milkweed.agent.reading.simulation import Simulation
 from milkweed.catalog import cost_of, cut
 from milkweed.pool.simulation import SimulatedPool
+from milkweed.reading.simulation import Simulation
 from milkweed.store import MOST_COPIES
 from milkweed.tracing.report.job import BYTES, IS_READ, Job
 from milkweed.tracing.report.run_time import RunTime

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from milkweed.agent.reading.crowd import Crowd
+from milkweed.reading.policy.crowd import Crowd
 
 NODE, TICKS = range(8), os.sysconf("SC_CLK_TCK")
 

@@ -5,7 +5,7 @@ import itertools
 import pytest
 from testbed import MIB, close_all, patching_the_agent, wait_until
 
-from milkweed.agent.reading.pace import LONGEST_SPELL, Pace, Totals
+from milkweed.reading.policy.pace import LONGEST_SPELL, Pace, Totals
 
 
 class Node:
@@ -65,7 +65,7 @@ def test_and_at_once_if_the_source_turns_out_as_slow():
 
 
 SLOW_PEERS = """
-    from milkweed.agent.reading import pace
+    from milkweed.reading.policy import pace
     def look(self, now, from_peers, *_):
         self.peers_are_slower = from_peers.seconds > 0
     pace.Pace.look = look

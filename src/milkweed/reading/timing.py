@@ -5,12 +5,12 @@ import time
 
 from milkweed.abi import pump
 from milkweed.abi.layout import SmallReads
-from milkweed.agent.reading.crowd import Crowd
-from milkweed.agent.reading.pace import Totals
-from milkweed.agent.reading.residence import Reads
-from milkweed.agent.reading.source_reader import SourceReader
 from milkweed.catalog import Catalog
 from milkweed.pool import Placer
+from milkweed.reading.policy.crowd import Crowd
+from milkweed.reading.policy.pace import Totals
+from milkweed.reading.policy.residence import Reads
+from milkweed.reading.source_reader import SourceReader
 
 LOOK_SECONDS = 0.2
 log = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from testbed import KIB, MIB
 
 from milkweed.abi.layout import Shortcut
-from milkweed.agent.reading.plan import Facts, Fault, Holder, Need, Step, plan_read, plan_shortcut
+from milkweed.reading.plan import Facts, Fault, Holder, Need, Step, plan_read, plan_shortcut
 
 SIZES = {"small": 100 * KIB, "shard": 100 * MIB, "huge": 1024 * MIB, "vast": 8192 * MIB}
 WORDS = {

@@ -7,10 +7,10 @@ that is opened is taken to be read whole.
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable
 
-from milkweed.agent.reading.plan import Facts, Holder, Need, Step, plan_read
-from milkweed.agent.reading.trials import WindowTrial
 from milkweed.pool import NOBODY
 from milkweed.pool.simulation import SimulatedPool
+from milkweed.reading.plan import Facts, Holder, Need, Step, plan_read
+from milkweed.reading.trials import WindowTrial
 from milkweed.store import MOST_COPIES
 
 

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Hashable
 
 from milkweed.abi.layout import SMALL_FILE, WINDOW_SAMPLE
-from milkweed.agent.reading.plan import Facts, Need
+from milkweed.reading.plan import Facts, Need
 
 FIRST_ALLOWANCE, MOST_ALLOWANCE = 64 << 20, 16 << 30  # bytes of shards loaded between two checks
 FEWEST_SHARDS = 16  # in an allowance; larger ones are streamed from the first

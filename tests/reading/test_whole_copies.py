@@ -22,7 +22,7 @@ SMALL_IS_HUGE = "from milkweed.catalog import units; units.HUGE_FILE = 8 << 20\n
 # Only so many chunks leave the source, until the gate is there.
 GATED = """
 import itertools
-from milkweed.agent.reading.source_reader import SourceReader
+from milkweed.reading.source_reader import SourceReader
 def gated(*arguments, read=SourceReader.read_file, count=itertools.count()):
     is_free = next(count) < {chunks}
     while not is_free and not os.path.exists("{gate}"):
@@ -31,7 +31,7 @@ def gated(*arguments, read=SourceReader.read_file, count=itertools.count()):
 SourceReader.read_file = gated
 """
 SLOW_TO_VERIFY = """
-from milkweed.agent.reading import plan
+from milkweed.reading import plan
 from milkweed.store.assemblies import Assemblies
 plan.QUICKLY_VERIFIED, Assemblies.verify_whole = 0, lambda *_: time.sleep(10)
 """

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from milkweed.abi.layout import Flag
-from milkweed.agent.reading.source_reader import SourceReader
-from milkweed.agent.reading.throttle import Throttle
 from milkweed.base.threads import start_thread
 from milkweed.catalog import Catalog, is_seldom_read
 from milkweed.pool import Placer
+from milkweed.reading.policy.throttle import Throttle
+from milkweed.reading.source_reader import SourceReader
 
 IDLE_SECONDS = 10.0
 INTERLEAVED = 8

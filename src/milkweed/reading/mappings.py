@@ -10,10 +10,10 @@ import time
 from dataclasses import dataclass
 
 from milkweed.abi import pump
-from milkweed.agent.reading.whole_copies import WholeCopies
 from milkweed.base.files import is_open_elsewhere
 from milkweed.base.threads import start_thread
 from milkweed.catalog import Catalog
+from milkweed.reading.whole_copies import WholeCopies
 
 GLANCE_SECONDS = 0.5
 LOOK_SECONDS = 0.1

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from testbed import KIB, close_all, make_dataset, patching_the_agent, wait_until
 
-from milkweed.agent.reading.residence import PATIENCE, PROBE_SECONDS, Reads, Residence
+from milkweed.reading.policy.residence import PATIENCE, PROBE_SECONDS, Reads, Residence
 
 
 class Node:
@@ -63,7 +63,7 @@ def test_more_waits_end_it_and_patience_starts_afresh(in_memory):
 
 FILES = 1200
 IMPATIENT = """
-    from milkweed.agent.reading import residence
+    from milkweed.reading.policy import residence
     residence.PATIENCE, residence.MOST_WAITS, residence.PROBE_SECONDS = 100, 0.3, {}
 """
 

@@ -6,7 +6,7 @@ Both are timed as a reader meets them: a transfer at a time, however many run be
 import math
 from typing import NamedTuple
 
-from milkweed.agent.reading.throttle import REQUEST_COST
+from milkweed.reading.policy.throttle import REQUEST_COST
 
 CLEARLY = 2.0  # times the source's time, and on top of that
 GRACE = 1 / 200e6  # seconds a byte, which sparing the source is worth

@@ -1,12 +1,12 @@
 """Learns from the requests that come how the job reads, and starts the prefetch that suits it."""
 
 from milkweed.abi.layout import Op, Request, Want
-from milkweed.agent.reading.patterns import chunks_ahead, run_before, scans_a_chunk, scans_a_shard
-from milkweed.agent.reading.plan import Need
-from milkweed.agent.reading.prefetch import Prefetch
-from milkweed.agent.reading.source_reader import SourceReader
-from milkweed.agent.reading.trials import ShardTrial
 from milkweed.catalog import Catalog, Weights
+from milkweed.reading.plan import Need
+from milkweed.reading.policy.patterns import chunks_ahead, run_before, scans_a_chunk, scans_a_shard
+from milkweed.reading.prefetch import Prefetch
+from milkweed.reading.source_reader import SourceReader
+from milkweed.reading.trials import ShardTrial
 
 
 class Foresight:

@@ -1,10 +1,10 @@
 """Publishes the plan for a unit's small files, so that the shim and the pump need not ask for each."""
 
 from milkweed.abi.layout import PEER_SHIFT, SMALL_FILE, Shortcut
-from milkweed.agent.reading.plan import TINY_FILE, Facts, plan_shortcut
-from milkweed.agent.reading.source_reader import SourceReader
 from milkweed.catalog import Catalog
 from milkweed.pool import Peers
+from milkweed.reading.plan import TINY_FILE, Facts, plan_shortcut
+from milkweed.reading.source_reader import SourceReader
 
 _FROM_A_PEER = (Shortcut.PEER_TO_TIER, Shortcut.PEER_TO_NAMELESS, Shortcut.UNIT_TO_TIER)
 

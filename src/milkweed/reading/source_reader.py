@@ -9,12 +9,12 @@ from itertools import takewhile
 from milkweed.abi import pump
 from milkweed.abi.layout import SMALL_FILE, Counter, Request, Want, Work
 from milkweed.abi.transfer_errors import TransferError
-from milkweed.agent.reading.pace import Pace
-from milkweed.agent.reading.plan import SLOW_TO_LOAD
-from milkweed.agent.reading.residence import Residence
-from milkweed.agent.reading.throttle import Throttle
 from milkweed.catalog import Catalog
 from milkweed.pool import PeerLostError, Peers, Placer
+from milkweed.reading.plan import SLOW_TO_LOAD
+from milkweed.reading.policy.pace import Pace
+from milkweed.reading.policy.residence import Residence
+from milkweed.reading.policy.throttle import Throttle
 from milkweed.sources import Identity
 from milkweed.sources.combined import Sources
 from milkweed.store import Copies

@@ -27,9 +27,13 @@ from milkweed.abi.layout import (
     Want,
 )
 from milkweed.abi.transfer_errors import SourceError, TransferError
-from milkweed.agent.reading.foresight import Foresight
-from milkweed.agent.reading.mappings import Mappings
-from milkweed.agent.reading.plan import (
+from milkweed.base.threads import Workers
+from milkweed.catalog import HEAD_SIZE, Catalog, Weights, is_weights_by_content
+from milkweed.errors import Warn, warn_of_fault
+from milkweed.pool import NOBODY, SILENCE, PeerLostError, Peers, Placer, Served
+from milkweed.reading.foresight import Foresight
+from milkweed.reading.mappings import Mappings
+from milkweed.reading.plan import (
     SLOW_TO_LOAD,
     Facts,
     Fault,
@@ -40,15 +44,11 @@ from milkweed.agent.reading.plan import (
     plan_read,
     reason_to_step_aside,
 )
-from milkweed.agent.reading.prefetch import Prefetch
-from milkweed.agent.reading.shortcuts import Shortcuts
-from milkweed.agent.reading.source_reader import SourceReader
-from milkweed.agent.reading.trials import WindowTrial
-from milkweed.agent.reading.whole_copies import WholeCopies
-from milkweed.base.threads import Workers
-from milkweed.catalog import HEAD_SIZE, Catalog, Weights, is_weights_by_content
-from milkweed.errors import Warn, warn_of_fault
-from milkweed.pool import NOBODY, SILENCE, PeerLostError, Peers, Placer, Served
+from milkweed.reading.prefetch import Prefetch
+from milkweed.reading.shortcuts import Shortcuts
+from milkweed.reading.source_reader import SourceReader
+from milkweed.reading.trials import WindowTrial
+from milkweed.reading.whole_copies import WholeCopies
 from milkweed.sources import EDGE
 from milkweed.store import Copies, Copy, TierFailedError, Window, Writer, nameless_copy, stand_in
 

@@ -8,7 +8,7 @@ import pytest
 from testbed import KIB, MIB, close_all, patching_the_agent, write_checked
 
 from milkweed.abi.layout import CHUNK_SIZE, Run
-from milkweed.agent.reading.patterns import chunks_ahead
+from milkweed.reading.policy.patterns import chunks_ahead
 
 CONTENT = random.Random(5).randbytes(20 * MIB + 5)
 
@@ -92,7 +92,7 @@ def test_streams_that_crowd_the_window_do_not_reload_at_each_read(cluster):
 def test_an_open_waits_for_a_copy_in_the_window_since_a_stream_would_not_keep_it(cluster):
     path, gate = write_checked(cluster.folder / "data", "b", CONTENT), cluster.folder / "gate"
     code = f"""{HELD_UP.format(gate=gate)}
-    from milkweed.agent.reading import executor, trials
+    from milkweed.reading import executor, trials
     trials.FEWEST_SHARDS, executor.OPEN_SECONDS = 1, 0.01
     """
     env = patching_the_agent(cluster, code)
@@ -107,7 +107,7 @@ def test_an_open_waits_for_a_copy_in_the_window_since_a_stream_would_not_keep_it
 
 def test_once_a_stream_has_become_standard_input_opens_wait_for_their_copies(cluster):
     paths = [write_checked(cluster.folder / "data", name, CONTENT) for name in "ab"]
-    code = "from milkweed.agent.reading import executor; executor.OPEN_SECONDS = 0.001"
+    code = "from milkweed.reading import executor; executor.OPEN_SECONDS = 0.001"
     script = f"md5sum <{paths[0]} >/dev/null; env -u LD_PRELOAD readlink /dev/fd/0 <{paths[1]}"
     env = patching_the_agent(cluster, code)
     shown = cluster.node(paths[0].parent, ["sh", "-c", script], env=env).finish()

@@ -1,0 +1,8 @@
+"""A read that missed: plan.py says what to do next, and executor.py does it."""
+
+from milkweed.reading.executor import Executor
+from milkweed.reading.prefetch import Backlog
+from milkweed.reading.source_reader import SourceReader
+from milkweed.reading.timing import keep_timing
+
+__all__ = ["Backlog", "Executor", "SourceReader", "keep_timing", "simulation"]
