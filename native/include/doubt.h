@@ -37,6 +37,11 @@ static inline void note_recent(uint64_t *table, uint64_t key, uint32_t *forgotte
     } while (!__atomic_compare_exchange_n(chosen, &old, fresh, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST));
 }
 
+static inline void forget_recent(uint64_t *table, uint64_t key) {
+    for (uint64_t *cell = recent_cells(table, key), *end = cell + WAYS; cell < end; cell++)
+        if (LOAD(*cell) >> 32 == key >> 32) STORE(*cell, 0);
+}
+
 static inline uint64_t key_of(Doubt doubt) { return mix(doubt.scope + 2, doubt.hash); }
 
 /* A survey that is under way may have names that the catalog still lacks. It finds the doubts about them here. */
@@ -50,8 +55,13 @@ static inline bool was_raised_since(Trust *trust, Doubt doubt, uint32_t second) 
 
 #define CLOCK_SLACK 1 /* seconds by which the source's clock may be ahead of ours */
 
+/* `own_names` has this while the last that this node's programs did to the name was to remove it. */
+static inline uint64_t key_of_absence(uint64_t hash) { return mix(7, hash); }
+
 /* Whether this node's programs may have made that change. */
 static inline bool is_own_change(Trust *trust, const Sighting *sighting) {
+    bool has_removed_it = recall_recent(trust->own_names, key_of_absence(sighting->hash));
+    if (has_removed_it || sighting->ctime == GONE) return has_removed_it && sighting->ctime == GONE;
     uint32_t changed_at = recall_recent(trust->own_names, sighting->hash);
     int64_t age = kernel_time_ns(CLOCK_REALTIME_COARSE) / NS_PER_S - sighting->ctime / NS_PER_S;
     return changed_at && (int64_t)now_seconds() - changed_at <= age + CLOCK_SLACK;

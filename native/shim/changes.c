@@ -43,7 +43,7 @@ static void doubt_name(Doubts *doubts, const Target *target, int change, uint64_
     else
         note_doubt(&shared.session->trust, (Doubt){directory, SCOPE_NAMES});
     /* Only an empty directory can be removed, and os.removedirs tries all the parents. */
-    bool is_empty_or_stays = change == CHANGE_REMOVE && target->exists && S_ISDIR(target->status.st_mode);
+    bool is_empty_or_stays = change >= CHANGE_REMOVE && target->exists && S_ISDIR(target->status.st_mode);
     if (!is_empty_or_stays && (!is_a_file || (!is_in_a_listing && target->exists)))
         add_doubt(doubts, hash, SCOPE_ENTRY);
 }
@@ -116,6 +116,33 @@ static void announce(int change, const Target *target) {
     if (*target->path == '/') note_recent(shared.session->trust.own_names, hash_path(target->path), NULL);
 }
 
+static void note_outcome(const Target *target, bool will_exist) {
+    if (*target->path != '/') return;
+    uint64_t hash = hash_path(target->path), *own_names = shared.session->trust.own_names;
+    note_presence(hash, will_exist);
+    if (will_exist)
+        forget_recent(own_names, key_of_absence(hash));
+    else
+        note_recent(own_names, key_of_absence(hash), NULL);
+}
+
+/* To create a name exclusively is a way to lock. One that was taken at an earlier try surely is a lock. */
+static uint64_t key_of_taken(const Target *target) { return hash_name(9, target->given, strlen(target->given)); }
+static void note_as_taken(const Target *target) {
+    note_recent(shared.session->trust.sighted, key_of_taken(target), NULL);
+}
+
+static void doubt_if_a_lock(const Target *target) {
+    uint64_t *sighted = shared.session->trust.sighted;
+    if (*target->path != '/' || !(recall_recent(sighted, key_of_taken(target)) || names_a_lock(target->path))) return;
+    forget_recent(sighted, key_of_taken(target));
+    char *slash = strrchr(target->path, '/');
+    *slash = '\0';
+    Doubt below = {hash_path(target->path), SCOPE_FLAGGED};
+    *slash = '/';
+    if (below.hash) raise_doubts(&below, 1);
+}
+
 static bool does_anybody_listen(const Target *target) {
     return target->given && target->path && has_session() && LOAD(shared.session->phase) != PHASE_OVER;
 }
@@ -127,9 +154,12 @@ static void note_change(int change, int directory, const char *path, int how, bo
     Target target = {.directory = directory, .given = path, .path = buffer};
     if (!does_anybody_listen(&target)) return;
     look_at(&target, how);
-    if (only_if_absent && target.exists) return;
+    if (only_if_absent && target.exists) return note_as_taken(&target);
     find_real_path(&target);
+    if (only_if_absent) doubt_if_a_lock(&target);
     announce(change, &target);
+    if (change != CHANGE_ALTER) note_outcome(&target, only_if_absent || change == CHANGE_OVERWRITE);
+    if (change == CHANGE_REPLACE && target.exists) give_back_sources_of(&target.status);
 }
 
 static bool looks_like_a_reader(const Target *target, int flags) {
@@ -148,7 +178,8 @@ static bool is_exclusive(int flags) { return (flags & (O_CREAT | O_EXCL)) == (O_
 static void note_open_to_write(Target *target, int flags) {
     KEEP_ERRNO;
     if (!does_anybody_listen(target)) return;
-    if (target->exists ? is_exclusive(flags) || !S_ISREG(target->status.st_mode) : !(flags & O_CREAT)) return;
+    if (target->exists && is_exclusive(flags)) return note_as_taken(target);
+    if (target->exists ? !S_ISREG(target->status.st_mode) : !(flags & O_CREAT)) return;
     /* flock(1) creates its file if need be, but does not write it. */
     if (target->exists && !(flags & (O_ACCMODE | O_TRUNC))) return;
     find_real_path(target);
@@ -161,7 +192,9 @@ static void note_open_to_write(Target *target, int flags) {
         if ((flags & O_ACCMODE) == O_RDWR) STORE(trust->may_map_to_write, true);
         STORE(trust->last_write_open, now_ms());
     }
+    if (is_exclusive(flags)) doubt_if_a_lock(target);
     announce(target->exists ? CHANGE_ALTER : CHANGE_REPLACE, target);
+    note_outcome(target, true);
 }
 
 static void await_a_listener(int directory, const char *path, int how, bool only_if_absent) {
@@ -215,7 +248,8 @@ bool before_losing(int change, int directory, const char *path) {
 /* `mv x dir/` first tries to rename x to dir itself, which must not cost dir its cache. */
 bool before_rename(int from_at, const char *from, int to_at, const char *to, unsigned flags) {
     const unsigned no_replace = 1, exchange = 2;
+    if (has_session()) STORE(shared.session->trust.last_write_open, now_ms()); /* it may be open under its new name */
     if (!before_losing(CHANGE_REPLACE, from_at, from)) return false;
     return flags & no_replace ? before_create(to_at, to)
-                              : before_losing(flags & exchange ? CHANGE_REPLACE : CHANGE_REMOVE, to_at, to);
+                              : before_losing(flags & exchange ? CHANGE_REPLACE : CHANGE_OVERWRITE, to_at, to);
 }

@@ -91,6 +91,18 @@ bool was_dealt_with(const Sighting *sighting) {
     return recall_recent(shared.session->trust.sighted, key_of_sighting(sighting));
 }
 
+/* A flag may come and go many times, and then each time is news again. */
+void note_presence(uint64_t hash, bool is_there) {
+    uint64_t *sighted = shared.session->trust.sighted;
+    forget_recent(sighted, key_of_sighting(&(Sighting){hash, 0, is_there ? GONE : TIMELESS}));
+    if (is_there)
+        note_recent(sighted, mix(7, hash), NULL);
+    else
+        forget_recent(sighted, mix(7, hash));
+}
+
+bool was_there(uint64_t hash) { return recall_recent(shared.session->trust.sighted, mix(7, hash)); }
+
 void note_as_dealt_with(const Sighting *sighting) {
     note_recent(shared.session->trust.sighted, key_of_sighting(sighting), NULL);
 }

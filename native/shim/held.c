@@ -7,8 +7,11 @@
 
 #define READS_A_CHECK 16
 
+static uint32_t end_of_held;
+
 void hold(int fd, uint32_t id) {
     if ((unsigned)fd >= MAX_FD) return;
+    raise_to(&end_of_held, fd + 1);
     streams[fd].entry = 0;
     held[fd] = (Held){has_fallback(id) ? id : 0, .watch = start_watching(id)};
 }
@@ -21,6 +24,13 @@ void note_if_a_copys_own_name(int fd, const char *path) {
     if (strspn(name, "0123456789abcdef") == 32 && !name[32] && (unsigned)fd < MAX_FD && raw_fstat(fd, &status) == 0 &&
         is_a_copys(status.st_mode))
         held[fd] = (Held){.is_by_own_name = true, .copy_ino = status.st_ino};
+}
+
+/* Before a rename, after which the source could not be found by the entry's path. */
+void give_back_sources_of(const struct stat *file) {
+    for (uint32_t fd = 0; fd < LOAD(end_of_held); fd++)
+        if (may_be_held(fd) && shared.entries[held[fd].entry].ino == file->st_ino && !held[fd].is_shared)
+            give_back_source(fd);
 }
 
 void give_back_source_with_twin(int fd) {

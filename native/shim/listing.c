@@ -95,12 +95,12 @@ static struct dirent *see_if_new(DIR *stream, struct dirent *shown) {
     uint64_t hash = hash_name(shared.entries[cursor->directory].hash, shown->d_name, length);
     uint32_t id = find_hashed_child(&shared, cursor->directory, shown->d_name, length, hash);
     if (id != NO_ENTRY) return see_if_late(id), shown;
-    Sighting sighting = {hash, 0, 0};
+    Sighting sighting = {hash, 0, TIMELESS};
     if (is_own_change(&shared.session->trust, &sighting) || was_dealt_with(&sighting)) return shown;
     if (++cursor->new_names > MOST_NEW_NAMES)
         raise_doubt_about(cursor->directory, SCOPE_FLAGGED);
     else
-        see_name(cursor->directory, hash, 0);
+        see_name(cursor->directory, hash, TIMELESS);
     return shown;
 }
 

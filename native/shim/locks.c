@@ -18,6 +18,7 @@ void before_locking(int fd, bool is_posix) {
     BUFFER(path);
     struct stat status;
     if (!is_posix || raw_fstat(fd, &status) < 0 || !spell_real_path(fd, path) || !is_near_a_dataset(path)) return;
+    map_source_before_locking(status.st_ino);
     note_as_locked(hash_inode(status.st_ino));
     uint32_t id = has_catalog() ? find_tag(&shared, hash_path(path)) : NO_ENTRY;
     if (id != NO_ENTRY) note_as_locked(hash_inode(shared.entries[id].ino)); /* this node may number it otherwise */

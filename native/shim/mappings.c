@@ -22,6 +22,7 @@ typedef struct {
     size_t left; /* of its bytes, since there may be holes */
     Watch watch;
     char *token; /* or MAP_FAILED for none; set last, and taken first */
+    bool is_to_be_locked;
 } Followed;
 
 static Followed table[MOST_FOLLOWED];
@@ -48,6 +49,7 @@ static Followed *take_row(void *start, size_t size, int fd, uint32_t id) {
         if (LOAD(followed->is_taken) || __atomic_test_and_set(&followed->is_taken, __ATOMIC_ACQUIRE)) continue;
         raise_to(&rows, row + 1);
         followed->entry = id, followed->device = status.st_dev, followed->ino = status.st_ino, followed->tries = 0;
+        followed->is_to_be_locked = false;
         followed->start = start, followed->end = (char *)start + size, followed->left = size;
         followed->is_a_copy = is_a_copys(status.st_mode), followed->watch = start_watching(id);
         return followed;
@@ -105,12 +107,14 @@ void after_remapping(void *start, size_t size, void *new_start, size_t new_size)
 /* A process may map thousands of files, so it is the sweep that looks at those which nobody doubts. */
 static int open_changed_source(Followed *followed) {
     uint32_t id = followed->entry;
+    if (followed->is_to_be_locked) return open_same_source(id, 0);
     if (!followed->tries && !is_due_a_look(&followed->watch)) return -1;
     followed->watch = start_watching(id);
     struct stat status;
     if (!is_in_doubt(id)) return count_hit(id), -1;
-    if (!stat_source(id, &status) || matches_source(id, &status) || was_locked(hash_inode(status.st_ino))) return -1;
-    return open_same_source(id, 0);
+    if (!stat_source(id, &status) || was_locked(hash_inode(status.st_ino))) return -1;
+    /* A file with a doubt of its own may be about to change through another mapping, which no call would show. */
+    return followed->watch.looks_always || !matches_source(id, &status) ? open_same_source(id, 0) : -1;
 }
 
 /* Returns a descriptor of what should be mapped instead, or -1. */
@@ -182,4 +186,13 @@ void look_at_mappings(void) {
         STORE(next_look, began + 1);
     }
     syscall(SYS_rt_sigprocmask, SIG_SETMASK, &mask, NULL, sizeof mask);
+}
+
+/* Once the process has a POSIX lock, we could not open and close the source to map it. */
+void map_source_before_locking(uint64_t ino) {
+    EACH_FOLLOWED(each)
+    if (each->is_a_copy && shared.entries[each->entry].ino == ino && !was_locked(hash_inode(ino)))
+        each->is_to_be_locked = true, ADD(shared.session->trust.doubt_count, 1); /* so that a look is due */
+    attend_to_mappings();
+    EACH_FOLLOWED(each) each->is_to_be_locked = false;
 }

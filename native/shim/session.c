@@ -238,7 +238,7 @@ void count_open(uint32_t id, int origin) {
 }
 
 /* As in "lock", "lock.mdb", "data.lock" or "LOCK". Nobody wants one cached. */
-static bool names_a_lock(const char *path) {
+bool names_a_lock(const char *path) {
     const char *name = last_name(path), *dot = strrchr(name, '.'), *ending = dot ? dot + 1 : name;
     return !strcmp(ending, "lock") || !strcmp(ending, "LOCK") || !strcmp(ending, "lck") || !strcmp(name, "lock.mdb");
 }

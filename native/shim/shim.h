@@ -79,6 +79,7 @@ void pause_ms(int64_t milliseconds);
 void count_read(int origin, uint64_t bytes);
 void count_open(uint32_t id, int origin); /* that gets a copy */
 void count_as_surely_read(uint32_t id, uint64_t bytes);
+bool names_a_lock(const char *path);
 #define UNSIZED UINT64_MAX
 void count_bypass(int reason, const char *path, uint64_t most_bytes); /* that may now leave the source */
 int bypass_for(const Reply *refusal);
@@ -162,6 +163,8 @@ void add_doubt(Doubts *doubts, uint64_t hash, int scope);
 void raise_doubts(const Doubt *doubts, int count); /* returns once no node believes what they cover */
 void raise_doubt_about(uint32_t id, int scope);
 bool was_dealt_with(const Sighting *sighting); /* on this node; if not, call the next once it is dealt with */
+void note_presence(uint64_t hash, bool is_there);
+bool was_there(uint64_t hash); /* when it was last seen or changed here, though the catalog may lack it */
 void note_as_dealt_with(const Sighting *sighting);
 
 /* ---- trust.c: which entries need not be checked against the source. None of these keeps errno. ---- */
@@ -335,6 +338,7 @@ static inline bool may_be_held(int fd) { return (unsigned)fd < MAX_FD && held[fd
 
 void hold(int fd, uint32_t id);
 void note_if_a_copys_own_name(int fd, const char *path);
+void give_back_sources_of(const struct stat *file);
 void give_back_source_with_twin(int fd);
 void count_held_read(int fd, uint64_t bytes);
 uint32_t entry_held_by(int fd, const struct stat *copy);        /* or NO_ENTRY */
@@ -371,6 +375,7 @@ bool stop_following(void *start); /* returns whether it was followed */
 void after_unmapping(void *start, size_t size);
 void after_remapping(void *start, size_t size, void *new_start, size_t new_size);
 void look_at_mappings(void);
+void map_source_before_locking(uint64_t ino);
 
 static inline void attend_to_mappings(void) {
     if (LOAD(followed_mappings)) look_at_mappings();
@@ -396,9 +401,10 @@ bool is_near_a_dataset(const char *real_path); /* it is in one or above one, or 
 /* ---- changes.c: each returns once no node believes the old state; or false, with errno set ---- */
 
 enum {
-    CHANGE_ALTER,   /* the content or attributes of what the name leads to */
-    CHANGE_REPLACE, /* the name appears, or comes to lead elsewhere */
-    CHANGE_REMOVE,  /* the same, by a call that fails on a directory unless it is empty */
+    CHANGE_ALTER,     /* the content or attributes of what the name leads to */
+    CHANGE_REPLACE,   /* the name appears, or comes to lead elsewhere */
+    CHANGE_REMOVE,    /* the same, by a call that fails on a directory unless it is empty */
+    CHANGE_OVERWRITE, /* as the last, but something else takes the name */
 };
 
 /* If *path is a link to a copy's descriptor, it is pointed at the source's path, in `buffer`. */

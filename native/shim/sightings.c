@@ -8,6 +8,7 @@ void see_name(uint32_t directory, uint64_t hash, int64_t ctime) {
     Sighting sighting = {hash, shared.entries[directory].hash, ctime};
     uint8_t traits = LOAD(directory_of(&shared, directory)->traits);
     if (traits & (TRAIT_IMMUTABLE | TRAIT_VIRTUAL) || !(traits & (TRAIT_LISTED | TRAIT_ABOVE_DATA))) return;
+    note_presence(hash, ctime != GONE);
     if (is_own_change(&shared.session->trust, &sighting) || was_dealt_with(&sighting)) return;
     /* Asking the other nodes whether it was theirs pays only if there is trust to be lost. */
     bool has_trust = traits & TRAIT_ABOVE_DATA || ancestry_of(&shared, directory).is_bulk;
@@ -20,7 +21,7 @@ void see_name(uint32_t directory, uint64_t hash, int64_t ctime) {
 void see_if_late(uint32_t id) {
     if (!(LOAD(shared.marks[id]) & MARK_LATE)) return;
     const Entry *entry = &shared.entries[id];
-    see_name(entry->parent, entry->hash, S_ISDIR(entry->mode) ? 0 : entry->ctime);
+    see_name(entry->parent, entry->hash, S_ISDIR(entry->mode) ? TIMELESS : entry->ctime);
     remove_mark(&shared, id, MARK_LATE);
 }
 
@@ -50,7 +51,7 @@ static bool has_link_turned(uint32_t id) {
 }
 
 static bool is_newer_than_the_listings(const Found *found, const struct stat *status) {
-    if (found->entry != NO_ENTRY || !status) return found->entry != NO_ENTRY;
+    if (found->entry != NO_ENTRY || !status) return found->entry != NO_ENTRY || was_there(found->hash);
     if (found->standing != LEFT_OUT && is_listed(&shared, found->parent)) return true;
     int64_t began = LOAD(shared.catalog->first_scanned_at);
     return !S_ISDIR(status->st_mode) && as_ns(status->st_ctim) + (status->st_ctim.tv_nsec ? 0 : NS_PER_S) > began;
@@ -72,6 +73,6 @@ bool compare_answer(const Found *found, const struct stat *status) {
     if (!is_newer_than_the_listings(found, status) || has_link_turned(found->link)) return false;
     if (id != NO_ENTRY) doubt_if_believed(id, SCOPE_ENTRY);
     /* A directory's ctime moves with all that is done in it, so only its being there is news. */
-    see_name(found->parent, found->hash, status && !S_ISDIR(status->st_mode) ? as_ns(status->st_ctim) : 0);
+    see_name(found->parent, found->hash, !status ? GONE : S_ISDIR(status->st_mode) ? TIMELESS : as_ns(status->st_ctim));
     return false;
 }

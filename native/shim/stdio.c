@@ -66,6 +66,19 @@ HOOK(int, fclose, (FILE *stream)) {
 READS_AGAIN(void, clearerr, (FILE * stream), (stream))
 READS_AGAIN(void, rewind, (FILE * stream), (stream))
 
+/* These come too often for a look at the source each time. */
+#define SEEKS(name, parameters, arguments)                                               \
+    HOOK(int, name, parameters) {                                                        \
+        int before = errno, fd = fileno_unlocked(stream);                                \
+        errno = before;                                                                  \
+        if (may_be_held(fd) && is_due_a_look(&held[fd].watch)) catch_up_with_source(fd); \
+        return NEXT(name) arguments;                                                     \
+    }
+
+SEEKS(fseek, (FILE * stream, long offset, int whence), (stream, offset, whence))
+SEEKS(fseeko, (FILE * stream, off_t offset, int whence), (stream, offset, whence))
+SEEKS(fseeko64, (FILE * stream, off_t offset, int whence), (stream, offset, whence))
+
 static FILE *from_source(FILE *stream, const char *path, int flags, Opening opening) {
     bool is_a_stream = after_opening_source(stream ? fileno(stream) : -1, opening, AT_FDCWD, path, flags);
     if (!stream) return explained(-1, AT_FDCWD, path, EINVAL), NULL;

@@ -28,7 +28,21 @@ bool may_pass(uint32_t id) {
     return has_lease() && is_undoubted(&shared, id, ancestry_above(id), false);
 }
 
-bool is_in_bulk(uint32_t id) { return ancestry_above(id).is_bulk; }
+/* As in ~/.ssh. That the job uses much else of the home is no reason to copy it. */
+static bool is_a_hidden_secret(uint32_t id, Ancestry above) {
+    const Entry *entry = &shared.entries[id];
+    if (entry->mode & (S_IRGRP | S_IROTH) || !S_ISREG(entry->mode) || entry->size >= LARGEST_SECRET || above.packages ||
+        is_promised(&shared, entry->parent) || LOAD(directory_of(&shared, entry->parent)->files_used) >= BULK_USES)
+        return false;
+    for (; id; id = shared.entries[id].parent)
+        if (shared.names[shared.entries[id].name_at] == '.') return true;
+    return false;
+}
+
+bool is_in_bulk(uint32_t id) {
+    Ancestry above = ancestry_above(id);
+    return above.is_bulk && !is_a_hidden_secret(id, above);
+}
 
 bool is_in_doubt(uint32_t id) {
     return has_fallback(id) && !(has_lease() && is_undoubted(&shared, id, ancestry_above(id), true));
@@ -44,7 +58,7 @@ bool is_trusted(uint32_t id) {
     if (!has_fallback(id)) return true;
     Ancestry above = ancestry_above(id);
     if (S_ISDIR(entry->mode)) above.is_bulk = ancestry_of(&shared, id).is_bulk;
-    if (!above.is_bulk || !is_unchecked_kind(entry, id) || !has_lease()) return false;
+    if (!above.is_bulk || !is_unchecked_kind(entry, id) || is_a_hidden_secret(id, above) || !has_lease()) return false;
     if (above.packages && LOAD(shared.session->devices[entry->device])) {
         look_at_packages(above.packages);
         above.doubted_at = ancestry_above(id).doubted_at;

@@ -3,7 +3,7 @@
 import time
 
 import pytest
-from testbed import KIB, MIB, close_all, copies_in, make_dataset, wait_until
+from testbed import KIB, MIB, close_all, copies_in, make_dataset, pad_tree, wait_until
 
 SIZE = 18 * MIB + 5
 SAVE = """
@@ -108,3 +108,57 @@ def test_a_small_private_file_gets_no_copy(cluster, data):
     [puppet] = cluster.puppets(data, 1)
     assert puppet("read('token'), read('token')") == ["secret"] * 2
     assert not copies_in(cluster.cache())
+
+
+def test_a_file_that_is_renamed_while_it_is_mapped_for_writing_gets_no_copy(cluster, data):
+    [puppet] = cluster.puppets(data, 1)
+    puppet("Path(D, 'part').write_text('old'); m = mmap.mmap(os.open(f'{D}/part', os.O_RDWR), 0)")
+    puppet("m[:3] = b'old'; time.sleep(1.1); Path(D, 'other').write_text('x'); time.sleep(1.1)")
+    puppet("read('other'); os.rename(f'{D}/part', f'{D}/final'); time.sleep(0.1); read('final')")
+    assert puppet("m[:3] = b'new'; m.close(); read('final')") == "new"
+
+
+MAPPED = "f = open(f'{D}/old.pt', 'rb'); m = mmap.mmap(f.fileno(), 0, prot=mmap.PROT_READ)"
+
+
+def test_a_mapping_follows_its_file_under_a_posix_lock(cluster, data):
+    writer, reader = cluster.puppets(data, 2)
+    reader(f"import fcntl; {MAPPED}; fcntl.lockf(f, fcntl.LOCK_SH)")
+    writer("open(f'{D}/old.pt', 'r+b', buffering=0).write(b'new')")
+    assert reader("m[:3].decode()") == "new"
+
+
+def test_a_mapping_shows_a_write_through_another(cluster, data):
+    [puppet] = cluster.puppets(data, 1)
+    puppet(f"{MAPPED}; writable = mmap.mmap(os.open(f'{{D}}/old.pt', os.O_RDWR), 0)")
+    assert puppet("writable[:3] = b'new'; m[:3].decode()") == "new"
+
+
+def test_stdio_shows_a_write_after_a_seek(cluster, data):
+    [puppet] = cluster.puppets(data, 1)
+    code = """
+        from ctypes import *
+        libc, got = CDLL(None), create_string_buffer(3)
+        libc.fopen.restype = c_void_p
+        stream = c_void_p(libc.fopen(f"{D}/old.pt".encode(), b"r"))
+        open(f"{D}/old.pt", "r+b", buffering=0).write(b"new")
+        libc.fseek(stream, c_long(0), 0), libc.fread(got, 1, 3, stream)
+        got.raw.decode()
+    """
+    assert puppet(code) == "new"
+
+
+def test_a_descriptor_follows_a_file_that_its_process_renames(cluster, data):
+    [puppet] = cluster.puppets(data, 1)
+    puppet("fd = os.open(f'{D}/old.pt', 0); os.rename(f'{D}/old.pt', f'{D}/moved')")
+    puppet("open(f'{D}/moved', 'r+b', buffering=0).write(b'new')")
+    assert puppet("os.pread(fd, 3, 0).decode()") == "new"
+
+
+def test_a_hidden_secret_gets_no_copy_though_all_around_it_is_bulk(cluster, data):
+    (key := pad_tree(data) / ".ssh/key").parent.mkdir()
+    key.write_text("a secret")
+    key.chmod(0o600)
+    [puppet] = cluster.puppets(data, 1)
+    puppet("use_in_bulk(); use_in_bulk()")
+    assert not any(copy.read_bytes() == b"a secret" for copy in copies_in(cluster.cache()))

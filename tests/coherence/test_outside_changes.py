@@ -125,3 +125,29 @@ def test_installed_packages_are_looked_at_by_each_new_process(cluster, tmp_path)
     module.write_text("2")
     (tmp_path / "env/site-packages/thing-2.dist-info").mkdir()
     assert puppet(f"os.popen('cat {module}').read()") == "2"
+
+
+def test_a_flag_that_the_job_made_and_an_outsider_removes(cluster, data):
+    [puppet] = in_bulk(cluster, data)
+    puppet("Path(D, 'request').touch()")
+    (data / "step-2/weights").write_text("new")
+    (data / "request").unlink()
+    assert puppet("os.path.exists(f'{D}/request'), read('step-2/weights')") == [False, "new"]
+
+
+def test_a_flag_that_the_job_removed_and_an_outsider_makes_again(cluster, data):
+    [puppet] = in_bulk(cluster, data)
+    puppet("os.unlink(f'{D}/control')")
+    (data / "step-2/weights").write_text("new")
+    (data / "control").touch()
+    assert puppet("os.path.exists(f'{D}/control'), read('step-2/weights')") == [True, "new"]
+
+
+@pytest.mark.parametrize("take", ["open(f'{D}/turn', 'x').close()", "os.mkdir(f'{D}/turn')"])
+def test_a_name_that_is_created_exclusively_is_a_lock(cluster, data, take):
+    (data / "turn").touch()
+    [puppet] = in_bulk(cluster, data)
+    assert puppet.errno(take) == "EEXIST"
+    (data / "step-2/weights").write_text("new")
+    (data / "turn").unlink()
+    assert puppet(f"{take}; read('step-2/weights')") == "new"

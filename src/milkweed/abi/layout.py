@@ -59,6 +59,7 @@ LEASE_MS = 4_000
 COARSE_TICK_MS, FINE_TICK_MS = 2_000, 20
 
 RECENT_CELLS = 8192  # in each table of what this node's programs have lately changed or seen
+GONE, TIMELESS = 0, 1  # in place of a ctime: a name has gone, or is there with no time to go by
 UNSEEN_RUNS = 128  # programs at once that the shim cannot see into
 DOUBTS_A_RUN = 15
 NAME_BYTES_A_ROW, CELLS_A_ROW = 64, 8  # the catalog's two tables that outgrow the others
@@ -365,7 +366,7 @@ class Sighting(c.Structure):
     _fields_ = (
         ("hash", c.c_uint64),
         ("directory", c.c_uint64),  # the hash of what is in doubt unless the job made the change
-        ("ctime", c.c_int64),  # 0 if the name has gone
+        ("ctime", c.c_int64),  # or GONE, or TIMELESS
     )
 
 

@@ -82,6 +82,7 @@ class DiskRoom:
         with self._lock, suppress(OSError):
             self._has_ended = True
             for index, tier in self._tiers.items():
+                tier.delete_unused()
                 if (limit := tier.lasting_limit()) is not None and tier.held > limit:
                     self._resize(index, limit)
                 tier.say_what_is_left()

@@ -21,7 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from milkweed.abi import layout, pump
-from milkweed.abi.layout import DOUBTS_A_RUN, LEASE_MS, Scope
+from milkweed.abi.layout import DOUBTS_A_RUN, GONE, LEASE_MS, TIMELESS, Scope
 from milkweed.base.threads import KeyedLock
 from milkweed.catalog import Catalog
 from milkweed.coherence.lease import Circle, Lease, circle_of
@@ -42,6 +42,7 @@ EVERYTHING = 0, Scope.ENTRY
 # A doubt comes before its change, so a survey that begins within this time may still miss that.
 QUIET_SECONDS = 3
 MOST_SIGHTINGS = 1 << 16  # that the leader remembers
+TIMELESS_MS = 200
 MOST_OBJECTIONS = 10_000  # with more, everything is doubted
 Ids = NDArray[np.uint32]
 
@@ -76,7 +77,7 @@ class Coherence:
         self._vettings = 0
         self._ended: set[int] = set()
         self._mourned: frozenset[int] = frozenset()
-        self._sightings: OrderedDict[Sighting, None] = OrderedDict()
+        self._sightings: OrderedDict[Sighting, int] = OrderedDict()
         self._one_sighting = KeyedLock()
 
     def start(self, is_restart: bool) -> None:
@@ -137,11 +138,13 @@ class Coherence:
         if asks_leader and leader != self._job.me and self._job.ask(leader, Sighted(sighting)):
             return
         with self._one_sighting(sighting):
-            if sighting in self._sightings:
+            # With no time of its own, the same sighting may be of another change a moment later.
+            is_timeless, known_at = sighting[2] in (GONE, TIMELESS), self._sightings.get(sighting)
+            if known_at and not (is_timeless and self._now() > known_at + TIMELESS_MS):
                 return
             if not self._job.spread(WhoChanged(sighting), self._circle().live, self.hear).yes:
                 self.announce([(sighting[1], Scope.FLAGGED)])
-            self._sightings[sighting] = None
+            self._sightings[sighting] = self._now()
             if len(self._sightings) > MOST_SIGHTINGS:
                 self._sightings.popitem(last=False)
 

@@ -5,6 +5,8 @@ and are deleted once the datasets have been listed.
 """
 
 import os
+import random
+import time
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -15,6 +17,8 @@ from milkweed.abi.layout import STORE_FORMAT, Mark
 from milkweed.catalog import Catalog
 from milkweed.store.directory import SUBDIRECTORIES, StoreDirectory
 from milkweed.store.ledger import LedgerReader, Records, find_in, rewrite_ledger, versions_of
+
+MOST_LOOKS = 50_000
 
 
 class Claimed(NamedTuple):
@@ -118,6 +122,20 @@ class Leftovers:
             self._size, self._is_left = 0, np.empty(0, bool)
             self._paths = self._versions = self._checksums = np.empty(0, np.uint64)
             self._has_file = self._is_left
+
+    def delete_unused(self, since: float, seconds: float) -> None:
+        """Looks at some for so long. A copy's seal puts its atime a few days after its last use."""
+        deadline = time.monotonic() + seconds
+        for place in random.sample(files := self._files(), min(len(files), MOST_LOOKS)):
+            if time.monotonic() > deadline:
+                return
+            with suppress(OSError):
+                if (
+                    os.lstat(name := self._name(place), dir_fd=self._directory.descriptor).st_atime
+                    < since
+                ):
+                    self._is_left[place] = False
+                    self._delete(name)
 
     def _files(self) -> list[int]:
         return list(np.flatnonzero(self._is_left & self._has_file).tolist())

@@ -99,6 +99,20 @@ def are_readable_by_all(catalog: Catalog, pieces: NDArray[np.intp]) -> NDArray[n
     is_open = (entries["mode"][at] & everybody == everybody) & (
         entries["device"][at] != VIRTUAL_DEVICE
     )
-    while (at := entries["parent"][at]).any():
+    while at.any():
+        with_acls = [
+            each for each in np.unique(at[is_open]).tolist() if _has_an_acl(catalog.path_of(each))
+        ]
+        is_open &= ~np.isin(at, with_acls)
+        at = entries["parent"][at]
         is_open &= (at == 0) | (entries["mode"][at] & 0o011 == 0o011)
     return np.asarray(is_open)
+
+
+def _has_an_acl(path: bytes) -> bool:
+    """One that says more than the mode may shut somebody out. NFSv4 gives every file three entries."""
+    with suppress(OSError):
+        return int.from_bytes(os.getxattr(path or b"/", "system.nfs4_acl")[:4]) > 3
+    with suppress(OSError):
+        return bool(os.getxattr(path or b"/", "system.posix_acl_access"))
+    return False

@@ -171,6 +171,12 @@ class OpenTier:
             with self.leftovers() as leftovers:
                 self._share.say(int(self.state.used) + leftovers.size)
 
+    def delete_unused(self) -> None:
+        """Jobs that name no dataset share one directory, which so never expires as a whole."""
+        if self._leftovers and not self.is_public:
+            with self.leftovers() as leftovers:
+                leftovers.delete_unused(time.time() - self._site.kept_seconds, seconds=0.5)
+
     def remove_expired(self) -> None:
         for directory in self.neighbours():
             with suppress(OSError), closing(directory), directory.if_idle() as idle:

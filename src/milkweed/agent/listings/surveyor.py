@@ -11,7 +11,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -32,6 +32,7 @@ from milkweed.sources import Filter
 from milkweed.sources.combined import Sources
 from milkweed.sources.tree import Tree
 
+FILE_SECONDS = 5.0  # the lane may be stuck on another mount, and the program has the source open
 FIRST_RENEWAL_SECONDS, RAREST_RENEWAL_SECONDS = 4.0, 3600.0
 log = logging.getLogger(__name__)
 
@@ -105,7 +106,7 @@ class Surveyor:
         if renewals := list(filter(self._is_due_a_renewal, want.renewals)):
             self._renewals.add(renewals)
         if want.files:
-            self._files.add(want.files).result()
+            wait([self._files.add(want.files)], FILE_SECONDS)
         return bool(self._state.is_listed)
 
     def _hurry(self, path: bytes) -> bool:
