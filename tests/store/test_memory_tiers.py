@@ -95,8 +95,8 @@ def test_the_tier_needs_no_room_in_dev_shm_and_status_finds_it(cluster, shards, 
         assert node("epoch()") == 24
         os.kill(agent, signal.SIGCONT)
     assert not read and not bytes_in(shm)
-    [held] = json.loads(cluster.start([*enter, *DISKLESS, "status", "--json"]).finish())["caches"]
-    assert (held["bytes"], held["is_temporary"]) == (24 * MIB, True)
+    caches = json.loads(cluster.start([*enter, *DISKLESS, "status", "--json"]).finish())["caches"]
+    assert [each["bytes"] for each in caches if each["is_temporary"]] == [24 * MIB]
     close_all([node])
 
 

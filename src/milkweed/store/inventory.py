@@ -37,10 +37,10 @@ def _homes_in(
     with suppress(OSError):
         if has_public and (path := tier / PUBLIC_HOME).lstat().st_uid == os.geteuid():
             yield path, os.open(path, AS_DIRECTORY)
-    for path in sorted(tier.glob("milkweed-*")) if of_all_users else ():
-        with suppress(OSError):
-            if USERS_HOME.fullmatch(path.name):
-                yield path, os.open(path, AS_DIRECTORY)
+    with suppress(OSError):
+        for name in filter(USERS_HOME.fullmatch, sorted(os.listdir(tier)) if of_all_users else ()):
+            with suppress(OSError):
+                yield tier / name, os.open(tier / name, AS_DIRECTORY)
 
 
 def _directories(

@@ -109,7 +109,7 @@ class Pool(RuleBasedStateMachine):
     def no_limit_is_exceeded(self):
         for token, node in self.pool.nodes.items():
             kept = {u for u in range(len(self.costs)) if node.reservations.tier_of(u) is not None}
-            assert sum(self.costs[unit] for unit in kept) <= self.pool.members[token].capacity
+            assert sum(self.costs[unit] for unit in kept) <= node.reservations.limits[0]
             assert node.pinned.keys() <= kept
 
     @invariant()
