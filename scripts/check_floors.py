@@ -27,7 +27,7 @@ TESTS = [
     "tests/sources/objects/test_reading.py::test_a_large_object_comes_in_parallel_ranges",
     "tests/tracing/format",
     "tests/tracing/record/test_command.py::test_the_node_and_its_gpus_are_sampled",
-    "tests/tracing/report/test_savings.py::test_a_file_larger_than_a_cache_is_placed_in_chunks",
+    "tests/report/test_savings.py::test_a_file_larger_than_a_cache_is_placed_in_chunks",
 ]
 
 

@@ -95,7 +95,7 @@ def calls_in(directory):
     """A trace's events in time order, with calls, origins and files by name."""
     import polars as pl
 
-    from milkweed.tracing.report.reading import read_trace
+    from milkweed.report.reading import read_trace
 
     trace = read_trace(directory)
     return trace.events.sort("start").with_columns(
@@ -133,6 +133,6 @@ def predicted_and_measured(dataset, scratch, order, nodes, cache, window):
 
 
 def analysed(directory, **options):
-    from milkweed.tracing.report.analysis import ReportOptions, analyse
+    from milkweed.report.analysis import ReportOptions, analyse
 
     return analyse(directory, ReportOptions(**options))

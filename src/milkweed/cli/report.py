@@ -14,7 +14,7 @@ from milkweed.base.sizes import parse_size
 from milkweed.errors import MilkweedError, UsageError, missing_extra
 
 if TYPE_CHECKING:
-    from milkweed.tracing.report.analysis import ReportOptions
+    from milkweed.report.analysis import ReportOptions
 
 EXTRA = ["jinja2", "plotly", "polars"]
 # Each format, and what it is called inside the trace's directory unless -o names another place.
@@ -89,7 +89,7 @@ def report(
     """
     if missing := [name for name in EXTRA if not find_spec(name)]:
         raise MilkweedError(f"{missing_extra('a report', 'report')} (for {', '.join(missing)})")
-    from milkweed.tracing.report.analysis import ReportOptions
+    from milkweed.report.analysis import ReportOptions
 
     options = ReportOptions(
         timelines,
@@ -114,8 +114,8 @@ def report(
 
 
 def _report(traces: Sequence[Path], options: "ReportOptions", output: Path, form: str) -> None:
-    from milkweed.tracing.report import page, summary
-    from milkweed.tracing.report.analysis import analyse
+    from milkweed.report import page, summary
+    from milkweed.report.analysis import analyse
 
     jobs = [analyse(trace, options) for trace in traces]
     if len({job.name for job in jobs}) < len(jobs):
@@ -129,8 +129,8 @@ def _report(traces: Sequence[Path], options: "ReportOptions", output: Path, form
 
 
 def _export(directory: Path, output: Path, form: str) -> None:
-    from milkweed.tracing.report.exports import WRITERS
-    from milkweed.tracing.report.reading import read_trace
+    from milkweed.report.exports import WRITERS
+    from milkweed.report.reading import read_trace
 
     trace = read_trace(directory)
     _warn(trace.warnings)

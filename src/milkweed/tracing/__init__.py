@@ -1,1 +1,1 @@
-"""Tracing. `record` and `report` meet only at `format`."""
+"""Records a job's file calls. `format` is all that the report shares with `record`."""

@@ -9,8 +9,8 @@ import pytest
 from traced_jobs import calls_in, milkweed
 
 from milkweed.errors import UsageError
+from milkweed.report.reading import read_trace
 from milkweed.tracing.format.layout import BLOCK_BYTES, Header
-from milkweed.tracing.report.reading import read_trace
 
 # Two nodes each read 6 files of 1,000 bytes twice. Every later release must open it: never redo it.
 STORED = Path(__file__).parent / "version-1"

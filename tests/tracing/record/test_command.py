@@ -22,7 +22,7 @@ READ_OFTEN = """
 
 
 def read_trace(directory):
-    from milkweed.tracing.report.reading import read_trace
+    from milkweed.report.reading import read_trace
 
     return read_trace(directory)
 

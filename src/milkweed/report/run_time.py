@@ -6,8 +6,8 @@ The time that it was blocked in file calls is taken to follow the time that thos
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from milkweed.tracing.report.model import TIERS
-from milkweed.tracing.report.phases import LATER_EPOCHS, Phase
+from milkweed.report.model import TIERS
+from milkweed.report.phases import LATER_EPOCHS, Phase
 
 TIMED_SHARE = 0.01  # of the bytes: a tier that served fewer has shown no pace
 # Where the run did not show them: seconds for an open, and bytes a second for one reader.

@@ -16,9 +16,9 @@ from typing import Any
 import polars as pl
 
 from milkweed.errors import UsageError
+from milkweed.report.model import EVENT_SCHEMA, Trace, name_of
 from milkweed.tracing.format.layout import CALLS, NO_RANK, PROTECTION_SHIFT, VERSION
 from milkweed.tracing.format.manifest import LATEST, Manifest, as_text
-from milkweed.tracing.report.model import EVENT_SCHEMA, Trace, name_of
 
 Fields = dict[str, Any]
 LOG_NAME = re.compile(r"log_(.+?)_(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)_.*", re.DOTALL)

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from milkweed.tracing.report.advice import advise
-from milkweed.tracing.report.analysis import Analysis
-from milkweed.tracing.report.reasons import reasons
-from milkweed.tracing.report.wording import counted, percent, size
+from milkweed.report.advice import advise
+from milkweed.report.analysis import Analysis
+from milkweed.report.reasons import reasons
+from milkweed.report.wording import counted, percent, size
 
 ALIKE = 1.05  # runs whose times differ by less are level
 

@@ -13,9 +13,9 @@ from milkweed.abi.layout import CHUNK_SIZE
 from milkweed.catalog import cost_of, cut
 from milkweed.pool.simulation import SimulatedPool
 from milkweed.reading.simulation import Simulation
+from milkweed.report.job import BYTES, IS_READ, Job
+from milkweed.report.run_time import RunTime
 from milkweed.store import MOST_COPIES
-from milkweed.tracing.report.job import BYTES, IS_READ, Job
-from milkweed.tracing.report.run_time import RunTime
 
 SHARES = [0.125, 0.25, 0.5, 0.75, 1, 1.1, 1.5]  # of the dataset, held by the nodes together
 MOST_READS = (

@@ -9,8 +9,8 @@ import numpy as np
 import polars as pl
 from polars import col
 
-from milkweed.tracing.report.intervals import Cover
-from milkweed.tracing.report.job import END, Job
+from milkweed.report.intervals import Cover
+from milkweed.report.job import END, Job
 
 BINS = 60
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import median
 
-from milkweed.tracing.report.analysis import Analysis
-from milkweed.tracing.report.wording import counted, duration, percent, size
+from milkweed.report.analysis import Analysis
+from milkweed.report.wording import counted, duration, percent, size
 
 NEGLIGIBLE = 0.005  # of the whole run, start-up included
 NOTICEABLE = 0.05  # of a job's time

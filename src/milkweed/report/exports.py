@@ -11,6 +11,8 @@ import polars as pl
 from polars import col
 
 from milkweed.base.console import printable
+from milkweed.report import sdlprof
+from milkweed.report.model import TIER_OF_ORIGIN, TIERS, Trace
 from milkweed.tracing.format.layout import (
     CALL_NAMES,
     CALLS,
@@ -19,8 +21,6 @@ from milkweed.tracing.format.layout import (
     PROTECTION_SHIFT,
     VERSION,
 )
-from milkweed.tracing.report import sdlprof
-from milkweed.tracing.report.model import TIER_OF_ORIGIN, TIERS, Trace
 
 ROWS_AT_ONCE = 250_000
 LONGEST_HOST = 200  # within a file's name

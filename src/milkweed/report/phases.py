@@ -6,9 +6,9 @@ from itertools import pairwise
 import polars as pl
 from polars import col
 
-from milkweed.tracing.report.job import BYTES, TIER, Job
-from milkweed.tracing.report.model import TIERS
-from milkweed.tracing.report.pattern import Pattern
+from milkweed.report.job import BYTES, TIER, Job
+from milkweed.report.model import TIERS
+from milkweed.report.pattern import Pattern
 
 START_UP, FIRST_EPOCH, LATER_EPOCHS, ENDING = PHASES = [
     "start-up",

@@ -8,7 +8,7 @@ from testbed import python
 from traced_jobs import calls_in, milkweed, record
 
 pl = pytest.importorskip("polars")
-from milkweed.tracing.report.reading import read_trace  # noqa: E402
+from milkweed.report.reading import read_trace  # noqa: E402
 
 NAMES = [b"plain", b'quote", "result": 1', b"two\nlines", b"</script>", "é".encode(), b"latin\xe9"]
 JOB = """

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator
 
-from milkweed.tracing.report.analysis import Analysis
-from milkweed.tracing.report.phases import ENDING, LATER_EPOCHS, START_UP, Phase
-from milkweed.tracing.report.wording import TIER_TITLES, counted, duration, percent, rate, size
+from milkweed.report.analysis import Analysis
+from milkweed.report.phases import ENDING, LATER_EPOCHS, START_UP, Phase
+from milkweed.report.wording import TIER_TITLES, counted, duration, percent, rate, size
 
 TELLING = 0.02  # of the longer run: a phase that differs by less is passed over
 MENTIONED = 0.05  # of a phase's bytes

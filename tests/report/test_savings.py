@@ -35,7 +35,7 @@ def test_the_prediction_is_within_three_points_of_the_run(shards, tmp_path, orde
 
 
 def test_the_memory_that_run_would_choose_is_assumed_and_stated(shards, tmp_path):
-    from milkweed.tracing.report.verdict import judge
+    from milkweed.report.verdict import judge
 
     commands = workload_commands(shards, tmp_path, "own-order", 1)
     record(shards, tmp_path / "trace", *commands, memory=64 << 20)
@@ -47,7 +47,7 @@ def test_the_memory_that_run_would_choose_is_assumed_and_stated(shards, tmp_path
 
 
 def test_the_run_s_own_size_is_marked_however_large(shards, tmp_path):
-    from milkweed.tracing.report.charts import saved_bytes
+    from milkweed.report.charts import saved_bytes
 
     run_cached(shards, tmp_path, workload_commands(shards, tmp_path, "own-order", 1), "1G", "0")
     job = analysed(tmp_path / "cached")
@@ -73,8 +73,8 @@ def test_only_the_time_that_was_spent_on_the_source_is_predicted_to_shrink(tmp_p
 
 
 def test_no_more_time_is_saved_than_training_waited():
-    from milkweed.tracing.report.phases import Phase
-    from milkweed.tracing.report.run_time import model_run_time
+    from milkweed.report.phases import Phase
+    from milkweed.report.run_time import model_run_time
 
     served, seconds = ({"source": n, "peer": 0, "local": 0} for n in (1 << 20, 9.0))
     phases = [Phase("first epoch", 10, served, seconds)]
@@ -89,7 +89,7 @@ def test_a_sample_of_the_units_predicts_as_all_do(tmp_path, monkeypatch):
     request = {"cache_sizes": [4 << 20], "memory": 0}
     (whole,) = analysed(tmp_path / "trace", **request).savings.asked
 
-    monkeypatch.setattr("milkweed.tracing.report.savings.MOST_READS", 10)
+    monkeypatch.setattr("milkweed.report.savings.MOST_READS", 10)
     (sampled,) = analysed(tmp_path / "trace", **request).savings.asked
 
     assert whole.saved == pytest.approx(0.5 * 3 / 4, abs=0.02)

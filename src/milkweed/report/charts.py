@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import plotly.graph_objects as go
 
-from milkweed.tracing.report.analysis import Analysis
-from milkweed.tracing.report.comparison import Comparison
-from milkweed.tracing.report.phases import PHASES
-from milkweed.tracing.report.savings import Savings
-from milkweed.tracing.report.style import (
+from milkweed.report.analysis import Analysis
+from milkweed.report.comparison import Comparison
+from milkweed.report.phases import PHASES
+from milkweed.report.savings import Savings
+from milkweed.report.style import (
     BLUE,
     GREEN,
     GREY,
@@ -22,9 +22,9 @@ from milkweed.tracing.report.style import (
     label,
     new_figure,
 )
-from milkweed.tracing.report.timelines import ACTIVITIES, Split
-from milkweed.tracing.report.traffic import Traffic
-from milkweed.tracing.report.wording import size
+from milkweed.report.timelines import ACTIVITIES, Split
+from milkweed.report.traffic import Traffic
+from milkweed.report.wording import size
 
 ACTIVITY_COLOURS = {"compute": GREEN, "communication": BLUE, "input": ORANGE, "other": GREY}
 ACTIVITY_TITLES = {

@@ -6,10 +6,10 @@ import polars as pl
 from polars import col
 
 from milkweed.errors import UsageError
+from milkweed.report.model import TIER_OF_ORIGIN, TIERS, Trace
+from milkweed.report.roots import root_of_each
 from milkweed.tracing.format.layout import CALLS, NO_RANK, ORIGINS, READS, STATS
 from milkweed.tracing.format.manifest import as_text
-from milkweed.tracing.report.model import TIER_OF_ORIGIN, TIERS, Trace
-from milkweed.tracing.report.roots import root_of_each
 
 IS_READ = col("call").is_in(READS)
 IS_MAP = (col("call") == CALLS["mmap"]) & (col("result") >= 0)

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 
 from milkweed.base.console import printable
-from milkweed.tracing.report.analysis import Analysis
-from milkweed.tracing.report.comparison import compare, left_the_source
-from milkweed.tracing.report.verdict import judge
-from milkweed.tracing.report.wording import counted, duration, percent, size
+from milkweed.report.analysis import Analysis
+from milkweed.report.comparison import compare, left_the_source
+from milkweed.report.verdict import judge
+from milkweed.report.wording import counted, duration, percent, size
 
 WIDTH = 100
 ONLY_DRAWN = {"throughput_by_reader", "by_node"}

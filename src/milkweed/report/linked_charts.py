@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import plotly.graph_objects as go
 
-from milkweed.tracing.report.analysis import Analysis
-from milkweed.tracing.report.blocking import Blocking
-from milkweed.tracing.report.model import TIERS
-from milkweed.tracing.report.resources import Load
-from milkweed.tracing.report.style import (
+from milkweed.report.analysis import Analysis
+from milkweed.report.blocking import Blocking
+from milkweed.report.model import TIERS
+from milkweed.report.resources import Load
+from milkweed.report.style import (
     BLUE,
     ORANGE,
     PURPLE,
@@ -23,7 +23,7 @@ from milkweed.tracing.report.style import (
     label,
     new_figure,
 )
-from milkweed.tracing.report.wording import TIER_TITLES
+from milkweed.report.wording import TIER_TITLES
 
 MOST_EPOCHS = 24
 NO_READER = -1  # of a node's samples, where the readers are not nodes or it is none of them

@@ -10,10 +10,10 @@ from plotly.offline import get_plotlyjs
 
 from milkweed import __version__
 from milkweed.base.console import printable
-from milkweed.tracing.report import charts, linked_charts, wording
-from milkweed.tracing.report.analysis import MOST_POINTS, Analysis, stacking
-from milkweed.tracing.report.comparison import compare, left_the_source
-from milkweed.tracing.report.verdict import judge
+from milkweed.report import charts, linked_charts, wording
+from milkweed.report.analysis import MOST_POINTS, Analysis, stacking
+from milkweed.report.comparison import compare, left_the_source
+from milkweed.report.verdict import judge
 
 # A chart's title and unit, and its lines by the sample's field.
 RESOURCES = [

@@ -7,12 +7,12 @@ import msgspec
 import polars as pl
 
 from milkweed.errors import UsageError
+from milkweed.report import sdlprof
+from milkweed.report.decoding import Decoder, refuse_newer
+from milkweed.report.model import Trace, name_of
+from milkweed.report.roots import root_of_each
 from milkweed.tracing.format.layout import VERSION
 from milkweed.tracing.format.manifest import CALLS_FILE, MANIFEST, SAMPLES_FILE, Manifest, Sample
-from milkweed.tracing.report import sdlprof
-from milkweed.tracing.report.decoding import Decoder, refuse_newer
-from milkweed.tracing.report.model import Trace, name_of
-from milkweed.tracing.report.roots import root_of_each
 
 Part = tuple[Path, Manifest]
 APART = 60 * 10**9  # more than lies between the starts of one run's nodes

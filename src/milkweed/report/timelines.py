@@ -20,7 +20,7 @@ import msgspec
 import numpy as np
 
 from milkweed.errors import UsageError
-from milkweed.tracing.report.intervals import Cover
+from milkweed.report.intervals import Cover
 
 BINS = 60
 MOST_PACKED = 200  # times a file's size; gzip can reach 1,000

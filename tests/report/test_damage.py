@@ -18,11 +18,11 @@ import pytest
 from testbed import HERE, MIB, python
 
 from milkweed.errors import UsageError
+from milkweed.report import page, summary
+from milkweed.report.analysis import ReportOptions, analyse
+from milkweed.report.exports import WRITERS
+from milkweed.report.reading import read_trace
 from milkweed.tracing.format import layout
-from milkweed.tracing.report import page, summary
-from milkweed.tracing.report.analysis import ReportOptions, analyse
-from milkweed.tracing.report.exports import WRITERS
-from milkweed.tracing.report.reading import read_trace
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 STORED = [HERE / "tracing/format/version-1", HERE / "tracing/format/version-1-cached"]

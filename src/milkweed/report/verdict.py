@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from milkweed.tracing.report.advice import CONSIDERABLE, NOTICEABLE, Advice, advise
-from milkweed.tracing.report.analysis import Analysis
-from milkweed.tracing.report.wording import counted, duration, percent, size
+from milkweed.report.advice import CONSIDERABLE, NOTICEABLE, Advice, advise
+from milkweed.report.analysis import Analysis
+from milkweed.report.wording import counted, duration, percent, size
 
 
 @dataclass

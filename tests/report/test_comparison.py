@@ -15,8 +15,8 @@ from traced_jobs import (
 )
 
 pytest.importorskip("polars")
-from milkweed.tracing.report.comparison import compare
-from milkweed.tracing.report.summary import as_text
+from milkweed.report.comparison import compare
+from milkweed.report.summary import as_text
 
 pytestmark = needs(programs=["cc"])
 

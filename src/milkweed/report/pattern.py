@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import polars as pl
 from polars import col
 
-from milkweed.tracing.report.job import BYTES, END, GLANCE, NEARLY_ALL, TIER, Job
+from milkweed.report.job import BYTES, END, GLANCE, NEARLY_ALL, TIER, Job
 
 MOST_TURNS = 400_000  # beyond this, a sample of the items is as telling
 SAME_PLACE = 0.1  # of an epoch; two shuffles put an item 0.29 apart, at the median

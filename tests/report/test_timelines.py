@@ -10,12 +10,12 @@ from testbed import make_dataset
 from traced_jobs import analysed, needs, on_loopback, record
 
 from milkweed.errors import UsageError
-from milkweed.tracing.report.timelines import split_time
+from milkweed.report.timelines import split_time
 
 
 @needs("polars", "torch")
 def test_injected_delays_are_recovered_within_a_tenth(tmp_path):
-    from milkweed.tracing.report.verdict import judge
+    from milkweed.report.verdict import judge
 
     data, timelines = make_dataset(tmp_path / "data", 24, 1000), tmp_path / "trace" / "timelines"
     timelines.mkdir(parents=True)

@@ -6,10 +6,10 @@ import numpy as np
 import polars as pl
 from polars import col
 
+from milkweed.report.intervals import Array
+from milkweed.report.job import BYTES, IS_MAP, IS_READ, TIER, Job
+from milkweed.report.model import TIERS
 from milkweed.tracing.format.layout import CALL_NAMES, OPENS, READS, WRITES, codes
-from milkweed.tracing.report.intervals import Array
-from milkweed.tracing.report.job import BYTES, IS_MAP, IS_READ, TIER, Job
-from milkweed.tracing.report.model import TIERS
 
 BINS = 120
 LISTED = 10

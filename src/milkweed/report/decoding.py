@@ -12,10 +12,10 @@ import numpy.typing as npt
 import polars as pl
 
 from milkweed.errors import UsageError
+from milkweed.report.model import EVENT_SCHEMA
 from milkweed.tracing.format import layout
 from milkweed.tracing.format.layout import BLOCK_BYTES, SLOT_BYTES, Header
 from milkweed.tracing.format.manifest import LATEST, Manifest, as_text
-from milkweed.tracing.report.model import EVENT_SCHEMA
 
 Array = npt.NDArray[Any]
 RECORD = np.dtype(layout.Record)

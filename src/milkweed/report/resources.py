@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import polars as pl
 from polars import col
 
-from milkweed.tracing.report.job import Job
+from milkweed.report.job import Job
 
 BINS = 200
 

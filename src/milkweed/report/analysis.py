@@ -8,18 +8,18 @@ import polars as pl
 from polars import col
 
 from milkweed.errors import UsageError
+from milkweed.report.blocking import Blocking, measure_blocking
+from milkweed.report.job import Job
+from milkweed.report.pattern import Pattern, find_pattern
+from milkweed.report.phases import Phase, find_phases
+from milkweed.report.reading import read_trace
+from milkweed.report.resources import Load, measure_resources
+from milkweed.report.run_time import model_run_time
+from milkweed.report.savings import Savings, predict_savings
+from milkweed.report.source_load import measure_source_load
+from milkweed.report.timelines import Split, split_time
+from milkweed.report.traffic import Traffic, measure_traffic
 from milkweed.tracing.format.layout import NO_RANK
-from milkweed.tracing.report.blocking import Blocking, measure_blocking
-from milkweed.tracing.report.job import Job
-from milkweed.tracing.report.pattern import Pattern, find_pattern
-from milkweed.tracing.report.phases import Phase, find_phases
-from milkweed.tracing.report.reading import read_trace
-from milkweed.tracing.report.resources import Load, measure_resources
-from milkweed.tracing.report.run_time import model_run_time
-from milkweed.tracing.report.savings import Savings, predict_savings
-from milkweed.tracing.report.source_load import measure_source_load
-from milkweed.tracing.report.timelines import Split, split_time
-from milkweed.tracing.report.traffic import Traffic, measure_traffic
 
 MOST_POINTS = 12_000  # what a browser still draws and zooms at once
 FEWEST_ITEMS = 20

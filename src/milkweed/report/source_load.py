@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from polars import col
 
+from milkweed.report.job import BYTES, Job
 from milkweed.tracing.format.layout import ORIGINS
-from milkweed.tracing.report.job import BYTES, Job
 
 
 @dataclass

@@ -13,8 +13,8 @@ from traced_jobs import (
 )
 
 pytest.importorskip("polars")
-from milkweed.tracing.report.comparison import compare
-from milkweed.tracing.report.verdict import judge
+from milkweed.report.comparison import compare
+from milkweed.report.verdict import judge
 
 pytestmark = needs(programs=["cc"])
 PIPELINE = """
