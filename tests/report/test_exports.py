@@ -32,6 +32,11 @@ def trace(tmp_path_factory):
     return data.parent / "trace"
 
 
+@pytest.fixture
+def output(tmp_path):
+    return tmp_path / "export"
+
+
 def exported(trace, form, output):
     done = milkweed("report", trace, "--format", form, "-o", output)
     assert (done.returncode, done.stderr) == (0, "")
