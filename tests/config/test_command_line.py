@@ -138,4 +138,4 @@ def test_resolving_imports_nothing_heavy(data):
     log = milkweed_run("--dry-run", data, python=["-X", "importtime"]).stderr
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
     assert "click" in imported
-    assert not imported & {"asyncio", "numpy", "psutil", "tomllib", "tqdm", "yaml"}
+    assert not imported & {"asyncio", "numpy", "psutil", "tomllib", "yaml"}

@@ -13,7 +13,7 @@ import pytest
 from launchers.simulated import READER, digests, from_conda
 from testbed import reads_in
 
-PACKAGES = ("milkweed", "click", "msgspec", "numpy", "psutil", "pynvml", "tqdm", "yaml")
+PACKAGES = ("milkweed", "click", "msgspec", "numpy", "psutil", "yaml")
 PROGRAMS = ("sh", "cat", "cut", "sha256sum", "touch")
 
 

@@ -107,7 +107,7 @@ def test_importing_the_ray_interface_without_ray_names_the_extra():
 def test_run_starts_without_the_heavy_imports():
     code = "import sys, milkweed.cli.run, milkweed.run.job; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"numpy", "tqdm", "yaml", "psutil", "msgspec", "asyncio"} & set(loaded)
+    assert not {"numpy", "yaml", "psutil", "msgspec", "asyncio"} & set(loaded)
 
 
 def test_neither_run_nor_its_agent_loads_what_only_other_commands_need():

@@ -35,19 +35,13 @@ class Progress:
             say(f"{self._what}: {count}")
 
     def _draw(self, done: int, total: int, count: str, elapsed: float) -> None:
-        from tqdm import tqdm
-
-        self._drawn_width = _terminal_width() - 1  # the last column would wrap
-        # Only its formatting: a tqdm object starts a thread, which would take the job's signals.
-        line = tqdm.format_meter(
-            min(done, total),
-            total or 1,
-            elapsed,
-            ncols=self._drawn_width,
-            ascii=sys.stderr.encoding.lower() != "utf-8",
-            bar_format=f"milkweed: {self._what} |{{bar}}| {count} {{elapsed}}",
-        )
-        redraw(line)
+        self._drawn_width = _terminal_width() - 1  # The last column would wrap.
+        minutes, seconds = divmod(int(elapsed), 60)
+        head, tail = f"milkweed: {self._what} |", f"| {count} {minutes:02}:{seconds:02}"
+        room = max(self._drawn_width - len(head) - len(tail), 0)
+        block = "█" if sys.stderr.encoding.lower() == "utf-8" else "#"
+        bar = block * (room * min(done, total) // (total or 1))
+        redraw(f"{head}{bar:<{room}}{tail}"[: self._drawn_width])
 
     def close(self) -> None:
         if self._drawn_width:

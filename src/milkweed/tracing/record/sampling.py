@@ -9,14 +9,17 @@ import msgspec
 
 from milkweed.base.signals import signals_blocked
 from milkweed.tracing.format.manifest import Sample
+from milkweed.tracing.record.gpus import Gpus
 
 INFINIBAND = Path("/sys/class/infiniband")
-INFINIBAND_WORD = 4  # its counters count these
+INFINIBAND_WORD = 4  # A port counts its traffic in words of this many bytes.
 SHORTEST_INTERVAL, LONGEST_INTERVAL = 0.25, 2.0
-SAMPLES_PER_RUN = 100  # the interval grows with the run, so that a short one has a shape too
+SAMPLES_PER_RUN = 100  # The interval grows with the run, so a short run gets several samples.
 
 
 class Sampler:
+    """A thread that appends a sample of the node's load to a file, now and then."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._stop = threading.Event()
@@ -28,7 +31,7 @@ class Sampler:
 
     def stop(self) -> None:
         self._stop.set()
-        self._thread.join(timeout=5)  # a driver that hangs must not hold up the job's end
+        self._thread.join(timeout=5)  # A driver that hangs must not hold up the job's end.
 
     def _run(self) -> None:
         # A full disk, or a /proc that is hidden from us, ends the samples and nothing else.
@@ -43,7 +46,7 @@ class Sampler:
 
 class _Node:
     def __init__(self) -> None:
-        self._gpus = _find_gpus()
+        self._gpus = Gpus()
         self._when, self._totals = time.monotonic(), _totals()
 
     def sample(self) -> Sample:
@@ -56,7 +59,7 @@ class _Node:
         rates = [round(amount / (when - self._when)) for amount in moved]
         self._when, self._totals = when, totals
         memory = psutil.virtual_memory()
-        gpus = [load for gpu in self._gpus if (load := _gpu_load(gpu))]
+        gpus = self._gpus.loads()
         return Sample(
             time=time.time_ns(),
             cpu=round(100 * busy / ticks, 1),
@@ -72,10 +75,11 @@ class _Node:
 
 
 def _totals() -> list[float]:
+    """Returns the counters of the node's CPU time and traffic, which only grow."""
     import psutil
 
     cpu, disks = psutil.cpu_times(), psutil.disk_io_counters()
-    # InfiniBand is counted at its ports, which see RDMA too, and so Lustre.
+    # InfiniBand is counted at its ports, because only they see RDMA, which Lustre uses.
     counted_elsewhere = ("lo", "ib", "bond", "br", "docker", "veth")
     cards = [
         card
@@ -100,28 +104,3 @@ def _infiniband(counter: str) -> int:
             if (port / "link_layer").read_text().strip() == "InfiniBand":
                 words += int((port / "counters" / counter).read_text())
     return words * INFINIBAND_WORD
-
-
-def _find_gpus() -> list[object]:
-    import pynvml
-
-    try:
-        pynvml.nvmlInit()
-        count = pynvml.nvmlDeviceGetCount()
-    except pynvml.NVMLError:
-        return []
-    gpus = []
-    for index in range(count):
-        with suppress(pynvml.NVMLError):  # it belongs to another job
-            gpus.append(pynvml.nvmlDeviceGetHandleByIndex(index))
-    return gpus
-
-
-def _gpu_load(gpu: object) -> tuple[float, int] | None:
-    import pynvml
-
-    try:
-        busy = pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu
-        return busy, pynvml.nvmlDeviceGetMemoryInfo(gpu).used
-    except pynvml.NVMLError:
-        return None

@@ -1,5 +1,5 @@
 /* Enough of libnvidia-ml for two GPUs, 40% and 90% busy, with 1 and 2 GiB in use. */
-int nvmlInitWithFlags(void) { return 0; }
+int nvmlInit_v2(void) { return 0; }
 
 int nvmlDeviceGetCount_v2(unsigned *count) {
     *count = 2;
