@@ -13,7 +13,7 @@ from pathlib import Path
 import atheris
 
 ROOT = Path(__file__).resolve().parent.parent
-NAMES = ["sizes", "catalog", "records", "message", "frames"]
+NAMES = ["sizes", "catalog", "records", "message", "frames", "image", "tar", "zip"]
 
 
 def fuzz(name: str, seconds: str, build: Path) -> None:
@@ -28,7 +28,10 @@ def fuzz(name: str, seconds: str, build: Path) -> None:
         (corpus / str(index)).write_bytes(seed)
     findings = ROOT / "tests/faults/findings"
     options = [f"-max_total_time={seconds}", f"-artifact_prefix={findings}/{name}-", "-timeout=20"]
-    atheris.Setup([sys.argv[0], str(corpus), "-max_len=512", *options], targets.TARGETS[name])
+    atheris.Setup(
+        [sys.argv[0], str(corpus), f"-max_len={4096 if name in targets.PACK else 512}", *options],
+        targets.TARGETS[name],
+    )
     atheris.Fuzz()
 
 

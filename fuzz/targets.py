@@ -4,6 +4,8 @@ import contextlib
 import functools
 import os
 import socket
+import stat
+import subprocess
 import tempfile
 import threading
 import time
@@ -39,7 +41,14 @@ from milkweed.pool import (
 from milkweed.pool.placement import messages as placement
 from milkweed.pool.roster import Roster
 from milkweed.sources import Filter
+from milkweed.sources.archive.files import ArchiveError, content_tag_of, tag_of
+from milkweed.sources.archive.index import KeptIndexes
+from milkweed.sources.archive.indexer import Indexer
+from milkweed.sources.archive.members import Members, Place
+from milkweed.sources.archive.split import JoinedFiles
+from milkweed.sources.archive.spool import Spool
 from milkweed.sources.combined import Sources
+from milkweed.sources.interface import File
 from milkweed.sources.tree import Tree
 from milkweed.store.directory import StoreDirectory
 from milkweed.store.ledger import LedgerReader
@@ -224,8 +233,64 @@ def named_fetch() -> Request:
         return Request.from_buffer_copy(answerer.recv(1 << 10))
 
 
+class OneFile:
+    """Shows bytes as the only file that a pattern matches."""
+
+    def __init__(self, content: bytes) -> None:
+        self._content = content
+
+    def names(self) -> list[str]:
+        return ["archive"]
+
+    def describe(self, name: str) -> File:
+        return File(name, len(self._content), 0, "", "")
+
+    def read(self, file: File, start: int, size: int) -> bytes:
+        assert 0 <= start <= start + size <= file.size
+        return self._content[start : start + size]
+
+
+def archive(data: bytes) -> None:
+    """Lists it, and reads the start and the end of each file."""
+    file = (files := JoinedFiles(OneFile(data))).describe("archive")
+    members = Members(files, KeptIndexes(None, ""), Spool(lambda: None))
+    with contextlib.suppress(ArchiveError):
+        index, _ = Indexer(files, file, list).run()
+        index.encode()
+        for row in (row for row in index.rows if stat.S_ISREG(row.mode)):
+            where = index.kind, row.start, row.length, row.detail
+            place, size = Place(tag_of(file), *where, content_tag_of(file)), min(row.size, 9000)
+            for start in (0, row.size - size):
+                assert len(b"".join(members.blocks(place, row.size, start, size))) == size
+
+
+# Each script writes an archive to ../out. An image's tables stay unpacked, to be fuzzed.
+PACK = {
+    "image": [
+        f"mksquashfs . ../out -b 4k -noI -nopad -mem 64M -comp {options}"
+        for options in ("gzip", "lz4 -always-use-fragments", "zstd -no-fragments")
+    ],
+    "tar": [f"tar -cSb 1 -f ../out --format={form} sparse link" for form in ("gnu", "pax")],
+    "zip": [
+        f"zip -ry {options} ../out.zip .; mv ../out.zip ../out" for options in ("", "-fz -Z bzip2")
+    ],
+}
+
+
+def packed(script: str) -> bytes:
+    plant = "mkdir -p in/d; cd in; echo a >d/a; ln d/a b; ln -s b link"
+    plant += "; truncate -s 9k sparse; echo z >>sparse"
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run(
+            ["sh", "-ec", f"{plant}; {script}"], cwd=folder, check=True, capture_output=True
+        )
+        return Path(folder, "out").read_bytes()
+
+
 def seeds(target: str) -> list[bytes]:
     """Well-formed inputs to start from."""
+    if target in PACK:
+        return list(map(packed, PACK[target]))
     if target == "sizes":
         return [b"110G", b"1.5 TiB", b"80%", b"64m"]
     if target == "records":
@@ -271,3 +336,4 @@ def seeds(target: str) -> list[bytes]:
 
 
 TARGETS = {target.__name__: target for target in (sizes, catalog, records, message, frames)}
+TARGETS |= dict.fromkeys(PACK, archive)

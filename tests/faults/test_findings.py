@@ -14,7 +14,9 @@ print("replayed")
 """
 
 
-@pytest.mark.parametrize("target", ["sizes", "catalog", "records", "message", "frames"])
+@pytest.mark.parametrize(
+    "target", ["sizes", "catalog", "records", "message", "frames", "image", "tar", "zip"]
+)
 def test_the_parser_survives(cluster, target):
     findings = sorted(HERE.glob(f"findings/{target}-*"))
     env = {"PYTHONPATH": str(HERE.parent.parent / "fuzz")}

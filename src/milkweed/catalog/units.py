@@ -29,7 +29,7 @@ class Cut(NamedTuple):
 def cut(
     sizes: NDArray[Any], directories: NDArray[Any], hashes: NDArray[Any], largest_tier: int
 ) -> Cut:
-    """Takes the files in order of directory and name. A stretch of an archive counts as a directory."""
+    """Takes the files in order of directory and name. A section of an archive counts as a directory."""
     sizes = sizes.astype(np.int64)
     chunked = sizes > min(HUGE_FILE, max(largest_tier, CHUNK_SIZE))
     counts = np.where(chunked, (sizes + CHUNK_SIZE - 1) // CHUNK_SIZE + 1, 1)

@@ -18,7 +18,7 @@ ANY_URL = re.compile(r"(?:.*?=)?[a-z][a-z0-9]*://.*")
 
 
 IMMUTABLE = ":immutable"
-ARCHIVE_NAME = re.compile(r".*\.(zip|tgz|tar(\.\w+)?)", re.IGNORECASE)
+ARCHIVE_NAME = re.compile(r".*\.(zip|sqsh|sqfs|squashfs|tgz|tar(\.\w+)?)", re.IGNORECASE)
 
 
 def parse_datasets(words: Sequence[str], all_immutable: bool = False) -> tuple[Dataset, ...]:

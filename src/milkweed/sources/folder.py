@@ -1,4 +1,4 @@
-"""Some or all of one directory's entries, as arrays."""
+"""A folder holds some or all of one directory's entries, as arrays."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,11 +23,10 @@ def known_as(entries: Entries, file_type: int) -> NDArray[np.bool_]:
 class Folder:
     names: bytes  # each ends in NUL
     entries: Entries  # `name_at` counts from the start of `names`
-    targets: dict[int, bytes] = field(
-        default_factory=dict
-    )  # by index: a link's, or a file's version
-    # Of files that lie side by side at their source: a stretch's number, and below that 32 bits for
-    # the place in it. Units follow this order rather than the names'.
+    # This has each link's target, and each virtual file's version, by its index.
+    targets: dict[int, bytes] = field(default_factory=dict)
+    # A member of an archive has its section's number here, and below that 32 bits for its place in
+    # the section. Units follow this order rather than the names'.
     order: NDArray[np.int64] | None = None
 
     @classmethod

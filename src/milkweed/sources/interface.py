@@ -1,7 +1,7 @@
-"""What every kind of source does: it lists, identifies and reads."""
+"""Every kind of source lists, identifies and reads files, through these interfaces."""
 
 import os
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
@@ -27,20 +27,24 @@ class Identity(NamedTuple):
     version: bytes = b""  # whatever else the source needs to find these very bytes, such as an ETag
 
 
+# Says whether a file, or its chunk that starts at the given offset, belongs to one group.
+Group = Callable[[Identity, int | None], bool]
+
+
 class Source(Protocol):
-    """Lives in the agent, and is called from many threads at once."""
+    """The place where a dataset lives. The agent calls it from many threads at once."""
 
     # False if programs can open the files themselves, and so have a descriptor to fall back on.
     is_virtual: bool
 
     def list(self, tree: "Tree", chosen: Filter, off_limits: Sequence[Path]) -> Sequence[str]:
-        """Add the files to the tree, and return warnings for the user.
+        """Adds the files to the tree, and returns warnings for the user.
 
         Raises CannotCacheError rather than give a smaller dataset.
         """
 
     def identify(self, path: bytes) -> Identity | None:
-        """What is there now; None if there is nothing, or if it cannot be told."""
+        """Returns what is there now; or None if there is nothing, or if that cannot be told."""
 
     def read(
         self,
@@ -51,7 +55,7 @@ class Source(Protocol):
         at: int = 0,
         on_edges: Callable[[], None] | None = None,
     ) -> int:
-        """Write a range of that version into a descriptor at an offset, and return its checksum.
+        """Writes a range of that version into a descriptor at an offset, and returns its checksum.
 
         It may write the first and the last EDGE bytes before the rest, and then call `on_edges`.
         Raises TransferError if the source fails or has changed, and OSError if the writing does.
@@ -59,36 +63,39 @@ class Source(Protocol):
 
 
 class PackedSource(Source, Protocol):
-    """Its files lie side by side in a few large ones, in the order that its listing gives them.
+    """A source whose files lie side by side in archives, in the order that its listing gives them.
 
     It counts its own reads, since they differ from the sizes of its files.
     """
 
     def fingerprint(self) -> str:
-        """Differs whenever any of the dataset does."""
+        """Returns a text that differs whenever any of the dataset does."""
 
     def is_current(self, file: Identity) -> bool:
-        """In the place of `identify`."""
+        """Returns whether that version can still be read. `identify` cannot tell for such a source."""
 
     def archive_of(self, file: Identity) -> str | None:
-        """The path of the large file that holds it, if not in a bucket. Raises TransferError."""
+        """Returns the path of the file's archive, unless it is in a bucket. Raises TransferError."""
 
     def together(self, first: Identity, last: Identity) -> AbstractContextManager[None]:
-        """Meanwhile, a read of any file from the first to the last brings them all."""
+        """Returns a context in which a read of any file from the first to the last brings them all."""
 
-    def group_of(self, file: Identity) -> Hashable | None:
-        """If its unit costs far more by itself than together with the others of this group."""
+    def group_of(self, file: Identity, chunk_start: int | None) -> Group | None:
+        """Returns the group of a file or a chunk, if it has one.
+
+        A group is a run of neighbours that cost far less if one node reads them all, in order.
+        """
 
     def help(self, order: bytes) -> bytes | None:
-        """Another node's listing, which has put `order_prefix` before its order."""
+        """Returns the answer to an order from another node's listing, which `order_prefix` began."""
 
     def has_spooled(self) -> bool:
-        """Whether the listing has left any content on this node."""
+        """Returns whether the listing has left any content on this node."""
 
     def is_spooled(self, first: Identity, last: Identity) -> bool: ...
 
     def drop_spooled(self, before: Identity | None) -> None:
-        """With None, all of it."""
+        """Frees what the spool has before that file, or with None all of it."""
 
 
 def order_prefix(url: str) -> bytes:
@@ -96,11 +103,11 @@ def order_prefix(url: str) -> bytes:
 
 
 class Surroundings(NamedTuple):
-    """What a packed source may use of its node."""
+    """The things of its node that a packed source may use."""
 
     kept_catalogs: Path | None = None
     count_read: Callable[[int], None] = lambda size: None
-    # A nameless file on a disk, and the room that it may take.
+    # This returns a nameless file on a disk, and the room that it may take.
     open_spool: Callable[[], tuple[int, int] | None] = lambda: None
 
 
@@ -110,14 +117,15 @@ class File(NamedTuple):
     name: str  # a path or a URL
     size: int
     modified: int  # whole seconds since the epoch
-    version: str
+    version: str  # differs after any change, so it says what later jobs may use again
+    content_version: str  # stays after a change of mode or access time, which must end no job
 
 
 class Files(Protocol):
-    """Those that one pattern matches. The last two methods raise TransferError."""
+    """The files that one pattern matches. The last two methods raise TransferError."""
 
     def names(self) -> list[str]:
-        """Sorted."""
+        """Returns their names, sorted."""
 
     def describe(self, name: str) -> File: ...
     def read(self, file: File, start: int, size: int) -> bytes: ...

@@ -26,7 +26,7 @@ class Tree:
         self.helpers = helpers  # those that are at hand now
         self.await_helpers: Callable[[], object] = lambda: None  # for those that are about to come
         self.archive_bytes: tuple[int, int] | None = None  # done and in all, while being indexed
-        self._stretches = 0
+        self._sections = 0
         self.started_ns = time.time_ns()
         self.listed: dict[bytes, Folder] = {}
         # Entries met one by one: on the way to a dataset, or as the targets of links.
@@ -46,10 +46,10 @@ class Tree:
         with self._lock:
             self.described += names
 
-    def number_stretches(self, count: int) -> int:
+    def number_sections(self, count: int) -> int:
         """Returns the first of as many new numbers for `Folder.order`."""
-        self._stretches += count
-        return self._stretches - count + 1
+        self._sections += count
+        return self._sections - count + 1
 
     def index_of_device(self, device: int) -> int:
         with self._lock:

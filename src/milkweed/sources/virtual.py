@@ -29,7 +29,9 @@ class Member(NamedTuple):
     name: bytes  # from the dataset's root; a directory's ends in a slash
     size: int
     modified: int  # whole seconds since the epoch
-    version: bytes  # differs whenever the content does, and has no NUL; or a link's target
+    # A file's version differs whenever its content does, and has no NUL. What follows a line break
+    # only helps to find the content, and may differ between nodes. A link has its target here.
+    version: bytes
     mode: int = FILE_MODE
     order: int = 0  # see Folder
     names: int = 1  # that the file has
@@ -38,16 +40,16 @@ class Member(NamedTuple):
 @dataclass
 class Directory:
     files: dict[bytes, tuple[Any, ...]] = field(default_factory=dict)  # a Member, less its name
-    children: dict[bytes, "Directory"] = field(default_factory=dict)
+    children: set[bytes] = field(default_factory=set)
 
 
 def plain_name(name: bytes) -> bytes:
-    """An archive's name as tar would unpack it: without a leading slash, or parts that say nothing."""
+    """Returns a member's name as tar would unpack it: with no leading slash, and no part "" or "."."""
     return b"/".join(part for part in name.split(b"/") if part not in (b"", b"."))
 
 
 def identity_of(root: bytes, url: str, member: Member) -> Identity:
-    """As the catalog will have it."""
+    """Returns the identity that the catalog will have for a member."""
     path, mtime = root + b"/" + member.name, member.modified * SECOND
     ctime = mtime - _ctime_offset(member.version)
     ino = _ino_of(os.path.join(os.fsencode(url), member.name))
@@ -90,7 +92,7 @@ class VirtualListing:
                 files += 1
                 if stat.S_ISLNK(member.mode) and self._leads_outside(head, member.version):
                     self.outward_links.append(os.fsdecode(path))
-            elif size:  # a directory, but with content that has nowhere to go
+            elif size:  # a directory's content has nowhere to go
                 self._left_out.append(path)
         self._tree.count_found(names := files + len(self._directories) - known)
         self._tree.count_described(names)
@@ -105,18 +107,20 @@ class VirtualListing:
         return not (path + b"/").startswith(self._root + b"/")
 
     def _directory(self, path: bytes) -> Directory:
+        """Returns the directory, after adding it and those above it if they are new."""
         if not (directory := self._directories.get(path)):
-            directory, parts = self._directories[b""], path.split(b"/")
-            for depth, name in enumerate(parts, 1):
-                directory = directory.children.setdefault(name, Directory())
-                self._directories[b"/".join(parts[:depth])] = directory
+            directory, is_new = self._directories.setdefault(path, Directory()), True
+            while is_new:
+                path, _, name = path.rpartition(b"/")
+                is_new = path not in self._directories
+                self._directories.setdefault(path, Directory()).children.add(name)
         return directory
 
     def finish(self, chosen: Filter) -> list[str]:
         """Puts the folders in the tree. Returns the names that no file can have."""
         while self._directories:
             path, directory = self._directories.popitem()
-            for name in directory.files.keys() & directory.children.keys():
+            for name in directory.files.keys() & directory.children:
                 if directory.files.pop(name)[0]:  # some tools mark a directory by an empty object
                     self._left_out.append(os.path.join(path, name))
             whole = os.path.join(self._root, path) if path else self._root
@@ -140,8 +144,8 @@ class VirtualListing:
         url = os.path.join(self._url, path).rstrip(b"/")
         urls = [url, url.rpartition(b"/")[0], *(url + b"/" + name for name in names[2:])]
         for index, count in zip(files, counts, strict=True):
-            if count > 1:  # not by any of its names, which a later member may have taken
-                urls[index] = self._url + b"\0" + folder.targets[index]
+            if count > 1:  # its names will not do, since a later member may have taken one
+                urls[index] = self._url + b"\0" + folder.targets[index].partition(b"\n")[0]
         entries["ino"] = [_ino_of(each) for each in urls]
         entries["device"], entries["blksize"] = VIRTUAL_DEVICE, BLOCK_SIZE
         entries["uid"], entries["gid"] = os.geteuid(), os.getegid()
@@ -179,13 +183,16 @@ def _flag_uncached(folder: Folder, parts: Parts, chosen: Filter) -> None:
 
 
 def _ino_of(url: bytes) -> int:
-    """The same wherever the dataset is shown: peers know a virtual file by it."""
+    """Returns an inode number that is the same wherever the dataset is shown, since peers go by it."""
     return _number(url) >> 2 | 1
 
 
 def _ctime_offset(version: bytes) -> int:
-    """Copies are named by ctime, so it carries the version. Going back keeps it out of the future."""
-    return _number(version) % SECOND
+    """Returns how far a file's ctime lies before its mtime.
+
+    Copies are named by ctime, so that carries the version. Going back keeps it out of the future.
+    """
+    return _number(version.partition(b"\n")[0]) % SECOND
 
 
 def _number(text: bytes) -> int:

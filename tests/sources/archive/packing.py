@@ -9,6 +9,7 @@ from testbed import write_checked
 
 from milkweed.sources.archive.files import LocalFiles
 from milkweed.sources.archive.indexer import Indexer
+from milkweed.sources.archive.split import JoinedFiles
 
 # Each writes the working directory to $1.
 PACK = {
@@ -22,6 +23,7 @@ PACK = {
     "deflated": 'zip -qry - . | cat >"$1"',
     "stored": 'zip -qry0 "$1.zip" . && mv "$1.zip" "$1"',
     "zip64": 'zip -qry -fz "$1.zip" . && mv "$1.zip" "$1"',
+    "image": 'mksquashfs . "$1" -noappend -quiet -no-progress -comp zstd -Xcompression-level 1',
 }
 LOOK = """
     cd "$1"
@@ -72,8 +74,8 @@ def noisy_dataset(root, count, size, per_folder=300):
 
 
 def index_of(path):
-    files = LocalFiles(str(path))
-    return Indexer(files, files.describe(str(path)), list).run()[0]
+    files = JoinedFiles(LocalFiles(str(path)))
+    return Indexer(files, files.describe((files.names() or [str(path)])[0]), list).run()[0]
 
 
 class Shown:

@@ -74,9 +74,8 @@ def encrypted(path, loose):
     subprocess.run(["zip", "-qr", "-P", "secret", path, "."], cwd=loose, check=True)
 
 
-def lzma_zip(path, loose):
-    with zipfile.ZipFile(path, "w", zipfile.ZIP_LZMA) as archive:
-        archive.writestr("a", "a")
+def ppmd_zip(path, loose):
+    subprocess.run(["7z", "a", "-mm=PPMd", path, __file__], capture_output=True, check=True)
 
 
 def tar_bomb(path, loose):
@@ -108,7 +107,7 @@ MISTAKES = {
     "is neither zip nor tar": lambda path, loose: path.write_bytes(b"7z\xbc\xaf" + noise(KIB)),
     "holds no tar": lambda path, loose: path.write_bytes(gzip.compress(b"a,b\n" * KIB)),
     "is encrypted": encrypted,
-    "packed with lzma": lzma_zip,
+    "packed with method 98": ppmd_zip,
     "unpacks to more than 200 times": tar_bomb,
     "200 times its size": zip_bomb,
     "overlap": overlapping,

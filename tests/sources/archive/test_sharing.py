@@ -1,7 +1,9 @@
 """How often an archive is read, by one job and by later ones."""
 
+import hashlib
 import json
 import os
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -10,9 +12,10 @@ from testbed import KIB, MIB, finish_all, workloads
 
 from milkweed.base.files import make_private
 from milkweed.sources import KEPT_TOPIC
-from milkweed.sources.archive import crew
+from milkweed.sources.archive import shared_indexing
 from milkweed.sources.archive.files import LocalFiles
 from milkweed.sources.archive.index import HEADER, Index, KeptIndexes, Row
+from milkweed.sources.archive.split import JoinedFiles
 from milkweed.sources.archive.spool import Spool
 from milkweed.sources.interface import File
 from milkweed.sources.tree import Tree
@@ -38,7 +41,7 @@ def kept(cluster):
     return [path for path in (cluster.folder / "pool").glob("*/catalog-index*") if not path.suffix]
 
 
-@pytest.mark.parametrize("kind", ["gnu", "gzip", "zstd", "deflated"])
+@pytest.mark.parametrize("kind", ["gnu", "gzip", "zstd", "deflated", "image"])
 def test_the_first_job_reads_it_once_index_included(cluster, shown, loose, kind):
     archive = pack(kind, loose, cluster.folder / "set")
     assert sum(read_all(cluster, shown, archive)) <= 1.1 * archive.stat().st_size
@@ -77,12 +80,22 @@ def test_seek_points_bound_a_later_miss(cluster, shown, loose, kind):
     assert 0 < cluster.stats()["bytes_from_source"] < 24 * MIB
 
 
-@pytest.mark.parametrize("kind", ["gzip", "pzstd"])
-def test_a_later_job_in_any_order_unpacks_little_twice(cluster, shown, loose, kind):
+@pytest.mark.parametrize("kind", ["gzip", "zstd"])
+def test_a_later_job_on_empty_disks_unpacks_it_once(cluster, shown, loose, kind):
     archive = pack(kind, loose, cluster.folder / "set")
-    shown.output(archive, "true", 1)
-    shown.output(archive, 'find "$1" -type f | shuf | xargs cat >/dev/null')
-    assert cluster.stats()["bytes_from_source"] < 1.3 * archive.stat().st_size
+    shown.output(archive, "true", 7)
+    assert sum(read_all(cluster, shown, archive)) < 1.1 * archive.stat().st_size
+
+
+def test_a_zip_s_huge_member_is_read_once_by_nodes_that_share_its_chunks(cluster, shown):
+    with zipfile.ZipFile(archive := cluster.folder / "set.zip", "w") as out:
+        out.writestr("huge", content := noise(40 * MIB))
+    script = f"""
+        tail -c 9 "$1/huge" >/dev/null; cat "$1/huge" | md5sum
+        cd {cluster.folder}; touch done.$$; until [ $(ls done.* | wc -l) = 2 ]; do sleep 0.1; done"""
+    nodes = [shown.start(archive, script, n, 2, "30M") for n in range(2)]
+    assert {each[:32] for each in finish_all(nodes)} == {hashlib.md5(content).hexdigest()}
+    assert sum(cluster.stats(n)["bytes_from_source"] for n in range(2)) < 41 * MIB
 
 
 @pytest.mark.parametrize("options", [[], ["--immutable"]])
@@ -118,8 +131,20 @@ def test_an_index_that_an_earlier_release_kept_is_found_and_read(tmp_path):
         head + encoded
     )
     rows = [Row(b"a", 0o100644, 7, 5, 512, 5), Row(b"link", 0o120777, 7, detail=b"a")]
-    found = KeptIndexes(tmp_path, "/data/set.tar").load(File("/data/set.tar", 10240, 7, "v1"))
+    found = KeptIndexes(tmp_path, "/data/set.tar").load(File("/data/set.tar", 10240, 7, "v1", ""))
     assert found == Index(b"t", rows, [])
+
+
+@pytest.mark.parametrize(("kind", "detail"), [(b"t", b"sparse"), (b"p", b"0,5,1")])
+def test_an_earlier_index_that_may_be_wrong_is_made_again(tmp_path, monkeypatch, kind, detail):
+    kept, file = KeptIndexes(tmp_path, "/set"), File("/set", 10240, 7, "v1", "")
+    encoded = Index(kind, [Row(b"a", 0o100644, 7, 5, 512, 5, detail)], []).encode()
+    with monkeypatch.context() as earlier:
+        earlier.setattr("milkweed.sources.archive.index.INDEX_FORMAT", 1)
+        assert kept.save(file, encoded, b"") is None
+    assert kept.load(file) is None
+    kept.save(file, encoded, b"")
+    assert kept.load(file) == Index.decode(encoded)
 
 
 def test_a_warm_node_reads_nothing(cluster, shown, loose):
@@ -153,9 +178,11 @@ def test_nodes_share_out_archives_whose_names_are_not_utf_8(cluster, shown):
 def test_progress_is_not_summed_up_anew_for_each_archive(tmp_path, monkeypatch):
     for number in range(200):
         tar_of(tmp_path / f"{number}.tar", ("a", b""))
-    files, sums = LocalFiles(str(tmp_path / "*.tar")), []
-    monkeypatch.setattr(crew, "LOOK_SECONDS", 60)
-    monkeypatch.setattr(crew, "sum", lambda terms: sums.append(None) or sum(terms), raising=False)
-    makers = crew.Crew(files, KeptIndexes(None, ""), Spool(lambda: None), b"")
+    files, sums = JoinedFiles(LocalFiles(str(tmp_path / "*.tar"))), []
+    monkeypatch.setattr(shared_indexing, "LOOK_SECONDS", 60)
+    monkeypatch.setattr(
+        shared_indexing, "sum", lambda terms: sums.append(None) or sum(terms), raising=False
+    )
+    makers = shared_indexing.SharedIndexing(files, KeptIndexes(None, ""), Spool(lambda: None), b"")
     assert len(makers.indexes([*map(files.describe, files.names())], Tree())) == 200
     assert len(sums) < 10

@@ -6,7 +6,7 @@ from testbed import KIB, finish_all, workloads
 
 from milkweed.abi.transfer_errors import SourceError
 from milkweed.sources.archive.index import KeptIndexes
-from milkweed.sources.archive.members import Members
+from milkweed.sources.archive.members import Members, Place
 from milkweed.sources.archive.spool import Spool
 from milkweed.sources.objects import files
 from milkweed.sources.objects.client import BucketError
@@ -50,5 +50,7 @@ def test_a_listing_that_fails_at_the_first_read_fails_only_that_read(monkeypatch
     monkeypatch.setattr(files, "connect", connect)
     archives = files.ObjectFiles("s3://bucket/*.tar")
     with pytest.raises(SourceError) as failure:
-        Members(archives, KeptIndexes(None, ""), Spool(lambda: None)).archive(b"tag")
+        Members(archives, KeptIndexes(None, ""), Spool(lambda: None)).archive(
+            Place(b"tag", b"t", 0, 0, b"", b"")
+        )
     assert "no answer" in failure.value.cause

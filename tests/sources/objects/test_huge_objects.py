@@ -80,11 +80,12 @@ def test_freopen_gets_a_whole_copy_where_there_is_room(bucket, reader):
     close_all([puppet])
 
 
-def test_freopen_fails_where_there_is_none(huge, reader):
+def test_with_no_room_on_a_tier_it_gets_a_nameless_one(huge, reader, cluster):
     puppet = reader(size=SMALL_CACHE)
     puppet(STDIO)
-    assert puppet.errno("reopen(D + '/a/huge')") == "ENOSPC"
-    assert puppet("zlib.crc32(Path(D, 'a/huge').read_bytes())") == zlib.crc32(huge)
+    assert puppet("checksum_of(reopen(D + '/a/huge'))") == zlib.crc32(huge)
+    puppet("fd = os.open(D + '/a/huge', os.O_RDONLY)")
+    assert puppet("zlib.crc32(mmap.mmap(fd, 0, prot=mmap.PROT_READ))") == zlib.crc32(huge)
     close_all([puppet])
 
 

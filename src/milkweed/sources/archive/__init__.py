@@ -1,4 +1,7 @@
-"""A tar or zip file, or a glob of them. docs/archives.md has the rules."""
+"""A dataset that is a tar, a zip or a SquashFS image, or a glob of them.
+
+docs/archives.md has the rules.
+"""
 
 from milkweed.abi.settings import Dataset
 from milkweed.sources.interface import PackedSource, Surroundings
@@ -7,6 +10,7 @@ __all__ = ["check", "open_source"]
 
 
 def check(url: str) -> None:
+    """Raises a MilkweedError unless the first file that matches is an archive."""
     from milkweed.sources.archive.files import check_first_archive
 
     check_first_archive(url)

@@ -7,17 +7,17 @@ import lzma
 import queue
 import struct
 import sys
-import threading
 import zlib
 from bisect import bisect_right
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol
 
 import indexed_gzip
 
 from milkweed.abi.layout import CHUNK_SIZE
 from milkweed.base.threads import Workers
-from milkweed.sources.archive.files import Format
+from milkweed.sources.archive.files import ArchiveError, Format
 from milkweed.sources.archive.reader import Reader, ReadRange
 
 if sys.version_info >= (3, 14):
@@ -26,86 +26,178 @@ else:
     from backports import zstd
 
 PACKED_BLOCK = 1 << 20
-LEAST_SPACING, MOST_POINTS = 4 << 20, 4096  # each of gzip's takes 32 KiB
+LEAST_SPACING, MOST_POINTS = 4 << 20, 4096  # each seek point of gzip's takes 32 KiB
+SHORTEST_GROUP = 32 << 20  # each costs some reading beyond its ends
 POINT = struct.Struct("<QQ")  # where a frame starts: unpacked, and packed
-DAMAGE = (zlib.error, zstd.ZstdError, lzma.LZMAError, OSError)  # bz2 and gzip raise the last
-# For `zstd --long`.
-LONGEST_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
-DECOMPRESSORS: dict[Format, Callable[[], Any]] = {
-    Format.ZSTD: lambda: zstd.ZstdDecompressor(options=LONGEST_WINDOW),
-    Format.BZIP2: bz2.BZ2Decompressor,
-    Format.XZ: lzma.LZMADecompressor,
+# bz2 and gzip raise OSError for damage, and inflate64 raises ValueError.
+DAMAGE = (zlib.error, zstd.ZstdError, lzma.LZMAError, OSError, ValueError)
+LONGEST_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}  # `zstd --long`
+
+
+@contextmanager
+def refusing_damage() -> Iterator[None]:
+    """Turns the libraries' errors into ArchiveError."""
+    try:
+        yield
+    except EOFError:
+        raise ArchiveError("is truncated: its compressed stream has no end") from None
+    except DAMAGE as error:
+        raise ArchiveError(f"is damaged: {error}") from None
+
+
+class _Deflate:
+    """zlib's decompressor, with the interface of bz2's."""
+
+    unused_data = b""  # a zip's member has only one frame
+
+    def __init__(self, inflater: Any = None) -> None:
+        self._inflater = inflater or zlib.decompressobj(-zlib.MAX_WBITS)
+        self.needs_input, self.eof = True, False
+
+    def decompress(self, given: bytes, most: int) -> bytes:
+        part: bytes = self._inflater.decompress(self._inflater.unconsumed_tail + given, most)
+        self.needs_input, self.eof = len(part) < most, self._inflater.eof
+        return part
+
+    def copy(self) -> "_Deflate":
+        (twin := _Deflate(self._inflater.copy())).needs_input = self.needs_input
+        return twin
+
+
+class _Deflate64:
+    """inflate64's decompressor, with the interface of bz2's."""
+
+    unused_data, eof = b"", False
+    BITE = 2048  # it cannot limit its output, which may be 30,000 times its input
+
+    def __init__(self) -> None:
+        import inflate64
+
+        self._inflater, self._given, self._ready = inflate64.Inflater(), io.BytesIO(), io.BytesIO()
+        self.needs_input = True
+
+    def decompress(self, given: bytes, most: int) -> bytes:
+        if given:
+            self._given = io.BytesIO(given)
+        while not (part := self._ready.read(most)) and (bite := self._given.read(self.BITE)):
+            self._ready = io.BytesIO(self._inflater.inflate(bite))
+        self.needs_input = not part
+        return part
+
+
+class _ZipLzma:
+    """LZMA as a zip has it: after four bytes of its own, and without the size that .lzma has."""
+
+    unused_data = b""
+
+    def __init__(self) -> None:
+        self._unpacker = lzma.LZMADecompressor(lzma.FORMAT_ALONE)
+        self.needs_input, self.eof, self._has_begun = True, False, False
+
+    def decompress(self, given: bytes, most: int) -> bytes:
+        if not self._has_begun:
+            given, self._has_begun = given[4:9] + b"\xff" * 8 + given[9:], True
+        part = self._unpacker.decompress(given, most)
+        self.needs_input, self.eof = self._unpacker.needs_input, self._unpacker.eof
+        return part
+
+
+def _zstd() -> Any:
+    return zstd.ZstdDecompressor(options=LONGEST_WINDOW)
+
+
+Method = Callable[[], Any]  # makes a decompressor with the interface of bz2's
+BZIP2, XZ = bz2.BZ2Decompressor, lzma.LZMADecompressor
+TAR_METHODS: dict[Format, Method] = {Format.ZSTD: _zstd, Format.BZIP2: BZIP2, Format.XZ: XZ}
+ZIP_METHODS: dict[int, Method] = {
+    8: _Deflate,
+    9: _Deflate64,
+    12: BZIP2,
+    14: _ZipLzma,
+    93: _zstd,
+    95: XZ,
 }
+SQUASHFS_METHODS: dict[int, Method] = {1: zlib.decompressobj, 2: XZ, 4: XZ, 6: _zstd}
+SQUASHFS_LZ4 = 5
+
+
+def unpack_block(compressor: int, stored: bytes, most: int) -> bytes:
+    """Returns one block of a SquashFS image. Raises one of DAMAGE."""
+    if compressor == SQUASHFS_LZ4:
+        import lz4.block
+
+        try:
+            return bytes(lz4.block.decompress(stored, most))
+        except lz4.block.LZ4BlockError:
+            raise ValueError("a block cannot be unpacked") from None
+    if compressor not in SQUASHFS_METHODS:
+        raise ValueError(f"its compressor, number {compressor}, is unknown")
+    block: bytes = (unpacker := SQUASHFS_METHODS[compressor]()).decompress(stored, most + 1)
+    if not unpacker.eof or len(block) > most:
+        raise ValueError("a block has the wrong size")
+    return block
 
 
 class Pass(Protocol):
-    """Through a whole stream, in order. Raises EOFError if it is cut short, or one of DAMAGE."""
+    """A reading of a whole stream, in order. It raises what `refusing_damage` catches."""
 
     def read_range(self, start: int, size: int) -> bytes: ...
 
     def seek_points(self) -> bytes:
-        """Once the end has been read."""
-
-    def longest_stretch(self) -> int:
-        """Between two seek points."""
+        """Returns them as they are kept, once the end has been read."""
 
     def close(self) -> None: ...
+
+
+class Stream(Protocol):
+    """A stream that can be read anywhere, by one thread at a time."""
+
+    def read_range(self, start: int, size: int) -> bytes: ...
+
+    def group_starts(self) -> list[int]:
+        """Returns the unpacked positions of the seek points at which groups begin."""
 
 
 def begin_pass(kind: Format, read_packed: ReadRange, size: int) -> Pass:
     if kind == Format.GZIP:
         return _GzipPass(read_packed, size)
-    return _Frames(kind, Reader(read_packed, size))
+    return Frames(TAR_METHODS[kind], read_packed, size, block=CHUNK_SIZE)
 
 
-def open_at_random(kind: Format, read_packed: ReadRange, size: int, points: bytes) -> ReadRange:
-    """Without the points, it finds them as it goes."""
-    packed = Reader(read_packed, size, largest_block=PACKED_BLOCK)
+def open_stream(kind: Format, read_packed: ReadRange, size: int, points: bytes) -> Stream:
+    """Returns a compressed tar. Without the points, it finds them as it goes."""
     if kind == Format.GZIP:
-        return _Elevator(_Gzip(packed, size, points).read_range)
-    return _Elevator(_Frames(kind, packed, points).read_range)
+        return _Gzip(Reader(read_packed, size, largest_block=PACKED_BLOCK), size, points)
+    return Frames(TAR_METHODS[kind], read_packed, size, points)
 
 
-class _Elevator:
-    """Lets one reader in at a time: the nearest ahead, since going back may mean starting again."""
-
-    def __init__(self, read_range: ReadRange) -> None:
-        self._read_range = read_range
-        self._waiting: list[int] = []
-        self._turn = threading.Condition()
-        self._position, self._is_busy = 0, False
-
-    def __call__(self, start: int, size: int) -> bytes:
-        with self._turn:
-            self._waiting.append(start)
-            self._turn.wait_for(lambda: not self._is_busy and self._next() == start)
-            self._waiting.remove(start)
-            self._position, self._is_busy = start + size, True
-        try:
-            return self._read_range(start, size)
-        finally:
-            with self._turn:
-                self._is_busy = False
-                self._turn.notify_all()
-
-    def _next(self) -> int:
-        return min(self._waiting, key=lambda start: (start < self._position, start))
+class _Point(NamedTuple):
+    unpacked: int
+    packed: int
+    state: _Deflate | None = None  # None at the start of a frame
 
 
-class _Frames:
-    """A stream of independent frames, whose starts are the only seek points that it can have."""
+class Frames:
+    """A stream of independent frames. Their starts are its seek points, and only deflate has more."""
 
-    def __init__(self, kind: Format, packed: Reader, points: bytes = b"") -> None:
-        self._new_decompressor, self._packed = DECOMPRESSORS[kind], packed
-        self._points: list[tuple[int, int]] = [*POINT.iter_unpack(points)] or [(0, 0)]
+    def __init__(
+        self,
+        method: Method,
+        packed: ReadRange,
+        size: int,
+        points: bytes = b"",
+        block: int = PACKED_BLOCK,
+    ) -> None:
+        self._method, self._packed = method, Reader(packed, size, largest_block=block)
+        self._points = [_Point(*each) for each in POINT.iter_unpack(points)] or [_Point(0, 0)]
         self._position = 0
-        self._decompressor: Any = None  # between frames
+        self._decompressor: Any = None  # there is none between frames
 
     def read_range(self, start: int, size: int) -> bytes:
-        unpacked, packed = self._points[bisect_right(self._points, (start, sys.maxsize)) - 1]
-        if not unpacked <= self._position <= start:
-            self._position, self._decompressor = unpacked, None
-            self._packed.seek(packed)
+        point = self._points[bisect_right(self._points, start, key=lambda each: each.unpacked) - 1]
+        if not point.unpacked <= self._position <= start:
+            self._position, self._decompressor = point.unpacked, point.state and point.state.copy()
+            self._packed.seek(point.packed)
         try:
             while self._position < start and self._unpack(min(start - self._position, CHUNK_SIZE)):
                 pass
@@ -114,12 +206,19 @@ class _Frames:
                 parts.append(part)
                 size -= len(part)
         except BaseException:
-            self._position = sys.maxsize  # so that the next read starts afresh
+            self._position = sys.maxsize  # the next read must start afresh
             raise
+        last = self._points[-1].unpacked
+        if isinstance(self._decompressor, _Deflate) and self._position >= last + _spacing(
+            16 * last
+        ):
+            self._points.append(
+                _Point(self._position, self._packed.tell(), self._decompressor.copy())
+            )
         return b"".join(parts)
 
     def _unpack(self, most: int) -> bytes:
-        """Nothing only at the end."""
+        """Returns the next bytes, and nothing only at the end."""
         while True:
             if not self._decompressor and not self._begin_frame():
                 return b""
@@ -135,24 +234,32 @@ class _Frames:
                 return part
 
     def _begin_frame(self) -> bool:
-        while (first := self._packed.read(1)) == b"\0":  # padding, as tar adds on a pipe
+        is_padded = self._packed.tell() > 0  # on a pipe, tar adds zeros after a frame
+        while (first := self._packed.read(1)) == b"\0" and is_padded:
             pass
         if first:
             start = self._packed.seek(-1, io.SEEK_CUR)
-            if self._position >= self._points[-1][0] + PACKED_BLOCK:
-                self._points.append((self._position, start))
-            self._decompressor = self._new_decompressor()
+            if self._position >= self._points[-1].unpacked + PACKED_BLOCK:
+                self._points.append(_Point(self._position, start))
+            self._decompressor = self._method()
         return bool(first)
 
     def seek_points(self) -> bytes:
-        return b"".join(POINT.pack(*point) for point in self._points)
+        return b"".join(POINT.pack(point.unpacked, point.packed) for point in self._points)
 
-    def longest_stretch(self) -> int:
-        starts = [unpacked for unpacked, _ in self._points]
-        return max(end - start for start, end in zip(starts, [*starts[1:], self._position]))  # noqa: B905
+    def group_starts(self) -> list[int]:
+        return _far_apart([point.unpacked for point in self._points])
 
     def close(self) -> None:
         pass
+
+
+def _far_apart(positions: list[int]) -> list[int]:
+    chosen = [0]
+    for position in positions:
+        if position >= chosen[-1] + SHORTEST_GROUP:
+            chosen.append(position)
+    return chosen
 
 
 def _spacing(size: int) -> int:
@@ -166,19 +273,40 @@ def _indexed(packed: Reader, size: int) -> Any:
 
 
 class _Gzip:
+    """indexed_gzip begins each read at a seek point. So a read goes on to the next point, and leaves
+    the surplus for the read after it; but not in the next group, which another node may read."""
+
     def __init__(self, packed: Reader, size: int, points: bytes) -> None:
         self._file = _indexed(packed, size)
         if points:
             self._file.import_index(fileobj=io.BytesIO(points))
+        self._points = [int(unpacked) for unpacked, _ in self._file.seek_points()]
+        self._groups = _far_apart(self._points)
+        self._end, self._surplus = 0, b""
 
     def read_range(self, start: int, size: int) -> bytes:
-        self._file.seek(start)
-        content: bytes = self._file.read(size)
-        return content
+        end, ready = start + size, memoryview(self._surplus)
+        ready = (
+            ready[start - self._end + len(ready) :]
+            if 0 < self._end - start <= len(ready)
+            else ready[:0]
+        )
+        if len(ready) >= size:
+            return bytes(ready[:size])
+        after = bisect_right(self._points, end - 1)
+        is_in_one_group = bisect_right(self._groups, start) == bisect_right(self._groups, end - 1)
+        self._file.seek(at := start + len(ready))
+        stop = self._points[after] if is_in_one_group and after < len(self._points) else end
+        content: bytes = bytes(ready) + self._file.read(stop - at)
+        self._end, self._surplus = start + len(content), content[size:]
+        return content[:size]
+
+    def group_starts(self) -> list[int]:
+        return self._groups
 
 
 class _GzipPass:
-    """indexed_gzip cannot stream while it finds points, so it follows behind with the same blocks."""
+    """A pass by gzip. indexed_gzip cannot stream while it finds points, so it gets the same blocks."""
 
     def __init__(self, read_packed: ReadRange, size: int) -> None:
         self._size = size
@@ -217,9 +345,6 @@ class _GzipPass:
     def seek_points(self) -> bytes:
         self.close()
         return self._points.result()
-
-    def longest_stretch(self) -> int:
-        return _spacing(self._size)
 
     def close(self) -> None:
         if not self._file.closed:

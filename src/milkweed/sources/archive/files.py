@@ -23,7 +23,7 @@ COARSE_TICK, FINE_TICK = 2.0, 0.02  # seconds for which a change may not show in
 
 
 class Format(bytes, Enum):
-    """The values are stored in indexes and catalogs."""
+    """A kind of archive. The values are stored in indexes and catalogs."""
 
     TAR = b"t"
     GZIP = b"g"
@@ -31,24 +31,30 @@ class Format(bytes, Enum):
     BZIP2 = b"b"
     XZ = b"x"
     ZIP = b"p"
+    SQUASHFS = b"s"
 
 
 MAGIC = {
     b"PK\3\4": Format.ZIP,
     b"PK\5\6": Format.ZIP,  # with no member
+    b"PK\7\x08": Format.ZIP,  # the first part of a split one
+    b"PK00": Format.ZIP,  # one that was to be split, and fitted one part
+    b"hsqs": Format.SQUASHFS,
     b"\x1f\x8b": Format.GZIP,
     b"\x28\xb5\x2f\xfd": Format.ZSTD,
-    b"\x50\x2a\x4d\x18": Format.ZSTD,  # as pzstd begins
+    **{b"%c\x2a\x4d\x18" % first: Format.ZSTD for first in range(0x50, 0x60)},  # skippable frames
     b"BZh": Format.BZIP2,
     b"\xfd7zXZ\0": Format.XZ,
 }
 
 
 class ArchiveError(Exception):
-    """Its text follows the archive's name."""
+    """An archive cannot be read. The text is the rest of a sentence that begins with its name."""
 
 
 class LocalFiles:
+    """The files that an absolute path or a glob matches."""
+
     def __init__(self, pattern: str) -> None:
         self._pattern = pattern
 
@@ -56,7 +62,7 @@ class LocalFiles:
         return matching_files(self._pattern)
 
     def describe(self, name: str) -> File:
-        """Waits until a further change would show."""
+        """Returns the file as it is now, after waiting until a further change would show."""
         pump.refresh_attributes(AT_FDCWD, os.fsencode(name))
         try:
             if not stat.S_ISREG((status := os.stat(name)).st_mode):  # a pipe's open would wait
@@ -88,7 +94,7 @@ class LocalFiles:
             raise SourceError(error.strerror or "") from None
         finally:
             pump.end_source_call(timer)
-        if now != file or len(content) < size:
+        if not is_same_content(now, file) or len(content) < size:
             raise TransferError(Status.CHANGED)
         return content
 
@@ -96,7 +102,13 @@ class LocalFiles:
 def _as_file(name: str, status: os.stat_result) -> File:
     # Some mounts number inodes differently on each node, so they count only beside a coarse time.
     ino = 0 if status.st_ctime_ns % SECOND else status.st_ino
-    return File(name, status.st_size, status.st_mtime_ns // SECOND, f"{status.st_ctime_ns} {ino}")
+    version, modified = f"{status.st_ctime_ns} {ino}", status.st_mtime_ns
+    content_version = f"{status.st_size} {modified} {status.st_ino}"
+    return File(name, status.st_size, modified // SECOND, version, content_version)
+
+
+def is_same_content(one: File, other: File) -> bool:
+    return one[:4] == other[:4] or one.content_version == other.content_version
 
 
 def files_at(url: str) -> Files:
@@ -108,21 +120,34 @@ def short_hash(what: object) -> bytes:
 
 
 def tag_of(file: File) -> bytes:
-    """Its first half stands for the name, and its second for this version."""
-    return short_hash(file.name) + short_hash(file[1:])
+    """Returns a hash whose first half stands for the name, and whose second for this version."""
+    return short_hash(file.name) + short_hash(file[1:4])
+
+
+def content_tag_of(file: File) -> bytes:
+    return short_hash(file.content_version)
+
+
+def head_of(files: Files, file: File) -> bytes:
+    return files.read(file, 0, min(file.size, tarfile.BLOCKSIZE))
+
+
+def format_in(head: bytes) -> Format | None:
+    with suppress(tarfile.HeaderError):  # first, since a member's name may begin like any magic
+        if head != bytes(tarfile.BLOCKSIZE):
+            tarfile.TarInfo.frombuf(head, "utf-8", "surrogateescape")
+        return Format.TAR
+    return next((kind for magic, kind in MAGIC.items() if head.startswith(magic)), None)
 
 
 def format_of(files: Files, file: File) -> Format:
-    head = files.read(file, 0, min(file.size, tarfile.BLOCKSIZE))
-    with suppress(tarfile.HeaderError):  # first, since a member's name may begin like any magic
-        if head != tarfile.NUL * tarfile.BLOCKSIZE:
-            tarfile.TarInfo.frombuf(head, "utf-8", "surrogateescape")
-        return Format.TAR
-    for magic, kind in MAGIC.items():
-        if head.startswith(magic):
-            return kind
+    if kind := format_in(head_of(files, file)):
+        return kind
     raise ArchiveError(
-        "is empty" if not head else "is neither zip nor tar (plain, gzip, zstd, bzip2 or xz)"
+        "is neither zip nor tar (plain, gzip, zstd, bzip2 or xz), nor a SquashFS image. "
+        "If it is a part of one, give a glob of all the parts"
+        if file.size
+        else "is empty"
     )
 
 

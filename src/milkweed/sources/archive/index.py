@@ -1,4 +1,4 @@
-"""What is in one archive, and how that is kept for later jobs on any node."""
+"""An index lists what is in one archive, and is kept for later jobs on any node."""
 
 import json
 import struct
@@ -10,12 +10,13 @@ import msgspec
 
 from milkweed.abi.session import digest
 from milkweed.base.files import existing_private, make_private, publish
-from milkweed.sources.archive.files import ArchiveError, tag_of
+from milkweed.sources.archive.files import ArchiveError, Format, tag_of
 from milkweed.sources.interface import KEPT_TOPIC, File
 from milkweed.sources.kept_files import keep_within_budget, note_use
 
 MOST_MEMBERS = 50_000_000  # of one archive, whose index is made in memory
-INDEX_FORMAT = 1
+INDEX_FORMAT = 2
+SPARSE = b"sparse"  # the detail of a tar's member whose place includes its headers, with the map
 HEADER = struct.Struct("<16sQ")  # the archive's tag, and the size of the index; seek points follow
 MOST_RATIO, FREE_OF_RATIO = 200, 1 << 30
 
@@ -27,7 +28,7 @@ class Row(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     mode: int
     modified: int  # whole seconds since the epoch
     size: int = 0
-    # Where a file is, in the zip or the unpacked tar.
+    # These say where a file is, in the zip, the image or the unpacked tar.
     start: int = 0
     length: int = 0
     detail: bytes = b""  # a link's target, or how a file is stored; empty if just as it is
@@ -55,54 +56,67 @@ def refuse_if_too_much(file: File, members: int, unpacked: int) -> None:
         )
 
 
-def stretch_size(file: File) -> int:
-    """The members that start in one stretch go to one node together, and no unit reaches into two."""
+def section_size(file: File) -> int:
+    """Returns the size of an archive's sections.
+
+    The members that start in one section are spooled on one node, and no unit reaches into two.
+    """
     return min(max(file.size // 64, 16 << 20), 256 << 20)
 
 
 class KeptIndexes:
-    """One for each archive's name, beside the kept catalogs and labelled as they are, for `clean`."""
+    """An index for each archive's name. They are labelled as kept catalogs are, for `clean`."""
 
     def __init__(self, home: Path | None, url: str) -> None:
         self._home, self._url = home, url
-        self._unkept_points: dict[File, bytes] = {}
+        self._unkept_points: dict[bytes, bytes] = {}  # by tag
 
     def load(self, file: File) -> Index | None:
-        with suppress(zlib.error, msgspec.DecodeError):
-            return Index.decode(self._read(file, wants_points=False))
+        for version in (INDEX_FORMAT, 1):
+            with suppress(zlib.error, msgspec.DecodeError):
+                index = Index.decode(self._read(file, tag_of(file), version, wants_points=False))
+                # Version 1 has the same form, but may have a zip's names or a sparse size wrong.
+                if version > 1 or not (
+                    index.kind == Format.ZIP or any(row.detail == SPARSE for row in index.rows)
+                ):
+                    return index
         return None
 
-    def seek_points(self, file: File) -> bytes:
-        with suppress(zlib.error):
-            kept = self._unkept_points.get(file) or self._read(file, wants_points=True)
-            return zlib.decompress(kept)
+    def seek_points(self, file: File, tag: bytes) -> bytes:
+        for version in (INDEX_FORMAT, 1):
+            with suppress(zlib.error):
+                kept = self._unkept_points.get(tag) or self._read(
+                    file, tag, version, wants_points=True
+                )
+                return zlib.decompress(kept)
         return b""
 
-    def _read(self, file: File, wants_points: bool) -> bytes:
+    def _read(self, file: File, tag: bytes, version: int, wants_points: bool) -> bytes:
         for directory in existing_private(self._home, KEPT_TOPIC) if self._home else ():
-            with suppress(OSError, struct.error), open(directory / _name_of(file), "rb") as kept:
-                tag, size = HEADER.unpack(kept.read(HEADER.size))
-                if tag == tag_of(file) and size <= kept.seek(0, 2):
-                    note_use(directory / _name_of(file))
+            path = directory / _name_of(file, version)
+            with suppress(OSError, struct.error), open(path, "rb") as kept:
+                its_tag, size = HEADER.unpack(kept.read(HEADER.size))
+                if its_tag == tag and size <= kept.seek(0, 2):
+                    note_use(path)
                     kept.seek(HEADER.size + size * wants_points)
                     return kept.read(-1 if wants_points else size)
         return b""
 
     def save(self, file: File, encoded: bytes, seek_points: bytes) -> str | None:
-        """Returns why it could not, if so."""
-        self._unkept_points[file] = points = zlib.compress(seek_points, 1)
+        """Returns None, or the reason why the index could not be kept."""
+        self._unkept_points[tag_of(file)] = points = zlib.compress(seek_points, 1)
         if not self._home:
             return "there is no pool directory"
         try:
-            path = make_private(self._home, KEPT_TOPIC) / _name_of(file)
+            path = make_private(self._home, KEPT_TOPIC) / _name_of(file, INDEX_FORMAT)
             publish(path.with_suffix(".json"), json.dumps([self._url]).encode())
             publish(path, HEADER.pack(tag_of(file), len(encoded)) + encoded + points)
             keep_within_budget(path.parent)
         except OSError as error:
             return f"{self._home}: {error.strerror}"
-        del self._unkept_points[file]
+        del self._unkept_points[tag_of(file)]
         return None
 
 
-def _name_of(file: File) -> str:
-    return f"catalog-index{INDEX_FORMAT}-{digest(file.name)}"
+def _name_of(file: File, version: int) -> str:
+    return f"catalog-index{version}-{digest(file.name)}"

@@ -1,6 +1,7 @@
 """Reads members, knowing only what the catalog says of each."""
 
 import threading
+from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property, lru_cache, partial
@@ -10,37 +11,47 @@ from milkweed.abi.layout import CHUNK_SIZE, Status
 from milkweed.abi.transfer_errors import SourceError, TransferError
 from milkweed.base.threads import KeyedLock
 from milkweed.errors import CannotCacheError
-from milkweed.sources.archive import compression, tar
-from milkweed.sources.archive.files import ArchiveError, Format, short_hash, tag_of
-from milkweed.sources.archive.index import KeptIndexes
-from milkweed.sources.archive.reader import Reader, ReadRange
+from milkweed.sources.archive import compression
+from milkweed.sources.archive.files import ArchiveError, Format, content_tag_of, short_hash, tag_of
+from milkweed.sources.archive.index import SPARSE, KeptIndexes
+from milkweed.sources.archive.reader import NearestFirst, ReadRange
 from milkweed.sources.archive.spool import Spool
-from milkweed.sources.archive.zip import Packing, as_gzip, content_start, unpack
+from milkweed.sources.archive.squashfs import Image, Layout
+from milkweed.sources.archive.tar import SparseMember
+from milkweed.sources.archive.zip import OVERLAP, Packing, ZipMember
 from milkweed.sources.interface import File, Files
 
-OPEN_STREAMS = 16
+OPEN_AT_ONCE = 16  # of compressed tars, of images, and of members that are read in chunks
 MOST_SPANS, LONGEST_SPAN = 8, 48 << 20
+COMPRESSED_TARS = (Format.GZIP, Format.ZSTD, Format.BZIP2, Format.XZ)
 
 
 class Place(NamedTuple):
-    """A member's version in the catalog."""
+    """Where a member lies. As bytes, this is its version in the catalog."""
 
     tag: bytes  # of its archive
     kind: bytes  # a Format
     start: int
     length: int
     detail: bytes
+    content_tag: bytes
 
     def __bytes__(self) -> bytes:
-        return b"%s %s %x %x %s" % self
+        return b"%s %s %x %x %s\n%s" % self
 
     @classmethod
     def parse(cls, version: bytes) -> "Place":
-        tag, kind, start, length, detail = version.split(b" ")
-        return cls(tag, kind, int(start, 16), int(length, 16), detail)
+        where, _, content_tag = version.partition(b"\n")
+        tag, kind, start, length, detail = where.split(b" ")
+        return cls(tag, kind, int(start, 16), int(length, 16), detail, content_tag)
 
     def through(self, last: "Place") -> "Place":
         return self._replace(length=last.start + last.length - self.start, detail=b"")
+
+    @property
+    def of_archive(self) -> "Place":
+        """Returns the place that all members of its archive have in common."""
+        return Place(self.tag, self.kind, 0, 0, b"", self.content_tag)
 
 
 class _Span:
@@ -58,7 +69,9 @@ class Members:
         self._spans: dict[Place, _Span] = {}
         self._span_turns, self._lock = threading.Semaphore(MOST_SPANS), threading.Lock()
         self._opening = KeyedLock()
-        self._stream = lru_cache(OPEN_STREAMS)(self._open_stream)
+        self._stream = lru_cache(OPEN_AT_ONCE)(self._open_stream)
+        self._image = lru_cache(OPEN_AT_ONCE)(self._open_image)
+        self._shared_member = lru_cache(OPEN_AT_ONCE)(lambda *it: NearestFirst(self._member(*it)))
 
     @cached_property
     def _names(self) -> dict[bytes, str]:
@@ -67,14 +80,22 @@ class Members:
         except CannotCacheError as error:  # a bucket's listing has failed
             raise SourceError(str(error)) from None
 
-    def archive(self, tag: bytes) -> File:
-        """Raises TransferError if that version is not to be found."""
-        if tag not in self._found:
+    def archive(self, place: Place) -> File:
+        """Returns the archive that has a member. Raises TransferError if its content has changed."""
+        if (tag := place.tag) not in self._found:
             name = self._names.get(tag[: len(tag) // 2])
-            if not name or tag_of(file := self._files.describe(name)) != tag:
+            file = self._files.describe(name) if name else None
+            if not file or (tag_of(file) != tag and content_tag_of(file) != place.content_tag):
                 raise TransferError(Status.CHANGED)
             self._found[tag] = file
         return self._found[tag]
+
+    def group_around(self, place: Place, position: int) -> range:
+        """Returns the part of a compressed tar, between two seek points, that has a position."""
+        with compression.refusing_damage(), self._opening(archive := place.of_archive):
+            starts = self._stream(archive)[1]
+        index = bisect_right(starts, position)
+        return range(starts[index - 1], starts[index])
 
     @contextmanager
     def together(self, place: Place) -> Iterator[None]:
@@ -97,84 +118,78 @@ class Members:
                         self._span_turns.release()
 
     def blocks(self, place: Place, whole: int, start: int, size: int) -> Iterator[bytes]:
-        """A range of a member of that size. Raises ArchiveError or TransferError."""
-        member = self._reader_of(place)
-        if place.kind == Format.ZIP:
-            packing = Packing.parse(place.detail)
-            if size == whole:
-                yield from unpack(member, packing, whole)
-                return
-            if packing.is_deflated:
-                member = partial(self._read_stream, place, whole)
-            else:
-                start += content_start(member)
-        elif place.detail == tar.SPARSE:
-            member = partial(_read_sparse, member, place.length)
+        """Yields a range of a member that has `whole` bytes. Raises ArchiveError or TransferError."""
+        if size < whole and (place.kind == Format.ZIP or place.detail == SPARSE):
+            with self._opening(place):  # these remember how far they have been read
+                member: ReadRange = self._shared_member(place, whole)
+        else:
+            member = self._member(place, whole)
         for done in range(0, size, CHUNK_SIZE):
             yield member(start + done, min(CHUNK_SIZE, size - done))
 
-    def _reader_of(self, place: Place) -> ReadRange:
-        content = self._from_a_span(place)
-        if content is None and place.length <= CHUNK_SIZE:
-            content = self._read(place, 0, place.length)  # a header and its member in one request
+    def _member(self, place: Place, whole: int) -> ReadRange:
+        if place.kind == Format.SQUASHFS:
+            image = self._image(place.of_archive)
+            return partial(image.read_file, place.start, Layout.parse(place.detail), whole)
+        # One request brings a small member and its header.
+        content = self._read(place, 0, place.length) if place.length <= CHUNK_SIZE else None
 
-        def read_range(start: int, size: int) -> bytes:
+        def stored(start: int, size: int) -> bytes:
             if start + size > place.length:
-                raise ArchiveError("is damaged: its members overlap")
+                raise ArchiveError(OVERLAP)
             return (
                 self._read(place, start, size) if content is None else content[start : start + size]
             )
 
-        return read_range
+        if place.kind == Format.ZIP:
+            return ZipMember(stored, Packing.parse(place.detail), whole).read_range
+        return SparseMember(stored, place.length).read_range if place.detail == SPARSE else stored
 
-    def _from_a_span(self, place: Place) -> bytes | None:
+    def _read(self, place: Place, start: int, size: int) -> bytes:
+        """Returns bytes of the archive, counted from the start of a place."""
         for whole, span in self._spans.copy().items():
-            at = place.start - whole.start
-            if whole.tag == place.tag and 0 <= at <= whole.length - place.length:
+            at = place.start + start - whole.start
+            if whole.tag == place.tag and 0 <= at <= whole.length - size and size:
                 with span.lock:
                     if span.content is None and span.users:
                         span.content = self._load_span(whole)
-                    return span.content and span.content[at : at + place.length]
-        return None
+                    if span.content is not None:
+                        return span.content[at : at + size]
+        return self._read_alone(place, place.start + start, size)
 
     def _load_span(self, place: Place) -> bytes:
         self._span_turns.acquire()
         try:
-            return self._read(place, 0, place.length)
+            return self._read_alone(place, place.start, place.length)
         except BaseException:
             self._span_turns.release()
             raise
 
-    def _read(self, place: Place, start: int, size: int) -> bytes:
-        start += place.start
+    def _read_alone(self, place: Place, start: int, size: int) -> bytes:
         if (content := self._spool.read(place.tag, start, size) if size else b"") is not None:
             return content
-        if place.kind in (Format.TAR, Format.ZIP):
-            return self._files.read(self.archive(place.tag), start, size)
-        return self._read_stream(Place(place.tag, place.kind, 0, 0, b""), 0, start, size)
-
-    def _read_stream(self, place: Place, whole: int, start: int, size: int) -> bytes:
-        """Of a compressed tar, or of one large member of a zip."""
+        if place.kind not in COMPRESSED_TARS:
+            return self._files.read(self.archive(place), start, size)
         try:
-            with self._opening(place):
-                read_range = self._stream(place, whole)
-            content = read_range(start, size)
-        except (*compression.DAMAGE, EOFError) as error:
+            with compression.refusing_damage():
+                with self._opening(archive := place.of_archive):
+                    read_range = self._stream(archive)[0]
+                content = read_range(start, size)
+        except ArchiveError:
             self._stream.cache_clear()
-            self._files.read(self.archive(place.tag), 0, 1)  # raises if the fault is the source's
-            raise ArchiveError(f"is damaged: {error}") from None
+            # indexed_gzip hides our own errors. If the fault is the source's, this raises it again.
+            self._files.read(self.archive(place), 0, 1)
+            raise
         if len(content) < size:
             raise ArchiveError("is damaged: a member is shorter than it says")
         return content
 
-    def _open_stream(self, place: Place, whole: int) -> ReadRange:
-        if place.kind == Format.ZIP:
-            packed, size = as_gzip(self._reader_of(place), Packing.parse(place.detail), whole)
-            return compression.open_at_random(Format.GZIP, packed, size, b"")
-        file = self.archive(place.tag)
-        packed, points = partial(self._files.read, file), self._kept.seek_points(file)
-        return compression.open_at_random(Format(place.kind), packed, file.size, points)
+    def _open_stream(self, place: Place) -> tuple[ReadRange, list[int]]:
+        """Returns a compressed tar's reader, and the positions that bound its groups."""
+        file = self.archive(place)
+        packed, points = partial(self._files.read, file), self._kept.seek_points(file, place.tag)
+        stream = compression.open_stream(Format(place.kind), packed, file.size, points)
+        return NearestFirst(stream.read_range), [*stream.group_starts(), 1 << 63]
 
-
-def _read_sparse(member: ReadRange, length: int, start: int, size: int) -> bytes:
-    return tar.read_sparse(Reader(member, length, largest_block=64 << 10), start, size)
+    def _open_image(self, place: Place) -> Image:
+        return Image(partial(self._read, place), self.archive(place).size)

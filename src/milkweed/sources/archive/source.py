@@ -3,39 +3,49 @@
 import os
 import stat
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, suppress
+from functools import partial
 from pathlib import Path
 
 from milkweed.abi import pump
-from milkweed.abi.layout import CHUNK_SIZE
+from milkweed.abi.layout import CHUNK_SIZE, SMALL_FILE
 from milkweed.abi.session import digest
 from milkweed.abi.settings import Dataset
 from milkweed.abi.transfer_errors import SourceError, TransferError
 from milkweed.base.files import write_fully
 from milkweed.base.threads import Workers
 from milkweed.errors import CannotCacheError
-from milkweed.sources.archive.crew import Crew
-from milkweed.sources.archive.files import ArchiveError, Format, as_failure, files_at, tag_of
-from milkweed.sources.archive.index import Index, KeptIndexes, stretch_size
-from milkweed.sources.archive.members import Members, Place
+from milkweed.sources.archive.files import (
+    ArchiveError,
+    Format,
+    as_failure,
+    content_tag_of,
+    files_at,
+    tag_of,
+)
+from milkweed.sources.archive.index import Index, KeptIndexes, section_size
+from milkweed.sources.archive.members import COMPRESSED_TARS, Members, Place
+from milkweed.sources.archive.shared_indexing import SharedIndexing
+from milkweed.sources.archive.split import JoinedFiles
 from milkweed.sources.archive.spool import Spool
+from milkweed.sources.archive.squashfs import Layout
 from milkweed.sources.filters import Filter
-from milkweed.sources.interface import File, Files, Identity, Surroundings, order_prefix
+from milkweed.sources.interface import File, Files, Group, Identity, Surroundings, order_prefix
 from milkweed.sources.tree import Tree
 from milkweed.sources.virtual import Member, VirtualListing, plain_name
 
 PARALLEL = 16
-GROUP_SIZE = 16 << 20
+BLOCKS_IN_A_GROUP = 16  # of an image; the fragment at each end of a group is read twice
 
 
-class _CountedFiles:
+class _CountedFiles(JoinedFiles):
     def __init__(self, files: Files, count: Callable[[int], None]) -> None:
-        self._files, self._count = files, count
-        self.names, self.describe = files.names, files.describe
+        super().__init__(files)
+        self._count = count
 
     def read(self, file: File, start: int, size: int) -> bytes:
-        content = self._files.read(file, start, size)
+        content = super().read(file, start, size)
         self._count(size)
         return content
 
@@ -48,15 +58,15 @@ class ArchiveSource:
         self._files = files = _CountedFiles(files_at(self._url), surroundings.count_read)
         kept = KeptIndexes(surroundings.kept_catalogs, self._url)
         self._spool = Spool(surroundings.open_spool)
-        self._crew = Crew(files, kept, self._spool, order_prefix(self._url))
+        self._indexing = SharedIndexing(files, kept, self._spool, order_prefix(self._url))
         self._members = Members(files, kept, self._spool)
         self._workers = Workers(PARALLEL)
-        self.help = self._crew.help
+        self.help = self._indexing.help
 
     def list(self, tree: Tree, chosen: Filter, off_limits: Sequence[Path]) -> Sequence[str]:
         files, warnings = self._archives(), []
         listing = VirtualListing(tree, self._root, self._url)
-        for file, index in zip(files, self._crew.indexes(files, tree), strict=True):
+        for file, index in zip(files, self._indexing.indexes(files, tree), strict=True):
             listing.add(_members_of(file, index, tree))
             warnings += [f"{file.name} {warning}" for warning in index.warnings]
             index.rows.clear()
@@ -76,7 +86,7 @@ class ArchiveSource:
                 f"{self._url}: {len(links):,} of its links, such as {min(links)!r}, point outside "
                 "it, and so lead nowhere: pack it with `tar --dereference`"
             )
-        if cause := self._crew.why_not_kept:
+        if cause := self._indexing.why_not_kept:
             warnings.append(
                 f"cannot keep the index of {self._url} ({cause}), so the next job makes it again: "
                 "give --pool"
@@ -93,17 +103,19 @@ class ArchiveSource:
         if not (names := self._files.names()):
             raise CannotCacheError(f"{self._url} matches no file")
         with closing(Workers(PARALLEL)) as workers:
-            return workers.map(describe, names)
+            files = workers.map(describe, names)
+        later_parts = {part.name for file in files for part in self._files.parts(file)[1:]}
+        return [file for file in files if file.name not in later_parts]
 
     def fingerprint(self) -> str:
-        return digest(*self._archives())
+        return digest(*map(tag_of, self._archives()))
 
     def identify(self, path: bytes) -> Identity | None:
-        return None  # only with the index
+        return None  # only the index could tell
 
     def is_current(self, file: Identity) -> bool:
         with suppress(TransferError):
-            return not stat.S_ISREG(file.mode) or bool(self._members.archive(_place(file).tag))
+            return not stat.S_ISREG(file.mode) or bool(self._members.archive(_place(file)))
         return False
 
     def read(
@@ -131,21 +143,31 @@ class ArchiveSource:
                 copy(range(size))
         except ArchiveError as error:
             name = os.fsdecode(file.path[len(self._root) + 1 :])
-            raise SourceError(f"{self._members.archive(place.tag).name} {error} ({name})") from None
+            raise SourceError(f"{self._members.archive(place).name} {error} ({name})") from None
         return pump.checksum_of_file(to, size, at)
 
     def archive_of(self, file: Identity) -> str | None:
-        return self._members.archive(_place(file).tag).name if self._url.startswith("/") else None
+        return self._members.archive(_place(file)).name if self._url.startswith("/") else None
 
     def together(self, first: Identity, last: Identity) -> AbstractContextManager[None]:
         return self._members.together(_place(first).through(_place(last)))
 
-    def group_of(self, file: Identity) -> Hashable | None:
-        """Each read of a compressed tar begins at a seek point, unless the spool has the bytes."""
+    def group_of(self, file: Identity, chunk_start: int | None) -> Group | None:
         place = _place(file)
-        is_compressed = place.kind not in (Format.TAR, Format.ZIP)
-        is_costly = is_compressed and not self.is_spooled(file, file)
-        return (place.tag, place.start // GROUP_SIZE) if is_costly else None
+        if place.kind in COMPRESSED_TARS:  # each read begins at a seek point
+            with suppress(ArchiveError, TransferError):
+                group = self._members.group_around(place, _position(place, chunk_start))
+                return partial(_lies_in, place.tag, group)
+        elif place.kind == Format.ZIP and chunk_start is not None:  # its checksum needs all of it
+            return lambda other, _: other.version == file.version
+        elif place.kind == Format.SQUASHFS and file.size < SMALL_FILE:  # neighbours share blocks
+            size = BLOCKS_IN_A_GROUP << Layout.parse(place.detail).block_log
+            start = place.start - place.start % size
+            return lambda other, _: (
+                other.size < SMALL_FILE
+                and _lies_in(place.tag, range(start, start + size), other, None)
+            )
+        return None
 
     def has_spooled(self) -> bool:
         return bool(self._spool)
@@ -165,20 +187,30 @@ def _place(file: Identity) -> Place:
     return Place.parse(file.version)
 
 
+def _position(place: Place, chunk_start: int | None) -> int:
+    return place.start + min(chunk_start or 0, place.length)  # a sparse member stores less
+
+
+def _lies_in(tag: bytes, group: range, file: Identity, chunk_start: int | None) -> bool:
+    return (place := _place(file)).tag == tag and _position(place, chunk_start) in group
+
+
 def _members_of(file: File, index: Index, tree: Tree) -> Iterator[Member]:
-    tag, stretch = tag_of(file), stretch_size(file)
+    tag, content_tag, section = tag_of(file), content_tag_of(file), section_size(file)
     files = [row for row in index.rows if stat.S_ISREG(row.mode)]
-    links = Counter(row.start for row in files)  # hard links are all in one place
-    first_stretch = tree.number_stretches(max(links, default=0) // stretch + 1)
+    links = Counter((row.start, row.detail) for row in files)  # hard links have both in common
+    first_section = tree.number_sections(max(links, default=[0])[0] // section + 1)
     for row in index.rows:
         name = plain_name(row.name)
         if stat.S_ISDIR(row.mode):
             if name:
                 yield Member(name + b"/", 0, row.modified, b"")
         elif stat.S_ISREG(row.mode):
-            version = bytes(Place(tag, index.kind, row.start, row.length, row.detail))
-            order = first_stretch + row.start // stretch << 32 | row.start % stretch
+            version = bytes(Place(tag, index.kind, row.start, row.length, row.detail, content_tag))
+            order = first_section + row.start // section << 32 | row.start % section
             mode = row.mode | stat.S_IRUSR
-            yield Member(name, row.size, row.modified, version, mode, order, links[row.start])
+            yield Member(
+                name, row.size, row.modified, version, mode, order, links[row.start, row.detail]
+            )
         else:
             yield Member(name, len(row.detail), row.modified, row.detail, row.mode)

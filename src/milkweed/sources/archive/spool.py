@@ -1,4 +1,4 @@
-"""Holds stretches of archives on this node's disk, from the pass for their index until the catalog
+"""Holds sections of archives on this node's disk, from the pass for their index until the catalog
 lets them become copies."""
 
 import mmap
@@ -27,14 +27,14 @@ class Spool:
 
     @cached_property
     def _file(self) -> tuple[int, int]:
-        """Its descriptor and its room."""
+        """Returns the descriptor of the spool's file, and the room that it may take."""
         return self._open_file() or (-1, 0)
 
     def __bool__(self) -> bool:
         return any(self._extents.values())
 
     def add(self, tag: bytes, start: int, content: bytes) -> bool:
-        """False if there is no room."""
+        """Stores bytes of an archive. Returns False if there is no room."""
         with self._lock, suppress(OSError):
             fits = not self._is_closed and self._used + len(content) <= self._file[1]
             if fits and os.pwrite(self._file[0], content, self._used) == len(content):
@@ -44,7 +44,7 @@ class Spool:
         return False
 
     def _parts(self, tag: bytes, start: int, end: int) -> list[tuple[int, int]] | None:
-        """Their sizes and places in the file; None unless all of the range is here."""
+        """Returns the size and the place in the file of each part of a range, if all are here."""
         extents, parts = self._extents.get(tag, []), []
         index = bisect_right(extents, start, key=lambda extent: extent.start) - 1
         while start < end:
@@ -72,7 +72,7 @@ class Spool:
             extents = self._extents[tag]
             while extents and extents[0].end <= position:
                 start, end, at = extents.pop(0)
-                # Python's only way to punch a hole.
+                # This is Python's only way to punch a hole.
                 with suppress(OSError), mmap.mmap(self._file[0], end - start, offset=at) as pages:
                     pages.madvise(mmap.MADV_REMOVE)
 

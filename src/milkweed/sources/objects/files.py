@@ -1,4 +1,4 @@
-"""The objects that a URL names, itself or as a glob: archives in a bucket."""
+"""Finds and reads the archives in a bucket that a URL names, itself or as a glob."""
 
 import re
 from fnmatch import fnmatchcase
@@ -16,7 +16,7 @@ from milkweed.sources.objects.fetcher import Version
 
 class ObjectFiles:
     def __init__(self, url: str) -> None:
-        # The directory above the first wildcard.
+        # The base is the directory above the first wildcard.
         self._base = re.split(r"[*?[]", url := url.rstrip("/"))[0].rpartition("/")[0]
         self._pattern = url.removeprefix(self._base + "/")
         self._downloader = Downloader(self._base)
@@ -35,7 +35,10 @@ class ObjectFiles:
         except BucketError as error:
             raise CannotCacheError(str(error)) from None
         names = [f"{self._base}/{each.key.removeprefix(client.prefix)}" for each in objects]
-        return {name: File(name, *each[1:]) for name, each in zip(names, objects, strict=True)}
+        return {
+            name: File(name, *each[1:], f"{each.size} {each.etag or each.modified}")
+            for name, each in zip(names, objects, strict=True)
+        }
 
     def _matches(self, listed: Object, prefix: str) -> bool:
         parts, wanted = listed.key.removeprefix(prefix).split("/"), self._pattern.split("/")
@@ -56,9 +59,13 @@ class ObjectFiles:
 
 
 def _fit(parts: list[str], wanted: list[str]) -> bool:
-    """As on a file system, ** stands for any number of directories."""
-    if not parts or not wanted:
-        return not parts and not wanted
-    if wanted[0] == "**":
-        return len(wanted) == 1 or _fit(parts, wanted[1:]) or _fit(parts[1:], wanted)
-    return fnmatchcase(parts[0], wanted[0]) and _fit(parts[1:], wanted[1:])
+    """Returns whether a key fits a glob. As on a file system, ** is any number of directories."""
+    reached = {0}  # how many of the parts the glob may have matched so far
+    for pattern in [*wanted, "*"] if wanted[-1] == "**" else wanted:
+        if pattern == "**":
+            reached = set(range(min(reached, default=len(parts)), len(parts)))
+        else:
+            reached = {
+                at + 1 for at in reached if at < len(parts) and fnmatchcase(parts[at], pattern)
+            }
+    return len(parts) in reached

@@ -17,9 +17,10 @@ from milkweed.abi.transfer_errors import TransferError
 from milkweed.base.threads import Workers, start_thread
 from milkweed.sources.archive.files import ArchiveError, as_failure, tag_of
 from milkweed.sources.archive.index import Index, KeptIndexes
-from milkweed.sources.archive.indexer import Indexer, Keeper
+from milkweed.sources.archive.indexer import Indexer, Receiver
+from milkweed.sources.archive.split import JoinedFiles
 from milkweed.sources.archive.spool import Spool
-from milkweed.sources.interface import File, Files
+from milkweed.sources.interface import File
 from milkweed.sources.tree import Helper, Tree
 
 LOOK_SECONDS = 0.1
@@ -33,10 +34,10 @@ class _Keep(msgspec.Struct, array_like=True, tag=True):
 
 
 class _MakeIndex(msgspec.Struct, array_like=True, tag=True):
-    """Asked again and again, until all of the index has come."""
+    """An order that is sent again and again, until all of the index has come."""
 
     name: bytes  # which need not be UTF-8
-    rest_of_file: tuple[int, int, str]
+    rest_of_file: tuple[int, int, str, str]
     received: int
 
 
@@ -47,7 +48,7 @@ class _Progress(msgspec.Struct, array_like=True):
 
 
 @dataclass(frozen=True)
-class _RemoteKeeper:
+class _RemoteReceiver:
     helper: Helper
     prefix: bytes
     tag: bytes
@@ -57,8 +58,8 @@ class _RemoteKeeper:
         return bool(self.helper(self.prefix + order))
 
 
-class Crew:
-    def __init__(self, files: Files, kept: KeptIndexes, spool: Spool, prefix: bytes) -> None:
+class SharedIndexing:
+    def __init__(self, files: JoinedFiles, kept: KeptIndexes, spool: Spool, prefix: bytes) -> None:
         """Orders that begin with `prefix` come to the other node's `help`."""
         self._files, self._kept, self._spool, self._prefix = files, kept, spool, prefix
         self._jobs: dict[File, tuple[Indexer, Future[bytes]]] = {}
@@ -66,7 +67,7 @@ class Crew:
         self.why_not_kept: str | None = None
 
     def indexes(self, files: Sequence[File], tree: Tree) -> list[Index]:
-        """Raises CannotCacheError."""
+        """Returns an index for each file. Raises CannotCacheError."""
         with closing(Workers(LOADERS)) as loaders:
             found = dict(zip(files, loaders.map(self._kept.load, files), strict=True))
         if missing := [file for file, index in found.items() if not index]:
@@ -79,19 +80,19 @@ class Crew:
         outcomes: queue.SimpleQueue[tuple[File, Index | Exception]] = queue.SimpleQueue()
         done, has_ended = dict.fromkeys(files, 0), threading.Event()
         # With few archives, only dealing them out can fill the other nodes.
-        keepers = tree.helpers if len(files) <= len(tree.helpers()) else tuple
+        receivers = tree.helpers if len(files) <= len(tree.helpers()) else tuple
 
         def work(helper: Helper | None) -> None:
             def ask(order: _MakeIndex) -> _Progress | None:
                 if not helper:
-                    return self._make(order, keepers)
+                    return self._make(order, receivers)
                 answer = helper(self._prefix + msgspec.msgpack.encode(order))
                 return msgspec.msgpack.decode(answer, type=_Progress) if answer else None
 
             while (file := waiting.get()) and not has_ended.is_set():
                 try:
                     if not (index := _follow(file, ask, done)):
-                        return waiting.put(file)  # for a node that can
+                        return waiting.put(file)  # another node will take it
                     outcomes.put((file, index))
                 except Exception as error:
                     outcomes.put((file, error))
@@ -108,9 +109,8 @@ class Crew:
                     if len(called) + 1 < len(files):
                         called.add(helper)
                         start_thread(work, helper)
-                if (
-                    time.monotonic() - summed_at >= LOOK_SECONDS
-                ):  # for each archive, it is quadratic
+                # A sum after each archive would take quadratic time.
+                if time.monotonic() - summed_at >= LOOK_SECONDS:
                     tree.archive_bytes, summed_at = (sum(done.values()), total), time.monotonic()
                 with suppress(queue.Empty):
                     file, outcome = outcomes.get(timeout=LOOK_SECONDS)
@@ -127,7 +127,7 @@ class Crew:
         return made
 
     def help(self, encoded: bytes) -> bytes | None:
-        """None if this node cannot. The other then tries itself, and finds the cause."""
+        """Returns the answer to an order, or None to have the other node try, and find the cause."""
         order = msgspec.msgpack.decode(encoded, type=_Keep | _MakeIndex)
         if isinstance(order, _Keep):
             return b"kept" if self._spool.add(order.tag, order.start, order.content) else None
@@ -141,11 +141,11 @@ class Crew:
         def keep_here(start: int, content: bytes) -> bool:
             return self._spool.add(tag, start, content)
 
-        def keepers() -> list[Keeper]:
-            return [keep_here, *(_RemoteKeeper(each, self._prefix, tag) for each in helpers())]
+        def receivers() -> list[Receiver]:
+            return [keep_here, *(_RemoteReceiver(each, self._prefix, tag) for each in helpers())]
 
         if file not in self._jobs:
-            indexer = Indexer(self._files, file, keepers)
+            indexer = Indexer(self._files, file, receivers)
             self._jobs[file] = indexer, self._workers.submit(self._run, file, indexer)
         indexer, job = self._jobs[file]
         if not wait([job], LOOK_SECONDS).done:
