@@ -100,7 +100,7 @@ MAP shard peer glances               : PEER_TO_WINDOW STREAM
 MAP huge                             : RECOGNISE COPY_WHILE_MAPPED POOL_FULL
 MAP huge weights                     : AWAIT_WHOLE_COPY POOL_FULL
 MAP vast data room unverified        : COPY_WHILE_MAPPED POOL_FULL
-MAP huge virtual                     : AWAIT_WHOLE_COPY POOL_FULL
+MAP huge virtual                     : AWAIT_WHOLE_COPY CHUNKS_TO_NAMELESS POOL_FULL
 WHOLE_LATER shard peer room          : PASS_THROUGH
 KEEP shard                           : FIND_HOLDER
 KEEP shard here room                 : SOURCE_TO_TIER PASS_THROUGH
@@ -117,6 +117,7 @@ AS_HOLDER small copy fetching        : NOT_THE_HOLDER
 AS_HOLDER small here virtual fault   : PASS_THROUGH
 AS_ARBITER shard                     : SOURCE_TO_WINDOW POOL_FULL
 AS_ARBITER shard fetching            : PASS_THROUGH
+AS_GROUP_READER small virtual        : SOURCE_TO_NAMELESS PASS_THROUGH
 AS_SPARE small here room copy        : OPEN_COPY PASS_THROUGH
 FILE small virtual nobody            : SOURCE_TO_NAMELESS PASS_THROUGH
 FILE small virtual filtered          : SOURCE_TO_NAMELESS PASS_THROUGH
@@ -126,7 +127,7 @@ FILE small virtual changed           : CHANGED
 FILE shard virtual peer glances      : PEER_TO_WINDOW PEER_TO_NAMELESS SOURCE_TO_NAMELESS PASS_THROUGH
 FILE huge virtual copy               : OPEN_COPY STAND_IN PASS_THROUGH
 RANGE shard virtual nobody           : SOURCE_TO_NAMELESS PASS_THROUGH
-WHOLE_NOW huge virtual               : AWAIT_WHOLE_COPY POOL_FULL
+WHOLE_NOW huge virtual               : AWAIT_WHOLE_COPY CHUNKS_TO_NAMELESS POOL_FULL
 """
 # After FIND_HOLDER, the facts are those of another row.
 LAST = {Step.FIND_HOLDER, *(step for step in Step if step >= Step.STREAM)}

@@ -165,6 +165,7 @@ class Want(IntEnum):
     AS_SPARE = 4  # do not go to the source for it
     RECHECKED = 8  # the last transfer had the wrong checksum
     FOR_LATER = 16  # the asker will read the source, but later opens should not be streamed
+    AS_GROUP_READER = 32  # from the source, for the holder: see reading/packed.py
 
 
 class Status(IntEnum):

@@ -18,7 +18,7 @@ from milkweed.base.threads import start_thread
 from milkweed.catalog import Catalog, Growth
 from milkweed.errors import Warn
 from milkweed.pool import BATCH, Membership, Peers, Placer, Stage
-from milkweed.pool.messages import Answer, Placing, TakeOver, WasRead
+from milkweed.pool.messages import Answer, Placing, ReadGroup, TakeFromGroup, TakeOver, WasRead
 from milkweed.reading import Executor, SourceReader, keep_timing
 from milkweed.sources.combined import Sources
 from milkweed.store import MOST_COPIES, Copies, OpenTier, Window, open_public_tier
@@ -127,12 +127,14 @@ class Cache:
         for tier in self._tiers:
             tier.drop_outdated()
 
-    def hear(self, message: Placing | TakeOver | WasRead) -> Answer:
+    def hear(self, message: Placing | TakeOver | ReadGroup | TakeFromGroup | WasRead) -> Answer:
         match message:
             case Placing():
                 self.placer.hear(message)
             case TakeOver():
                 take_over(message, self.catalog, self.placer, self.copies, self._source)
+            case ReadGroup() | TakeFromGroup():
+                self.executor.packed.hear(message)
             case WasRead():
                 return self.access_times.answer(message)
         return None

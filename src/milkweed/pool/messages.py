@@ -32,6 +32,20 @@ class TakeOver(Struct, tag=True, frozen=True):
     keys: list[Count]
 
 
+class ReadGroup(Struct, tag=True, frozen=True):
+    """To the reader of a unit's group in an archive. Answered once it has come past that unit."""
+
+    key: Count
+    is_again: bool  # the unit is still lacking, so the reader must begin again if it is past it
+
+
+class TakeFromGroup(Struct, tag=True, frozen=True):
+    """To a holder, from the reader of a group. Answered when it has fetched what it lacked."""
+
+    sender: Token
+    keys: list[Count]
+
+
 # Within a job
 
 
@@ -206,6 +220,8 @@ Message = (
     | News
     | Placing
     | TakeOver
+    | ReadGroup
+    | TakeFromGroup
     | Spread
     | Want
     | Sighted

@@ -27,12 +27,14 @@ from milkweed.abi.layout import (
     Want,
 )
 from milkweed.abi.transfer_errors import SourceError, TransferError
+from milkweed.base.files import write_fully
 from milkweed.base.threads import Workers
 from milkweed.catalog import HEAD_SIZE, Catalog, Weights, is_weights_by_content
 from milkweed.errors import Warn, warn_of_fault
 from milkweed.pool import NOBODY, SILENCE, PeerLostError, Peers, Placer, Served
 from milkweed.reading.foresight import Foresight
 from milkweed.reading.mappings import Mappings
+from milkweed.reading.packed import PackedUnits
 from milkweed.reading.plan import (
     SLOW_TO_LOAD,
     Facts,
@@ -57,7 +59,7 @@ MOST_SEARCHES = 4
 GUEST_READS = 8  # for other jobs at once, so that our own readers get their turn at the source
 OPEN_SECONDS = 0.25  # for a large shard; after that the program gets a stream
 MOST_EARLY = 256
-FETCHES_AT_ONCE = 16
+FETCHES_AT_ONCE, CHUNKS_AHEAD = 16, 4
 ENDINGS = {
     Step.STEP_ASIDE: Status.SLOWER,
     Step.LEAVE_IN_MEMORY: Status.IN_MEMORY,
@@ -105,6 +107,7 @@ class Executor:
         self._guest_turns = threading.Semaphore(GUEST_READS)
         peers.on_window_verdict = self._follow_window_verdict
         self._prefetch = Prefetch(catalog, source, self._prefetch_pinned, placer)
+        self.packed = PackedUnits(catalog, source.sources, placer, copies, peers, self._fill_each)
         self.weights = Weights(catalog)
         self._foresight = Foresight(catalog, source, self._prefetch, self.weights)
         self._recognised: dict[int, bool] = {}  # by whole piece: whether it is weights
@@ -129,7 +132,7 @@ class Executor:
         if request.op != Op.FETCH:
             return self._carry_out(read)
         # Whoever asks for a spare may have a turn on its own node, so it must not wait for one here.
-        waits = need != Need.AS_SPARE and request.job != self._peers.job
+        waits = need < Need.AS_SPARE and request.job != self._peers.job
         with self._guest_turns if waits else nullcontext():
             served = self._carry_out(read)
             if served.descriptor >= 0 and self._copies.is_in_doubt(
@@ -143,26 +146,9 @@ class Executor:
     def fill_ahead(self, pieces: range) -> None:
         """For pieces of one unit, which nobody is waiting for."""
         if self._source.is_packed(pieces.start):
-            self._fill_packed(self._catalog.unit_of(pieces.start))
+            self.packed.fill(self._catalog.unit_of(pieces.start))
         else:
             self._fill_each(pieces)
-
-    def _fill_packed(self, unit: int) -> None:
-        """With as much of its group as the pool lets this node hold."""
-
-        def is_lacking(each: int) -> bool:
-            return not all(map(self._copies.has, self._catalog.pieces_of(each)))
-
-        if not is_lacking(unit):
-            return
-        group, me, ours = self._source.group_of(unit), self._peers.me, []
-        # Its first unit decides, or nodes that ask at once would each get every other one.
-        if len(group) > 1 and self._placer.locate(group[:1], PATIENCE_SECONDS) == [me]:
-            self._placer.locate(group, PATIENCE_SECONDS)
-            ours = list(filter(is_lacking, filter(self._placer.is_holder, group)))
-        with self._source.together(units := sorted({unit, *ours})):
-            for each in units:
-                self._fill_each(self._catalog.pieces_of(each))
 
     def fetch_all(self, entries: list[int]) -> None:
         """Files that the job is about to open one by one. Each node takes them in its own order."""
@@ -286,6 +272,8 @@ class Executor:
             case Step.OPEN_EDGES if (descriptor := self._source.open_edges(piece)) is not None:
                 return Served(Status.OK, descriptor, Origin.SOURCE)
             case Step.SOURCE_TO_TIER:
+                if read.facts.need != Need.AHEAD and self._source.is_packed(piece):
+                    self.packed.await_group(read.unit)
                 return _served(self._copies.fill(piece, self._from_source(read)), Origin.SOURCE)
             case Step.PEER_TO_TIER:
                 write = self._from_peer(read, read.holder)
@@ -316,6 +304,9 @@ class Executor:
                 self.whole_copies.start(piece)
             case Step.AWAIT_WHOLE_COPY:
                 return _served(self.whole_copies.wait_for(piece), Origin.SOURCE)
+            case Step.CHUNKS_TO_NAMELESS:
+                write = partial(self._write_chunks, piece)
+                return _served(self._copies.nameless_on_disk(piece, write), Origin.SOURCE)
             case Step.STAND_IN:
                 return Served(Status.STREAM, stand_in(self._catalog, piece), Origin.SOURCE)
         return None
@@ -394,6 +385,18 @@ class Executor:
             is_weights = is_weights_by_content(content)
         self._recognised[whole] = is_weights
         return is_weights
+
+    def _write_chunks(self, whole: int, to: int, at: int) -> int:
+        """Writes all of a huge file, which comes through the pool. It needs no checksum."""
+        for chunk in self._catalog.chunks_from(whole):
+            self._prefetch.next_chunks(chunk, CHUNKS_AHEAD)
+            wanted = Request(piece=chunk, length=self._catalog.size_of(chunk))
+            if (served := self._carry_out(self._begin(Need.SCAN, wanted))).descriptor < 0:
+                raise TransferError(served.status)
+            with open(served.descriptor, "rb") as file:
+                file.seek(-served.starts_at)
+                write_fully(to, file.read(wanted.length), at + self._catalog.start_of(chunk))
+        return 0
 
     def _from_source(self, read: _Read) -> Writer:
         return partial(self._source.read_piece, read.piece)

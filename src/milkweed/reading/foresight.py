@@ -71,6 +71,8 @@ def _need_by_op(request: Request) -> Need:
         return Need.MAP
     if op == Op.COPY_WHOLE:
         return Need.WHOLE_LATER if flags & Want.FOR_LATER else Need.WHOLE_NOW
+    if flags & Want.AS_GROUP_READER:
+        return Need.AS_GROUP_READER
     if flags & Want.AS_SPARE:
         return Need.AS_SPARE
     return Need.AS_ARBITER if flags & Want.AS_ARBITER else Need.AS_HOLDER

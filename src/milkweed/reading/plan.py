@@ -38,6 +38,7 @@ class Need(IntEnum):
     AS_HOLDER = auto()
     AS_ARBITER = auto()  # of a unit that has no room in the pool
     AS_SPARE = auto()  # it may have a spare
+    AS_GROUP_READER = auto()  # it is reading a group of an archive, of which the peer holds this
 
 
 class Holder(IntEnum):
@@ -70,6 +71,7 @@ class Step(IntEnum):
     SOURCE_TO_NAMELESS = auto()  # into a nameless file, which lasts while it is open
     PEER_TO_NAMELESS = auto()
     AWAIT_WHOLE_COPY = auto()
+    CHUNKS_TO_NAMELESS = auto()  # on a disk, for a huge virtual file with no room on a tier
     COPY_WHILE_MAPPED = auto()  # a token: the program maps the source, and that too
     STAND_IN = auto()  # for a huge virtual file: a descriptor whose reads the shim serves
     # These end the read without one.
@@ -299,7 +301,8 @@ def _huge_file(facts: Facts) -> Step:
 def _huge_virtual_file(facts: Facts) -> Step:
     if facts.need in (Need.MAP, Need.WHOLE_NOW, Need.WHOLE_LATER):
         without = Step.PASS_THROUGH if facts.fault else Step.POOL_FULL
-        return _first(facts, Step.AWAIT_WHOLE_COPY, otherwise=without)
+        nameless = facts.need != Need.WHOLE_LATER and not facts.fault and Step.CHUNKS_TO_NAMELESS
+        return _first(facts, Step.AWAIT_WHOLE_COPY, nameless, otherwise=without)
     if facts.has_copy and Step.OPEN_COPY not in facts.tried:
         return Step.OPEN_COPY
     if facts.need == Need.FILE:
@@ -314,6 +317,8 @@ def _without_the_cache(facts: Facts) -> Step:
 
 
 def _for_a_peer(facts: Facts) -> Step:
+    if facts.need == Need.AS_GROUP_READER:
+        return _without_the_cache(facts)
     is_holder = facts.holder == Holder.HERE
     without = Step.NOT_THE_HOLDER if facts.need == Need.AS_HOLDER else Step.PASS_THROUGH
     if facts.is_fetching and not is_holder:

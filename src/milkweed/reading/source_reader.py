@@ -1,10 +1,9 @@
 """Reads pieces from their sources, and counts that for the throttle and the summary."""
 
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import takewhile
 
 from milkweed.abi import pump
 from milkweed.abi.layout import SMALL_FILE, Counter, Request, Want, Work
@@ -43,7 +42,7 @@ class SourceReader:
         peers: Peers,
         most_at_once: int,
     ) -> None:
-        self._catalog, self._sources, self._placer, self._peers = catalog, sources, placer, peers
+        self._catalog, self.sources, self._placer, self._peers = catalog, sources, placer, peers
         self._copies = copies
         self.throttle, self.pace, self.residence = Throttle(most_at_once), Pace(), Residence()
         self._edges: dict[int, _Edges] = {}
@@ -56,39 +55,14 @@ class SourceReader:
         return self.pace.wants_source_timed or self.residence.wants_probes
 
     def is_virtual(self, piece: int) -> bool:
-        if self._sources.are_all_real:  # spares most jobs the spelling of a path
+        if self.sources.are_all_real:  # spares most jobs the spelling of a path
             return False
-        return self._sources.of(self._catalog.path_of(self._catalog.entry_of(piece))).is_virtual
+        return self.sources.of(self._catalog.path_of(self._catalog.entry_of(piece))).is_virtual
 
     def is_packed(self, piece: int) -> bool:
         if not self._has_packed:
             return False
-        return bool(self._sources.packed(self._catalog.path_of(self._catalog.entry_of(piece))))
-
-    def group_of(self, unit: int) -> list[int]:
-        """The units, in order, that are best read together with one that is packed."""
-
-        def key(each: int) -> object:
-            piece = self._catalog.pieces_of(each)[0]
-            if not self._catalog.pooled[each] or self._catalog.is_chunk(piece):
-                return None
-            file = self._catalog.identity_of(self._catalog.entry_of(piece))
-            source = self._sources.packed(file.path)
-            return source and (group := source.group_of(file)) and (source, group)
-
-        if not (own := key(unit)):
-            return [unit]
-        before, after = (
-            list(takewhile(lambda each: key(each) == own, side))
-            for side in (range(unit - 1, -1, -1), range(unit + 1, len(self._catalog.pooled)))
-        )
-        return [*reversed(before), unit, *after]
-
-    def together(self, units: Sequence[int]) -> AbstractContextManager[None]:
-        """For those of one group: meanwhile, the first read of a piece brings them all."""
-        first, last = self._catalog.ends_of(units[0])[0], self._catalog.ends_of(units[-1])[1]
-        source = self._sources.packed(first.path)
-        return source.together(first, last) if source and first != last else nullcontext()
+        return bool(self.sources.packed(self._catalog.path_of(self._catalog.entry_of(piece))))
 
     def read_piece(self, piece: int, to: int, at: int) -> int:
         """Returns the checksum. A spare on a peer is tried before the source."""
@@ -138,8 +112,8 @@ class SourceReader:
         on_edges: Callable[[], None] | None = None,
     ) -> int:
         with self.throttle.reading(Work(files=1, bytes=size)):
-            checksum = self._sources.of(file.path).read(file, start, size, to, at, on_edges)
-        if not (self._has_packed and self._sources.packed(file.path)):
+            checksum = self.sources.of(file.path).read(file, start, size, to, at, on_edges)
+        if not (self._has_packed and self.sources.packed(file.path)):
             self._catalog.count(Counter.BYTES_FROM_SOURCE, size)
         return checksum
 
