@@ -169,11 +169,10 @@ def savings(folder):
                     "saving predicted": f"{predicted.saved:.1%}",
                     "saving counted": f"{1 - counted / all_bytes:.1%}",
                     "s without": round(plain.seconds, 1),
-                    "s predicted": round(predicted.seconds, 1),
-                    "s measured": round(cached.seconds, 1),
+                    "s with": round(cached.seconds, 1),
                 }
             )
-    publish("predictions", rows, "job", "s measured", "job")
+    publish("predictions", rows, "job", "s with", "job")
 
 
 if __name__ == "__main__":

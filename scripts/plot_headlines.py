@@ -1,11 +1,11 @@
 """Draws the README's plot from the tables in the docs. Needs Chromium and the `test` extra."""
 
 import re
-import shutil
+import sys
+import tempfile
 from pathlib import Path
 
 import plotly.graph_objects as graphs
-from playwright.sync_api import sync_playwright
 
 DOCS = Path(__file__).parent.parent / "docs"
 LATER_EPOCH = r"[\d.]+, ([\d.]+) s; \d+% \| "
@@ -50,9 +50,12 @@ def figure():
 
 
 if __name__ == "__main__":
-    with sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(offline=True, viewport={"width": 860, "height": 380})
-        page.set_content(figure().to_html(config={"staticPlot": True}, default_height=360))
-        page.wait_for_selector(".main-svg")
-        page.screenshot(path=DOCS / "images/time-saved.png")
+    sys.path.insert(0, str(DOCS.parent / "tests"))
+    from browsers import Browser
+
+    browser = Browser("chromium")
+    with browser.driver as driver, tempfile.TemporaryDirectory() as folder:
+        page = Path(folder, "plot.html")
+        figure().write_html(page, config={"staticPlot": True}, default_height=360)
+        browser.open(page, width=860)
+        driver.find_element("css selector", ".main-svg").screenshot(f"{DOCS}/images/time-saved.png")

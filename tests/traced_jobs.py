@@ -39,7 +39,7 @@ def _builds():
 
 @cache
 def built(source, *flags, name=None):
-    """Compile a C file of tests/trace/programs."""
+    """Compiles a C file of tests/tracing/record/programs, and returns the result's path."""
     target = Path(_builds().name) / (name or source.removesuffix(".c"))
     code = HERE / "tracing/record/programs" / source
     strict = ["-Wall", "-Wextra", "-Werror", "-D_GNU_SOURCE", "-U_FORTIFY_SOURCE", "-fno-builtin"]

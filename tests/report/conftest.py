@@ -1,24 +1,37 @@
-import shutil
-from functools import cache
-
 import pytest
+from browsers import Browser
 from traced_jobs import milkweed
 
 
 @pytest.fixture(scope="module")
-def browser():
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("chromium not installed")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(
-            executable_path=chromium, args=["--disable-gpu", "--disable-quic"]
-        )
+def browsers():
+    """Gives a function that returns a browser by its name, and starts each only once."""
+    started = {}
+
+    def get(name):
+        if name not in started:
+            started[name] = Browser(name)
+        return started[name]
+
+    yield get
+    for browser in started.values():
+        browser.driver.quit()
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
+def chromium(browsers):
+    yield (browser := browsers("chromium"))
+    assert browser.take_complaints() == []
+
+
+@pytest.fixture(params=["chromium", "firefox"])
+def browser(browsers, request):
+    yield (browser := browsers(request.param))
+    assert browser.take_complaints() == []
+
+
+@pytest.fixture(scope="session")
 def make_report(tmp_path_factory):
-    @cache
     def make(*words):
         path = tmp_path_factory.mktemp("report") / "report.html"
         done = milkweed("report", *words, "-o", path)
@@ -26,23 +39,3 @@ def make_report(tmp_path_factory):
         return path, done
 
     return make
-
-
-@pytest.fixture
-def open_report(browser, make_report):
-    """Makes a report and opens it; afterwards, checks that it neither complained nor fetched."""
-    page, complaints = browser.new_page(offline=True), []
-    page.set_default_timeout(120_000)  # other tests may have both cores
-    page.on("console", lambda message: complaints.append(message.text))
-    page.on("pageerror", complaints.append)
-    page.on("request", lambda sent: sent.url.startswith("http") and complaints.append(sent.url))
-
-    def open_it(*words, width=1280):
-        page.set_viewport_size({"width": width, "height": 900})
-        path, done = make_report(*words)
-        page.goto(path.as_uri())
-        return page, done
-
-    yield open_it
-    page.close()
-    assert complaints == []

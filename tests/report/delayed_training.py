@@ -1,10 +1,13 @@
-"""Two ranks train with known delays: DATASET TIMELINES. Each step, both wait for input and compute,
-and rank 1 computes for longer, which rank 0 must wait out in the all-reduce.
+"""One of two ranks that train with known delays: RANK=N delayed_training.py DATASET TIMELINES.
+
+In each step, both wait for input and compute.
+Rank 1 computes for longer, which rank 0 must wait out in the all-reduce.
 
 Each rank writes what its own clock says of the delays, since a busy machine stretches them.
 """
 
 import json
+import os
 import sys
 import time
 from collections import Counter
@@ -59,4 +62,4 @@ def train(rank):
 
 
 if __name__ == "__main__":
-    torch.multiprocessing.start_processes(train, nprocs=2, start_method="fork")
+    train(int(os.environ["RANK"]))

@@ -63,8 +63,8 @@ def test_a_gain_is_put_down_to_who_served_the_reads(plain, cached):
     first, *_ = compare([taking(plain, 1, 3, 6, 0), taking(cached, 1, 3, 1, 0)]).runs[1].reasons
 
     assert first.startswith("It gained 5 s in the later epochs (1 s against 6 s)")
-    assert "100% from this node at" in first
-    assert "the other run's 100% from the source at" in first
+    assert "it spent 100% on this node (for 100% of the bytes)" in first
+    assert "the other run spent 100% on the source" in first
 
 
 def test_a_loss_is_found_in_its_phase_and_weighed_against_the_later_gain(plain, cached):
@@ -107,7 +107,7 @@ def test_a_log_without_durations_gets_no_cause_and_cures_nothing(plain, data, tm
     assert run.differences == []
 
 
-def test_a_job_that_maps_its_data_gets_no_cause_and_no_predicted_time(data, tmp_path):
+def test_a_job_that_maps_its_data_gets_no_cause(data, tmp_path):
     code = """
         import mmap, os, sys
         for path in 2 * sys.argv[1:]:
@@ -119,7 +119,7 @@ def test_a_job_that_maps_its_data_gets_no_cause_and_no_predicted_time(data, tmp_
     (reason,) = compare([taking(job, 1, 1, 1, 1), taking(job, 1, 1, 1, 9)]).runs[1].reasons
 
     assert "page faults" in reason
-    assert job.savings.enough.saved > 0 and job.savings.enough.seconds is None
+    assert job.savings.enough.saved > 0
 
 
 def test_a_cache_that_is_too_small_has_not_ended_the_rereading(plain, data, tmp_path):

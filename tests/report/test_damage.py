@@ -114,9 +114,12 @@ def test_seeded_damage_gives_a_report_or_a_refusal(tmp_path, first):
         with suppress(UsageError):
             form = list(WRITERS)[seed % len(WRITERS)]
             WRITERS[form](read_trace(folder), tmp_path / form)
-            jobs = [analyse(folder, ReportOptions())] * (1 + (seed % 7 == 0))
+            jobs = [analyse(folder, ReportOptions())]
+            if seed % 7 == 0:
+                jobs.append(jobs[0])
             assert summary.as_text(jobs)
-            assert seed % 5 or page.render(jobs)  # which is slow
+            if seed % 5 == 0:  # Pages are slow to render.
+                assert page.render(jobs)
             json.loads(summary.as_json(jobs), parse_constant=pytest.fail)
             reported += 1
     assert reported >= 10

@@ -4,10 +4,9 @@ import json
 import os
 import shutil
 import subprocess
-from unittest.mock import ANY
 
 import pytest
-from testbed import HERE, make_dataset, python
+from testbed import HERE, make_dataset, python, wait_until
 from traced_jobs import milkweed, needs, record, workload_commands
 
 pytestmark = needs("polars", "plotly", "jinja2")
@@ -15,18 +14,21 @@ STORED = HERE / "tracing/format/version-1"
 MARKUP = '<img src=x onerror="window.ran=1"><!--<script>&amp;'
 
 
-def charts_are_drawn(page):
-    page.wait_for_selector("main:not([hidden]) .main-svg")
-    return page.locator("main:not([hidden]) .chart:not(:has(.main-svg))").count() == 0
+@pytest.fixture
+def open_report(chromium, make_report):
+    def open_it(*words):
+        path, done = make_report(*words)
+        return chromium.open(path), done
+
+    return open_it
 
 
 def test_the_page_leads_with_the_verdict_and_draws_every_read(open_report):
     page, done = open_report(STORED)
 
-    assert charts_are_drawn(page)
-    assert page.locator("h1").inner_text() in done.stdout
-    assert page.locator("[aria-label^=Which] .scatterlayer .point").count() == 24
-    assert "stall" not in page.inner_text("main").lower()
+    assert page.one("h1") in done.stdout
+    assert len(page.each("[aria-label^=Which] .scatterlayer .point")) == 24
+    assert "stall" not in page.one("", "e.innerText").lower()
 
 
 def test_names_are_shown_and_never_run(open_report, tmp_path):
@@ -39,11 +41,10 @@ def test_names_are_shown_and_never_run(open_report, tmp_path):
 
     page, done = open_report(trace)
 
-    assert charts_are_drawn(page)
-    assert f"{MARKUP}</script>/<b>\\xe9\\x1b[2J" in page.inner_text("main")
-    page.locator("[aria-label^=Which] .scatterlayer .point").hover(force=True)
-    assert "</script>/<b>\\xe9\\x1b[2J" in page.locator(".hovertext").text_content()
-    assert page.evaluate("window.ran") is None
+    assert f"{MARKUP}</script>/<b>\\xe9\\x1b[2J" in page.one("", "e.innerText")
+    page.each("[aria-label^=Which]", "Plotly.Fx.hover(e, [{curveNumber: 0, pointNumber: 0}])")
+    assert "</script>/<b>\\xe9\\x1b[2J" in page.one(".hovertext")
+    assert page.run("return window.ran") is None
     assert "\x1b" not in done.stdout
 
 
@@ -63,14 +64,12 @@ def test_traces_are_compared_and_each_has_its_view(open_report, tmp_path):
 
     page, _ = open_report(tmp_path / "on-1", tmp_path / "on-10")
 
-    assert charts_are_drawn(page)
-    assert "scaling efficiency" in page.inner_text("#comparison h1")
-    headings = page.locator("#comparison th").all_inner_texts()
-    assert {"start-up", "first epoch", "later epochs", "this node", "peers"} <= set(headings)
-    page.click("nav a:text-is('on-10')")
-    page.wait_for_selector("#trace-2 .main-svg")
-    assert charts_are_drawn(page)
-    assert page.inner_text("#trace-2 h1") == "Training waits for input 25% of the time."
+    assert "scaling efficiency" in page.one("h1")
+    assert {"start-up", "first epoch", "later epochs", "from peers"} <= set(page.each("th"))
+    page.driver.find_element("link text", "on-10").click()
+    wait_until(lambda: page.each("", "e.id") == ["trace-2"], "the view")
+    assert page.one("h1") == "Training waits for input 25% of the time."
+    assert "clock does not match the trace's" in page.one("", "e.innerText")
 
 
 def test_a_job_that_read_nothing_has_a_page(open_report, tmp_path):
@@ -78,7 +77,7 @@ def test_a_job_that_read_nothing_has_a_page(open_report, tmp_path):
 
     page, _ = open_report(tmp_path / "trace")
 
-    assert "nothing was read" in page.inner_text(".lead >> nth=0")
+    assert "nothing was read" in page.each(".lead")[0]
 
 
 def test_a_damaged_trace_says_so_in_the_page_and_on_stderr(open_report, tmp_path):
@@ -88,7 +87,7 @@ def test_a_damaged_trace_says_so_in_the_page_and_on_stderr(open_report, tmp_path
     page, done = open_report(tmp_path / "trace")
 
     assert "cut short" in done.stderr
-    assert "cut short" in page.inner_text(".warning")
+    assert "cut short" in page.one(".warning")
 
 
 def test_the_findings_come_as_json(tmp_path):
@@ -96,11 +95,14 @@ def test_the_findings_come_as_json(tmp_path):
 
     (found,) = json.loads((tmp_path / "out").read_text())["traces"]
     assert found["traffic"]["bytes_by_tier"] == {"source": 24_000, "peer": 0, "local": 0}
+    saved = pytest.approx(0.75)
     assert found["savings"]["asked"] == [
-        {"cache_bytes": 1 << 20, "saved": pytest.approx(0.75), "seconds": ANY}
+        {"cache_bytes": 1 << 20, "saved": saved, "saved_without_memory": saved, "seconds": None}
     ]
+    epochs = found["pattern"]["epochs"]
+    assert [(epoch["bytes"], epoch["from_source"]) for epoch in epochs] == [(12_000, 1)] * 2
     assert found["bytes_from_source"] == 24_000
-    assert found["points"] == []  # only drawn, but programs may count on the field
+    assert found["points"] == []  # These are only drawn, but programs may count on the field.
 
 
 def test_with_all_the_interpreter_s_own_files_are_not_judged(tmp_path):

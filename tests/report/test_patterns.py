@@ -49,7 +49,8 @@ def test_the_workload_s_orders_are_named(data, tmp_path, order, nodes):
 
     sharded = "shard" in order
     assert job.pattern.name == ORDERS[order]
-    assert [epoch.bytes for epoch in job.pattern.epochs] == [60_000 * (1 if sharded else nodes)] * 3
+    each = 60_000 if sharded else 60_000 * nodes
+    assert [epoch.bytes for epoch in job.pattern.epochs] == [each, each, each]
     assert job.pattern.overlap == (0 if sharded else 1)
     assert (job.pattern.overlap_overall > 0.5) == (order != "fixed-shard")
 

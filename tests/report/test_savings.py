@@ -8,7 +8,6 @@ from traced_jobs import (
     predicted_and_measured,
     record,
     run_cached,
-    slow_source,
     workload_commands,
 )
 
@@ -43,7 +42,10 @@ def test_the_memory_that_run_would_choose_is_assumed_and_stated(shards, tmp_path
 
     assert usual.savings.asked[0].saved == pytest.approx(2 / 3, abs=0.01)
     assert none.savings.asked[0].saved == pytest.approx(0)
-    assert "--memory 64 MiB" in " ".join(judge(usual).sentences)
+    assert "0% of the bytes by itself, and about 67% with --memory 64 MiB" in " ".join(
+        judge(usual).sentences
+    )
+    assert usual.savings.enough.cache_bytes == none.savings.enough.cache_bytes == 36 << 20
 
 
 def test_the_run_s_own_size_is_marked_however_large(shards, tmp_path):
@@ -54,33 +56,8 @@ def test_the_run_s_own_size_is_marked_however_large(shards, tmp_path):
     figure = saved_bytes(job, job.savings)
 
     mark = figure.data[-1]
-    assert figure.layout.xaxis.ticktext[mark.x[0]] == "1 GiB"
+    assert mark.x[0] == figure.data[0].x[-1] == "1 GiB"
     assert mark.y[0] == pytest.approx(2 / 3)
-    assert job.savings.predicted.seconds is None  # only prefetching has shown the source's pace
-
-
-@needs(programs=["cc"])
-def test_only_the_time_that_was_spent_on_the_source_is_predicted_to_shrink(tmp_path):
-    data = make_dataset(tmp_path / "slow", 10, 4096)
-    commands = workload_commands(data, tmp_path, "own-order", 1, epochs=4)
-    record(data, tmp_path / "trace", *commands, env=slow_source(10_000))
-    job = analysed(tmp_path / "trace", cache_sizes=[0, 1 << 20])
-
-    none, enough = job.savings.asked
-    blocked = job.blocking.share * job.reading_seconds
-    assert none.seconds == pytest.approx(job.seconds)
-    assert job.seconds - enough.seconds == pytest.approx(0.75 * blocked, rel=0.02)
-
-
-def test_no_more_time_is_saved_than_training_waited():
-    from milkweed.report.phases import Phase
-    from milkweed.report.run_time import model_run_time
-
-    served, seconds = ({"source": n, "peer": 0, "local": 0} for n in (1 << 20, 9.0))
-    phases = [Phase("first epoch", 10, served, seconds)]
-
-    assert model_run_time(phases, 1, 0.9, None).after(-9.0) == pytest.approx(1)
-    assert model_run_time(phases, 1, 0.9, 0.2).after(-9.0) == pytest.approx(8)
 
 
 def test_a_sample_of_the_units_predicts_as_all_do(tmp_path, monkeypatch):

@@ -2,37 +2,15 @@
 
 import gzip
 import json
-import sys
-from pathlib import Path
 
 import pytest
-from testbed import make_dataset
-from traced_jobs import analysed, needs, on_loopback, record
 
 from milkweed.errors import UsageError
-from milkweed.report.timelines import split_time
+from milkweed.report.timelines import JobClock, split_time
 
-
-@needs("polars", "torch")
-def test_injected_delays_are_recovered_within_a_tenth(tmp_path):
-    from milkweed.report.verdict import judge
-
-    data, timelines = make_dataset(tmp_path / "data", 24, 1000), tmp_path / "trace" / "timelines"
-    timelines.mkdir(parents=True)
-    job = [sys.executable, Path(__file__).with_name("delayed_training.py"), data, timelines]
-    record(data, tmp_path / "trace", [*on_loopback(), *job])
-
-    found = analysed(tmp_path / "trace")
-
-    for rank in found.split.ranks:
-        clock = json.loads((timelines / f"rank{rank.rank}.clock").read_text())
-        print(rank.seconds, clock)
-        for activity in ["input", "compute", "communication"][: 3 - rank.rank]:
-            assert rank.seconds[activity] == pytest.approx(clock[activity], rel=0.1)
-    verdict = judge(found)
-    assert verdict.headline.startswith("Training waits for input")
-    assert {"loader", "communication"} <= {advice.topic for advice in verdict.advice}
-    assert any("wait for rank 1" in advice.title for advice in verdict.advice)
+SECOND = 10**9
+BEGAN = 1_700_000_000 * SECOND
+CLOCK = JobClock(BEGAN, BEGAN + 5 * SECOND, BEGAN + 100 * SECOND, lambda rank, process: rank)
 
 
 def span(category, name, start, end):
@@ -51,11 +29,42 @@ def test_on_a_gpu_only_what_kernels_do_not_hide_is_lost(tmp_path):
     profile = {"distributedInfo": {"rank": 3}, "traceEvents": events}
     (tmp_path / "a.pt.trace.json.gz").write_bytes(gzip.compress(json.dumps(profile).encode()))
 
-    (rank,) = split_time([tmp_path], []).ranks
+    (rank,) = split_time([tmp_path], [], CLOCK).ranks
 
     assert rank.rank == 3
     assert rank.seconds == pytest.approx({"input": 2, "compute": 4, "communication": 2, "other": 2})
     assert rank.over_time["input"][:12] == pytest.approx([1] * 12)
+
+
+def pytorch_from(zero):
+    return {"baseTimeNanoseconds": zero, "traceEvents": [span("cpu_op", "add", 20, 32)]}
+
+
+def horovod_from(zero):
+    return [
+        {
+            "ph": "M",
+            "name": "process_name",
+            "args": {"start_time_since_epoch_in_micros": zero // 1000},
+        },
+        {"ph": "B", "name": "ALLREDUCE", "ts": 20e6},
+        {"ph": "E", "ts": 32e6},
+    ]
+
+
+@pytest.mark.parametrize("written", [pytorch_from, horovod_from])
+@pytest.mark.parametrize(
+    ("zero", "is_aligned", "end"), [(BEGAN + SECOND, True, 33), (BEGAN - 999 * SECOND, False, 17)]
+)
+def test_a_timeline_is_put_on_the_job_s_clock_or_at_its_first_read(
+    tmp_path, written, zero, is_aligned, end
+):
+    (tmp_path / "a.json").write_text(json.dumps(written(zero)))
+
+    split = split_time([tmp_path], [], CLOCK)
+
+    assert (split.is_aligned, split.end) == (is_aligned, pytest.approx(end))
+    assert split.ranks[0].times[0] == pytest.approx(end - 11.95)
 
 
 @pytest.mark.parametrize("ending", ["]", ",\n", ',\n{"ph": "B", "na'])
@@ -78,7 +87,7 @@ def test_horovod_shows_communication_and_claims_no_more(tmp_path, ending):
     (tmp_path / "timeline.json").write_text(json.dumps(events)[:-1] + ending)
     warnings = []
 
-    split = split_time([tmp_path / "timeline.json"], warnings)
+    split = split_time([tmp_path / "timeline.json"], warnings, CLOCK)
 
     assert not split.sees_input
     assert split.ranks[0].seconds == pytest.approx(
@@ -92,4 +101,4 @@ def test_what_is_no_timeline_is_refused(tmp_path, text):
     (tmp_path / "a.json").write_text(text, encoding="latin-1")
 
     with pytest.raises(UsageError, match="not a timeline"):
-        split_time([tmp_path], [])
+        split_time([tmp_path], [], CLOCK)

@@ -1,16 +1,17 @@
-"""What to change. Each rule speaks only when the trace gives it the evidence, and quotes that."""
+"""Says what to change. Each rule speaks only when the trace gives it the evidence, and quotes that."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import median
 
 from milkweed.report.analysis import Analysis
+from milkweed.report.savings import Saving, Savings
 from milkweed.report.wording import counted, duration, percent, size
 
-NEGLIGIBLE = 0.005  # of the whole run, start-up included
-NOTICEABLE = 0.05  # of a job's time
+NEGLIGIBLE = 0.005  # This is a share of the whole run, start-up included.
+NOTICEABLE = 0.05
 CONSIDERABLE = 0.2
-SERIAL = 1.3  # streams; the last read of one file and the first of the next may overlap
+SERIAL = 1.3  # A serial reader may have more than one stream, since it opens the next file early.
 SMALL_READ = 32 << 10
 SHARD_SUFFIXES = (".tfrecord", ".tfrecords", ".tar", ".parquet", ".arrow")
 SHARD_BYTES = 4 << 20
@@ -23,11 +24,23 @@ class Advice:
     evidence: str
 
 
-Finding = tuple[str, str] | None  # a title, and its evidence
+Finding = tuple[str, str] | None  # This is a title and its evidence.
 
 
 def advise(job: Analysis) -> list[Advice]:
     return [Advice(topic, *found) for topic, rule in RULES.items() if (found := rule(job))]
+
+
+def predicted(savings: Savings, saving: Saving) -> str:
+    """Returns a prediction in words, which name the memory's part in it if that has one."""
+    text = (
+        f"A cache of {size(saving.cache_bytes)} a node would spare the source about "
+        f"{percent(saving.saved_without_memory)} of the bytes"
+    )
+    if percent(saving.saved) == percent(saving.saved_without_memory):
+        return text
+    memory = size(savings.memory_bytes)
+    return f"{text} by itself, and about {percent(saving.saved)} with --memory {memory} as well"
 
 
 def _waiting(job: Analysis) -> float | None:
@@ -35,11 +48,11 @@ def _waiting(job: Analysis) -> float | None:
 
 
 def _storage_matters(job: Analysis) -> bool:
-    """A timeline that shows no wait for input overrules time spent in calls."""
+    """Returns whether file calls hold the job up. They do not if a timeline shows no wait."""
     waiting = _waiting(job)
     blocked = job.blocking.share if job.blocking else 0
     if blocked * job.reading_seconds < NEGLIGIBLE * job.seconds:
-        return False  # such as a brief load before a long computation
+        return False  # A brief load before a long computation is not worth tuning.
     return blocked >= NOTICEABLE and (waiting is None or waiting >= NOTICEABLE)
 
 
@@ -52,7 +65,7 @@ def _unsharded(job: Analysis) -> Finding:
     return (
         f"Every worker reads every {what}: shard the files before reading them",
         f"Each of {counted(len(job.readers), job.noun)} reads all {size(traffic.dataset_bytes)} "
-        f"in every epoch. If they train one model, a share each would cut the reading by "
+        f"in every epoch. If they train one model, a share each would cut the bytes read by "
         f"{percent(1 - 1 / len(job.readers))}: call tf.data's shard() on the list of files, or "
         "give the DataLoader a DistributedSampler.",
     )
@@ -84,26 +97,23 @@ def _cache(job: Analysis) -> Finding:
     if not job.savings:
         return None
     enough, had = job.savings.enough, job.savings.predicted
-    # Each may overstate it: one has prefetching, the other all of a call that was served in parts.
+    # Either figure may overstate the source's share. The first includes prefetching, and the second
+    # counts all of a call that the source served only in part.
     served = min(job.source_share, job.traffic.bytes_by_tier["source"] / job.traffic.bytes)
     expected = 1 - job.savings.saved_as_run
     if had and served - expected >= CONSIDERABLE:
         return (
             "Reads bypass the cache: see the warnings of “milkweed run”",
-            f"The source gave {percent(served)} of what the job read, where a cache of "
+            f"The source gave {percent(served)} of the bytes read, where a cache of "
             f"this size should leave it {percent(expected)}.",
         )
     if enough.saved - (had.saved if had else 0) < CONSIDERABLE:
         return None
-    gain = (
-        f"With --memory {size(job.savings.memory_bytes)}, a cache of {size(enough.cache_bytes)} a "
-        f"node would spare the source {percent(enough.saved)} of the {size(job.traffic.bytes)} that "
-        "the job reads"
-    )
+    gain = predicted(job.savings, enough)
     if had:
         return (
             "The cache is too small for the dataset: give it more room, or more nodes",
-            f"{gain}; {size(had.cache_bytes)} spares it {percent(had.saved)}.",
+            f"{gain}. This run's {size(had.cache_bytes)} spared it {percent(job.spared)}.",
         )
     hurts = _storage_matters(job) or not job.blocking
     return (
@@ -119,7 +129,7 @@ def _metadata(job: Analysis) -> Finding:
     if share < 0.5 or not job.traffic.files or not _storage_matters(job):
         return None
     if job.cached:
-        return None  # there an open waits for the file's content too, so its time proves nothing
+        return None  # With the cache, an open also waits for the content, so it proves nothing.
     return (
         "Finding files costs more than reading them: cache them, or pack them into shards",
         f"Opens, closes and stats on the source take {percent(share)} of the time in file calls; "

@@ -1,9 +1,7 @@
-"""The figures that stand alone: those of sizes, predictions, timelines and comparisons."""
+"""Draws the figures that have no time axis: sizes, savings, shares by rank and comparisons."""
 
 from collections.abc import Sequence
-from typing import Any
 
-import numpy as np
 import plotly.graph_objects as go
 
 from milkweed.report.analysis import Analysis
@@ -11,10 +9,10 @@ from milkweed.report.comparison import Comparison
 from milkweed.report.phases import PHASES
 from milkweed.report.savings import Savings
 from milkweed.report.style import (
+    ACTIVITY_COLOURS,
     BLUE,
     GREEN,
     GREY,
-    MOST_ROWS,
     ORANGE,
     PURPLE,
     SECONDS,
@@ -24,17 +22,10 @@ from milkweed.report.style import (
 )
 from milkweed.report.timelines import ACTIVITIES, Split
 from milkweed.report.traffic import Traffic
-from milkweed.report.wording import size
+from milkweed.report.wording import ACTIVITY_TITLES, size
 
-ACTIVITY_COLOURS = {"compute": GREEN, "communication": BLUE, "input": ORANGE, "other": GREY}
-ACTIVITY_TITLES = {
-    "compute": "computing",
-    "communication": "communicating",
-    "input": "waiting for input",
-    "other": "other",
-}
-ROW_PIXELS = 14
-RUN_NAME_LENGTH = 16  # page.js cuts them further in a narrow window
+ROW_PIXELS, MOST_ROWS = 16, 128
+RUN_NAME_LENGTH = 16  # In a narrow window, page.js cuts the names further.
 
 
 def request_sizes(traffic: Traffic) -> go.Figure:
@@ -50,105 +41,72 @@ def request_sizes(traffic: Traffic) -> go.Figure:
 
 
 def saved_bytes(job: Analysis, found: Savings) -> go.Figure:
-    shares = [saving.saved for saving in found.by_size]
-    return _by_size(found, SHARE, "%{y:.1%} spared", shares, 1 - job.source_share)
+    """Returns the saving for each size of cache, with the assumed memory and without any.
 
-
-def saved_time(job: Analysis, found: Savings) -> go.Figure:
-    times = [saving.seconds for saving in found.by_size]
-    figure = _by_size(found, SECONDS, "%{y:.3~r} s", times, job.seconds)
-    if not found.predicted:
-        figure.add_hline(
-            job.seconds, line={"color": ORANGE, "dash": "dot"}, annotation_text="this run"
-        )
-    return figure
-
-
-def _by_size(
-    found: Savings,
-    axis: dict[str, Any],
-    value: str,
-    predicted: Sequence[float | None],
-    measured: float,
-) -> go.Figure:
-    """The sizes are evenly spaced, since a run's own cache may be far larger than its dataset."""
+    The sizes are evenly spaced, since a run's own cache may be far larger than its dataset.
+    """
+    sizes = {"title": "cache on each node", "type": "category", "showgrid": False}
+    figure = new_figure(260, xaxis=sizes, yaxis=SHARE)
     names = [size(saving.cache_bytes) for saving in found.by_size]
-    places = list(range(len(names)))
-    sizes = {"title": "cache on each node", "tickvals": places, "ticktext": names}
-    figure = new_figure(xaxis=sizes, yaxis=axis, showlegend=True)
-    hover = f"%{{text}} a node: {value}<extra></extra>"
-    figure.add_scatter(
-        x=places, y=predicted, text=names, name="predicted", line_color=GREEN, hovertemplate=hover
-    )
-    if found.predicted:
-        own = found.by_size.index(found.predicted)
+    style = {"showlegend": True, "hovertemplate": "%{x} a node: %{y:.0%} spared<extra></extra>"}
+    if found.memory_bytes:
+        shares = [saving.saved for saving in found.by_size]
+        name = f"with --memory {size(found.memory_bytes)} as well"
+        figure.add_scatter(x=names, y=shares, name=name, marker_color=BLUE, **style)
+    alone = [saving.saved_without_memory for saving in found.by_size]
+    figure.add_scatter(x=names, y=alone, name="the cache alone", marker_color=GREEN, **style)
+    if job.cache_bytes is not None:
         figure.add_scatter(
-            x=[own],
-            y=[max(measured, 0)],
-            text=[names[own]],
-            name=f"this run, with {names[own]}",
+            x=[size(job.cache_bytes)],
+            y=[job.spared],
+            name=f"this run: {job.cache_in_words}",
             mode="markers",
             marker={"color": ORANGE, "size": 11, "symbol": "diamond"},
-            hovertemplate=hover,
+            cliponaxis=False,
+            **style,
         )
     return figure
 
 
 def split_by_rank(split: Split) -> go.Figure:
-    height = max(250, ROW_PIXELS * min(len(split.ranks), MOST_ROWS) + 60)
+    height = 50 + max(40 * min(len(split.ranks), 4), ROW_PIXELS * min(len(split.ranks), MOST_ROWS))
     figure = new_figure(
-        height, barmode="stack", xaxis=SHARE, yaxis={"autorange": "reversed"}, showlegend=True
+        height,
+        barmode="stack",
+        xaxis=SHARE,
+        yaxis={"autorange": "reversed", "type": "category"},
+        uniformtext={"minsize": 11, "mode": "hide"},
     )
-    names = [f"rank {rank.rank}" for rank in split.ranks]
     for activity in filter(split.share, ACTIVITIES):
         figure.add_bar(
-            y=names,
+            y=[label(rank.name, RUN_NAME_LENGTH) for rank in split.ranks],
             x=[rank.share(activity) for rank in split.ranks],
+            meta={"combine": "bars", "readers": [rank.reader for rank in split.ranks]},
             orientation="h",
             name=ACTIVITY_TITLES[activity],
+            showlegend=True,
             marker_color=ACTIVITY_COLOURS[activity],
             texttemplate="%{x:.0%}",
             textposition="inside",
+            textangle=0,
             textfont_color="white",
             hovertemplate="%{y}: %{x:.0%} of the time",
         )
     return figure
 
 
-def split_over_time(split: Split) -> go.Figure:
-    """The mean of the ranks, and a menu to choose one."""
-    figure = new_figure(barmode="stack", bargap=0, xaxis=SECONDS, yaxis=SHARE, showlegend=False)
-    activities = list(filter(split.share, ACTIVITIES))
-    choices: list[dict[str, Any]] = []
-    for ranks in [split.ranks, *([rank] for rank in split.ranks[:MOST_ROWS])]:
-        times = np.mean([rank.times for rank in ranks], axis=0).round(3).tolist()
-        shares = [
-            np.mean([rank.over_time[name] for rank in ranks], axis=0).round(3).tolist()
-            for name in activities
-        ]
-        title = f"rank {ranks[0].rank}" if choices else "all ranks"
-        choices.append({"label": title, "method": "restyle", "args": [{"x": [times], "y": shares}]})
-        for name, heights in zip(activities, shares, strict=True) if ranks is split.ranks else []:
-            style = {"color": ACTIVITY_COLOURS[name], "line_width": 0}
-            figure.add_bar(x=times, y=heights, name=ACTIVITY_TITLES[name], marker=style)
-    figure.update_traces(hovertemplate="%{y:.0%} of the time, at %{x:.3~r} s")
-    if len(split.ranks) > 1:
-        place = {"x": 0, "xanchor": "left", "y": 1.02, "yanchor": "bottom"}
-        menu = {"buttons": choices, "bgcolor": "white", "font_color": "black"}
-        figure.update_layout(updatemenus=[menu | place])
-    return figure
-
-
 def run_times(jobs: Sequence[Analysis]) -> go.Figure:
     places, names = list(range(len(jobs))), [label(job.name, RUN_NAME_LENGTH) for job in jobs]
     runs = {"tickvals": places, "ticktext": names, "autorange": "reversed"}
-    figure = new_figure(barmode="stack", xaxis=SECONDS, yaxis=runs, meta={"runs": True})
+    height = 50 + 44 * len(jobs)
+    figure = new_figure(height, barmode="stack", xaxis=SECONDS, yaxis=runs, meta={"runs": True})
     for number, (name, colour) in enumerate(zip(PHASES, (GREY, PURPLE, BLUE, GREEN), strict=True)):
         figure.add_bar(
             x=[job.phases[number].seconds for job in jobs],
             y=places,
             orientation="h",
             name=name,
+            showlegend=True,
             marker_color=colour,
             hovertemplate="%{y}: %{x:.3~r} s",
         )
@@ -156,14 +114,13 @@ def run_times(jobs: Sequence[Analysis]) -> go.Figure:
 
 
 def scaling(comparison: Comparison) -> go.Figure:
+    """Returns the speed-ups. The scales are evenly spaced, so that their labels stay apart."""
     runs = sorted(comparison.runs, key=lambda run: run.scale)
     scales, units = [run.scale for run in runs], f"{comparison.unit}s"
-    figure = new_figure(xaxis={"title": units, "tickvals": scales}, yaxis={"title": "speed-up"})
-    style = {"x": scales, "hovertemplate": f"%{{x}} {units}: %{{y:.2f}} times as fast"}
+    figure = new_figure(xaxis={"title": units, "type": "category"}, yaxis={"title": "speed-up"})
+    hover = f"%{{x}} {units}: %{{y:.2f}} times as fast"
+    style = {"x": scales, "hovertemplate": hover, "showlegend": True}
     ideal = [scale / comparison.runs[0].scale for scale in scales]
-    figure.add_scatter(
-        y=ideal, name="ideal", mode="lines", line={"color": GREY, "dash": "dash"}, **style
-    )
-    return figure.add_scatter(
-        y=[run.speedup for run in runs], name="measured", line_color=GREEN, **style
-    )
+    figure.add_scatter(y=ideal, name="ideal", marker_color=GREY, line_dash="dash", **style)
+    measured = [run.speedup for run in runs]
+    return figure.add_scatter(y=measured, name="measured", marker_color=GREEN, **style)

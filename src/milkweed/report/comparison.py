@@ -8,18 +8,18 @@ from milkweed.report.analysis import Analysis
 from milkweed.report.reasons import reasons
 from milkweed.report.wording import counted, percent, size
 
-ALIKE = 1.05  # runs whose times differ by less are level
+ALIKE = 1.05  # Runs whose times differ by a smaller factor count as equally fast.
 
 
 @dataclass
 class Run:
     name: str
     nodes: int
-    scale: int  # in the comparison's unit
+    scale: int  # This counts ranks or nodes, as the comparison's unit says.
     seconds: float
     speedup: float
-    reading_speedup: float  # from the first read to the last, so without the start-up
-    efficiency: float  # the speed-up over the growth in scale
+    reading_speedup: float  # This counts only from the first read to the last.
+    efficiency: float  # This is the speed-up over the growth in scale.
     reasons: list[str]
     differences: list[str]
 
@@ -27,10 +27,8 @@ class Run:
 @dataclass
 class Comparison:
     headline: str
-    scaling: bool  # whether the scales differ
-    unit: (
-        str  # "rank", each of which is taken to have a GPU; or "node", if no run's ranks are known
-    )
+    scaling: bool  # This says whether the scales differ.
+    unit: str  # This is "rank", or "node" if no run's ranks are known.
     runs: list[Run]
 
 
@@ -55,9 +53,10 @@ def compare(jobs: Sequence[Analysis]) -> Comparison:
     ]
     if scaling := len(set(scales)) > 1:
         far = max(runs, key=lambda run: abs(run.scale - scales[0]))
+        assumed = ", with a GPU for each" if unit == "rank" else ""
         headline = (
             f"On {counted(far.scale, unit)} the job {_pace(far.speedup)} on {scales[0]}: a scaling "
-            f"efficiency of {percent(far.efficiency)}{', with a GPU for each' * (unit == 'rank')}."
+            f"efficiency of {percent(far.efficiency)}{assumed}."
         )
     else:
         best = max(runs[1:], key=lambda run: run.speedup)
@@ -66,7 +65,13 @@ def compare(jobs: Sequence[Analysis]) -> Comparison:
 
 
 def left_the_source(job: Analysis) -> str:
-    return "at least " * (not job.bytes_from_source_is_complete) + size(job.bytes_from_source)
+    amount = size(job.bytes_from_source)
+    return amount if job.bytes_from_source_is_complete else f"at least {amount}"
+
+
+def spared(job: Analysis) -> str:
+    share = percent(job.spared if job.traffic.bytes else None)
+    return share if job.bytes_from_source_is_complete else f"at most {share}"
 
 
 def _pace(speedup: float) -> str:
@@ -79,12 +84,14 @@ def _pace(speedup: float) -> str:
 
 def _differences(before: Analysis, after: Analysis) -> Iterator[str]:
     old, new = ({advice.topic: advice.title for advice in advise(job)} for job in (before, after))
-    # Advice also comes and goes with the evidence for it.
+    # Advice can be compared only if both traces have the same kinds of evidence for it.
     if _evidence(before) == _evidence(after):
-        # Only the finding, before the colon: its cure is no longer needed.
+        # A title is a finding, a colon and a cure. The cure is no longer needed.
         gone = (title.rpartition(":")[0] for topic, title in old.items() if topic not in new)
         yield from (f"No longer a concern: “{finding}”." for finding in gone)
         yield from (f"New: {title}." for title in new.values() if title not in old.values())
+    if before.cache_in_words != after.cache_in_words:
+        yield f"It ran with {after.cache_in_words}, against {before.cache_in_words}."
     if before.pattern.name != after.pattern.name:
         yield f"The pattern went from “{before.pattern.name}” to “{after.pattern.name}”."
     if before.blocking and after.blocking:

@@ -21,9 +21,9 @@ Array = npt.NDArray[Any]
 RECORD = np.dtype(layout.Record)
 PIECE_BYTES = 2048 * BLOCK_BYTES
 TEXT_BYTES = SLOT_BYTES - 1
-LAST_SLOT = (1 << 32) - 1  # a record has 32 bits for its name's
+LAST_SLOT = (1 << 32) - 1  # A record has 32 bits for the slot of its name.
 UNNAMED = b"(name lost)"
-SLACK = 3600 * 10**9  # for a process that outlives the command, and a clock that was set
+SLACK = 3600 * 10**9  # A process may outlive the command, and a clock may be set.
 LONGEST_RUN = 365 * 86400 * 10**9
 
 
@@ -56,7 +56,8 @@ class Decoder:
         with path.open("rb") as file:
             header = self._checked(_header(path), path, manifest)
             for at, size in _pieces(path):
-                room = (len(self._columns["call"]) - self._count) * SLOT_BYTES  # it may have grown
+                # The file may have grown since the columns were sized.
+                room = (len(self._columns["call"]) - self._count) * SLOT_BYTES
                 piece = os.pread(file.fileno(), min(size, room), at)
                 slots = np.frombuffer(piece, np.uint8, len(piece) // SLOT_BYTES * SLOT_BYTES)
                 slots = slots.reshape(-1, SLOT_BYTES)
@@ -90,6 +91,7 @@ class Decoder:
         return header
 
     def _read_names(self, slots: Array) -> tuple[Array, Array]:
+        """Returns the slot at which each name begins, and the number of its file."""
         tags = slots[:, 0]
         rows = np.flatnonzero((tags == layout.TAG_NAME) | (tags == layout.TAG_NAME_GOES_ON))
         text = slots[rows, 1:].tobytes()
@@ -105,6 +107,7 @@ class Decoder:
         return rows[firsts], np.array(files, np.uint32)
 
     def _read_records(self, slots: Array, clock_offset: int, manifest: Manifest) -> int:
+        """Adds the sound records to the columns, and returns how many were damaged."""
         tags = slots[:, 0]
         records = slots.view(RECORD)[:, 0][
             ~np.isin(tags, [0, layout.TAG_NAME, layout.TAG_NAME_GOES_ON])
@@ -118,7 +121,10 @@ class Decoder:
         return len(records) - len(sound)
 
     def _attach_names(self, first: int, slots: Array, files: Array) -> int:
-        """A record may come before its name, in another thread's block; so this comes last."""
+        """Gives each record its file, and returns how many have lost their name.
+
+        This is done last, because a record may come before its name, in another thread's block.
+        """
         rows = slice(first, self._count)
         wanted = self._columns["opening"][rows]
         slots = np.append(slots, LAST_SLOT).astype(np.uint32)
@@ -143,7 +149,7 @@ def _header(path: Path) -> Header | None:
 
 
 def _pieces(path: Path) -> Iterator[tuple[int, int]]:
-    """Starts and sizes, in whole blocks. A buffer that was never moved is mostly a hole."""
+    """Yields the start and size of each stretch with data. An unmoved buffer is mostly a hole."""
     header, end = _header(path), min(path.stat().st_size, LAST_SLOT * SLOT_BYTES)
     at = (header.first_block if header else 1) * BLOCK_BYTES
     end = min(end, header.next_block * BLOCK_BYTES) if header else end
@@ -155,7 +161,7 @@ def _pieces(path: Path) -> Iterator[tuple[int, int]]:
             except OSError as error:
                 if error.errno == errno.ENXIO:
                     return
-                hole = end  # this file system does not tell
+                hole = end  # This file system does not say where its holes are.
             if (size := min(hole, end, at + PIECE_BYTES) - at) <= 0:
                 return
             yield at, size

@@ -23,7 +23,7 @@ from milkweed.tracing.format.layout import (
 )
 
 ROWS_AT_ONCE = 250_000
-LONGEST_HOST = 200  # within a file's name
+LONGEST_HOST = 200  # The host's name must fit into a file's name.
 TIER_NAMES = {code: TIER_OF_ORIGIN[name] for name, code in ORIGINS.items()}
 
 # sdlprof's own lines for fopen have no descriptor, and it has none for fread. So that the reads can
@@ -60,7 +60,7 @@ def _named(trace: Trace, events: pl.DataFrame) -> pl.LazyFrame:
 
 
 def _in_order(trace: Trace, rows: pl.Series | None = None) -> Iterator[pl.DataFrame]:
-    """Named events by their start, a piece at a time; of the given rows, or of all."""
+    """Yields the given rows, or all, with their names and in time order, a piece at a time."""
     if rows is None:
         rows = pl.int_range(trace.events.height, dtype=pl.UInt32, eager=True)
     rows = rows.gather(trace.events["start"].gather(rows).arg_sort())
@@ -79,12 +79,12 @@ def write_parquet(trace: Trace, path: Path) -> None:
         "descriptor",
         "flags",
     )
-    with path.open("wb") as file:  # polars takes only names that are UTF-8
+    with path.open("wb") as file:  # Polars itself opens only names that are UTF-8.
         table.sink_parquet(file, metadata={"milkweed_trace_version": str(VERSION)})
 
 
 def write_perfetto(trace: Trace, path: Path) -> None:
-    """In Chrome's JSON format. Process ids repeat across nodes, so they are numbered afresh."""
+    """Writes Chrome's JSON format. Process ids repeat across nodes, so they are numbered afresh."""
     origin = trace.events.select(col("start").min()).item() or 0
     processes = trace.events.select("part", "process").unique().sort("part", "process")
     processes = processes.with_row_index("pid", offset=len(trace.parts) + 1)
@@ -150,7 +150,7 @@ def write_sdlprof_text(trace: Trace, directory: Path) -> None:
 def _write_logs(
     trace: Trace, directory: Path, suffix: str, line: Callable[[str, str, str], pl.Expr]
 ) -> None:
-    """A log for each part, since a log's name is all that tells its node."""
+    """Writes a log for each part, since a log's name is all that tells its node."""
     text = pl.coalesce(
         pl.when(col("call") == call).then(line(call, *sdlprof.FORMS[call.removesuffix("64")]))
         for call in dict.fromkeys(AS_SDLPROF.values())

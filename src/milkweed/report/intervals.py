@@ -1,4 +1,4 @@
-"""Time that is covered by spans which may overlap."""
+"""Measures the time that is covered by spans which may overlap."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ Array = npt.NDArray[Any]
 
 
 class Cover:
-    """The union of spans. It sorts the arrays that it is given in place: they can be huge."""
+    """The union of spans. It sorts the arrays that it is given in place, because they can be huge."""
 
     def __init__(self, starts: Array, ends: Array) -> None:
         starts.sort()
@@ -25,7 +25,7 @@ class Cover:
         return float(self._sums[-1]) if len(self._sums) else 0.0
 
     def between(self, edges: Array) -> Array:
-        """How much is covered between each edge and the next, along the last axis."""
+        """Returns how much is covered between each edge and the next, along the last axis."""
         if not len(self._sums):
             return np.diff(np.zeros(edges.shape))
         last = np.searchsorted(self._starts, edges, side="right") - 1

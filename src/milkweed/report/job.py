@@ -1,11 +1,13 @@
-"""The job that a trace shows: its readers, its data files, and each reading of one of them."""
+"""Finds the job in a trace: its readers, its data files, and each reading of one of them."""
 
+from functools import cached_property
 from pathlib import Path
 
 import polars as pl
 from polars import col
 
 from milkweed.errors import UsageError
+from milkweed.report.intervals import Cover
 from milkweed.report.model import TIER_OF_ORIGIN, TIERS, Trace
 from milkweed.report.roots import root_of_each
 from milkweed.tracing.format.layout import CALLS, NO_RANK, ORIGINS, READS, STATS
@@ -21,14 +23,14 @@ TIER = col("origin").replace_strict(
     return_dtype=pl.UInt8,
 )
 NOT_DATA = r"^/(proc|sys|dev|etc|usr|lib|lib64)/|/(site|dist)-packages/|\.(py|pyc|so[.\d]*)$"
-GLANCE = 0.1  # of a file: an open that reads less only looked at its header
+GLANCE = 0.1  # An open that reads less than this share of a file only looked at its header.
 NEARLY_ALL = 0.9
-LARGEST = 1 << 50  # a size or an offset beyond this counts as this
-MOST_BYTES = 1 << 61  # so that no sum overflows
+LARGEST = 1 << 50  # A size or an offset beyond this counts as this.
+MOST_BYTES = 1 << 61  # Below this, no sum overflows.
 
 
 class Job:
-    """Times are nanoseconds since 1970.
+    """A trace's calls on its datasets, and who made them. Times are nanoseconds since 1970.
 
     A *reader* is what takes a share of the data: a node; or, in a trace of one node, a rank, or
     each of several processes that read everything. A *visit* is the reading that follows one open.
@@ -54,15 +56,58 @@ class Job:
         self.visits = self.with_reader(self.visits.lazy()).collect()
 
     def with_reader(self, rows: pl.LazyFrame) -> pl.LazyFrame:
-        """Leaves out the rows of what read nothing, such as a parameter server."""
+        """Returns the rows with their reader. Those of a process that is none are left out."""
         readers = self._readers.lazy().select(*self._key, "reader")
         return rows.join(readers, on=self._key, maintain_order="left")
 
     def seconds(self, time: pl.Expr) -> pl.Expr:
         return (time - self.began) / 1e9
 
+    def calls_while_reading(self) -> pl.LazyFrame:
+        during = (self.first_read <= END) & (col("start") <= self.last_read)
+        return self.with_reader(self.calls.filter(during))
+
+    @property
+    def row_length(self) -> int:
+        return self.last_read - self.first_read + 1
+
+    def in_a_row(self, time: pl.Expr) -> pl.Expr:
+        """Returns a place on one line, along which the readers' times lie end to end.
+
+        So one sort or search serves all readers. Each takes up `row_length` of the line.
+        """
+        within = time.clip(self.first_read, self.last_read) - self.first_read
+        return within + col("reader").cast(pl.Int64) * self.row_length
+
+    def cover(self, rows: pl.LazyFrame, end: pl.Expr) -> tuple[Cover, float]:
+        """Returns the union of the rows' spans on that line, and how many overlap on average."""
+        starts, ends = (
+            rows.select(self.in_a_row(time)).collect().to_series().to_numpy(writable=True)
+            for time in (col("start"), end)
+        )
+        total = float((ends - starts).sum())
+        cover = Cover(starts, ends)
+        return cover, total / (cover.length or 1)
+
+    def reader_of(self, rank: int | None, process: int | None) -> int | None:
+        """Returns the reader that a rank, or else a process, belongs to, if the calls show it."""
+        if len(self.readers) == 1:
+            return 0
+        for name, value in [("rank", rank), ("process", process)]:
+            if len(readers := self._readers_by[name].get(value, [])) == 1:
+                return readers[0]
+        return None
+
+    @cached_property
+    def _readers_by(self) -> dict[str, dict[int | None, list[int]]]:
+        who = self.with_reader(self.calls.select("node", "part", "rank", "process").unique())
+        return {
+            name: dict(who.group_by(name).agg(col("reader").unique()).collect().iter_rows())
+            for name in ("rank", "process")
+        }
+
     def _find_visits(self) -> tuple[pl.DataFrame, pl.Series]:
-        """The visits in time order, and each file's size, by its number, as far as it shows."""
+        """Returns the visits in time order, and each file's size as far as the calls show it."""
         reach = (
             pl.when(col("call").is_in(STATS)).then("size").otherwise(col("offset").clip(0) + BYTES)
         )
@@ -90,6 +135,7 @@ class Job:
         return visits.sort("start").with_columns(size=pl.lit(sizes).gather(col("file"))), sizes
 
     def _choose_readers(self) -> tuple[str, list[str], pl.DataFrame]:
+        """Returns what a reader is called, the columns that identify one, and all of them."""
         rows = self.visits.lazy() if self.visits.height else self.calls
 
         def distinct(*key: str) -> pl.DataFrame:
@@ -109,7 +155,10 @@ class Job:
         return "node", ["node"], nodes.with_columns(name=names)
 
     def _processes_read_all(self) -> bool:
-        """As a sweep's trials do; a loader's lone worker reads all once, and is then replaced."""
+        """Returns whether several processes each read everything, as the trials of a sweep do.
+
+        A loader's only worker does not count: it reads everything once, and is then replaced.
+        """
         whole = self.visits.filter(col("bytes") >= GLANCE * col("size"))
         files = whole["file"].n_unique()
         each = whole.group_by("process").agg(
@@ -122,7 +171,7 @@ class Job:
 
 
 def _with_bounded_sizes(events: pl.DataFrame) -> pl.DataFrame:
-    """Copies a column only if it must: they can be huge."""
+    """Returns the events with absurd sizes cut. Columns are huge, so a sound one is not copied."""
     for name, least in [("size", 0), ("offset", -1), ("result", -LARGEST)]:
         if not events[name].is_between(least, LARGEST).all():
             events = events.with_columns(col(name).clip(least, LARGEST))
@@ -130,6 +179,7 @@ def _with_bounded_sizes(events: pl.DataFrame) -> pl.DataFrame:
 
 
 def _on_data(trace: Trace, under: Path | None) -> pl.LazyFrame:
+    """Returns the calls on the data, without those on programs and libraries."""
     if not under and not any(part.everywhere for part in trace.parts):
         return trace.events.lazy()
     given = (root.given for part in trace.parts for root in part.datasets)

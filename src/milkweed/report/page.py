@@ -1,4 +1,4 @@
-"""The report as one HTML file, which holds its scripts and asks nothing of the network."""
+"""Writes the report as one HTML file, which holds its scripts and asks nothing of the network."""
 
 import json
 from collections.abc import Sequence
@@ -10,12 +10,12 @@ from plotly.offline import get_plotlyjs
 
 from milkweed import __version__
 from milkweed.base.console import printable
-from milkweed.report import charts, linked_charts, wording
+from milkweed.report import charts, linked_charts, style, wording
 from milkweed.report.analysis import MOST_POINTS, Analysis, stacking
-from milkweed.report.comparison import compare, left_the_source
+from milkweed.report.comparison import compare, left_the_source, spared
 from milkweed.report.verdict import judge
 
-# A chart's title and unit, and its lines by the sample's field.
+# Each chart has a title, a unit, and a line for each of some fields of a sample.
 RESOURCES = [
     ("GPUs", "%", {"gpu_busy": "busy"}),
     ("GPU memory", "GiB", {"gpu_memory": "used, a GPU"}),
@@ -43,8 +43,10 @@ def render(jobs: Sequence[Analysis]) -> str:
         "number": "{:,}".format,
         "printable": printable,
         "plain": _plain,
+        "legend": style.legend,
         "stacking": stacking,
         "left_the_source": left_the_source,
+        "spared": spared,
     }
     environment.globals |= {
         "charts": charts,
@@ -70,7 +72,7 @@ def _resource_charts(job: Analysis) -> list[tuple[str, go.Figure]]:
     loads = job.resources
     return [
         (
-            title,
+            f"{title}, in {unit}",
             linked_charts.resource(job, {name: loads[key] for key, name in lines.items()}, unit),
         )
         for title, unit, lines in RESOURCES

@@ -1,4 +1,7 @@
-"""Recognises how the readers divide the data among them, and where the epochs lie."""
+"""Recognises how the readers divide the data among them, and where the epochs lie.
+
+An *item* is a file or a piece of one, and a *turn* is one reader's reading of one item.
+"""
 
 from dataclasses import dataclass
 
@@ -6,11 +9,11 @@ import polars as pl
 from polars import col
 
 from milkweed.report.job import BYTES, END, GLANCE, NEARLY_ALL, TIER, Job
+from milkweed.report.phases import FEW, Phase, find_epochs
 
-MOST_TURNS = 400_000  # beyond this, a sample of the items is as telling
-SAME_PLACE = 0.1  # of an epoch; two shuffles put an item 0.29 apart, at the median
-APART = 0.2  # the most of a first epoch's items that shards may share
-FEW = 0.1  # of the largest epoch: fewer turns than this are stragglers, not an epoch
+MOST_TURNS = 400_000  # Beyond this, a sample of the items tells as much.
+SAME_PLACE = 0.1  # This is a share of an epoch. For two shuffles, the median distance is 0.29.
+APART = 0.2  # Shards may have this share of the first epoch's items in common.
 
 MEANINGS = {
     "own order": "every {0} reads all the data, each at its own pace or in its own order",
@@ -27,20 +30,12 @@ MEANINGS = {
 
 
 @dataclass
-class Epoch:
-    start: float  # seconds since the command began
-    end: float
-    bytes: int
-    from_source: float  # a share of the bytes
-
-
-@dataclass
 class Pattern:
     name: str
     meaning: str
-    item: str  # "file"; or "piece", where files are read in parts or held open across epochs
-    epochs: list[Epoch]
-    overlap: float | None  # within an epoch, the share of a reader's items that another reads too
+    item: str  # This is "file", or "piece" where files are read in parts or held open.
+    epochs: list[Phase]
+    overlap: float | None  # This share of a reader's items is read by another in the same epoch.
     overlap_overall: float | None
 
     @property
@@ -49,8 +44,8 @@ class Pattern:
 
 
 def find_pattern(job: Job) -> tuple[Pattern, pl.DataFrame]:
-    """Also gives the *turns* that it rests on: which reader read which item when, in time order."""
-    item, turns, scale = _turns(job)
+    """Returns the pattern, and the turns that it rests on, in time order."""
+    item, turns = _turns(job)
     count = pl.len().over("item")
     typical = turns.group_by("item").len()["len"].median()
     # An index or a header is read again and again, and says nothing of the order of the samples.
@@ -61,15 +56,16 @@ def find_pattern(job: Job) -> tuple[Pattern, pl.DataFrame]:
         name,
         MEANINGS[name].format(job.noun),
         item,
-        _epochs(job, usual, scale),
+        find_epochs(job, usual),
         overlap=_overlap(usual, "item", "epoch") if several else None,
         overlap_overall=_overlap(usual, "item") if several else None,
     )
     return pattern, turns
 
 
-def _turns(job: Job) -> tuple[str, pl.DataFrame, int]:
-    columns = ["reader", "item", "file", "offset", "start", "end", "bytes", "tier"]
+def _turns(job: Job) -> tuple[str, pl.DataFrame]:
+    """Returns what an item is, and the turns. Of a large trace, it takes a sample of the items."""
+    columns = ["reader", "item", "opening", "file", "offset", "start", "end", "bytes", "tier"]
     whole = (col("bytes") / col("size")).is_between(0.8, 1.9)
     mostly_whole = 2 * col("bytes").filter(whole).sum() >= col("bytes").sum()
     enough_to_share = col("file").n_unique() >= max(len(job.readers), 2)
@@ -84,9 +80,9 @@ def _turns(job: Job) -> tuple[str, pl.DataFrame, int]:
         rows = rows.with_columns(item=piece, end=END, bytes=BYTES, tier=TIER)
     scale = count // MOST_TURNS + 1
     sample = rows.filter(col("item") // 1024 % scale == 0).select(columns).collect()
-    if scale > 1 and sample["item"].n_unique() < 100:  # few items, read very often
-        sample, scale = rows.select(columns).head(MOST_TURNS).collect(), 1
-    return item, sample.sort("start"), scale
+    if scale > 1 and sample["item"].n_unique() < 100:  # A few items are read very often.
+        sample = rows.select(columns).head(MOST_TURNS).collect()
+    return item, sample.sort("start")
 
 
 def _nth(*key: str) -> pl.Expr:
@@ -94,7 +90,7 @@ def _nth(*key: str) -> pl.Expr:
 
 
 def _recognise(turns: pl.DataFrame) -> tuple[str, pl.DataFrame]:
-    """The pattern's name, and the turns with their epochs."""
+    """Returns the pattern's name, and the turns with their epochs."""
     items, readers = turns["item"].n_unique(), turns["reader"].n_unique()
     passes = turns.with_columns(epoch=_nth("reader", "item"))
     if readers == 1:
@@ -125,14 +121,14 @@ def _kind_of_shards(turns: pl.DataFrame) -> str:
 
 
 def _in_one_order(passes: pl.DataFrame, *same: str) -> bool:
-    """Whether the turns that agree in `same` lie at about the same place in their epochs."""
+    """Returns whether turns that agree in `same` lie at about one place in their epochs."""
     placed = passes.with_columns(place=_nth("reader", "epoch") / col("item").n_unique())
     step = (col("place") - col("place").shift().over(same, order_by=["reader", "epoch"])).abs()
     return bool(placed.select(step.quantile(0.6) < SAME_PLACE).item())
 
 
 def _at_one_time(passes: pl.DataFrame) -> bool:
-    """Trials with one seed share an order too, but run one after another."""
+    """Returns whether the readers ran together. Trials with one seed may run one after another."""
     spans = passes.group_by("reader").agg(col("start").min(), col("end").max())
     shared = col("end").quantile(0.25, "lower") - col("start").quantile(0.75, "higher")
     return bool(spans.select(shared > (col("end") - col("start")).median() / 2).item())
@@ -141,15 +137,3 @@ def _at_one_time(passes: pl.DataFrame) -> bool:
 def _overlap(turns: pl.DataFrame, *same: str) -> float:
     distinct = turns.select("reader", *same).unique()
     return float(distinct.select((pl.len().over(same) > 1).mean()).item())
-
-
-def _epochs(job: Job, turns: pl.DataFrame, scale: int) -> list[Epoch]:
-    epochs = turns.group_by("epoch").agg(
-        start=job.seconds(col("start").quantile(0.002, "lower")),
-        end=job.seconds(col("end").quantile(0.998, "higher")),
-        bytes=col("bytes").sum() * scale,
-        from_source=col("bytes").filter(col("tier") == 0).sum() / col("bytes").sum(),
-        turns=pl.len(),
-    )
-    full = epochs.filter(col("turns") >= FEW * col("turns").max()).sort("epoch")
-    return [Epoch(**row) for row in full.drop("epoch", "turns").iter_rows(named=True)]

@@ -15,7 +15,7 @@ from milkweed.tracing.format.layout import VERSION
 from milkweed.tracing.format.manifest import CALLS_FILE, MANIFEST, SAMPLES_FILE, Manifest, Sample
 
 Part = tuple[Path, Manifest]
-APART = 60 * 10**9  # more than lies between the starts of one run's nodes
+APART = 60 * 10**9  # The nodes of one run start within this many nanoseconds of each other.
 UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 
 
@@ -69,12 +69,12 @@ def _manifest(folder: Path, warnings: list[str]) -> Manifest:
 
 
 def _content(path: Path) -> bytes:
-    """A pipe or a device in a file's place might never end."""
+    """Returns a regular file's content. A pipe or a device counts as empty: it might never end."""
     return path.read_bytes() if path.is_file() else b""
 
 
 def _last_run(parts: list[Part], warnings: list[str]) -> list[Part]:
-    """A directory may have been used before: a run begins after all earlier parts have ended."""
+    """Returns the parts of the directory's last run, which began after all earlier parts ended."""
     undated = [part for part in parts if not part[1].started]
     run: list[Part] = []
     nodes: set[str] = set()
@@ -89,11 +89,14 @@ def _last_run(parts: list[Part], warnings: list[str]) -> list[Part]:
         nodes.add(manifest.node)
         ended = max(ended, manifest.ended or manifest.started + APART)
     if earlier := len(parts) - len(run) - len(undated):
-        warnings.append(f"this is the directory's last run; {earlier} earlier parts are left out")
+        warnings.append(
+            f"this is the directory's last run; {earlier} older recordings are left out"
+        )
     return run + undated
 
 
 def _place_of_records(folder: Path, manifest: Manifest, warnings: list[str]) -> Path | None:
+    """Returns the directory with a part's calls. That is the buffer, if `milkweed` was killed."""
     moved = (folder / CALLS_FILE).is_file()
     if manifest.ended is None and manifest.buffer:
         with suppress(OSError):

@@ -1,19 +1,19 @@
-"""Why one run was faster or slower than another: where the time went, and who served the reads."""
+"""Says why one run was faster or slower than another: where the time went, and who was waited for."""
 
 import math
 from collections.abc import Iterator
 
 from milkweed.report.analysis import Analysis
 from milkweed.report.phases import ENDING, LATER_EPOCHS, START_UP, Phase
-from milkweed.report.wording import TIER_TITLES, counted, duration, percent, rate, size
+from milkweed.report.wording import TIER_TITLES, counted, duration, percent, size
 
-TELLING = 0.02  # of the longer run: a phase that differs by less is passed over
-MENTIONED = 0.05  # of a phase's bytes
+TELLING = 0.02  # A phase that differs by less than this share of the longer run is passed over.
+MENTIONED = 0.05  # Whoever took this share of a phase's time, or gave it of its bytes, is named.
 ALIKE = 1.2
 
 
 def reasons(before: Analysis, after: Analysis) -> Iterator[str]:
-    """The largest difference first."""
+    """Yields a sentence for each phase whose length differs, the largest difference first."""
     least = TELLING * max(before.seconds, after.seconds)
     pairs = list(zip(before.phases, after.phases, strict=True))
     for old, new in sorted(pairs, key=lambda pair: -abs(pair[1].seconds - pair[0].seconds)):
@@ -51,13 +51,16 @@ def _cause(old: Phase, new: Phase, jobs: tuple[Analysis, Analysis]) -> str:
     )
     if delay >= (more.seconds - less.seconds) / 2:
         if new.bytes:
-            return f"its bytes came {_servers(new)}; the other run's {_servers(old)}"
+            return (
+                f"{calls}. Of that time, it spent {_servers(new)}; the other run spent "
+                f"{_servers(old)}"
+            )
         if new.name != START_UP:
             return calls
-        waits = ", or waiting for the cache to start" * any(job.cached for job in jobs)
+        waits = ", or waiting for the cache to start" if any(job.cached for job in jobs) else ""
         return f"{calls}, as in listing the dataset{waits}"
     if new.name == START_UP:
-        return "that time lies outside file calls, such as starting programs and agents"
+        return "that time lies outside file calls, such as starting the program or the cache"
     if any(job.traffic.is_mostly_mapped for job in jobs):
         return "the data is mapped, so calls cannot show whether that was page faults or computing"
     if not new.bytes:
@@ -66,10 +69,13 @@ def _cause(old: Phase, new: Phase, jobs: tuple[Analysis, Analysis]) -> str:
 
 
 def _servers(phase: Phase) -> str:
-    """Each tier's share, and the pace of one call."""
+    """Returns who the calls waited for, longest first, with the share of the bytes that each gave."""
+    shares = [
+        (seconds / (phase.call_seconds or 1), phase.bytes_by_tier[tier] / phase.bytes, tier)
+        for tier, seconds in phase.call_seconds_by_tier.items()
+    ]
     return ", ".join(
-        f"{percent(served / phase.bytes)} from {TIER_TITLES[tier]}"
-        + (f" at {rate(served / seconds)}" if (seconds := phase.call_seconds_by_tier[tier]) else "")
-        for tier, served in reversed(phase.bytes_by_tier.items())
-        if served >= MENTIONED * phase.bytes
+        f"{percent(time)} on {TIER_TITLES[tier]} (for {percent(served)} of the bytes)"
+        for time, served, tier in sorted(shares, reverse=True)
+        if max(time, served) >= MENTIONED
     )

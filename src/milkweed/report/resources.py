@@ -1,4 +1,4 @@
-"""The nodes' load over time, from the samples that were taken beside the command."""
+"""Gives the nodes' load over time, from the samples that were taken beside the command."""
 
 from dataclasses import dataclass
 
@@ -12,17 +12,17 @@ BINS = 200
 
 @dataclass
 class Load:
-    """Across the nodes, at each time."""
+    """One kind of load over time, on each node and across them."""
 
     times: list[float]
     mean: list[float]
     highest: list[float]
     while_reading: float | None
-    by_node: dict[str, list[float | None]]  # None where it has no sample
+    by_node: dict[str, list[float | None]]  # A value is None where the node has no sample.
 
 
 def measure_resources(job: Job) -> dict[str, Load]:
-    """By the fields of a sample. What no node has, such as GPUs, is left out."""
+    """Returns a load for each field of a sample. What no node has, such as GPUs, is left out."""
     by_length = sorted(job.trace.samples.items(), key=lambda item: item[1].height)
     # Every rank samples its whole node, so the longest series stands for the rest.
     by_node = {job.trace.node_of_part[part]: samples for part, samples in by_length}

@@ -1,4 +1,4 @@
-"""Which of some directories each path lies in."""
+"""Finds which of some directories each path lies in."""
 
 from collections.abc import Collection
 
@@ -7,9 +7,10 @@ from polars import col
 
 
 def root_of_each(paths: pl.Series, roots: Collection[str]) -> pl.Series:
-    """The longest of the roots that is the path or lies above it, or null. None ends in a slash.
+    """Returns the longest root that is each path or lies above it, or null.
 
-    One pass for each length of root, since a job may name thousands of files as its datasets.
+    No root may end in a slash. It makes one pass for each length of root, and not for each root,
+    since a job may name thousands of files as its datasets.
     """
     found = pl.DataFrame({"path": paths}).with_columns(root=pl.lit(None, pl.String))
     by_length: dict[int, list[str]] = {}

@@ -1,9 +1,13 @@
-"""What other caches would save: the job's reads, played through the real plan and placement."""
+"""Predicts what a cache would spare the source, by playing the reads through the real plan.
+
+It predicts no run time. That depends on what a trace cannot show, such as how the source answers
+under a lighter load and how many cores the job leaves free, so real runs fall outside any useful range.
+"""
 
 from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 
 import numpy as np
 import polars as pl
@@ -14,14 +18,12 @@ from milkweed.catalog import cost_of, cut
 from milkweed.pool.simulation import SimulatedPool
 from milkweed.reading.simulation import Simulation
 from milkweed.report.job import BYTES, IS_READ, Job
-from milkweed.report.run_time import RunTime
 from milkweed.store import MOST_COPIES
 
-SHARES = [0.125, 0.25, 0.5, 0.75, 1, 1.1, 1.5]  # of the dataset, held by the nodes together
-MOST_READS = (
-    100_000  # in one simulation; beyond that, a sample of the units gets a share of the room
-)
-UNITS_A_NODE = 32  # the fewest that a sample may leave, for them to pack as the whole would
+SHARES = [0.125, 0.25, 0.5, 0.75, 1, 1.1, 1.5]  # The caches together hold these shares of the data.
+# Beyond this many reads, a sample of the units is played against the same share of the room.
+MOST_READS = 100_000
+UNITS_A_NODE = 32  # A sample with fewer would not pack into the caches as the whole does.
 AS_GOOD = 0.005
 SURELY_CHUNKED = 1 << 32
 # The model's size follows the number of calls, and not how much they claim to have read.
@@ -30,63 +32,55 @@ CHUNKS_A_READ, MOST_CHUNKS = 256, 4_000_000
 
 @dataclass
 class Saving:
-    cache_bytes: int  # on each node
-    saved: float  # the share of the job's bytes that would not come from the source
-    seconds: float | None  # that the run would take
+    """The share of the job's bytes that would not leave the source, for one size of cache a node."""
+
+    cache_bytes: int
+    saved: float
+    saved_without_memory: float
 
 
 @dataclass
 class Savings:
     by_size: list[Saving]
-    asked: list[Saving]  # for the sizes that the user named
-    enough: Saving  # the smallest that saves about as much as any
-    predicted: Saving | None  # for the cache that the job ran with
-    memory_bytes: int  # the --memory that all of these assume
-    saved_as_run: float  # predicted for the job's own cache and its own --memory
+    asked: list[Saving]  # These are for the sizes that the user named.
+    enough: (
+        Saving  # This is the smallest cache that saves as much as any, with no help from memory.
+    )
+    predicted: Saving | None  # This is for the cache that the job ran with.
+    memory_bytes: int  # All of the above assume this --memory.
+    saved_as_run: float  # This is predicted for the job's own cache and its own --memory.
 
 
-def predict_savings(
-    job: Job, asked: Sequence[int], memory: int | None, run_time: RunTime | None
-) -> Savings | None:
-    """Without a `memory`, that of the run is assumed; or what `run` would have chosen there."""
+def predict_savings(job: Job, asked: Sequence[int], memory: int | None) -> Savings | None:
+    """Returns the savings for a range of sizes. If `memory` is None, the trace's own is assumed."""
     if job.visits.is_empty():
         return None
-    parts, model = job.trace.parts, _Model(job)
-    own_memory = max(part.window_bytes for part in parts)
+    model, own, own_memory = _Model(job), job.trace.cache_bytes, job.trace.memory_bytes
     memory = own_memory if memory is None else memory
-    by_node = zip(job.trace.node_of_part, parts, strict=True)
-    had = {node: part.cache_bytes for node, part in by_node if part.cache_bytes is not None}
-    actual = sum(had.values()) // len(had) if had else None
-    served_now = model.uncached() if actual is None else model.served(actual, own_memory)
-
-    def saving(size: int) -> Saving:
-        served, seconds = model.served(size, memory), None
-        if run_time:
-            then, now = map(run_time.call_seconds_for, (served, served_now))
-            seconds = run_time.after(then - now)
-        return Saving(size, 1 - served["source"] / model.bytes, seconds)
-
     sizes = {_rounded(share * model.cost / model.nodes) for share in SHARES} | set(asked)
-    found = {size: saving(size) for size in sorted(sizes if actual is None else sizes | {actual})}
-    best = max(saving.saved for saving in found.values())
+    found = {
+        size: Saving(size, model.saved(size, memory), model.saved(size, 0))
+        for size in sorted(sizes if own is None else sizes | {own})
+    }
+    nearly_all = max(saving.saved_without_memory for saving in found.values()) - AS_GOOD
     return Savings(
         by_size=list(found.values()),
         asked=[found[size] for size in asked],
-        enough=next(saving for saving in found.values() if saving.saved >= best - AS_GOOD),
-        predicted=None if actual is None else found[actual],
+        enough=next(each for each in found.values() if each.saved_without_memory >= nearly_all),
+        predicted=None if own is None else found[own],
         memory_bytes=memory,
-        saved_as_run=1 - served_now["source"] / model.bytes,
+        saved_as_run=0 if own is None else model.saved(own, own_memory),
     )
 
 
 def _rounded(size: float) -> int:
-    """Up, to a figure that one would type."""
+    """Returns the size, rounded up to a figure that one would type."""
     unit = 1 << 10 * (max(int(size).bit_length() - 4, 0) // 10)
     return int(-(-size // unit)) * unit
 
 
 def _largest_whole(sizes: pl.Series, cache_bytes: int) -> int:
-    """The largest of the sizes that the catalog would not cut into chunks; asked, not copied."""
+    """Returns the largest of the sizes that the catalog would not cut into chunks."""
 
     def is_chunked(size: int) -> bool:
         one = np.zeros(1, np.uint64)
@@ -97,7 +91,7 @@ def _largest_whole(sizes: pl.Series, cache_bytes: int) -> int:
 
 
 class _Model:
-    """Knows only the files and chunks that were read. Bytes count as the room that they take."""
+    """A pool that knows only the files and chunks that were read, each by the room that it takes."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
@@ -115,22 +109,18 @@ class _Model:
         )
         self.nodes = len(self._node_numbers)
         self.cost = int(cost_of(self._files["size"].to_numpy()).sum())
-        self.bytes = float(job.visits["bytes"].sum())
-        self.served = cache(self._served)
+        self.saved = cache(self._saved)
+        self._reads = lru_cache(1)(self._cut_up)
 
-    def uncached(self) -> dict[str, float]:
-        return {"source": self.bytes}
-
-    def _served(self, cache_bytes: int, window: int) -> dict[str, float]:
-        """The bytes that each tier would have to give. Those that a peer fetches count for both."""
+    def _saved(self, cache_bytes: int, window: int) -> float:
         costs, reads = self._reads(cache_bytes)
         if reads.is_empty():
-            return self.uncached()
+            return 0
         enough = max(MOST_READS / reads.height, UNITS_A_NODE * self.nodes / len(costs))
         kept = pl.Series(np.random.default_rng(0).random(len(costs)) < enough)
         sample = reads.filter(pl.lit(kept).gather(col("unit"))).sort("start")
         if sample.is_empty():
-            return self.uncached()
+            return 0
         share = float(costs.filter(kept).sum()) / float(costs.sum())
         least_window = min(window, 2 * sample.select(col("size").max()).item())
         capacities = [round(min(cache_bytes, 2 * self.cost) * share)] * self.nodes
@@ -145,14 +135,11 @@ class _Model:
         tokens = list(pool.nodes)
         for node, *read in rows:
             simulation.read(tokens[node], *read)
-        cacheable = self.bytes * float(reads["wanted"].sum()) / float(self._visits["wanted"].sum())
-        scale = cacheable / float(sample["wanted"].sum())
-        source = simulation.bytes_from_source * scale + self.bytes - cacheable
-        peer = simulation.bytes_served.total() * scale
-        return {"source": source, "peer": peer, "local": max(self.bytes - source - peer, 0)}
+        cacheable = float(reads["wanted"].sum()) / float(self._visits["wanted"].sum())
+        return cacheable * (1 - simulation.bytes_from_source / float(sample["wanted"].sum()))
 
-    def _reads(self, cache_bytes: int) -> tuple[pl.Series, pl.DataFrame]:
-        """Each unit's cost, and who read how much of which piece when."""
+    def _cut_up(self, cache_bytes: int) -> tuple[pl.Series, pl.DataFrame]:
+        """Returns each unit's cost, and who read how much of which piece when."""
         files = self._files.filter(col("size") <= _largest_whole(self._files["size"], cache_bytes))
         sizes, folders, hashes = (files[name].to_numpy() for name in ("size", "folder", "hash"))
         pieces, units, *_ = cut(sizes, folders, hashes, cache_bytes)
@@ -173,7 +160,7 @@ class _Model:
 
     @cached_property
     def _chunks(self) -> pl.DataFrame:
-        """The reads of files that may be cut up. Chunks serve no mapping, so that is left out."""
+        """Returns the reads of large files, by chunk. Mappings are left out: no chunk serves one."""
         large = pl.lit(self._job.sizes > CHUNK_SIZE).gather(col("file"))
         calls = self._job.calls.filter(IS_READ, BYTES > 0, large)
         count, total = calls.select(pl.len(), BYTES.sum()).collect().row(0)

@@ -23,10 +23,10 @@ from milkweed.tracing.format.manifest import LATEST, Manifest, as_text
 Fields = dict[str, Any]
 LOG_NAME = re.compile(r"log_(.+?)_(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)_.*", re.DOTALL)
 ROWS_AT_ONCE = 100_000
-LONGEST_ENTRY = 1 << 16  # bytes; a call has at most two paths
-FAILED = -5  # EIO: the log has -1 and no errno
+LONGEST_ENTRY = 1 << 16  # This many bytes are enough for the two paths that a call may have.
+FAILED = -5  # The log has -1 and no errno, so a failure counts as EIO.
 
-# The fields of each call that milkweed traces too, in order, and its form as text.
+# Each call that milkweed traces too has its fields, in order, and its form as text.
 TRANSFER = "fd counter result", "{call}({fd}, {counter}, ...,{result})"
 PLACED = "fd counter offset result", "{call}({fd}, {counter}, {offset}, ...,{result})"
 XATTR = (
@@ -87,7 +87,7 @@ def read_logs(place: Path, logs: list[Path]) -> Trace:
 
 
 def _entries(log: Path) -> Iterator[str]:
-    """Lines, rejoined where a name with a newline in it has split one."""
+    """Yields the log's lines, rejoined where a name with a newline in it has split one."""
     entry = bytearray()
     with log.open("rb") as file:
         while line := file.readline(LONGEST_ENTRY):
@@ -139,6 +139,8 @@ class _Opening:
 
 
 class _Follower:
+    """Turns a log's calls into events, by keeping track of what each descriptor is open on."""
+
     def __init__(self) -> None:
         self.files: dict[str, int] = {}
         self._open: dict[tuple[int, int], dict[int, _Opening]] = defaultdict(dict)
@@ -153,9 +155,9 @@ class _Follower:
     def follow(self, part: int, fields: Fields) -> None:
         name = str(fields["sys_call_name"])
         call = _family(name)
-        if call not in FORMS or call == "munmap":  # mmap's address is not logged, so none matches
+        if call not in FORMS or call == "munmap":  # No munmap can be matched with its mmap.
             return
-        if name == "pwrite" and "text" in fields:  # the text format's name for pread
+        if name == "pwrite" and "text" in fields:  # The text format writes pread as pwrite.
             call = "pread"
         process, result = int(fields["pid"]), int(fields.get("result", 0))
         descriptors = self._open[part, process]
@@ -163,7 +165,7 @@ class _Follower:
         if name.startswith("f") and "xattr" in call and str(path).isdecimal():
             path, descriptor = None, int(str(path))
         opening = descriptors.get(descriptor) if path is None else self._name(str(path))
-        if opening is None:  # a socket, a pipe, or a file from fopen
+        if opening is None:  # This is a socket, a pipe, or a file from fopen.
             return
         offset = int(fields.get("offset", -1))
         if call in ("open", "creat"):

@@ -1,4 +1,4 @@
-"""All that left the source: what the job's calls read there, and what the agents fetched."""
+"""Counts all that left the source: what the job's calls read there, and what the agents fetched."""
 
 from dataclasses import dataclass
 
@@ -11,11 +11,14 @@ from milkweed.tracing.format.layout import ORIGINS
 @dataclass
 class SourceLoad:
     bytes: int
-    is_complete: bool  # if not, some agent's count is missing, and more may have left
+    is_complete: bool  # If not, some agent's count is missing, and more may have left.
 
 
 def measure_source_load(job: Job) -> SourceLoad:
-    """An agent's reads are in its node's parts, unless those are of an early release or were killed."""
+    """Returns the bytes that left the source.
+
+    A part has its agent's count, unless `milkweed` was killed or is of an early release.
+    """
     parts = list(zip(job.trace.parts, job.trace.node_of_part, strict=True))
     by_agent: dict[int, int] = {}
     for part, _ in parts:

@@ -1,9 +1,10 @@
-"""The report for a terminal, and for programs."""
+"""Writes the report for a terminal, and for programs."""
 
 import json
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
+from typing import Any
 
 from milkweed.base.console import printable
 from milkweed.report.analysis import Analysis
@@ -21,13 +22,22 @@ def as_text(jobs: Sequence[Analysis]) -> str:
 
 
 def as_json(jobs: Sequence[Analysis]) -> str:
-    def findings(fields: list[tuple[str, object]]) -> dict[str, object]:
-        return {name: value for name, value in fields if name not in ONLY_DRAWN}
+    comparison = asdict(compare(jobs)) if jobs[1:] else None
+    return json.dumps({"traces": [_findings(job) for job in jobs], "comparison": comparison})
 
-    traces = [
-        asdict(judge(job)) | asdict(replace(job, points=[]), dict_factory=findings) for job in jobs
-    ]
-    return json.dumps({"traces": traces, "comparison": asdict(compare(jobs)) if jobs[1:] else None})
+
+def _findings(job: Analysis) -> dict[str, Any]:
+    """Returns a run's findings. Programs count on the fields, so none that was there is removed."""
+
+    def shown(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+        found = {name: value for name, value in fields if name not in ONLY_DRAWN}
+        return found | {"seconds": None} if "saved" in found else found  # No time is predicted.
+
+    found = asdict(judge(job)) | asdict(replace(job, points=[]), dict_factory=shown)
+    for fields, epoch in zip(found["pattern"]["epochs"], job.pattern.epochs, strict=True):
+        from_source = epoch.bytes_by_tier["source"] / (epoch.bytes or 1)
+        fields |= {"end": epoch.end, "bytes": epoch.bytes, "from_source": from_source}
+    return found
 
 
 def _wrapped(text: str, first: str = "") -> str:
@@ -53,7 +63,7 @@ def _compared(jobs: Sequence[Analysis]) -> Iterator[str]:
         figures = f"{scale}, {duration(run.seconds)}, speed-up {run.speedup:.2f}"
         efficiency = f", efficiency {percent(run.efficiency)}" if comparison.scaling else ""
         served = job.traffic.bytes_by_tier
-        yield _wrapped(f"{run.name}: {figures}{efficiency}", "  ")
+        yield _wrapped(f"{run.name}: {figures}{efficiency}; {job.cache_in_words}", "  ")
         yield _wrapped(", ".join(f"{p.name} {duration(p.seconds)}" for p in job.phases), "    ")
         yield _wrapped(
             f"{size(served['local'])} from this node, {size(served['peer'])} from peers; "

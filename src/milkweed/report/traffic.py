@@ -1,4 +1,4 @@
-"""What the job asked of its storage, and how fast that answered. Times are in seconds."""
+"""Measures what the job asked of its storage, and how fast that answered. Times are in seconds."""
 
 from dataclasses import dataclass
 
@@ -49,18 +49,18 @@ class NodeLoad:
 class Traffic:
     calls: int
     files: int
-    dataset_bytes: int  # the sizes of the files that were read
+    dataset_bytes: int  # This adds up the sizes of the files that were read.
     bytes_by_tier: dict[str, int]
     mapped_bytes: int
     written_bytes: int
     opens: int
-    times: list[float]  # the middles of the bins
+    times: list[float]  # These are the middles of the bins.
     throughput: dict[str, list[float]]
     throughput_by_reader: dict[str, list[list[float]]]
-    request_sizes: dict[int, int]  # reads, by the power of two that their size rounds up to
+    request_sizes: dict[int, int]  # This counts reads by their size, rounded up to a power of two.
     kinds: list[CallKind]
     slowest_files: list[SlowFile]
-    nodes: list[NodeLoad]  # slowest first, by time for a byte
+    nodes: list[NodeLoad]  # The one that takes longest for a byte comes first.
 
     @property
     def bytes(self) -> int:
@@ -68,7 +68,7 @@ class Traffic:
 
     @property
     def is_mostly_mapped(self) -> bool:
-        """Then the waits are page faults, and the time of the calls says little."""
+        """Returns whether most bytes were mapped, so that the waits are page faults, not calls."""
         return 2 * self.mapped_bytes > self.bytes
 
     def count(self, *calls: str) -> int:
@@ -101,7 +101,7 @@ def measure_traffic(job: Job) -> Traffic:
 
 
 def _bytes_by_reader_and_bin(job: Job, width: int) -> dict[str, Array]:
-    """For each tier."""
+    """Returns an array of readers by bins for each of the source, the peers and the node."""
     moved = {tier: np.zeros((len(job.readers), BINS), np.int64) for tier in TIERS}
     reads = job.with_reader(job.calls.filter(BYTES > 0))
     bins = reads.group_by(TIER, "reader", (col("start") - job.first_read) // width)
@@ -111,7 +111,7 @@ def _bytes_by_reader_and_bin(job: Job, width: int) -> dict[str, Array]:
 
 
 def _request_sizes(job: Job) -> dict[int, int]:
-    """By the bytes that came, since programs ask for more than a file holds."""
+    """Counts reads by the bytes that they returned, since programs ask for more than a file holds."""
     power = col("result").log(2).ceil().cast(pl.Int32)
     counts = job.calls.filter(IS_READ & (col("result") > 0)).group_by(power).len().collect()
     return {1 << power: count for power, count in sorted(counts.iter_rows())}
@@ -121,7 +121,7 @@ def _kinds(job: Job) -> list[CallKind]:
     counts = job.calls.group_by("call", tier=TIER).agg(pl.len(), failed=(col("result") < 0).sum())
     kinds = []
     for call, tier, count, failed in sorted(counts.collect().iter_rows()):
-        # One kind at a time, since exact percentiles need all of its durations in memory.
+        # Exact percentiles need all of a kind's durations in memory, so the kinds take turns.
         rows = job.calls.filter(col("call") == call, tier == TIER).select("duration").collect()
         seconds = rows["duration"].to_numpy() / 1e9
         total = float(seconds.sum())

@@ -1,8 +1,8 @@
-"""A trace in plain words: a headline, a few sentences, and what to change."""
+"""Puts a trace into plain words: a headline, a few sentences, and what to change."""
 
 from dataclasses import dataclass
 
-from milkweed.report.advice import CONSIDERABLE, NOTICEABLE, Advice, advise
+from milkweed.report.advice import CONSIDERABLE, NOTICEABLE, Advice, advise, predicted
 from milkweed.report.analysis import Analysis
 from milkweed.report.wording import counted, duration, percent, size
 
@@ -55,9 +55,12 @@ def _pattern(job: Analysis) -> str:
 def _left_the_source(job: Analysis) -> str | None:
     amount = size(job.bytes_from_source)
     if not job.bytes_from_source_is_complete:
-        return f"At least {amount} left the source: the trace lacks what some agents prefetched."
+        return f"At least {amount} left the source: the trace lacks what some nodes prefetched."
     if job.cached:
-        return f"In all, {amount} left the source, prefetching included."
+        return (
+            f"With {job.cache_in_words}, {amount} left the source, prefetching included: it was "
+            f"spared {percent(job.spared)}."
+        )
     return f"In all, {amount} left the source." if job.traffic.bytes else None
 
 
@@ -68,9 +71,11 @@ def _serving(job: Analysis) -> str | None:
         percent(job.traffic.bytes_by_tier[tier] / job.traffic.bytes)
         for tier in ("local", "peer", "source")
     )
+    reading = job.all_epochs
+    waited = percent(reading.share_of_time(reading.source_seconds))
     return (
         f"When the job asked, {local} of its bytes were on the node, {peer} came from a peer, and "
-        f"{source} from the source."
+        f"{source} from the source. It waited for the source for {waited} of its reading time."
     )
 
 
@@ -78,23 +83,8 @@ def _predictions(job: Analysis) -> list[str]:
     if not (savings := job.savings):
         return []
     is_offered = not job.cached and savings.enough.saved >= NOTICEABLE
-    return [
-        f"With {size(saving.cache_bytes)} of cache a node and --memory {size(savings.memory_bytes)}, "
-        f"the source would be spared {saving.saved:.1%}{_predicted_time(job, saving.seconds)}."
-        for saving in savings.asked or [savings.enough] * is_offered
-    ]
-
-
-def _predicted_time(job: Analysis, seconds: float | None) -> str:
-    if seconds is None:
-        return ""
-    if abs(seconds - job.seconds) < NOTICEABLE * job.seconds:
-        return ", and the run would take about as long"
-    is_hopeful = seconds < job.seconds and not (job.split and job.split.sees_input)
-    return (
-        f", and the run would take {'at best' if is_hopeful else 'about'} {duration(seconds)} "
-        f"instead of {duration(job.seconds)}"
-    )
+    offered = [savings.enough] if is_offered else []
+    return [f"{predicted(savings, saving)}." for saving in savings.asked or offered]
 
 
 def _caveat(job: Analysis) -> str | None:

@@ -1,8 +1,14 @@
-"""Numbers as they appear in sentences and tables."""
+"""Spells numbers and names as they appear in sentences and tables."""
 
 from milkweed.base.sizes import format_size
 
 TIER_TITLES = {"source": "the source", "peer": "a peer", "local": "this node"}
+ACTIVITY_TITLES = {
+    "compute": "computing",
+    "communication": "communicating",
+    "input": "waiting for input",
+    "other": "other",
+}
 
 
 def size(amount: float) -> str:
@@ -13,8 +19,12 @@ def rate(bytes_per_second: float) -> str:
     return f"{size(bytes_per_second)}/s"
 
 
-def percent(share: float) -> str:
-    return f"{share:.1%}" if 0 < abs(share) < 0.01 or 0.99 < share < 1 else f"{share:.0%}"
+def percent(share: float | None) -> str:
+    if share is None:
+        return "n/a"
+    if 0 < share < 0.001:
+        return "<0.1%"
+    return f"{share:.1%}" if 0 < abs(share) < 0.01 or 0.99 < share < 0.9995 else f"{share:.0%}"
 
 
 def duration(seconds: float) -> str:
@@ -24,7 +34,7 @@ def duration(seconds: float) -> str:
         (1, 1, "s"),
         (1e-3, 1e-3, "ms"),
     ]:
-        if seconds >= least:
+        if seconds >= 0.9995 * least:  # Otherwise 999.9 ms would be rounded to "1000 ms".
             return f"{float(f'{seconds / length:.3g}'):g} {unit}"
     return f"{float(f'{seconds * 1e6:.3g}'):g} µs" if seconds else "0 s"
 
