@@ -13,7 +13,7 @@
 #define TEXT_BYTES (SLOT_BYTES - 1)
 #define SMALLEST_PAGE 4096
 #define SHARE_OF_ADDRESSES 32
-#define RETRY_AFTER 4096 /* dropped calls, before a full disk is tried again */
+#define RETRY_AFTER 4096 /* A full disk is tried again after this many dropped calls. */
 
 union slot {
     struct record record;
@@ -34,7 +34,7 @@ static PER_THREAD union slot *block;
 static PER_THREAD union slot *block_without_room;
 static PER_THREAD unsigned refusals;
 
-/* Under `ulimit -v` the job needs its address space more than we do. */
+/* Returns how many blocks to map. Under `ulimit -v`, the job needs its address space more than we do. */
 static uint64_t blocks_to_map(const struct header *found) {
     struct rlimit limit = {RLIM_INFINITY, RLIM_INFINITY};
     syscall(SYS_prlimit64, 0, RLIMIT_AS, NULL, &limit);
@@ -60,9 +60,9 @@ bool buffer_attach(const char *path) {
     return header != NULL;
 }
 
-/* The file is sparse, and on a full disk our first store to a page would raise SIGBUS. When the
- * kernel makes that store, the same fault is only EFAULT. It lands where it can't be taken for a
- * tag. */
+/* Returns whether the disk has room for a block. The file is sparse, so on a full disk our first
+ * store to a page would raise SIGBUS. When the kernel makes that store, the same fault is only
+ * EFAULT. The store lands where it can't be taken for a tag. */
 static bool find_room(union slot *fresh) {
     for (size_t at = 0; at < BLOCK_BYTES; at += SMALLEST_PAGE) {
         struct timespec *scratch = (struct timespec *)((char *)fresh + at) + 1;
@@ -99,7 +99,7 @@ static union slot *take(size_t count) {
 void buffer_leave_block(void) { block = block_without_room = NULL; }
 
 uint32_t buffer_add_name(const char *name, size_t length) {
-    size_t count = length / TEXT_BYTES + 1; /* with room for a NUL, which the empty slots supply */
+    size_t count = length / TEXT_BYTES + 1; /* This leaves room for a NUL, which an empty slot already has. */
     union slot *slots = take(count);
     if (!slots) return LOST_NAME;
     for (size_t index = count; index-- > 0;) {

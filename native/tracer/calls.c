@@ -1,4 +1,4 @@
-/* Starting up, and what every hook does around the call that it passes on. */
+/* Starts the tracer, and does what every hook needs around the call that it passes on. */
 #include <pthread.h>
 #include <stdlib.h>
 #include <time.h>
@@ -14,7 +14,8 @@ static PER_THREAD int origin;
 /* The cache's shim calls this from inside a call that it serves. */
 EXPORT void milkweed_trace_served(int by) { origin = by; }
 
-/* The innermost launcher comes first. Not strtol, whose symbol is too new in recent headers. */
+/* Returns the rank that the innermost launcher gave. It avoids strtol, which recent headers turn
+ * into a symbol that old libcs lack. */
 static uint16_t find_rank(void) {
     static const char *const variables[] = {"RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"};
     for (size_t index = 0; index < sizeof variables / sizeof *variables; index++) {
@@ -27,7 +28,7 @@ static uint16_t find_rank(void) {
     return NO_RANK;
 }
 
-/* May run inside an allocator's own start, so it neither allocates nor calls dlsym. */
+/* This may run inside an allocator's own start, so it neither allocates nor calls dlsym. */
 static void start(void) {
     __typeof__(state) expected = UNSTARTED;
     if (!environ ||
@@ -86,7 +87,7 @@ void end(struct traced *call, int64_t result) {
     origin = call->outer_origin;
 }
 
-/* After the call, by when the kernel has said whether the path can be read at all. */
+/* Gives the call its path. Call this afterwards, when the kernel has said whether `path` is readable. */
 void name_call(struct traced *call, int directory, const char *path) {
     if (path && call->record.result != -EFAULT) call->record.name = name_at(directory, path);
 }

@@ -1,12 +1,12 @@
-/* The calls that copy or close descriptors. */
+/* Hooks the calls that copy or close descriptors. */
 #include <dirent.h>
 #include <stdarg.h>
 
 #include "tracer.h"
 
-#define RANGE_ONLY_MARKS 4 /* CLOSE_RANGE_CLOEXEC, which old headers lack */
+#define RANGE_ONLY_MARKS 4 /* This is CLOSE_RANGE_CLOEXEC, which old headers lack. */
 
-/* Forgets first: once it is closed, another thread may be given the same number. */
+/* The descriptor is forgotten first: once it is closed, another thread may be given its number. */
 #define CLOSE(name, type, kind, number)                                           \
     HOOK(int, name, (type handle)) {                                              \
         struct traced call;                                                       \

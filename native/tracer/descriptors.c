@@ -1,13 +1,13 @@
-/* The table of traced descriptors, and the process that it is true of. */
+/* Keeps the table of traced descriptors, and knows which process it belongs to. */
 #include "tracer.h"
 
-#define DESCRIPTORS (1 << 20) /* Linux's default ceiling; untouched pages cost nothing */
+#define DESCRIPTORS (1 << 20) /* This is Linux's default ceiling. Untouched pages cost nothing. */
 
 static struct file files[DESCRIPTORS];
 static int highest;
 uint32_t process;
 
-/* True after vfork, where a change to our tables would be a change to the parent's. */
+/* Returns true after vfork, where a change to our tables would be a change to the parent's. */
 bool borrows_memory(void) { return syscall(SYS_getpid) != process; }
 
 struct file file_of(int descriptor) {

@@ -1,13 +1,13 @@
-/* mmap and munmap. Allocators call both while they start, when dlsym, which allocates, would
- * deadlock: until the constructor has run, what can't concern a file goes to the kernel. */
+/* Hooks mmap and munmap. Allocators call both while they start, and dlsym would then deadlock, since
+ * it allocates. So until the constructor has run, a call that can't concern a file goes to the kernel. */
 #include <sys/mman.h>
 
 #include "tracer.h"
 
-#define MAPPING_BITS 16 /* Linux allows a process 65,530 mappings by default */
+#define MAPPING_BITS 16 /* By default, Linux allows a process 65,530 mappings. */
 #define PROBES 32
 
-/* Traced mappings by their first address, so that munmap can name the file. */
+/* This holds the traced mappings by their first address, so that munmap can name the file. */
 static struct mapping {
     uintptr_t address;
     struct file file;

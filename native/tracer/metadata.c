@@ -1,5 +1,5 @@
-/* stat, access and extended attributes. Programs built before glibc 2.33 call the __xstat family,
- * later ones stat itself, and one process often holds both. */
+/* Hooks stat, access and extended attributes. Programs built before glibc 2.33 call the __xstat
+ * family, later ones stat itself, and one process often holds both. */
 #include <sys/stat.h>
 
 #include "tracer.h"
@@ -31,7 +31,7 @@
         return result;                                                           \
     }
 
-/* AT_EMPTY_PATH makes an fstat of it. */
+/* Records the call as an fstat, which is what AT_EMPTY_PATH makes of it. */
 static void name_by_descriptor(struct traced *call, int descriptor) {
     struct file file = file_of(descriptor);
     call->record.call = CALL_FSTAT;
@@ -61,7 +61,7 @@ static void name_by_descriptor(struct traced *call, int descriptor) {
 STAT_FAMILY()
 STAT_FAMILY(64)
 
-/* The start of struct statx, which old headers lack. */
+/* This is the start of struct statx, which old headers lack. */
 struct statx_start {
     uint64_t before_size[5];
     int64_t st_size;

@@ -1,4 +1,4 @@
-/* Making a path absolute, and deciding whether it is traced. Links are not followed: that would
+/* Makes a path absolute, and decides whether it is traced. Links are not followed: that would
  * send the file system calls that the job never made. */
 #include <dirent.h>
 
@@ -22,7 +22,7 @@ static uint32_t name_if_traced(const char *path, size_t length) {
     return header->everywhere || is_under(path, datasets()) ? buffer_add_name(path, length) : 0;
 }
 
-/* These three write an absolute path, with no NUL, and give its length; or 0. */
+/* The next three write an absolute path with no NUL, and return its length, or 0 on failure. */
 
 static size_t path_in_proc(int descriptor, char *into) {
     char link[32] = "/proc/self/fd/";
@@ -61,7 +61,7 @@ static size_t append_steps(char *whole, size_t length, const char *path) {
     return length ?: 1;
 }
 
-/* Apart, so that the common case doesn't pay for this much stack. */
+/* This is not inlined, so that the common case doesn't pay for so much stack. */
 __attribute__((noinline)) static uint32_t name_after_tidying(int directory, const char *path) {
     char whole[NAME_BYTES];
     size_t length = 0;
@@ -92,7 +92,7 @@ static void name_inherited(int descriptor) {
         set_file(descriptor, (struct file){name_if_traced(path, length), ORIGIN_DIRECT});
 }
 
-/* As in `cat < file`, where the shell opens and the program reads. */
+/* Names the files that were open at the start, as in `cat < file`, where the shell does the open. */
 void name_inherited_descriptors(void) {
     long listing = syscall(SYS_openat, AT_FDCWD, "/proc/self/fd", O_RDONLY | O_CLOEXEC);
     if (listing < 0) return;

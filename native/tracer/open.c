@@ -1,4 +1,4 @@
-/* Every way to open a file. libc's fopen and opendir don't go through its public open. */
+/* Hooks every way to open a file. libc's fopen and opendir don't go through its public open. */
 #include <dirent.h>
 #include <stdarg.h>
 
@@ -62,7 +62,7 @@ static int flags_of(const char *mode) {
 #define FOPEN_FAMILY(bits)                                                                                       \
     HOOK(FILE *, fopen##bits, (const char *path, const char *mode)){PASS_FOPEN(fopen##bits, (path, mode))} HOOK( \
         FILE *, freopen##bits, (const char *path, const char *mode, FILE *stream)) {                             \
-        if (!path) /* the same file, in another mode */                                                          \
+        if (!path) /* The file stays, and only its mode changes. */                                              \
             return CALL_NEXT(freopen##bits, NULL, (path, mode, stream));                                         \
         set_file(descriptor_of(stream), (struct file){0});                                                       \
         PASS_FOPEN(freopen##bits, (path, mode, stream))                                                          \

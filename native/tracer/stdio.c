@@ -1,5 +1,5 @@
-/* stdio, whose own reads and writes never pass through the public functions. The records are of the
- * program's calls: the bytes that it took from the stream, not those that the stream buffered. */
+/* Hooks stdio, whose own reads and writes never pass through the public functions. The records are of
+ * the program's calls: the bytes that it took from the stream, not those that the stream buffered. */
 #include <stdarg.h>
 
 #include "tracer.h"

@@ -16,13 +16,13 @@
 #include "../../src/milkweed/tracing/format/layout.h"
 #include "hooks.h"
 
-/* The general model may allocate on a thread's first access. */
+/* This model is named because the general one may allocate on a thread's first access. */
 #define PER_THREAD __thread __attribute__((tls_model("initial-exec")))
 
-/* Calls on; gives `failure` and ENOSYS where this libc is older than the function. */
+/* Passes the call on. If this libc lacks the function, it gives `failure` and ENOSYS. */
 #define CALL_NEXT(name, failure, arguments) (HAS_NEXT(name) ? NEXT(name) arguments : (errno = ENOSYS, failure))
 
-/* buffer.c: the shared file. */
+/* buffer.c writes the shared file. */
 
 #define NAME_BYTES 4096
 /* Stands for a name that found no room, so that the calls on its file are counted as dropped. */
@@ -35,15 +35,15 @@ size_t buffer_copy_name(uint32_t name, char *into);
 void buffer_add(const struct record *record);
 void buffer_leave_block(void);
 
-/* names.c: which paths are traced. Each gives the name's number, or 0 for a path that is not. */
+/* names.c decides which paths are traced. A path that is not gets the name 0. */
 
 uint32_t name_at(int directory, const char *path);
 void name_inherited_descriptors(void);
 
-/* descriptors.c: which descriptors are traced. */
+/* descriptors.c knows which descriptors are traced. */
 
 struct file {
-    uint32_t name; /* 0 if it is not traced */
+    uint32_t name; /* This is 0 if the file is not traced. */
     uint32_t origin;
 } __attribute__((aligned(8)));
 
@@ -54,15 +54,15 @@ void forget_range(unsigned first, unsigned last);
 extern uint32_t process;
 bool borrows_memory(void);
 
-/* Not fileno, which sets errno for a stream in memory. */
+/* Returns the stream's descriptor. fileno would set errno for a stream in memory. */
 static inline int descriptor_of(const FILE *stream) { return stream ? stream->_fileno : -1; }
 
-/* calls.c: the life of one traced call. */
+/* calls.c begins, ends and records one traced call. */
 
 struct traced {
     struct record record;
     int error;
-    int outer_origin; /* of the call that a signal handler interrupted with this one */
+    int outer_origin; /* A signal handler may have interrupted another call, whose origin this keeps. */
 };
 
 bool tracing(void);

@@ -1,13 +1,13 @@
-/* Reads and writes on descriptors. */
+/* Hooks reads and writes on descriptors. */
 #include <sys/uio.h>
 
 #include "tracer.h"
 
-#define HERE -1 /* at the descriptor's own position */
+#define HERE -1 /* As an offset, this means the descriptor's own position. */
 
 static int64_t total(const struct iovec *parts, int count, ssize_t result) {
     int64_t bytes = 0;
-    for (int index = 0; result >= 0 && index < count; index++) /* a failure may mean bad `parts` */
+    for (int index = 0; result >= 0 && index < count; index++) /* After a failure, `parts` may be unreadable. */
         bytes += parts[index].iov_len;
     return bytes;
 }

@@ -62,5 +62,7 @@ def test_a_size_that_takes_too_many_files_is_given_up_and_not_guessed(monkeypatc
 def test_the_prediction_weighs_each_place_by_what_it_holds():
     found = Survey(files=100, bytes=1000, capacities=[250, 500], tiers={"tier": 250})
     found.seconds = {SOURCE: {10: 8.0}, "tier": {10: 1.0}, PEER_DISK: {10: 2.0}}
-    assert found.epoch_seconds(cached=False) == 50 * 8
-    assert found.epoch_seconds(cached=True) == pytest.approx(50 * (0.25 * 1 + 0.5 * 2 + 0.25 * 8))
+    files_a_node, on_node, on_peer, at_source = 50, 0.25, 0.5, 0.25
+    seconds_a_file = on_node * 1.0 + on_peer * 2.0 + at_source * 8.0
+    assert found.epoch_seconds(cached=False) == files_a_node * 8.0
+    assert found.epoch_seconds(cached=True) == pytest.approx(files_a_node * seconds_a_file)

@@ -1,4 +1,4 @@
-"""`milkweed bench`: what this cluster's source, disks and network can do."""
+"""Measures what this cluster's source, disks and network can do, for `milkweed bench`."""
 
 from milkweed.bench.prediction import survey
 

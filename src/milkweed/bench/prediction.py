@@ -1,4 +1,4 @@
-"""Measures every origin that a read can come from, and predicts an epoch from that."""
+"""Times every place that a read can come from, and works out an epoch's reading from that."""
 
 import os
 import stat
@@ -36,21 +36,23 @@ SOURCE, PEER_DISK, PEER_MEMORY = "source", "a peer's disk", "a peer's memory"
 
 @dataclass
 class Survey:
-    """Seconds are one reader's on one node, while every other node reads too."""
+    """The measurements. A time is one reader's on one node, while every other node reads too."""
 
     files: int
     bytes: int
     capacities: list[int]
     tiers: dict[str, int]
-    largest: int = 0  # file
-    seconds: dict[str, dict[int, float]] = field(default_factory=dict)  # by origin and size
+    largest: int = 0  # This is the largest file's size.
+    seconds: dict[str, dict[int, float]] = field(
+        default_factory=dict
+    )  # The keys are place and size.
 
     @property
     def typical(self) -> int:
         return max(min(self.bytes // max(self.files, 1), SIZES[-1]), 1)
 
     def epoch_seconds(self, cached: bool) -> float:
-        """Each node reads a new share each epoch, a file at a time. Not the first epoch."""
+        """Returns the reading time of a later epoch, if each node reads a new share, file by file."""
         left, seconds = 1.0, 0.0
         rooms = {**self.tiers, PEER_DISK: sum(self.capacities[1:])} if cached else {}
         for origin, room in [*rooms.items(), (SOURCE, self.bytes)]:
@@ -61,7 +63,7 @@ class Survey:
 
 
 def survey(settings: Settings) -> Survey | None:
-    """All nodes read, so that they compete as in a job; the first one returns its figures."""
+    """Returns the figures on the first node, and None on the others. All read, as in a job."""
     try:
         with ExitStack() as stack:
             datasets = stack.enter_context(prepared(settings.datasets))
@@ -105,7 +107,7 @@ def _survey(settings: Settings, stack: ExitStack) -> Survey | None:
         for size in sorted({found.typical, *SIZES} if found.files else SIZES):
             with suppress(TooSlowError):
                 times[size] = median_seconds(timer, size)
-    # No file is as large as the others. They were read only so that all nodes stay in step.
+    # Sizes beyond the largest file were read only so that all nodes stay in step.
     for size in [size for size in found.seconds.get(SOURCE, ()) if size > found.largest]:
         del found.seconds[SOURCE][size]
     if ring:
@@ -114,7 +116,7 @@ def _survey(settings: Settings, stack: ExitStack) -> Survey | None:
 
 
 def _source_timer(settings: Settings, found: Survey, me: int) -> Timer:
-    """Also fills in what `found` says of the datasets."""
+    """Returns a timer for the source, and puts the datasets' files and bytes into `found`."""
     chosen, tree = Filter(settings.include, settings.exclude), Tree()
     sources = Sources(settings.datasets, Surroundings(settings.kept_catalogs))
     if me == 0 or settings.has_virtual_datasets:
@@ -130,7 +132,7 @@ def _source_timer(settings: Settings, found: Survey, me: int) -> Timer:
 
 
 def _size_up(tree: Tree, settings: Settings) -> tuple[int, int, int]:
-    """The files' number, their bytes, and the largest one's."""
+    """Returns the number of files, their total size, and the size of the largest."""
     folders = tree.folders().values()
     sizes = [folder.entries["size"][known_as(folder.entries, stat.S_IFREG)] for folder in folders]
     if not any(each.any() for each in sizes):

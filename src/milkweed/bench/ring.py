@@ -1,4 +1,4 @@
-"""The nodes of a benchmark meet and serve as a job's do, and each reads from the next."""
+"""Joins the nodes of a benchmark as a job's are joined, and has each read from the next."""
 
 import os
 import stat
@@ -132,7 +132,7 @@ class Ring:
         self._gossip.flush()
         if self._meeting:
             self._meeting.leave(None)
-        for _ in range(TIDYING_TRIES):  # the others may be a moment behind
+        for _ in range(TIDYING_TRIES):  # The other nodes may be a moment behind.
             for directory in self._made:
                 with suppress(OSError):
                     directory.rmdir()

@@ -1,4 +1,4 @@
-"""Timed reads of the source and of a tier, with the page cache kept out of it."""
+"""Times reads of the source and of a cache's disk, with the page cache kept out of it."""
 
 import itertools
 import os
@@ -23,8 +23,8 @@ BLOCK = 4 << 20
 SECONDS_A_SIZE = 0.5
 SAMPLE_FILES = 20_000
 
-Timer = Callable[[int], float]  # reads that many bytes, and returns the seconds that it took
-Read = Callable[[int], int]  # reads up to that many bytes of one file, and returns how many
+Timer = Callable[[int], float]  # It reads that many bytes, and returns the seconds that it took.
+Read = Callable[[int], int]  # It reads up to that many bytes of one file, and returns how many.
 _buffer = memoryview(bytearray(BLOCK))
 
 
@@ -40,6 +40,7 @@ def median_seconds(timer: Timer, size: int) -> float:
 
 
 def forget(descriptor: int) -> None:
+    """Drops the file's pages from the page cache."""
     with suppress(OSError):
         os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
@@ -52,7 +53,7 @@ def read_up_to(descriptor: int, size: int) -> int:
 
 
 def _files_below(root: Path, chosen: Filter) -> Iterator[Path]:
-    """Unlike a scan, this can stop early: every node takes a sample."""
+    """Yields the chosen files. Unlike a scan it can stop early, so every node can take a sample."""
     if root.is_file():
         yield root
     for folder, folders, files in os.walk(root, followlinks=True):
@@ -74,7 +75,7 @@ def directory_reads(datasets: Sequence[Dataset], chosen: Filter) -> list[Read]:
 
 
 def virtual_reads(tree: Tree, sources: Sources) -> list[Read]:
-    """Each file by itself, as a program's own client or unpacker would get it."""
+    """Returns a read for each file, which fetches it alone, as a program's own client would."""
 
     def read(file: Identity, size: int) -> int:
         with open(pump.checked(pump.create_nameless()), "wb") as into:
@@ -85,9 +86,10 @@ def virtual_reads(tree: Tree, sources: Sources) -> list[Read]:
 
 
 def source_timer(sample: list[Read], where: Path, node: int, nodes: int, needed: int) -> Timer:
-    """A read larger than a file goes on into the next ones, and pays for opening them.
+    """Returns a timer that reads the sample's files in turn.
 
-    If that takes seconds, it raises TooSlowError, unless the size is the `needed` one.
+    A read larger than a file goes on into the next ones, and pays for opening them. If that takes
+    seconds, the timer raises TooSlowError, unless the size is the `needed` one.
     """
     start = len(sample) * node // nodes
     reads = itertools.cycle(sample[start:] + sample[:start])
@@ -111,7 +113,7 @@ def source_timer(sample: list[Read], where: Path, node: int, nodes: int, needed:
 
 
 def scratch_file(directory: Path, size: int) -> IO[bytes]:
-    """It has no name, so nothing is left behind, even by kill -9."""
+    """Returns a file of noise. It has no name, so nothing is left behind, even by kill -9."""
     directory = next(path for path in (directory, *directory.parents) if path.exists())
     file = tempfile.TemporaryFile(dir=directory)  # noqa: SIM115
     fill(file, size)

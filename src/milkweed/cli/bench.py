@@ -41,5 +41,9 @@ def bench(datasets: tuple[str, ...], **flags: Any) -> None:
     if not found.files:
         return show("", "Name a dataset to have its source timed too, and an epoch predicted.")
     without, cached = found.epoch_seconds(cached=False), found.epoch_seconds(cached=True)
-    show("", f"Predicted for an epoch, with one reader a node: {without:,.2f} s without milkweed,")
-    show(f"and {cached:,.2f} s with it from the second epoch on ({without / cached:.1f}x).")
+    show(
+        "",
+        f"At these speeds, one reader a node reads an epoch in {without:,.2f} s without milkweed,",
+        f"and in {cached:,.2f} s with it from the second epoch on ({without / cached:.1f}x).",
+        "A real job can be quicker, with more readers or the page cache, or slower, as it computes.",
+    )

@@ -1,4 +1,4 @@
-"""`milkweed report`."""
+"""Defines `milkweed report`."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from milkweed.report.analysis import ReportOptions
 
 EXTRA = ["jinja2", "plotly", "polars"]
-# Each format, and what it is called inside the trace's directory unless -o names another place.
+# Each format gets this name inside the trace's directory, unless -o names another place.
 FORMATS = {
     "html": "report.html",
     "json": "report.json",
@@ -63,7 +63,7 @@ EXISTING = click.Path(exists=True, path_type=Path)
     metavar="SIZE",
     help="Also predict the saving with this much cache on each node; repeatable.",
 )
-@click.option("--memory", metavar="SIZE", help="The `run --memory` to assume in predictions.")
+@click.option("--memory", metavar="SIZE", help="The `run --memory` to assume in predicted savings.")
 @click.option(
     "--under",
     type=click.Path(path_type=Path),

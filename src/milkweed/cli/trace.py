@@ -1,4 +1,4 @@
-"""`milkweed trace`."""
+"""Defines `milkweed trace`."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -50,7 +50,7 @@ def trace(datasets: tuple[str, ...], command: list[str], output: str, **flags: A
     if settings.has_virtual_datasets:
         from milkweed.run.job import run_job
 
-        # Only an agent can show these. With no tier and no peer, it fetches a file at each open.
+        # A bucket or an archive needs an agent. This one has no cache, so each open fetches its file.
         alone = replace(settings, quiet=True, kept_catalogs=directory_for_catalogs(None))
         return run_job(alone, command, recording)
     with recording:

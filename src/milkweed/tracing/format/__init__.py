@@ -1,3 +1,3 @@
-"""What a trace is on disk. docs/tracing.md describes it."""
+"""Defines what a trace is on disk. docs/internals/trace-format.md describes it."""
 
 __all__ = ["layout", "manifest"]

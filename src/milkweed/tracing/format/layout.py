@@ -1,4 +1,4 @@
-"""The format of calls.bin, read from the header file that the tracer is compiled with."""
+"""Reads the format of calls.bin from the header file that the tracer is compiled with."""
 
 import ctypes
 import re

@@ -36,9 +36,9 @@ from milkweed.tracing.format.manifest import (
 from milkweed.tracing.record.sampling import Sampler
 from milkweed.tracing.record.settings import TraceSettings
 
-SHARE_OF_ROOM = 0.5  # the job may need the disk too
+SHARE_OF_ROOM = 0.5  # The job may need the disk too.
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-SET_FLAGS, NO_COPY_ON_WRITE = 0x40086602, 0x00800000  # FS_IOC_SETFLAGS, FS_NOCOW_FL
+SET_FLAGS, NO_COPY_ON_WRITE = 0x40086602, 0x00800000  # These are FS_IOC_SETFLAGS and FS_NOCOW_FL.
 
 
 class _NoPlaceError(Exception):
@@ -74,7 +74,7 @@ class Recording:
             everywhere=wanted.everywhere,
             cache_bytes=sum(tier.size for tier in settings.tiers) if cached else None,
             window_bytes=settings.memory,
-            started=time.time_ns(),  # already, since a wait for the agent is part of the run
+            started=time.time_ns(),  # The wait for the agent to start is part of the run.
         )
         self._buffer: Path | None = None
 
@@ -132,14 +132,14 @@ class Recording:
             say("nothing was traced: the command touched no dataset, or is linked statically")
 
     def add_agent_reads(self, agent: int, size: int) -> None:
-        """After the command has ended, since the agent reads on for other nodes."""
+        """Records what the agent has fetched. Call it last: the agent reads on for other nodes."""
         self._manifest.agent_reads = AgentReads(agent, size)
         if self._buffer:
-            with suppress(OSError):  # the report says that the count is missing
+            with suppress(OSError):  # The report will say that the count is missing.
                 self._describe()
 
     def _place_buffer(self) -> Path:
-        """Raises OSError only for a place that the user named."""
+        """Returns the new buffer's directory. Raises OSError only for a place that the user named."""
         if self._wanted.buffer:
             return self._buffer_in(self._wanted.buffer)
         reasons = []
@@ -198,7 +198,10 @@ class Recording:
         publish(self._part / MANIFEST, content, mode=0o666)
 
     def _move(self, buffer: Path) -> Header:
-        """Copies, since a process that outlives the command may still have the buffer mapped."""
+        """Puts the records into the trace, and returns their header.
+
+        They are copied, since a process that outlives the command may still have the buffer mapped.
+        """
         with (buffer / CALLS_FILE).open("rb") as old, (self._part / CALLS_FILE).open("wb") as new:
             header = Header()
             old.readinto(header)

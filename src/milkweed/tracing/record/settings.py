@@ -1,4 +1,4 @@
-"""What to record."""
+"""Holds the options that say what to record, and where."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,5 +8,5 @@ from pathlib import Path
 class TraceSettings:
     everywhere: bool = False
     limit: int = 4 << 30
-    buffer: Path | None = None  # only if the user named it
+    buffer: Path | None = None  # This is None unless the user named a place.
     node: str | None = None
