@@ -42,6 +42,7 @@ from milkweed.store import OpenTier, open_tiers
 START_BARRIER_SECONDS = 10.0
 STEP_SECONDS, FIRST_STEP_SECONDS = 0.5, 0.002  # the first steps come quickly, for the first lease
 NO_LEASE_SECONDS = 15.0  # before the user is told
+LEAST_DESCRIPTORS = 32  # with fewer, listings fail and every open waits for one
 CATALOG_ROOM = 256 << 20  # with much less free in /dev/shm, the catalog lies on a disk
 log = logging.getLogger(__name__)
 
@@ -49,6 +50,11 @@ log = logging.getLogger(__name__)
 class Node:
     def __init__(self, session: SessionDirectory, shims: socket.socket, warn: Warn) -> None:
         settings, state = session.settings, session.state
+        if (allowed := descriptors_allowed()) < LEAST_DESCRIPTORS:
+            raise CannotCacheError(
+                f"a process may open only {allowed} files here (ulimit -Hn), "
+                f"and milkweed needs {LEAST_DESCRIPTORS}"
+            )
         self._state, self._warn = state, warn
         self._is_restart, self._may_serve = bool(state.catalog.reach), threading.Event()
         self.tiers = tiers = open_tiers(settings, warn)
