@@ -191,6 +191,26 @@ static inline bool is_ready(const View *view, uint32_t piece) {
     return tier && !(tier & UNVERIFIED);
 }
 
+static inline int shortcut_in(uint32_t cell, int access) {
+    return cell >> SHORTCUT_BITS * access & ((1 << SHORTCUT_BITS) - 1);
+}
+
+static inline uint32_t *shortcuts_of(const View *view, uint32_t piece) {
+    return &view->shortcuts[view->pieces[piece].unit];
+}
+
+/* Returns STATUS_OK unless the plan sends the program to the source. A few pieces are asked for all the same, so that
+ * the agent can revise its plan. */
+static inline int published_refusal(const View *view, uint32_t piece, int access) {
+    if (piece % WINDOW_SAMPLE == 0 && !LOAD(view->session->needs_no_samples)) return STATUS_OK;
+    switch (shortcut_in(LOAD(*shortcuts_of(view, piece)), access)) {
+    case SHORTCUT_POOL_FULL: return STATUS_FULL;
+    case SHORTCUT_STEP_ASIDE: return STATUS_SLOWER;
+    case SHORTCUT_LEAVE_IN_MEMORY: return STATUS_IN_MEMORY;
+    default: return STATUS_OK;
+    }
+}
+
 /* Format 1 left the inode out. Its names are needed to take its copies over. */
 static inline CopyName name_of_part(const Entry *entry, uint32_t part, int format) {
     uint64_t version = mix(mix(mix(mix(entry->hash, entry->size), entry->mtime), entry->ctime), part);

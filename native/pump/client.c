@@ -84,18 +84,12 @@ static int receive_into_file(int connection, uint64_t length, int to, uint64_t t
 
 /* The connection can be used again after any Status below STATUS_CLOSED. With `to` negative, the bytes are dropped. */
 int complete_fetch(const View *view, int connection, const Request *request, int to, uint64_t at, Reply *reply) {
-    HugePages pages;
-    char *page = first_huge_page(&pages, to, request->length); /* while the peer finds its copy */
     int64_t began = now_ns();
     int status = await_reply(connection, reply);
     if (reply->origin != ORIGIN_NODE) began = now_ns(); /* the wait may have been for the source */
     if (status == STATUS_OK && reply->length != request->length) status = STATUS_CLOSED;
     Checksum sum = {0};
-    uint64_t done = 0;
-    for (; status == STATUS_OK && page; page = next_huge_page(&pages), done += HUGE_PAGE)
-        if ((status = receive_fully(connection, page, HUGE_PAGE)) == STATUS_OK) checksum_add(&sum, page, HUGE_PAGE);
-    end_huge_pages(&pages);
-    if (status == STATUS_OK) status = receive_into_file(connection, request->length - done, to, at + done, &sum);
+    if (status == STATUS_OK) status = receive_into_file(connection, request->length, to, at, &sum);
     if (status != STATUS_OK) return status;
     count(view->session, COUNTER_BYTES_FROM_PEERS, reply->length);
     Effort *effort = &view->session->from_peers;

@@ -11,7 +11,7 @@
 #define POINT "/dev" /* any directory that every system has */
 
 typedef struct {
-    char users[32], groups[32], options[48];
+    char users[32], groups[32], options[80];
     int root, error;
 } Order;
 
@@ -23,12 +23,19 @@ static bool write_setting(const char *path, const char *text) {
     return is_written;
 }
 
+/* Large pages are several times cheaper to fill, read and free. A kernel may have been built without them. */
+static bool mount_tmpfs(const char *options) {
+    const char *but_the_first = strchr(options, ',') + 1;
+    return mount("milkweed", POINT, "tmpfs", MS_NOSUID | MS_NODEV, options) == 0 ||
+           mount("milkweed", POINT, "tmpfs", MS_NOSUID | MS_NODEV, but_the_first) == 0;
+}
+
 /* The mount reaches no other process: a new user namespace can only receive mounts. */
 static int mount_in_child(void *argument) {
     Order *order = argument;
     write_setting("/proc/self/setgroups", "deny"); /* which old kernels lack */
     if (write_setting("/proc/self/uid_map", order->users) && write_setting("/proc/self/gid_map", order->groups) &&
-        mount("milkweed", POINT, "tmpfs", MS_NOSUID | MS_NODEV, order->options) == 0)
+        mount_tmpfs(order->options))
         order->root = open(POINT, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     order->error = errno;
     return 0;
@@ -39,7 +46,7 @@ BLOCKING int open_private_tmpfs(uint64_t size) {
     Order order = {.root = -1, .error = EPERM};
     snprintf(order.users, sizeof order.users, "%u %u 1", geteuid(), geteuid());
     snprintf(order.groups, sizeof order.groups, "%u %u 1", getegid(), getegid());
-    snprintf(order.options, sizeof order.options, "mode=700,size=%llu", (unsigned long long)size);
+    snprintf(order.options, sizeof order.options, "huge=within_size,mode=700,size=%llu", (unsigned long long)size);
     /* As with vfork, the child borrows our memory while this thread waits. */
     char stack[CHILD_STACK] __attribute__((aligned(16)));
     int flags = CLONE_NEWUSER | CLONE_NEWNS | CLONE_FILES | CLONE_VM | CLONE_VFORK;

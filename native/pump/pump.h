@@ -48,23 +48,7 @@ void return_buffer(char *buffer);
 bool write_fully(int fd, const char *data, size_t size, uint64_t offset);
 int read_fully(int fd, char *data, size_t size, uint64_t offset);
 
-/* huge_pages.c */
 #define HUGE_PAGE (2 << 20)
-
-typedef struct {
-    int fd;
-    char *space, *start;
-    uint64_t length, offset, last_made;
-    bool has_helper, ended;
-    pthread_t helper;
-    sem_t progress;
-} HugePages;
-
-/* Each gives a page's address, until one gives NULL. The rest of the file must be written only after
- * end_huge_pages. */
-char *first_huge_page(HugePages *pages, int fd, uint64_t size);
-char *next_huge_page(HugePages *pages);
-void end_huge_pages(HugePages *pages);
 
 /* stalls.c: gives the call's result, and keeps its errno. */
 #define ON_THE_SOURCE(call) WITH_PATIENCE(0, call)
@@ -100,10 +84,21 @@ int receive_request_if_any(int connection, Request *request);
 int begin_fetches(const View *view, int connection, Request *requests, size_t request_count);
 int complete_fetch(const View *view, int connection, const Request *request, int to, uint64_t at, Reply *reply);
 
+/* window.c. A reader is taken to await a copy until it has read the `end` of it. */
+int open_in_window_to(WindowState *window, uint32_t piece, bool is_the_end, uint64_t *checksum);
+
 /* shortcuts.c */
+extern ShortcutState *shortcuts; /* NULL until there may be any */
 int fill_by_shortcut(uint32_t piece);
-int fetch_by_shortcut(uint32_t piece, uint16_t *silent_peer);
+int read_by_shortcut(Incoming *incoming, Reply *reply);
+bool load_ahead_by_shortcut(Incoming *incoming);
 void fetch_rest_of_unit(uint32_t piece);
 void close_later(int fd);
+
+/* look_ahead.c */
+int open_queue_of_chunks(void);
+void look_ahead(const Request *request);
+bool take_chunk_ahead(Request *request);
+void finish_chunk_ahead(uint32_t piece);
 
 void renew_stamp(const View *view, uint32_t piece, int fd, struct stat *status);

@@ -1,7 +1,7 @@
-/* The serving loop. Each of the agent's threads waits in next_request, which answers the two
+/* The serving loop. Each of the agent's threads waits in next_request, which answers the
  * requests that need no decision, and returns the rest to Python:
  *   - a peer asks for a copy that is ready here, or for a piece that our catalog lacks;
- *   - a shim or a peer asks for a small file whose plan Python has published (shortcuts.c).
+ *   - a piece is asked for, or is about to be (look_ahead.c), whose plan Python has published (shortcuts.c).
  *
  * A connection belongs to one thread at a time, which EPOLLONESHOT ensures. Only the exchange's lock
  * lets another thread write to it, and only a WAIT.
@@ -18,14 +18,14 @@
 /* One thread's current request. */
 typedef struct Exchange {
     Incoming incoming;
-    int connection;
+    int connection; /* -1 for OP_AHEAD, which nobody awaits */
     bool from_peer, broken;
     bool unanswered; /* guarded by the lock, so that no WAIT lands inside a reply */
     pthread_mutex_t lock;
     struct Exchange *next;
 } Exchange;
 
-static int events, listener;
+static int events, listener, chunks_queue;
 static const View *view; /* NULL until there is a catalog */
 static Exchange *exchanges;
 static int waiting_threads;
@@ -46,7 +46,8 @@ BLOCKING bool start_serving(int shims) {
     struct rlimit most;
     getrlimit(RLIMIT_NOFILE, &most);
     shims_allowed = most.rlim_cur / 8 + 2;
-    return (events = epoll_create1(EPOLL_CLOEXEC)) >= 0 && (shims < 0 || watch(EPOLL_CTL_ADD, shims));
+    if ((events = epoll_create1(EPOLL_CLOEXEC)) < 0 || (chunks_queue = open_queue_of_chunks()) < 0) return false;
+    return watch(EPOLL_CTL_ADD, chunks_queue) && (shims < 0 || watch(EPOLL_CTL_ADD, shims));
 }
 
 QUICK void serve_from(const View *new_view) { STORE(view, new_view); }
@@ -178,14 +179,27 @@ static bool serve_fetch(Exchange *exchange) {
 }
 
 static bool serve_by_shortcut(Exchange *exchange) {
-    uint32_t piece = exchange->incoming.request.piece;
-    int origin = fill_by_shortcut(piece);
-    int copy = origin ? open_any_copy(view, piece) : fetch_by_shortcut(piece, &exchange->incoming.silent_peer);
-    if (copy < 0) return false;
-    reply_with_descriptor(&exchange->incoming, &(Reply){.origin = origin ?: ORIGIN_PEER}, copy);
+    Incoming *incoming = &exchange->incoming;
+    Reply reply = {0};
+    if (incoming->request.op == OP_READ) look_ahead(&incoming->request);
+    int copy = read_by_shortcut(incoming, &reply);
+    if (copy < 0 && reply.status) reply_with_bytes(incoming, &reply, NULL);
+    if (copy < 0) return reply.status;
+    reply_with_descriptor(incoming, &reply, copy);
     close_later(copy);
-    fetch_rest_of_unit(piece);
+    fetch_rest_of_unit(incoming->request.piece);
     return true;
+}
+
+/* Returns false if it is left to Python. */
+static bool serve(Exchange *exchange) {
+    switch (exchange->incoming.request.op) {
+    case OP_FETCH: return serve_fetch(exchange);
+    case OP_OPEN:
+    case OP_READ: return serve_by_shortcut(exchange);
+    case OP_AHEAD: return load_ahead_by_shortcut(&exchange->incoming);
+    default: return false;
+    }
 }
 
 static bool receive_payload(Exchange *exchange, size_t most) {
@@ -197,6 +211,7 @@ static bool receive_payload(Exchange *exchange, size_t most) {
 /* Peers may only fetch and send messages, and shims only do the rest. */
 static bool receive_request(Exchange *exchange, bool has_come) {
     Request *request = &exchange->incoming.request;
+    if (exchange->connection < 0) return true;
     if (!has_come && receive_fully(exchange->connection, request, sizeof *request) != STATUS_OK) return false;
     if (exchange->from_peer != (request->op == OP_FETCH || request->op == OP_MESSAGE)) return false;
     switch (request->op) {
@@ -213,6 +228,7 @@ static bool receive_request(Exchange *exchange, bool has_come) {
 
 BLOCKING void finish_request(Incoming *incoming) {
     Exchange *exchange = exchange_of(incoming);
+    if (exchange->connection < 0) return finish_chunk_ahead(incoming->request.piece);
     if (exchange->unanswered) reply_with_bytes(&exchange->incoming, &(Reply){.status = STATUS_REFUSED}, NULL);
     free(exchange->incoming.payload);
     if (!exchange->from_peer || exchange->broken || !watch(EPOLL_CTL_MOD, exchange->connection))
@@ -238,7 +254,12 @@ static bool await_connection(Exchange *exchange) {
     __atomic_add_fetch(&waiting_threads, 1, __ATOMIC_SEQ_CST);
     while (epoll_wait(events, &event, 1, -1) != 1) {}
     if (!__atomic_sub_fetch(&waiting_threads, 1, __ATOMIC_SEQ_CST)) sem_post(&shortage);
-    exchange->from_peer = event.data.fd != listener;
+    exchange->from_peer = event.data.fd != listener && event.data.fd != chunks_queue;
+    if (event.data.fd == chunks_queue) {
+        bool has_one = take_chunk_ahead(&exchange->incoming.request);
+        exchange->connection = -1;
+        return watch(EPOLL_CTL_MOD, chunks_queue), has_one;
+    }
     return (exchange->connection = exchange->from_peer ? event.data.fd : accept_shim()) >= 0;
 }
 
@@ -259,9 +280,8 @@ BLOCKING void next_request(Incoming *incoming) {
         if (!has_come && !await_connection(exchange)) continue;
         exchange->incoming = (Incoming){.request = exchange->incoming.request};
         if (!(exchange->broken = !receive_request(exchange, has_come))) {
-            int op = exchange->incoming.request.op;
-            set_unanswered(exchange, true);
-            if (!(op == OP_FETCH && serve_fetch(exchange)) && !(op == OP_OPEN && serve_by_shortcut(exchange))) return;
+            set_unanswered(exchange, exchange->connection >= 0);
+            if (!serve(exchange)) return;
         }
         if (!(has_come = stay_with_peer(exchange))) finish_request(&exchange->incoming);
     }

@@ -1,25 +1,20 @@
-/* Gets a small file without entering Python, by the plan that Python has published for
- * its unit. Whatever goes wrong, the request goes on to Python, which plans again. */
+/* Takes the step that Python has published for a piece's unit, without entering Python.
+ *
+ * Nothing is chosen here. Whatever goes wrong, the request goes on to Python, which plans again. */
 #include "pump.h"
 
-#define WORTH_AN_INODE (32 << 10)
+ShortcutState *shortcuts;
 
-static Store *store; /* NULL until there may be shortcuts */
+QUICK void start_shortcuts(ShortcutState *state) { STORE(shortcuts, state); }
 
-/* Where a disk's page cache has large pages, a file that lives for a moment is cheaper there than in
- * memory, and is gone before it would be written out. Python measures whether that is so. */
-static int quick_directory = -1;
-
-QUICK void start_shortcuts(Store *new_store, int directory) {
-    STORE(quick_directory, directory);
-    STORE(store, new_store);
-}
-
-static int create_quickest_nameless(uint64_t size) {
-    int directory = size >= WORTH_AN_INODE ? LOAD(quick_directory) : -1;
-    int fd = directory < 0 ? -1 : openat(directory, ".", O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
-    return fd < 0 ? create_nameless() : fd;
-}
+/* One request on its way. */
+typedef struct {
+    Incoming *incoming;
+    Request wanted; /* of the peer */
+    uint32_t peer;
+    int copy;
+    uint64_t checksum;
+} Errand;
 
 /* The last to close a file pays for freeing it. That should be us, while we wait for a peer. */
 void close_later(int fd) {
@@ -28,69 +23,142 @@ void close_later(int fd) {
     if (earlier >= 0) close(earlier);
 }
 
-static int fetch_nameless(uint32_t piece, int connection, int *copy) {
-    Request request = {.piece = piece, .length = piece_size(store->view, piece)};
+static int fetch_nameless(Errand *errand, int connection) {
+    const View *view = shortcuts->store->view;
+    Request *wanted = &errand->wanted;
     Reply reply = {0};
-    int status = begin_fetches(store->view, connection, &request, 1);
+    int status = begin_fetches(view, connection, wanted, 1);
     if (status != STATUS_OK) return status;
     close_later(-1);
-    int writable = create_quickest_nameless(request.length);
+    int writable = begin_nameless(view, wanted->piece, wanted->length);
     if (writable < 0) return STATUS_UNWRITABLE;
     int readable = reopen(writable); /* now, while the peer is at work */
-    status = complete_fetch(store->view, connection, &request, writable, 0, &reply);
-    if (status == STATUS_UNWRITABLE) STORE(quick_directory, -1);
-    if (status == STATUS_OK && stamp_copy(store->view, piece, writable) == 0)
-        *copy = readable;
+    status = complete_fetch(view, connection, wanted, writable, 0, &reply);
+    if (status == STATUS_OK && stamp_copy(view, wanted->piece, writable) == 0)
+        errand->copy = readable, errand->checksum = reply.checksum;
     else if (readable >= 0)
         close(readable);
     close(writable);
     return status;
 }
 
-static int fetch_spare(uint32_t piece, int connection, int *copy) {
-    int status = fill_spare(store, piece, connection);
-    if (status == STATUS_OK) *copy = open_any_copy(store->view, piece);
+static int fetch_spare(Errand *errand, int connection) {
+    int status = fill_spare(shortcuts->store, errand->wanted.piece, connection);
+    if (status == STATUS_OK) errand->copy = open_any_copy(shortcuts->store->view, errand->wanted.piece);
     return status;
 }
 
-static void be_done_with(int connection, uint32_t peer, int status) {
+static int fetch_spares(Errand *errand, int connection) {
+    const View *view = shortcuts->store->view;
+    const Unit *unit = &view->units[view->pieces[errand->wanted.piece].unit];
+    return fill_spares(shortcuts->store, unit->first, unit->first + unit->count, connection);
+}
+
+/* A silent peer is named, so that Python need not wait for it again. */
+static void ask_peer(Errand *errand, int (*transfer)(Errand *, int)) {
+    int connection = take_connection(errand->peer);
+    if (connection < 0) return;
+    int status = transfer(errand, connection);
+    if (status == STATUS_SILENT) errand->incoming->silent_peer = errand->peer + 1;
     if (status < STATUS_CLOSED)
-        keep_connection(peer, connection);
+        keep_connection(errand->peer, connection);
     else
         close(connection);
 }
 
-/* From the source. Returns the copy's Origin, or 0 if there is none. */
-int fill_by_shortcut(uint32_t piece) {
-    if (!LOAD(store) || LOAD(store->view->shortcuts[store->view->pieces[piece].unit]) != SHORTCUT_SOURCE_TO_TIER)
-        return 0;
-    return fill_pinned(store, piece);
+/* Returns whether it had to wait for another thread, which has then loaded the piece or failed to. */
+static bool load_into_window(Errand *errand) {
+    uint32_t piece = errand->wanted.piece;
+    int64_t cost = cost_of_copy(shortcuts->store->view, piece);
+    bool has_waited = !try_lock_piece(shortcuts->store, piece);
+    if (has_waited) lock_piece(shortcuts->store, piece);
+    if (!has_waited && !is_in_window(shortcuts->window, piece) && reserve_in_window(shortcuts->window, cost)) {
+        ask_peer(errand, fetch_nameless);
+        if (errand->copy >= 0)
+            add_to_window(shortcuts->window, piece, errand->copy, cost, errand->checksum);
+        else
+            release_in_window(shortcuts->window, cost);
+    }
+    unlock_piece(shortcuts->store, piece);
+    return has_waited;
 }
 
-/* From a peer. Returns a descriptor, or -1. A silent peer is named, so that Python need not wait for it again. */
-int fetch_by_shortcut(uint32_t piece, uint16_t *silent_peer) {
-    if (!LOAD(store)) return -1;
-    uint32_t published = LOAD(store->view->shortcuts[store->view->pieces[piece].unit]);
-    uint32_t peer = published >> PEER_SHIFT, shortcut = published - (peer << PEER_SHIFT);
-    if (shortcut == SHORTCUT_UNIT_TO_TIER) shortcut = SHORTCUT_PEER_TO_TIER;
-    if (shortcut != SHORTCUT_PEER_TO_TIER && shortcut != SHORTCUT_PEER_TO_NAMELESS) return -1;
-    int copy = -1, connection = take_connection(peer);
-    if (connection < 0) return -1;
-    int status = (shortcut == SHORTCUT_PEER_TO_TIER ? fetch_spare : fetch_nameless)(piece, connection, &copy);
-    if (status == STATUS_SILENT) *silent_peer = peer + 1;
-    be_done_with(connection, peer, status);
-    return copy;
+/* Returns the Shortcut, or 0 if what it was planned for no longer holds. */
+static int begin_errand(Errand *errand, Incoming *incoming, int access) {
+    const View *view = shortcuts->store->view;
+    uint32_t piece = incoming->request.piece, cell = LOAD(*shortcuts_of(view, piece));
+    *errand = (Errand){incoming, {.piece = piece, .length = piece_size(view, piece)}, cell >> PEER_SHIFT, -1, 0};
+    int shortcut = shortcut_in(cell, access);
+    bool is_for_no_room = shortcut == SHORTCUT_PEER_TO_NAMELESS || shortcut == SHORTCUT_PEER_TO_WINDOW;
+    if (is_for_no_room && LOAD(shortcuts->store->reserved[view->pieces[piece].unit])) return 0;
+    return may_be_copied(view, view->pieces[piece].entry) ? shortcut : 0;
+}
+
+/* Returns whether the shard trial (reading/trials.py) still allows a load. */
+static bool take_from_allowance(const Request *wanted) {
+    if (entry_of(shortcuts->store->view, wanted->piece)->device == VIRTUAL_DEVICE) return true;
+    return ADD(shortcuts->shard_allowance, -(int64_t)wanted->length) > 0;
+}
+
+/* From the source. Returns the copy's Origin, or 0 if there is none. */
+int fill_by_shortcut(uint32_t piece) {
+    if (!LOAD(shortcuts)) return 0;
+    int shortcut = shortcut_in(LOAD(*shortcuts_of(shortcuts->store->view, piece)), ACCESS_OPEN);
+    return shortcut == SHORTCUT_SOURCE_TO_TIER ? fill_pinned(shortcuts->store, piece) : 0;
+}
+
+static int open_window_for(const Errand *errand) {
+    const Request *request = &errand->incoming->request;
+    bool is_the_end = request->op == OP_OPEN || request->offset + request->length == errand->wanted.length;
+    return open_in_window_to(shortcuts->window, request->piece, is_the_end, &(uint64_t){0});
+}
+
+/* For a program's OP_OPEN or OP_READ. Returns a descriptor; or -1, and then `reply` may have a refusal. */
+int read_by_shortcut(Incoming *incoming, Reply *reply) {
+    if (!LOAD(shortcuts)) return -1;
+    const View *view = shortcuts->store->view;
+    const Request *request = &incoming->request;
+    Errand errand;
+    int access = access_of(view, request), shortcut = begin_errand(&errand, incoming, access);
+    *reply = (Reply){.origin = ORIGIN_NODE, .offset = request->offset};
+    if (access != ACCESS_OPEN || shortcut == SHORTCUT_PEER_TO_WINDOW) {
+        int copy = may_be_copied(view, view->pieces[request->piece].entry) ? open_window_for(&errand) : -1;
+        if (copy >= 0) return copy;
+    }
+    switch (shortcut) {
+    case SHORTCUT_SOURCE_TO_TIER:
+        return (reply->origin = fill_pinned(shortcuts->store, request->piece)) ? open_any_copy(view, request->piece)
+                                                                               : -1;
+    case SHORTCUT_UNIT_TO_TIER:
+    case SHORTCUT_PEER_TO_TIER: ask_peer(&errand, fetch_spare); break;
+    case SHORTCUT_PEER_TO_NAMELESS:
+        if (access != ACCESS_OPEN) errand.wanted.offset = request->offset, errand.wanted.length = request->length;
+        reply->offset = 0;
+        ask_peer(&errand, fetch_nameless);
+        break;
+    case SHORTCUT_PEER_TO_WINDOW:
+        if (access == ACCESS_OPEN && !take_from_allowance(&errand.wanted)) return -1;
+        if (load_into_window(&errand)) return open_window_for(&errand);
+        break;
+    default: reply->status = published_refusal(view, request->piece, access);
+    }
+    reply->origin = ORIGIN_PEER;
+    return errand.copy;
+}
+
+/* For OP_AHEAD. Returns false if Python must hear of it. */
+bool load_ahead_by_shortcut(Incoming *incoming) {
+    Errand errand;
+    if (begin_errand(&errand, incoming, ACCESS_SCAN) != SHORTCUT_PEER_TO_WINDOW) return false;
+    if (!can_take_a_chunk_ahead(shortcuts->window) || load_into_window(&errand)) return true;
+    if (errand.copy >= 0) close(errand.copy);
+    return errand.copy >= 0;
 }
 
 /* After the shim has had its answer. */
 void fetch_rest_of_unit(uint32_t piece) {
-    uint32_t number = store->view->pieces[piece].unit, *cell = &store->view->shortcuts[number];
-    uint32_t peer = LOAD(*cell) >> PEER_SHIFT, planned = peer << PEER_SHIFT | SHORTCUT_UNIT_TO_TIER;
-    if (!__atomic_compare_exchange_n(cell, &planned, peer << PEER_SHIFT | SHORTCUT_PEER_TO_TIER, false,
-                                     __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE))
-        return;
-    const Unit *unit = &store->view->units[number];
-    int connection = take_connection(peer);
-    if (connection >= 0)
-        be_done_with(connection, peer, fill_spares(store, unit->first, unit->first + unit->count, connection));
+    uint32_t *cell = shortcuts_of(shortcuts->store->view, piece), peer = LOAD(*cell) >> PEER_SHIFT;
+    uint32_t planned = peer << PEER_SHIFT | SHORTCUT_UNIT_TO_TIER, done = peer << PEER_SHIFT | SHORTCUT_PEER_TO_TIER;
+    if (__atomic_compare_exchange_n(cell, &planned, done, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE))
+        ask_peer(&(Errand){&(Incoming){.silent_peer = 0}, {.piece = piece}, peer, -1, 0}, fetch_spares);
 }

@@ -178,4 +178,4 @@ BLOCKING int open_any_copy(const View *view, uint32_t piece) {
     return -1;
 }
 
-QUICK void recount_mapped_memory(Session *session, int64_t change) { ADD(session->mapped_in_memory, change); }
+QUICK void correct_held_memory(Session *session, int64_t change) { ADD(session->held_in_memory, change); }

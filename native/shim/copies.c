@@ -1,7 +1,4 @@
 /* From a piece to a descriptor of its copy, and from such a descriptor back to the source. */
-#include <linux/magic.h>
-#include <sys/vfs.h>
-
 #include "shim.h"
 
 static int open_below(const char *directory, CopyName name, int flags) {
@@ -32,26 +29,6 @@ int open_ready_copy(uint32_t piece, int flags) {
         return fd;
     raw_close(fd);
     return -1;
-}
-
-/* The kernel can drop a mapped page of the source when the job needs the memory, but not one of a copy in memory. */
-bool take_memory_to_map(uint32_t id) {
-    Session *session = shared.session;
-    int64_t size = shared.entries[id].size;
-    if (ADD(session->mapped_in_memory, size) + size <= LOAD(session->most_mapped_in_memory) || !has_fallback(id))
-        return true;
-    ADD(session->mapped_in_memory, -size);
-    BUFFER(path);
-    if (is_first_sight(shared.entries[id].hash))
-        count_bypass(BYPASS_NOT_BY_READ, path ? spell_entry(&shared, id, path) : NULL, size);
-    STORE(session->lacked_memory_to_map, true);
-    return false;
-}
-
-bool is_in_memory(int fd) {
-    KEEP_ERRNO;
-    struct statfs system;
-    return syscall(SYS_fstatfs, fd, &system) == 0 && (system.f_type == TMPFS_MAGIC || system.f_type == RAMFS_MAGIC);
 }
 
 uint32_t entry_of_copy(mode_t mode, int64_t mtime_s, int64_t mtime_ns) {

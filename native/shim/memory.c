@@ -50,7 +50,8 @@ static void *map(Mapper *next, void *address, size_t size, int protection, int f
     attend_to_mappings();
     uint32_t id = copy_to_be_mapped(fd), streamed = may_be_streamed(fd) ? streams[fd].entry : 0;
     /* Python keeps a duplicate of what it maps, which would hold the copy in memory just as well. */
-    if (id && is_in_memory(fd) && !take_memory_to_map(id)) give_back_source_with_twin(fd), id = 0;
+    if (id && !keep_charge(fd, id) && is_in_memory(fd) && !take_memory_to_map(id))
+        give_back_source_with_twin(fd), id = 0;
     int token = -1, copy = streamed && !is_beside_a_lock(streamed) ? copy_of_stream(fd, streamed, &token) : NO_COPY;
     if (copy == FAILED) return MAP_FAILED;
     void *mapping = map_as_given(next, address, size, protection, flags, copy >= 0 ? copy : fd, at);

@@ -10,17 +10,6 @@
 #define PLAIN_READ \
     (O_CLOEXEC | O_NOCTTY | O_NONBLOCK | O_NOFOLLOW | O_NOATIME | O_SYNC | O_APPEND | O_ASYNC | O_EXCL | 0100000)
 
-/* STATUS_OK if there is none. A few files are asked for all the same, so that the agent can revise its plan. */
-static int published_refusal(uint32_t piece) {
-    if (piece % WINDOW_SAMPLE == 0 && !LOAD(shared.session->needs_no_samples)) return STATUS_OK;
-    switch (LOAD(shared.shortcuts[shared.pieces[piece].unit])) {
-    case SHORTCUT_POOL_FULL: return STATUS_FULL;
-    case SHORTCUT_STEP_ASIDE: return STATUS_SLOWER;
-    case SHORTCUT_LEAVE_IN_MEMORY: return STATUS_IN_MEMORY;
-    default: return STATUS_OK;
-    }
-}
-
 static const Opening source = {.way = USE_SOURCE};
 
 static Opening answer(int fd) { return (Opening){.way = ANSWERED, .fd = fd}; }
@@ -33,15 +22,20 @@ static Opening answer_with_flags(int fd, int flags) {
 
 static Opening from_source(int way, uint32_t id) { return (Opening){.way = way, .found.entry = id}; }
 
-static Opening open_by_agent(uint32_t id, const char *path, int flags) {
+/* The program is to have the copy as `number`, or as it is if that is negative. A stream holds no memory. */
+static Opening answer_or_stream(int copy, int number, uint32_t id, int origin, bool may_be_in_memory) {
+    if (may_be_in_memory && is_in_memory(copy) && !take_memory_to_hold(number < 0 ? copy : number, id))
+        return raw_close(copy), from_source(STREAM_SOURCE, id);
+    count_open(id, origin);
+    return answer(copy);
+}
+
+static Opening open_by_agent(uint32_t id, int number, const char *path, int flags) {
     const Entry *entry = &shared.entries[id];
     uint32_t piece = whole_piece(entry);
-    Reply reply = {.status = is_serving() ? published_refusal(piece) : STATUS_CLOSED};
+    Reply reply = {.status = is_serving() ? published_refusal(&shared, piece, ACCESS_OPEN) : STATUS_CLOSED};
     int fd = reply.status ? -1 : ask_agent((Request){.op = OP_OPEN, .piece = piece}, &reply, flags & O_CLOEXEC);
-    if (fd >= 0) {
-        count_open(id, reply.origin);
-        return answer_with_flags(fd, flags);
-    }
+    if (fd >= 0) return answer_or_stream(answer_with_flags(fd, flags).fd, number, id, reply.origin, true);
     switch (reply.status) {
     case STATUS_STREAM: return from_source(STREAM_SOURCE, id);
     case STATUS_FULL:
@@ -53,14 +47,13 @@ static Opening open_by_agent(uint32_t id, const char *path, int flags) {
 }
 
 /* The one way to a copy, for a file that is trusted or has been checked. */
-static Opening open_entry(uint32_t id, const char *path, int flags, int *error) {
+static Opening open_entry(uint32_t id, int number, const char *path, int flags, int *error) {
     const Entry *entry = &shared.entries[id];
     note_use(id, USE_OPENED);
     int fd = open_ready_copy(whole_piece(entry), flags & ~O_PATH);
-    if (fd < 0 && has_fallback(id)) return open_by_agent(id, path, flags);
+    if (fd < 0 && has_fallback(id)) return open_by_agent(id, number, path, flags);
     if (fd < 0) return answer_with_flags(open_without_fallback(id, flags, error), flags);
-    count_open(id, ORIGIN_NODE);
-    return answer(fd);
+    return answer_or_stream(fd, number, id, ORIGIN_NODE, shared.session->has_tier_in_memory);
 }
 
 static bool may_skip_the_source(uint32_t id, int flags) {
@@ -85,7 +78,7 @@ static Opening find_and_open(int directory, const char *path, int flags, int *er
         if (found.standing == TRUSTED) found.standing = CHECKED;
         return flags & O_PATH ? source : (Opening){.way = CHECK_SOURCE, .found = found};
     }
-    Opening opening = open_entry(owner_of(found.entry), path, flags, error);
+    Opening opening = open_entry(owner_of(found.entry), -1, path, flags, error);
     if (opening.way == ANSWERED) count(shared.session, COUNTER_OPENS_FROM_CATALOG, 1);
     if (opening.way == ANSWERED && opening.fd >= 0 && has_fallback(found.entry))
         hold(opening.fd, owner_of(found.entry));
@@ -116,14 +109,14 @@ static Opening check_and_swap(int fd, Found found, int directory, const char *pa
     if (id == NO_ENTRY && reason != NOT_OURS_TO_COUNT) count_bypass(reason, path, status.st_size);
     if (id == NO_ENTRY) return source;
     if (was_locked(hash_inode(status.st_ino))) return from_source(STREAM_SOURCE, owner_of(id));
-    Opening opening = open_entry(owner_of(id), path, (flags & ~O_DIRECT) | O_CLOEXEC, &error);
+    Opening opening = open_entry(owner_of(id), fd, path, (flags & ~O_DIRECT) | O_CLOEXEC, &error);
     if (opening.way == ANSWERED && flags & O_DIRECT && !make_direct(opening.fd)) return raw_close(opening.fd), source;
     if (opening.way == ANSWERED) put_in_place_of(fd, opening.fd), hold(fd, owner_of(id));
     return opening.way == STREAM_SOURCE ? opening : source;
 }
 
 bool after_opening_source(int fd, Opening opening, int directory, const char *path, int flags) {
-    if (may_be_held(fd)) held[fd].entry = 0;
+    if (may_be_held(fd)) held[fd].entry = 0, refund_memory(fd);
     if (opening.way == USE_SOURCE && fd >= 0 && path) note_if_a_copys_own_name(fd, path);
     if (opening.way == USE_SOURCE) return false;
     KEEP_ERRNO;

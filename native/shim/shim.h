@@ -217,8 +217,6 @@ bool is_spelled_in_a_dataset(int directory, const char *path);
 /* With or without the right to read, which a stand-in lacks. */
 static inline bool is_a_copys(mode_t mode) { return ((mode & ~OPEN_TO_ALL) | S_IRUSR) == COPY_MODE; }
 
-bool take_memory_to_map(uint32_t id); /* false if the source is to be mapped instead */
-bool is_in_memory(int fd);
 int open_ready_copy(uint32_t piece, int flags);
 uint32_t entry_of_copy(mode_t mode, int64_t mtime_s, int64_t mtime_ns); /* its name's newest */
 uint32_t version_of_copy(int fd, const struct stat *status);            /* the very entry; keeps errno */
@@ -318,6 +316,15 @@ void notice_asynchronous_reads(void); /* this process can make them, so its stre
 
 void note_as_locked(uint64_t key); /* an inode's hash, or that of its directory's path */
 bool was_locked(uint64_t key);
+
+/* ---- held_memory.c: copies in memory that programs hold. A `take` is false if the source must do instead. ---- */
+
+bool is_in_memory(int fd);
+bool take_memory_to_map(uint32_t id);
+bool take_memory_to_hold(int fd, uint32_t id);
+void count_as_lacking_memory(uint32_t id);
+void refund_memory(int fd);            /* the number has come again, so its last copy has been closed */
+bool keep_charge(int fd, uint32_t id); /* its copy may outlive it. Returns whether that has been charged. */
 
 /* ---- held.c: descriptors of copies, which follow their sources. All keep errno. ---- */
 

@@ -32,6 +32,8 @@ static void follow_file(FILE *stream) {
     if (may_be_streamed(fd) && was_locked(hash_inode(streams[fd].ino))) return;
     int copy = open_copy_to_map(fd, &token);
     uint32_t id = may_be_streamed(fd) ? streams[fd].entry : 0;
+    if (copy >= 0 && is_in_memory(copy) && !take_memory_to_hold(fd, id))
+        return raw_close(copy), count_as_lacking_memory(id);
     if (copy >= 0) put_in_place_of(fd, copy), hold(fd, id);
     if (token >= 0) follow_mapping(stream, 1, fd, token);
 }

@@ -5,10 +5,10 @@ import time
 import zlib
 
 import pytest
+from milkweed.reading.policy.patterns import chunks_ahead
 from testbed import KIB, MIB, close_all, patching_the_agent, write_checked
 
 from milkweed.abi.layout import CHUNK_SIZE, Run
-from milkweed.reading.policy.patterns import chunks_ahead
 
 CONTENT = random.Random(5).randbytes(20 * MIB + 5)
 

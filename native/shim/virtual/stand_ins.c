@@ -17,6 +17,7 @@ int open_without_fallback(uint32_t id, int flags, int *error) {
         start_streaming(fd, id), tell_tracer(ORIGIN_SOURCE); /* only the agent can read it there */
     else
         count_open(id, reply.origin);
+    if (fd >= 0 && reply.status != STATUS_STREAM && is_in_memory(fd)) take_memory_to_hold(fd, id);
     return fd;
 }
 

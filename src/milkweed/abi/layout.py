@@ -7,7 +7,7 @@ a survey a new `CATALOG_FORMAT`.
 import ctypes as c
 from enum import IntEnum
 
-LAYOUT_VERSION = 12
+LAYOUT_VERSION = 13
 CATALOG_FORMAT = 2
 STORE_FORMAT = 2
 
@@ -36,7 +36,8 @@ MOST_IMMUTABLE = 64  # datasets, unless all are
 BULK_USES = 32  # a directory is bulk once a node has used this many of its files or subdirectories
 CHECKED_BLOCK = 64 << 10  # a range is tested in whole blocks of this size
 WINDOW_SAMPLE = 16  # one piece in this many always tries the window, to see if it pays
-PEER_SHIFT = 16
+MOST_IN_WINDOW = 1024  # copies
+SHORTCUT_BITS, PEER_SHIFT = 4, 16  # a unit's cell has a Shortcut for each Access, and then its peer
 # Under the auditor, glibc sets static thread-local storage aside for this many of the loader's
 # namespaces. That is enough for jemalloc, and leaves two of the sixteen to auditors.
 AUDITED_NAMESPACES = 14
@@ -124,16 +125,25 @@ class Trait(IntEnum):
     IMMUTABLE = 16  # the user has promised that nobody changes it
 
 
+class Access(IntEnum):
+    """How a program comes to a piece."""
+
+    OPEN = 0
+    RANGE = 1  # it reads a stream here and there
+    SCAN = 2  # it reads a stream in order
+
+
 class Shortcut(IntEnum):
-    """The plan for a unit's small files, published so that C can follow it without asking."""
+    """The first step of the plan for a unit, published so that C can take it without asking."""
 
     PEER_TO_TIER = 1
     PEER_TO_NAMELESS = 2
-    POOL_FULL = 3  # open the source
-    STEP_ASIDE = 4  # the same
-    UNIT_TO_TIER = 5  # as PEER_TO_TIER, and then once for all else that the peer has ready
-    SOURCE_TO_TIER = 6  # while the unit is pinned here; for the job's other nodes too
-    LEAVE_IN_MEMORY = 7  # open the source
+    POOL_FULL = 3  # This and the next two send the program to the source.
+    STEP_ASIDE = 4
+    LEAVE_IN_MEMORY = 5
+    UNIT_TO_TIER = 6  # as PEER_TO_TIER, and then once for all else that the peer has ready
+    SOURCE_TO_TIER = 7  # while the unit is pinned here; for the job's other nodes too
+    PEER_TO_WINDOW = 8
 
 
 class Op(IntEnum):
@@ -148,6 +158,7 @@ class Op(IntEnum):
     FETCH = 9  # agent to agent: a piece, or a range of it
     MESSAGE = 10  # agent to agent, followed by a message
     TIER = 11  # `run` to agent: a descriptor of the first tier's directory
+    AHEAD = 12  # the pump to Python: a program is about to read this chunk
 
 
 class Need(IntEnum):
@@ -437,8 +448,9 @@ class Session(c.Structure):
         ("from_peers", Effort),  # of what they had ready
         ("needs_no_samples", c.c_uint32),  # it is aside, and has tried the source lately
         ("seal_ns", c.c_int64),  # see native/include/catalog.h
-        ("mapped_in_memory", c.c_int64),  # bytes of copies: see agent/mapped_memory.py
-        ("most_mapped_in_memory", c.c_int64),
+        ("held_in_memory", c.c_int64),  # by programs: see native/shim/held_memory.c
+        ("most_held_in_memory", c.c_int64),
+        ("recounts", c.c_uint32),  # of what is held
         ("lacked_memory_to_map", c.c_uint32),
         ("has_tier_in_memory", c.c_uint32),
         ("public_tier", c.c_uint32),  # counted from 1, or 0
@@ -550,7 +562,7 @@ class View(c.Structure):
         ("hits", c.POINTER(c.c_uint8)),  # answers that no call checked, since the sweep last looked
         ("earlier", c.POINTER(c.c_uint32)),  # the entry that this one has displaced, or 0
         ("copy_tiers", c.POINTER(c.c_uint8)),  # by piece: 0, or its copy's tier counted from 1
-        ("shortcuts", c.POINTER(c.c_uint32)),  # by unit: 0, or a Shortcut | its peer << PEER_SHIFT
+        ("shortcuts", c.POINTER(c.c_uint32)),  # by unit: see SHORTCUT_BITS
         # The rest are the agent's alone.
         ("checksums", c.POINTER(c.c_uint64)),  # by piece
         ("waypoints", c.POINTER(c.c_uint64)),  # by piece: see native/pump/waypoints.c
@@ -581,6 +593,41 @@ class Store(c.Structure):
         ("reserved", c.POINTER(c.c_uint8)),  # by unit: 0, or the tier with room for it, from 1
         ("neighbours", c.POINTER(c.c_uint8)),  # by piece: not 0 if another job on the node has it
         ("neighbours_known_until", c.c_int64),
+    )
+
+
+class WindowSlot(c.Structure):
+    _fields_ = (
+        ("piece", c.c_uint32),
+        ("descriptor", c.c_int32),
+        ("cost", c.c_int64),
+        ("checksum", c.c_uint64),
+        ("turn", c.c_uint64),  # of its last use
+        ("awaited_until", c.c_int64),  # a reader has yet to come to its end
+    )
+
+
+class WindowState(c.Structure):
+    """The window's copies. Only native/pump/window.c changes them."""
+
+    _fields_ = (
+        ("limit", c.c_int64),
+        ("used", c.c_int64),  # by copies, and by those on their way
+        ("most_copies", c.c_uint32),
+        ("count", c.c_uint32),
+        ("turns", c.c_uint64),
+        ("slots", WindowSlot * MOST_IN_WINDOW),
+    )
+
+
+class ShortcutState(c.Structure):
+    """What the pump needs to follow shortcuts."""
+
+    _fields_ = (
+        ("store", c.POINTER(Store)),
+        ("window", c.POINTER(WindowState)),
+        ("foreseen", c.POINTER(c.c_uint8)),  # by unit: see native/pump/look_ahead.c
+        ("shard_allowance", c.c_int64),  # bytes of shards that may still be loaded unchecked
     )
 
 

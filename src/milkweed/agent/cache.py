@@ -6,12 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from milkweed.abi import pump
+from milkweed.abi.layout import MOST_IN_WINDOW
 from milkweed.abi.settings import Settings
 from milkweed.agent.access_times import AccessTimes
-from milkweed.agent.disk_room import DiskRoom
 from milkweed.agent.handover import hand_over, take_over
-from milkweed.agent.mapped_memory import keep_counting, limit_mappings
-from milkweed.agent.pressure import Pressure
 from milkweed.agent.spooled import Spooled
 from milkweed.agent.used_files import UsedFiles
 from milkweed.base.threads import start_thread
@@ -21,7 +19,7 @@ from milkweed.pool import BATCH, Membership, Peers, Placer, Stage
 from milkweed.pool.messages import Answer, Placing, ReadGroup, TakeFromGroup, TakeOver, WasRead
 from milkweed.reading import Executor, SourceReader, keep_timing
 from milkweed.sources.combined import Sources
-from milkweed.store import MOST_COPIES, Copies, OpenTier, Window, open_public_tier
+from milkweed.store import Book, Copies, OpenTier, Window, open_public_tier
 
 CLAIM_SECONDS = 10.0
 
@@ -50,32 +48,27 @@ class Cache:
         self.catalog, self._settings, self._tiers = catalog, settings, tiers
         self._membership, self._peers = membership, peers
         self.copies = copies = Copies(tiers, catalog, warn, open_public_tier(settings, warn))
-        self.placer = placer = Placer(catalog, tiers, copies, membership, peers)
-
         # Each of these may use an eighth of the descriptors.
         share = max(descriptors_allowed() // 8, 2)
         pump.limit_idle_connections(share)
-        window = Window(catalog, _window_size(settings, tiers), min(share, MOST_COPIES))
+        window = Window(catalog, _window_size(settings, tiers), min(share, MOST_IN_WINDOW))
+        self.book = book = Book(tiers, window, copies, catalog, warn)
+        self.placer = placer = Placer(catalog, book, copies, membership, peers)
         self._source = source = SourceReader(catalog, sources, placer, copies, peers, share // 2)
         self.throttle = source.throttle
         self.executor = Executor(
-            catalog, placer, copies, peers, window, source, min(share, MOST_COPIES), warn
+            catalog, placer, copies, peers, window, source, min(share, MOST_IN_WINDOW), warn
         )
         self._spooled = Spooled(catalog, sources, placer, self.executor.fill_ahead)
         self.access_times = AccessTimes(UsedFiles(catalog, sources), membership, peers)
-        self.disk_room = DiskRoom(tiers, placer, warn)
-        limit_mappings(catalog.session, tiers)
-        self._pressure = Pressure(tiers, window, placer, warn)
 
     def start(self) -> None:
         """Once this node's own description says that it is placing."""
         settings = self._settings
         if settings.pool and not settings.strict:
             start_thread(keep_timing, self.catalog, self._source, self.placer)
-        self.copies.start_shortcuts(has_peers=settings.pool is not None)
-        self._pressure.start()
-        self.disk_room.start()
-        start_thread(keep_counting, self.catalog.session, self._tiers)
+        self.executor.start_shortcuts()
+        self.book.start()
         self.placer.start()
 
     def adopt(self, growth: Growth) -> tuple[list[int], list[int]]:
@@ -83,7 +76,7 @@ class Cache:
         been displaced. Returns the units that are whole here, and the others."""
         catalog, placer, pieces = self.catalog, self.placer, growth.pieces
         tiers = self.copies.find_copies(pieces)
-        self.disk_room.follow(catalog, pieces)
+        self.book.count(pieces)
         displaced, retired = catalog.retire_displaced()
         for piece in displaced:
             self.copies.delete(piece)

@@ -172,7 +172,7 @@ class Life:
         self._hand_over(node)
         joining.membership.change(left_untold=left_untold)
         joining.reach(Stage.LEFT)
-        node.cache.disk_room.leave_tidy()
+        node.cache.book.leave_tidy()
         node.cache.copies.finish()
         for tier in node.tiers:
             tier.remove_if_empty()

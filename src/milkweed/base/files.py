@@ -1,7 +1,6 @@
 """Files that appear whole, and directories that only this user can enter."""
 
 import errno
-import fcntl
 import os
 import stat
 from collections.abc import Iterator
@@ -154,16 +153,6 @@ def _make_like_its_parent(directory: Path) -> None:
     with suppress(OSError):
         os.fchmod(descriptor, mode | (stat.S_ISVTX if mode & 0o022 else 0))
     os.close(descriptor)
-
-
-def is_open_elsewhere(descriptor: int) -> bool:
-    """Or mapped, which the kernel shows by refusing a lease. Nobody may open it meanwhile."""
-    try:
-        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_WRLCK)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
-    return False
 
 
 def path_below(root: bytes, path: bytes) -> bytes | None:

@@ -70,6 +70,13 @@ def available_memory() -> int:
     return int(figure[0]) << 10 if figure else physical_memory()
 
 
+def own_memory() -> int:
+    """Returns the part of this process's memory that the kernel cannot drop."""
+    words = _read(Path("/proc/self/status")).split()
+    names = [name for name in (b"RssAnon:", b"RssShmem:") if name in words]
+    return sum(int(words[words.index(name) + 1]) for name in names) << 10
+
+
 def limiting_cgroups() -> list[Cgroup]:
     """Ours and those above it: a step's own room is no help once the job's limit is reached."""
     cgroups = []

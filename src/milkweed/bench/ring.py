@@ -118,7 +118,7 @@ class Ring:
             request = Request(piece=piece, length=size)
             write = partial(self._peers.fetch, next_node, self._catalog.view, request)
             started = time.perf_counter()
-            os.close(nameless_copy(self._catalog, piece, write).descriptor)
+            os.close(nameless_copy(self._catalog, piece, size, write).descriptor)
             return time.perf_counter() - started
 
         return timer

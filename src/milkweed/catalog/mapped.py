@@ -80,6 +80,16 @@ class Catalog(EntryTable):
             LEAST_REACH  # last, since shims take it to mean that there is a catalog
         )
 
+    def sizes_of(self, pieces: range) -> NDArray[np.uint64]:
+        """Returns the size of each piece, taking all of a huge file's to be full chunks."""
+        owners = self.pieces["entry"][pieces.start : pieces.stop]
+        is_huge = self.entries["flags"][owners] & Flag.HUGE
+        return np.where(is_huge, np.uint64(CHUNK_SIZE), self.entries["size"][owners])
+
+    def withdraw_shortcuts(self, unit: int | None = None) -> None:
+        """Has the next read of that unit, or of any, planned afresh."""
+        self.shortcuts[slice(None) if unit is None else unit] = 0
+
     # Growing
 
     def add(self, survey: Survey, scanned_at: int) -> NDArray[np.uint32]:

@@ -1,8 +1,8 @@
 """The one owner of this node's placement: who holds each unit, and what has room here.
 
 Invariants:
-- `Placement` and its `Reservations` change only inside `_deciding`, which then sends their messages
-  and deletes what they evicted. The questions take no lock, so an answer may already be out of date.
+- `Placement` and the book's `Reservations` change only inside `_deciding`, which then sends their
+  messages and deletes what they evicted. The questions take no lock, so an answer may be out of date.
 - No piece's lock is taken, and no peer is called, while `_news` is held.
 """
 
@@ -27,11 +27,10 @@ from milkweed.pool.placement import (
     Outbox,
     Placement,
     Released,
-    Reservations,
     Units,
     nodes_named_in,
 )
-from milkweed.store import Copies, OpenTier
+from milkweed.store import Book, Copies
 
 ASK_AGAIN_SECONDS = 0.5  # the answer may have died with an agent
 SETTLING_SECONDS = 1.0  # times the logarithm of the pool, for a new arbiter to hear all holders
@@ -43,7 +42,7 @@ class Placer:
     def __init__(
         self,
         catalog: Catalog,
-        tiers: Sequence[OpenTier],
+        book: Book,
         copies: Copies,
         membership: Membership,
         peers: Peers,
@@ -53,8 +52,7 @@ class Placer:
         self._keys, self._costs = (
             catalog.tables.whole("units")[field].data for field in ("key", "cost")
         )
-        limits = [tier.limit for tier in tiers]
-        self._reservations = Reservations(limits, self._costs, copies.reserved.data)
+        self._reservations = book.reservations
         units = Units(self._keys, self._costs, catalog.unit_with_key, 0, membership.me.data)
         pins = catalog.tables.whole("pins").data
         self._placement = Placement(peers.me, units, self._reservations, pins)
@@ -63,6 +61,7 @@ class Placer:
         self._senders = Workers(64)
         self._resized = threading.Event()
         self.has_peers = False
+        book.subscribe(self._follow_limit)
 
     def start(self) -> None:
         """Once this node's own description says that it is placing."""
@@ -87,9 +86,6 @@ class Placer:
 
     def has_room(self, unit: int) -> bool:
         return self._reservations.tier_of(unit) is not None
-
-    def limit_of(self, tier: int) -> int:
-        return self._reservations.limits[tier]
 
     def shortage(self) -> int:
         """The room lacked by the units that this node has tried to place."""
@@ -183,7 +179,7 @@ class Placer:
             if failed_tier is not None:
                 self._reservations.close_tier(failed_tier)
 
-    def resize_tier(self, tier: int, limit: int) -> None:
+    def _follow_limit(self, tier: int, limit: int) -> None:
         """Returns once the copies that no longer fit are deleted."""
         with self._deciding() as outbox:
             outbox += self._placement.resize(tier, limit)
@@ -208,7 +204,7 @@ class Placer:
     def forget_holder(self, unit: int, node: int) -> None:
         with self._deciding() as outbox:
             outbox += self._placement.receive(node, Released(self._keys[unit]))
-        self._catalog.shortcuts[unit] = 0
+        self._catalog.withdraw_shortcuts(unit)
 
     def hear(self, heard: Placing) -> None:
         self._membership.merge(heard.members)
@@ -226,7 +222,7 @@ class Placer:
         if isinstance(message, Offer | HasSpare):  # a spare is tried before the source
             unit = self._catalog.unit_with_key(message.key)
             if unit is not None and self._placement.spares_elsewhere.get(unit):
-                self._catalog.shortcuts[unit] = 0
+                self._catalog.withdraw_shortcuts(unit)
         return outbox
 
     def flush(self, seconds: float) -> None:
@@ -240,7 +236,7 @@ class Placer:
                 return
             outbox += self._placement.set_lineup(lineup)
             self.has_peers = int((lineup.data == self._membership.me.data).sum()) > 1
-        self._catalog.shortcuts[:] = 0
+        self._catalog.withdraw_shortcuts()
 
     @contextmanager
     def _deciding(self) -> Iterator[Outbox]:

@@ -105,12 +105,14 @@ class Server:
         elif request.op == Op.TIER:
             directory = os.open(self._catalog.session.tiers[0].value, os.O_PATH)
             _reply(exchange, request, Served(Status.OK, directory))
-        elif request.op >= Op.DOUBT and request.op != Op.FETCH:
+        elif Op.DOUBT <= request.op <= Op.LEARN:
             status = self._on_call(request.op, ctypes.string_at(incoming.payload, request.length))
             pump.reply_with_bytes(exchange, Reply(status), None)
         else:
             silent_peer = incoming.silent_peer - 1 if incoming.silent_peer else None
-            _reply(exchange, request, self._on_read(request, silent_peer))
+            served = self._on_read(request, silent_peer)
+            if request.op != Op.AHEAD:
+                _reply(exchange, request, served)
 
 
 def _reply(exchange: Any, request: Request, served: Served) -> None:

@@ -5,8 +5,9 @@ from collections import deque
 from collections.abc import Sequence
 
 from milkweed.abi.layout import KEY_SHIFT
-from milkweed.pool.placement import Lineup, Message, Outbox, Placement, Reservations, Units
+from milkweed.pool.placement import Lineup, Message, Outbox, Placement, Units
 from milkweed.pool.roster import Address, Member, Stage
+from milkweed.store.room.reservations import Reservations
 
 
 class SimulatedPool:

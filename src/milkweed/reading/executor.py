@@ -49,7 +49,7 @@ from milkweed.reading.plan import (
 from milkweed.reading.prefetch import Prefetch
 from milkweed.reading.shortcuts import Shortcuts
 from milkweed.reading.source_reader import SourceReader
-from milkweed.reading.trials import WindowTrial
+from milkweed.reading.trials import ShardTrial, WindowTrial
 from milkweed.reading.whole_copies import WholeCopies
 from milkweed.sources import EDGE
 from milkweed.store import Copies, Copy, TierFailedError, Window, Writer, nameless_copy, stand_in
@@ -99,35 +99,47 @@ class Executor:
     ) -> None:
         self._catalog, self._placer, self._peers, self._warn = catalog, placer, peers, warn
         self._copies, self._window, self._source = copies, window, source
-        self._window_trial = WindowTrial()
-        window.on_evicted = self._window_trial.see_leave
+        self._window_trial = WindowTrial(window.has)
         self._window_pays = {True: True, False: True}  # an arbiter's last word, by `is small`
-        self._shortcuts = Shortcuts(catalog, source, peers)
+        self._shortcuts = shortcuts = Shortcuts(catalog, copies, window, source, peers)
+        self._shard_trial = ShardTrial(shortcuts.state)
         self._loaders = Workers(MOST_EARLY)
         self._guest_turns = threading.Semaphore(GUEST_READS)
         peers.on_window_verdict = self._follow_window_verdict
-        self._prefetch = Prefetch(catalog, source, self._prefetch_pinned, placer)
+        self._prefetch = Prefetch(catalog, source, self._fetch_ahead, placer, shortcuts.foreseen)
         self.packed = PackedUnits(catalog, source.sources, placer, copies, peers, self._fill_each)
         self.weights = Weights(catalog)
-        self._foresight = Foresight(catalog, source, self._prefetch, self.weights)
+        self._foresight = Foresight(catalog, self._prefetch, self.weights, self._shard_trial)
         self._recognised: dict[int, bool] = {}  # by whole piece: whether it is weights
         keep = partial(self._read_piece, Need.KEEP)
         self.whole_copies = WholeCopies(catalog, placer, copies, self.weights, keep, warn)
         self._mappings = Mappings(catalog, self.whole_copies, most_mapped)
 
+    def start_shortcuts(self) -> None:
+        pump.start_shortcuts(self._shortcuts.state)
+
     def serve(self, request: Request, silent_peer: int | None = None) -> Served:
-        """For a shim or a peer."""
+        """Answers a shim or a peer, or takes a chunk that the pump has foreseen."""
+        silent_node = None if silent_peer is None else self._peers.node_numbered(silent_peer)
+        if silent_node:
+            self._peers.lose(silent_node, "it has gone silent")
+        if request.op == Op.AHEAD:
+            self._prefetch.add_chunk(request.piece)
+            return Served(Status.OK)
         need = self._foresight.take_in(request)
         read = self._begin(need, request)
-        if silent_peer is not None and (node := self._peers.node_numbered(silent_peer)):
-            self._peers.lose(node, "it has gone silent")
+        if silent_node:
             read.has_lost_a_peer, read.deadline = True, read.deadline - SILENCE
         if need == Need.FILE and read.facts.size >= SMALL_FILE:
             self.whole_copies.read_ahead_of(read.piece)
         is_cold = may_answer_early(read.facts) and not self._copies.has(read.piece)
         if is_cold and self._foresight.is_read_by_calls(read.piece):
             return self._carry_out_or_stream(read)
-        if need == Need.AS_HOLDER and self._placer.is_holder(read.unit):
+        if (
+            need == Need.AS_HOLDER
+            and read.facts.size < SMALL_FILE
+            and self._placer.is_holder(read.unit)
+        ):
             self._publish_shortcut(read)
         if request.op != Op.FETCH:
             return self._carry_out(read)
@@ -186,10 +198,17 @@ class Executor:
                 return Served(Status.STREAM)
         return loading.result()
 
-    def _prefetch_pinned(self, pieces: range) -> None:
-        unit = self._catalog.unit_of(pieces.start)
-        if self._placer.locate([unit], PATIENCE_SECONDS) == [self._peers.me]:
+    def _fetch_ahead(self, pieces: range) -> None:
+        """Fills what is pinned here, and brings a peer's chunk to a tier or the window."""
+        piece, unit = pieces.start, self._catalog.unit_of(pieces.start)
+        [holder] = self._placer.locate([unit], PATIENCE_SECONDS)
+        if holder == self._peers.me:
             self.fill_ahead(pieces)
+        elif holder not in (None, NOBODY) and self._catalog.is_chunk(piece):
+            is_to_scan = not self._placer.reserve_spare(unit) and self._window.can_take_a_chunk_ahead()
+            served = self._read_piece(Need.SCAN if is_to_scan else Need.KEEP, piece)
+            if served.descriptor >= 0:
+                os.close(served.descriptor)
 
     def _read_piece(self, need: Need, piece: int) -> Served:
         return self._carry_out(self._begin(need, Request(piece=piece)))
@@ -248,9 +267,7 @@ class Executor:
         facts.is_in_window = self._window.has(piece)
         facts.window_pays = self._window_pays[facts.size < SMALL_FILE]
         facts.has_room = self._placer.has_room(read.unit)
-        facts.reads_shards_whole = read.is_counted or self._foresight.shard_trial.may_load(
-            facts.size
-        )
+        facts.reads_shards_whole = read.is_counted or self._shard_trial.may_load(facts.size)
         source = self._source
         # One packed file alone costs far more.
         facts.peers_are_slower = source.pace.peers_are_slower and not source.is_packed(piece)
@@ -274,7 +291,9 @@ class Executor:
             case Step.SOURCE_TO_TIER:
                 if read.facts.need != Need.AHEAD and self._source.is_packed(piece):
                     self.packed.await_group(read.unit)
-                return _served(self._copies.fill(piece, self._from_source(read)), Origin.SOURCE)
+                is_for_a_peer = read.facts.need >= Need.AS_HOLDER
+                copy = self._copies.fill(piece, self._from_source(read), is_for_a_peer)
+                return _served(copy, Origin.SOURCE)
             case Step.PEER_TO_TIER:
                 write = self._from_peer(read, read.holder)
                 return _served(self._copies.fill(piece, write), Origin.PEER)
@@ -367,7 +386,7 @@ class Executor:
             if read.has_lost_a_peer:
                 self._peers.check(holder)  # quicker than a second full silence
             self._placer.reserve_spare(unit)
-        if facts.need == Need.FILE:
+        if not facts.is_whole_huge_file:
             self._publish_shortcut(read)
 
     def _publish_shortcut(self, read: _Read) -> None:
@@ -410,7 +429,7 @@ class Executor:
         is_a_shard = facts.need == Need.FILE and facts.size >= SMALL_FILE and not facts.is_virtual
         if is_a_shard and not read.is_counted:
             # Before the load, so that many readers at once do not all get one.
-            self._foresight.shard_trial.count_load(facts.size)
+            self._shard_trial.count_load(facts.size)
             read.is_counted = True
         with self._copies.locked(read.piece):
             copy = self._window.fill(read.piece, write)
@@ -430,7 +449,7 @@ class Executor:
             write = partial(self._peers.fetch, read.holder, self._catalog.view, wanted)
         elif size == read.facts.size:
             write = self._from_source(read)
-        copy = nameless_copy(self._catalog, piece, write)
+        copy = nameless_copy(self._catalog, piece, size, write)
         return Served(Status.OK, copy.descriptor, origin, copy.checksum, start)
 
     # Whether the window pays

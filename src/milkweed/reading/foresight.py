@@ -1,25 +1,19 @@
 """Learns from the requests that come how the job reads, and starts the prefetch that suits it."""
 
-from milkweed.abi.layout import Op, Request, Want
+from milkweed.abi import pump
+from milkweed.abi.layout import Op, Request, Run, Want
 from milkweed.catalog import Catalog, Weights
-from milkweed.reading.plan import Need
-from milkweed.reading.policy.patterns import chunks_ahead, run_before, scans_a_chunk, scans_a_shard
+from milkweed.reading.plan import NEEDS, Need
 from milkweed.reading.prefetch import Prefetch
-from milkweed.reading.source_reader import SourceReader
 from milkweed.reading.trials import ShardTrial
 
 
 class Foresight:
     def __init__(
-        self, catalog: Catalog, source: SourceReader, prefetch: Prefetch, weights: Weights
+        self, catalog: Catalog, prefetch: Prefetch, weights: Weights, shard_trial: ShardTrial
     ) -> None:
-        self._catalog, self._source, self._prefetch, self._weights = (
-            catalog,
-            source,
-            prefetch,
-            weights,
-        )
-        self.shard_trial = ShardTrial()
+        self._catalog, self._prefetch, self._weights = catalog, prefetch, weights
+        self._shard_trial = shard_trial
         self.scanned_in_window: set[int] = set()  # shards, now or earlier
         self._answers_early = True
 
@@ -31,28 +25,25 @@ class Foresight:
         return need
 
     def _need_of(self, request: Request) -> Need:
-        if request.op != Op.READ:
-            return _need_by_op(request)
-        if self._catalog.is_chunk(request.piece):
-            is_a_scan = scans_a_chunk(request, self._source.is_virtual(request.piece))
-        else:
-            is_a_scan = scans_a_shard(request.run, self._catalog.size_of(request.piece))
-        return Need.SCAN if is_a_scan else Need.RANGE
+        if request.op in (Op.OPEN, Op.READ):
+            return NEEDS[pump.access_of(self._catalog.view, request)]
+        return _need_by_op(request)
 
     def _was_loaded_for_this_scan(self, request: Request) -> bool:
-        piece = request.piece
-        return piece in self.scanned_in_window and scans_a_shard(
-            run_before(request), self._catalog.size_of(piece)
-        )
+        """Returns whether the reads before this one made a scan too, and the shard was loaded."""
+        if request.piece not in self.scanned_in_window:
+            return False
+        run = request.run
+        so_far = Run(max(run.calls - 1, 0), max(run.bytes - request.length - run.bytes_to_come, 0))
+        return self._need_of(Request(Op.READ, piece=request.piece, run=so_far)) == Need.SCAN
 
     def _foresee(self, need: Need, request: Request) -> None:
         """Start prefetch, and learn how the job reads shards."""
         piece = request.piece
         reads_it_all = need in (Need.SCAN, Need.MAP, Need.WHOLE_NOW, Need.WHOLE_LATER)
-        if reads_it_all and self._catalog.is_chunk(piece):
-            self._prefetch.next_chunks(piece, chunks_ahead(request.run))
-        elif reads_it_all and not self._catalog.is_whole_huge_file(piece):
-            self.shard_trial.saw_one_read_whole(self._catalog.size_of(piece))
+        is_huge = self._catalog.is_chunk(piece) or self._catalog.is_whole_huge_file(piece)
+        if reads_it_all and not is_huge:
+            self._shard_trial.saw_one_read_whole(self._catalog.size_of(piece))
             self._answers_early &= need != Need.WHOLE_LATER  # such a reader could not use a stream
         self._prefetch.rest_of_unit(piece)
 
@@ -65,8 +56,6 @@ class Foresight:
 
 def _need_by_op(request: Request) -> Need:
     op, flags = request.op, request.flags
-    if op == Op.OPEN:
-        return Need.FILE
     if op == Op.MAP:
         return Need.MAP
     if op == Op.COPY_WHOLE:

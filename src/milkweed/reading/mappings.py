@@ -10,7 +10,6 @@ import time
 from dataclasses import dataclass
 
 from milkweed.abi import pump
-from milkweed.base.files import is_open_elsewhere
 from milkweed.base.threads import start_thread
 from milkweed.catalog import Catalog
 from milkweed.reading.whole_copies import WholeCopies
@@ -74,7 +73,7 @@ class Mappings:
         """Returns whether to look again."""
         with self._lock:
             now = time.monotonic()
-            mapped.is_wanted = mapped.is_a_habit(now) or is_open_elsewhere(mapped.token)
+            mapped.is_wanted = mapped.is_a_habit(now) or pump.is_open_elsewhere(mapped.token)
         if self._whole_copies.is_done_with(piece):
             return False
         if not mapped.is_wanted:

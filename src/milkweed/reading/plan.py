@@ -14,7 +14,7 @@ Invariants:
 from dataclasses import dataclass, field, replace
 from enum import IntEnum, auto
 
-from milkweed.abi.layout import SMALL_FILE, Bypass, Shortcut
+from milkweed.abi.layout import SMALL_FILE, Access, Bypass, Shortcut
 
 QUICKLY_VERIFIED = 4 << 30
 SLOW_TO_LOAD = 16 << 20  # from here on, a shard's ends are served while the rest is on its way
@@ -118,6 +118,7 @@ class Facts:
     tried: set[Step] = field(default_factory=set)
 
 
+NEEDS = {Access.OPEN: Need.FILE, Access.RANGE: Need.RANGE, Access.SCAN: Need.SCAN}
 _TO_THE_SOURCE = (Step.STREAM, Step.POOL_FULL, Step.STEP_ASIDE, Step.PASS_THROUGH)
 _SHORTCUTS = {Step[each.name]: each for each in Shortcut if each.name in Step.__members__}
 
@@ -133,22 +134,29 @@ def plan_read(facts: Facts) -> Step:
     return step
 
 
-def plan_shortcut(facts: Facts) -> Shortcut | None:
-    """What C may do for the other files of this one's unit, without asking."""
-    if facts.size >= SMALL_FILE or (facts.holder == Holder.NOBODY and facts.has_room):
-        return None  # with room, it has earlier copies here, which are still worth asking for
+def plan_shortcut(facts: Facts, access: Access) -> Shortcut | None:
+    """Returns the step that C may take, without asking, for later reads of this unit."""
+    if facts.holder == Holder.NOBODY and facts.has_room:
+        return None  # it has earlier copies here, which are still worth asking for
     typical = replace(
         facts,
-        need=Need.FILE,
+        need=NEEDS[access],
         has_changed=False,
         has_copy=False,
+        is_in_window=False,
+        is_an_early_edge=False,
         is_sample=False,
         wants_source_timed=False,
         tried=set(),
     )
     shortcut = _SHORTCUTS.get(plan_read(typical))
-    is_batched = shortcut == Shortcut.PEER_TO_TIER and facts.has_tiny_neighbours
-    return Shortcut.UNIT_TO_TIER if is_batched else shortcut
+    if access == Access.OPEN and facts.size < SMALL_FILE:
+        is_batched = shortcut == Shortcut.PEER_TO_TIER and facts.has_tiny_neighbours
+        return Shortcut.UNIT_TO_TIER if is_batched else shortcut
+    # A large piece is a unit by itself, so with room it is never asked for again. And the source
+    # must be timed by some of its reads while the peers are slower.
+    is_repeated = not facts.has_room and not facts.peers_are_slower
+    return shortcut if is_repeated else None
 
 
 def may_answer_early(facts: Facts) -> bool:

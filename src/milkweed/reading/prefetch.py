@@ -21,15 +21,20 @@ log = logging.getLogger(__name__)
 
 
 class Prefetch:
-    """What a read says of those to come. Each unit is queued once, and fills only pinned room."""
+    """What a read says of those to come. Each unit is queued once."""
 
     def __init__(
-        self, catalog: Catalog, source: SourceReader, fill: Callable[[range], None], placer: Placer
+        self,
+        catalog: Catalog,
+        source: SourceReader,
+        fill: Callable[[range], None],
+        placer: Placer,
+        queued: memoryview,
     ) -> None:
         self._catalog, self._placer = catalog, placer
         self._source, self._fill = source, fill
         self._backlog = Backlog(source.throttle, self._fill_unless_aside)
-        self._queued = catalog.tables.take_scratch().data
+        self._queued = queued  # by unit
 
     def rest_of_unit(self, piece: int) -> None:
         unit = self._catalog.unit_of(piece)
@@ -53,11 +58,9 @@ class Prefetch:
         else:
             self._fill(pieces)
 
-    def next_chunks(self, chunk: int, count: int) -> None:
-        for piece in self._catalog.chunks_from(chunk)[1 : 1 + count]:
-            if not self._queued[unit := self._catalog.unit_of(piece)]:
-                self._queued[unit] = True
-                self._backlog.add(range(piece, piece + 1))
+    def add_chunk(self, chunk: int) -> None:
+        """Takes one that a reader in order is about to come to."""
+        self._backlog.add(range(chunk, chunk + 1))
 
 
 class Backlog:

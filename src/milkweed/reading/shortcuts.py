@@ -1,30 +1,52 @@
-"""Publishes the plan for a unit's small files, so that the shim and the pump need not ask for each."""
+"""Publishes the first step of a unit's plan, so that the shim and the pump need not ask each time."""
 
-from milkweed.abi.layout import PEER_SHIFT, SMALL_FILE, Shortcut
+import ctypes
+
+from milkweed.abi import pump
+from milkweed.abi.layout import (
+    PEER_SHIFT,
+    SHORTCUT_BITS,
+    SMALL_FILE,
+    Access,
+    Shortcut,
+    ShortcutState,
+)
 from milkweed.catalog import Catalog
 from milkweed.pool import Peers
-from milkweed.reading.plan import TINY_FILE, Facts, plan_shortcut
+from milkweed.reading.plan import TINY_FILE, Facts, Holder, plan_shortcut
 from milkweed.reading.source_reader import SourceReader
-
-_FROM_A_PEER = (Shortcut.PEER_TO_TIER, Shortcut.PEER_TO_NAMELESS, Shortcut.UNIT_TO_TIER)
+from milkweed.store import Copies, Window
 
 
 class Shortcuts:
-    def __init__(self, catalog: Catalog, source: SourceReader, peers: Peers) -> None:
+    def __init__(
+        self, catalog: Catalog, copies: Copies, window: Window, source: SourceReader, peers: Peers
+    ) -> None:
         self._catalog, self._source, self._peers = catalog, source, peers
+        self.foreseen = catalog.tables.take_scratch().data
+        self.state = ShortcutState(
+            ctypes.pointer(copies.store), ctypes.pointer(window.state), pump.as_bytes(self.foreseen)
+        )
 
     def publish(self, piece: int, facts: Facts, holder: int) -> None:
-        """From the facts of a read of one of them."""
+        """Takes the facts of a read of one of the unit's pieces."""
         catalog = self._catalog
-        if facts.size >= SMALL_FILE or catalog.is_chunk(piece):
-            return
         files = catalog.view.units[unit := catalog.unit_of(piece)]
         facts.has_tiny_neighbours = files.cost <= files.count * TINY_FILE
-        shortcut = plan_shortcut(facts)
-        if shortcut == Shortcut.SOURCE_TO_TIER and not self._source.is_plain(piece):
-            shortcut = None
-        peer = self._peers.number_of(holder) if shortcut in _FROM_A_PEER else 0
-        catalog.shortcuts[unit] = (shortcut or 0) | peer << PEER_SHIFT
+        cell = 0
+        for access in self._ways_to_read(piece, facts.size):
+            shortcut = plan_shortcut(facts, access)
+            if shortcut != Shortcut.SOURCE_TO_TIER or self._source.is_plain(piece):
+                cell |= (shortcut or 0) << SHORTCUT_BITS * access
+        if cell and facts.holder == Holder.PEER:
+            cell |= self._peers.number_of(holder) << PEER_SHIFT
+        catalog.shortcuts[unit] = cell
+
+    def _ways_to_read(self, piece: int, size: int) -> list[Access]:
+        """Returns those that are worth a shortcut. The shard trial must see each scan of a shard."""
+        if self._catalog.is_chunk(piece):
+            return [Access.RANGE, Access.SCAN]
+        return [Access.OPEN] if size < SMALL_FILE else [Access.OPEN, Access.RANGE]
 
     def withdraw(self, shortcut: Shortcut) -> None:
         table = self._catalog.shortcuts

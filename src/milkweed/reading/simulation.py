@@ -5,13 +5,12 @@ that is opened is taken to be read whole.
 """
 
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable
 
+from milkweed.abi.layout import MOST_IN_WINDOW
 from milkweed.pool import NOBODY
 from milkweed.pool.simulation import SimulatedPool
 from milkweed.reading.plan import Facts, Holder, Need, Step, plan_read
 from milkweed.reading.trials import WindowTrial
-from milkweed.store import MOST_COPIES
 
 
 class _Window:
@@ -22,7 +21,7 @@ class _Window:
     def has(self, piece: int) -> bool:
         return piece in self._copies
 
-    def fill(self, piece: int, size: int, on_evicted: Callable[[int], None]) -> bool:
+    def fill(self, piece: int, size: int) -> bool:
         """Returns False if there is no room."""
         if self.has(piece):
             self._copies.move_to_end(piece)
@@ -30,17 +29,18 @@ class _Window:
             self._copies[piece] = size
             self._used += size
             while self._used > self._limit or len(self._copies) > self._most_copies:
-                oldest, its_size = self._copies.popitem(last=False)
-                self._used -= its_size
-                on_evicted(oldest)
+                self._used -= self._copies.popitem(last=False)[1]
         return self.has(piece)
 
 
 class Simulation:
     def __init__(
-        self, pool: SimulatedPool, window: int = 0, most_copies: int = MOST_COPIES
+        self, pool: SimulatedPool, window: int = 0, most_copies: int = MOST_IN_WINDOW
     ) -> None:
-        self._pool, self._trial = pool, WindowTrial()
+        self._pool, self._trial = (
+            pool,
+            WindowTrial(lambda copy: self._windows[copy[0]].has(copy[1])),
+        )
         # By node
         self._windows = defaultdict[int, _Window](lambda: _Window(window, most_copies))
         self._spare_pieces = defaultdict[int, dict[int, set[int]]](dict)  # by unit
@@ -99,7 +99,7 @@ class Simulation:
     ) -> bool:
         window = self._windows[node]
         hit = window.has(piece)
-        if not window.fill(piece, facts.size, lambda gone: self._trial.see_leave((node, gone))):
+        if not window.fill(piece, facts.size):
             return False
         if step == Step.SOURCE_TO_WINDOW:
             self.bytes_from_source += 0 if hit else facts.size

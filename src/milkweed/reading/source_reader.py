@@ -72,8 +72,6 @@ class SourceReader:
             self._peers.check(node)  # a ping first: a dead node would cost the reader 3 s
             with suppress(TransferError, PeerLostError):
                 return self.read_spare(node, piece, to, at)
-        if size >= SMALL_FILE:
-            pump.give_huge_pages(to, size)
         if size < SLOW_TO_LOAD:
             return self.read_range(piece, 0, size, to, at)
         self._edges[piece] = edges = _Edges(to)

@@ -33,4 +33,4 @@ def keep_timing(catalog: Catalog, source: SourceReader, placer: Placer) -> None:
         session.needs_no_samples = any(verdicts) and not source.wants_timing
         if verdicts != earlier:
             log.info("peers are slower: %s; the source is in memory: %s", *verdicts)
-            catalog.shortcuts[:] = 0
+            catalog.withdraw_shortcuts()

@@ -1,9 +1,10 @@
 """Two bets on how the job reads, each checked now and then against what it does. No I/O."""
 
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from typing import Any
 
-from milkweed.abi.layout import SMALL_FILE, WINDOW_SAMPLE
+from milkweed.abi.layout import SMALL_FILE, WINDOW_SAMPLE, ShortcutState
 from milkweed.reading.plan import Facts, Need
 
 FIRST_ALLOWANCE, MOST_ALLOWANCE = 64 << 20, 16 << 30  # bytes of shards loaded between two checks
@@ -17,25 +18,28 @@ class ShardTrial:
     """A job that opens a shard for each sample must not pay for the whole shard each time. We see
     no reads on a copy, so now and then shards are streamed, until one is read through."""
 
-    def __init__(self) -> None:
-        self._loaded, self._allowance = 0, FIRST_ALLOWANCE
+    def __init__(self, shortcuts: ShortcutState) -> None:
+        """The pump counts its own loads in `shortcuts`."""
+        self._shortcuts = shortcuts
+        self._allowance = shortcuts.shard_allowance = FIRST_ALLOWANCE
 
     def may_load(self, size: int) -> bool:
-        return self._loaded < self._allowance and FEWEST_SHARDS * size <= self._allowance
+        return self._shortcuts.shard_allowance > 0 and FEWEST_SHARDS * size <= self._allowance
 
     def count_load(self, size: int) -> None:
-        self._loaded += size
+        self._shortcuts.shard_allowance -= size
 
     def saw_one_read_whole(self, size: int) -> None:
         if not self.may_load(size):
             wanted = max(4 * self._allowance, FEWEST_SHARDS * size)
-            self._loaded, self._allowance = 0, min(wanted, MOST_ALLOWANCE)
+            self._allowance = self._shortcuts.shard_allowance = min(wanted, MOST_ALLOWANCE)
 
 
 class WindowTrial:
     """What has no holder goes by way of an arbiter's window only while other nodes find it there."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_in_window: Callable[[Any], bool]) -> None:
+        self._is_in_window = is_in_window
         self._hits: deque[bool] = deque(maxlen=WINDOW_TRIAL)  # of small files
         self._unshared: dict[Hashable, bool] = {}  # larger ones, for which a late node may yet come
         self._wasted_in_a_row = 0
@@ -50,17 +54,23 @@ class WindowTrial:
         if not facts.has_peers or not (facts.is_arbiter or facts.need == Need.AS_ARBITER):
             return False
         if facts.size >= SMALL_FILE:
-            self._unshared[copy] = not hit
+            self._count_those_that_have_left()
             if hit:
                 self._wasted_in_a_row = 0
+                self._unshared.pop(copy, None)
+            else:
+                self._wasted_in_a_row += self._unshared.pop(copy, False)  # it has come again
+                self._unshared[copy] = True
             return True
         if facts.is_sample:
             self._hits.append(hit)
         return facts.is_sample
 
-    def see_leave(self, copy: Hashable) -> None:
-        if self._unshared.pop(copy, False):
-            self._wasted_in_a_row += 1
+    def _count_those_that_have_left(self) -> None:
+        for copy in list(self._unshared):  # oldest first
+            if self._is_in_window(copy):
+                return
+            self._wasted_in_a_row += self._unshared.pop(copy, False)
 
     def pays(self, size: int) -> bool:
         if size >= SMALL_FILE:

@@ -142,6 +142,10 @@ class WholeCopies:
             self._started.discard(piece)
 
     def _gather(self, piece: int, workers: Workers, is_wanted: Callable[[], bool]) -> None:
+        with self._copies.turn_to_make(piece):
+            self._add_chunks(piece, workers, is_wanted)
+
+    def _add_chunks(self, piece: int, workers: Workers, is_wanted: Callable[[], bool]) -> None:
         unit, chunks = self._catalog.unit_of(piece), list(self._catalog.chunks_from(piece))
         failures: list[int] = []
 

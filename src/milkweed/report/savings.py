@@ -13,12 +13,11 @@ import numpy as np
 import polars as pl
 from polars import col
 
-from milkweed.abi.layout import CHUNK_SIZE
+from milkweed.abi.layout import CHUNK_SIZE, MOST_IN_WINDOW
 from milkweed.catalog import cost_of, cut
 from milkweed.pool.simulation import SimulatedPool
 from milkweed.reading.simulation import Simulation
 from milkweed.report.job import BYTES, IS_READ, Job
-from milkweed.store import MOST_COPIES
 
 SHARES = [0.125, 0.25, 0.5, 0.75, 1, 1.1, 1.5]  # The caches together hold these shares of the data.
 # Beyond this many reads, a sample of the units is played against the same share of the room.
@@ -128,7 +127,7 @@ class _Model:
         simulation = Simulation(
             pool,
             window=max(round(window * share), least_window),
-            most_copies=max(round(MOST_COPIES * share), 2),
+            most_copies=max(round(MOST_IN_WINDOW * share), 2),
         )
         renumbered = (kept.cum_sum().gather(sample["unit"]) - 1).alias("unit")
         rows = sample.select("node", renumbered, "piece", "size", "wanted").iter_rows()

@@ -2,12 +2,13 @@
 
 from milkweed.store.copies import Copies, Copy, TierFailedError, Writer
 from milkweed.store.public import PublicTier, open_public_tier
+from milkweed.store.room import Book
 from milkweed.store.stand_ins import stand_in
 from milkweed.store.tier import OpenTier, open_tiers
-from milkweed.store.window import MOST_COPIES, Window, nameless_copy
+from milkweed.store.window import Window, nameless_copy
 
 __all__ = [
-    "MOST_COPIES",
+    "Book",
     "Copies",
     "Copy",
     "OpenTier",

@@ -13,7 +13,7 @@ import ctypes
 import errno
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -31,9 +31,9 @@ from milkweed.store.public import PublicTier, are_readable_by_all, open_to_all
 from milkweed.store.tier import OpenTier
 from milkweed.store.waypoints import Waypoints
 
-Writer = Callable[
-    [int, int], int
-]  # writes into a descriptor at an offset, and returns the checksum
+# It writes into a descriptor at an offset, and returns the checksum.
+Writer = Callable[[int, int], int]
+WORTH_A_TURN = 16 << 20  # Jobs that want a file of this size at once make only one copy of it.
 
 
 class Copy(NamedTuple):
@@ -66,38 +66,36 @@ class Copies:
         self._reserved = self.reserved.data  # a memoryview is quicker to index than an array
         self._copy_tiers = catalog.tables.whole("copy_tiers").data
         self._locked = catalog.tables.take_scratch().data
-        self._store = Store(ctypes.pointer(catalog.view))
-        self._store.locked, self._store.reserved = map(
-            pump.as_bytes, (self._locked, self._reserved)
-        )
+        self.store = Store(ctypes.pointer(catalog.view))
+        self.store.locked, self.store.reserved = map(pump.as_bytes, (self._locked, self._reserved))
         for index, tier in enumerate(tiers):
-            self._store.tiers[index] = ctypes.pointer(tier.state)
+            self.store.tiers[index] = ctypes.pointer(tier.state)
             catalog.show_tier_to_shims(index, tier.directory.path)
         if public:
-            self._store.tiers[len(tiers)] = ctypes.pointer(public.state)
+            self.store.tiers[len(tiers)] = ctypes.pointer(public.state)
             catalog.show_tier_to_shims(len(tiers), public.directory.path)
             catalog.session.public_tier, catalog.session.public_owner = len(tiers) + 1, public.owner
         self._waypoints = Waypoints(tiers, catalog)
-        self._assemblies = Assemblies(tiers, catalog, self._store, self._waypoints)
+        self._assemblies = Assemblies(tiers, catalog, self.store, self._waypoints)
         self._inside = self._assemblies.inside.data
-        self._neighbours = Neighbours(tiers, catalog, self._store)
+        self.neighbours = Neighbours(tiers, catalog, self.store)
         catalog.copy_tiers[:] = 0  # a dead agent's are found again by their records
 
     # Pieces that are new to the catalog
 
     def find_copies(self, pieces: range) -> NDArray[np.uint8]:
         """Returns the tier where this job or another has a copy of each, counted from 1; or 0."""
-        pump.inherit_copies(self._store, pieces.start, pieces.stop)
+        pump.inherit_copies(self.store, pieces.start, pieces.stop)
         if self._public:
             self._claim_public(self._public, pieces)
         for index in range(len(self._tiers)):
             self._claim_leftovers(index, pieces)
-        self._neighbours.look_for(pieces)
+        self.neighbours.look_for(pieces)
         ours = self._catalog.copy_tiers[pieces.start : pieces.stop] % UNVERIFIED
         for whole in filter(pieces.__contains__, self._catalog.huge_files):
             if (tier := self._tier_of(whole)) is not None:
                 ours[whole - pieces.start] = tier + 1
-        return np.where(ours, ours, self._neighbours.tiers_of(pieces))
+        return np.where(ours, ours, self.neighbours.tiers_of(pieces))
 
     def _claim_public(self, public: PublicTier, pieces: range) -> None:
         catalog, (found, checksums, have_files) = self._catalog, public.claim(self._catalog, pieces)
@@ -156,16 +154,9 @@ class Copies:
         for whole in filter(pieces.__contains__, self._catalog.huge_files):
             self._delete_if_evicted(whole)
         # Backwards, so that a whole copy comes before its chunks.
-        for piece in reversed(self._neighbours.of_ended_jobs(pieces)):
+        for piece in reversed(self.neighbours.of_ended_jobs(pieces)):
             if (tier := self._reserved_tier(piece)) is not None and not self.has(piece):
                 self._link(piece, tier, is_of_an_ended_job=True)
-
-    # The job's start and end
-
-    def start_shortcuts(self, has_peers: bool) -> None:
-        """From now on the pump may make copies too."""
-        is_quick = has_peers and self._tiers and self._tiers[0].is_quicker_than_memory()
-        pump.start_shortcuts(self._store, self._tiers[0].directory.descriptor if is_quick else -1)
 
     def finish(self) -> None:
         """At the job's end. Where a ledger names just the copies that are there, say so."""
@@ -216,12 +207,12 @@ class Copies:
 
     @contextmanager
     def locked(self, piece: int) -> Iterator[None]:
-        if not pump.try_lock_piece(self._store, piece):
-            pump.lock_piece(self._store, piece)
+        if not pump.try_lock_piece(self.store, piece):
+            pump.lock_piece(self.store, piece)
         try:
             yield
         finally:
-            pump.unlock_piece(self._store, piece)
+            pump.unlock_piece(self.store, piece)
 
     def open(self, piece: int, recheck: bool = False) -> Copy | None:
         """A copy that is known to be good. A bad one is deleted."""
@@ -283,19 +274,24 @@ class Copies:
             is_sound = checksum == int(self._catalog.checksums[piece])
         if is_sound:
             pump.seal_copy(self._catalog.view, descriptor)
-        return is_sound and bool(pump.set_verified(self._store, piece))
+        return is_sound and bool(pump.set_verified(self.store, piece))
 
     # Making
 
-    def fill(self, piece: int, write: Writer) -> Copy | None:
-        """Open the copy, first linking or writing it if need be. None if there turns out to be no room.
+    def fill(self, piece: int, write: Writer, is_for_a_peer: bool = False) -> Copy | None:
+        """Opens the copy, first linking or writing it if need be. Returns None if it has no room.
 
         Raises TierFailedError, and whatever `write` does.
         """
-        with self.locked(piece):
+        # A peer must not wait for a turn, since it may be the other job on this node that has it.
+        with nullcontext() if is_for_a_peer else self.turn_to_make(piece), self.locked(piece):
             if copy := self._open_or_link(piece):
                 return copy
             self._make(piece, write)
+            if not is_for_a_peer and (tier := self._tier_for_a_turn(piece)) is not None:
+                self.neighbours.look(afresh=True)
+                if self.neighbours.has(piece, tier) and self.delete(piece):
+                    self._link(piece, tier)  # the peer that sent it is on this very node
             return self._open(piece, is_new=True)
 
     def nameless_on_disk(self, piece: int, write: Writer) -> Copy | None:
@@ -310,6 +306,15 @@ class Copies:
                     return Copy(pump.checked(reopened), checksum, is_new=True)
         return None
 
+    def turn_to_make(self, piece: int) -> AbstractContextManager[None]:
+        """Returns a context in which none of the user's other jobs begins a copy of a large piece."""
+        tier = self._tier_for_a_turn(piece)
+        return nullcontext() if tier is None else self.neighbours.turn_to_make(piece, tier)
+
+    def _tier_for_a_turn(self, piece: int) -> int | None:
+        tier = self._reserved_tier(piece) if self._catalog.size_of(piece) >= WORTH_A_TURN else None
+        return None if tier == len(self._tiers) else tier
+
     def open_or_link(self, piece: int) -> Copy | None:
         with self.locked(piece):
             return self._open_or_link(piece)
@@ -317,7 +322,7 @@ class Copies:
     def _open_or_link(self, piece: int) -> Copy | None:
         if copy := self._open(piece):
             return copy
-        self._neighbours.look()
+        self.neighbours.look()
         tier = self._reserved_tier(piece)
         return self._open(piece) if tier is not None and self._link(piece, tier) else None
 
@@ -345,7 +350,7 @@ class Copies:
     def fill_from_source(self, pieces: range, work: Work) -> int:
         """For small files of a directory, which the pump copies with no return to Python between
         them. Returns the first piece that it left to `fill`."""
-        return int(pump.fill_from_source(self._store, pieces.start, pieces.stop, work))
+        return int(pump.fill_from_source(self.store, pieces.start, pieces.stop, work))
 
     def _make(self, piece: int, write: Writer) -> None:
         host = self._host_of(piece)
@@ -388,13 +393,13 @@ class Copies:
         return piece if self._reserved_tier(whole) is None else whole
 
     def _write(self, piece: int, tier: int, write: Writer) -> bool:
-        draft = pump.checked(pump.begin_draft(self._store, piece, tier))
+        draft = pump.checked(pump.begin_draft(self.store, piece, tier))
         try:
             checksum = write(draft, 0)
         except BaseException:
-            pump.discard_draft(self._store, piece, tier, draft)
+            pump.discard_draft(self.store, piece, tier, draft)
             raise
-        pump.checked(pump.publish_draft(self._store, piece, tier, draft, checksum))
+        pump.checked(pump.publish_draft(self.store, piece, tier, draft, checksum))
         return True
 
     def _mend(self, index: int, error: OSError, cost: int) -> bool:
@@ -411,7 +416,7 @@ class Copies:
 
     def _link(self, piece: int, index: int, is_of_an_ended_job: bool = False) -> bool:
         """Take another job's copy, which costs the disk nothing."""
-        if not (found := self._neighbours.take(piece, index)):
+        if not (found := self.neighbours.take(piece, index)):
             return False
         (theirs, checksum), tier, view = found, self._tiers[index], self._catalog.view
         buffer = ctypes.create_string_buffer(COPY_NAME_SIZE)
@@ -432,9 +437,9 @@ class Copies:
             return False
         if self._catalog.is_whole_huge_file(piece):  # so that a chunk can be verified by itself
             for chunk in self._catalog.chunks_from(piece):
-                if known := self._neighbours.take(chunk, index):
-                    pump.record_checksum(self._store, chunk, known[1], index)
-        pump.record_copy(self._store, piece, checksum, index, False)
+                if known := self.neighbours.take(chunk, index):
+                    pump.record_checksum(self.store, chunk, known[1], index)
+        pump.record_copy(self.store, piece, checksum, index, False)
         self._follow_whole(piece)
         self._delete_if_evicted(piece)
         return True
@@ -443,7 +448,7 @@ class Copies:
 
     def delete(self, piece: int) -> bool:
         """Returns whether there was a copy."""
-        had_one = bool(pump.delete_copy(self._store, piece))
+        had_one = bool(pump.delete_copy(self.store, piece))
         self._follow_whole(piece)
         return had_one
 
@@ -455,7 +460,7 @@ class Copies:
         """Placement has taken their room back, though it may since have given them another."""
         for unit in np.array(units)[~self._catalog.pooled[units]].tolist():
             self._delete_if_evicted(self._catalog.pieces_of(unit).start)
-        pump.evict_units(self._store, (ctypes.c_uint32 * len(units))(*units), len(units))
+        pump.evict_units(self.store, (ctypes.c_uint32 * len(units))(*units), len(units))
 
     def _delete_if_evicted(self, piece: int) -> None:
         if self._tier_of(piece) not in (None, self._reserved_tier(piece)):

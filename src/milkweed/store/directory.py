@@ -8,6 +8,7 @@ import itertools
 import json
 import os
 import re
+import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -24,11 +25,20 @@ AS_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 LEDGER, LABEL, LOCK, VOUCHER = "ledger", "label.json", "lock", "voucher"
 PUBLIC_HOME, PUBLIC_KEY, PUBLIC_LEDGER = "milkweed-public", "0" * 16, "public-ledger"
 WAYPOINTS = "waypoints1"  # the digit is the version of its format
+_HOLDING = struct.Struct("<3Q")
 DRAFTS = (DRAFT_PREFIX, "ledger.new")  # that a crash can leave; earlier releases used the second
 
 
 class Voucher(NamedTuple):
     size: int | None  # of all the copies; a voucher need not say
+
+
+class Holding(NamedTuple):
+    """What a running job says in its lock file, for the user's other jobs."""
+
+    job: int
+    size: int  # of its tier
+    used: int
 
 
 class StoreDirectory:
@@ -63,6 +73,7 @@ class StoreDirectory:
 
     def _set_up(self, datasets: Sequence[str]) -> None:
         self._remove_drafts()
+        self.say_holding(None)
         for subdirectory in SUBDIRECTORIES:
             with suppress(FileExistsError):
                 os.mkdir(subdirectory, 0o700, dir_fd=self.descriptor)
@@ -113,6 +124,42 @@ class StoreDirectory:
             yield self.try_lock()
         finally:
             self.unlock()
+
+    def say_holding(self, holding: Holding | None) -> None:
+        with suppress(OSError):
+            if self._lock is not None and holding:
+                os.pwrite(self._lock, _HOLDING.pack(*holding), 0)
+            elif self._lock is not None:
+                os.ftruncate(self._lock, 0)
+
+    def holding(self) -> Holding | None:
+        """Returns what another job says of itself, if it is running."""
+        with suppress(OSError, struct.error):
+            with open(self.open(LOCK, os.O_RDONLY | os.O_NONBLOCK), "rb", 0) as file:
+                holding = Holding(*_HOLDING.unpack(file.read(_HOLDING.size)))
+            with self.if_idle() as is_idle:
+                if not is_idle:
+                    return holding
+                self.say_holding(None)  # it has been killed
+        return None
+
+    def mark_as_making(self, place: int, is_making: bool) -> bool:
+        """Locks the byte of our lock file that stands for a copy. Returns whether that worked."""
+        with suppress(OSError):
+            if self._lock is not None:
+                kind = fcntl.LOCK_EX | fcntl.LOCK_NB if is_making else fcntl.LOCK_UN
+                fcntl.lockf(self._lock, kind, 1, place)
+                return True
+        return False
+
+    def is_making(self, place: int) -> bool:
+        """Returns whether the other job that has this directory has marked that copy."""
+        try:
+            with open(self.open(LOCK, os.O_RDONLY | os.O_NONBLOCK), "rb", 0) as file:
+                fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, place)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
 
     def close(self) -> None:
         self.unlock()

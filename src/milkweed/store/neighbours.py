@@ -3,25 +3,30 @@
 The copies of an earlier format come the same way, and get their new names by that link.
 """
 
+import random
 import threading
-from collections.abc import Sequence
-from contextlib import suppress
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from milkweed.abi import pump
-from milkweed.abi.layout import NO_ENTRY, Store
+from milkweed.abi.layout import NO_ENTRY, STORE_FORMAT, Store
 from milkweed.abi.session import now_ms
 from milkweed.catalog import Catalog
-from milkweed.store.directory import StoreDirectory
+from milkweed.store.directory import Holding, StoreDirectory
+from milkweed.store.disk_share import OtherJobs
 from milkweed.store.format_1 import may_be_swapped
 from milkweed.store.ledger import LedgerReader, Records, find_in, last_of_each, versions_of
 from milkweed.store.tier import OpenTier
 
 LOOK_AGAIN_MS, LOOK_FOR_NEIGHBOURS_MS = 20, 250
 MOST_NEIGHBOURS = 255
+# Another job that is making a copy is waited for this long, since it may have been suspended.
+TURN_SECONDS, TURN_SECONDS_A_BYTE = 2.0, 1 / 50e6
 
 
 class _Neighbour:
@@ -30,6 +35,7 @@ class _Neighbour:
     def __init__(self, tier: int, directory: StoreDirectory) -> None:
         self.tier, self.directory, self._ledger = tier, directory, LedgerReader(directory)
         self._blocks: list[tuple[Records, NDArray[np.uint64]]] = []  # each with its versions
+        self.common_cost = 0  # of its copies that are in our catalog too
 
     def read_on(self) -> Records:
         """Returns the new records."""
@@ -74,12 +80,65 @@ class Neighbours:
         self.look()
 
     def _note(self, pieces: NDArray[Any], number: int) -> None:
-        directory = self._known[number - 1].directory
+        neighbour = self._known[number - 1]
+        directory, found = neighbour.directory, np.ascontiguousarray(pieces, np.uint32)
+        neighbour.common_cost += self._cost_of(found)
         if directory.format == 1 and len(pieces):
             pieces = pieces[~may_be_swapped(self._catalog, pieces, directory.last_used())]
         self._by_piece[pieces] = number
 
-    def look(self) -> None:
+    def _cost_of(self, pieces: NDArray[np.uint32]) -> int:
+        """Returns their cost, without whole copies of huge files, whose chunks are named too."""
+        pieces = pieces[~np.isin(pieces, self._catalog.huge_files)] if len(pieces) else pieces
+        return int(pump.cost_of_copies(self._catalog.view, pieces.ctypes.data, len(pieces)))
+
+    def exchange_holdings(self, index: int) -> OtherJobs:
+        """Says what this job holds on a tier, and returns what the user's other jobs do."""
+        tier, job = self._tiers[index], self._catalog.session.job
+        tier.directory.say_holding(Holding(job, tier.size, max(tier.state.used, 0)))
+        self.look()
+        with self._lock:
+            said = [(each, each.directory.holding()) for each in self._known if each.tier == index]
+        # Each of a job's own nodes has a size for itself, though containers may share a disk.
+        running = [(each, its) for each, its in said if its and its.job != job]
+        if not running:
+            return OtherJobs()
+        held = sum(max(its.used - each.common_cost, 0) for each, its in running)
+        largest = max(its.size for _, its in running)
+        if held + self._catalog.pooled_cost > min(largest, tier.size):
+            # We cannot link to all that we have in common, so the rest takes room too.
+            numbers = [self._known.index(each) + 1 for each, _ in running]
+            tiers = self._catalog.copy_tiers
+            lacking = np.isin(self._by_piece[: len(tiers)], numbers) & (tiers == 0)
+            held += self._cost_of(np.flatnonzero(lacking).astype(np.uint32))
+        return OtherJobs(len(running), min(held, sum(its.used for _, its in running)), largest)
+
+    @contextmanager
+    def turn_to_make(self, piece: int, index: int) -> Iterator[None]:
+        """Waits while another job is making that copy, and then keeps the others waiting."""
+        place = int(versions_of(self._catalog, range(piece, piece + 1), STORE_FORMAT)[0]) >> 2
+        ours, size = self._tiers[index].directory, self._catalog.size_of(piece)
+        deadline = time.monotonic() + TURN_SECONDS + size * TURN_SECONDS_A_BYTE
+        while time.monotonic() < deadline:
+            ours.mark_as_making(place, True)
+            self.look(afresh=True)
+            if not any(each.directory.is_making(place) for each in list(self._known)):
+                break
+            ours.mark_as_making(place, False)
+            time.sleep(random.uniform(0.01, 0.05))  # two that came at once must not meet again
+        try:
+            self.look(afresh=True)
+            yield
+        finally:
+            ours.mark_as_making(place, False)
+
+    def has(self, piece: int, tier: int) -> bool:
+        number = self._by_piece[piece]
+        return bool(number) and self._known[number - 1].tier == tier
+
+    def look(self, afresh: bool = False) -> None:
+        if afresh:
+            self._store.neighbours_known_until = 0
         if now_ms() < self._store.neighbours_known_until:
             return
         with self._lock:
@@ -116,16 +175,15 @@ class Neighbours:
         if not numbers.any():
             return []
         for number, neighbour in enumerate(self._known, 1):
-            with suppress(OSError), neighbour.directory.if_idle() as is_idle:
+            with self._lock, suppress(OSError), neighbour.directory.if_idle() as is_idle:
                 idle += [number] * is_idle
         return list((pieces.start + np.flatnonzero(np.isin(numbers, idle))).tolist())
 
     def take(self, piece: int, tier: int) -> tuple[StoreDirectory, int] | None:
         """Where on that tier the piece's copy is, and its checksum. Each is offered only once."""
-        number = self._by_piece[piece]
-        if not number or self._known[number - 1].tier != tier:
+        if not self.has(piece, tier):
             return None
-        self._by_piece[piece] = 0
+        number, self._by_piece[piece] = self._by_piece[piece], 0
         with self._lock:
             neighbour = self._known[number - 1]
             return neighbour.directory, neighbour.checksum_of(self._catalog, piece)

@@ -56,11 +56,6 @@ class TemporaryPlace:
         fcntl.flock(self._descriptor, fcntl.LOCK_SH)  # before a sweep can see it
         self.path = draft.rename(base / f"job-{name}")
 
-    def in_use(self) -> int:
-        """With deleted files that are still open. 0 if the file system is not ours alone."""
-        space = os.statvfs(self._descriptor)
-        return (space.f_blocks - space.f_bfree) * space.f_frsize if self._is_private else 0
-
     def give_up(self) -> None:
         if not self._is_private:  # a scheduler may not let the janitor finish
             shutil.rmtree(self.path, ignore_errors=True)

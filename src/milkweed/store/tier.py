@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,16 +26,15 @@ from milkweed.store.directory import (
     StoreDirectory,
     directories_in,
 )
+from milkweed.store.disk_share import DiskShare, OtherJobs
 from milkweed.store.ledger import open_ledger
 from milkweed.store.leftovers import Leftovers
-from milkweed.store.room import Room
 from milkweed.store.shares import Share
 from milkweed.store.temporary import TemporaryPlace
 
 CLAIMS = 16  # the steps in which a job claims more of a site's limit
 EVICTION_SECONDS = 2.0
 LARGEST_SLACK = 32 << 20
-TRIALS, TRIAL_CONTENT = 8, bytes(256 << 10)
 
 
 @dataclass
@@ -67,14 +66,15 @@ class OpenTier:
         self._lock = threading.RLock()
         self.has_ended = False
         block = os.stat(LABEL, dir_fd=self.directory.descriptor).st_blocks * 512
-        self.room = Room(tier, self._site, self._home, block)
+        self.disk_share = DiskShare(tier, self._site, self._home, block)
         is_shared = self._site.cache is not None and not tier.in_memory
         self._share = Share(self.directory.path) if is_shared else None
         self.ceiling: int | None = None  # what the site's limit leaves to this job
         self.size = self._temporary.room if self._temporary else self._largest_size()
         self.limit = self.size  # it is lower while the disk or the memory is short
         if not self._temporary:
-            self.limit = self.room.limit(self.size, 0, self._count_all, self._look_at_ceiling(0))
+            ceiling = self._look_at_ceiling(0)
+            self.limit = self.disk_share.limit(self.size, 0, self._count_all, ceiling, OtherJobs())
         if tier.in_memory:
             self.size = self.limit
 
@@ -114,6 +114,7 @@ class OpenTier:
         """At the job's end. A temporary tier goes whatever it holds."""
         with self._lock:
             self.has_ended = True
+            self.directory.say_holding(None)
             if self.directory.is_empty():
                 self.directory.remove()
             self._give_up_temporary_place()
@@ -143,9 +144,9 @@ class OpenTier:
             directory.close()
         return held
 
-    def limit_now(self) -> int:
-        used = int(self.state.used)
-        return self.room.limit(self.size, used, lambda: self.held, self._look_at_ceiling(used))
+    def limit_now(self, others: OtherJobs) -> int:
+        ceiling = self._look_at_ceiling(used := int(self.state.used))
+        return self.disk_share.limit(self.size, used, lambda: self.held, ceiling, others)
 
     def _look_at_ceiling(self, used: int) -> int | None:
         """A job claims a little more than it holds, since it goes on filling between two looks."""
@@ -164,7 +165,7 @@ class OpenTier:
         return False
 
     def lasting_limit(self) -> int | None:
-        return None if self.is_public else self.room.lasting_limit(lambda: self.held)
+        return None if self.is_public else self.disk_share.lasting_limit(lambda: self.held)
 
     def say_what_is_left(self) -> None:
         if self._share:
@@ -182,27 +183,6 @@ class OpenTier:
             with suppress(OSError), closing(directory), directory.if_idle() as idle:
                 if idle and directory.last_used() < time.time() - self._site.kept_seconds:
                     directory.remove()
-
-    def is_quicker_than_memory(self) -> bool:
-        """For a nameless file that is written, read and closed at once."""
-        if self.in_memory:
-            return False
-
-        def quickest(create: Callable[[], int]) -> float:
-            seconds = []
-            for _ in range(TRIALS):
-                started = time.thread_time()
-                with open(create(), "r+b", buffering=0) as file:
-                    file.write(TRIAL_CONTENT)
-                    os.pread(file.fileno(), len(TRIAL_CONTENT), 0)
-                seconds.append(time.thread_time() - started)
-            return min(seconds)
-
-        try:
-            on_disk = quickest(lambda: self.directory.open(".", os.O_TMPFILE | os.O_RDWR))
-            return on_disk < 0.85 * quickest(lambda: pump.checked(pump.create_nameless()))
-        except OSError:
-            return False
 
     def open_spool(self) -> tuple[int, int] | None:
         """A nameless file for bytes that are to become copies, and how many it may hold."""
@@ -272,11 +252,6 @@ class OpenTier:
         """By this job's copies, and by what ended jobs left."""
         with self.leftovers() as leftovers:
             return int(self.state.used) + self._held_by_ended_jobs(leftovers)
-
-    @property
-    def evicted_but_open(self) -> int:
-        """As far as we can tell."""
-        return max(self._temporary.in_use() - self.held, 0) if self._temporary else 0
 
     def resize(self, limit: int) -> None:
         """Placement evicts this job's own copies; here those of ended jobs give way."""

@@ -1,21 +1,20 @@
-"""Copies in memory, for what has no room on disk, within --memory."""
+"""The window: recent copies in memory, within --memory, of what has no room on a tier.
 
-import os
-import threading
-from collections import OrderedDict
-from collections.abc import Callable
+native/pump/window.c keeps them, so that the pump can follow a shortcut into the window by itself.
+"""
+
+import ctypes
+import errno
 
 from milkweed.abi import pump
-from milkweed.base.files import is_open_elsewhere
-from milkweed.catalog import Catalog, cost_of
+from milkweed.abi.layout import WindowState
+from milkweed.catalog import Catalog
 from milkweed.store.copies import Copy, Writer
 
-MOST_COPIES = 1024
 
-
-def nameless_copy(catalog: Catalog, piece: int, write: Writer) -> Copy:
-    """A nameless file in memory, which lasts while somebody has it open."""
-    with open(pump.checked(pump.create_nameless()), "rb", buffering=0) as file:
+def nameless_copy(catalog: Catalog, piece: int, size: int, write: Writer) -> Copy:
+    """Returns a copy of that many bytes of the piece, which lasts while somebody has it open."""
+    with open(pump.checked(pump.begin_nameless(catalog.view, piece, size)), "rb", 0) as file:
         checksum = write(file.fileno(), 0)
         descriptor = pump.checked(pump.finish_nameless(catalog.view, piece, file.fileno()))
         return Copy(descriptor, checksum, is_new=True)
@@ -23,64 +22,44 @@ def nameless_copy(catalog: Catalog, piece: int, write: Writer) -> Copy:
 
 class Window:
     def __init__(self, catalog: Catalog, size: int, most_copies: int) -> None:
-        self._catalog, self._most_copies = catalog, most_copies
-        self.size = self.limit = size  # the limit is lower while the job needs the memory
-        self._copies: OrderedDict[int, Copy] = OrderedDict()  # least recently used first
-        self.used = 0
-        self.on_evicted: Callable[[int], None] = lambda piece: None
-        self._lock = threading.Lock()
+        self._catalog, self.size = catalog, size
+        self.state = WindowState(limit=size, most_copies=most_copies)
+
+    @property
+    def used(self) -> int:
+        return int(self.state.used)
 
     def has(self, piece: int) -> bool:
-        return piece in self._copies
+        return bool(pump.is_in_window(self.state, piece))
+
+    def can_take_a_chunk_ahead(self) -> bool:
+        return bool(pump.can_take_a_chunk_ahead(self.state))
 
     def open(self, piece: int) -> Copy | None:
-        with self._lock:
-            if (copy := self._copies.get(piece)) is None:
-                return None
-            self._copies.move_to_end(piece)
-            return Copy(pump.checked(pump.reopen(copy.descriptor)), copy.checksum)
+        checksum = ctypes.c_uint64()
+        descriptor = pump.open_in_window(self.state, piece, ctypes.byref(checksum))
+        if descriptor < 0 and ctypes.get_errno() == errno.ENOENT:
+            return None
+        return Copy(pump.checked(descriptor), checksum.value)
 
     def fill(self, piece: int, write: Writer) -> Copy | None:
-        """Open the copy, first writing it if need be. None if there is no room.
+        """Opens the copy, first writing it if need be. Returns None if there is no room.
 
-        Needs the piece's lock.
+        The caller must have the piece's lock.
         """
         if copy := self.open(piece):
             return copy
-        if not self._reserve(cost := cost_of(self._catalog.size_of(piece))):
+        cost = pump.cost_of_copy(self._catalog.view, piece)
+        if not pump.reserve_in_window(self.state, cost):
             return None
         try:
-            kept = nameless_copy(self._catalog, piece, write)
+            copy = nameless_copy(self._catalog, piece, self._catalog.size_of(piece), write)
         except BaseException:
-            with self._lock:
-                self.used -= cost
+            pump.release_in_window(self.state, cost)
             raise
-        with self._lock:
-            self._copies[piece] = kept
-            return kept._replace(descriptor=pump.checked(pump.reopen(kept.descriptor)))
+        pump.add_to_window(self.state, piece, copy.descriptor, cost, copy.checksum)
+        return copy
 
     def resize(self, limit: int) -> None:
-        self.limit = limit
-        self.trim()
-
-    def trim(self) -> None:
-        if self.used > self.limit:
-            self._reserve(0)
-
-    def _reserve(self, cost: int) -> bool:
-        if cost > self.limit:
-            return False
-        evicted = []
-        with self._lock:
-            for piece, copy in list(self._copies.items()):
-                if self.used + cost <= self.limit and len(self._copies) < self._most_copies:
-                    break
-                if not is_open_elsewhere(copy.descriptor):  # or closing it would free nothing
-                    evicted.append(self._copies.pop(piece).descriptor)
-                    self.used -= cost_of(self._catalog.size_of(piece))
-                    self.on_evicted(piece)
-            fits = self.used + cost <= self.limit and len(self._copies) < self._most_copies
-            self.used += cost * fits
-        for descriptor in evicted:
-            os.close(descriptor)
-        return fits
+        """Evicts what no longer fits, but for copies that programs have open."""
+        pump.resize_window(self.state, limit)

@@ -107,7 +107,7 @@ class Pool(RuleBasedStateMachine):
 
     @invariant()
     def no_limit_is_exceeded(self):
-        for token, node in self.pool.nodes.items():
+        for node in self.pool.nodes.values():
             kept = {u for u in range(len(self.costs)) if node.reservations.tier_of(u) is not None}
             assert sum(self.costs[unit] for unit in kept) <= node.reservations.limits[0]
             assert node.pinned.keys() <= kept

@@ -11,7 +11,6 @@ from milkweed.pool.placement.messages import (
     Released,
     nodes_named_in,
 )
-from milkweed.pool.placement.reservations import Reservations
 
 __all__ = [
     "NOBODY",
@@ -22,7 +21,6 @@ __all__ = [
     "Outbox",
     "Placement",
     "Released",
-    "Reservations",
     "Units",
     "nodes_named_in",
 ]

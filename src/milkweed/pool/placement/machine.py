@@ -36,7 +36,7 @@ from milkweed.pool.placement.messages import (
     Yield,
     size_class,
 )
-from milkweed.pool.placement.reservations import Reservations
+from milkweed.store.room.reservations import Reservations
 
 # The first reader gets a unit, but only up to this much of its share of the dataset. Otherwise the
 # fastest node would end up serving everything.

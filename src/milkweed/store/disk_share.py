@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from milkweed.abi.layout import DISK_BLOCK
+from milkweed.abi.layout import DISK_BLOCK, SMALL_FILE
 from milkweed.abi.settings import Site, Tier
 from milkweed.catalog import cost_of
 
@@ -15,7 +16,15 @@ MARGIN_SHARE = 0.2  # of the room that the disk would have without us, which sta
 LASTING_SHARE = 0.5  # of that room, which may outlast a job whose user gave no size
 
 
-class Room:
+class OtherJobs(NamedTuple):
+    """The user's other running jobs on one tier, which share its budget."""
+
+    jobs: int = 0
+    held: int = 0  # in copies that this job has no link to
+    largest_size: int = 0  # that one of them was given
+
+
+class DiskShare:
     """Its limits are in costs, which take a block to be DISK_BLOCK and inodes to be free."""
 
     def __init__(self, wanted: Tier, site: Site, home: int, block: int) -> None:
@@ -30,7 +39,14 @@ class Room:
         self._blocks += int((-(-signed // self._block)).sum()) * self._block
         self._pieces += len(sizes)
 
-    def limit(self, size: int, ours: int, held: Callable[[], int], ceiling: int | None) -> int:
+    @property
+    def copy_size(self) -> int:
+        """The average cost of a copy."""
+        return self._costs // self._pieces if self._pieces else SMALL_FILE
+
+    def limit(
+        self, size: int, ours: int, held: Callable[[], int], ceiling: int | None, others: OtherJobs
+    ) -> int:
         """`ours` is what this job's copies cost. `held`, which may be slow, adds ended jobs' copies."""
         disk = os.statvfs(self._home)
         if not disk.f_blocks:  # it is in memory, and has no size of its own
@@ -41,6 +57,11 @@ class Room:
         room = free + int(ours * swelling)
         if self._share_of(room, disk, size) < most:
             room = free + int(max(held(), ours) * swelling)
+        if others.jobs:
+            budget = self._share_of(room + others.held, disk, size)
+            budget = min(budget, max(size, others.largest_size))
+            # A job may always take an equal part, for which the others then give way.
+            most = min(most, max(budget - others.held, budget // (others.jobs + 1)))
         limit = int(min(most, self._share_of(room, disk, size)) / swelling)
         if disk.f_files and self._pieces:
             cost_each = self._costs / self._pieces

@@ -1,7 +1,6 @@
 """The allowance, against a model of a node whose clock is a number."""
 
 import pytest
-
 from milkweed.agent.allowance import STEPS, Allowance
 
 GIB = 1 << 30

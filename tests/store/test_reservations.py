@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from milkweed.pool.placement import Reservations
+from milkweed.store.room.reservations import Reservations
 
 COSTS = [3, 4, 4, 2, 10, 5, 4, 1, 5]
 CHUNKS = {4: range(1, 4), 8: range(6, 8)}  # by whole

@@ -1,0 +1,60 @@
+/* Limits the copies in memory that programs have open or mapped. The kernel can drop a page of the source when the job
+ * needs the memory, but nobody can free such a copy.
+ *
+ * We see neither `close` nor the end of a process. So a descriptor's charge is refunded when its number comes again,
+ * and the agent counts afresh whenever the total is high (store/room/held_memory.py). */
+#include <linux/magic.h>
+#include <sys/vfs.h>
+
+#include "shim.h"
+
+static struct {
+    uint32_t entry, ticket;
+} charges[MAX_FD];
+
+/* A charge is void after a recount, and in a child, whose parent has the same one. */
+static uint32_t current_ticket(void) { return LOAD(shared.session->recounts) << 22 ^ syscall(SYS_getpid); }
+
+bool is_in_memory(int fd) {
+    KEEP_ERRNO;
+    struct statfs system;
+    return syscall(SYS_fstatfs, fd, &system) == 0 && (system.f_type == TMPFS_MAGIC || system.f_type == RAMFS_MAGIC);
+}
+
+static bool take_memory(uint32_t id) {
+    Session *session = shared.session;
+    int64_t size = shared.entries[id].size;
+    if (ADD(session->held_in_memory, size) + size <= LOAD(session->most_held_in_memory) || !has_fallback(id))
+        return true;
+    ADD(session->held_in_memory, -size);
+    return false;
+}
+
+void count_as_lacking_memory(uint32_t id) {
+    BUFFER(path);
+    if (is_first_sight(shared.entries[id].hash))
+        count_bypass(BYPASS_NOT_BY_READ, path ? spell_entry(&shared, id, path) : NULL, shared.entries[id].size);
+    STORE(shared.session->lacked_memory_to_map, true);
+}
+
+bool take_memory_to_map(uint32_t id) { return take_memory(id) || (count_as_lacking_memory(id), false); }
+
+bool keep_charge(int fd, uint32_t id) {
+    if ((unsigned)fd >= MAX_FD || charges[fd].entry != id) return false;
+    charges[fd].ticket = 0;
+    return true;
+}
+
+void refund_memory(int fd) {
+    if ((unsigned)fd >= MAX_FD || !charges[fd].entry) return;
+    if (charges[fd].ticket == current_ticket())
+        ADD(shared.session->held_in_memory, -(int64_t)shared.entries[charges[fd].entry].size);
+    charges[fd].entry = 0;
+}
+
+bool take_memory_to_hold(int fd, uint32_t id) {
+    refund_memory(fd);
+    if (!take_memory(id)) return false;
+    if ((unsigned)fd < MAX_FD) charges[fd].entry = id, charges[fd].ticket = current_ticket();
+    return true;
+}
