@@ -398,6 +398,4 @@ def preloading_in_the_agent(cluster, library):
         if "LD_PRELOAD" not in os.environ:
             os.execve(sys.executable, sys.orig_argv, os.environ | {{"LD_PRELOAD": "{library}"}})
     """
-    return patching_the_agent(cluster, code) | {
-        "LD_PRELOAD": "libanl.so.1"
-    }  # so that it is no fork
+    return patching_the_agent(cluster, code)

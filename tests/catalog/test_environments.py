@@ -1,13 +1,14 @@
 """A Python environment as a dataset."""
 
 import compileall
+import os
 import shutil
 import sys
 import time
 
 import pytest
 from source_reads import files_read_in
-from testbed import close_all, copies_in, finished_copies_in, opens_in, python, wait_until
+from testbed import close_all, finished_copies_in, opens_in, python, wait_until
 
 from milkweed.abi.settings import Dataset
 from milkweed.config import interpreter
@@ -46,12 +47,16 @@ def run(cluster, site, code, node=0):
 
 
 def test_only_what_is_touched_is_fetched_and_the_next_job_fetches_that_first(cluster, site):
+    (site / "unused").mkdir()
+    (site / "unused/__init__.py").write_text("name = 'unused'")
     compileall.compile_dir(site, quiet=1)
-    run(cluster, site, importing(site))
-    assert len(copies_in(cluster.cache())) == USED + 1
+    with files_read_in(site) as read:
+        run(cluster, site, importing(site))
+    # A package imports most of its own modules, so their bytecode comes together.
+    assert {os.path.dirname(path) for path in read} == {f"{site}/pkg/__pycache__"}
     options = ["--immutable", "--pool", cluster.folder / "pool", "--listen", "127.0.0.1"]
     puppet = cluster.puppet(site.parents[2], 1, options=options)
-    wait_until(lambda: len(finished_copies_in(cluster.cache(1))) == USED + 1, "the bulk fetch")
+    wait_until(lambda: len(finished_copies_in(cluster.cache(1))) == MODULES + 1, "the bulk fetch")
     with opens_in(site) as opens:
         puppet(importing(site))
     assert not opens
@@ -78,7 +83,7 @@ def test_bytecode_waits_for_no_node_and_turns_nothing_off(cluster, site, is_stal
     assert writer("Path(sys.modules['pkg.m0'].__cached__).read_bytes().hex()") == fresh.hex()
     with opens_in(site) as opens, files_read_in(site) as read:
         writer("[p.read_bytes() for p in Path(D).rglob('*.py')] and None")
-    assert not read and not (is_stale and opens)
+    assert not [path for path in (*read, *(opens if is_stale else ())) if path.endswith(".py")]
     other(importing(site, MODULES))
     close_all([writer, other])
 

@@ -1,4 +1,4 @@
-"""Where `run` cannot fork it: python -m milkweed.agent SESSION SHIMS_FD WRAPPERS_FD [LOG_FD]"""
+"""The agent's process: python -m milkweed.agent SESSION SHIMS_FD WRAPPERS_FD [LOG_FD]"""
 
 import sys
 

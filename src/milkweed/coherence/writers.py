@@ -51,9 +51,9 @@ class Writers:
             is_open = np.isin(hashes, np.array(list(files.paths), np.uint64))
             linked = np.flatnonzero(entries["nlink"][ids] > 1)
             linked = linked[entries["mode"][ids[linked]] >> 12 == stat.S_IFREG >> 12]
-            is_open[linked] |= np.isin(
-                entries["ino"][ids[linked]], np.array(list(files.inodes), np.uint64)
-            )
+            if len(linked):
+                inodes = np.array(list(files.inodes), np.uint64)
+                is_open[linked] |= np.isin(entries["ino"][ids[linked]], inodes)
             return list(hashes[is_open].tolist())
 
         return written(self.now(may_include_closed=True)) and written(self.now())

@@ -205,7 +205,9 @@ class Executor:
         if holder == self._peers.me:
             self.fill_ahead(pieces)
         elif holder not in (None, NOBODY) and self._catalog.is_chunk(piece):
-            is_to_scan = not self._placer.reserve_spare(unit) and self._window.can_take_a_chunk_ahead()
+            is_to_scan = (
+                not self._placer.reserve_spare(unit) and self._window.can_take_a_chunk_ahead()
+            )
             served = self._read_piece(Need.SCAN if is_to_scan else Need.KEEP, piece)
             if served.descriptor >= 0:
                 os.close(served.descriptor)

@@ -190,6 +190,7 @@ static void probe_locking(const char *path) {
     printf("\n==== %s", path);
     FILE *stream = fopen(path, "r");
     EACH(name, "clearerr", "rewind") POINTER(name, stream), printf(" %d", getc(stream));
+    EACH(name, "fseek", "fseeko", "fseeko64") CALL(name, stream, 1, SEEK_SET), printf(" %d", getc(stream));
     int fd = open(path, O_RDONLY);
     CALL("flock", fd, LOCK_SH), show_if_locked(path), CALL("flock", fd, LOCK_UN), CALL("flock", -1, LOCK_SH);
     EACH(name, "lockf", "lockf64") CALL(name, fd, F_TEST, 0), CALL(name, fd, F_TLOCK, 0), CALL(name, fd, F_ULOCK, 0);

@@ -252,11 +252,9 @@ def test_a_descriptor_never_changes_the_file_that_took_its_name(cluster, shards)
     puppet = cluster.puppet(shards)
     puppet("fd = os.open(D + '/note', os.O_RDONLY); os.rename(D + '/note', D + '/old')")
     puppet("Path(D, 'note').write_text('new')")
-    assert (
-        puppet.errno("os.fchmod(fd, 0)")
-        == puppet.errno("open(f'/proc/self/fd/{fd}', 'w')")
-        == "ENOENT"
-    )
+    puppet("os.fchmod(fd, 0o600); Path(f'/proc/self/fd/{fd}').write_text('changed')")
+    assert (shards / "old").read_text() == "changed" and (shards / "old").stat().st_mode & 0o77 == 0
+    assert (shards / "note").stat().st_mode & 0o77
     assert puppet("read('note')") == "new"
 
 

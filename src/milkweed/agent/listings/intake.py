@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from milkweed.abi import pump
-from milkweed.abi.layout import COARSE_TICK_MS, FINE_TICK_MS, VIRTUAL_DEVICE, Flag
+from milkweed.abi.layout import COARSE_TICK_MS, FINE_TICK_MS, VIRTUAL_DEVICE, Flag, Mark
 from milkweed.agent.cache import Cache
 from milkweed.base.threads import start_thread
 from milkweed.catalog import Catalog, LocalView, Snapshot, Survey, load_snapshot
@@ -85,7 +85,7 @@ class Intake:
         """Takes over the catalog of an agent that has died."""
         with self._growing:
             self._catalog.rebuild_hash_table()
-            self._unclaimed = self._follow_growth()
+            self._take_over_catalog()
 
     def catch_up(self, elders: list[int]) -> None:
         """Copies the catalog of the first of these nodes that answers, if this one came late."""
@@ -100,8 +100,16 @@ class Intake:
             with suppress(ConnectionError), self._growing:
                 load_snapshot(self._catalog, lambda offset: read_from(node, offset))  # noqa: B023
                 self._job.ask(node, GetSnapshot(self._job.me, 1 << 62))
-                self._unclaimed = self._follow_growth()
+                self._take_over_catalog()
                 return
+
+    def _take_over_catalog(self) -> None:
+        """Its last survey may never get a verdict here, and virtual files have no other way in."""
+        self._unclaimed = self._follow_growth()
+        catalog = self._catalog
+        is_new = catalog.marks & Mark.OUTDATED == 0
+        virtual = np.flatnonzero((catalog.entries["device"] == VIRTUAL_DEVICE) & is_new)
+        self._settle(virtual.astype(np.uint32))
 
     def open(self) -> None:
         """Once this node takes part in placement."""
@@ -206,9 +214,7 @@ class Intake:
         is_fresh = survey.flags & (Flag.FRESH | Flag.KNOWN) == Flag.FRESH | Flag.KNOWN
         fresh = survey.ids[is_closed & is_fresh]
         fresh = fresh[entries["device"][fresh] != VIRTUAL_DEVICE]
-        self._settle(
-            np.setdiff1d(survey.ids[is_closed], fresh) if len(fresh) else survey.ids[is_closed]
-        )
+        self._settle(np.setdiff1d(survey.ids[is_closed], fresh, assume_unique=True))
         if len(fresh):
             start_thread(self._settle_after_a_tick, verdict.survey, fresh)
         else:
