@@ -58,16 +58,18 @@ build/objects/%.o: native/%.c $(HEADERS) build/pump_exports.h
 
 # The second run must fail: it shows that a race, here in a tier's count of its space, would be caught.
 # Old versions of ThreadSanitizer cannot cope with randomised addresses on new kernels.
+# It cannot follow a child that shares our memory, so the private tmpfs is left out.
+SOURCES_tsan = $(filter-out %/private_tmpfs.c,$(SOURCES_pump))
 TSAN = $(COMPILE) -O1 -fsanitize=thread -Inative/pump -pthread
 RUN_TSAN = folder=$$(mktemp -d) && trap 'rm -rf $$folder' EXIT && TSAN_OPTIONS=halt_on_error=1 setarch -R
 test-tsan: build/tsan/sound build/tsan/racy
 	$(RUN_TSAN) build/tsan/sound $$folder
 	$(RUN_TSAN) build/tsan/racy $$folder 2>&1 | grep 'SUMMARY: ThreadSanitizer: data race.*_space'
 
-build/tsan/sound: tests/native/pump/threads.c $(SOURCES_pump) native/include/clock.c $(HEADERS) build/pump_exports.h
+build/tsan/sound: tests/native/pump/threads.c $(SOURCES_tsan) native/include/clock.c $(HEADERS) build/pump_exports.h
 	@mkdir -p $(@D)
 	$(TSAN) -o $@ $(filter %.c,$^)
 
 build/tsan/racy: build/tsan/sound
 	sed 's/ADD(state->used, -cost)/state->used -= cost/' native/pump/store.c > $@.c
-	$(TSAN) -o $@ $@.c tests/native/pump/threads.c native/include/clock.c $(filter-out %/store.c,$(SOURCES_pump))
+	$(TSAN) -o $@ $@.c tests/native/pump/threads.c native/include/clock.c $(filter-out %/store.c,$(SOURCES_tsan))

@@ -74,6 +74,13 @@ BLOCKING int create_unchangeable(uint64_t size) {
     return -1;
 }
 
+/* The last to close a file pays for freeing it. That should be us, while we wait for a peer. */
+void close_later(int fd) {
+    static int kept = -1;
+    int earlier = __atomic_exchange_n(&kept, fd, __ATOMIC_ACQ_REL);
+    if (earlier >= 0) close(earlier);
+}
+
 /* Returns a read-only descriptor with an offset of its own, or -1. */
 BLOCKING int reopen(int fd) {
     char path[32];

@@ -84,6 +84,9 @@ int receive_request_if_any(int connection, Request *request);
 int begin_fetches(const View *view, int connection, Request *requests, size_t request_count);
 int complete_fetch(const View *view, int connection, const Request *request, int to, uint64_t at, Reply *reply);
 
+/* nameless.c */
+void close_later(int fd);
+
 /* window.c. A reader is taken to await a copy until it has read the `end` of it. */
 int open_in_window_to(WindowState *window, uint32_t piece, bool is_the_end, uint64_t *checksum);
 
@@ -93,7 +96,6 @@ int fill_by_shortcut(uint32_t piece);
 int read_by_shortcut(Incoming *incoming, Reply *reply);
 bool load_ahead_by_shortcut(Incoming *incoming);
 void fetch_rest_of_unit(uint32_t piece);
-void close_later(int fd);
 
 /* look_ahead.c */
 int open_queue_of_chunks(void);

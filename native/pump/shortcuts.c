@@ -16,13 +16,6 @@ typedef struct {
     uint64_t checksum;
 } Errand;
 
-/* The last to close a file pays for freeing it. That should be us, while we wait for a peer. */
-void close_later(int fd) {
-    static int kept = -1;
-    int earlier = __atomic_exchange_n(&kept, fd, __ATOMIC_ACQ_REL);
-    if (earlier >= 0) close(earlier);
-}
-
 static int fetch_nameless(Errand *errand, int connection) {
     const View *view = shortcuts->store->view;
     Request *wanted = &errand->wanted;

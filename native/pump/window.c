@@ -76,6 +76,7 @@ static int take_out_oldest(WindowState *window) {
 
 /* Returns whether there is room, which is then taken. */
 BLOCKING bool reserve_in_window(WindowState *window, int64_t cost) {
+    close_later(-1); /* or its file could not be evicted */
     for (;;) {
         pthread_mutex_lock(&lock);
         bool fits = window->used + cost <= window->limit && (!cost || window->count < window->most_copies);

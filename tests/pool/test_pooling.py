@@ -117,7 +117,7 @@ def test_the_window_counts_copies_that_are_still_open(cluster, shards):
     [puppet] = cluster.puppets(shards, 1, "1M", options=["--memory", "4M"])
     puppet("files = [open(path, 'rb') for path in sorted(Path(D).rglob('*.bin'))]")
     descriptors = Path(f"/proc/{puppet('os.getpid()')}/fd").iterdir()
-    assert sum("memfd:" in str(link.readlink()) for link in descriptors) == 4
+    assert sum(str(link.readlink()).startswith(("/memfd:", "/#")) for link in descriptors) == 4
     assert puppet("all(f'{zlib.crc32(file.read()):08x}' in file.name for file in files)")
 
 

@@ -5,9 +5,9 @@ import time
 import zlib
 
 import pytest
-from milkweed.reading.policy.patterns import chunks_ahead
 from testbed import KIB, MIB, close_all, patching_the_agent, write_checked
 
+from milkweed.abi import pump
 from milkweed.abi.layout import CHUNK_SIZE, Run
 
 CONTENT = random.Random(5).randbytes(20 * MIB + 5)
@@ -47,7 +47,7 @@ def test_a_shard_that_is_read_through_is_loaded_whole_from_then_on(cluster):
 )
 def test_a_strided_reader_is_not_overrun(so_far, to_come, last_time, ahead):
     sizes = (CHUNK_SIZE * chunks for chunks in (so_far, to_come, last_time))
-    assert chunks_ahead(Run(1, *sizes)) == ahead
+    assert pump.chunks_ahead(Run(1, *sizes)) == ahead
 
 
 HELD_UP = """

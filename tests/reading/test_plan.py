@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from testbed import KIB, MIB
 
-from milkweed.abi.layout import Shortcut
+from milkweed.abi.layout import Access, Shortcut
 from milkweed.reading.plan import Facts, Fault, Holder, Need, Step, plan_read, plan_shortcut
 
 SIZES = {"small": 100 * KIB, "shard": 100 * MIB, "huge": 1024 * MIB, "vast": 8192 * MIB}
@@ -170,10 +170,18 @@ def test_the_plan(row):
         ("AS_HOLDER small here room copy", Shortcut.SOURCE_TO_TIER),
         ("AS_HOLDER small here room resident untimed", Shortcut.LEAVE_IN_MEMORY),
         ("FILE shard peer room", None),
+        ("FILE shard peer", Shortcut.PEER_TO_WINDOW),
+        ("FILE shard peer glances", None),
+        ("FILE shard peer slower", None),
+        ("RANGE shard peer", Shortcut.PEER_TO_NAMELESS),
+        ("RANGE shard nobody", Shortcut.POOL_FULL),
+        ("RANGE shard nobody virtual", None),
+        ("SCAN shard peer", Shortcut.PEER_TO_WINDOW),
     ],
 )
 def test_what_c_may_do_without_asking(known, shortcut):
-    assert plan_shortcut(facts_from(known)) == shortcut
+    access = Access.__members__.get(known.split()[0], Access.OPEN)
+    assert plan_shortcut(facts_from(known), access) == shortcut
 
 
 @settings(max_examples=1000)

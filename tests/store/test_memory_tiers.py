@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sys
 from contextlib import suppress
@@ -205,7 +206,7 @@ class Gauge:
         self.show(1 << 40)
         code = f"""
             import pathlib
-            from milkweed.agent import allowance
+            from milkweed.store.room import allowance
             from milkweed.base import memory_limits
             memory_limits.MEMORY_INFO = pathlib.Path({str(self._path)!r})
             allowance.CALM_SECONDS = allowance.LONGEST_PAUSE = 0.1
@@ -264,7 +265,9 @@ def test_the_window_is_given_back_too(cluster, shards):
 
     def copies_in_the_window():
         with suppress(FileNotFoundError):
-            return sum("memfd:" in os.readlink(path) for path in descriptors.iterdir())
+            return sum(
+                bool(re.match("/memfd:|/#", os.readlink(path))) for path in descriptors.iterdir()
+            )
 
     assert node("epoch()") == 24
     wait_until(lambda: copies_in_the_window() == 16, "a full window")
@@ -275,14 +278,35 @@ def test_the_window_is_given_back_too(cluster, shards):
     assert "memory is short" in node.process.stderr
 
 
-def test_copies_that_the_job_keeps_open_stay_right_and_are_named(cluster, container):
-    data, gauge = make_dataset(cluster.folder / "data", 10, 4 * MIB), Gauge(cluster)
-    node = diskless(cluster, data, before=container("8m")[0], env=gauge.env)
-    node("kept = [open(path, 'rb') for path in Path(D).glob('*/*')]")
-    gauge.show(0)
-    wait_until(lambda: "keeps open or mapped" in node.process.stderr, "the warning")
-    assert node("all(f'{zlib.crc32(file.read()):08x}' in file.name for file in kept)")
-    close_all([node])
+@pytest.mark.parametrize("size", [4 * MIB, 200 << 10])
+@pytest.mark.parametrize("opening", ["os.open(path, 0)", "libc.fileno(fopen(path))"])
+def test_a_job_keeps_only_a_tenth_of_its_limit_open(cluster, container, size, opening):
+    data = make_dataset(cluster.folder / "data", 48 * MIB // size, size)
+    node = diskless(cluster, data, before=container("8m")[0], env=Gauge(cluster).env)
+    node("""
+        import ctypes
+        libc, paths = ctypes.CDLL(None), sorted(map(bytes, Path(D).glob("*/*")))
+        libc.fopen.restype = ctypes.c_void_p
+        fopen = lambda path: ctypes.c_void_p(libc.fopen(path, b"r"))
+        epoch()
+    """)
+    descriptors = Path(f"/proc/{node('os.getpid()')}/fd")
+
+    def open_all_and_count_copies():
+        kept = node(f"kept = [{opening} for path in paths]; kept")
+        return size * sum("/store2-" in os.readlink(descriptors / str(fd)) for fd in kept)
+
+    assert 8 * MIB <= open_all_and_count_copies() <= 256 * MIB / 10
+    with files_read_in(data) as read:
+        check = "b'%08x' % zlib.crc32(os.read(fd, 1 << 23)) in path"
+        assert node(f"all({check} for fd, path in zip(kept, paths))")
+    assert not read
+
+    def close_all_and_try_again():
+        node("[os.close(fd) for fd in kept] and None")
+        return open_all_and_count_copies() >= 8 * MIB
+
+    wait_until(close_all_and_try_again, "the closed copies to count no more")
 
 
 def test_an_earlier_jobs_copies_in_a_named_tmpfs_stay_until_memory_is_short(

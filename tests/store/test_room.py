@@ -1,10 +1,12 @@
 """A tier gives way on its disk, and leaves it tidy."""
 
 import os
+import random
 import subprocess
 import sys
 import tempfile
 import time
+import zlib
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -18,6 +20,8 @@ from testbed import (
     copies_in,
     disk_use,
     make_dataset,
+    patching_the_agent,
+    reads_in,
     wait_until,
     workload,
 )
@@ -145,3 +149,66 @@ print(open("/proc/self/maps").read().count("/store2-"))
             "run", *options, sys.executable, "-c", code, shards, env={"SLURM_MEM_PER_NODE": "100"}
         )
         assert 5 <= int(node.finish()) <= 10 and "a tenth of the job's" in node.stderr
+
+
+def test_a_users_jobs_share_one_budget(cluster):
+    first, second = (
+        cluster.puppet(make_dataset(cluster.folder / name, 20, MIB), size="20M") for name in "ab"
+    )
+    first("await_cache(); epoch()")
+    assert disk_use(cluster.cache()) == 20 * MIB
+
+    def holdings():
+        assert second("epoch()") == 20
+        return [len([*job.glob("?/*")]) for job in cluster.cache().glob("*/store*")]
+
+    wait_until(lambda: holdings() == [10, 10], "equal parts")
+    close_all([first])
+    wait_until(lambda: max(holdings()) == 20 == sum(holdings()), "the second to take it all")
+    assert "shared with your other jobs" in first.process.stderr
+
+
+def test_what_two_jobs_have_in_common_counts_once(cluster, shards):
+    first = cluster.puppet(shards, size="25M")
+    first("await_cache(); epoch()")
+    with reads_in(shards) as reads:
+        second = cluster.puppet(shards, size="25M")
+        assert second("await_cache(); epoch()") == first("time.sleep(0.5); epoch()") == 24
+    assert not reads and len(copies_in(cluster.cache())) == 48
+    assert disk_use(cluster.cache()) == 24 * MIB
+
+
+@pytest.mark.parametrize("is_pooled", [False, True])
+@pytest.mark.parametrize("is_huge", [False, True])
+def test_jobs_that_load_the_same_weights_at_once_make_one_copy(cluster, is_huge, is_pooled):
+    (data := cluster.folder / "data").mkdir()
+    (data / "model.safetensors").write_bytes(random.Random(1).randbytes(40 * MIB))
+    patch = "from milkweed.catalog import units; units.HUGE_FILE = 8 << 20"
+    env = patching_the_agent(cluster, patch) if is_huge else {}
+    pool = ["--pool", cluster.folder / "pool", "--listen", "127.0.0.1", "--share", "lab"]
+    jobs = [
+        cluster.puppet(data, options=pool * is_pooled, env=env | {"PBS_JOBID": f"{n}.server"})
+        for n in range(3)
+    ]
+    for job in jobs:
+        job("await_cache()")
+    for job in jobs:
+        job.send("""
+            weights = mmap.mmap(os.open(D + "/model.safetensors", 0), 0, prot=mmap.PROT_READ)
+            zlib.crc32(weights)
+        """)
+    assert {job.result() for job in jobs} == {zlib.crc32((data / "model.safetensors").read_bytes())}
+    assert sum(job("counters()['bytes_from_source']") for job in jobs) == 40 * MIB
+    assert disk_use(cluster.cache()) == 40 * MIB
+
+
+def test_a_directory_too_large_for_the_jobs_memory_is_left_to_the_source(cluster, shards):
+    make_dataset(shards / "many", 3000, 16, per_folder=3000)
+    patch = "from milkweed.store.room import allowance; allowance.FEWEST_NAMES = 1000"
+    env = {"SLURM_MEM_PER_NODE": "200", **patching_the_agent(cluster, patch)}
+    puppet = cluster.puppet(shards, env=env)
+    puppet("await_cache()")
+    assert puppet("len([path.read_bytes() for path in Path(D).rglob('*.bin')])") == 3024
+    close_all([puppet])
+    assert disk_use(cluster.cache()) == 24 * MIB
+    assert puppet.process.stderr.count("too many files to list within the job's memory") == 1

@@ -1,5 +1,6 @@
 """What a scan has found so far."""
 
+import math
 import os
 import stat
 import threading
@@ -33,10 +34,15 @@ class Tree:
         self.loose: defaultdict[bytes, list[Folder]] = defaultdict(list)
         self._partly_listed: dict[bytes, Folder] = {}
         self.found = self.described = 0
+        self.most_names = math.inf  # of real directories, for which there is memory
         self._finished: deque[tuple[bytes, Folder | None]] = deque()  # None stands for a listing
         self._directories: dict[bytes, bytes] = {}  # the entry of each, for the way to its files
         self._devices: dict[int, int] = {}
         self._lock = threading.Lock()
+
+    @property
+    def is_too_large(self) -> bool:
+        return self.found > self.most_names
 
     def count_found(self, names: int) -> None:
         with self._lock:

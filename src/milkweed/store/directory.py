@@ -140,7 +140,7 @@ class StoreDirectory:
             with self.if_idle() as is_idle:
                 if not is_idle:
                     return holding
-                self.say_holding(None)  # it has been killed
+                self.say_holding(None)  # it has ended
         return None
 
     def mark_as_making(self, place: int, is_making: bool) -> bool:

@@ -114,7 +114,6 @@ class OpenTier:
         """At the job's end. A temporary tier goes whatever it holds."""
         with self._lock:
             self.has_ended = True
-            self.directory.say_holding(None)
             if self.directory.is_empty():
                 self.directory.remove()
             self._give_up_temporary_place()
@@ -241,6 +240,11 @@ class OpenTier:
                     continue
             directory.close()
         self._has_counted = True
+
+    def count_ended_jobs_again(self) -> None:
+        """Has their copies counted afresh when room is next needed, since one more has ended."""
+        with self._lock:
+            self._has_counted, self.state.vacant = False, 0
 
     def _held_by_ended_jobs(self, leftovers: Leftovers) -> int:
         if not self._has_counted:

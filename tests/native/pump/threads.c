@@ -23,6 +23,9 @@ static Node holder, reader;
 static struct sockaddr_un address = {.sun_family = AF_UNIX};
 static uint64_t checksums[FILES], fetched, fetched_large, opened;
 
+/* As where user namespaces are forbidden. */
+int open_private_tmpfs(uint64_t size __attribute__((unused))) { return -1; }
+
 static uint64_t size_of(uint32_t piece) { return piece ? 5000 * piece : LARGE; }
 
 static uint32_t add_name(View *view, uint32_t id, uint32_t at, const char *name) {
@@ -31,7 +34,9 @@ static uint32_t add_name(View *view, uint32_t id, uint32_t at, const char *name)
     return at + strlen(name) + 1;
 }
 
-static void make_file(const char *name, uint32_t piece) {
+static void make_file(uint32_t piece) {
+    char name[16];
+    sprintf(name, "%u", piece);
     char *content = memset(malloc(size_of(piece)), 'a' + piece, size_of(piece));
     int fd = open(name, O_WRONLY | O_CREAT, 0600);
     assert(write_fully(fd, content, size_of(piece), 0) && close(fd) == 0);
@@ -40,29 +45,27 @@ static void make_file(const char *name, uint32_t piece) {
 }
 
 /* Each file is a piece, and a unit. */
-static void *make_catalog(const char *folder) {
-    CatalogHeader *header = calloc(1, 1 << 20);
-    *header = (CatalogHeader){.entry_count = FIRST_FILE + FILES, .unit_count = FILES, .piece_count = FILES};
-    View view;
-    point_at_catalog(&view, header);
-    uint32_t at = add_name(&view, 1, 1, folder + 1);
+static void make_catalog(View *view, const char *folder) {
+    view->session = calloc(1, sizeof(Session));
+    view->catalog = &view->session->catalog;
+    view_tables(view, calloc(1, view_tables(view, NULL, LEAST_REACH)), LEAST_REACH);
+    *view->catalog = (Extent){LEAST_REACH, LEAST_REACH, FIRST_FILE + FILES, FILES, FILES, .cell_count = 1024};
+    uint32_t at = add_name(view, 1, 1, folder + 1);
     for (uint32_t piece = 0; piece < FILES; piece++) {
         char name[16];
         sprintf(name, "%u", piece);
-        make_file(name, piece);
-        view.entries[FIRST_FILE + piece] = (Entry){.parent = 1, .link = piece, .flags = FLAG_KNOWN};
-        view.pieces[piece] = (Piece){FIRST_FILE + piece, piece};
-        at = add_name(&view, FIRST_FILE + piece, at, name);
+        view->entries[FIRST_FILE + piece] = (Entry){.parent = 1, .link = piece, .flags = FLAG_KNOWN};
+        view->pieces[piece] = (Piece){FIRST_FILE + piece, piece};
+        view->marks[FIRST_FILE + piece] = MARK_SETTLED;
+        at = add_name(view, FIRST_FILE + piece, at, name);
     }
-    stat_entries(open(".", O_RDONLY), view.names, view.entries + FIRST_FILE, (uint64_t[FILES]){0}, FILES);
-    hash_entries(view.entries, header->entry_count, view.names);
-    return header;
+    stat_entries(open(".", O_RDONLY), view->names, view->entries + FIRST_FILE, (uint64_t[FILES]){0}, FILES);
+    hash_entries(view->entries, FIRST_FILE + FILES, view->names);
+    rebuild_cells(view, 1024);
 }
 
-static void make_node(Node *node, void *catalog, const char *folder, const char *name) {
-    node->view.session = calloc(1, sizeof(Session));
-    point_at_catalog(&node->view, catalog);
-    point_at_tables(&node->view, calloc(1, node->view.tables_size));
+static void make_node(Node *node, const char *folder, const char *name) {
+    make_catalog(&node->view, folder);
     sprintf(node->view.session->tiers[0], "%s/%s", folder, name);
     assert(mkdir(name, 0700) == 0);
     int directory = open(name, O_RDONLY);
@@ -109,9 +112,8 @@ static void fill_and_evict(uint32_t piece) {
     evict(&reader, piece);
 }
 
-/* The large file arrives in huge pages, which a helper thread makes. */
 static void fetch_from_holder(uint32_t piece) {
-    int connection = take_connection(0), to = create_nameless();
+    int connection = take_connection(0), to = begin_nameless(&reader.view, piece, size_of(piece));
     if (connection < 0) connection = connect_to_holder();
     Request request = {.piece = piece, .length = size_of(piece)};
     int status = fetch(&reader.view, connection, &request, to, 0, &(Reply){0});
@@ -154,11 +156,15 @@ static void *repeat(void *number) {
 
 int main(int count, char **words) {
     assert(count == 2 && chdir(words[1]) == 0);
-    void *catalog = make_catalog(words[1]);
-    make_node(&holder, catalog, words[1], "holder");
-    make_node(&reader, catalog, words[1], "reader");
-    for (int unit = 0; unit < FILES; unit++)
-        reader.view.shortcuts[unit] = unit % 2 ? SHORTCUT_PEER_TO_TIER : SHORTCUT_PEER_TO_NAMELESS;
+    for (uint32_t piece = 0; piece < FILES; piece++) make_file(piece);
+    make_node(&holder, words[1], "holder");
+    make_node(&reader, words[1], "reader");
+    static const int steps[] = {SHORTCUT_PEER_TO_WINDOW, SHORTCUT_PEER_TO_TIER, SHORTCUT_PEER_TO_NAMELESS};
+    for (int unit = 0; unit < FILES; unit++) {
+        reader.view.shortcuts[unit] = steps[unit % 3];
+        reader.store.reserved[unit] = steps[unit % 3] == SHORTCUT_PEER_TO_TIER;
+    }
+    static WindowState window = {.limit = LARGE + (100 << 10), .most_copies = 4};
     fill_from_source(&holder.store, 0, FILES, &(Work){0});
 
     int listener = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0);
@@ -169,14 +175,15 @@ int main(int count, char **words) {
     /* A serving thread stays with its peer, and one that follows a shortcut waits for another. */
     for (int i = 0; i <= 8 * THREADS; i++) pthread_create(threads, NULL, i ? serve : reassure, NULL);
     serve_from(&holder.view);
-    start_shortcuts(&reader.store, reader.tier.directory);
+    start_shortcuts(&(ShortcutState){&reader.store, &window, calloc(1, FILES), INT64_MAX});
     for (int i = 0; i < 2 * THREADS; i++) keep_connection(0, connect_to_holder());
     for (uintptr_t i = 0; i < 3 * THREADS; i++) pthread_create(&threads[i], NULL, repeat, (void *)i);
     for (int i = 0; i < 3 * THREADS; i++) pthread_join(threads[i], NULL);
 
     for (uint32_t piece = 0; piece < FILES; piece++) evict(&holder, piece), evict(&reader, piece);
     assert(!LOAD(holder.tier.used) && !LOAD(reader.tier.used));
-    printf("%lu fetches, %lu of them in huge pages, and %lu opens by shortcut\n", fetched, fetched_large, opened);
+    resize_window(&window, 0);
+    printf("%lu fetches, %lu of them large, and %lu opens by shortcut\n", fetched, fetched_large, opened);
     assert(fetched_large && opened);
     return 0;
 }

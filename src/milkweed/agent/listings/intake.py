@@ -76,6 +76,7 @@ class Intake:
         self._was_at_the_start, self._patient_until = False, 0.0
         self._unclaimed: tuple[list[int], ...] = ()  # the units that this node had before it placed
         self.heard_at = 0.0
+        self.is_full = False  # the leader has no memory for more listings
         self.kept: tuple[int, NDArray[np.uint32]] | None = None  # that survey's id, and its entries
         self.failure: str | None = None  # why a virtual dataset cannot be shown
 
@@ -241,6 +242,15 @@ class Intake:
 
     def _end(self, end: End) -> None:
         self._scans.pop(end.scan, None)
+        if end.lacked_memory:
+            with self._changed:
+                self.is_full = True
+                self._changed.notify_all()
+            self._warn(
+                "there are too many files to list within the job's memory, so the small files of "
+                "further directories are read from the source: give the job more memory",
+                "catalog",
+            )
         if end.failure and self.lacks_virtual_datasets:
             self._fail(end.failure)
         elif end.has_listed_ahead:

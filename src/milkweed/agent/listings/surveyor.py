@@ -24,6 +24,7 @@ from milkweed.agent.listings.publisher import Publisher
 from milkweed.agent.listings.tree_scan import TreeScan
 from milkweed.base.console import printable
 from milkweed.base.files import private_paths
+from milkweed.base.memory_limits import memory_limit
 from milkweed.base.threads import Workers, start_thread
 from milkweed.catalog import is_in_packages, make_survey
 from milkweed.errors import CannotCacheError, Warn
@@ -31,6 +32,7 @@ from milkweed.pool.messages import End, Want
 from milkweed.sources import Filter
 from milkweed.sources.combined import Sources
 from milkweed.sources.tree import Tree
+from milkweed.store.room.allowance import most_new_names
 
 FILE_SECONDS = 5.0  # the lane may be stuck on another mount, and the program has the source open
 FIRST_RENEWAL_SECONDS, RAREST_RENEWAL_SECONDS = 4.0, 3600.0
@@ -82,6 +84,7 @@ class Surveyor:
         self._filter = Filter(self._settings.include, self._settings.exclude)
         self._off_limits = _our_own_files(session)
         self._lock, self._is_listing_ahead = threading.Lock(), False
+        self._memory_limit = memory_limit()
         self._tree_scans: list[TreeScan] = []
         self._files = _Lane(lambda paths: self.survey(paths, ()))
         self._directories = _Lane(self._list_directories, repeats=False)
@@ -131,12 +134,17 @@ class Surveyor:
     ) -> None:
         """Describes these names, and lists those that are among the directories."""
         publisher = self._publisher
-        scan, tree = publisher.begin(alone=alone), Tree(list if alone else publisher.helpers)
+        scan, tree = publisher.begin(alone=alone), self._new_tree(alone)
         try:
             self._sources.scanner(tree, self._filter, self._off_limits).scan(paths, directories)
             publisher.publish(scan, tree, alone)
         finally:
-            publisher.end(End(scan), alone)
+            publisher.end(End(scan, lacked_memory=bool(directories) and tree.is_too_large), alone)
+
+    def _new_tree(self, alone: bool = False) -> Tree:
+        tree = Tree(list if alone else self._publisher.helpers)
+        tree.most_names = most_new_names(self._memory_limit, self._state.catalog.entry_count)
+        return tree
 
     def _list_directories(self, paths: set[bytes]) -> None:
         """Python goes from a package's listing straight to its bytecode."""
@@ -149,7 +157,7 @@ class Surveyor:
     def _tree_scan(
         self, roots: Sequence[bytes], lists_all: bool, passes_over: Callable[[bytes], bool]
     ) -> Iterator[TreeScan]:
-        tree = Tree(self._publisher.helpers)
+        tree = self._new_tree()
         tree.await_helpers = self._publisher.is_ready.wait
         scanner = self._sources.scanner(tree, self._filter, self._off_limits)
         scanner.skips_seldom_read, scanner.passes_over = not lists_all, passes_over
@@ -161,7 +169,9 @@ class Surveyor:
         finally:
             with self._lock:
                 self._tree_scans.remove(scan)
-            if missed := scan.still_awaited():
+            if tree.is_too_large:
+                self._publisher.end(End(self._publisher.begin(), lacked_memory=True))
+            elif missed := scan.still_awaited():
                 self._directories.add(missed)
 
     def _list_trees(self, roots: set[bytes]) -> None:
@@ -234,6 +244,7 @@ class Surveyor:
             with closing(Workers(2)) as workers:
                 workers.map(lambda each: self._scan(beginning, *each), work)
             is_complete = bool(settings.datasets) and of_rest.scanner.passed_over <= kept_roots
+            is_complete &= not (of_rest.tree.is_too_large or of_kept.tree.is_too_large)
         self._warn_of_unmatched_globs(has_seen_all=is_complete and not kept)
         return is_complete
 
@@ -245,10 +256,11 @@ class Surveyor:
 
         if any(dataset.is_virtual for dataset in datasets):
             self._list_virtual(scan.tree)
+            scan.tree.most_names += scan.tree.found  # a job cannot do without these
             if part := scan.tree.take_finished(leaves_them=is_to_keep):
                 publish(part)
         scan.run(publish)
-        if is_to_keep:
+        if is_to_keep and not scan.tree.is_too_large:
             self._sources.prune(scan.tree)
             largest_tier = self._publisher.largest_tier()
             self._keeping.keep(make_survey(scan.tree, largest_tier), largest_tier)

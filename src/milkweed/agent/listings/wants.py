@@ -8,7 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from milkweed.abi import pump
-from milkweed.abi.layout import LEAST_ALWAYS_CHECKED, Flag, Mark, Need, Status, Trait, Version
+from milkweed.abi.layout import (
+    LEAST_ALWAYS_CHECKED,
+    SMALL_FILE,
+    Flag,
+    Mark,
+    Need,
+    Status,
+    Trait,
+    Version,
+)
 from milkweed.abi.settings import Settings
 from milkweed.agent.listings.demand import Demand
 from milkweed.agent.listings.intake import Intake
@@ -75,7 +84,8 @@ class Wants:
         """Waits a moment, once for each directory, however many calls come."""
         if self._intake.has_listing(path):
             return Status.OK
-        if (root := self._root_of(path)) is None or not self._admits(path, is_directory=True):
+        root = None if self._intake.is_full else self._root_of(path)
+        if root is None or not self._admits(path, is_directory=True):
             return Status.REFUSED
         if trees := self._demand.trees_paid_for(root, path):
             self.ask_leader(trees=trees)
@@ -91,14 +101,15 @@ class Wants:
             )
         if is_new:  # the leader may have a listing that this node has missed
             self.ask_leader(**{"changed" if has_asked else "directories": [path]})
-        has_come = self._intake.wait_for(
-            lambda: self._intake.has_listing(path), deadline - time.monotonic()
+        self._intake.wait_for(
+            lambda: self._intake.has_listing(path) or self._intake.is_full,
+            deadline - time.monotonic(),
         )
-        return Status.OK if has_come else Status.REFUSED
+        return Status.OK if self._intake.has_listing(path) else Status.REFUSED
 
     def learn(self, path: bytes, version: Version) -> Status:
         """Returns OK once the catalog has that version of the file, and it may be copied."""
-        if not self._admits(path):
+        if not self._admits(path) or (self._intake.is_full and version.size < SMALL_FILE):
             return Status.REFUSED
         with self._one_asker(path):
             if not self._await_entry(path, version) and self._may_try(path, version):

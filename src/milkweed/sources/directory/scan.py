@@ -235,7 +235,7 @@ class Scanner:
 
     def _list(self, helper: Helper | None, path: bytes) -> None:
         """A directory that is hurried has two tasks, of which the first to come does the work."""
-        if taken := self._unlisted.pop(path, None):
+        if (taken := self._unlisted.pop(path, None)) and not self._tree.is_too_large:
             try:
                 self._list_directory(helper, *taken)
             except HelpFailedError:
@@ -263,6 +263,8 @@ class Scanner:
                 stretches.append(names)
                 chosen.append(self._choose(directory.path, parts, names))
                 self._tree.count_found(int(np.count_nonzero(chosen[-1])))
+                if self._tree.is_too_large:
+                    return
             if sum(map(len, chosen)) > most:
                 folder = self._add(directory, as_folder(stretches), np.concatenate(chosen))
                 self._describe_all(directory, folder, parts)

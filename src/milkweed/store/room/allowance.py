@@ -11,7 +11,8 @@ REACTION_SECONDS = 0.04
 # What deleting costs on busy cores.
 SECONDS_A_COPY, SECONDS_A_BYTE = 30e-6, 1 / (2 << 30)
 HELD_SHARE, LEAST_HELD = 0.09, 16 << 20  # of the limit, that programs may have open or mapped
-BYTES_A_NAME, FEWEST_NAMES = 450, 20_000  # at the peak of a listing
+BYTES_A_NEW_NAME, BYTES_A_NAME = 450, 200  # while it is being listed, and afterwards
+FEWEST_NAMES = 20_000
 OWN_SIZE = 56 << 20  # of the agent and `run`, before they list anything
 STEPS = 16  # in which room is given back and taken again
 LEAST_MARGIN = 256 << 20
@@ -38,8 +39,10 @@ def most_held(limit: int, own_size: int) -> int:
     return min(int(HELD_SHARE * limit), max(spare_memory(limit, own_size), LEAST_HELD))
 
 
-def most_names(limit: int) -> int:
-    return max(spare_memory(limit, OWN_SIZE) // BYTES_A_NAME, FEWEST_NAMES)
+def most_new_names(limit: int, names: int) -> int:
+    """Returns how many more may be listed at once, beside so many in the catalog."""
+    room = max(spare_memory(limit, OWN_SIZE), FEWEST_NAMES * BYTES_A_NEW_NAME)
+    return (room - names * BYTES_A_NAME) // BYTES_A_NEW_NAME
 
 
 class Allowance:

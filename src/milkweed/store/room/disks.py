@@ -30,6 +30,7 @@ class Disks:
         self._neighbours, self._reservations = neighbours, reservations
         self._set_limit, self._warn, self._lock = set_limit, warn, threading.Lock()
         self._short_at = dict.fromkeys(self._tiers, 0.0)
+        self._other_jobs = dict.fromkeys(self._tiers, 0)
         self._has_ended = False
 
     def start(self) -> None:
@@ -47,6 +48,9 @@ class Disks:
         with self._lock, suppress(OSError):
             for index, tier in () if self._has_ended else self._tiers.items():
                 others = self._neighbours.exchange_holdings(index)
+                if others.jobs < self._other_jobs[index]:
+                    tier.count_ended_jobs_again()
+                self._other_jobs[index] = others.jobs
                 now, limit = time.monotonic(), tier.limit_now(others)
                 allowed = self._reservations.limits[index]  # lower after the disk has refused
                 if limit <= allowed * (1 + TOLERANCE):
