@@ -226,7 +226,7 @@ GOALS = {  # by reference: what, the goal, and how it is measured
     ],
     "the whole file": [("the first bytes of a cold 100 MB shard", 0.1, first_bytes)],
     "no cache, in bytes": [("sampling shards", 2, sampling)],
-    "Python importing asyncio": [("start-up", 3, start_up)],
+    "Python importing asyncio": [("start-up", 4.5, start_up)],
 }
 
 

@@ -201,7 +201,7 @@ def footprint(pid):
         with suppress(OSError):
             links.append(os.readlink(descriptor))
     private = Path(f"/proc/{pid}/status").read_text().split("RssAnon:")[1].split()[0]
-    return sum("memfd:" not in link for link in links), int(private) * KIB
+    return sum(not link.startswith(("/memfd:", "/#")) for link in links), int(private) * KIB
 
 
 def main():

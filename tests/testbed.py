@@ -51,7 +51,10 @@ def write_checked(folder, name, content):
 
 
 def make_dataset(root, count, size, per_folder=100):
-    noise = random.Random(size).randbytes(size + count)
+    dice, length = random.Random(size), size + count
+    noise = b"".join(
+        dice.randbytes(min(length - at, 64 * MIB)) for at in range(0, length, 64 * MIB)
+    )
     for index in range(count):
         write_checked(root / f"class-{index // per_folder:03}", f"{index:07}", noise[index:][:size])
     return root

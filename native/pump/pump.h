@@ -99,7 +99,6 @@ void fetch_rest_of_unit(uint32_t piece);
 
 /* look_ahead.c */
 int open_queue_of_chunks(void);
-void look_ahead(const Request *request);
 bool take_chunk_ahead(Request *request);
 void finish_chunk_ahead(uint32_t piece);
 

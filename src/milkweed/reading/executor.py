@@ -18,10 +18,12 @@ from functools import partial
 
 from milkweed.abi import pump
 from milkweed.abi.layout import (
+    CHUNK_SIZE,
     SMALL_FILE,
     Op,
     Origin,
     Request,
+    Run,
     Shortcut,
     Status,
     Want,
@@ -410,8 +412,9 @@ class Executor:
     def _write_chunks(self, whole: int, to: int, at: int) -> int:
         """Writes all of a huge file, which comes through the pool. It needs no checksum."""
         for chunk in self._catalog.chunks_from(whole):
-            self._prefetch.next_chunks(chunk, CHUNKS_AHEAD)
-            wanted = Request(piece=chunk, length=self._catalog.size_of(chunk))
+            run = Run(CHUNKS_AHEAD, CHUNKS_AHEAD * CHUNK_SIZE)
+            wanted = Request(Op.READ, piece=chunk, length=self._catalog.size_of(chunk), run=run)
+            pump.look_ahead(wanted)
             if (served := self._carry_out(self._begin(Need.SCAN, wanted))).descriptor < 0:
                 raise TransferError(served.status)
             with open(served.descriptor, "rb") as file:

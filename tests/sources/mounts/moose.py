@@ -16,10 +16,11 @@ MASTER_PORT = f":{9421:04X} "
 class Moose:
     """Each node sees its own client at `path`. The test itself writes through one more, `files`."""
 
-    def __init__(self, folder: Path, nodes: int) -> None:
+    def __init__(self, folder: Path, nodes: int, mount_options: str = "") -> None:
         if os.geteuid() or not os.path.exists("/dev/fuse") or not all(map(shutil.which, PROGRAMS)):
             pytest.skip("needs root, FUSE, and moosefs-master, -chunkserver and -client")
         self._servers, self._folder, self._nodes = Cluster(folder), folder, nodes
+        self._mount_options = mount_options
         self.path = folder / "mounted"
 
     def start(self) -> None:
@@ -49,7 +50,7 @@ class Moose:
 
     def _mount(self, node: int) -> Path:
         (point := self._folder / f"client-{node}").mkdir()
-        options = f"mfsmaster={MASTER},mfsnice=0,mfsallowoomkiller"
+        options = f"mfsmaster={MASTER},mfsnice=0,mfsallowoomkiller{self._mount_options}"
         self._servers.start([*self._inside, "mfsmount", "-f", "-o", options, point])
         wait_until(lambda: f" {point} " in (self._proc / "mounts").read_text(), "a client")
         return point
@@ -61,6 +62,15 @@ class Moose:
         """The words that run a command on that node."""
         script = f'mount --bind {self._clients[node]} {self.path} && exec "$@"'
         return [*self._inside, "unshare", "--mount", "sh", "-c", script, "-"]
+
+    def limit_link(self, megabits: int) -> None:
+        """Limits what the servers send to all clients together. Nodes reach each other freely."""
+        script = f"""
+            tc qdisc replace dev lo root handle 1: htb
+            tc class replace dev lo parent 1: classid 1:1 htb rate {megabits}mbit burst 512k quantum 64k
+            tc filter replace dev lo parent 1: protocol ip u32 match ip src {MASTER} flowid 1:1
+        """
+        self._servers.start([*self._inside, "sh", "-ec", script]).finish()
 
     def bytes_sent(self) -> int:
         """By the chunk server so far, as the kernel counts. What it has stored counts too."""
