@@ -24,6 +24,7 @@ static struct {
     Source source;
     uint64_t size;
     int origin;
+    const struct link_map *disguised; /* a virtual library that is loaded already, and has the copy's id for now */
     char link[PATH_SIZE + FD_PATH_SIZE], given[PATH_SIZE], absolute[PATH_SIZE];
 } pending = {.fd = -1};
 
@@ -38,7 +39,8 @@ static void drop_pending(void) {
     struct stat status;
     if (pending.fd >= 0 && raw_fstat(pending.fd, &status) == 0 && is_same(id_in(&status), pending.copy))
         raw_close(pending.fd);
-    pending.fd = -1;
+    if (pending.disguised) *id_of(pending.disguised) = pending.source.id;
+    pending.fd = -1, pending.disguised = NULL;
 }
 
 static bool find_source(uint32_t id, const char *path) {
@@ -122,13 +124,21 @@ static bool is_a_library_for_us(int fd) {
     return false;
 }
 
+static bool can_be_run(int fd) {
+    long page = syscall(SYS_mmap, NULL, 1, PROT_READ | PROT_EXEC, MAP_PRIVATE, fd, 0);
+    return page != -1 && syscall(SYS_munmap, page, 1) == 0;
+}
+
 /* Anything else is left to the source, so that the loader's complaint names that. */
 static bool can_be_loaded(int fd, const char *path) {
-    if (!is_a_library_for_us(fd)) return false;
-    long page = syscall(SYS_mmap, NULL, 1, PROT_READ | PROT_EXEC, MAP_PRIVATE, fd, 0);
-    if (page == -1) return notice_unseen(UNSEEN_NOEXEC_TIER, path), false;
-    syscall(SYS_munmap, page, 1);
-    return true;
+    return is_a_library_for_us(fd) && (can_be_run(fd) || (notice_unseen(UNSEEN_NOEXEC_TIER, path), false));
+}
+
+/* Returns the path of a real copy, for a virtual library whose copy in the cache will not do. */
+static char *make_library_real(const char *path) {
+    if (all_have_fallbacks() || look_up(AT_FDCWD, path, FOLLOW).standing < CHECKED) return NULL;
+    uint32_t id = find_virtual_file(AT_FDCWD, path, pending.link);
+    return id != NO_ENTRY && make_real(id, pending.link) ? pending.link : NULL;
 }
 
 /* With as many slashes as leave the loader's copies of this text the room for the source's path. */
@@ -156,9 +166,12 @@ static char *redirect(const char *path, const struct link_map *loader) {
     if (found.standing == ABSENT) return strcpy(pending.link, NO_SUCH_FILE);
     uint32_t id = check_at_source(found, path);
     if (id == NO_ENTRY) return forget_if_reused(path, loader), NULL;
-    /* Under another name. Given the source, the loader finds that out too. */
-    bool is_new = find_source(id, path) && !find_loaded(loader, pending.source.id);
-    int fd = is_new ? open_copy(id) : -1;
+    /* It may be loaded under another name. The loader finds that out by the id of the source, or else of the copy. */
+    if (!find_source(id, path)) return NULL;
+    const struct link_map *loaded = find_loaded(loader, pending.source.id);
+    int fd = loaded && has_fallback(id) ? -1 : open_copy(id);
+    if (fd >= 0 && !has_fallback(id) && !can_be_run(fd))
+        raw_close(fd), fd = make_library_real(path) ? raw_open(pending.link, O_RDONLY | O_CLOEXEC) : -1;
     struct stat status;
     bool has_room = fd >= 0 && (!is_in_memory(fd) || take_memory_to_map(id));
     char *link = has_room && can_be_loaded(fd, path) ? spell_link(fd) : NULL;
@@ -167,6 +180,7 @@ static char *redirect(const char *path, const struct link_map *loader) {
         return NULL;
     }
     pending.fd = fd, pending.copy = id_in(&status), pending.size = status.st_size;
+    if ((pending.disguised = loaded)) *id_of(loaded) = pending.copy;
     strcpy(pending.given, path);
     return link;
 }
@@ -188,17 +202,43 @@ static void spare_the_source_a_stat(char *tried) {
     if (is_absent) *tried = '\0';
 }
 
+/* The loader puts in a $ORIGIN of dlopen's only after it has asked us, and would then miss a virtual library. */
+static const char *with_origin(const char *name, const struct link_map *caller) {
+    static char path[PATH_SIZE];
+    const char *rest = !strncmp(name, "$ORIGIN/", 8) ? name + 7 : !strncmp(name, "${ORIGIN}/", 10) ? name + 9 : NULL;
+    if (!rest || all_have_fallbacks() || !knows_layout()) return name;
+    if (!*caller->l_name) { /* it is the program, whose origin the loader may not have needed yet */
+        long length = syscall(SYS_readlinkat, AT_FDCWD, "/proc/self/exe", path, sizeof path - 1);
+        if (length <= 0) return name;
+        path[length] = '\0', *strrchr(path, '/') = '\0';
+    } else if (origin_of(caller) && origin_of(caller) != (char *)-1 && strlen(origin_of(caller)) < sizeof path) {
+        strcpy(path, origin_of(caller));
+    } else {
+        return name;
+    }
+    return root_of(path) == ROOT_VIRTUAL && strlen(path) + strlen(rest) < sizeof path ? strcat(path, rest) : name;
+}
+
 /* For the name that was asked for, and then for each path of a search. Only the first kind keeps the text that we
  * return; for the others, the loader only opens it. */
 EXPORT char *la_objsearch(const char *name, uintptr_t *cookie, unsigned kind) {
     drop_pending();
     bool is_a_try = kind == LA_SER_RUNPATH || kind == LA_SER_LIBPATH;
     if (is_a_try && !*name) *(char *)name = '/';
-    bool is_a_path = strchr(name, '/') && !strchr(name, '$');
-    char *link = is_a_path && knows_layout() && has_session() ? redirect(name, (struct link_map *)*cookie) : NULL;
+    const char *path = has_session() && kind == LA_SER_ORIG ? with_origin(name, (struct link_map *)*cookie) : name;
+    bool is_a_path = strchr(path, '/') && !strchr(path, '$') && has_session();
+    char *link = !is_a_path       ? NULL
+                 : knows_layout() ? redirect(path, (struct link_map *)*cookie)
+                                  : make_library_real(path);
     bool is_absent = link && !strcmp(link, NO_SUCH_FILE);
     if (is_absent && is_a_try) spare_the_source_a_stat((char *)name);
     return link && !(is_absent && kind == LA_SER_ORIG) ? link : (char *)name;
+}
+
+/* A library that is going may be the one that has the copy's id. */
+EXPORT unsigned la_objclose(uintptr_t *cookie) {
+    if (pending.disguised == (struct link_map *)*cookie) drop_pending();
+    return 0;
 }
 
 /* Before the library's own needs are looked for, and before any of its code runs. */

@@ -8,7 +8,7 @@
 #pragma once
 #include <link.h>
 
-#include "../shim/shim.h"
+#include "../shim/virtual/virtual.h"
 
 /* As the loader tells files apart. */
 typedef struct {

@@ -1,6 +1,7 @@
 /* Calls that set attributes, and calls that would otherwise show a copy's own. Given a copy's
  * descriptor, each acts on the source by path instead. */
 #include "shim.h"
+#include "virtual/virtual.h"
 
 static int how_of(int flags) { return flags & AT_SYMLINK_NOFOLLOW ? 0 : FOLLOW; }
 
@@ -16,11 +17,7 @@ static int change_if(bool may_bar, int directory, const char *path) {
     if (!may_bar || !has_session()) return CHANGE_ALTER;
     BUFFER(resolved);
     if (all_have_fallbacks() || !resolve(directory, path, FOLLOW, resolved, &(Resolved){0})) return CHANGE_REPLACE;
-    size_t length = strlen(resolved);
-    for (const char *root = (char *)shared.session->roots; *root; root += strlen(root) + 1)
-        if (*root == ROOT_VIRTUAL && !strncmp(root + 1, resolved, length) && root[1 + length] == '/')
-            return CHANGE_ALTER;
-    return CHANGE_REPLACE;
+    return is_above_a_virtual_dataset(resolved) ? CHANGE_ALTER : CHANGE_REPLACE;
 }
 
 static bool may_have_an_acl(int directory, const char *path) {

@@ -72,9 +72,9 @@ static DIR *serve(DIR *stream, int directory, const char *path) {
         return compare_answer(&found, &status), stream;
     uint64_t members = LOAD(directory_of(&shared, found.entry)->members);
     /* A descriptor given to fdopendir may have been read from already. */
-    bool is_served = has_catalog() && is_servable(&found, &status) &&
-                     members == LOAD(directory_of(&shared, found.entry)->members) &&
-                     (directory == AT_FDCWD || syscall(SYS_lseek, directory, 0, SEEK_CUR) == 0);
+    bool is_served =
+        has_catalog() && is_servable(&found, &status) && members == LOAD(directory_of(&shared, found.entry)->members) &&
+        (directory == AT_FDCWD || !has_fallback(found.entry) || syscall(SYS_lseek, directory, 0, SEEK_CUR) == 0);
     /* The flag may be a name that has gone. */
     if (!is_served && as_ns(status.st_ctim) != shared.entries[found.entry].ctime)
         see_name(found.entry, found.hash, as_ns(status.st_ctim));
@@ -120,14 +120,24 @@ static struct dirent *advance(Cursor *cursor, struct dirent *out) {
     return out;
 }
 
+HOOK(DIR *, fdopendir, (int fd)) {
+    if (!may_list(fd, ".")) return NULL;
+    bool is_virtual = fd >= 0 && is_a_virtual_directory(fd, "", FOLLOW);
+    return serve(is_virtual ? open_virtual_listing(NEXT(fdopendir), fd) : NEXT(fdopendir)(fd), fd, ".");
+}
+
 HOOK(DIR *, opendir, (const char *path)) {
     if (!may_list(AT_FDCWD, path)) return NULL;
+    if (path && *path && is_a_virtual_directory(AT_FDCWD, path, FOLLOW)) {
+        int fd = raw_open(path, O_PATH | O_DIRECTORY | O_CLOEXEC);
+        DIR *stream = fd < 0 ? NULL : open_virtual_listing(NEXT(fdopendir), fd);
+        if (!stream && fd >= 0) raw_close(fd);
+        return serve(stream, AT_FDCWD, path);
+    }
     DIR *stream = NEXT(opendir)(path);
     if (!stream) explained(-1, AT_FDCWD, path, ENOTDIR);
     return serve(stream, AT_FDCWD, path);
 }
-
-HOOK(DIR *, fdopendir, (int fd)) { return may_list(fd, ".") ? serve(NEXT(fdopendir)(fd), fd, ".") : NULL; }
 
 HOOK(int, chdir, (const char *path)) {
     await_directories(AT_FDCWD, path);
@@ -164,6 +174,7 @@ HOOK(void, seekdir, (DIR *stream, long position)) {
 
 /* A rewound stream must show the directory as it is now. */
 HOOK(void, rewinddir, (DIR *stream)) {
+    KEEP_ERRNO;
     NEXT(rewinddir)(stream);
     if (any_cursor_of(stream)) serve(stream, dirfd(stream), ".");
 }

@@ -64,13 +64,25 @@ static bool may_skip_the_source(uint32_t id, int flags) {
     return may_be_copied(&shared, owner_of(id)) && is_allowed(own_rights(), id, R_OK);
 }
 
+/* virtual/directories.c says why. */
+static Opening open_directory(int directory, const char *path, int flags, int *error) {
+    int fd = syscall(SYS_openat, directory, path, O_PATH | O_DIRECTORY | (flags & O_CLOEXEC));
+    if (fd < 0) *error = errno;
+    return answer(fd);
+}
+
 static Opening find_and_open(int directory, const char *path, int flags, int *error) {
-    if (flags & O_DIRECTORY) await_directories(directory, path);
+    int follows = flags & O_NOFOLLOW ? 0 : FOLLOW;
+    if ((flags & O_TMPFILE) == O_TMPFILE)
+        return may_write(directory, path, FOLLOW) ? source : (*error = EROFS, answer(-1));
+    if (flags & O_DIRECTORY && path && *path && is_a_virtual_directory(directory, path, follows))
+        return open_directory(directory, path, flags, error);
     if (flags & ~(PLAIN_READ | O_PATH)) return source;
     int maps = open_own_maps(path, flags);
     if (maps >= 0) return answer(maps);
-    Found found =
-        look_up(directory, path, OR_ABSENT | (flags & O_PATH ? 0 : TO_OPEN) | (flags & O_NOFOLLOW ? 0 : FOLLOW));
+    Found found = look_up(directory, path, OR_ABSENT | (flags & O_PATH ? 0 : TO_OPEN) | follows);
+    if (found.standing == TRUSTED && !has_fallback(found.entry) && S_ISDIR(shared.entries[found.entry].mode))
+        return open_directory(directory, path, flags, error);
     if (found.standing == ABSENT) return *error = ENOENT, answer(-1);
     if (found.standing == OUTSIDE || (found.standing == TRUSTED && !S_ISREG(shared.entries[found.entry].mode)))
         return source;

@@ -4,6 +4,7 @@
 #include <stdarg.h>
 
 #include "shim.h"
+#include "virtual/virtual.h"
 
 #define MOST_WORDS 64
 
@@ -12,38 +13,12 @@ EXPORT __attribute__((no_sanitize_address)) const char *__asan_default_options(v
     return "verify_asan_link_order=0";
 }
 
-static const char *value_in(Words environment, const char *prefix) {
-    size_t length = strlen(prefix);
-    for (; environment && *environment; environment++)
-        if (!strncmp(*environment, prefix, length)) return *environment + length;
-    return "";
-}
-
 static bool names_a_dataset(int directory, Words words) {
     for (int i = 1; words && words[0] && i < MOST_WORDS && words[i]; i++) {
         const char *option_value = strchr(words[i], '=');
         if (is_spelled_in_a_dataset(directory, option_value ? option_value + 1 : words[i])) return true;
     }
     return false;
-}
-
-/* As execvp searches: by the caller's PATH, and not the new program's. */
-static const char *search_for(Program program, char *buffer) {
-    const char *list = *value_in(environ, "PATH=") ? value_in(environ, "PATH=") : "/bin:/usr/bin";
-    for (const char *end; buffer; list = end + 1) {
-        end = strchrnul(list, ':');
-        if (end - list + strlen(program.path) + 2 <= PATH_SIZE) {
-            char *name = mempcpy(buffer, list, end - list);
-            if (name != buffer) *name++ = '/';
-            strcpy(name, program.path);
-            struct stat status;
-            if (raw_stat(program.at, buffer, &status, 0) == 0 && S_ISREG(status.st_mode) &&
-                syscall(SYS_faccessat, program.at, buffer, X_OK) == 0)
-                return buffer;
-        }
-        if (!*end) break;
-    }
-    return NULL;
 }
 
 static int open_program(Program program) {
@@ -90,6 +65,7 @@ static void notice_if_unseen(Program program, int working_directory, Words words
     } else if (names_a_dataset(working_directory, words)) {
         notice_unseen(UNSEEN_STATIC_PROGRAM, name);
     }
+    make_shadowing_programs_real(environment);
     find_what_it_names(doubts, working_directory, words);
 }
 
@@ -113,16 +89,27 @@ void before_running(Program program, int working_directory, Words words, Words e
     notice_if_unseen(program, working_directory, words, environment, doubts);
 }
 
-void before_exec(Program program, Words words, Words environment) {
+static void announce_exec(Program program, Words words, Words environment) {
     Doubts doubts;
     before_running(program, AT_FDCWD, words, environment, &doubts);
     begin_unseen_run(&doubts, syscall(SYS_getpid));
 }
 
-#define RUNS(name, parameters, arguments, environment, ...)      \
-    HOOK(int, name, parameters) {                                \
-        before_exec((Program){__VA_ARGS__}, words, environment); \
-        return NEXT(name) arguments;                             \
+static int exec_instead(const void *environment, const char *path, Words words) {
+    announce_exec((Program){AT_FDCWD, path, false}, words, environment);
+    syscall(SYS_execve, path, words, environment);
+    return errno;
+}
+
+bool before_exec(Program program, Words words, Words environment) {
+    int error = start_if_virtual(program, words, environment, (Starter){exec_instead, environment});
+    if (error != NOT_VIRTUAL) return errno = error, false;
+    return announce_exec(program, words, environment), true;
+}
+
+#define RUNS(name, parameters, arguments, environment, ...)                                         \
+    HOOK(int, name, parameters) {                                                                   \
+        return before_exec((Program){__VA_ARGS__}, words, environment) ? NEXT(name) arguments : -1; \
     }
 
 RUNS(execv, (const char *path, Words words), (path, words), environ, AT_FDCWD, path, false)

@@ -107,6 +107,7 @@ static ssize_t serve(int fd, const struct iovec *parts, int part_count, off_t of
             if ((source = follow_source(fd, true)) >= 0) return read_changed(fd, source, parts, part_count, offset); \
             if (!may_be_held(fd)) return NEXT(name) arguments;                                                       \
         }                                                                                                            \
+        if (result < 0 && errno == EBADF && fd >= 0 && is_a_virtual_directory(fd, "", FOLLOW)) errno = EISDIR;       \
         if (result >= 0 || errno != EBADF || may_be_streamed(fd) || !is_stand_in(fd)) return result;                 \
         errno = before;                                                                                              \
         return attend_##name arguments;                                                                              \

@@ -483,4 +483,4 @@ typedef struct {
 
 /* If it will run without us, `doubts` gets what it may change, for begin_unseen_run. */
 void before_running(Program program, int working_directory, Words words, Words environment, Doubts *doubts);
-void before_exec(Program program, Words words, Words environment);
+bool before_exec(Program program, Words words, Words environment); /* false, with errno set, if it has failed */

@@ -5,6 +5,7 @@
 #include <spawn.h>
 
 #include "shim.h"
+#include "virtual/virtual.h"
 
 /* glibc's struct __spawn_action. */
 typedef struct {
@@ -83,20 +84,47 @@ typedef struct {
     const char *path;
     const void *attributes;
     Words words, environment;
+    const Actions *actions;
+    int directory; /* in which the child will be */
 } Spawn;
 
-static void before_spawning(const Spawn *spawn, const Actions *actions, Doubts *doubts) {
+static int spawn_real(const void *context, const char *path, Words words) {
+    const Spawn *spawn = context;
+    Doubts doubts = {0};
+    if (path) {
+        KEEP_ERRNO;
+        BUFFER(buffer);
+        Place place;
+        char link[FD_PATH_SIZE];
+        int done = spawn->actions ? spawn->actions->__used : 0;
+        bool by_descriptor = locate(spawn->actions, done, path, buffer, &place) && !*place.path && place.at >= 0;
+        Program program = {spawn->directory, by_descriptor ? spell_descriptor(link, place.at) : path, spawn->searches};
+        before_running(program, spawn->directory, words, spawn->environment, &doubts);
+    }
+    begin_unseen_run(&doubts, 0);
+    int unwanted, *child = spawn->child ?: &unwanted;
+    int error = spawn->next(child, path, spawn->actions, spawn->attributes, words, spawn->environment);
+    if (!error && spawn->gives_a_pid) begin_unseen_run(&doubts, *child);
+    return error;
+}
+
+/* Returns AT_FDCWD, or a descriptor of the directory that the actions change to. */
+static int open_childs_directory(const Actions *actions) {
     KEEP_ERRNO;
     BUFFER(buffer);
-    int done = actions ? actions->__used : 0, directory = AT_FDCWD;
     Place place;
-    if (locate(actions, done, ".", buffer, &place) && (place.at != AT_FDCWD || strcmp(place.path, ".")))
-        directory = syscall(SYS_openat, place.at, place.path, O_PATH | O_CLOEXEC);
-    char link[FD_PATH_SIZE];
-    bool by_descriptor = locate(actions, done, spawn->path, buffer, &place) && !*place.path && place.at >= 0;
-    const char *path = by_descriptor ? spell_descriptor(link, place.at) : spawn->path;
-    before_running((Program){directory, path, spawn->searches}, directory, spawn->words, spawn->environment, doubts);
-    if (directory >= 0) raw_close(directory);
+    bool moves = locate(actions, actions ? actions->__used : 0, ".", buffer, &place) &&
+                 (place.at != AT_FDCWD || strcmp(place.path, "."));
+    return moves ? syscall(SYS_openat, place.at, place.path, O_PATH | O_CLOEXEC) : AT_FDCWD;
+}
+
+static int spawn_any(Spawn spawn, const Actions *actions) {
+    spawn.actions = actions, spawn.directory = open_childs_directory(actions);
+    Program program = {spawn.directory, spawn.path && *spawn.path ? spawn.path : NULL, spawn.searches};
+    int error = start_if_virtual(program, spawn.words, spawn.environment, (Starter){spawn_real, &spawn});
+    if (error == NOT_VIRTUAL) error = spawn_real(&spawn, spawn.path, spawn.words);
+    if (spawn.directory >= 0) raw_close(spawn.directory);
+    return error;
 }
 
 /* Announces the writes of the actions from `first` on, and then spawns. Returns an error number. */
@@ -119,22 +147,16 @@ static int announce_and_spawn(const Spawn *spawn, const Actions *actions, int fi
         other_list[i].open.path = path;
         return announce_and_spawn(spawn, &other, i + 1);
     }
-    Doubts doubts = {0};
-    int unwanted, *child = spawn->child ?: &unwanted;
-    if (spawn->path) before_spawning(spawn, actions, &doubts);
-    begin_unseen_run(&doubts, 0);
-    int error = spawn->next(child, spawn->path, actions, spawn->attributes, spawn->words, spawn->environment);
-    if (!error && spawn->gives_a_pid) begin_unseen_run(&doubts, *child);
-    return error;
+    return spawn_any(*spawn, actions);
 }
 
-#define SPAWNS(name, version, searches)                                                                         \
-    HOOK_OF_VERSION(int, name, version,                                                                         \
-                    (int *child, const char *path, const Actions *actions, const void *attributes, Words words, \
-                     Words environment)) {                                                                      \
-        if (!HAS_NEXT(name)) return ENOSYS;                                                                     \
-        Spawn spawn = {NEXT(name), searches, version != NULL, child, path, attributes, words, environment};     \
-        return announce_and_spawn(&spawn, actions, 0);                                                          \
+#define SPAWNS(name, version, searches)                                                                              \
+    HOOK_OF_VERSION(int, name, version,                                                                              \
+                    (int *child, const char *path, const Actions *actions, const void *attributes, Words words,      \
+                     Words environment)) {                                                                           \
+        if (!HAS_NEXT(name)) return ENOSYS;                                                                          \
+        Spawn spawn = {NEXT(name), searches, version != NULL, child, path, attributes, words, environment, NULL, 0}; \
+        return announce_and_spawn(&spawn, actions, 0);                                                               \
     }
 
 /* The older version hands what it cannot run to the shell. */

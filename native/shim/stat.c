@@ -119,8 +119,19 @@ static bool is_about_a_descriptor(int directory, const char *path) {
     return !path || !*path || (raw_stat(directory, path, &status, AT_SYMLINK_NOFOLLOW) == 0 && S_ISLNK(status.st_mode));
 }
 
+/* The real directory keeps its device and its inode, by which the kernel may be asked about it. */
+static bool describe_if_a_virtual_directory(int directory, const char *path, struct stat *status) {
+    uint32_t id = find_shown_attributes(directory, path, status->st_mode);
+    if (id == NO_ENTRY) return false;
+    struct stat real = *status;
+    describe(id, status);
+    status->st_dev = real.st_dev, status->st_ino = real.st_ino;
+    return true;
+}
+
 static int corrected(int result, int directory, const char *path, struct stat *status) {
     if (result != 0) return explained(result, directory, path, EINVAL);
+    describe_if_a_virtual_directory(directory, path, status);
     if (!is_a_copys(status->st_mode) || !is_about_a_descriptor(directory, path)) return result;
     int fd = path && *path ? -1 : directory;
     struct stat own; /* A later preload, such as libfaketime, may have moved the mtime that has the tag. */
@@ -200,6 +211,8 @@ static int answer_statx(StatxCall *next, int directory, const char *path, int fl
     if (is_whole) status = as_stat(out);
     after_asking_source(found, result, directory, path, flags, is_whole ? &status : NULL);
     if (result != 0) return explained(result, directory, path, EINVAL);
+    status = as_stat(out);
+    if (describe_if_a_virtual_directory(directory, path, &status)) as_statx(&status, out);
     if (!is_a_copys(out->mode) || !is_about_a_descriptor(directory, path)) return 0;
     /* The kernel may leave out the mtime unless it is asked for. */
     if (next(directory, path, flags, mask | BASIC_STATS, out) != 0) return -1;
@@ -220,8 +233,13 @@ int statx_without_libc(int directory, const char *path, int flags, unsigned mask
     return answer_statx(raw_statx, directory, path, flags, mask, out);
 }
 
-/* Only the source ever refuses. */
+/* Only the source ever refuses, where there is one. */
 static int access_from_catalog(Found found, int mode, int flags) {
+    if (found.standing != COVERED && found.entry != NO_ENTRY && !has_fallback(found.entry) &&
+        !(mode & ~(R_OK | X_OK))) {
+        bool may = !(mode & X_OK) || shared.entries[found.entry].mode & S_IXUSR;
+        return answered(), may ? 0 : (errno = EACCES, -1);
+    }
     if (found.standing < TRUSTED || mode & ~R_OK || flags & ~(AT_EACCESS | AT_SYMLINK_NOFOLLOW)) return UNANSWERED;
     uint32_t id = found.entry;
     int before = errno;

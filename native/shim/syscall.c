@@ -2,6 +2,7 @@
  * are not cached this way, but what would make the cache wrong is seen. */
 #include "shim.h"
 #include "statx.h"
+#include "virtual/virtual.h"
 
 /* Old headers lack these, which are the same on every architecture. */
 #define IO_URING_SETUP 425
@@ -122,6 +123,7 @@ static inline Concern concern_of(long number) {
 
 static bool before_open(int directory, const char **path, int flags, char *buffer) {
     if (opens_to_write(flags)) return before_open_to_write(directory, path, flags, buffer);
+    if ((flags & O_TMPFILE) == O_TMPFILE) return may_write(directory, *path, FOLLOW);
     KEEP_ERRNO;
     if (!(flags & (O_PATH | O_DIRECTORY)) && is_spelled_in_a_dataset(directory, *path))
         notice_unseen(UNSEEN_RAW_CALL, *path);
@@ -161,7 +163,7 @@ static bool before_call(Shape shape, const long call[7], int at, const char **pa
     case OPENS: return before_open(at, path, flags, buffer);
     case OPENS_BY_STRUCT: return !flags || before_open(at, path, *(const uint64_t *)flags, buffer);
     case OPENS_ANEW: return before_open(at, path, O_WRONLY | O_CREAT | O_TRUNC, buffer);
-    case RUNS: return before_exec((Program){at, *path, false}, (Words)detail[0], (Words)detail[1]), true;
+    case RUNS: return before_exec((Program){at, *path, false}, (Words)detail[0], (Words)detail[1]);
     case CREATES: return before_create(at, *path);
     case REMOVES:
     case REMOVES_A_DIRECTORY: return before_losing(CHANGE_REMOVE, at, *path);

@@ -162,7 +162,13 @@ def test_it_exports_no_callback_that_would_slow_calls():
     from milkweed.abi.libraries import library
 
     symbols = subprocess.check_output(["nm", "-D", "--defined-only", library("auditor")], text=True)
-    assert symbols.split()[2::3] == ["la_activity", "la_objopen", "la_objsearch", "la_version"]
+    assert symbols.split()[2::3] == [
+        "la_activity",
+        "la_objclose",
+        "la_objopen",
+        "la_objsearch",
+        "la_version",
+    ]
 
 
 def test_a_library_of_an_archive_can_be_loaded(cluster, data):

@@ -5,7 +5,7 @@ import pytest
 from testbed import finish_all, python
 
 from milkweed.errors import UsageError
-from milkweed.sources.mount_point import mount_point
+from milkweed.sources.mount_point import make_directory, make_link, mount_point
 
 
 @pytest.mark.parametrize("exists", [False, True])
@@ -52,6 +52,17 @@ def test_a_file_put_there_from_outside_survives(tmp_path):
         (tmp_path / "data/a").mkdir()
         (tmp_path / "data/a/notes").write_text("mine")
     assert (tmp_path / "data/a/notes").read_text() == "mine"
+
+
+def test_only_our_own_links_are_deleted_and_the_mode_comes_back(tmp_path):
+    tmp_path.chmod(0o750)
+    with mount_point(tmp_path):
+        make_directory(os.fsencode(tmp_path / "a"))
+        make_link(b"a", os.fsencode(tmp_path / "ours"))
+        (tmp_path / "a/mine").symlink_to("..")
+        assert tmp_path.stat().st_mode & 0o777 == 0o350
+    assert os.listdir(tmp_path) == ["a"] and os.listdir(tmp_path / "a") == ["mine"]
+    assert tmp_path.stat().st_mode & 0o777 == 0o750
 
 
 def test_guests_who_come_and_go_never_lose_their_directories(tmp_path, cluster):

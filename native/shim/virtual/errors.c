@@ -24,7 +24,7 @@ static bool is_in_a_virtual_dataset(int directory, const char *path, bool *file,
     return root_of(resolved_path) == ROOT_VIRTUAL;
 }
 
-static bool has_virtual_listing(void) { return has_catalog() && LOAD(shared.session->devices[VIRTUAL_DEVICE]); }
+bool has_virtual_listing(void) { return has_catalog() && LOAD(shared.session->devices[VIRTUAL_DEVICE]); }
 
 /* The agent makes them once it has their listing. */
 void await_directories(int directory, const char *path) {
@@ -62,6 +62,22 @@ bool may_write(int directory, const char *path, int how) {
     }
     errno = writable ? error : EROFS;
     return writable;
+}
+
+/* For walks.c, which is in a library of its own: whether the path is in a virtual dataset, or above one. */
+EXPORT bool milkweed_is_near_virtual(const char *path) {
+    KEEP_ERRNO;
+    BUFFER(real_path);
+    if (!has_session() || !real_path) return false;
+    await_directories(AT_FDCWD, path);
+    if (!resolve(AT_FDCWD, path, FOLLOW, real_path, &(Resolved){0})) return false;
+    return root_of(real_path) == ROOT_VIRTUAL || is_above_a_virtual_dataset(real_path);
+}
+
+bool is_above_a_virtual_dataset(const char *real_path) {
+    for (const char *root = (char *)shared.session->roots; *root; root += strlen(root) + 1)
+        if (*root == ROOT_VIRTUAL && lies_within(root + 1, real_path)) return true;
+    return false;
 }
 
 /* Corrects the errno of a call that went to the kernel. */

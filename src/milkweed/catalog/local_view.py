@@ -12,6 +12,7 @@ from milkweed.abi.layout import VIRTUAL_DEVICE, Trait
 from milkweed.catalog.mapped import Catalog
 from milkweed.errors import CannotCacheError
 from milkweed.sources.folder import known_as
+from milkweed.sources.mount_point import make_directory, make_link
 
 
 class LocalView:
@@ -50,8 +51,7 @@ def _make_virtual_directories(catalog: Catalog, directories: list[int]) -> None:
     """Real and empty, for `chdir` and for descriptors. Other nodes may be making the same ones."""
     for path in map(catalog.path_of, directories):  # parents come first
         try:
-            with suppress(FileExistsError):
-                os.mkdir(path)
+            make_directory(path)
         except OSError as error:
             raise CannotCacheError(f"cannot create {os.fsdecode(path)}: {error.strerror}") from None
     entries = catalog.entries
@@ -72,5 +72,5 @@ def _make_link(catalog: Catalog, link: int) -> bool:
         return False
     if ((target := os.path.realpath(target)) + b"/").startswith(catalog.path_of(top) + b"/"):
         with suppress(OSError):
-            os.symlink(os.path.relpath(target, directory), path)
+            make_link(os.path.relpath(target, directory), path)
     return True

@@ -39,7 +39,7 @@ def run_job(settings: Settings, command: list[str], recording: "Recording | None
         with recording or nullcontext():
             if recording:
                 environment |= recording.environment(environment)
-            status = run_command(command, environment)
+            status = run_command(_through_the_shim(command, settings), environment)
         if supervisor:
             outcome = finish(supervisor, succeeded=status == 0)
             if recording:
@@ -50,6 +50,14 @@ def run_job(settings: Settings, command: list[str], recording: "Recording | None
         elif recording:
             recording.add_agent_reads(agent=0, size=0)
     return status
+
+
+def _through_the_shim(command: list[str], settings: Settings) -> list[str]:
+    """Returns words that can start a program of a virtual dataset, which only the shim can find."""
+    if not settings.has_virtual_datasets:
+        return command
+    # env would take such a name for a variable.
+    return ["/usr/bin/env", "--", *(["nice", "-n0", "--"] if "=" in command[0] else []), *command]
 
 
 def _recording(settings: Settings) -> "Recording | None":

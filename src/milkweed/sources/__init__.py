@@ -1,4 +1,4 @@
-"""Where datasets live. interface.py says what a source does, and kinds.py how to add one.
+"""Sources are where datasets live. interface.py says what a source does, and kinds.py how to add one.
 
 The modules that need numpy, which `run` does without, are imported by their own names.
 """
@@ -27,6 +27,7 @@ __all__ = [
     "combined",
     "folder",
     "keep_within_budget",
+    "mount_point",
     "note_use",
     "prepared",
     "tree",

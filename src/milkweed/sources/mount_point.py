@@ -1,7 +1,10 @@
-"""The directory where a virtual dataset appears: made before the job, and put back after it.
+"""Makes the directory where a virtual dataset appears, and puts it back after the job.
 
 Ranks, nodes and jobs may share it, on a file system whose locks reach no other node. So each signs
 a guest book inside it, and the last to leave clears up.
+
+Meanwhile its owner may read neither it nor the directories in it. They are empty, and a program
+that the shim cannot reach must get an error rather than take the dataset for empty.
 """
 
 import fcntl
@@ -17,8 +20,14 @@ from milkweed.errors import UsageError
 
 GUEST_BOOK = ".milkweed-guests"
 LEAVING = ".leaving"
-# Set by mkdir itself, so that even after a crash it tells our directories from the user's.
+# mkdir itself sets this mode, so that even after a crash it tells our directories from the user's.
 MADE_BY_US = stat.S_ISVTX | stat.S_IRWXU
+UNREADABLE = 0o311
+OUR_LINK = b"/./."  # ends the target of each link that we make
+OUR_COPY = (
+    b".milkweed-copy-"  # begins the name of a program's copy: native/shim/virtual/real_copies.c
+)
+NOTE_FOR_ROOT = b"only-a-milkweed-job-sees-the-files-here"
 CLEARING_SECONDS = 60
 RACES = 20
 
@@ -38,9 +47,37 @@ def mount_point(given: Path) -> Iterator[None]:
             if time.monotonic() > deadline:
                 _strike_out_leavers(signature.parent)
             time.sleep(0.02)
+        _set_readable(directory, False)
+        _leave_note_for_root(os.fsencode(directory))
         yield
     finally:
         _leave(signature, lock)
+
+
+def make_directory(path: bytes) -> None:
+    """Makes one of a virtual dataset's directories, unless another node has."""
+    with suppress(FileExistsError):
+        os.mkdir(path, UNREADABLE)
+        _leave_note_for_root(path)
+
+
+def make_link(target: bytes, path: bytes) -> None:
+    """Makes a link to a directory, in a form that tells it from a link of the user's."""
+    os.symlink(target + OUR_LINK, path)
+
+
+def _leave_note_for_root(directory: bytes) -> None:
+    """Leaves a link that leads in a circle, since root can read any directory."""
+    if os.geteuid() == 0:
+        with suppress(OSError):
+            make_link(NOTE_FOR_ROOT, os.path.join(directory, NOTE_FOR_ROOT))
+
+
+def _set_readable(directory: Path | bytes, is_readable: bool) -> None:
+    with suppress(OSError):  # it may be another user's
+        mode = stat.S_IMODE(os.stat(directory).st_mode)
+        if bool(mode & stat.S_IRUSR) != is_readable:
+            os.chmod(directory, mode ^ stat.S_IRUSR)
 
 
 def _enter(directory: Path) -> tuple[Path, int]:
@@ -62,9 +99,10 @@ def _enter(directory: Path) -> tuple[Path, int]:
 
 
 def _is_free(directory: Path) -> bool:
-    with os.scandir(directory) as listing:
-        kinds = {entry.name: entry.is_symlink() or entry.is_dir() for entry in listing}
-    return not kinds or (GUEST_BOOK in kinds and all(kinds.values()))
+    with suppress(PermissionError):
+        if not os.listdir(directory):
+            return True
+    return (directory / GUEST_BOOK).is_dir()
 
 
 def _sign(book: Path) -> tuple[Path, int]:
@@ -73,7 +111,7 @@ def _sign(book: Path) -> tuple[Path, int]:
     try:
         with suppress(OSError):  # without locks, nobody takes us for dead either
             fcntl.flock(lock, fcntl.LOCK_EX)
-        signature.stat()  # struck out, if somebody looked before we had the lock
+        signature.stat()  # it is gone if somebody looked before we had the lock
     except BaseException:
         os.close(lock)
         raise
@@ -81,7 +119,7 @@ def _sign(book: Path) -> tuple[Path, int]:
 
 
 def _guests(book: Path) -> list[str]:
-    """Strikes out this host's dead on the way. Of other hosts' guests we cannot tell."""
+    """Returns the signatures, after striking out this host's dead. Of other hosts we cannot tell."""
     for name in _names_in(book):
         if name.rpartition("@")[0] == socket.gethostname():
             with suppress(OSError), open(book / name, "r+b") as signature:
@@ -103,12 +141,12 @@ def _strike_out_leavers(book: Path) -> None:
 
 
 def _leave(signature: Path, lock: int) -> None:
-    """Says so before looking, so that of any two who come or go at once, one sees the other."""
+    """Says that it is leaving before it looks, so that of any two who come or go, one sees the other."""
     book, leaving = signature.parent, signature.with_name(signature.name + LEAVING)
     with suppress(OSError):
         signature.rename(leaving)
         if all(name.endswith(LEAVING) for name in _guests(book)):
-            _remove_empty_directories(book.parent)
+            _clear(os.fsencode(book.parent))
     os.close(lock)
     with suppress(OSError):
         leaving.unlink(missing_ok=True)
@@ -116,12 +154,29 @@ def _leave(signature: Path, lock: int) -> None:
         _remove_what_we_made(book.parent)
 
 
-def _remove_empty_directories(directory: Path) -> None:
-    """And the links to them, which an archive may have."""
-    for parent, directories, others in os.walk(directory, topdown=False):
-        for path in (Path(parent, name) for name in [*directories, *others]):
-            with suppress(OSError):
-                path.unlink() if path.is_symlink() else path.rmdir()
+def _clear(top: bytes) -> None:
+    """Removes our links, our copies and all empty directories. It does not recurse: they may be deep."""
+    directories = [top]
+    for directory in directories:
+        _set_readable(directory, True)
+        with suppress(OSError), os.scandir(directory) as listing:
+            entries = list(listing)
+            copies = {entry.inode() for entry in entries if entry.name.startswith(OUR_COPY)}
+            for entry in entries:
+                if entry.is_dir(follow_symlinks=False):
+                    directories.append(entry.path)
+                elif entry.inode() in copies or _is_our_link(entry.path):
+                    with suppress(OSError):  # another node may be clearing up too
+                        os.unlink(entry.path)
+    for directory in reversed(directories[1:]):
+        with suppress(OSError):
+            os.rmdir(directory)
+
+
+def _is_our_link(path: bytes) -> bool:
+    with suppress(OSError):
+        return os.readlink(path).endswith(OUR_LINK)
+    return False
 
 
 def _remove_what_we_made(directory: Path) -> None:
