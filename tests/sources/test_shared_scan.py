@@ -11,7 +11,7 @@ from milkweed.abi.settings import Dataset
 from milkweed.catalog import make_survey
 from milkweed.sources import Filter
 from milkweed.sources.combined import Sources
-from milkweed.sources.directory import crew, help
+from milkweed.sources.directory import help, threads
 from milkweed.sources.tree import Tree
 
 
@@ -50,20 +50,20 @@ def test_the_same_catalog(data, monkeypatch, helper_is, exclude):
         is_enlisted.set()
         return None if "failing" in helper_is and len(orders) % 3 == 0 else help.scan_part(order)
 
-    def own_thread(self, its_helper, work=crew.Crew._work):
+    def own_thread(self, its_helper, work=threads.ScanThreads._work):
         its_helper or is_enlisted.wait(0.5)
         work(self, its_helper)
 
-    monkeypatch.setattr(crew, "QUICK_SCAN_SECONDS", 0)
-    monkeypatch.setattr(crew, "OWN_THREADS", 1)
-    monkeypatch.setattr(crew.Crew, "_work", own_thread)
+    monkeypatch.setattr(threads, "QUICK_SCAN_SECONDS", 0)
+    monkeypatch.setattr(threads, "OWN_THREADS", 1)
+    monkeypatch.setattr(threads.ScanThreads, "_work", own_thread)
     monkeypatch.setattr(help, "MOST_NAMES", 50 if "room" in helper_is else 999)
     assert scanned(data, [helper], exclude) == alone and len(orders) > 10
 
 
 ONLY_WITH_HELP = """
-    from milkweed.sources.directory import crew, scan
-    crew.OWN_THREADS = 1
+    from milkweed.sources.directory import scan, threads
+    threads.OWN_THREADS = 1
     def slowly(*arguments, describe=scan.describe):
         time.sleep(0.1)
         return describe(*arguments)

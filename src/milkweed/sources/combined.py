@@ -1,4 +1,4 @@
-"""All of a job's sources together."""
+"""Puts all of a job's sources together."""
 
 import os
 import threading
@@ -36,7 +36,7 @@ class Sources:
         self.are_all_real = not any(dataset.is_virtual for dataset in datasets)
 
     def _virtual(self, dataset: Dataset) -> Source:
-        """Their libraries are slow to load, so not before they are needed."""
+        """Returns a dataset's source. It is opened at its first use, since its libraries load slowly."""
         with self._lock:
             if dataset not in self._opened:
                 self._opened[dataset] = (
@@ -47,7 +47,7 @@ class Sources:
             return self._opened[dataset]
 
     def all_packed(self) -> dict[str, PackedSource]:
-        """By their URLs."""
+        """Returns the sources of the archives, by their URLs."""
         archives = (each for each in self._datasets if each.is_archive)
         return {each.name: cast(PackedSource, self._virtual(each)) for each in archives}
 
@@ -63,14 +63,14 @@ class Sources:
     def list_virtual(
         self, tree: Tree, chosen: Filter, off_limits: Sequence[Path] = ()
     ) -> Sequence[str]:
-        """Returns warnings for the user."""
+        """Adds the virtual datasets to the tree, and returns warnings for the user."""
         warnings = list(self._directories.list(tree, chosen, off_limits))
         for dataset, root in self._roots.items():
             warnings += self._virtual(dataset).list(tree, chosen.at(root[:-1]), off_limits)
         return warnings
 
     def scan_part(self, order: bytes) -> bytes | None:
-        """As a helper of another node's scan."""
+        """Carries out an order from another node's scan. Returns None if this node cannot."""
         for url, source in self.all_packed().items():
             if order.startswith(prefix := order_prefix(url)):
                 return source.help(order[len(prefix) :])
@@ -80,7 +80,7 @@ class Sources:
         return next((each for each, root in self._roots.items() if path.startswith(root)), None)
 
     def is_mount_point(self, path: bytes) -> bool:
-        """Each job makes these afresh, or at least moves their times."""
+        """Returns whether a virtual dataset appears there, so that each job moves its times."""
         return path + b"/" in self._roots.values()
 
     def of(self, path: bytes) -> Source:

@@ -1,4 +1,4 @@
-"""--include and --exclude, which follow .gitignore's way with slashes and stars."""
+"""Applies --include and --exclude, which follow .gitignore's way with slashes and stars."""
 
 import os
 import re
@@ -25,7 +25,7 @@ def _patterns_at(glob: str, root: bytes) -> list[Pattern]:
 
 
 class Filter:
-    """Matches a name at a time, so that a directory's work is not repeated for each file."""
+    """A filter that matches a name at a time, so that no directory is matched for each file."""
 
     def __init__(self, include: Sequence[str], exclude: Sequence[str], root: bytes = b"") -> None:
         """A glob that starts with a slash is tried from the dataset's `root`, and from "/" too."""
@@ -47,12 +47,12 @@ class Filter:
         return self._by_root[root]
 
     def admits(self, path: bytes, is_directory: bool = False) -> bool:
-        """For one name, by its path from the dataset's root."""
+        """Returns whether one name passes, given its path from the dataset's root."""
         *directory, name = path.split(b"/")
         return self.choose(tuple(map(os.fsdecode, directory)), [name], [is_directory])[0]
 
     def choose(self, directory: Parts, names: list[bytes], may_hold: list[bool]) -> list[bool]:
-        """Which names to scan. One that may hold files passes if any of those could."""
+        """Returns which names to scan. One that may hold files passes if any of those could."""
         includes, excludes = (
             _remaining(self._include, directory),
             _remaining(self._exclude, directory),
@@ -71,7 +71,7 @@ class Filter:
 
 
 def _remaining(patterns: list[Pattern], directory: Parts) -> set[Pattern]:
-    """What is left of the patterns below a directory; () is one that has matched."""
+    """Returns what is left of the patterns below a directory; () is one that has matched."""
     left = _skip_stars(set(patterns))
     for name in directory:
         left = _step(left, name)

@@ -1,4 +1,4 @@
-"""The budget for what is kept in the pool directory, which is usually in the user's home."""
+"""Limits what is kept in the pool directory, which is usually in the user's home."""
 
 import os
 import time
@@ -12,7 +12,7 @@ _next_look: dict[Path, float] = {}
 
 
 def note_use(path: Path) -> None:
-    """Access times may not move, so this moves the mtime, once a day."""
+    """Moves the file's mtime, once a day, since access times may not move."""
     with suppress(OSError):
         if path.stat().st_mtime < time.time() - DAY:
             os.utime(path)

@@ -1,4 +1,4 @@
-"""The kinds of source that can be shown at a directory: archives, and those with a URL.
+"""Knows the kinds of source that can be shown at a directory: archives, and those with a URL.
 
 To add one, write a module beside this one, and give it a line in KINDS. The module has:
 
@@ -64,8 +64,10 @@ def _check(dataset: Dataset) -> Dataset:
 
 
 def _checked(dataset: Dataset) -> Dataset:
-    """Only now is it known whether a URL names archives. This thread only waits, and so can be
-    interrupted."""
+    """Returns the dataset, marked if its URL turns out to name archives.
+
+    This thread only waits, and so can be interrupted.
+    """
     if not dataset.is_virtual:
         return dataset
     with closing(Workers(1)) as workers:

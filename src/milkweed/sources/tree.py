@@ -1,4 +1,4 @@
-"""What a scan has found so far."""
+"""A tree holds what a scan has found so far."""
 
 import math
 import os
@@ -16,21 +16,21 @@ from milkweed.sources.folder import ENTRY, Folder, known_as
 
 SECOND = 1_000_000_000  # an entry's times are in nanoseconds
 
-# Another node: it gives an order to its `Sources.scan_part`, and returns the result or None.
+# A helper is another node. It gives an order to its `Sources.scan_part`, and returns the result or None.
 Helper = Callable[[bytes], bytes | None]
 
 
 class Tree:
-    """Folders by their paths, which are free of links."""
+    """The folders of a scan by their paths, which are free of links."""
 
     def __init__(self, helpers: Callable[[], Collection[Helper]] = tuple) -> None:
-        self.helpers = helpers  # those that are at hand now
-        self.await_helpers: Callable[[], object] = lambda: None  # for those that are about to come
+        self.helpers = helpers  # this returns those that are at hand now
+        self.await_helpers: Callable[[], object] = lambda: None  # some may be about to come
         self.archive_bytes: tuple[int, int] | None = None  # done and in all, while being indexed
         self._sections = 0
         self.started_ns = time.time_ns()
         self.listed: dict[bytes, Folder] = {}
-        # Entries met one by one: on the way to a dataset, or as the targets of links.
+        # Loose entries were met one by one: on the way to a dataset, or as the targets of links.
         self.loose: defaultdict[bytes, list[Folder]] = defaultdict(list)
         self._partly_listed: dict[bytes, Folder] = {}
         self.found = self.described = 0
@@ -122,7 +122,7 @@ class Tree:
         return self.listed | self._partly_listed
 
     def take(self, path: bytes) -> tuple[Folder, Flag] | None:
-        """Remove a directory's folder, and return it with the flag that the directory earns."""
+        """Removes a directory's folder, and returns it with the flag that the directory earns."""
         if folder := self.listed.pop(path, None):
             return folder, Flag.LISTED
         if folder := self._partly_listed.pop(path, None):

@@ -1,4 +1,4 @@
-"""Both ends of scanning for another node. A client has only a few requests in flight, so N nodes scan
+"""Lets one node scan for another. A client has only a few requests in flight, so N nodes scan
 N times as fast.
 
 A helper's path may lead to other files. So it answers only for the very directory that the scanning
@@ -14,8 +14,8 @@ import numpy as np
 
 from milkweed.abi import pump
 from milkweed.abi.layout import Flag
-from milkweed.sources.directory.crew import HelpFailedError
 from milkweed.sources.directory.listing import as_folder, describe, list_names
+from milkweed.sources.directory.threads import HelpFailedError
 from milkweed.sources.folder import ENTRY, Folder
 from milkweed.sources.tree import Helper
 
@@ -31,12 +31,12 @@ class Directory(NamedTuple):
 
 class _Order(msgspec.Struct, array_like=True):
     directory: Directory
-    names: bytes | None  # to describe; None to list the directory
+    names: bytes | None  # these are to be described; with None, the directory is to be listed
     most_described: int = 0  # a listing with more names comes without their attributes
 
 
 class _Result(msgspec.Struct, array_like=True):
-    names: bytes  # none if there are too many
+    names: bytes  # this is empty if there are too many
     entries: bytes
     targets: dict[int, bytes]
 
@@ -53,14 +53,14 @@ def _parents_of_mounts() -> set[bytes]:
 
 
 def have_listed(helper: Helper, directory: Directory, most_described: int) -> Folder | None:
-    """None if it is too large to send. Only what has been described is flagged as known."""
+    """Returns a helper's listing, or None if it is too large. What it has described is flagged known."""
     return _ask(helper, _Order(directory, None, most_described))
 
 
 def have_described(
     helper: Helper, directory: Directory, folder: Folder, start: int, stop: int
 ) -> None:
-    """As `describe` would."""
+    """Has a helper do what `describe` does."""
     entries = folder.entries[start:stop]
     if not len(wanted := np.flatnonzero(entries["flags"] == Flag.KNOWN)):
         return
@@ -84,7 +84,7 @@ def _ask(helper: Helper, order: _Order) -> Folder | None:
 
 
 def scan_part(encoded: bytes) -> bytes | None:
-    """The helper's end."""
+    """Carries out another node's order. Returns None if this node cannot."""
     order = msgspec.msgpack.decode(encoded, type=_Order)
     if not may_be_helped(order.directory.path):
         return None
@@ -109,12 +109,12 @@ def _carry_out(order: _Order, descriptor: int) -> _Result | None:
     if (status.st_ino, status.st_ctime_ns) != (order.directory.ino, order.directory.ctime):
         return None
     if order.names is None:
-        stretches = []
+        batches = []
         for names in list_names(descriptor):
-            stretches.append(names)
-            if sum(len(each.types) for each in stretches) > MOST_NAMES:
+            batches.append(names)
+            if sum(len(each.types) for each in batches) > MOST_NAMES:
                 return _Result(b"", b"", {})
-        folder = as_folder(stretches)
+        folder = as_folder(batches)
     else:
         folder = Folder.of_names(order.names)
     if order.names or len(folder.entries) <= order.most_described:

@@ -19,7 +19,7 @@ SMALLEST_DIRENT = 24
 
 @dataclass
 class Names:
-    """A stretch of a listing: a fraction of the memory that entries take."""
+    """A batch of a listing, which takes a fraction of the memory that entries do."""
 
     text: bytes
     types: NDArray[np.uint8]
@@ -35,12 +35,12 @@ def list_names(directory: int) -> Iterator[Names]:
         yield Names(text[: size.value].tobytes(), types[:count].copy(), inos[:count].copy())
 
 
-def as_folder(stretches: list[Names]) -> Folder:
-    folder = Folder.of_names(b"".join(names.text for names in stretches))
+def as_folder(batches: list[Names]) -> Folder:
+    folder = Folder.of_names(b"".join(names.text for names in batches))
     entries = folder.entries
-    if stretches:
-        entries["type"] = np.concatenate([names.types for names in stretches])
-        entries["ino"] = np.concatenate([names.inos for names in stretches])
+    if batches:
+        entries["type"] = np.concatenate([names.types for names in batches])
+        entries["ino"] = np.concatenate([names.inos for names in batches])
     for index in np.flatnonzero(entries["name_length"] <= 2).tolist():
         if folder.name(index) in (b".", b".."):
             entries["flags"][index] = Flag.DOT
@@ -48,7 +48,7 @@ def as_folder(stretches: list[Names]) -> Folder:
 
 
 def describe(directory: int, folder: Folder, start: int, stop: int) -> NDArray[np.uint64]:
-    """Fill in the entries flagged as known, or else clear the flag. Returns each one's device."""
+    """Fills in the entries flagged as known, or else clears the flag. Returns each one's device."""
     entries = folder.entries[start:stop]
     devices = np.zeros(len(entries), np.uint64)
     pump.stat_entries(

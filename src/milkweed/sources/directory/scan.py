@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 
 from milkweed.abi.layout import Flag
 from milkweed.base.files import path_below
-from milkweed.sources.directory.crew import OWN_THREADS, Crew, HelpFailedError
 from milkweed.sources.directory.help import Directory, have_described, have_listed, may_be_helped
 from milkweed.sources.directory.listing import Names, as_folder, describe, list_names
+from milkweed.sources.directory.threads import OWN_THREADS, HelpFailedError, ScanThreads
 from milkweed.sources.filters import Filter, Parts
 from milkweed.sources.folder import Folder, known_as
 from milkweed.sources.tree import Helper, Tree
@@ -28,7 +28,7 @@ FEWEST_IF_AWAITED = 4
 MAX_LINKS = 40
 HURRIED = -1  # as a task's priority
 MAY_HOLD_FILES = (0, stat.S_IFDIR >> 12, stat.S_IFLNK >> 12)  # as d_type
-# Large, and mostly unused. So they are listed when a program comes to them, and not ahead.
+# These are large and mostly unused, so they are listed when a program comes to them, and not ahead.
 SELDOM_READ = {b"site-packages", b"dist-packages", b"conda-meta", b"node_modules", b".git"}
 ENVIRONMENT = re.compile(rb"(^|\0)(pyvenv\.cfg|conda-meta)\0")  # among the names at its top
 NOT_FILES = (Path("/proc"), Path("/sys"))
@@ -43,7 +43,7 @@ class PendingPath(NamedTuple):
 
 @dataclass
 class _Describing:
-    """A folder whose entries are being described, a stretch a task."""
+    """A folder whose entries are being described, a batch in each task."""
 
     directory: Directory
     folder: Folder
@@ -62,13 +62,13 @@ class Scanner:
         roots: Sequence[Path],
         mount_points: Sequence[Path],
     ) -> None:
-        """Of the directories where virtual datasets appear, only the way there is ever scanned."""
+        """It scans the way to each of the `mount_points` of virtual datasets, but never inside."""
         self._tree, self._filter = tree, chosen
         self._off_limits: defaultdict[bytes, set[bytes]] = defaultdict(set)
         for path in (*NOT_FILES, *off_limits):
             parent = os.path.realpath(os.fsencode(path.parent))
             self._off_limits[parent].add(os.fsencode(path.name))
-        self._crew = Crew(tree.helpers)
+        self._threads = ScanThreads(tree.helpers)
         self._mount_points = [os.path.realpath(os.fsencode(path)) for path in mount_points]
         self._roots = sorted(
             [*(os.path.realpath(os.fsencode(root)) for root in roots), *self._mount_points]
@@ -95,17 +95,17 @@ class Scanner:
             while self._pending:
                 self._follow_pending()
         finally:
-            self._crew.close()
+            self._threads.close()
 
     def hurry(self, path: bytes) -> None:
         """Puts a directory first, and those on the way to it."""
         while path not in self._hurried and path != b"/":
             self._hurried.add(path)
             if path in self._unlisted:
-                self._crew.submit(HURRIED, self._list, path)
+                self._threads.submit(HURRIED, self._list, path)
             if describing := self._describing.get(path):
                 for _ in range(len(describing.waiting)):
-                    self._crew.submit(HURRIED, self._describe, describing)
+                    self._threads.submit(HURRIED, self._describe, describing)
             path = os.path.dirname(path)
 
     def will_reach(self, root: bytes, path: bytes) -> bool:
@@ -140,20 +140,20 @@ class Scanner:
         return ("",)
 
     def _follow_pending(self) -> None:
-        """Links are followed in rounds, when the listings have told us what we already have."""
+        """Follows one round of links, once the listings have shown what is already known."""
         this_round, self._pending = self._pending, []
         for pending in this_round:
             self._want(pending)
         wanted, self._wanted = self._wanted, defaultdict(dict)
         loose = {path: self._describe_missing(path, names) for path, names in wanted.items()}
-        self._crew.wait()
+        self._threads.wait()
         for path in sorted(loose):  # so that the way to each is finished first
             if folder := loose[path]:
                 self._tree.finish(path, folder)
         for path, names in wanted.items():
             for folder in self._folders_at(path):
                 self._go_on_from(path, folder, names)
-        self._crew.wait()
+        self._threads.wait()
 
     def _want(self, pending: PendingPath) -> None:
         head, name = os.path.split(pending.path)
@@ -165,7 +165,7 @@ class Scanner:
                 names[name] = pending.parts
 
     def _resolve(self, path: bytes, links: int = 0) -> bytes | None:
-        """A directory's real path. Every name on the way is wanted, so that the shim can follow."""
+        """Returns a directory's real path, and asks for every name on the way, for the shim's sake."""
         path = path.rstrip(b"/") or b"/"
         if path not in self._resolved and links < MAX_LINKS:
             head, name = os.path.split(path)
@@ -231,10 +231,10 @@ class Scanner:
                 path, int(entry["ino"]), int(entry["ctime"]), int(entry["device"])
             )
             self._unlisted[path] = directory, parts
-            self._crew.submit(self._priority(path, 0), self._list, path)
+            self._threads.submit(self._priority(path, 0), self._list, path)
 
     def _list(self, helper: Helper | None, path: bytes) -> None:
-        """A directory that is hurried has two tasks, of which the first to come does the work."""
+        """Lists a directory, unless that is done: one that is hurried has two tasks."""
         if (taken := self._unlisted.pop(path, None)) and not self._tree.is_too_large:
             try:
                 self._list_directory(helper, *taken)
@@ -243,9 +243,12 @@ class Scanner:
                 raise
 
     def _list_directory(self, helper: Helper | None, directory: Directory, parts: Parts) -> None:
-        """Lustre reads attributes ahead for a thread that lists a directory and then asks for them in
-        order. So, while that leaves no thread idle, one does all of a directory."""
-        is_busy = len(self._unlisted) > 2 * self._crew.threads
+        """Lists a directory, and describes its entries or has other tasks do so.
+
+        Lustre reads attributes ahead for a thread that lists a directory and then asks for them in
+        order. So one thread does all of a directory, unless that would leave others idle.
+        """
+        is_busy = len(self._unlisted) > 2 * self._threads.count
         most = MOST_IN_A_TASK if is_busy else self._fewest_in_a_task
         if (
             helper
@@ -253,23 +256,23 @@ class Scanner:
             and self._have_listed(helper, directory, parts, most)
         ):
             return
-        stretches, chosen = [], []
+        batches, chosen = [], []
         try:
             descriptor = os.open(directory.path + b"/.", os.O_RDONLY | os.O_DIRECTORY)
         except OSError:
             return
         try:
             for names in list_names(descriptor):
-                stretches.append(names)
+                batches.append(names)
                 chosen.append(self._choose(directory.path, parts, names))
                 self._tree.count_found(int(np.count_nonzero(chosen[-1])))
                 if self._tree.is_too_large:
                     return
             if sum(map(len, chosen)) > most:
-                folder = self._add(directory, as_folder(stretches), np.concatenate(chosen))
+                folder = self._add(directory, as_folder(batches), np.concatenate(chosen))
                 self._describe_all(directory, folder, parts)
-            elif stretches:
-                folder = self._add(directory, as_folder(stretches), np.concatenate(chosen))
+            elif batches:
+                folder = self._add(directory, as_folder(batches), np.concatenate(chosen))
                 self._describe_here(
                     descriptor, directory, folder, range(len(folder.entries)), parts
                 )
@@ -321,15 +324,17 @@ class Scanner:
         return folder
 
     def _describe_all(self, directory: Directory, folder: Folder, parts: Parts | None) -> None:
-        """Some file systems serve one lookup at a time in a directory, so directories take turns."""
+        """Queues the batches. Directories take turns, since some serve one lookup at a time."""
         every = range(len(folder.entries))
         size = min(max(len(every) // (4 * OWN_THREADS), self._fewest_in_a_task), MOST_IN_A_TASK)
-        stretches = deque(every[start : start + size] for start in every[::size])
-        describing = _Describing(directory, folder, parts, stretches, len(stretches))
+        batches = deque(every[start : start + size] for start in every[::size])
+        describing = _Describing(directory, folder, parts, batches, len(batches))
         if parts is not None:
             self._describing[directory.path] = describing
         for turn in range(describing.unfinished):
-            self._crew.submit(self._priority(directory.path, 1 + turn), self._describe, describing)
+            self._threads.submit(
+                self._priority(directory.path, 1 + turn), self._describe, describing
+            )
 
     def _describe(self, helper: Helper | None, work: _Describing) -> None:
         try:
@@ -395,7 +400,7 @@ class Scanner:
         devices: NDArray[np.uint16] | int,
         parts: Parts | None,
     ) -> None:
-        """From entries that have just been described, but for their devices."""
+        """Gives newly described entries their devices, and follows their directories and links."""
         entries, path = folder.entries[some.start : some.stop], directory.path
         entries["device"] = devices
         entries["permissions"] ^= entries["device"].astype(np.uint64) << np.uint64(1)

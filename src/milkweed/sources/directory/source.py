@@ -19,7 +19,7 @@ PARALLEL_RANGES, SMALLEST_RANGE = 16, 1 << 20
 
 
 class DirectorySource:
-    """One for all the job's directories, since links may lead from one into another."""
+    """The source of all of the job's directories, since links may lead from one into another."""
 
     is_virtual = False
 

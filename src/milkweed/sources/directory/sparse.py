@@ -1,5 +1,5 @@
-"""The catalog has rows for each chunk of a huge file, so a file that is mostly a hole must not be able
-to claim any size."""
+"""Limits sparse files. The catalog has rows for each chunk of a huge file, so a file that is mostly
+a hole must not be able to claim any size."""
 
 import os
 import stat
@@ -29,7 +29,7 @@ def _is_on_a_server(path: bytes) -> bool:
 
 
 def leave_out_vast_holes(tree: Tree) -> list[str]:
-    """The files with the largest holes become bare names, which are read from the source."""
+    """Leaves the files with the largest holes uncached, and returns a warning if there are any."""
     holed: list[tuple[int, bytes, int]] = []
     folders = tree.folders()
     for path, folder in folders.items():

@@ -1,4 +1,7 @@
-"""A prefix of a bucket, in S3, Google Cloud Storage or Azure. docs/s3.md has the rules."""
+"""A dataset that is a prefix of a bucket, in S3, Google Cloud Storage or Azure.
+
+docs/s3.md has the rules.
+"""
 
 from importlib.util import find_spec
 

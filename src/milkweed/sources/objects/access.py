@@ -7,7 +7,7 @@ from milkweed.base.console import say
 from milkweed.errors import UsageError
 from milkweed.sources.objects.client import BucketError, Client, Object
 from milkweed.sources.objects.clouds import connect
-from milkweed.sources.objects.fetcher import Fetcher, Misfit, Setback, Version
+from milkweed.sources.objects.fetcher import AttemptError, Fetcher, UnfitAnswerError, Version
 from milkweed.sources.objects.files import ObjectFiles
 
 ATTEMPTS = 4
@@ -38,7 +38,7 @@ def _check(client: Client) -> bool:
 
 
 def _read_any(client: Client, objects: list[Object]) -> None:
-    """One that is locked away or archived must not cost the job the others."""
+    """Reads a byte of one object. It tries several, since one may be locked away or archived."""
     fetcher = Fetcher(client)
     objects = [each for each in objects if each.size > 1] or objects  # to try a range too
     for attempt in range(ATTEMPTS):
@@ -46,10 +46,10 @@ def _read_any(client: Client, objects: list[Object]) -> None:
         name = chosen.key.removeprefix(client.prefix)
         try:
             return fetcher.touch(Version(name, chosen.etag, chosen.size, chosen.modified))
-        except Setback as setback:
-            may_have_changed = isinstance(setback, Misfit) and setback.suggests_change
+        except AttemptError as failure:
+            may_have_changed = isinstance(failure, UnfitAnswerError) and failure.suggests_change
             if may_have_changed and client.find(chosen.key) != chosen:
-                return None  # it has, so the store was right
-            cause = str(setback)
-            time.sleep(0 if setback.is_denial else PAUSE * attempt)
+                return None  # the object has changed, so the store was right
+            cause = str(failure)
+            time.sleep(0 if failure.is_denial else PAUSE * attempt)
     raise BucketError(f"{client.url} can be listed, but not read: {cause}, for {chosen.key!r}")

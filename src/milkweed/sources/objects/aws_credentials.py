@@ -23,7 +23,7 @@ def wants_anonymity() -> bool:
 
 
 def find_session() -> tuple[Any, Any]:
-    """A session of botocore's, and its credentials or None. Raises what botocore does."""
+    """Returns a session of botocore's, and its credentials or None. Raises what botocore does."""
     session = botocore.session.get_session()
     if wants_anonymity():
         return session, None
@@ -41,7 +41,7 @@ def find_session() -> tuple[Any, Any]:
 
 
 def _has_metadata_service(session: Any) -> bool:
-    """Whether anything takes connections where botocore has just asked."""
+    """Returns whether anything takes connections where botocore has just asked."""
     if os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true":
         return False
     config = {
@@ -52,7 +52,7 @@ def _has_metadata_service(session: Any) -> bool:
     }
     url = urlsplit(InstanceMetadataFetcher(config=config).get_base_url())
     address = url.hostname, url.port or (443 if url.scheme == "https" else 80)
-    # Long enough for the kernel to send a dropped request again.
+    # The wait is long enough for the kernel to send a dropped request again.
     with suppress(OSError), socket.create_connection(address, 1.5):
         return True
     return False

@@ -1,4 +1,4 @@
-"""What the rest of this package needs of a cloud."""
+"""Defines what the rest of this package needs of a cloud."""
 
 import os
 import re
@@ -22,7 +22,7 @@ ODD_KEY = re.compile(rb"[\x00-\x1f\x7f]|(?:^|/)\.{0,2}/|(?:^|/)\.\.?\Z")
 
 
 class BucketError(MilkweedError):
-    """Its text never holds a secret."""
+    """A bucket cannot be used. The text never holds a secret."""
 
 
 class Object(NamedTuple):
@@ -33,7 +33,7 @@ class Object(NamedTuple):
 
 
 class Client(Protocol):
-    """Of one prefix of a bucket. Each method raises BucketError."""
+    """A client for one prefix of a bucket. Each method raises BucketError."""
 
     url: str
     prefix: str
@@ -41,22 +41,22 @@ class Client(Protocol):
 
     @property
     def caveat(self) -> str | None:
-        """What the user should know of how the bucket is reached."""
+        """Returns what the user should know of how the bucket is reached."""
 
     def all_objects(self) -> Iterator[list[Object]]:
-        """Each once, in no particular order."""
+        """Yields each object once, in no particular order."""
 
     def first_objects(self) -> Iterator[list[Object]]:
-        """The same, but few at a time, and with no request before it is needed."""
+        """Yields the same, but few at a time, and with no request before it is needed."""
 
     def find(self, key: str) -> Object | None: ...
 
     def open_store(self, accepts_gzip: bool) -> "ObjectStore":
-        """For downloads. It makes one attempt at each."""
+        """Returns a store for downloads, which makes one attempt at each."""
 
 
 def split_url(url: str) -> tuple[str, str]:
-    """The bucket, and a prefix that is empty or ends in a slash."""
+    """Returns the bucket, and a prefix that is empty or ends in a slash."""
     bucket, _, prefix = url.partition("://")[2].partition("/")
     prefix = prefix.rstrip("/") + "/" if prefix.strip("/") else ""
     if ODD_KEY.search(os.fsencode(prefix)):
@@ -65,12 +65,12 @@ def split_url(url: str) -> tuple[str, str]:
 
 
 def plain_etag(etag: str) -> str:
-    """Stores differ on its quotes, and a proxy that may compress marks it as weak."""
+    """Returns it without the quotes, on which stores differ, or a proxy's mark that it is weak."""
     return etag.removeprefix("W/").strip('"')
 
 
 def is_same_etag(one: str, other: str) -> bool:
-    """A digest is the same in either case. Any other ETag is opaque."""
+    """Returns whether they are equal. Only a digest is the same in upper and lower case."""
     return one == other or (one.lower() == other.lower() and bool(HEX_ETAG.fullmatch(one)))
 
 
@@ -86,7 +86,7 @@ def store_options(endpoint: str, accepts_gzip: bool) -> "ClientConfig":
 
 
 def settle_variables(prefixes: tuple[str, ...], naming_files: tuple[str, ...]) -> None:
-    """In this process and the agent that it starts; the command has its own copy.
+    """Tidies the cloud's variables, for this process and its agent. The command has its own copy.
 
     An empty variable counts as unset, where each library would take it for a value. A file's name
     is made absolute, since the agent leaves the working directory.

@@ -10,7 +10,7 @@ from itertools import count
 from milkweed.abi.transfer_errors import SourceError
 from milkweed.sources.objects.client import ATTEMPTS, BucketError
 from milkweed.sources.objects.clouds import connect
-from milkweed.sources.objects.fetcher import Fetcher, Setback, Version
+from milkweed.sources.objects.fetcher import AttemptError, Fetcher, Version
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.1, 10.0
 DENIALS = 3  # a refusal is worth asking again only with fresh credentials
@@ -27,24 +27,24 @@ class Downloader:
         self._tried_at, self._trouble = -RECONNECT_SECONDS, ""
 
     def blocks(self, version: Version, start: int, size: int) -> Iterator[memoryview]:
-        """Raises TransferError."""
+        """Yields a range. Raises TransferError."""
         done = denials = 0
         for attempt in count(1):
             if done == size:
                 return
             try:
                 if not (fetcher := self._fetcher or self._connect()):
-                    raise Setback(self._trouble)
+                    raise AttemptError(self._trouble)
                 for block in fetcher.blocks(version, start + done, size - done):
                     yield block
                     done += len(block)
-            except Setback as setback:
-                denials += setback.is_denial
+            except AttemptError as failure:
+                denials += failure.is_denial
                 if attempt >= self._attempts or denials >= DENIALS:
-                    log.error("cannot download %r from %s: %s", version.name, self._url, setback)
-                    raise SourceError(str(setback)) from None
-                log.info("asking again for %r: %s", version.name, setback)
-                if setback.is_denial:
+                    log.error("cannot download %r from %s: %s", version.name, self._url, failure)
+                    raise SourceError(str(failure)) from None
+                log.info("asking again for %r: %s", version.name, failure)
+                if failure.is_denial:
                     time.sleep(RECONNECT_SECONDS)
                     self._connect(afresh=True)
                 else:
@@ -52,7 +52,7 @@ class Downloader:
                     time.sleep(random.uniform(pause / 2, pause))
 
     def _connect(self, afresh: bool = False) -> Fetcher | None:
-        """Afresh, it reads the cloud's files again: another program may have renewed the keys there."""
+        """Returns a fetcher. Afresh, it reads the cloud's files again, whose keys may be new."""
         with self._lock:
             is_due = time.monotonic() - self._tried_at >= RECONNECT_SECONDS
             if is_due and (afresh or not self._fetcher):

@@ -1,4 +1,4 @@
-"""One attempt at a range of one version of an object.
+"""Makes one attempt at a range of one version of an object.
 
 Two versions are never mixed: no byte is passed on unless its answer shows the version that was
 listed. If-Match only helps with that, since some stores ignore it and others refuse a correct one.
@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 BLOCK_SIZE = 256 << 10
 FAILURES = (exceptions.BaseError, OSError, ValueError)
 UNFIT_ANSWER = re.compile(r"Content-(?:Length|Range)|Requested \d+\.\.\d+, got", re.I)
-UNFIT_REQUEST = ("NotImplemented", "InvalidArgument")
+UNFIT_REQUEST = ("NotImplemented", "InvalidArgument", "InvalidRange")
+KEY_IS_GONE = ("NoSuchKey", "BlobNotFound")
 
 
 class Version(NamedTuple):
@@ -37,7 +38,7 @@ class Version(NamedTuple):
     modified: int  # whole seconds since the epoch
 
 
-class Manner(NamedTuple):
+class RequestStyle(NamedTuple):
     """A way to ask for an object."""
 
     if_match: bool
@@ -46,10 +47,15 @@ class Manner(NamedTuple):
     accepts_gzip: bool
 
 
-MANNERS = [Manner(True, False), Manner(False, False), Manner(True, True), Manner(False, True)]
+REQUEST_STYLES = [
+    RequestStyle(True, False),
+    RequestStyle(False, False),
+    RequestStyle(True, True),
+    RequestStyle(False, True),
+]
 
 
-class Setback(Exception):
+class AttemptError(Exception):
     """An attempt failed. The text is fit for a log, unlike the library's, which quotes requests."""
 
     def __init__(self, cause: str, is_denial: bool = False) -> None:
@@ -57,8 +63,8 @@ class Setback(Exception):
         self.is_denial = is_denial
 
 
-class Misfit(Setback):
-    """The store answered, but not with what was listed. Asked in another manner, it may."""
+class UnfitAnswerError(AttemptError):
+    """The store answered, but not with what was listed. Asked in another style, it may."""
 
     def __init__(self, cause: str, suggests_change: bool) -> None:
         super().__init__(cause, is_denial=True)
@@ -67,19 +73,19 @@ class Misfit(Setback):
 
 class Fetcher:
     def __init__(self, client: Client) -> None:
-        self._client, self._usual = client, MANNERS[0]
+        self._client, self._usual = client, REQUEST_STYLES[0]
         self._stores = {False: client.open_store(accepts_gzip=False)}
 
     def touch(self, version: Version) -> None:
-        """Downloads a byte of it, or raises Setback."""
+        """Downloads a byte of it, or raises AttemptError."""
         try:
             list(self.blocks(version, 0, 1))
         except TransferError as error:
             cause = str(error.__cause__ or "the answer is not the object that was listed")
-            raise Misfit(cause, suggests_change=True) from None
+            raise UnfitAnswerError(cause, suggests_change=True) from None
 
     def blocks(self, version: Version, start: int, size: int) -> Iterator[memoryview]:
-        """Raises TransferError if that version is gone, and Setback if another try may succeed."""
+        """Yields a range. Raises TransferError if that version is gone, and otherwise AttemptError."""
         reply = self._get(version, start, size)
         try:
             for block in [reply.bytes()] if size <= BLOCK_SIZE else reply.stream(BLOCK_SIZE):
@@ -89,39 +95,39 @@ class Fetcher:
         except FAILURES as error:
             raise _judge(error) from None
         if size:
-            raise Setback("the answer was cut short")
+            raise AttemptError("the answer was cut short")
 
     def _get(self, version: Version, start: int, size: int) -> "GetResult":
-        misfits = []
-        for manner in dict.fromkeys([self._usual, *MANNERS]):
+        unfit = []
+        for style in dict.fromkeys([self._usual, *REQUEST_STYLES]):
             try:
-                reply = self._get_in(manner, version, start, size)
-            except Misfit as misfit:
-                misfits.append(misfit)
+                reply = self._get_in(style, version, start, size)
+            except UnfitAnswerError as error:
+                unfit.append(error)
             else:
-                self._usual = manner
+                self._usual = style
                 return reply
-        if any(misfit.suggests_change for misfit in misfits):
-            raise TransferError(Status.CHANGED) from misfits[-1]
-        raise misfits[-1]
+        if any(error.suggests_change for error in unfit):
+            raise TransferError(Status.CHANGED) from unfit[-1]
+        raise unfit[-1]
 
-    def _get_in(self, manner: Manner, version: Version, start: int, size: int) -> "GetResult":
+    def _get_in(self, style: RequestStyle, version: Version, start: int, size: int) -> "GetResult":
         options: GetOptions = {}
-        if manner.if_match and version.etag:
+        if style.if_match and version.etag:
             options["if_match"] = f'"{version.etag}"'
         if size < version.size:
             options["range"] = (start, start + size)
         try:
-            if manner.accepts_gzip not in self._stores:
-                self._stores[manner.accepts_gzip] = self._client.open_store(manner.accepts_gzip)
-            store = self._stores[manner.accepts_gzip]
+            if style.accepts_gzip not in self._stores:
+                self._stores[style.accepts_gzip] = self._client.open_store(style.accepts_gzip)
+            store = self._stores[style.accepts_gzip]
             reply = store.get(self._client.prefix + version.name, options=options)
         except BucketError as error:
-            raise Setback(str(error)) from None
+            raise AttemptError(str(error)) from None
         except FAILURES as error:
             raise _judge(error) from None
         if not _shows(version, reply.meta, "if_match" in options):
-            raise Misfit(
+            raise UnfitAnswerError(
                 "the answer's ETag, size or date is not the listing's", suggests_change=True
             )
         return reply
@@ -139,27 +145,37 @@ def _shows(version: Version, answer: "ObjectMeta", had_if_match: bool) -> bool:
 
 
 def _judge(error: Exception) -> Exception:
-    """Only the server's own word that the key is gone counts: a gateway's 404 does not."""
+    """Returns what one of obstore's errors means for the download.
+
+    Its type decides where obstore has one. All else is a GenericError, whose text alone has the
+    server's status and code. A text that is not recognised costs only another attempt.
+    """
     text = str(error)
     code = found[1] if (found := re.search(r"<Code>(\w+)</Code>", text)) else ""
     status = found[1] if (found := re.search(r"status code: (\d{3})", text)) else ""
-    said = f"HTTP {status} {code}".strip()
-    if code in ("NoSuchKey", "BlobNotFound"):
-        return TransferError(Status.CHANGED)
-    if isinstance(error, exceptions.PreconditionError) or code == "InvalidRange":
-        return Misfit(said, suggests_change=True)
+    said = f"HTTP {status} {code}".strip() if status else type(error).__name__
+    match error:
+        case FileNotFoundError() | exceptions.NotFoundError():
+            # Only the server's own word that the key is gone counts: a gateway's 404 does not.
+            return TransferError(Status.CHANGED) if code in KEY_IS_GONE else AttemptError(said)
+        case exceptions.PreconditionError():
+            return UnfitAnswerError(said, suggests_change=True)
+        case exceptions.PermissionDeniedError() | exceptions.UnauthenticatedError():
+            return AttemptError(said, is_denial=True)
     if status == "501" or code in UNFIT_REQUEST:
-        return Misfit(said, suggests_change=False)
+        return UnfitAnswerError(said, suggests_change=code == "InvalidRange")
     if status:
-        return Setback(said, is_denial=status in ("400", "401", "403") and code != "RequestTimeout")
+        return AttemptError(said, is_denial=status == "400" and code != "RequestTimeout")
     if renewal := re.search(r"cannot renew the credentials \(\w+\)", text):
-        return Setback(renewal[0])
+        return AttemptError(renewal[0])
     if "non-partial" in text:
-        return Misfit("the store ignores Range", suggests_change=False)
+        return UnfitAnswerError("the store ignores Range", suggests_change=False)
     if UNFIT_ANSWER.search(text):
-        return Misfit("the answer lacks its length, or is not the range", suggests_change=False)
+        return UnfitAnswerError(
+            "the answer lacks its length, or is not the range", suggests_change=False
+        )
     if "InvalidCertificate" in text:
-        return Setback("no trusted TLS connection; see AWS_CA_BUNDLE", is_denial=True)
+        return AttemptError("no trusted TLS connection; see AWS_CA_BUNDLE", is_denial=True)
     if "Too many open files" in text:
-        return Setback("no descriptor was free; raise `ulimit -n`")
-    return Setback("timed out" if "timed out" in text else "the connection failed")
+        return AttemptError("no descriptor was free; raise `ulimit -n`")
+    return AttemptError("timed out" if "timed out" in text else "the connection failed")

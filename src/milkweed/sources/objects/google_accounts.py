@@ -1,4 +1,4 @@
-"""Tokens for the Google accounts that obstore does not know: federated and impersonated ones."""
+"""Gets tokens for the Google accounts that obstore does not know: federated and impersonated ones."""
 
 import json
 import os
@@ -27,7 +27,7 @@ NO_ACCOUNT = json.dumps(
 
 
 def account_settings(url: str, signs: bool = True) -> dict[str, Any]:
-    """For GCSStore. Empty if obstore can find the credentials by itself."""
+    """Returns settings for GCSStore, which are empty if obstore can find the credentials by itself."""
     if any(name.startswith(OVERRULING) for name in os.environ) or not (account := _default()):
         return {}
     if account.get("type") in KNOWN_TO_OBSTORE:
@@ -38,7 +38,7 @@ def account_settings(url: str, signs: bool = True) -> dict[str, Any]:
 
 
 def _default() -> dict[str, Any] | None:
-    """The application default credentials. What is wrong with their file is for obstore to say."""
+    """Returns the application default credentials. obstore says what is wrong with their file."""
     folder = os.environ.get("CLOUDSDK_CONFIG") or os.path.expanduser("~/.config/gcloud")
     usual = os.path.join(folder, "application_default_credentials.json")
     with suppress(OSError, ValueError):

@@ -52,12 +52,12 @@ class Listing:
 class Cursor:
     listing: Listing
     after: str = ""
-    next_cut: str | None = None  # only so that its stretch is not cut beyond that
+    next_cut: str | None = None  # its own part of the listing is not cut beyond this
     token: str | None = None
 
 
 def list_objects(client: Pager) -> Iterator[list[Object]]:
-    """Each object once, in no particular order."""
+    """Yields each object once, in no particular order."""
     workers = Workers(CONNECTIONS)
     finished: queue.SimpleQueue[tuple[Cursor, Future[Page]]] = queue.SimpleQueue()
     under_way, is_wanted = 0, True
@@ -92,7 +92,7 @@ def list_objects(client: Pager) -> Iterator[list[Object]]:
 
 
 def _advance(cursor: Cursor, page: Page, under_way: int) -> tuple[list[Object], list[Cursor]]:
-    """The page's new objects, and the cursors to go on with."""
+    """Returns the page's new objects, and the cursors to go on with."""
     listing, seen = cursor.listing, cursor.listing.first_seen_by
     if len(page.prefixes) > MOST_DIRECTORIES and not (seen or listing.recursive):
         whole = Cursor(Listing(listing.prefix, listing.depth, recursive=True))
@@ -121,7 +121,7 @@ def _claim(cursor: Cursor, name: str) -> bool:
 
 
 def _is_sorted(page: Page) -> bool:
-    """In any other order, guesses would be useless, and StartAfter might mean something else."""
+    """Returns whether it is in byte order, without which StartAfter might mean something else."""
     keys = [each.key for each in page.objects]
     return keys == sorted(keys) and page.prefixes == sorted(page.prefixes)
 
@@ -132,9 +132,9 @@ def _cut(cursor: Cursor, cuts: list[str]) -> list[Cursor]:
 
 
 def _guess_cuts(cursor: Cursor, page: Page) -> list[str]:
-    """Where later keys may lie: after img_000000 to img_000999, at img_01, img_02 and so on.
+    """Returns where later keys may lie: after img_000000 to img_000999, at img_01, img_02 and so on.
 
-    Two places to the left of the first character that varies within a page, each stretch is long
+    Two places to the left of the first character that varies within a page, each part is long
     enough for its overshoot to matter little.
     """
     keys = sorted([each.key for each in page.objects] + page.prefixes)

@@ -1,4 +1,4 @@
-"""Google Cloud Storage and Azure Blob Storage. obstore finds the credentials, pages and retries."""
+"""Lists Google's and Azure's buckets. obstore finds the credentials, pages and retries."""
 
 import os
 import re
@@ -120,7 +120,7 @@ class CloudClient:
         return self._below(self.prefix, FEW_KEYS)
 
     def all_objects(self) -> Iterator[list[Object]]:
-        """Pages come one after the other, so the top directories are listed side by side."""
+        """Yields all objects. Pages come one by one, so the top directories are listed side by side."""
         with self._explaining():
             top = self._store.list_with_delimiter(self.prefix)
         if len(top["common_prefixes"]) > MOST_DIRECTORIES:
@@ -145,18 +145,19 @@ class CloudClient:
                 return None
 
     def _as_objects(self, page: "Sequence[ObjectMeta]") -> list[Object]:
-        """obstore drops the slash of the object that marks the prefix as a directory."""
+        """Returns them without the prefix's own marker, whose slash obstore drops."""
         return [_as_object(each) for each in page if each["path"] + "/" != self.prefix]
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
-        """obstore's own texts quote requests, with their signatures."""
+        """Turns obstore's errors, whose texts quote signed requests, into BucketError."""
         try:
             yield
         except (BaseError, OSError, ValueError) as error:
             raise BucketError(f"{self.url}: {self._cause(error)}") from None
 
     def _cause(self, error: Exception) -> str:
+        """Returns the cause in a user's words. obstore has one type for all failures of a listing."""
         text, login = str(error), LOGINS[self.url[:2]]
         if odd := re.search(r'Path "(.*?)" contained|segment "(.*?)"', text):
             return (

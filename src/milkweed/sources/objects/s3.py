@@ -62,7 +62,7 @@ class _NoTokenError(Exception):
 
 @dataclass(frozen=True)
 class Address:
-    """Where the bucket answered, after any redirection."""
+    """The place where the bucket answered, after any redirection."""
 
     url: str
     region: str
@@ -125,7 +125,7 @@ class S3Client:
         )
 
     def credentials(self) -> Any:
-        """Renewed, if they are about to expire."""
+        """Returns the credentials, after renewing them if they are about to expire."""
         assert self._credentials
         try:
             return self._credentials.get_frozen_credentials()
@@ -167,7 +167,7 @@ class S3Client:
             yield (page := self.page(prefix, recursive=recursive, token=page.token, size=size))
 
     def find(self, key: str) -> Object | None:
-        """It need not come first among the keys that begin with it."""
+        """Returns the object with that key, which need not come first among those that begin so."""
         pages = self.pages(key, recursive=False, size=FEW_KEYS)
         return next((each for page in pages for each in page.objects if each.key == key), None)
 
@@ -254,7 +254,7 @@ def _without_passwords(text: str) -> str:
 def _parse_quickly(
     response_dict: dict[str, Any], customized_response_dict: dict[str, Any], **_: Any
 ) -> None:
-    """botocore's general parser would take most of a listing's time."""
+    """Parses a page in place of botocore, whose general parser would take most of a listing's time."""
     if response_dict["status_code"] != 200:
         return
     try:

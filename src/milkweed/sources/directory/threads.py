@@ -13,17 +13,17 @@ from milkweed.base.threads import Workers, start_thread
 from milkweed.sources.tree import Helper
 
 OWN_THREADS, THREADS_A_HELPER, MOST_HELPERS = 64, 24, 15
-QUICK_SCAN_SECONDS = 0.2  # needs no help
+QUICK_SCAN_SECONDS = 0.2  # a scan that is over by then needs no help
 LONE_THREAD_SECONDS = 0.002  # a scan of one file is over before more threads could start
-LASTING_THREADS = 16  # of each scan, which the next can use again
+LASTING_THREADS = 16  # the next scan can use this many of them again
 _lasting = Workers(4 * LASTING_THREADS)
 
 
 class HelpFailedError(Exception):
-    """Raised by a task that has changed nothing yet."""
+    """A helper could not do a task, which has changed nothing yet."""
 
 
-class Crew:
+class ScanThreads:
     def __init__(self, helpers: Callable[[], Collection[Helper]]) -> None:
         self._helpers, self._enlisted = helpers, set[Helper]()
         self._tasks: queue.PriorityQueue[tuple[float, int, Any]] = queue.PriorityQueue()
@@ -35,15 +35,15 @@ class Crew:
 
     @property
     def _most_own_threads(self) -> int:
-        """With more than a helper, this node would still be at its tasks when the others had none."""
+        """Returns no more than a helper has, or this node would still be busy when they were done."""
         return min(THREADS_A_HELPER, OWN_THREADS) if self._enlisted else OWN_THREADS
 
     @property
-    def threads(self) -> int:
+    def count(self) -> int:
         return self._most_own_threads + THREADS_A_HELPER * len(self._enlisted)
 
     def submit(self, priority: int, work: Callable[..., None], *arguments: object) -> None:
-        """Lower numbers go first. The work gets a helper or None, and then the arguments."""
+        """Queues work, which gets a helper or None before its arguments. Lower numbers go first."""
         with self._changed:
             if self._is_closed:
                 return
@@ -58,13 +58,13 @@ class Crew:
                 start = _lasting.submit if self._own_threads < LASTING_THREADS else start_thread
                 start(self._work, None)
                 self._own_threads += 1
-            except RuntimeError:  # the user's limit on processes
+            except RuntimeError:  # the user has reached the limit on processes
                 if not self._own_threads:
                     raise
                 return
 
     def wait(self) -> None:
-        """Until all is done. Raises the first failure."""
+        """Waits until all is done. Raises the first failure."""
         with self._changed:
             pause = LONE_THREAD_SECONDS
             while not self._changed.wait_for(lambda: self._failure or not self._unfinished, pause):
@@ -97,7 +97,7 @@ class Crew:
                     if not self._failure:
                         work(helper, *arguments)
                 except HelpFailedError:
-                    with self._changed:  # one thread fewer tries it
+                    with self._changed:  # this thread works for this node from now on
                         helper, self._own_threads = None, self._own_threads + 1
                     work(None, *arguments)
             except Exception as error:
