@@ -1,9 +1,11 @@
 """Four nodes train on 100,000 small images that lie on a simulated, Lustre-like source.
 
     python benchmarks/archives.py [WORD...]
+    python benchmarks/archives.py CONDA_ENVIRONMENT
 
-A WORD picks the rows that have it in their name; `table` picks that of the index alone.
-Needs FUSE, unshare, the `report` extra, and on PATH ratarmount, mksquashfs and squashfuse.
+A WORD picks the rows that have it in their name; `table` picks that of the listing alone.
+Needs FUSE, unshare, the `report` extra, and on PATH ratarmount, mksquashfs 4.5 and squashfuse.
+Given an environment, it packs that and runs `import torch` from it, with its own Python.
 
 Each node reads a new quarter in each of three epochs, with four threads. The clock starts before
 anything is mounted, unpacked or cached. ratarmount's index and the SquashFS image are made beforehand.
@@ -14,12 +16,11 @@ import subprocess
 import sys
 import tarfile
 import time
+import zipfile
+from pathlib import Path
 
 from rig import new_cluster, parallel_file_system, publish
 from testbed import KIB, MIB, finish_all, make_dataset
-
-from milkweed.sources.archive.files import LocalFiles
-from milkweed.sources.archive.indexer import Indexer
 
 IMAGES, SIZE, NODES, LATENCY_US, MIB_PER_S = 100_000, 10 * KIB, 4, 1000, 50
 READER = f"""
@@ -50,17 +51,34 @@ OTHERS = {
     "ratarmount": FUSE.format('ratarmount --index-file "$2.index" "$1/set.tar" "$2" >&2'),
     "squashfuse": FUSE.format('squashfuse "$1/set.squashfs" "$2"'),
 }
-OURS = ["milkweed, making the index", "milkweed, with the index kept and empty disks"]
+OURS = {
+    "milkweed, a tar, making the index": "set.tar",
+    "milkweed, a tar, with the index kept and empty disks": "set.tar",
+    "milkweed, an image": "set.squashfs",
+}
+LISTER = """
+import resource, sys, time
+from milkweed.abi.settings import Dataset
+from milkweed.sources import Filter, Surroundings
+from milkweed.sources.archive import open_source
+from milkweed.sources.tree import Tree
+source = open_source(Dataset("/shown", sys.argv[1], is_archive=True), Surroundings())
+def costs():
+    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.process_time()
+before = costs()
+source.list(Tree(), Filter([], []), [])
+print(*(now - then for now, then in zip(costs(), before)))
+"""
+TORCH = "import sys, torch; print(sys.prefix, torch.__file__, int((torch.ones(9) @ torch.ones(9))))"
+QUIETLY = ["-quiet", "-no-progress"]
 
 
 def prepare(folder, names):
     loose = make_dataset(folder / "source" / "loose", IMAGES, SIZE, 1000)
     subprocess.run(["tar", "-C", loose, "-cf", tar := loose.with_name("set.tar"), "."], check=True)
-    if "squashfuse" in names:
+    if {"squashfuse", "milkweed, an image"} & set(names):
         image = loose.with_name("set.squashfs")
-        subprocess.run(
-            ["mksquashfs", loose, image, "-quiet", "-no-progress", "-noD", "-noF"], check=True
-        )
+        subprocess.run(["mksquashfs", loose, image, *QUIETLY, "-noD", "-noF"], check=True)
     if "ratarmount" in names:
         (point := folder / "indexing").mkdir()
         subprocess.run(["ratarmount", "--index-file", folder / "index", tar, point], check=True)
@@ -77,8 +95,13 @@ def job(cluster, source, name):
             script = ["sh", "-ec", OTHERS[name], "-", source.path, at]
             return cluster.start([*on, *script, sys.executable, "-c", READER, at, node])
         at, room = cluster.folder / "shown", f"{IMAGES * SIZE // 2 // MIB}M"
-        command, disk = [sys.executable, "-c", READER, at, node], OURS.index(name) * NODES + node
-        return cluster.node(f"{at}={source.path}/set.tar", command, disk, NODES, room, before=on)
+        command, disk = (
+            [sys.executable, "-c", READER, at, node],
+            list(OURS).index(name) * NODES + node,
+        )
+        return cluster.node(
+            f"{at}={source.path}/{OURS[name]}", command, disk, NODES, room, before=on
+        )
 
     before, started = source.load(), time.time()
     outputs = finish_all([start(node) for node in range(NODES)], 3600)
@@ -100,45 +123,67 @@ def training(names):
         with parallel_file_system(data, NODES, LATENCY_US, MIB_PER_S) as source:
             for name in names:
                 subprocess.run(["sync"], check=True)
-                for node in range(NODES):  # each node's own cache of the archive
-                    words = [f"if={source.path}-{node}/set.tar", "iflag=nocache", "count=0"]
+                for path in source.path.parent.glob("data-*/set.*"):  # each node's page cache
+                    words = [f"if={path}", "iflag=nocache", "count=0"]
                     subprocess.run(["dd", *words, "status=none"], check=True)
                 rows.append(job(cluster, source, name))
                 print(rows[-1], flush=True)
     publish("archives", rows, "way", "whole job, s", "way")
 
 
-def index():
+def pack_many(folder, count):
+    """Returns a tar, a zip and an image of as many tiny files."""
+    paths = [folder / f"{count}.{kind}" for kind in ("tar", "zip", "squashfs")]
+    with open(paths[0], "wb") as tar, zipfile.ZipFile(paths[1], "w") as zipped:
+        for n in range(count):
+            header = tarfile.TarInfo(f"n{n // 1300:08}/n{n // 1300:08}_{n * 7919 % 99991}.JPEG")
+            header.size, header.mtime = n * 31 % 64 + 1, 1_300_000_000 + n * 17 % 10**6
+            tar.write(header.tobuf(tarfile.GNU_FORMAT) + bytes(512))
+            zipped.writestr(zipfile.ZipInfo(header.name), bytes(header.size))
+        tar.write(bytes(1024))
+    with open(paths[0], "rb") as tar:
+        words = ["mksquashfs", "-", paths[2], "-tar", "-comp", "zstd", "-Xcompression-level", "1"]
+        subprocess.run([*words, "-no-duplicates", *QUIETLY], stdin=tar, check=True)
+    return paths
+
+
+def listing():
     rows = []
     with new_cluster() as cluster:
         for count in (10_000, 100_000, 1_000_000):
-            with open(path := cluster.folder / f"{count}.tar", "wb") as tar:
-                for n in range(count):
-                    header = tarfile.TarInfo(
-                        f"n{n // 1300:08}/n{n // 1300:08}_{n * 7919 % 99991}.JPEG"
-                    )
-                    header.size, header.mtime = n * 31 % 512 + 1, 1_300_000_000 + n * 17 % 10**6
-                    tar.write(header.tobuf(tarfile.GNU_FORMAT) + bytes(512))
-                tar.write(bytes(1024))
-            files, started = LocalFiles(str(path)), time.monotonic()
-            size = len(Indexer(files, files.describe(str(path)), list).run()[0].encode())
-            seconds = time.monotonic() - started
-            rows.append(
-                {
-                    "members": count,
-                    "µs a member": round(seconds / count * 1e6),
-                    "bytes a member": round(size / count),
-                }
-            )
-    publish("archive-index", rows, "members", "µs a member", "members")
+            for path in pack_many(cluster.folder, count):
+                # A process inherits its parent's peak of memory, so a shell comes between.
+                words = ["sh", "-c", '"$@"; :', "-", sys.executable, "-c", LISTER, path]
+                memory, seconds = map(float, subprocess.check_output(words).split())
+                costs = {"µs a member": seconds * 1e6, "bytes of memory a member": memory}
+                costs = {name: round(cost / count) for name, cost in costs.items()}
+                rows.append({"kind": path.suffix[1:], "members": count, **costs})
+    publish("archive-listing", rows, "members", "µs a member", "kind")
+
+
+def environment(prefix):
+    packers = {
+        "tar": lambda to: ["tar", "-C", prefix, "-cf", to, "."],
+        "squashfs": lambda to: ["mksquashfs", prefix, to, "-comp", "lz4", *QUIETLY],
+    }
+    with new_cluster() as cluster:
+        for node, (kind, words) in enumerate(packers.items()):
+            subprocess.run(words(archive := cluster.folder / f"env.{kind}"), check=True)
+            at, started = cluster.folder / "env", time.monotonic()
+            job = cluster.node(f"{at}={archive}", [at / "bin/python", "-c", TORCH], node, 1, "8G")
+            own_prefix, module, product = job.finish(600).split()
+            assert own_prefix == str(at) and module.startswith(own_prefix) and product == "9"
+            print(f"{kind}: {time.monotonic() - started:.1f} s", job.stderr, sep="\n")
 
 
 if __name__ == "__main__":
-    names = [*OURS, *OTHERS, "index table"]
+    if len(sys.argv) == 2 and Path(sys.argv[1], "bin/python").exists():
+        sys.exit(environment(sys.argv[1]))
+    names = [*OURS, *OTHERS, "listing table"]
     chosen = [name for name in names if any(word in name for word in sys.argv[1:] or [""])]
     if not chosen:
         sys.exit(__doc__)
-    if ways := [name for name in chosen if name != "index table"]:
+    if ways := [name for name in chosen if name != "listing table"]:
         training(ways)
-    if "index table" in chosen:
-        index()
+    if "listing table" in chosen:
+        listing()

@@ -36,7 +36,7 @@ class Sources:
         self.are_all_real = not any(dataset.is_virtual for dataset in datasets)
 
     def _virtual(self, dataset: Dataset) -> Source:
-        """Returns a dataset's source. It is opened at its first use, since its libraries load slowly."""
+        """Returns a dataset's source. It is opened at first use, since its libraries load slowly."""
         with self._lock:
             if dataset not in self._opened:
                 self._opened[dataset] = (

@@ -141,7 +141,7 @@ def _strike_out_leavers(book: Path) -> None:
 
 
 def _leave(signature: Path, lock: int) -> None:
-    """Says that it is leaving before it looks, so that of any two who come or go, one sees the other."""
+    """Announces this before it looks, so that of any two who come or go, one sees the other."""
     book, leaving = signature.parent, signature.with_name(signature.name + LEAVING)
     with suppress(OSError):
         signature.rename(leaving)
@@ -155,7 +155,7 @@ def _leave(signature: Path, lock: int) -> None:
 
 
 def _clear(top: bytes) -> None:
-    """Removes our links, our copies and all empty directories. It does not recurse: they may be deep."""
+    """Removes our links, our copies and all empty directories. They may be too deep to recurse."""
     directories = [top]
     for directory in directories:
         _set_readable(directory, True)

@@ -16,7 +16,7 @@ from milkweed.sources.folder import ENTRY, Folder, known_as
 
 SECOND = 1_000_000_000  # an entry's times are in nanoseconds
 
-# A helper is another node. It gives an order to its `Sources.scan_part`, and returns the result or None.
+# A helper gives an order to another node's `Sources.scan_part`, and returns the result or None.
 Helper = Callable[[bytes], bytes | None]
 
 

@@ -114,7 +114,8 @@ def test_jobs_that_share_the_directory_each_run_their_own_version(cluster, shown
         subprocess.run(["cp", program, tree / "program"], check=True)
         script = f"""
             "$1/program" || true; cd {cluster.folder}; touch ran-{number}
-            until [ -e ran-{1 - number} ]; do sleep 0.1; done; "$1/program" && echo true || echo false"""
+            until [ -e ran-{1 - number} ]; do sleep 0.1; done
+            "$1/program" && echo true || echo false"""
         nodes.append(shown.start(pack("gnu", tree, tree.with_suffix(".tar")), script, number))
     assert [node.finish() for node in nodes] == ["true", "false"] and not shown.path.exists()
 
@@ -153,7 +154,8 @@ def test_directories_are_as_documented_and_read_only(cluster, shown):
             print(oct(os.stat(path).st_mode), os.stat(path).st_mtime, error_of(os.read, fd, 1),
                   error_of(tempfile.TemporaryFile, dir=path))
         sys.stdout.flush()
-        os.system(f"stat -c '%a %Y' {path}; cp -a {sys.argv[1]} copy && tar -cf copy.tar -C {path} .")"""
+        os.system(f"stat -c '%a %Y' {path}")
+        os.system(f"cp -a {sys.argv[1]} copy && tar -cf copy.tar -C {path} .")"""
     node = cluster.node(
         f"{shown.path}={archive}", python(code, shown.path), before=AS_A_USER, cwd=cluster.folder
     )

@@ -53,7 +53,7 @@ def _parents_of_mounts() -> set[bytes]:
 
 
 def have_listed(helper: Helper, directory: Directory, most_described: int) -> Folder | None:
-    """Returns a helper's listing, or None if it is too large. What it has described is flagged known."""
+    """Returns a helper's listing, or None if too large. What it has described is flagged as known."""
     return _ask(helper, _Order(directory, None, most_described))
 
 
