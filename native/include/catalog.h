@@ -211,6 +211,11 @@ static inline int published_refusal(const View *view, uint32_t piece, int access
     }
 }
 
+/* Returns the part of a cell of `Session.window` that only that piece's copy matches. */
+static inline uint64_t window_mark(uint32_t piece, const struct stat *copy) {
+    return mix(mix(piece, copy->st_dev), copy->st_ino) << DESCRIPTOR_BITS;
+}
+
 /* Format 1 left the inode out. Its names are needed to take its copies over. */
 static inline CopyName name_of_part(const Entry *entry, uint32_t part, int format) {
     uint64_t version = mix(mix(mix(mix(entry->hash, entry->size), entry->mtime), entry->ctime), part);

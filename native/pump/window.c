@@ -1,5 +1,8 @@
 /* The window: recent copies in memory, of pieces that have no room on a tier. Each is a nameless file.
  *
+ * So that a stream need not ask at each read, the session shows shims the agent's descriptor of each copy, which they
+ * open through /proc. That is only a hint, which they check.
+ *
  * Only the thread that has a piece's lock adds its copy. */
 #include "pump.h"
 
@@ -67,6 +70,8 @@ static int take_out_oldest(WindowState *window) {
         int fd = oldest->descriptor;
         oldest->turn = ++window->turns;
         if (is_open_elsewhere(fd)) continue;
+        uint64_t *shown = &window->session->window[oldest->piece % MOST_IN_WINDOW];
+        if (LOAD(*shown) % (1 << DESCRIPTOR_BITS) == (uint64_t)fd) STORE(*shown, 0);
         ADD(window->used, -oldest->cost);
         *oldest = window->slots[--window->count];
         return fd;
@@ -104,6 +109,9 @@ BLOCKING void resize_window(WindowState *window, int64_t limit) {
 /* Keeps a copy for which room has been reserved. The caller's descriptor stays its own. */
 BLOCKING void add_to_window(WindowState *window, uint32_t piece, int copy, int64_t cost, uint64_t checksum) {
     int kept = reopen(copy);
+    struct stat status;
+    if (!(kept >> DESCRIPTOR_BITS) && fstat(kept, &status) == 0)
+        STORE(window->session->window[piece % MOST_IN_WINDOW], window_mark(piece, &status) | kept);
     pthread_mutex_lock(&lock);
     bool has_a_slot = kept >= 0 && window->count < MOST_IN_WINDOW;
     if (has_a_slot)

@@ -31,6 +31,28 @@ int open_ready_copy(uint32_t piece, int flags) {
     return -1;
 }
 
+static char *spell_number(char *end, unsigned number) {
+    do *--end = '0' + number % 10;
+    while (number /= 10);
+    return end;
+}
+
+/* It is opened to be read only once it is known to be the copy: closing any other file could drop our locks on it. */
+int open_shown_in_window(uint32_t piece) {
+    uint64_t shown = LOAD(shared.session->window[piece % MOST_IN_WINDOW]);
+    if (!shown) return -1;
+    char path[2 * FD_PATH_SIZE] = {0}, *start = spell_number(path + sizeof path - 1, shown % (1 << DESCRIPTOR_BITS));
+    start = spell_number(memcpy(start - 4, "/fd/", 4), LOAD(shared.session->agent_pid));
+    int place = raw_open(memcpy(start - 6, "/proc/", 6), O_PATH | O_CLOEXEC);
+    if (place < 0) return -1;
+    struct stat status;
+    bool is_it = raw_fstat(place, &status) == 0 && !((window_mark(piece, &status) ^ shown) >> DESCRIPTOR_BITS) &&
+                 is_stamped(&status, entry_of(&shared, piece)->hash, piece_size(&shared, piece), cache_owner);
+    int copy = is_it ? raw_open(spell_descriptor(path, place), O_RDONLY | O_CLOEXEC) : -1;
+    raw_close(place);
+    return copy;
+}
+
 uint32_t entry_of_copy(mode_t mode, int64_t mtime_s, int64_t mtime_ns) {
     if (!is_a_copys(mode)) return NO_ENTRY;
     KEEP_ERRNO;

@@ -19,6 +19,9 @@ static int read_piece(uint32_t piece, char *out, size_t size, uint64_t offset, R
     Reply reply = {.origin = ORIGIN_NODE, .offset = offset};
     int fd = open_ready_copy(piece, O_CLOEXEC);
     Request request = {OP_READ, 0, piece, offset, .length = size, .run = run};
+    /* The agent must hear of a reader that enters or leaves a piece, to fetch the next ones. */
+    bool is_in_the_middle = offset >= size && offset + size < piece_size(&shared, piece);
+    if (fd < 0 && is_in_the_middle) fd = open_shown_in_window(piece);
     if (fd < 0) fd = ask_agent(request, &reply, O_CLOEXEC);
     bool served = fd >= 0 && read_fully(fd, out, size, reply.offset);
     if (fd >= 0) raw_close(fd);

@@ -218,6 +218,7 @@ bool is_spelled_in_a_dataset(int directory, const char *path);
 static inline bool is_a_copys(mode_t mode) { return ((mode & ~OPEN_TO_ALL) | S_IRUSR) == COPY_MODE; }
 
 int open_ready_copy(uint32_t piece, int flags);
+int open_shown_in_window(uint32_t piece);
 uint32_t entry_of_copy(mode_t mode, int64_t mtime_s, int64_t mtime_ns); /* its name's newest */
 uint32_t version_of_copy(int fd, const struct stat *status);            /* the very entry; keeps errno */
 bool stat_source(uint32_t id, struct stat *status); /* false unless its path still leads to that inode */

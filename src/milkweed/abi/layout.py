@@ -37,6 +37,7 @@ BULK_USES = 32  # a directory is bulk once a node has used this many of its file
 CHECKED_BLOCK = 64 << 10  # a range is tested in whole blocks of this size
 WINDOW_SAMPLE = 16  # one piece in this many always tries the window, to see if it pays
 MOST_IN_WINDOW = 1024  # copies
+DESCRIPTOR_BITS = 20  # of a cell of `Session.window`
 SHORTCUT_BITS, PEER_SHIFT = 4, 16  # a unit's cell has a Shortcut for each Access, and then its peer
 # Under the auditor, glibc sets static thread-local storage aside for this many of the loader's
 # namespaces. That is enough for jemalloc, and leaves two of the sixteen to auditors.
@@ -450,6 +451,8 @@ class Session(c.Structure):
         ("seal_ns", c.c_int64),  # see native/include/catalog.h
         ("held_in_memory", c.c_int64),  # by programs: see native/shim/held_memory.c
         ("most_held_in_memory", c.c_int64),
+        ("window", c.c_uint64 * MOST_IN_WINDOW),  # see native/pump/window.c
+        ("agent_pid", c.c_uint32),  # as /proc knows it
         ("recounts", c.c_uint32),  # of what is held
         ("lacked_memory_to_map", c.c_uint32),
         ("has_tier_in_memory", c.c_uint32),
@@ -611,6 +614,7 @@ class WindowState(c.Structure):
     """The window's copies. Only native/pump/window.c changes them."""
 
     _fields_ = (
+        ("session", c.POINTER(Session)),
         ("limit", c.c_int64),
         ("used", c.c_int64),  # by copies, and by those on their way
         ("most_copies", c.c_uint32),

@@ -5,6 +5,8 @@ native/pump/window.c keeps them, so that the pump can follow a shortcut into the
 
 import ctypes
 import errno
+import os
+from contextlib import suppress
 
 from milkweed.abi import pump
 from milkweed.abi.layout import WindowState
@@ -23,7 +25,11 @@ def nameless_copy(catalog: Catalog, piece: int, size: int, write: Writer) -> Cop
 class Window:
     def __init__(self, catalog: Catalog, size: int, most_copies: int) -> None:
         self._catalog, self.size = catalog, size
-        self.state = WindowState(limit=size, most_copies=most_copies)
+        session = catalog.session
+        self.state = WindowState(ctypes.pointer(session), limit=size, most_copies=most_copies)
+        ctypes.memset(session.window, 0, ctypes.sizeof(session.window))  # of a dead agent
+        with suppress(OSError):
+            session.agent_pid = int(os.readlink("/proc/self"))
 
     @property
     def used(self) -> int:

@@ -165,6 +165,7 @@ int main(int count, char **words) {
         reader.store.reserved[unit] = steps[unit % 3] == SHORTCUT_PEER_TO_TIER;
     }
     static WindowState window = {.limit = LARGE + (100 << 10), .most_copies = 4};
+    window.session = reader.view.session;
     fill_from_source(&holder.store, 0, FILES, &(Work){0});
 
     int listener = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0);
