@@ -18,7 +18,7 @@ from contextlib import contextmanager
 
 from rig import new_cluster, publish
 from sources.mounts.moose import Moose
-from testbed import KIB, MIB, finish_all, make_dataset, python, workloads
+from testbed import KIB, MIB, finish_all, make_dataset, patching_the_agent, python, workloads
 
 NODES, EPOCHS, ROUNDS, MEGABITS = 2, 3, 3, 800
 LOADING = """
@@ -63,8 +63,9 @@ def rclone(cluster, moose, node, data, command):
     return cluster.start([*moose.on(node), *script, *command(mount)])
 
 
-def milkweed(cluster, moose, node, data, command, **more):
-    return cluster.node(data, command(data), node, NODES, "2G", before=moose.on(node), **more)
+def milkweed(cluster, moose, node, data, command, size="2G", patch=None):
+    env = patching_the_agent(cluster, patch) if patch else {}
+    return cluster.node(data, command(data), node, NODES, size, before=moose.on(node), env=env)
 
 
 def epochs(moose, kind, contender):

@@ -67,7 +67,7 @@ class Moose:
         """Limits what the servers send to all clients together. Nodes reach each other freely."""
         script = f"""
             tc qdisc replace dev lo root handle 1: htb
-            tc class replace dev lo parent 1: classid 1:1 htb rate {megabits}mbit burst 512k quantum 64k
+            tc class replace dev lo parent 1: classid 1:1 htb rate {megabits}mbit burst 512k cburst 512k
             tc filter replace dev lo parent 1: protocol ip u32 match ip src {MASTER} flowid 1:1
         """
         self._servers.start([*self._inside, "sh", "-ec", script]).finish()
