@@ -2,7 +2,7 @@
 
     python benchmarks/moosefs.py [images] [shards] [weights]
 
-Two nodes each read everything, in an order of their own, for three epochs. The servers' link is
+Two nodes each read everything, in an order of their own, in each epoch. The servers' link is
 limited, and the clients keep no pages between opens, as for a dataset that is larger than memory.
 Needs root, MooseFS, rclone and tc.
 """
@@ -20,7 +20,7 @@ from rig import new_cluster, publish
 from sources.mounts.moose import Moose
 from testbed import KIB, MIB, finish_all, make_dataset, patching_the_agent, python, workloads
 
-NODES, EPOCHS, ROUNDS, MEGABITS = 2, 3, 3, 800
+NODES, ROUNDS, MEGABITS = 2, 3, 800
 LOADING = """
     import json, mmap, sys, time, zlib
     seconds = []
@@ -68,22 +68,22 @@ def milkweed(cluster, moose, node, data, command, size="2G", patch=None):
     return cluster.node(data, command(data), node, NODES, size, before=moose.on(node), env=env)
 
 
-def epochs(moose, kind, contender):
+def epochs(moose, kind, contender, count=3):
     """Returns the seconds of the first epoch, with all that comes before it, and of a later one."""
     with new_cluster() as cluster:
         barriers = tempfile.mkdtemp(dir=cluster.folder)
 
         def command(node):
             if kind == "weights":
-                return lambda data: python(LOADING, data, EPOCHS)
-            options = ["--epochs", EPOCHS, "--barriers", barriers]
+                return lambda data: python(LOADING, data, count)
+            options = ["--epochs", count, "--barriers", barriers]
             return lambda data: workloads(data, NODES, *options)[node]
 
         started = time.perf_counter()
         job = [contender(cluster, moose, n, moose.path / kind, command(n)) for n in range(NODES)]
         outputs = [json.loads(output) for output in finish_all(job, 600)]
-        later = max(sum(seconds[1:]) for seconds in outputs)
-        return time.perf_counter() - started - later, later / (EPOCHS - 1)
+        later = max((seconds[1:] for seconds in outputs), key=sum)
+        return time.perf_counter() - started - sum(later), statistics.median(later)
 
 
 @contextmanager
@@ -102,10 +102,12 @@ def limited_moose(kinds):
 
 
 def main(kinds):
-    rows, contenders = [], [no_cache, full_copy, rclone, milkweed]
+    rows, contenders = [], {no_cache: 2, full_copy: 12, rclone: 3, milkweed: 12}  # epochs
     with limited_moose(kinds) as moose:
         for kind in kinds:
-            rounds = [[epochs(moose, kind, each) for each in contenders] for _ in range(ROUNDS)]
+            rounds = [
+                [epochs(moose, kind, *each) for each in contenders.items()] for _ in range(ROUNDS)
+            ]
             for contender, times in zip(contenders, zip(*rounds, strict=True), strict=True):
                 first, later = (statistics.median(each) for each in zip(*times, strict=True))
                 rows.append(

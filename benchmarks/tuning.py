@@ -23,7 +23,7 @@ NO_THROTTLE = """
     throttle.AT_FIRST, throttle.Climber.observe = 32, lambda *_: None
 """
 NO_WINDOW_TRIAL = """
-    from milkweed.reading import trials
+    from milkweed.reading.policy import trials
     trials.WindowTrial.pays = lambda *_: True
 """
 NO_HUGE_PAGES = "import ctypes; ctypes.CDLL(None).prctl(41, 1, 0, 0, 0)"  # PR_SET_THP_DISABLE

@@ -46,7 +46,7 @@ static bool belongs_on_disk(const View *view, uint32_t piece, uint64_t size) {
     struct statvfs disk;
     return entry_of(view, piece)->device == VIRTUAL_DEVICE && !part_of(view, piece) &&
            LOAD(session->held_in_memory) + (int64_t)size > LOAD(session->most_held_in_memory) &&
-           fstatvfs(LOAD(spare_disk), &disk) == 0 && disk.f_bavail * disk.f_frsize > size + size / 4;
+           fstatvfs(LOAD(spare_disk), &disk) == 0 && disk.f_bavail * disk.f_frsize > 2 * size;
 }
 
 /* Returns a descriptor into which `size` bytes of the piece are to be written, or -1. */

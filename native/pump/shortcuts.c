@@ -87,7 +87,7 @@ static int begin_errand(Errand *errand, Incoming *incoming, int access) {
     return may_be_copied(view, view->pieces[piece].entry) ? shortcut : 0;
 }
 
-/* Returns whether the shard trial (reading/trials.py) still allows a load. */
+/* Returns whether the shard trial (reading/policy/trials.py) still allows a load. */
 static bool take_from_allowance(const Request *wanted) {
     if (entry_of(shortcuts->store->view, wanted->piece)->device == VIRTUAL_DEVICE) return true;
     return ADD(shortcuts->shard_allowance, -(int64_t)wanted->length) > 0;

@@ -7,6 +7,7 @@
 
 #define MAX_READ 0x7ffff000 /* the most that Linux reads in one call */
 #define NOT_OURS (-2)
+#define ASKING_MS 500 /* so that the window keeps the chunk of a slow reader */
 
 static bool read_fully(int fd, char *out, size_t size, uint64_t offset) {
     for (long got; size; out += got, offset += got, size -= got)
@@ -15,14 +16,14 @@ static bool read_fully(int fd, char *out, size_t size, uint64_t offset) {
 }
 
 /* Returns 0, or an errno. */
-static int read_piece(uint32_t piece, char *out, size_t size, uint64_t offset, Run run) {
+static int read_piece(uint32_t piece, char *out, size_t size, uint64_t offset, Run run, int64_t *asked_at) {
     Reply reply = {.origin = ORIGIN_NODE, .offset = offset};
     int fd = open_ready_copy(piece, O_CLOEXEC);
     Request request = {OP_READ, 0, piece, offset, .length = size, .run = run};
     /* The agent must hear of a reader that enters or leaves a piece, to fetch the next ones. */
     bool is_in_the_middle = offset >= size && offset + size < piece_size(&shared, piece);
-    if (fd < 0 && is_in_the_middle) fd = open_shown_in_window(piece);
-    if (fd < 0) fd = ask_agent(request, &reply, O_CLOEXEC);
+    if (fd < 0 && is_in_the_middle && now_ms() - *asked_at < ASKING_MS) fd = open_shown_in_window(piece);
+    if (fd < 0) *asked_at = now_ms(), fd = ask_agent(request, &reply, O_CLOEXEC);
     bool served = fd >= 0 && read_fully(fd, out, size, reply.offset);
     if (fd >= 0) raw_close(fd);
     if (served)
@@ -41,7 +42,7 @@ static int read_range(int fd, Stream *stream, char *out, size_t size, uint64_t o
         part = SMALLER(size, CHUNK_SIZE - offset % CHUNK_SIZE);
         uint32_t piece = whole ? whole_piece(entry) : entry->link + offset / CHUNK_SIZE;
         run.bytes_to_come = size - part;
-        int error = read_piece(piece, out, part, whole ? offset : offset % CHUNK_SIZE, run);
+        int error = read_piece(piece, out, part, whole ? offset : offset % CHUNK_SIZE, run, &stream->asked_at);
         if (error && !read_fully(fd, out, part, offset)) return error;
     }
     return 0;

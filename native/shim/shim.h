@@ -292,6 +292,7 @@ typedef struct {
     uint32_t entry; /* 0, the root, for none */
     Run run;
     uint64_t ino, end_of_last_read;
+    int64_t asked_at;
     Watch watch;
     bool counted_whole;     /* a whole copy of it has been counted as read */
     bool gave_up_on_a_copy; /* so what needs a whole copy goes to the source */

@@ -117,12 +117,12 @@ def test_a_flipped_bit_costs_one_more_transfer(cluster, data, tap):
 def test_a_slow_holder_keeps_its_peer_waiting(cluster, data):
     """Its wait frames are records too, and come from another thread."""
     slow = """
-        from milkweed.reading.executor import Executor
-        serve = Executor.serve
+        from milkweed.reading import Requests
+        serve = Requests.serve
         def serve_slowly(self, request, *rest):
             time.sleep(4 * (request.identity and request.length > 1 << 20))
             return serve(self, request, *rest)
-        Executor.serve = serve_slowly
+        Requests.serve = serve_slowly
     """
     env = patching_the_agent(cluster, slow)
     puppets = [

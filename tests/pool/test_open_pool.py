@@ -14,7 +14,7 @@ from testbed import (
     wait_until,
 )
 
-from milkweed.reading.executor import GUEST_READS
+from milkweed.reading.requests import GUEST_READS
 
 
 def job(cluster, dataset, node, size="1G", share="sweep", options=(), **more):

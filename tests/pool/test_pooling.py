@@ -74,10 +74,10 @@ def test_a_node_may_lag_by_as_much_as_the_windows_hold(cluster, tmp_path):
 
 ASKED = """
     import logging
-    from milkweed.reading import executor, prefetch
+    from milkweed.reading import prefetch, requests
     prefetch.Prefetch.rest_of_unit = lambda *_: None
-    serve = executor.Executor.serve
-    executor.Executor.serve = lambda *all: logging.info("Python was asked") or serve(*all)
+    serve = requests.Requests.serve
+    requests.Requests.serve = lambda *all: logging.info("Python was asked") or serve(*all)
 """
 
 

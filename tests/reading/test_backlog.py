@@ -7,8 +7,8 @@ from itertools import pairwise
 import pytest
 from testbed import wait_until
 
+from milkweed.reading.backlog import Backlog
 from milkweed.reading.policy.throttle import Throttle
-from milkweed.reading.prefetch import Backlog
 
 
 def test_every_piece_is_filled_once_though_some_fills_fail():

@@ -92,8 +92,9 @@ def test_streams_that_crowd_the_window_do_not_reload_at_each_read(cluster):
 def test_an_open_waits_for_a_copy_in_the_window_since_a_stream_would_not_keep_it(cluster):
     path, gate = write_checked(cluster.folder / "data", "b", CONTENT), cluster.folder / "gate"
     code = f"""{HELD_UP.format(gate=gate)}
-    from milkweed.reading import executor, trials
-    trials.FEWEST_SHARDS, executor.OPEN_SECONDS = 1, 0.01
+    from milkweed.reading import requests
+    from milkweed.reading.policy import trials
+    trials.FEWEST_SHARDS, requests.OPEN_SECONDS = 1, 0.01
     """
     env = patching_the_agent(cluster, code)
     puppet = cluster.puppet(path.parent, size="0", options=["--memory", "99M"], env=env)
@@ -107,7 +108,7 @@ def test_an_open_waits_for_a_copy_in_the_window_since_a_stream_would_not_keep_it
 
 def test_once_a_stream_has_become_standard_input_opens_wait_for_their_copies(cluster):
     paths = [write_checked(cluster.folder / "data", name, CONTENT) for name in "ab"]
-    code = "from milkweed.reading import executor; executor.OPEN_SECONDS = 0.001"
+    code = "from milkweed.reading import requests; requests.OPEN_SECONDS = 0.001"
     script = f"md5sum <{paths[0]} >/dev/null; env -u LD_PRELOAD readlink /dev/fd/0 <{paths[1]}"
     env = patching_the_agent(cluster, code)
     shown = cluster.node(paths[0].parent, ["sh", "-c", script], env=env).finish()

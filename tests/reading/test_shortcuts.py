@@ -12,13 +12,13 @@ from milkweed.abi.layout import CHUNK_SIZE
 
 COUNTING = """
     from milkweed.catalog import units
-    from milkweed.reading import Executor
+    from milkweed.reading import Requests
     units.HUGE_FILE = 8 << 20
-    def counted(self, request, silent_peer=None, serve=Executor.serve):
+    def counted(self, request, silent_peer=None, serve=Requests.serve):
         with open({path!r}, "ab") as file:
             file.write(b"%c" % request.op)
         return serve(self, request, silent_peer)
-    Executor.serve = counted
+    Requests.serve = counted
 """
 HUGE = random.Random(3).randbytes(12 * CHUNK_SIZE + 77)
 IN_ORDER = """

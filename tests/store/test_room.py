@@ -168,6 +168,14 @@ def test_a_users_jobs_share_one_budget(cluster):
     assert "shared with your other jobs" in first.process.stderr
 
 
+def test_a_job_that_takes_a_deleted_directorys_name_shares_the_budget_too(cluster):
+    data, other = (make_dataset(cluster.folder / name, 20, MIB) for name in "ab")
+    cluster.puppet(data, size="20M")("await_cache(); epoch()")
+    cluster.node(other, ["sleep", "0.6"], size="20M").finish()
+    second = cluster.puppet(other, size="20M")
+    wait_until(lambda: second("epoch()") and disk_use(cluster.cache()) == 20 * MIB, "one budget")
+
+
 def test_what_two_jobs_have_in_common_counts_once(cluster, shards):
     first = cluster.puppet(shards, size="25M")
     first("await_cache(); epoch()")
@@ -211,4 +219,4 @@ def test_a_directory_too_large_for_the_jobs_memory_is_left_to_the_source(cluster
     assert puppet("len([path.read_bytes() for path in Path(D).rglob('*.bin')])") == 3024
     close_all([puppet])
     assert disk_use(cluster.cache()) == 24 * MIB
-    assert puppet.process.stderr.count("too many files to list within the job's memory") == 1
+    assert puppet.process.stderr.count("class-000' has too many files to list") == 1

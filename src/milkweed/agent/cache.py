@@ -2,6 +2,7 @@
 
 import resource
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from milkweed.catalog import Catalog, Growth
 from milkweed.errors import Warn
 from milkweed.pool import BATCH, Membership, Peers, Placer, Stage
 from milkweed.pool.messages import Answer, Placing, ReadGroup, TakeFromGroup, TakeOver, WasRead
-from milkweed.reading import Executor, SourceReader, keep_timing
+from milkweed.reading import Executor, Requests, SourceReader, keep_timing
 from milkweed.sources.combined import Sources
 from milkweed.store import Book, Copies, OpenTier, Window, open_public_tier
 
@@ -59,16 +60,18 @@ class Cache:
         self.executor = Executor(
             catalog, placer, copies, peers, window, source, min(share, MOST_IN_WINDOW), warn
         )
-        self._spooled = Spooled(catalog, sources, placer, self.executor.fill_ahead)
+        self.requests = Requests(catalog, copies, peers, self.executor)
+        self.prefetch, self.whole_copies = self.executor.prefetch, self.executor.whole_copies
+        self._spooled = Spooled(catalog, sources, placer, self.prefetch.fill)
         self.access_times = AccessTimes(UsedFiles(catalog, sources), membership, peers)
 
-    def start(self) -> None:
+    def start(self, session_file: Path) -> None:
         """Once this node's own description says that it is placing."""
         settings = self._settings
         if settings.pool and not settings.strict:
             start_thread(keep_timing, self.catalog, self._source, self.placer)
-        self.executor.start_shortcuts()
-        self.book.start()
+        self.executor.shortcuts.start()
+        self.book.start(session_file)
         self.placer.start()
 
     def adopt(self, growth: Growth) -> tuple[list[int], list[int]]:
@@ -95,11 +98,14 @@ class Cache:
             units_of_pieces[present], return_index=True, return_counts=True
         )
         is_whole = counts == catalog.units["count"][units]
+        # Counted from 1. The public tier comes last, and cannot take the rest of a partial unit.
+        homes = np.minimum.reduceat(tiers[present], firsts).tolist() if len(units) else []
         whole: list[int] = []
         partial: list[int] = []
         for index in np.lexsort((~is_whole, catalog.pins[units] == 0)).tolist():
+            is_at_home = is_whole[index] or homes[index] <= len(self._tiers)
             if placer.reserve_spare(
-                unit := int(units[index]), int(tiers[present[firsts[index]]]) - 1
+                unit := int(units[index]), homes[index] - 1 if is_at_home else None
             ):
                 (whole if is_whole[index] else partial).append(unit)
         placer.restore_pins(growth.units)
@@ -112,6 +118,9 @@ class Cache:
             self.placer.locate(units[start : start + BATCH], CLAIM_SECONDS)
         if units:
             self.placer.flush(CLAIM_SECONDS)
+
+    def fetch_files(self, entries: list[int]) -> None:
+        self.prefetch.fetch_files(entries, self.whole_copies.start)
 
     def start_copying_spools(self) -> None:
         self._spooled.start_copying()
@@ -127,7 +136,7 @@ class Cache:
             case TakeOver():
                 take_over(message, self.catalog, self.placer, self.copies, self._source)
             case ReadGroup() | TakeFromGroup():
-                self.executor.packed.hear(message)
+                self.prefetch.packed.hear(message)
             case WasRead():
                 return self.access_times.answer(message)
         return None

@@ -72,7 +72,7 @@ class Life:
             node.joining.reach(Stage.LISTED)
             self._is_ready.set()
             self._wrappers.tell_ready()
-            node.cache.executor.fetch_all(node.keeping.code_last_used(_cut_for(node)))
+            node.cache.fetch_files(node.keeping.code_last_used(_cut_for(node)))
         except Exception as error:
             if not isinstance(error, CannotCacheError | OSError):
                 log.exception("failed to start")

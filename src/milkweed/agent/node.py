@@ -55,7 +55,7 @@ class Node:
                 f"a process may open only {allowed} files here (ulimit -Hn), "
                 f"and milkweed needs {LEAST_DESCRIPTORS}"
             )
-        self._state, self._warn = state, warn
+        self._state, self._session_file, self._warn = state, session.path / "session", warn
         self._is_restart, self._may_serve = bool(state.catalog.reach), threading.Event()
         self.tiers = tiers = open_tiers(settings, warn)
         path = session.path / "catalog"
@@ -109,7 +109,7 @@ class Node:
         """Returns once programs can be served. Raises CannotCacheError."""
         joining, job = self.joining, self._job
         joining.start_placing()
-        self.cache.start()
+        self.cache.start(self._session_file)
         if not self._is_restart:
             joining.membership.await_stage(Stage.PLACING, START_BARRIER_SECONDS)
             if elders := self._elders():
@@ -174,7 +174,7 @@ class Node:
 
     def _read(self, request: Request, silent_peer: int | None) -> Served:
         self._may_serve.wait()
-        return self.cache.executor.serve(request, silent_peer)
+        return self.cache.requests.serve(request, silent_peer)
 
     def _call(self, op: int, content: bytes) -> int:
         self._may_serve.wait()

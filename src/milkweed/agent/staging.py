@@ -49,7 +49,7 @@ def stage(cache: Cache, joining: Joining, progress: Progress) -> None:
     _fill_pinned(cache, progress)
     for piece in wholes:
         with suppress(TransferError, OSError):  # its chunks are in the pool all the same
-            if copy := cache.executor.whole_copies.wait_for(piece):
+            if copy := cache.whole_copies.wait_for(piece):
                 os.close(copy.descriptor)
     try:
         progress.not_public = cache.copies.open_to_all()
@@ -85,7 +85,7 @@ def _fill_pinned(cache: Cache, progress: Progress) -> None:
 
     def fill(pieces: range) -> None:
         try:
-            cache.executor.fill_ahead(pieces)
+            cache.prefetch.fill(pieces)
         finally:
             for piece in pieces:
                 count(piece)

@@ -109,7 +109,7 @@ class End(Struct, tag=True, frozen=True):
     has_listed_ahead: bool = False  # it was the scan of the named datasets
     is_complete: bool = False  # and has left nothing of them for later
     failure: str | None = None  # why a virtual dataset cannot be listed
-    lacked_memory: bool = False  # for a directory, so nothing more will be listed
+    too_large: tuple[bytes, ...] = ()  # directories for whose listings there is no memory
 
 
 CoherenceWord = Doubted | Round | WhoChanged

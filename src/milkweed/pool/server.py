@@ -34,6 +34,12 @@ class Served(NamedTuple):
     starts_at: int = 0  # where in the piece the descriptor's first byte lies, or how far before it
     window_pays: bool = True
 
+    def discard(self) -> int:
+        """Closes the descriptor, if there is one. Returns the status."""
+        if self.descriptor >= 0:
+            os.close(self.descriptor)
+        return self.status
+
 
 class Server:
     """One for a process. The handlers may wait, and raise TransferError to refuse."""

@@ -1,4 +1,4 @@
-"""Carries out the plan of a read. It decides nothing: a failure is a new fact, and it plans again.
+"""Carries out the plan of a read, a step at a time. A failure is a new fact, and it plans again.
 
 Invariants:
 - No lock is held from one step to the next.
@@ -8,35 +8,26 @@ Invariants:
 
 import logging
 import os
-import random
-import threading
 import time
-from concurrent.futures import Future, wait
-from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
 from milkweed.abi import pump
 from milkweed.abi.layout import (
     CHUNK_SIZE,
-    SMALL_FILE,
     Op,
     Origin,
     Request,
     Run,
-    Shortcut,
     Status,
     Want,
 )
 from milkweed.abi.transfer_errors import SourceError, TransferError
 from milkweed.base.files import write_fully
-from milkweed.base.threads import Workers
 from milkweed.catalog import HEAD_SIZE, Catalog, Weights, is_weights_by_content
 from milkweed.errors import Warn, warn_of_fault
-from milkweed.pool import NOBODY, SILENCE, PeerLostError, Peers, Placer, Served
-from milkweed.reading.foresight import Foresight
+from milkweed.pool import NOBODY, PeerLostError, Peers, Placer, Served
 from milkweed.reading.mappings import Mappings
-from milkweed.reading.packed import PackedUnits
 from milkweed.reading.plan import (
     SLOW_TO_LOAD,
     Facts,
@@ -44,24 +35,21 @@ from milkweed.reading.plan import (
     Holder,
     Need,
     Step,
-    may_answer_early,
     plan_read,
     reason_to_step_aside,
 )
+from milkweed.reading.policy.trials import WindowTrial
 from milkweed.reading.prefetch import Prefetch
 from milkweed.reading.shortcuts import Shortcuts
 from milkweed.reading.source_reader import SourceReader
-from milkweed.reading.trials import ShardTrial, WindowTrial
+from milkweed.reading.trials import Trials
 from milkweed.reading.whole_copies import WholeCopies
 from milkweed.sources import EDGE
 from milkweed.store import Copies, Copy, TierFailedError, Window, Writer, nameless_copy, stand_in
 
 PATIENCE_SECONDS = 4.5  # with lost nodes, in all; time spent waiting for the source does not count
 MOST_SEARCHES = 4
-GUEST_READS = 8  # for other jobs at once, so that our own readers get their turn at the source
-OPEN_SECONDS = 0.25  # for a large shard; after that the program gets a stream
-MOST_EARLY = 256
-FETCHES_AT_ONCE, CHUNKS_AHEAD = 16, 4
+CHUNKS_AHEAD = 4
 ENDINGS = {
     Step.STEP_ASIDE: Status.SLOWER,
     Step.LEAVE_IN_MEMORY: Status.IN_MEMORY,
@@ -75,7 +63,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
-class _Read:
+class Read:
     request: Request
     piece: int
     unit: int
@@ -84,7 +72,6 @@ class _Read:
     holder: int = NOBODY  # the node, once `facts.holder` is known
     searches: int = 0
     has_lost_a_peer: bool = False
-    is_counted: bool = False  # by the shard trial
 
 
 class Executor:
@@ -101,125 +88,24 @@ class Executor:
     ) -> None:
         self._catalog, self._placer, self._peers, self._warn = catalog, placer, peers, warn
         self._copies, self._window, self._source = copies, window, source
-        self._window_trial = WindowTrial(window.has)
-        self._window_pays = {True: True, False: True}  # an arbiter's last word, by `is small`
-        self._shortcuts = shortcuts = Shortcuts(catalog, copies, window, source, peers)
-        self._shard_trial = ShardTrial(shortcuts.state)
-        self._loaders = Workers(MOST_EARLY)
-        self._guest_turns = threading.Semaphore(GUEST_READS)
-        peers.on_window_verdict = self._follow_window_verdict
-        self._prefetch = Prefetch(catalog, source, self._fetch_ahead, placer, shortcuts.foreseen)
-        self.packed = PackedUnits(catalog, source.sources, placer, copies, peers, self._fill_each)
-        self.weights = Weights(catalog)
-        self._foresight = Foresight(catalog, self._prefetch, self.weights, self._shard_trial)
+        self.shortcuts = Shortcuts(catalog, copies, window, source, peers)
+        self.trials, self.weights = Trials(self.shortcuts, window), Weights(catalog)
+        peers.on_window_verdict = self.trials.follow_verdict
+        self.prefetch = Prefetch(
+            catalog, source, placer, copies, peers, window, self.read_piece, self.shortcuts.foreseen
+        )
         self._recognised: dict[int, bool] = {}  # by whole piece: whether it is weights
-        keep = partial(self._read_piece, Need.KEEP)
+        keep = partial(self.read_piece, Need.KEEP)
         self.whole_copies = WholeCopies(catalog, placer, copies, self.weights, keep, warn)
         self._mappings = Mappings(catalog, self.whole_copies, most_mapped)
 
-    def start_shortcuts(self) -> None:
-        pump.start_shortcuts(self._shortcuts.state)
-
-    def serve(self, request: Request, silent_peer: int | None = None) -> Served:
-        """Answers a shim or a peer, or takes a chunk that the pump has foreseen."""
-        silent_node = None if silent_peer is None else self._peers.node_numbered(silent_peer)
-        if silent_node:
-            self._peers.lose(silent_node, "it has gone silent")
-        if request.op == Op.AHEAD:
-            self._prefetch.add_chunk(request.piece)
-            return Served(Status.OK)
-        need = self._foresight.take_in(request)
-        read = self._begin(need, request)
-        if silent_node:
-            read.has_lost_a_peer, read.deadline = True, read.deadline - SILENCE
-        if need == Need.FILE and read.facts.size >= SMALL_FILE:
-            self.whole_copies.read_ahead_of(read.piece)
-        is_cold = may_answer_early(read.facts) and not self._copies.has(read.piece)
-        if is_cold and self._foresight.is_read_by_calls(read.piece):
-            return self._carry_out_or_stream(read)
-        if (
-            need == Need.AS_HOLDER
-            and read.facts.size < SMALL_FILE
-            and self._placer.is_holder(read.unit)
-        ):
-            self._publish_shortcut(read)
-        if request.op != Op.FETCH:
-            return self._carry_out(read)
-        # Whoever asks for a spare may have a turn on its own node, so it must not wait for one here.
-        waits = need < Need.AS_SPARE and request.job != self._peers.job
-        with self._guest_turns if waits else nullcontext():
-            served = self._carry_out(read)
-            if served.descriptor >= 0 and self._copies.is_in_doubt(
-                request, served.descriptor, -served.starts_at
-            ):
-                os.close(served.descriptor)
-                request.flags |= Want.RECHECKED
-                served = self._carry_out(self._begin(need, request))
-        return served._replace(window_pays=self._window_trial.pays(read.facts.size))
-
-    def fill_ahead(self, pieces: range) -> None:
-        """For pieces of one unit, which nobody is waiting for."""
-        if self._source.is_packed(pieces.start):
-            self.packed.fill(self._catalog.unit_of(pieces.start))
-        else:
-            self._fill_each(pieces)
-
-    def fetch_all(self, entries: list[int]) -> None:
-        """Files that the job is about to open one by one. Each node takes them in its own order."""
-
-        def fetch(piece: int) -> None:
-            if self._catalog.is_whole_huge_file(piece):
-                self.whole_copies.start(piece)
-            elif (descriptor := self._read_piece(Need.KEEP, piece).descriptor) >= 0:
-                os.close(descriptor)
-
-        pieces = [
-            each for each in map(self._catalog.whole_piece, entries) if not self._copies.has(each)
-        ]
-        random.shuffle(pieces)
-        pieces.sort(key=lambda piece: self._catalog.size_of(piece) < SMALL_FILE)
-        with closing(Workers(FETCHES_AT_ONCE)) as workers:
-            workers.map(fetch, pieces)
-
-    def _fill_each(self, pieces: range) -> None:
-        piece = pieces.start
-        while (piece := self._source.fill_plain_files(range(piece, pieces.stop))) < pieces.stop:
-            if not self._copies.is_ready(piece) and not self._copies.is_locked(piece):
-                served = self._read_piece(Need.AHEAD, piece)
-                if served.descriptor >= 0:
-                    os.close(served.descriptor)
-            piece += 1
-
-    def _carry_out_or_stream(self, read: _Read) -> Served:
-        """Only with room on a tier: a stream would not keep a copy in the window."""
-        read.request = Request.from_buffer_copy(read.request)  # the pump reuses its own
-        loading = self._loaders.submit(self._carry_out, read)
-        while not wait([loading], OPEN_SECONDS).done:
-            if read.facts.has_room:
-                loading.add_done_callback(_close_result)
-                return Served(Status.STREAM)
-        return loading.result()
-
-    def _fetch_ahead(self, pieces: range) -> None:
-        """Fills what is pinned here, and brings a peer's chunk to a tier or the window."""
-        piece, unit = pieces.start, self._catalog.unit_of(pieces.start)
-        [holder] = self._placer.locate([unit], PATIENCE_SECONDS)
-        if holder == self._peers.me:
-            self.fill_ahead(pieces)
-        elif holder not in (None, NOBODY) and self._catalog.is_chunk(piece):
-            is_to_scan = (
-                not self._placer.reserve_spare(unit) and self._window.can_take_a_chunk_ahead()
-            )
-            served = self._read_piece(Need.SCAN if is_to_scan else Need.KEEP, piece)
-            if served.descriptor >= 0:
-                os.close(served.descriptor)
-
-    def _read_piece(self, need: Need, piece: int) -> Served:
-        return self._carry_out(self._begin(need, Request(piece=piece)))
+    def read_piece(self, need: Need, piece: int) -> Served:
+        """Reads a piece for this agent itself."""
+        return self.carry_out(self.begin(need, Request(piece=piece)))
 
     # The loop
 
-    def _begin(self, need: Need, request: Request) -> _Read:
+    def begin(self, need: Need, request: Request) -> Read:
         catalog, piece = self._catalog, request.piece
         unit = catalog.unit_of(piece)
         facts = Facts(
@@ -238,9 +124,9 @@ class Executor:
         if facts.is_whole_huge_file:
             facts.is_weights = self._recognised.get(piece)
             facts.may_duplicate = self._placer.may_duplicate(piece)
-        return _Read(request, piece, unit, facts, time.monotonic() + PATIENCE_SECONDS)
+        return Read(request, piece, unit, facts, time.monotonic() + PATIENCE_SECONDS)
 
-    def _carry_out(self, read: _Read) -> Served:
+    def carry_out(self, read: Read) -> Served:
         while (step := plan_read(self._look_again(read))) not in ENDINGS:
             read.facts.tried.add(step)
             try:
@@ -255,7 +141,7 @@ class Executor:
             self._placer.disown(read.unit)
         return Served(ENDINGS[step])
 
-    def _count_if_aside(self, read: _Read, served: Served) -> None:
+    def _count_if_aside(self, read: Read, served: Served) -> None:
         """The shim counts only the bypasses for which the program itself opens the source."""
         facts = read.facts
         if served.origin == Origin.SOURCE and (reason := reason_to_step_aside(facts)) is not None:
@@ -263,15 +149,14 @@ class Executor:
             size = read.request.length if is_a_range else facts.size
             pump.count_as_aside(self._catalog.view.session, reason, size)
 
-    def _look_again(self, read: _Read) -> Facts:
+    def _look_again(self, read: Read) -> Facts:
         """Refresh the facts that other threads can change."""
         facts, piece = read.facts, read.piece
         facts.has_changed = self._catalog.has_changed(piece)
         facts.has_copy, facts.is_verified = self._copies.has(piece), self._copies.is_ready(piece)
         facts.is_in_window = self._window.has(piece)
-        facts.window_pays = self._window_pays[facts.size < SMALL_FILE]
         facts.has_room = self._placer.has_room(read.unit)
-        facts.reads_shards_whole = read.is_counted or self._shard_trial.may_load(facts.size)
+        self.trials.inform(facts)
         source = self._source
         # One packed file alone costs far more.
         facts.peers_are_slower = source.pace.peers_are_slower and not source.is_packed(piece)
@@ -281,7 +166,7 @@ class Executor:
             facts.holder = Holder.HERE if self._placer.is_holder(read.unit) else Holder.UNKNOWN
         return facts
 
-    def _do(self, step: Step, read: _Read) -> Served | None:
+    def _do(self, step: Step, read: Read) -> Served | None:
         piece = read.piece
         match step:
             case Step.FIND_HOLDER:
@@ -294,7 +179,7 @@ class Executor:
                 return Served(Status.OK, descriptor, Origin.SOURCE)
             case Step.SOURCE_TO_TIER:
                 if read.facts.need != Need.AHEAD and self._source.is_packed(piece):
-                    self.packed.await_group(read.unit)
+                    self.prefetch.packed.await_group(read.unit)
                 is_for_a_peer = read.facts.need >= Need.AS_HOLDER
                 copy = self._copies.fill(piece, self._from_source(read), is_for_a_peer)
                 return _served(copy, Origin.SOURCE)
@@ -311,7 +196,8 @@ class Executor:
                 return _served(self._fill_window(read, write), Origin.PEER)
             case Step.SOURCE_TO_WINDOW:
                 copy = self._fill_window(read, self._from_source(read))
-                self._count_in_window_trial(read, copy)
+                if copy:
+                    self.trials.count_window_read(read.facts, piece, hit=not copy.is_new)
                 return _served(copy, Origin.SOURCE)
             case Step.SOURCE_TO_NAMELESS:
                 return self._read_into_nameless(read, Origin.SOURCE)
@@ -334,7 +220,7 @@ class Executor:
                 return Served(Status.STREAM, stand_in(self._catalog, piece), Origin.SOURCE)
         return None
 
-    def _learn_from(self, failure: Exception, step: Step, read: _Read) -> None:
+    def _learn_from(self, failure: Exception, step: Step, read: Read) -> None:
         facts = read.facts
         match failure:
             case PeerLostError():
@@ -363,7 +249,7 @@ class Executor:
                 log.info("%s failed for piece %d: %r", step.name, read.piece, failure)
                 facts.fault = Fault.CACHE
 
-    def _search_again(self, read: _Read, has_time: bool = True) -> None:
+    def _search_again(self, read: Read, has_time: bool = True) -> None:
         read.facts.holder = Holder.UNKNOWN
         read.facts.holder_is_full = False
         read.facts.tried.clear()
@@ -372,7 +258,7 @@ class Executor:
 
     # The steps
 
-    def _find_holder(self, read: _Read) -> None:
+    def _find_holder(self, read: Read) -> None:
         facts, unit, me = read.facts, read.unit, self._peers.me
         read.searches += 1
         [holder] = self._placer.locate([unit], read.deadline - time.monotonic())
@@ -382,7 +268,7 @@ class Executor:
         read.holder = holder
         if holder == me:
             facts.holder = Holder.HERE
-            self._prefetch.rest_of_unit(read.piece)
+            self.prefetch.rest_of_unit(read.piece)
         elif holder == NOBODY:
             facts.holder, facts.is_arbiter = Holder.NOBODY, self._placer.window_arbiter(unit) == me
         else:
@@ -393,14 +279,19 @@ class Executor:
         if not facts.is_whole_huge_file:
             self._publish_shortcut(read)
 
-    def _publish_shortcut(self, read: _Read) -> None:
-        self._shortcuts.publish(read.piece, self._look_again(read), read.holder)
+    def publish_if_held(self, read: Read) -> None:
+        """Lets the pump fill the rest of a pinned unit for peers by itself."""
+        if self._placer.is_holder(read.unit):
+            self._publish_shortcut(read)
+
+    def _publish_shortcut(self, read: Read) -> None:
+        self.shortcuts.publish(read.piece, self._look_again(read), read.holder)
 
     def _recognise(self, whole: int) -> bool | None:
         """By a name if that tells, or else by the first bytes, which come through the pool."""
         if (is_weights := self.weights.by_name(whole)) is None:
             head = Request(piece=self._catalog.chunks_from(whole).start, length=HEAD_SIZE)
-            served = self._carry_out(self._begin(Need.RANGE, head))
+            served = self.carry_out(self.begin(Need.RANGE, head))
             if served.descriptor < 0:
                 return None
             with open(served.descriptor, "rb", buffering=0) as file:
@@ -415,35 +306,31 @@ class Executor:
             run = Run(CHUNKS_AHEAD, CHUNKS_AHEAD * CHUNK_SIZE)
             wanted = Request(Op.READ, piece=chunk, length=self._catalog.size_of(chunk), run=run)
             pump.look_ahead(wanted)
-            if (served := self._carry_out(self._begin(Need.SCAN, wanted))).descriptor < 0:
+            if (served := self.carry_out(self.begin(Need.SCAN, wanted))).descriptor < 0:
                 raise TransferError(served.status)
             with open(served.descriptor, "rb") as file:
                 file.seek(-served.starts_at)
                 write_fully(to, file.read(wanted.length), at + self._catalog.start_of(chunk))
         return 0
 
-    def _from_source(self, read: _Read) -> Writer:
+    def _from_source(self, read: Read) -> Writer:
         return partial(self._source.read_piece, read.piece)
 
-    def _from_peer(self, read: _Read, node: int, flags: int = 0) -> Writer:
+    def _from_peer(self, read: Read, node: int, flags: int = 0) -> Writer:
         wanted = Request(flags=flags, piece=read.piece, length=read.facts.size)
         return partial(self._peers.fetch, node, self._catalog.view, wanted)
 
-    def _fill_window(self, read: _Read, write: Writer) -> Copy | None:
+    def _fill_window(self, read: Read, write: Writer) -> Copy | None:
         facts = read.facts
-        is_a_shard = facts.need == Need.FILE and facts.size >= SMALL_FILE and not facts.is_virtual
-        if is_a_shard and not read.is_counted:
-            # Before the load, so that many readers at once do not all get one.
-            self._shard_trial.count_load(facts.size)
-            read.is_counted = True
+        self.trials.count_load(facts)
         with self._copies.locked(read.piece):
             copy = self._window.fill(read.piece, write)
         is_a_scan = facts.need == Need.SCAN and not self._catalog.is_chunk(read.piece)
         if copy and is_a_scan and not facts.is_virtual:
-            self._foresight.scanned_in_window.add(read.piece)
+            self.trials.scanned_in_window.add(read.piece)
         return copy
 
-    def _read_into_nameless(self, read: _Read, origin: Origin) -> Served:
+    def _read_into_nameless(self, read: Read, origin: Origin) -> Served:
         """Of a streamed file, only the range that was asked for."""
         piece, start, size = read.piece, 0, read.facts.size
         if read.facts.need in (Need.RANGE, Need.SCAN):
@@ -456,24 +343,6 @@ class Executor:
             write = self._from_source(read)
         copy = nameless_copy(self._catalog, piece, size, write)
         return Served(Status.OK, copy.descriptor, origin, copy.checksum, start)
-
-    # Whether the window pays
-
-    def _count_in_window_trial(self, read: _Read, copy: Copy | None) -> None:
-        trial, size = self._window_trial, read.facts.size
-        if copy and trial.observe(read.facts, read.piece, hit=not copy.is_new):
-            self._follow_window_verdict(size, trial.pays(size))
-
-    def _follow_window_verdict(self, size: int, pays: bool) -> None:
-        is_small = size < SMALL_FILE
-        paid, self._window_pays[is_small] = self._window_pays[is_small], pays
-        if is_small and pays and not paid:
-            self._shortcuts.withdraw(Shortcut.POOL_FULL)
-
-
-def _close_result(loading: Future[Served]) -> None:
-    if not loading.exception() and (descriptor := loading.result().descriptor) >= 0:
-        os.close(descriptor)
 
 
 def _served(copy: Copy | None, origin_if_new: Origin = Origin.NODE) -> Served | None:

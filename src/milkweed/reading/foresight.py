@@ -1,20 +1,15 @@
-"""Learns from the requests that come how the job reads, and starts the prefetch that suits it."""
+"""Learns from the requests that come how the job reads, and so what each one needs."""
 
 from milkweed.abi import pump
 from milkweed.abi.layout import Op, Request, Run, Want
 from milkweed.catalog import Catalog, Weights
 from milkweed.reading.plan import NEEDS, Need
-from milkweed.reading.prefetch import Prefetch
-from milkweed.reading.trials import ShardTrial
+from milkweed.reading.trials import Trials
 
 
 class Foresight:
-    def __init__(
-        self, catalog: Catalog, prefetch: Prefetch, weights: Weights, shard_trial: ShardTrial
-    ) -> None:
-        self._catalog, self._prefetch, self._weights = catalog, prefetch, weights
-        self._shard_trial = shard_trial
-        self.scanned_in_window: set[int] = set()  # shards, now or earlier
+    def __init__(self, catalog: Catalog, weights: Weights, trials: Trials) -> None:
+        self._catalog, self._weights, self._trials = catalog, weights, trials
         self._answers_early = True
 
     def take_in(self, request: Request) -> Need:
@@ -31,21 +26,20 @@ class Foresight:
 
     def _was_loaded_for_this_scan(self, request: Request) -> bool:
         """Returns whether the reads before this one made a scan too, and the shard was loaded."""
-        if request.piece not in self.scanned_in_window:
+        if request.piece not in self._trials.scanned_in_window:
             return False
         run = request.run
         so_far = Run(max(run.calls - 1, 0), max(run.bytes - request.length - run.bytes_to_come, 0))
         return self._need_of(Request(Op.READ, piece=request.piece, run=so_far)) == Need.SCAN
 
     def _foresee(self, need: Need, request: Request) -> None:
-        """Start prefetch, and learn how the job reads shards."""
+        """Learns how the job reads shards."""
         piece = request.piece
         reads_it_all = need in (Need.SCAN, Need.MAP, Need.WHOLE_NOW, Need.WHOLE_LATER)
         is_huge = self._catalog.is_chunk(piece) or self._catalog.is_whole_huge_file(piece)
         if reads_it_all and not is_huge:
-            self._shard_trial.saw_one_read_whole(self._catalog.size_of(piece))
+            self._trials.shards.saw_one_read_whole(self._catalog.size_of(piece))
             self._answers_early &= need != Need.WHOLE_LATER  # such a reader could not use a stream
-        self._prefetch.rest_of_unit(piece)
 
     def is_read_by_calls(self, piece: int) -> bool:
         """As far as we can tell. Others would read the source behind a stream's back."""

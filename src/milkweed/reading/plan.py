@@ -115,6 +115,7 @@ class Facts:
     # What this read has met so far
     fault: Fault = Fault.NONE
     holder_is_full: bool = False
+    is_load_counted: bool = False  # by the shard trial
     tried: set[Step] = field(default_factory=set)
 
 

@@ -1,40 +1,41 @@
-"""Fills pieces that are likely to be read soon, with the turns that demand reads leave."""
+"""Fills pieces that are likely to be read soon."""
 
-import logging
-import threading
-from collections import deque
+import random
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing
 
-from milkweed.abi.layout import Flag
-from milkweed.base.threads import start_thread
+from milkweed.abi.layout import SMALL_FILE, Flag
+from milkweed.base.threads import Workers
 from milkweed.catalog import Catalog, is_seldom_read
-from milkweed.pool import Placer
-from milkweed.reading.policy.throttle import Throttle
+from milkweed.pool import NOBODY, Peers, Placer, Served
+from milkweed.reading.backlog import Backlog
+from milkweed.reading.packed import PackedUnits
+from milkweed.reading.plan import Need
 from milkweed.reading.source_reader import SourceReader
+from milkweed.store import Copies, Window
 
-IDLE_SECONDS = 10.0
-INTERLEAVED = 8
-LONGEST_TURN = 8  # pieces
-BRIEF_SECONDS = 0.005  # a turn that is over by then keeps nobody waiting
-log = logging.getLogger(__name__)
+LOCATING_SECONDS = 4.5
+FETCHES_AT_ONCE = 16
 
 
 class Prefetch:
-    """What a read says of those to come. Each unit is queued once."""
+    """Each unit is queued once, which `queued` records."""
 
     def __init__(
         self,
         catalog: Catalog,
         source: SourceReader,
-        fill: Callable[[range], None],
         placer: Placer,
+        copies: Copies,
+        peers: Peers,
+        window: Window,
+        read: Callable[[Need, int], Served],
         queued: memoryview,
     ) -> None:
-        self._catalog, self._placer = catalog, placer
-        self._source, self._fill = source, fill
+        self._catalog, self._source, self._placer, self._copies = catalog, source, placer, copies
+        self._me, self._window, self._read, self._queued = peers.me, window, read, queued
+        self.packed = PackedUnits(catalog, source.sources, placer, copies, peers, self._fill_each)
         self._backlog = Backlog(source.throttle, self._fill_unless_aside)
-        self._queued = queued  # by unit
 
     def rest_of_unit(self, piece: int) -> None:
         unit = self._catalog.unit_of(piece)
@@ -43,7 +44,7 @@ class Prefetch:
             pieces = self._catalog.pieces_of(unit)
             if self._source.is_packed(piece) and not self._catalog.flags_of(piece) & Flag.HUGE:
                 # They come in one read, so the reader waits: a backlog would hold them in memory.
-                return self._fill(pieces)
+                return self._fetch(pieces)
             if len(pieces) > 1 and is_seldom_read(self._catalog, self._catalog.entry_of(piece)):
                 return None
             self._backlog.add(range(piece + 1, pieces.stop))
@@ -56,68 +57,49 @@ class Prefetch:
         if self._is_aside(pieces.start):
             self._queued[self._catalog.unit_of(pieces.start)] = False
         else:
-            self._fill(pieces)
+            self._fetch(pieces)
 
     def add_chunk(self, chunk: int) -> None:
         """Takes one that a reader in order is about to come to."""
         self._backlog.add(range(chunk, chunk + 1))
 
+    def _fetch(self, pieces: range) -> None:
+        """Fills what is pinned here, and brings a peer's chunk to a tier or the window."""
+        piece, unit = pieces.start, self._catalog.unit_of(pieces.start)
+        [holder] = self._placer.locate([unit], LOCATING_SECONDS)
+        if holder == self._me:
+            self.fill(pieces)
+        elif holder not in (None, NOBODY) and self._catalog.is_chunk(piece):
+            has_room = self._placer.reserve_spare(unit)
+            is_for_the_window = not has_room and self._window.can_take_a_chunk_ahead()
+            self._read(Need.SCAN if is_for_the_window else Need.KEEP, piece).discard()
 
-class Backlog:
-    """Works off ranges of pieces, as many at once as the throttle allows."""
+    def fill(self, pieces: range) -> None:
+        """Fills pieces of one unit that is pinned here, and returns when they are there."""
+        if self._source.is_packed(pieces.start):
+            self.packed.fill(self._catalog.unit_of(pieces.start))
+        else:
+            self._fill_each(pieces)
 
-    def __init__(self, throttle: Throttle, fill: Callable[[range], None]) -> None:
-        self._throttle, self._fill = throttle, fill
-        self._ranges: deque[range] = deque()
-        self._pieces = 0  # in all the ranges
-        self._threads = self._working = 0
-        self._wanted = threading.Condition(threading.Lock())
+    def _fill_each(self, pieces: range) -> None:
+        piece = pieces.start
+        while (piece := self._source.fill_plain_files(range(piece, pieces.stop))) < pieces.stop:
+            if not self._copies.is_ready(piece) and not self._copies.is_locked(piece):
+                self._read(Need.AHEAD, piece).discard()
+            piece += 1
 
-    def add(self, pieces: range) -> None:
-        with self._wanted:
-            if pieces:
-                self._ranges.append(pieces)
-                self._pieces += len(pieces)
-                self._call_one_more()
+    def fetch_files(self, entries: list[int], start_whole_copy: Callable[[int], object]) -> None:
+        """Brings files that the job is about to open one by one. Each node has its own order."""
 
-    def _call_one_more(self) -> None:
-        """Wakes one thread, which wakes the next: the reader who added the work must not wait."""
-        if not self._has_a_turn():
-            return
-        if self._threads > self._working:
-            self._wanted.notify()
-            return
-        with suppress(RuntimeError):  # the user's limit on processes
-            start_thread(self._work)
-            self._threads += 1
+        def fetch(piece: int) -> None:
+            if self._catalog.is_whole_huge_file(piece):
+                start_whole_copy(piece)
+            else:
+                self._read(Need.KEEP, piece).discard()
 
-    def _has_a_turn(self) -> bool:
-        return bool(self._ranges) and self._working < self._throttle.limit
-
-    def _take_turn(self) -> range:
-        pieces = self._ranges.popleft()
-        # Long turns spare Python, but only a long backlog keeps all threads busy then.
-        share, brief = self._pieces // self._throttle.limit, BRIEF_SECONDS / self._throttle.quickest
-        turn = pieces[: min(max(share, int(brief), 1), LONGEST_TURN)]
-        if rest := pieces[len(turn) :]:
-            # Units take turns: some file systems open one file at a time in a directory.
-            self._ranges.insert(INTERLEAVED, rest)
-        self._pieces -= len(turn)
-        return turn
-
-    def _work(self) -> None:
-        with self._wanted:
-            while self._wanted.wait_for(self._has_a_turn, IDLE_SECONDS):
-                turn = self._take_turn()
-                self._working += 1
-                self._call_one_more()
-                self._wanted.release()
-                try:
-                    self._throttle.await_turn()
-                    self._fill(turn)
-                except Exception:
-                    log.exception("failed to prefetch")
-                finally:
-                    self._wanted.acquire()
-                self._working -= 1
-            self._threads -= 1
+        wholes = map(self._catalog.whole_piece, entries)
+        pieces = [piece for piece in wholes if not self._copies.has(piece)]
+        random.shuffle(pieces)
+        pieces.sort(key=lambda piece: self._catalog.size_of(piece) < SMALL_FILE)
+        with closing(Workers(FETCHES_AT_ONCE)) as workers:
+            workers.map(fetch, pieces)

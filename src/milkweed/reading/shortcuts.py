@@ -28,6 +28,9 @@ class Shortcuts:
             ctypes.pointer(copies.store), ctypes.pointer(window.state), pump.as_bytes(self.foreseen)
         )
 
+    def start(self) -> None:
+        pump.start_shortcuts(self.state)
+
     def publish(self, piece: int, facts: Facts, holder: int) -> None:
         """Takes the facts of a read of one of the unit's pieces."""
         catalog = self._catalog

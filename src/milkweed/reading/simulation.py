@@ -10,7 +10,7 @@ from milkweed.abi.layout import MOST_IN_WINDOW
 from milkweed.pool import NOBODY
 from milkweed.pool.simulation import SimulatedPool
 from milkweed.reading.plan import Facts, Holder, Need, Step, plan_read
-from milkweed.reading.trials import WindowTrial
+from milkweed.reading.policy.trials import WindowTrial
 
 
 class _Window:

@@ -176,7 +176,4 @@ class WholeCopies:
         return self._copies.is_ready(whole) or self._copies.is_ready(chunk)
 
     def _keep_one(self, piece: int) -> int:
-        served = self._keep(piece)
-        if served.descriptor >= 0:
-            os.close(served.descriptor)
-        return served.status
+        return self._keep(piece).discard()

@@ -35,14 +35,22 @@ class Tree:
         self._partly_listed: dict[bytes, Folder] = {}
         self.found = self.described = 0
         self.most_names = math.inf  # of real directories, for which there is memory
+        self.is_cut_short = False  # for that reason
+        self.too_large: list[bytes] = []  # directories that would not fit even alone
         self._finished: deque[tuple[bytes, Folder | None]] = deque()  # None stands for a listing
         self._directories: dict[bytes, bytes] = {}  # the entry of each, for the way to its files
         self._devices: dict[int, int] = {}
         self._lock = threading.Lock()
 
-    @property
-    def is_too_large(self) -> bool:
-        return self.found > self.most_names
+    def has_room_for(self, path: bytes, names: int = 0) -> bool:
+        """Returns whether a listing may go on. If not, its names so far are no longer counted."""
+        if self.found <= self.most_names:
+            return True
+        self.count_found(-names)
+        self.is_cut_short = True
+        if names > self.most_names:
+            self.too_large.append(path)
+        return False
 
     def count_found(self, names: int) -> None:
         with self._lock:

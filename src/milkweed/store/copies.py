@@ -46,8 +46,8 @@ class Copy(NamedTuple):
 class TierFailedError(Exception):
     """The disk takes no more, whatever its limit says."""
 
-    def __init__(self, tier: int) -> None:
-        self.tier = tier
+    def __init__(self, tier: int | None) -> None:
+        self.tier = tier  # None for the public one, which has lost a copy
 
 
 class Copies:
@@ -149,7 +149,8 @@ class Copies:
         rows = slice(pieces.start, pieces.stop)
         reserved = self.reserved[self._catalog.pieces["unit"][rows]]
         ours = self._catalog.copy_tiers[rows] % UNVERIFIED
-        for piece in (pieces.start + np.flatnonzero((ours != 0) & (ours != reserved))).tolist():
+        is_evicted = (ours != 0) & (ours != reserved) & (ours <= len(self._tiers))
+        for piece in (pieces.start + np.flatnonzero(is_evicted)).tolist():
             self.delete(piece)
         for whole in filter(pieces.__contains__, self._catalog.huge_files):
             self._delete_if_evicted(whole)
@@ -354,8 +355,10 @@ class Copies:
 
     def _make(self, piece: int, write: Writer) -> None:
         host = self._host_of(piece)
-        if (index := self._reserved_tier(host)) is None or index == len(self._tiers):
+        if (index := self._reserved_tier(host)) is None:
             return
+        if index == len(self._tiers):
+            raise TierFailedError(None)
 
         def write_with_waypoints(to: int, at: int) -> int:
             with self._waypoints.taking(piece, index):
@@ -463,5 +466,5 @@ class Copies:
         pump.evict_units(self.store, (ctypes.c_uint32 * len(units))(*units), len(units))
 
     def _delete_if_evicted(self, piece: int) -> None:
-        if self._tier_of(piece) not in (None, self._reserved_tier(piece)):
+        if self._tier_of(piece) not in (None, len(self._tiers), self._reserved_tier(piece)):
             self.delete(piece)

@@ -9,6 +9,7 @@ import json
 import os
 import re
 import struct
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -25,6 +26,7 @@ AS_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 LEDGER, LABEL, LOCK, VOUCHER = "ledger", "label.json", "lock", "voucher"
 PUBLIC_HOME, PUBLIC_KEY, PUBLIC_LEDGER = "milkweed-public", "0" * 16, "public-ledger"
 WAYPOINTS = "waypoints1"  # the digit is the version of its format
+SUSPENDED_SECONDS = 2.0  # without a new Holding, which a running job says five times a second
 _HOLDING = struct.Struct("<3Q")
 DRAFTS = (DRAFT_PREFIX, "ledger.new")  # that a crash can leave; earlier releases used the second
 
@@ -153,10 +155,11 @@ class StoreDirectory:
         return False
 
     def is_making(self, place: int) -> bool:
-        """Returns whether the other job that has this directory has marked that copy."""
+        """Returns whether the job that has this directory is at work, and has marked that copy."""
         try:
             with open(self.open(LOCK, os.O_RDONLY | os.O_NONBLOCK), "rb", 0) as file:
-                fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, place)
+                if os.fstat(file.fileno()).st_mtime > time.time() - SUSPENDED_SECONDS:
+                    fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, place)
         except OSError as error:
             return isinstance(error, BlockingIOError)
         return False
@@ -164,6 +167,9 @@ class StoreDirectory:
     def close(self) -> None:
         self.unlock()
         os.close(self.descriptor)
+
+    def is_deleted(self) -> bool:
+        return not os.fstat(self.descriptor).st_nlink
 
     def is_whole(self) -> bool:
         return all(

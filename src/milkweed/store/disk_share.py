@@ -82,13 +82,13 @@ class DiskShare:
             margin = max(margin, int(self._site.free_share * disk.f_blocks * disk.f_frsize))
         return room - margin
 
-    def lasting_limit(self, held: Callable[[], int]) -> int | None:
+    def lasting_limit(self, held: Callable[[], int], ceiling: int | None) -> int | None:
         """Returns how much may outlast the job, or None if all may."""
         limits = [self._site.kept_bytes]
         if self._wanted.is_unsized and not self._wanted.is_temporary:
             disk = os.statvfs(self._home)
             free = disk.f_bavail * disk.f_frsize
             limits.append(int(LASTING_SHARE * (free + held())) if disk.f_blocks else None)
-            if self._site.cache is not None:  # or the next user would find none of it left
-                limits.append(int(LASTING_SHARE * self._site.cache))
+            if ceiling is not None:  # or the next user would find none of it left
+                limits.append(int(LASTING_SHARE * ceiling))
         return min((limit for limit in limits if limit is not None), default=None)

@@ -25,7 +25,7 @@ from milkweed.store.tier import OpenTier
 
 LOOK_AGAIN_MS, LOOK_FOR_NEIGHBOURS_MS = 20, 250
 MOST_NEIGHBOURS = 255
-# Another job that is making a copy is waited for this long, since it may have been suspended.
+# Another job that is making a copy is waited for at most this long.
 TURN_SECONDS, TURN_SECONDS_A_BYTE = 2.0, 1 / 50e6
 
 
@@ -99,6 +99,7 @@ class Neighbours:
         self.look()
         with self._lock:
             said = [(each, each.directory.holding()) for each in self._known if each.tier == index]
+            known = list(self._known)
         # Each of a job's own nodes has a size for itself, though containers may share a disk.
         running = [(each, its) for each, its in said if its and its.job != job]
         if not running:
@@ -107,7 +108,7 @@ class Neighbours:
         largest = max(its.size for _, its in running)
         if held + self._catalog.pooled_cost > min(largest, tier.size):
             # We cannot link to all that we have in common, so the rest takes room too.
-            numbers = [self._known.index(each) + 1 for each, _ in running]
+            numbers = [known.index(each) + 1 for each, _ in running]
             tiers = self._catalog.copy_tiers
             lacking = np.isin(self._by_piece[: len(tiers)], numbers) & (tiers == 0)
             held += self._cost_of(np.flatnonzero(lacking).astype(np.uint32))
@@ -122,8 +123,9 @@ class Neighbours:
         while time.monotonic() < deadline:
             ours.mark_as_making(place, True)
             self.look(afresh=True)
-            if not any(each.directory.is_making(place) for each in list(self._known)):
-                break
+            with self._lock:
+                if not any(each.directory.is_making(place) for each in self._known):
+                    break
             ours.mark_as_making(place, False)
             time.sleep(random.uniform(0.01, 0.05))  # two that came at once must not meet again
         try:
@@ -156,10 +158,18 @@ class Neighbours:
             self._store.neighbours_known_until = now_ms() + pause
 
     def _look_for_new_ones(self) -> None:
+        """A deleted directory gives its place to the next new one, which may have the same name."""
+        places = [n for n, each in enumerate(self._known) if each.directory.is_deleted()]
         for index, tier in enumerate(self._tiers):
-            names = [each.directory.path.name for each in self._known if each.tier == index]
+            kept = (each for n, each in enumerate(self._known) if n not in places)
+            names = [each.directory.path.name for each in kept if each.tier == index]
             for directory in tier.neighbours(names):
-                if len(self._known) < MOST_NEIGHBOURS:
+                if places:
+                    numbers = self._by_piece[: len(self._catalog.pieces)]
+                    numbers[numbers == (place := places.pop()) + 1] = 0
+                    self._known[place].directory.close()
+                    self._known[place] = _Neighbour(index, directory)
+                elif len(self._known) < MOST_NEIGHBOURS:
                     self._known.append(_Neighbour(index, directory))
                 else:
                     directory.close()

@@ -164,7 +164,9 @@ class OpenTier:
         return False
 
     def lasting_limit(self) -> int | None:
-        return None if self.is_public else self.disk_share.lasting_limit(lambda: self.held)
+        if self.is_public or self._temporary:
+            return None
+        return self.disk_share.lasting_limit(lambda: self.held, self.ceiling)
 
     def say_what_is_left(self) -> None:
         if self._share:

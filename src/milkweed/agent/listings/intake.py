@@ -5,6 +5,7 @@ may be copied only after the verdict, which has the objections of all nodes.
 """
 
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from numpy.typing import NDArray
 from milkweed.abi import pump
 from milkweed.abi.layout import COARSE_TICK_MS, FINE_TICK_MS, VIRTUAL_DEVICE, Flag, Mark
 from milkweed.agent.cache import Cache
+from milkweed.base.console import printable
 from milkweed.base.threads import start_thread
 from milkweed.catalog import Catalog, LocalView, Snapshot, Survey, load_snapshot
 from milkweed.coherence import Coherence, Vetting
@@ -76,7 +78,7 @@ class Intake:
         self._was_at_the_start, self._patient_until = False, 0.0
         self._unclaimed: tuple[list[int], ...] = ()  # the units that this node had before it placed
         self.heard_at = 0.0
-        self.is_full = False  # the leader has no memory for more listings
+        self.too_large: set[bytes] = set()  # directories that the leader has no memory to list
         self.kept: tuple[int, NDArray[np.uint32]] | None = None  # that survey's id, and its entries
         self.failure: str | None = None  # why a virtual dataset cannot be shown
 
@@ -242,13 +244,13 @@ class Intake:
 
     def _end(self, end: End) -> None:
         self._scans.pop(end.scan, None)
-        if end.lacked_memory:
+        if end.too_large:
             with self._changed:
-                self.is_full = True
+                self.too_large.update(end.too_large)
                 self._changed.notify_all()
             self._warn(
-                "there are too many files to list within the job's memory, so the small files of "
-                "further directories are read from the source: give the job more memory",
+                f"'{printable(os.fsdecode(end.too_large[0]))}' has too many files to list within the "
+                "job's memory, so its small ones are read from the source: give the job more memory",
                 "catalog",
             )
         if end.failure and self.lacks_virtual_datasets:

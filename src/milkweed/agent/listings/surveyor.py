@@ -139,7 +139,7 @@ class Surveyor:
             self._sources.scanner(tree, self._filter, self._off_limits).scan(paths, directories)
             publisher.publish(scan, tree, alone)
         finally:
-            publisher.end(End(scan, lacked_memory=bool(directories) and tree.is_too_large), alone)
+            publisher.end(End(scan, too_large=tuple(tree.too_large)), alone)
 
     def _new_tree(self, alone: bool = False) -> Tree:
         tree = Tree(list if alone else self._publisher.helpers)
@@ -169,9 +169,9 @@ class Surveyor:
         finally:
             with self._lock:
                 self._tree_scans.remove(scan)
-            if tree.is_too_large:
-                self._publisher.end(End(self._publisher.begin(), lacked_memory=True))
-            elif missed := scan.still_awaited():
+            if tree.too_large:
+                self._publisher.end(End(self._publisher.begin(), too_large=tuple(tree.too_large)))
+            if missed := scan.still_awaited():
                 self._directories.add(missed)
 
     def _list_trees(self, roots: set[bytes]) -> None:
@@ -244,7 +244,7 @@ class Surveyor:
             with closing(Workers(2)) as workers:
                 workers.map(lambda each: self._scan(beginning, *each), work)
             is_complete = bool(settings.datasets) and of_rest.scanner.passed_over <= kept_roots
-            is_complete &= not (of_rest.tree.is_too_large or of_kept.tree.is_too_large)
+            is_complete &= not (of_rest.tree.is_cut_short or of_kept.tree.is_cut_short)
         self._warn_of_unmatched_globs(has_seen_all=is_complete and not kept)
         return is_complete
 
@@ -260,7 +260,7 @@ class Surveyor:
             if part := scan.tree.take_finished(leaves_them=is_to_keep):
                 publish(part)
         scan.run(publish)
-        if is_to_keep and not scan.tree.is_too_large:
+        if is_to_keep and not scan.tree.is_cut_short:
             self._sources.prune(scan.tree)
             largest_tier = self._publisher.largest_tier()
             self._keeping.keep(make_survey(scan.tree, largest_tier), largest_tier)

@@ -84,7 +84,7 @@ class Wants:
         """Waits a moment, once for each directory, however many calls come."""
         if self._intake.has_listing(path):
             return Status.OK
-        root = None if self._intake.is_full else self._root_of(path)
+        root = None if path in self._intake.too_large else self._root_of(path)
         if root is None or not self._admits(path, is_directory=True):
             return Status.REFUSED
         if trees := self._demand.trees_paid_for(root, path):
@@ -102,14 +102,17 @@ class Wants:
         if is_new:  # the leader may have a listing that this node has missed
             self.ask_leader(**{"changed" if has_asked else "directories": [path]})
         self._intake.wait_for(
-            lambda: self._intake.has_listing(path) or self._intake.is_full,
+            lambda: self._intake.has_listing(path) or path in self._intake.too_large,
             deadline - time.monotonic(),
         )
         return Status.OK if self._intake.has_listing(path) else Status.REFUSED
 
     def learn(self, path: bytes, version: Version) -> Status:
         """Returns OK once the catalog has that version of the file, and it may be copied."""
-        if not self._admits(path) or (self._intake.is_full and version.size < SMALL_FILE):
+        is_one_of_many = (
+            version.size < SMALL_FILE and os.path.dirname(path) in self._intake.too_large
+        )
+        if is_one_of_many or not self._admits(path):
             return Status.REFUSED
         with self._one_asker(path):
             if not self._await_entry(path, version) and self._may_try(path, version):

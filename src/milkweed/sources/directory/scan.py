@@ -235,7 +235,7 @@ class Scanner:
 
     def _list(self, helper: Helper | None, path: bytes) -> None:
         """Lists a directory, unless that is done: one that is hurried has two tasks."""
-        if (taken := self._unlisted.pop(path, None)) and not self._tree.is_too_large:
+        if (taken := self._unlisted.pop(path, None)) and self._tree.has_room_for(path):
             try:
                 self._list_directory(helper, *taken)
             except HelpFailedError:
@@ -256,7 +256,7 @@ class Scanner:
             and self._have_listed(helper, directory, parts, most)
         ):
             return
-        batches, chosen = [], []
+        batches, chosen, count = [], [], 0
         try:
             descriptor = os.open(directory.path + b"/.", os.O_RDONLY | os.O_DIRECTORY)
         except OSError:
@@ -265,8 +265,8 @@ class Scanner:
             for names in list_names(descriptor):
                 batches.append(names)
                 chosen.append(self._choose(directory.path, parts, names))
-                self._tree.count_found(int(np.count_nonzero(chosen[-1])))
-                if self._tree.is_too_large:
+                self._tree.count_found(new := int(np.count_nonzero(chosen[-1])))
+                if not self._tree.has_room_for(directory.path, count := count + new):
                     return
             if sum(map(len, chosen)) > most:
                 folder = self._add(directory, as_folder(batches), np.concatenate(chosen))

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from milkweed.abi import pump
 from milkweed.base.sizes import format_size
@@ -43,10 +44,10 @@ class Book:
         """`on_limit` gets a tier and its new limit, and must give up what no longer fits."""
         self._tell_placement = on_limit
 
-    def start(self) -> None:
+    def start(self, session_file: Path) -> None:
         self._memory.start()
         self._disks.start()
-        start_thread(keep_counting, self._catalog.session, self._tiers)
+        start_thread(keep_counting, self._catalog.session, session_file, self._tiers)
 
     def count(self, pieces: range) -> None:
         """Takes note of new pieces before any is copied, since tiny ones take more than their size."""

@@ -26,7 +26,7 @@ class Disks:
         set_limit: Callable[[int, int], None],
         warn: Warn,
     ) -> None:
-        self._tiers = {index: tier for index, tier in enumerate(tiers) if not tier.in_memory}
+        self._tiers = dict(enumerate(tiers))
         self._neighbours, self._reservations = neighbours, reservations
         self._set_limit, self._warn, self._lock = set_limit, warn, threading.Lock()
         self._short_at = dict.fromkeys(self._tiers, 0.0)
@@ -48,6 +48,8 @@ class Disks:
         with self._lock, suppress(OSError):
             for index, tier in () if self._has_ended else self._tiers.items():
                 others = self._neighbours.exchange_holdings(index)
+                if tier.in_memory:  # Its limit is memory.py's to set.
+                    continue
                 if others.jobs < self._other_jobs[index]:
                     tier.count_ended_jobs_again()
                 self._other_jobs[index] = others.jobs

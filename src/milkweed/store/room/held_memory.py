@@ -22,7 +22,7 @@ _A_COPY = re.compile(rb"/memfd:milkweed |/[0-9a-f]/[0-9a-f]{32}|/#\d+ ")
 Held = tuple[bytes, int, int, int]  # a path, a device, an inode, and a size
 
 
-def keep_counting(session: Session, tiers: Sequence[OpenTier]) -> None:
+def keep_counting(session: Session, session_file: Path, tiers: Sequence[OpenTier]) -> None:
     while True:
         time.sleep(LOOK_SECONDS)
         if 0 <= 2 * session.held_in_memory <= session.most_held_in_memory:
@@ -31,24 +31,26 @@ def keep_counting(session: Session, tiers: Sequence[OpenTier]) -> None:
         began, counted = time.monotonic(), session.held_in_memory
         with suppress(OSError):
             devices = {os.fstat(t.directory.descriptor).st_dev for t in tiers if t.in_memory}
-            held = _still_held({*devices, pump.device_of_nameless()})
+            held = _still_held(os.fsencode(session_file), {*devices, pump.device_of_nameless()})
             pump.correct_held_memory(session, held - counted)
         time.sleep(20 * (time.monotonic() - began))
 
 
-def _still_held(devices: set[int]) -> int:
+def _still_held(session_file: bytes, devices: set[int]) -> int:
+    """Returns the bytes that the job's processes hold, which are those that map its session."""
     sizes: dict[tuple[int, int], int] = {}
     others = set(filter(str.isdigit, os.listdir("/proc"))) - {os.readlink("/proc/self")}
     for process in (Path("/proc", pid) for pid in others):
         with suppress(OSError):
-            for path, device, inode, size in (*_mapped_by(process), *_open_in(process)):
+            if session_file not in (maps := (process / "maps").read_bytes()):
+                continue
+            for path, device, inode, size in (*_mapped_in(maps), *_open_in(process)):
                 if device in devices or path.startswith(b"/memfd:"):
                     sizes[device, inode] = max(sizes.get((device, inode), 0), size)
     return sum(sizes.values())
 
 
-def _mapped_by(process: Path) -> Iterator[Held]:
-    maps = (process / "maps").read_bytes()
+def _mapped_in(maps: bytes) -> Iterator[Held]:
     for start, end, offset, major, minor, inode, path in _MAPPING.findall(maps):
         if _A_COPY.search(path):
             size = int(offset, 16) + int(end, 16) - int(start, 16)
