@@ -5,18 +5,20 @@ JOBS ?= 4
 
 include native/native.mk
 
-.PHONY: demo test test-conda test-floors test-seaweedfs lint wheels
+.PHONY: demo test test-long test-conda test-floors test-seaweedfs lint wheels
 
 # Four nodes on this machine, with and without milkweed. DATA=DIR reads a directory of yours.
 demo: $(VENV)/.base libraries
 	@$(VENV)/bin/python examples/demo.py $(if $(DATA),"$(DATA)")
 
-# TESTS picks some, or passes options to pytest. One that lacks its program is skipped, or fails if CI is set.
-test: $(VENV)/.test libraries
+# TESTS picks some, long or not, or passes options to pytest. One that lacks its program is skipped, or fails if CI is set.
+test: PICKED = $(if $(filter tests%,$(TESTS)),,-m 'not long')
+test-long: PICKED = -m long
+test test-long: $(VENV)/.test libraries
 	@$(VENV)/bin/python -m compileall -q src # for thousands of processes, even under PYTHONDONTWRITEBYTECODE
-	PATH="$(abspath $(VENV))/bin:$$PATH" $(VENV)/bin/python -m pytest -q -n $(JOBS) --dist worksteal --ignore tests/launchers $(TESTS)
+	PATH="$(abspath $(VENV))/bin:$$PATH" $(VENV)/bin/python -m pytest -q -n $(JOBS) --dist worksteal --ignore tests/launchers $(PICKED) $(TESTS)
 
-# What can differ between S3 servers. S3_SERVER=seaweedfs make test runs all the tests against it.
+# What can differ between S3 servers. S3_SERVER=seaweedfs make test-long runs all its tests against it.
 test-seaweedfs: $(VENV)/.test libraries
 	S3_SERVER=seaweedfs $(VENV)/bin/python -m pytest -q tests/sources/objects -m 'not simple_server' \
 		-k 'real or odd_keys or shell_tools or parallel_ranges or replaced_and or public_bucket'

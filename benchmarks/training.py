@@ -1,9 +1,9 @@
 """Does training get faster? DistMonarch's evaluation, on simulated nodes and emulated accelerators.
 
-    python benchmarks/training.py [models] [settings]
+    python benchmarks/training.py [models] [settings] [headlines]
 
 `models` trains each of the six on four nodes, and `settings` runs the thesis's three on four and six.
-Needs FUSE, TensorFlow and the `report` extra. Run it under scripts/simulated-cluster, to keep
+`headlines` is the part of `models` that the README's plot shows. Needs FUSE, TensorFlow and the `report` extra. Run it under scripts/simulated-cluster, to keep
 TensorFlow off the network.
 """
 
@@ -18,7 +18,7 @@ from subprocess import PIPE
 from rig import HERE, new_cluster, publish, slow_source
 from testbed import KIB, finish_all
 
-# Images a second in training, on one RTX 2080 with batches of 32: docs/evaluations.md has the sources.
+# Images a second in training, on one RTX 2080 with batches of 32: README.md has the sources.
 RATES = {
     "LeNet": 15951,
     "AlexNet": 1547,
@@ -116,6 +116,15 @@ def models(data):
     publish("training-models", rows, "model", "later epochs, s", "way")
 
 
+def headlines(data):
+    rows = [
+        {"model": model, **measure(data, SWEEP, (model,) * 4, way, gib)}
+        for model in ("AlexNet", "ResNet-18", "VGG19")
+        for way, gib in [(NO_CACHE, 0), (POOLED, 140)]
+    ]
+    publish("training-headlines", rows, "model", "later epochs, s", "way")
+
+
 def settings(data):
     rows = []
     for setting in SETTINGS:
@@ -130,11 +139,11 @@ def settings(data):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (models, settings)}
+    parts = {part.__name__: part for part in (models, settings, headlines)}
     if set(sys.argv[1:]) - set(parts):
         sys.exit(__doc__)
     os.environ |= QUIET
     with new_cluster() as scratch:
         records = write_records(scratch.folder / "records")
-        for part in sys.argv[1:] or parts:
+        for part in sys.argv[1:] or ["models", "settings"]:
             parts[part](records)

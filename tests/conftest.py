@@ -1,6 +1,7 @@
 import os
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -18,6 +19,15 @@ def pytest_configure(config):
             signal.signal(number, lambda *_: None)
     if os.environ.get("CI"):  # which installs all that the tests need
         config.pluginmanager.import_plugin("no_skips")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Marks the tests that `make test` leaves to `make test-long`."""
+    beginnings = tuple(Path(__file__).with_name("long_tests.txt").read_text().split())
+    for item in items:
+        if item.nodeid.removeprefix("tests/").startswith(beginnings):
+            item.add_marker("long")
 
 
 @pytest.fixture

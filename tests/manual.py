@@ -10,7 +10,9 @@ ROOT = HERE.parent
 S3_PAGE = ROOT / "docs/s3.md"
 PAGES = [
     ROOT / "README.md",
-    *sorted(ROOT.glob("docs/*.md")),
+    ROOT / "CHANGELOG.md",
+    ROOT / "benchmarks/README.md",
+    *sorted(ROOT.glob("docs/**/*.md")),
     *sorted(ROOT.glob("examples/**/README.md")),
 ]
 

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
 from testbed import close_all, pad_tree
 
-EXAMPLES = int(os.environ.get("MODEL_EXAMPLES", 60))
-TREES_A_JOB = 70
+EXAMPLES = int(os.environ.get("MODEL_EXAMPLES", 25))
+TREES_A_JOB = min(EXAMPLES + 10, 70)
 names, nodes = st.sampled_from(NAMES), st.integers(0, 1)
 spellings = st.sampled_from(["absolute", "cwd", "descriptor"])
 

@@ -11,7 +11,7 @@ from testbed import HERE
 from traced_jobs import needs
 
 (TRAINING,) = fenced(S3_PAGE, "sh")  # a further block needs a test of its own
-(LOADER_BENCHMARK,) = (b for b in fenced(ROOT / "docs/evaluations.md", "sh") if "run.py" in b)
+(LOADER_BENCHMARK,) = (b for b in fenced(ROOT / "benchmarks/README.md", "sh") if "run.py" in b)
 PYTHON = shlex.quote(sys.executable)
 
 
