@@ -70,7 +70,11 @@ source.list(Tree(), Filter([], []), [])
 print(*(now - then for now, then in zip(costs(), before)))
 """
 TORCH = "import sys, torch; print(sys.prefix, torch.__file__, int((torch.ones(9) @ torch.ones(9))))"
-QUIETLY = ["-quiet", "-no-progress"]
+IMAGE_OPTIONS = [
+    "-quiet",
+    "-no-progress",
+    "-no-duplicates",
+]  # it would compare all files of one size
 
 
 def prepare(folder, names):
@@ -78,7 +82,7 @@ def prepare(folder, names):
     subprocess.run(["tar", "-C", loose, "-cf", tar := loose.with_name("set.tar"), "."], check=True)
     if {"squashfuse", "milkweed, an image"} & set(names):
         image = loose.with_name("set.squashfs")
-        subprocess.run(["mksquashfs", loose, image, *QUIETLY, "-noD", "-noF"], check=True)
+        subprocess.run(["mksquashfs", loose, image, *IMAGE_OPTIONS, "-noD", "-noF"], check=True)
     if "ratarmount" in names:
         (point := folder / "indexing").mkdir()
         subprocess.run(["ratarmount", "--index-file", folder / "index", tar, point], check=True)
@@ -143,7 +147,7 @@ def pack_many(folder, count):
         tar.write(bytes(1024))
     with open(paths[0], "rb") as tar:
         words = ["mksquashfs", "-", paths[2], "-tar", "-comp", "zstd", "-Xcompression-level", "1"]
-        subprocess.run([*words, "-no-duplicates", *QUIETLY], stdin=tar, check=True)
+        subprocess.run([*words, *IMAGE_OPTIONS], stdin=tar, check=True)
     return paths
 
 
@@ -164,7 +168,7 @@ def listing():
 def environment(prefix):
     packers = {
         "tar": lambda to: ["tar", "-C", prefix, "-cf", to, "."],
-        "squashfs": lambda to: ["mksquashfs", prefix, to, "-comp", "lz4", *QUIETLY],
+        "squashfs": lambda to: ["mksquashfs", prefix, to, "-comp", "lz4", *IMAGE_OPTIONS],
     }
     with new_cluster() as cluster:
         for node, (kind, words) in enumerate(packers.items()):
