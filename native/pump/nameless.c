@@ -41,20 +41,25 @@ static void give_huge_pages(int fd, uint64_t size) {
 }
 
 /* A program that holds too much memory is given the source instead, but a virtual file has none. */
-static bool belongs_on_disk(const View *view, uint32_t piece, uint64_t size) {
+static bool is_too_much_for_memory(const View *view, uint32_t piece, uint64_t size) {
     const Session *session = view->session;
-    struct statvfs disk;
     return entry_of(view, piece)->device == VIRTUAL_DEVICE && !part_of(view, piece) &&
-           LOAD(session->held_in_memory) + (int64_t)size > LOAD(session->most_held_in_memory) &&
-           fstatvfs(LOAD(spare_disk), &disk) == 0 && disk.f_bavail * disk.f_frsize > 2 * size;
+           LOAD(session->held_in_memory) + (int64_t)size > LOAD(session->most_held_in_memory);
+}
+
+static bool fits_on_disk(uint64_t size) {
+    struct statvfs disk;
+    return fstatvfs(LOAD(spare_disk), &disk) == 0 && disk.f_bavail * disk.f_frsize > 2 * size;
 }
 
 /* Returns a descriptor into which `size` bytes of the piece are to be written, or -1. */
 BLOCKING int begin_nameless(const View *view, uint32_t piece, uint64_t size) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     int flags = O_TMPFILE | O_RDWR | O_CLOEXEC;
-    int fd = belongs_on_disk(view, piece, size) ? openat(LOAD(spare_disk), ".", flags, 0600) : -1;
+    bool is_too_much = is_too_much_for_memory(view, piece, size);
+    int fd = is_too_much && fits_on_disk(size) ? openat(LOAD(spare_disk), ".", flags, 0600) : -1;
     if (fd >= 0) return fd;
+    if (is_too_much && size > HUGE_FILE) return errno = ENOSPC, -1;
     pthread_once(&once, mount_own_tmpfs);
     bool is_a_memfd = (fd = openat(own_tmpfs, ".", flags, 0600)) < 0;
     if (is_a_memfd) fd = create_nameless();

@@ -28,6 +28,7 @@ SIGHTS = 4096  # libraries and mapped files that a node can tell apart, to count
 COUNTER_STRIPES = 32  # so that loaders on different cores do not share a cache line
 
 SMALL_FILE = 1 << 20  # below this, files are grouped into units; from here on they are shards
+HUGE_FILE = 256 << 20  # a larger one is held in chunks, however large the tiers are
 CHUNK_SIZE = 4 << 20
 LEAST_ALWAYS_CHECKED = 16 << 20  # for a file of this size, asking the source costs next to nothing
 LARGEST_SECRET = 64 << 10  # a smaller file that only its owner may read is copied only in bulk

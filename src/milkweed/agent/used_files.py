@@ -57,8 +57,9 @@ class UsedFiles:
         for member in map(catalog.identity_of, members[firsts].tolist()):
             with suppress(TransferError):
                 source = self._sources.packed(member.path)
-                if not source or not (name := source.archive_of(member)) or name in self._archives:
-                    continue
-                if (directory := os.path.dirname(name)) not in self._passed_over:
+                for name in source.archive_of(member) if source else ():
+                    directory = os.path.dirname(name)
+                    if name in self._archives or directory in self._passed_over:
+                        continue
                     self._archives.add(name)
                     yield directory, os.fsencode(name)

@@ -5,11 +5,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from milkweed.abi.layout import BOOKKEEPING, CHUNK_SIZE, DISK_BLOCK, SMALL_FILE, Piece, Unit
+from milkweed.abi.layout import (
+    BOOKKEEPING,
+    CHUNK_SIZE,
+    DISK_BLOCK,
+    HUGE_FILE,
+    SMALL_FILE,
+    Piece,
+    Unit,
+)
 
 PIECE, UNIT = np.dtype(Piece), np.dtype(Unit)
 
-HUGE_FILE = 256 << 20
 FILES_PER_UNIT = 128
 TIER_THAT_CUTS_NO_OTHER_WAY = 512 << 20  # than any larger one
 

@@ -6,6 +6,7 @@ Invariants:
   has MOST_SEARCHES of those, within PATIENCE_SECONDS.
 """
 
+import errno
 import logging
 import os
 import time
@@ -214,8 +215,7 @@ class Executor:
             case Step.AWAIT_WHOLE_COPY:
                 return _served(self.whole_copies.wait_for(piece), Origin.SOURCE)
             case Step.CHUNKS_TO_NAMELESS:
-                write = partial(self._write_chunks, piece)
-                return _served(self._copies.nameless_on_disk(piece, write), Origin.SOURCE)
+                return _served(self._gather_into_nameless(piece), Origin.SOURCE)
             case Step.STAND_IN:
                 return Served(Status.STREAM, stand_in(self._catalog, piece), Origin.SOURCE)
         return None
@@ -299,6 +299,16 @@ class Executor:
             is_weights = is_weights_by_content(content)
         self._recognised[whole] = is_weights
         return is_weights
+
+    def _gather_into_nameless(self, whole: int) -> Copy | None:
+        """Returns None if neither memory nor a disk has the room."""
+        size, write = self._catalog.size_of(whole), partial(self._write_chunks, whole)
+        try:
+            return nameless_copy(self._catalog, whole, size, write)
+        except OSError as error:
+            if error.errno != errno.ENOSPC:
+                raise
+        return None
 
     def _write_chunks(self, whole: int, to: int, at: int) -> int:
         """Writes all of a huge file, which comes through the pool. It needs no checksum."""

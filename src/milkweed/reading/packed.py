@@ -25,7 +25,7 @@ from milkweed.sources.combined import Sources
 from milkweed.store import Copies, TierFailedError
 
 LOCATING_SECONDS = 4.5
-STEP = 16 << 20  # bytes of a group that are placed and read at a time
+STEP = 32 << 20  # bytes of a group that are placed and read at a time
 LOOK_SECONDS = 0.02
 
 
@@ -114,7 +114,7 @@ class PackedUnits:
 
     def _take(self, unit: int, reader: int) -> None:
         if self._is_spooled(unit):
-            return self._fill_here([unit])
+            return self._fill_each(self._catalog.pieces_of(unit))
         try:
             for piece in self._catalog.pieces_of(unit):
                 if not self._copies.has(piece):

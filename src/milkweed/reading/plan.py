@@ -71,7 +71,7 @@ class Step(IntEnum):
     SOURCE_TO_NAMELESS = auto()  # into a nameless file, which lasts while it is open
     PEER_TO_NAMELESS = auto()
     AWAIT_WHOLE_COPY = auto()
-    CHUNKS_TO_NAMELESS = auto()  # on a disk, for a huge virtual file with no room on a tier
+    CHUNKS_TO_NAMELESS = auto()  # for a huge virtual file with no room on a tier
     COPY_WHILE_MAPPED = auto()  # a token: the program maps the source, and that too
     STAND_IN = auto()  # for a huge virtual file: a descriptor whose reads the shim serves
     # These end the read without one.

@@ -74,8 +74,8 @@ class PackedSource(Source, Protocol):
     def is_current(self, file: Identity) -> bool:
         """Returns whether that version can still be read. `identify` cannot tell for such a source."""
 
-    def archive_of(self, file: Identity) -> str | None:
-        """Returns the path of the file's archive, unless it is in a bucket. Raises TransferError."""
+    def archive_of(self, file: Identity) -> Sequence[str]:
+        """Returns the paths of the parts of its archive, or none in a bucket. Raises TransferError."""
 
     def together(self, first: Identity, last: Identity) -> AbstractContextManager[None]:
         """Returns a context in which a read of any file from the first to the last brings them all."""

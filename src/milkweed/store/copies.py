@@ -295,18 +295,6 @@ class Copies:
                     self._link(piece, tier)  # the peer that sent it is on this very node
             return self._open(piece, is_new=True)
 
-    def nameless_on_disk(self, piece: int, write: Writer) -> Copy | None:
-        """Returns a copy that lasts while it is open, unless it would take half of what is free."""
-        size = self._catalog.size_of(piece)
-        for descriptor, _ in filter(None, (tier.open_spool() for tier in self._tiers)):
-            with open(descriptor, "rb", buffering=0):
-                if 2 * size <= (disk := os.fstatvfs(descriptor)).f_bavail * disk.f_frsize:
-                    os.posix_fallocate(descriptor, 0, size)  # so that the next such copy sees it
-                    checksum = write(descriptor, 0)
-                    reopened = pump.finish_nameless(self._catalog.view, piece, descriptor)
-                    return Copy(pump.checked(reopened), checksum, is_new=True)
-        return None
-
     def turn_to_make(self, piece: int) -> AbstractContextManager[None]:
         """Returns a context in which none of the user's other jobs begins a copy of a large piece."""
         tier = self._tier_for_a_turn(piece)

@@ -267,6 +267,11 @@ def test_several_split_archives_and_counters_that_grow(folder):
     assert Opened(folder / "a*").look() == look_at(folder / "tree")
 
 
+def test_parts_that_are_named_as_archives(folder):
+    shell("cd tree; tar -cz . | split -db 9k --additional-suffix=.tar.gz - ../part-", folder)
+    assert Opened(folder / "part-*").look() == look_at(folder / "tree")
+
+
 @pytest.mark.parametrize(
     ("script", "cause"),
     [

@@ -4,6 +4,7 @@ import os
 import random
 import re
 import signal
+import subprocess
 import zlib
 from pathlib import Path
 
@@ -295,3 +296,14 @@ def test_a_bucket_is_read_although_nobody_is_at_the_tcp_address(cluster, bucket,
     options = ["--pool", "tcp://127.0.0.1:1", "--listen", "127.0.0.1", shards]
     node = cluster.node(bucket.word, ["cat", bucket.path / "note"], options=options, env=env)
     assert node.finish(20) == "here" and "cannot meet the other nodes" in node.stderr
+
+
+def test_a_library_loads_by_a_path_that_was_set_before_the_listing(bucket, cluster):
+    build = """
+        echo 'int answer(void) { return 42; }' | cc -xc - -shared -fPIC -o libanswer.so
+        echo 'int answer(void); int main(void) { return answer(); }' | cc -xc - -L. -lanswer"""
+    subprocess.run(["sh", "-ec", build], cwd=cluster.folder, check=True)
+    bucket.put({"lib/libanswer.so": (cluster.folder / "libanswer.so").read_bytes()})
+    env = {"LD_LIBRARY_PATH": str(bucket.path / "lib")}
+    node = cluster.node(bucket.word, [cluster.folder / "a.out"], env=env)
+    assert node.popen.wait(60) == 42, node.stderr

@@ -27,7 +27,8 @@ else:
 
 PACKED_BLOCK = 1 << 20
 LEAST_SPACING, MOST_POINTS = 4 << 20, 4096  # each seek point of gzip's takes 32 KiB
-SHORTEST_GROUP = 32 << 20  # each costs some reading beyond its ends
+# Each group costs some reading beyond its ends, and gzip's are cheapest if one read brings them.
+SHORTEST_GROUP = 24 << 20
 POINT = struct.Struct("<QQ")  # where a frame starts: unpacked, and packed
 # bz2 and gzip raise OSError for damage, and inflate64 raises ValueError.
 DAMAGE = (zlib.error, zstd.ZstdError, lzma.LZMAError, OSError, ValueError)

@@ -146,8 +146,10 @@ class ArchiveSource:
             raise SourceError(f"{self._members.archive(place).name} {error} ({name})") from None
         return pump.checksum_of_file(to, size, at)
 
-    def archive_of(self, file: Identity) -> str | None:
-        return self._members.archive(_place(file)).name if self._url.startswith("/") else None
+    def archive_of(self, file: Identity) -> Sequence[str]:
+        if not self._url.startswith("/"):
+            return ()
+        return [part.name for part in self._files.parts(self._members.archive(_place(file)))]
 
     def together(self, first: Identity, last: Identity) -> AbstractContextManager[None]:
         return self._members.together(_place(first).through(_place(last)))

@@ -42,7 +42,7 @@ class JoinedFiles:
 
     def describe(self, name: str) -> File:
         first, series = self._files.describe(name), self._series.get(name, [])
-        if not series or not self._are_parts(first, self._files.describe(series[1])):
+        if not series or not self._are_parts(first, series):
             return first
         parts = list(map(self._files.describe, series))
         _, sizes, times, versions, contents = zip(*parts, strict=True)
@@ -50,16 +50,22 @@ class JoinedFiles:
         self._parts[name] = whole, parts
         return whole
 
-    def _are_parts(self, first: File, second: File) -> bool:
+    def _are_parts(self, first: File, series: list[str]) -> bool:
         """Tells parts from numbered archives, of which a damaged one must not pass for a part."""
         if ZIP_PART.search(first.name):
             return True
+        second, is_named_whole = self._files.describe(series[1]), WHOLE_NAME.search(first.name)
+        if is_named_whole:  # most such series are spared any read by their sizes
+            last = self._files.describe(series[-1])
+            if not 0 < last.size < first.size or second.size not in (first.size, last.size):
+                return False
         kind, next_head = format_in(head_of(self._files, first)), head_of(self._files, second)
         if not format_in(next_head):
             # Only a tar is read to its end, which shows whether the rest belongs to it.
-            may_be_whole = kind in (Format.ZIP, Format.SQUASHFS) and WHOLE_NAME.search(first.name)
-            return bool(next_head) and not may_be_whole
-        if kind != Format.TAR or WHOLE_NAME.search(first.name):
+            return bool(next_head) and not (
+                is_named_whole and kind in (Format.ZIP, Format.SQUASHFS)
+            )
+        if kind != Format.TAR or is_named_whole:
             return False
         # A plain tar may have been cut just before a header, or inside a file of zeros.
         return not any(next_head) or any(self._files.read(first, first.size - 512, 512))

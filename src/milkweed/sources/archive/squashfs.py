@@ -28,10 +28,11 @@ RUN = struct.Struct(
 )  # of a directory's entries: their count less one, and their inodes' block
 ENTRY = struct.Struct("<H4xH")  # its inode's offset, and the length of its name less one
 FRAGMENT = struct.Struct("<QI4x")  # a block that holds the ends of several files
-METADATA_BLOCK = 8192
+METADATA_BLOCK, USUAL_ENTRY = 8192, 32
 NO_FRAGMENT = 0xFFFF_FFFF
 PLAIN_METADATA, PLAIN_DATA = 1 << 15, 1 << 24  # flags in a block's stored size
 LZO = 3
+MEMBER_COST = 256  # each counts as that many bytes, or a tiny image could hold millions
 NONSENSE = "is damaged: its tables make no sense"
 
 
@@ -145,7 +146,9 @@ class _Lister:
             elif not 0 < kind < 15 or not name:
                 raise ArchiveError(NONSENSE)
             rows.append(row)
-            refuse_if_too_much(self._file, len(rows) + len(waiting), unpacked)
+            refuse_if_too_much(
+                self._file, (count := len(rows) + len(waiting)), unpacked + count * MEMBER_COST
+            )
         return rows
 
     def _entries(self, path: bytes, kind: int, at: int) -> Iterator[tuple[bytes, int, int]]:
@@ -155,7 +158,7 @@ class _Lister:
             block, size = size, block
         if (size := size - 3) <= 0:  # three stand for "." and ".."
             return
-        refuse_if_too_much(self._file, 0, size)
+        refuse_if_too_much(self._file, 0, size // USUAL_ENTRY * MEMBER_COST)
         listing, at = self._take(self._find(self._directories + block, offset), size), 0
         # Directories that share their entries could go round in a circle, or multiply without end.
         self._listed += size
@@ -187,6 +190,7 @@ class _Lister:
         if count := layout.count_of_blocks(row.size):
             sizes = struct.unpack(f"<{count}I", self._take(at + form.size, 4 * count))
             row.length = sum(size & ~PLAIN_DATA for size in sizes)
+            row.start = row.start if row.length else 0  # it is all a hole, and lies nowhere
         else:
             row.start, row.length = layout.fragment_start, layout.fragment_size & ~PLAIN_DATA
         if row.start + row.length > self._used:
