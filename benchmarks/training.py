@@ -3,8 +3,8 @@
     python benchmarks/training.py [models] [settings] [headlines]
 
 `models` trains each of the six on four nodes, and `settings` runs the thesis's three on four and six.
-`headlines` is the part of `models` that the README's plot shows. Needs FUSE, TensorFlow and the `report` extra. Run it under scripts/simulated-cluster, to keep
-TensorFlow off the network.
+`headlines` is the part of `models` that the README's plot shows. Needs FUSE, TensorFlow and the
+`report` extra. Run it under scripts/simulated-cluster, to keep TensorFlow off the network.
 """
 
 import json

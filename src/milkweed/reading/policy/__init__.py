@@ -1,3 +1,3 @@
 """The heuristics that stand alone: each takes measurements, and gives the plan one verdict."""
 
-__all__ = ["crowd", "pace", "patterns", "residence", "throttle"]
+__all__ = ["crowd", "pace", "patterns", "residence", "throttle", "trials"]
