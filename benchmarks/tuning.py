@@ -1,6 +1,6 @@
 """Times a job with and without each piece of tuning. One that gains under 10% should be deleted.
 
-    python benchmarks/tuning.py [pages] [throttle] [window]
+    python benchmarks/tuning.py [pages] [window]
 
 Needs what moosefs.py does, and FUSE.
 """
@@ -18,20 +18,13 @@ from rig import new_cluster, publish, slow_source
 from testbed import close_all, patching_the_agent
 
 ROUNDS = 3
-NO_THROTTLE = """
-    from milkweed.reading.policy import throttle
-    throttle.AT_FIRST, throttle.Climber.observe = 32, lambda *_: None
-"""
 NO_WINDOW_TRIAL = """
     from milkweed.reading.policy import trials
-    trials.WindowTrial.pays = lambda *_: True
+    trials.WindowTrial.pays = True
 """
 NO_HUGE_PAGES = "import ctypes; ctypes.CDLL(None).prctl(41, 1, 0, 0, 0)"  # PR_SET_THP_DISABLE
 NO_NAMESPACES = ["unshare", "--map-root-user", "sh", "-c"]
 NO_NAMESPACES += ['echo 0 >/proc/sys/user/max_user_namespaces && exec "$@"', "-"]
-# What is taken away, a node's room, and which epoch that should show in.
-PIECES = {"throttle": (NO_THROTTLE, "2G", 0), "window": (NO_WINDOW_TRIAL, "11M", 1)}
-KINDS = ["images", "shards"]
 
 
 class Mirror(NamedTuple):
@@ -61,18 +54,16 @@ def row(piece, case, ours, other):
     }
 
 
-def on_a_source(pieces):
+def window_trial():
+    """Yields the time of a later epoch, on nodes that have room for a tenth of the images."""
     for name, open_source in [("the mirror", mirror), ("MooseFS", limited_moose)]:
-        with open_source(KINDS) as source:
-            for piece, kind in ((piece, kind) for piece in pieces for kind in KINDS):
-                patch, size, epoch = PIECES[piece]
+        with open_source(["images"]) as source:
 
-                def seconds(patch, kind=kind, size=size, epoch=epoch, source=source):
-                    return epochs(source, kind, partial(milkweed, size=size, patch=patch))[epoch]
+            def seconds(patch, source=source):
+                return epochs(source, "images", partial(milkweed, size="11M", patch=patch))[1]
 
-                yield row(
-                    piece, f"{kind} on {name}", partial(seconds, None), partial(seconds, patch)
-                )
+            without = partial(seconds, NO_WINDOW_TRIAL)
+            yield row("window", f"images on {name}", partial(seconds, None), without)
 
 
 def shards_from_a_peer(before, patch):
@@ -98,8 +89,6 @@ def large_pages():
 
 
 if __name__ == "__main__":
-    chosen = sys.argv[1:] or ["pages", *PIECES]
-    rows = [*large_pages()] if "pages" in chosen else []
-    if pieces := [piece for piece in PIECES if piece in chosen]:
-        rows += on_a_source(pieces)
+    pieces = {"pages": large_pages, "window": window_trial}
+    rows = [each for name in sys.argv[1:] or pieces for each in pieces[name]()]
     publish("tuning", rows, "case", "time without it", "piece")

@@ -16,7 +16,6 @@ from milkweed.catalog import Survey
 from milkweed.catalog.tables import COUNTED_BY
 from milkweed.catalog.units import cost_of, cut
 from milkweed.errors import CannotCacheError
-from milkweed.reading.policy.throttle import FEWEST, MOST, Climber
 from milkweed.sources.filters import Filter
 from milkweed.sources.folder import known_as
 
@@ -143,13 +142,3 @@ def test_the_checksum_is_four_lanes_of_crc32c_and_sees_every_bit():
     assert checksum(content) == expected
     flipped = ((int.from_bytes(content) ^ 1 << bit).to_bytes(100) for bit in range(800))
     assert len({expected, checksum(content + b"\0"), *map(checksum, flipped)}) == 802
-
-
-@pytest.mark.parametrize("knee", [1, 6, 50, 500])
-def test_concurrency_settles_where_the_source_stops_giving_more(knee):
-    climber, limits = Climber(), []
-    for _ in range(40):
-        climber.observe(min(climber.limit, knee))
-        limits.append(climber.limit)
-    best = max(FEWEST, min(knee, MOST))
-    assert best / 2 <= min(limits[-10:]) and max(limits[-10:]) <= 2.1 * best

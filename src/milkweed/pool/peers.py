@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from milkweed.abi import pump
-from milkweed.abi.layout import MAX_PEERS, Reply, Request, Status, View, Want
+from milkweed.abi.layout import MAX_PEERS, SMALL_FILE, Reply, Request, Status, View, Want
 from milkweed.abi.transfer_errors import TransferError
 from milkweed.base.threads import KeyedLock, Workers, start_thread
 from milkweed.pool.meeting import HasKey
@@ -39,7 +39,7 @@ class Peers:
         """With no `keeper` of a key, this node meets nobody."""
         self._membership, self._keeper = membership, keeper
         self.me = membership.me.token
-        self.on_window_verdict: Callable[[int, bool], None] = lambda size, pays: None
+        self.on_window_verdict: Callable[[bool], None] = lambda pays: None
         self._workers = Workers(32)
         self._awaited: list[int] = []  # pieces that we are fetching, once for each thread
         self._heard_at: dict[int, float] = {}
@@ -110,8 +110,8 @@ class Peers:
             self._use(node, transfer)
         finally:
             self._awaited.remove(request.piece)
-        if request.flags & Want.AS_ARBITER:
-            self.on_window_verdict(request.length, bool(reply.window_pays))
+        if request.flags & Want.AS_ARBITER and request.length < SMALL_FILE:
+            self.on_window_verdict(bool(reply.window_pays))
         return int(reply.checksum)
 
     def is_fetching(self, piece: int) -> bool:

@@ -90,7 +90,7 @@ class Executor:
         self._catalog, self._placer, self._peers, self._warn = catalog, placer, peers, warn
         self._copies, self._window, self._source = copies, window, source
         self.shortcuts = Shortcuts(catalog, copies, window, source, peers)
-        self.trials, self.weights = Trials(self.shortcuts, window), Weights(catalog)
+        self.trials, self.weights = Trials(self.shortcuts), Weights(catalog)
         peers.on_window_verdict = self.trials.follow_verdict
         self.prefetch = Prefetch(
             catalog, source, placer, copies, peers, window, self.read_piece, self.shortcuts.foreseen
@@ -198,7 +198,7 @@ class Executor:
             case Step.SOURCE_TO_WINDOW:
                 copy = self._fill_window(read, self._from_source(read))
                 if copy:
-                    self.trials.count_window_read(read.facts, piece, hit=not copy.is_new)
+                    self.trials.count_window_read(read.facts, hit=not copy.is_new)
                 return _served(copy, Origin.SOURCE)
             case Step.SOURCE_TO_NAMELESS:
                 return self._read_into_nameless(read, Origin.SOURCE)

@@ -263,7 +263,7 @@ def _load(facts: Facts) -> Step:
             otherwise=Step.STREAM,
         )
     # With no holder, nodes that read in step share one source read, through the arbiter's window.
-    may_be_shared = facts.has_peers and (facts.window_pays or facts.is_sample)
+    may_be_shared = facts.has_peers and (not is_small or facts.window_pays or facts.is_sample)
     if is_small and not may_be_shared:
         return Step.POOL_FULL
     from_arbiter = may_be_shared and not facts.is_arbiter and Step.ARBITER_TO_WINDOW

@@ -37,10 +37,7 @@ class Simulation:
     def __init__(
         self, pool: SimulatedPool, window: int = 0, most_copies: int = MOST_IN_WINDOW
     ) -> None:
-        self._pool, self._trial = (
-            pool,
-            WindowTrial(lambda copy: self._windows[copy[0]].has(copy[1])),
-        )
+        self._pool, self._trial = pool, WindowTrial()
         # By node
         self._windows = defaultdict[int, _Window](lambda: _Window(window, most_copies))
         self._spare_pieces = defaultdict[int, dict[int, set[int]]](dict)  # by unit
@@ -69,7 +66,7 @@ class Simulation:
             size,
             is_in_window=self._windows[node].has(piece),
             has_peers=len(self._pool.nodes) > 1,
-            window_pays=self._trial.pays(size),
+            window_pays=self._trial.pays,
             is_sample=WindowTrial.samples(piece),
         )
 
@@ -103,7 +100,7 @@ class Simulation:
             return False
         if step == Step.SOURCE_TO_WINDOW:
             self.bytes_from_source += 0 if hit else facts.size
-            self._trial.observe(facts, (node, piece), hit)
+            self._trial.observe(facts, hit)
         elif step == Step.PEER_TO_WINDOW and not hit:
             self._fetch(holder, unit, piece, facts.size)
         elif step == Step.ARBITER_TO_WINDOW and not hit:

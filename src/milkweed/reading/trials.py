@@ -4,19 +4,17 @@ from milkweed.abi.layout import SMALL_FILE, Shortcut
 from milkweed.reading.plan import Facts, Need
 from milkweed.reading.policy.trials import ShardTrial, WindowTrial
 from milkweed.reading.shortcuts import Shortcuts
-from milkweed.store import Window
 
 
 class Trials:
-    def __init__(self, shortcuts: Shortcuts, window: Window) -> None:
+    def __init__(self, shortcuts: Shortcuts) -> None:
         self._shortcuts = shortcuts
-        self.shards, self.window = ShardTrial(shortcuts.state), WindowTrial(window.has)
+        self.shards, self.window = ShardTrial(shortcuts.state), WindowTrial()
         self.scanned_in_window: set[int] = set()  # shards, now or earlier
-        self._pays_for_small = self._pays_for_large = True  # An arbiter has the last word.
+        self._window_pays = True  # An arbiter has the last word.
 
     def inform(self, facts: Facts) -> None:
-        is_small = facts.size < SMALL_FILE
-        facts.window_pays = self._pays_for_small if is_small else self._pays_for_large
+        facts.window_pays = self._window_pays
         facts.reads_shards_whole = facts.is_load_counted or self.shards.may_load(facts.size)
 
     def count_load(self, facts: Facts) -> None:
@@ -26,14 +24,11 @@ class Trials:
             self.shards.count_load(facts.size)
             facts.is_load_counted = True
 
-    def count_window_read(self, facts: Facts, piece: int, hit: bool) -> None:
-        if self.window.observe(facts, piece, hit):
-            self.follow_verdict(facts.size, self.window.pays(facts.size))
+    def count_window_read(self, facts: Facts, hit: bool) -> None:
+        if self.window.observe(facts, hit):
+            self.follow_verdict(self.window.pays)
 
-    def follow_verdict(self, size: int, pays: bool) -> None:
-        if size >= SMALL_FILE:
-            self._pays_for_large = pays
-            return
-        paid, self._pays_for_small = self._pays_for_small, pays
+    def follow_verdict(self, pays: bool) -> None:
+        paid, self._window_pays = self._window_pays, pays
         if pays and not paid:
             self._shortcuts.withdraw(Shortcut.POOL_FULL)

@@ -1,4 +1,4 @@
-"""Copies, on a node's disks and in its memory. docs/architecture.md gives the format."""
+"""Copies, on a node's disks and in its memory. docs/internals/formats.md gives the format."""
 
 from milkweed.store.copies import Copies, Copy, TierFailedError, Writer
 from milkweed.store.public import PublicTier, open_public_tier

@@ -6,8 +6,7 @@ Both are timed as a reader meets them: a transfer at a time, however many run be
 import math
 from typing import NamedTuple
 
-from milkweed.reading.policy.throttle import REQUEST_COST
-
+REQUEST_COST = 64 << 10  # what opening a file is worth, in bytes
 CLEARLY = 2.0  # times the source's time, and on top of that
 GRACE = 1 / 200e6  # seconds a byte, which sparing the source is worth
 UNTIMED_SOURCE = 1 / 50e6  # seconds a byte, until it has been timed

@@ -1,8 +1,6 @@
 """Two bets on how the job reads, each checked now and then against what it does. No I/O."""
 
 from collections import deque
-from collections.abc import Callable, Hashable
-from typing import Any
 
 from milkweed.abi.layout import SMALL_FILE, WINDOW_SAMPLE, ShortcutState
 from milkweed.reading.plan import Facts, Need
@@ -11,7 +9,6 @@ FIRST_ALLOWANCE, MOST_ALLOWANCE = 64 << 20, 16 << 30  # bytes of shards loaded b
 FEWEST_SHARDS = 16  # in an allowance; larger ones are streamed from the first
 WINDOW_TRIAL = 64  # the latest sampled reads, of which
 WINDOW_PAYS = 0.2  # this share must have found their copy there
-WASTED_IN_A_ROW = 16  # of larger pieces, for which a rarer hit is worth the way
 
 
 class ShardTrial:
@@ -36,44 +33,24 @@ class ShardTrial:
 
 
 class WindowTrial:
-    """What has no holder goes by way of an arbiter's window only while other nodes find it there."""
+    """Sends small files with no holder through an arbiter's window only while others hit them."""
 
-    def __init__(self, is_in_window: Callable[[Any], bool]) -> None:
-        self._is_in_window = is_in_window
-        self._hits: deque[bool] = deque(maxlen=WINDOW_TRIAL)  # of small files
-        self._unshared: dict[Hashable, bool] = {}  # larger ones, for which a late node may yet come
-        self._wasted_in_a_row = 0
+    def __init__(self) -> None:
+        self._hits: deque[bool] = deque(maxlen=WINDOW_TRIAL)
 
     @staticmethod
     def samples(piece: int) -> bool:
-        """The shim asks for these even under `Shortcut.POOL_FULL`."""
+        """Returns whether the piece tries the window in any case. The shim knows the same rule."""
         return piece % WINDOW_SAMPLE == 0
 
-    def observe(self, facts: Facts, copy: Hashable, hit: bool) -> bool:
-        """Of a read into this node's window. Returns whether it counts."""
-        if not facts.has_peers or not (facts.is_arbiter or facts.need == Need.AS_ARBITER):
-            return False
-        if facts.size >= SMALL_FILE:
-            self._count_those_that_have_left()
-            if hit:
-                self._wasted_in_a_row = 0
-                self._unshared.pop(copy, None)
-            else:
-                self._wasted_in_a_row += self._unshared.pop(copy, False)  # it has come again
-                self._unshared[copy] = True
-            return True
-        if facts.is_sample:
+    def observe(self, facts: Facts, hit: bool) -> bool:
+        """Takes a read into this node's window, and returns whether it counts."""
+        is_shared = facts.has_peers and (facts.is_arbiter or facts.need == Need.AS_ARBITER)
+        if counts := is_shared and facts.is_sample and facts.size < SMALL_FILE:
             self._hits.append(hit)
-        return facts.is_sample
+        return counts
 
-    def _count_those_that_have_left(self) -> None:
-        for copy in list(self._unshared):  # oldest first
-            if self._is_in_window(copy):
-                return
-            self._wasted_in_a_row += self._unshared.pop(copy, False)
-
-    def pays(self, size: int) -> bool:
-        if size >= SMALL_FILE:
-            return self._wasted_in_a_row < WASTED_IN_A_ROW
+    @property
+    def pays(self) -> bool:
         trials = len(self._hits)
         return trials < WINDOW_TRIAL // 8 or self._hits.count(True) >= WINDOW_PAYS * trials
