@@ -1,5 +1,5 @@
 # The real launchers, on nodes made of namespaces. Needs root, for Slurm, and skips nothing.
-# docs/launchers.md lists what to install. To pick some: make test-launchers LAUNCHERS='mpi or ray'
+# docs/contributing.md lists what to install. To pick some: make test-launchers LAUNCHERS='mpi or ray'
 LAUNCHERS ?=
 CONDA_PREFIXES = $${XDG_CACHE_HOME:-$$HOME/.cache}/milkweed
 
