@@ -9,8 +9,8 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from milkweed.abi import pump
-from milkweed.abi.control import BEAT_SECONDS, Kind
+from milkweed.abi import control, pump
+from milkweed.abi.control import BEAT_SECONDS
 from milkweed.abi.layout import LEASE_MS, Phase
 from milkweed.abi.session import SessionDirectory, now_ms
 from milkweed.abi.tally import Outcome, Tally
@@ -88,7 +88,7 @@ class Life:
         while True:
             time.sleep(BEAT_SECONDS)
             self._state.serving_until = now_ms() + LEASE_MS
-            self._wrappers.tell_all(Kind.BEAT)
+            self._wrappers.tell_all(control.Beat())
             if node := self._node:
                 self._tell_of_progress(node)
                 node.describer.sample()
@@ -96,11 +96,11 @@ class Life:
 
     def _tell_of_progress(self, node: Node) -> None:
         if (tree := node.surveyor.tree) and (progress := tree.archive_bytes):
-            self._wrappers.tell_one(Kind.INDEXING, done=progress[0], total=progress[1])
+            self._wrappers.tell_one(control.Indexing(*progress))
         elif tree:
-            self._wrappers.tell_one(Kind.SCANNING, found=tree.found, described=tree.described)
+            self._wrappers.tell_one(control.Scanning(tree.found, tree.described))
         if self._staging:
-            self._wrappers.tell_all(Kind.STAGING, **asdict(self._staging))
+            self._wrappers.tell_all(control.Staging(**asdict(self._staging)))
 
     def _start_staging(self) -> None:
         from milkweed.agent import staging
@@ -110,7 +110,7 @@ class Life:
             node = self._building.result()
             node.intake.await_settling()
             staging.stage(node.cache, node.joining, progress)
-            self._wrappers.tell_all(Kind.STAGING, **asdict(progress))
+            self._wrappers.tell_all(control.Staging(**asdict(progress)))
 
         if not self._staging:
             self._staging = staging.Progress()

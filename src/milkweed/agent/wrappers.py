@@ -8,7 +8,8 @@ import time
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 
-from milkweed.abi.control import Channel, Kind
+from milkweed.abi import control
+from milkweed.abi.control import Channel
 from milkweed.base.threads import start_thread
 
 log = logging.getLogger(__name__)
@@ -45,24 +46,25 @@ class Wrappers:
                 connection.close()
                 return
             self.working.append(channel)
-            channel.send(Kind.WELCOME, pid=os.getpid())
+            channel.send(control.Welcome(os.getpid()))
             if self._ready:
-                channel.send(Kind.READY)
+                channel.send(control.Ready())
             if self._leaving:
-                self._leaving.send(Kind.GOODBYE, last=False)
+                self._leaving.send(control.Goodbye(is_last=False))
             self._leaving = self.lingering = None
             self.changed.notify_all()
         start_thread(self._listen, channel)
 
     def _listen(self, channel: Channel) -> None:
         with suppress(OSError, ValueError):
-            while event := channel.receive():
-                if event["kind"] == Kind.STAGE:
-                    self._on_stage()
-                elif event["kind"] == Kind.CLUSTER:
-                    self._on_cluster(event["ended"], event["has_unseen_writer"])
-                elif event["kind"] == Kind.DONE:
-                    self._finish(channel, event["succeeded"])
+            while (event := channel.receive()) is not None:
+                match event:
+                    case control.StartStaging():
+                        self._on_stage()
+                    case control.ClusterNews(ended, has_unseen_writer):
+                        self._on_cluster(ended, has_unseen_writer)
+                    case control.Done(succeeded):
+                        self._finish(channel, succeeded)
         self._finish(channel, succeeded=False)
         channel.connection.close()
 
@@ -71,28 +73,28 @@ class Wrappers:
             if channel in self.working:
                 self.working.remove(channel)
                 if self.working:
-                    channel.send(Kind.GOODBYE, last=False)
+                    channel.send(control.Goodbye(is_last=False))
                 else:
                     self._leaving = channel
             if channel is self._leaving:
                 self.lingering = channel if succeeded else None
             self.changed.notify_all()
 
-    def tell_all(self, kind: Kind, **fields: object) -> None:
+    def tell_all(self, event: control.Event) -> None:
         with self.changed:
             for channel in filter(None, (*self.working, self._leaving)):
-                channel.send(kind, **fields)
+                channel.send(event)
 
-    def tell_one(self, kind: Kind, **fields: object) -> None:
+    def tell_one(self, event: control.Event) -> None:
         """For what a user should read once, however many ranks the node has."""
         with self.changed:
             if channel := next(iter(self.working), self._leaving):
-                channel.send(kind, **fields)
+                channel.send(event)
 
     def tell_ready(self) -> None:
         with self.changed:
             self._ready = True
-            self.tell_all(Kind.READY)
+            self.tell_all(control.Ready())
 
     def warn(self, text: str, topic: Hashable = None, fallback: str | None = None) -> None:
         with self.changed:
@@ -101,11 +103,11 @@ class Wrappers:
             self._topics.add(topic or text)
             self.has_trouble |= bool(fallback)
         log.warning("%s", f"{text}; {fallback}" if fallback else text)
-        (self.tell_all if fallback else self.tell_one)(Kind.WARNING, text=text, fallback=fallback)
+        (self.tell_all if fallback else self.tell_one)(control.Problem(text, fallback))
 
     def close(self) -> None:
         """Needs `changed` held, so that no new `run` slips in between deciding and closing."""
         self._closed = True
 
     def say_goodbye(self) -> None:
-        self.tell_all(Kind.GOODBYE, last=True)
+        self.tell_all(control.Goodbye(is_last=True))

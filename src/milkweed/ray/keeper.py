@@ -16,7 +16,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from milkweed.abi.control import Event, Kind
+from milkweed.abi import control
+from milkweed.abi.control import Event
 from milkweed.abi.session import job_topic
 from milkweed.abi.settings import Settings
 from milkweed.base.console import STDERR, say
@@ -119,7 +120,7 @@ class Keeper:
         self._running = supervisor, _meeting_directory(supervisor.session.settings)
 
     def _note(self, event: Event) -> None:
-        self._is_ready |= event["kind"] == Kind.READY
+        self._is_ready |= isinstance(event, control.Ready)
 
     # The driver
 
@@ -153,9 +154,7 @@ class Keeper:
     def _pass_on(self, supervisor: Supervisor, orders: Orders) -> None:
         """Again and again, since the agent may have been restarted."""
         if orders.ended or orders.has_unseen_writer:
-            supervisor.send(
-                Kind.CLUSTER, ended=sorted(orders.ended), has_unseen_writer=orders.has_unseen_writer
-            )
+            supervisor.send(control.ClusterNews(sorted(orders.ended), orders.has_unseen_writer))
 
     def _new_lines(self) -> list[str]:
         text = os.pread(STDERR, 1 << 16, self._printed)

@@ -3,7 +3,8 @@
 import queue
 from dataclasses import replace
 
-from milkweed.abi.control import Event, Kind
+from milkweed.abi import control
+from milkweed.abi.control import Event
 from milkweed.abi.settings import Settings
 from milkweed.base.console import say
 from milkweed.base.sizes import format_size
@@ -28,22 +29,20 @@ def stage_datasets(settings: Settings) -> int:
         finish(supervisor, succeeded=True)
         fetched = format_size(supervisor.session.counters()["bytes_from_source"])
     if supervisor.was_last and not settings.quiet:
-        say(f"this node holds {format_size(outcome['done'])}; it read {fetched} from the source")
-    if outcome["not_public"]:
+        say(f"this node holds {format_size(outcome.done)}; it read {fetched} from the source")
+    if outcome.not_public:
         say(
-            f"left {outcome['not_public']:,} copies out of the public tier, since not all may read them"
+            f"left {outcome.not_public:,} copies out of the public tier, since not all may read them"
         )
-    if outcome["without_room"]:
+    if outcome.without_room:
         shortfall = (
-            f"{format_size(outcome['without_room'])} of this node's share found no room in the pool"
+            f"{format_size(outcome.without_room)} of this node's share found no room in the pool"
         )
         if settings.strict:
             raise CannotCacheError(shortfall)
         say(shortfall)
-    if outcome["failed"]:
-        raise CannotCacheError(
-            f"{format_size(outcome['failed'])} could not be read, or not be stored"
-        )
+    if outcome.failed:
+        raise CannotCacheError(f"{format_size(outcome.failed)} could not be read, or not be stored")
     return 0
 
 
@@ -62,7 +61,7 @@ def _with_lasting_tiers(settings: Settings) -> Settings:
     return replace(settings, tiers=lasting, is_staging=True)
 
 
-def _follow(supervisor: Supervisor, events: queue.SimpleQueue[Event]) -> Event:
+def _follow(supervisor: Supervisor, events: queue.SimpleQueue[Event]) -> control.Staging:
     progress = Progress("staging", "bytes")
     try:
         while True:
@@ -72,13 +71,14 @@ def _follow(supervisor: Supervisor, events: queue.SimpleQueue[Event]) -> Event:
                 if supervisor.has_ended():
                     raise CannotCacheError("the agent ended before the staging did") from None
                 continue
-            if event["kind"] == Kind.WARNING and event["fallback"]:
-                raise CannotCacheError(event["text"])
-            if event["kind"] == Kind.READY:  # again after a restart
-                supervisor.send(Kind.STAGE)
-            elif event["kind"] == Kind.STAGING and event["finished"]:
-                return event
-            elif event["kind"] == Kind.STAGING and not supervisor.settings.quiet:
-                progress.show(event["done"], event["total"])
+            match event:
+                case control.Problem(text, fallback) if fallback:
+                    raise CannotCacheError(text)
+                case control.Ready():  # A restarted agent says it again.
+                    supervisor.send(control.StartStaging())
+                case control.Staging(finished=True):
+                    return event
+                case control.Staging(total, done) if not supervisor.settings.quiet:
+                    progress.show(done, total)
     finally:
         progress.close()

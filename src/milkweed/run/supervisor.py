@@ -14,8 +14,8 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
-from milkweed.abi import pump
-from milkweed.abi.control import BEAT_SECONDS, Channel, Event, Kind
+from milkweed.abi import control, pump
+from milkweed.abi.control import BEAT_SECONDS, Channel, Event
 from milkweed.abi.layout import Phase
 from milkweed.abi.libraries import (
     ASAN_OPTION,
@@ -128,8 +128,8 @@ class Supervisor:
             raise CannotCacheError(self._failure)
         self.awaits_index = False
 
-    def send(self, kind: Kind, **fields: object) -> None:
-        self._channel.send(kind, **fields)
+    def send(self, event: Event) -> None:
+        self._channel.send(event)
 
     def has_ended(self) -> bool:
         return self._ended.is_set()
@@ -141,11 +141,11 @@ class Supervisor:
     def finish(self, succeeded: bool) -> None:
         """Lingers if this is the node's last command."""
         self._succeeded = succeeded
-        self.send(Kind.DONE, succeeded=succeeded)
+        self.send(control.Done(succeeded))
         while not self._ended.wait(0.1):
             if self._succeeded and is_interrupted():
                 self._succeeded = False
-                self.send(Kind.DONE, succeeded=False)
+                self.send(control.Done(succeeded=False))
         if self._agent and self.was_last:
             with suppress(subprocess.TimeoutExpired):
                 self._agent.wait(1)
@@ -189,7 +189,7 @@ class Supervisor:
             return True  # still starting, or hung: either way it is the supervisor's business
         except OSError:
             event = None
-        if event:
+        if event is not None:
             self._handle(event)
         else:
             self._channel.connection.close()
@@ -212,7 +212,7 @@ class Supervisor:
                     say(f"the agent died{cause}; restarting it")
         except (CannotCacheError, OSError) as error:
             pump.enter_phase(self.session.state, Phase.BROKEN)
-            self._handle({"kind": Kind.WARNING, "text": str(error), "fallback": UNCACHED})
+            self._handle(control.Problem(str(error), UNCACHED))
         finally:
             if self._door:
                 self._door.shut()
@@ -225,8 +225,7 @@ class Supervisor:
         # New processes can no longer tell anybody of their changes.
         self.session.state.trust.is_untold = True
         pump.enter_phase(self.session.state, Phase.BROKEN)
-        text = f"{self.session.path} was deleted"
-        self._handle({"kind": Kind.WARNING, "text": text, "fallback": UNCACHED})
+        self._handle(control.Problem(f"{self.session.path} was deleted", UNCACHED))
 
     def _follow_agent(self) -> bool:
         """Returns whether it said goodbye."""
@@ -238,10 +237,10 @@ class Supervisor:
                 return False
             if event is None:
                 return False
-            if self._door and event["kind"] in (Kind.READY, Kind.BEAT):
+            if self._door and isinstance(event, control.Ready | control.Beat):
                 self._door.follow()
             self._handle(event)
-            if event["kind"] == Kind.GOODBYE:
+            if isinstance(event, control.Goodbye):
                 return True
 
     def _await_event(self) -> Event | None:
@@ -265,7 +264,7 @@ class Supervisor:
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
         with suppress(TimeoutError):  # it may be stuck in the kernel
-            while self._await_event():
+            while self._await_event() is not None:
                 pass
 
     def _last_words(self) -> str:
@@ -280,31 +279,31 @@ class Supervisor:
         return ""
 
     def _handle(self, event: Event) -> None:
-        match event["kind"]:
-            case Kind.WELCOME:
-                self._agent_pid = event["pid"]
-            case Kind.SCANNING if not self.settings.quiet:
+        match event:
+            case control.Welcome(pid):
+                self._agent_pid = pid
+            case control.Scanning(found, described) if not self.settings.quiet:
                 self._index_progress.close()
-                self._progress.show(event["described"], event["found"])
-            case Kind.INDEXING if not self.settings.quiet:
-                self._index_progress.show(event["done"], event["total"])
-            case Kind.WARNING if event["fallback"]:
-                if event["fallback"] == UNCACHED and self.session.state.phase > Phase.LIVE:
-                    self._failure = event["text"]
+                self._progress.show(described, found)
+            case control.Indexing(done, total) if not self.settings.quiet:
+                self._index_progress.show(done, total)
+            case control.Problem(text, fallback) if fallback:
+                if fallback == UNCACHED and self.session.state.phase > Phase.LIVE:
+                    self._failure = text
                     self._has_failed.set()
                 is_fatal = self._has_failed.is_set() and self.awaits_index
                 if not self.holds_warnings and not is_fatal:
-                    say(f"{event['text']}; {event['fallback']}")
-                self.trouble = self.trouble or event["text"]
+                    say(f"{text}; {fallback}")
+                self.trouble = self.trouble or text
                 self._settled.set()
-            case Kind.WARNING:
-                say(event["text"])
-            case Kind.READY:
+            case control.Problem(text):
+                say(text)
+            case control.Ready():
                 self._index_progress.close()
                 self._progress.close()
                 self._settled.set()
-            case Kind.GOODBYE:
-                self.was_last = event["last"]
+            case control.Goodbye(is_last):
+                self.was_last = is_last
         for listener in self.listeners:
             listener(event)
 
