@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from milkweed.base import memory_limits
-from milkweed.config.host import disks, mounts, network, scratch
+from milkweed.config.host import disks, network, scratch
 from milkweed.config.host.network import Interface
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -17,7 +17,7 @@ def mount(monkeypatch, tmp_path):
     table = tmp_path / "mountinfo"
     table.write_text("1 0 0:1 / / rw - tmpfs root rw\n")
     (tmp_path / "block").mkdir()
-    monkeypatch.setattr(mounts, "MOUNT_TABLE", table)
+    monkeypatch.setattr("milkweed.base.mounts.MOUNT_TABLE", table)
     monkeypatch.setattr(disks, "BLOCK_DEVICES", tmp_path / "block")
     monkeypatch.setattr(scratch, "SYSTEM_DIRECTORIES", set())
 

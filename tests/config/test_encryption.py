@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from milkweed.config.host import mounts, protection
+from milkweed.config.host import protection
 from milkweed.config.resolution import resolve
 
 PROTECTED = [
@@ -37,7 +37,7 @@ def mount(tmp_path, monkeypatch):
         (target / "srpc_info").write_text(f"rpc flavor:\t{flavour}\nbulk flavor:\t{flavour}\n")
     monkeypatch.setattr(protection, "LUSTRE_STATES", [tmp_path / "osc"])
     monkeypatch.setattr(protection, "BLOCK_DEVICES", tmp_path / "block")
-    monkeypatch.setattr(mounts, "MOUNT_TABLE", tmp_path / "table")
+    monkeypatch.setattr("milkweed.base.mounts.MOUNT_TABLE", tmp_path / "table")
 
     def mount(point, what):
         lines = ["1 0 8:1 / / rw - xfs /dev/root rw", f"2 1 0:77 / {point} rw - {what}"]

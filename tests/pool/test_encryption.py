@@ -89,7 +89,7 @@ def test_a_link_to_an_encrypted_mount_is_enough(cluster, data, tap, unshared):
     assert holder.popen.stdout.readline(), holder.stderr
     env = tap.environment(cluster)
     with open(cluster.folder / "sitecustomize.py", "a") as file:
-        file.write("import pathlib, milkweed.config.host.mounts as mounts\n")
+        file.write("import pathlib, milkweed.base.mounts as mounts\n")
         file.write(f"mounts.MOUNT_TABLE = pathlib.Path('{cluster.folder}/table')\n")
     inside = ["nsenter", "--target", holder.popen.pid, "-U", "-m", "--preserve-credentials"]
     puppets = cluster.puppets(farm, 2, options=["--strict"], env=env, before=inside)

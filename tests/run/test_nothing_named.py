@@ -13,7 +13,8 @@ from pathlib import Path
 import pytest
 from testbed import KIB, MIB, copies_in, finish_all, make_dataset, python, workload
 
-from milkweed.config.host import Mount, mounts_to_cache
+from milkweed.base.mounts import Mount
+from milkweed.config.host import mounts_to_cache
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
 

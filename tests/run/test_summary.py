@@ -21,9 +21,9 @@ from testbed import (
 
 from milkweed.abi.layout import Bypass, Counter, Unseen
 from milkweed.abi.tally import Outcome, Tally
+from milkweed.base.mounts import Mount
 from milkweed.base.sizes import parse_size
 from milkweed.config.host import shared_directory
-from milkweed.config.host.mounts import Mount
 from milkweed.run.summary import BYPASSES, UNSEEN, summary
 
 

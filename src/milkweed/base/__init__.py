@@ -5,6 +5,7 @@ __all__ = [
     "console",
     "files",
     "memory_limits",
+    "mounts",
     "signals",
     "sizes",
     "start_up",

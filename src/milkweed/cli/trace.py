@@ -7,9 +7,10 @@ from typing import Any
 import click
 
 from milkweed.abi.settings import Settings
+from milkweed.base.mounts import read_mounts
 from milkweed.cli.options import WrappingCommand, complete_path, datasets_argument, options
 from milkweed.config import directory_for_catalogs, lies_within, parse_datasets, parse_directory
-from milkweed.config.host import default_memory, local_disks, mounts_to_cache, read_mounts
+from milkweed.config.host import default_memory, local_disks, mounts_to_cache
 from milkweed.config.trace_options import TRACE_OPTIONS, resolve_trace
 from milkweed.errors import UsageError
 

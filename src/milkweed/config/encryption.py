@@ -5,7 +5,8 @@ from pathlib import Path
 
 from milkweed.abi.settings import Dataset, Endpoint
 from milkweed.base.files import matching_files
-from milkweed.config.host import Mount, protected_place
+from milkweed.base.mounts import Mount
+from milkweed.config.host import protected_place
 
 
 def reason_to_encrypt(

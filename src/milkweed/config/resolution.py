@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from milkweed.abi.settings import SECRET_VARIABLE, Dataset, Endpoint, Settings
+from milkweed.base.mounts import read_mounts
 from milkweed.config.datasets import hints_for, parse_datasets
 from milkweed.config.encryption import reason_to_encrypt
 from milkweed.config.given import Flags, Given
@@ -15,7 +16,6 @@ from milkweed.config.host import (
     mounts_to_cache,
     name_across_nodes,
     protected_devices,
-    read_mounts,
 )
 from milkweed.config.interpreter import tip_for
 from milkweed.config.launchers import (

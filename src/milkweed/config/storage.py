@@ -9,6 +9,7 @@ from milkweed.abi.layout import MAX_TIERS
 from milkweed.abi.session import HOMES
 from milkweed.abi.settings import Dataset, Tier
 from milkweed.base.memory_limits import memory_limit
+from milkweed.base.mounts import read_mounts
 from milkweed.base.sizes import format_size
 from milkweed.config.datasets import lies_within
 from milkweed.config.given import Flags, Given
@@ -18,7 +19,6 @@ from milkweed.config.host import (
     is_writable,
     local_disks,
     nearest_existing,
-    read_mounts,
     room_in,
     size_of_disk,
     tiers_of_any_user,

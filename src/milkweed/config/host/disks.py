@@ -4,14 +4,8 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from milkweed.config.host.mounts import (
-    DISK_TYPES,
-    is_in_memory,
-    is_writable,
-    mount_of,
-    nearest_existing,
-    read_mounts,
-)
+from milkweed.base.mounts import DISK_TYPES, read_mounts
+from milkweed.config.host.mounts import is_in_memory, is_writable, mount_of, nearest_existing
 from milkweed.config.host.scratch import scratch_directories
 
 BLOCK_DEVICES = Path("/sys/dev/block")

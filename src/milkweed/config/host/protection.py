@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from milkweed.config.host.mounts import Mount, mount_of
+from milkweed.base.mounts import Mount
+from milkweed.config.host.mounts import mount_of
 
 # Of NFS, SMB, Ceph and Lustre, in that order. Signing counts, since the clear is not signed.
 OPTIONS = re.compile(

@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from milkweed.config.host.mounts import DISK_TYPES, Mount, mount_of
+from milkweed.base.mounts import DISK_TYPES, Mount
+from milkweed.config.host.mounts import mount_of
 
 SCRATCH_VARIABLES = [
     *("SLURM_TMPDIR", "LOCAL_SCRATCH", "TMPDIR", "SLURM_SCRATCH", "PBS_JOBFS"),

@@ -4,14 +4,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from milkweed.config.host.mounts import (
-    DISK_TYPES,
-    MEMORY_TYPES,
-    is_writable,
-    mount_of,
-    nearest_existing,
-    read_mounts,
-)
+from milkweed.base.mounts import DISK_TYPES, MEMORY_TYPES, read_mounts
+from milkweed.config.host.mounts import is_writable, mount_of, nearest_existing
 
 SHARED_VARIABLES = ["SCRATCH", "WORK", "SLURM_SUBMIT_DIR", "PBS_O_WORKDIR", "PWD"]
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from milkweed.abi import pump
 from milkweed.abi.layout import Flag
+from milkweed.base.mounts import read_mounts
 from milkweed.sources.directory.listing import as_folder, describe, list_names
 from milkweed.sources.directory.threads import HelpFailedError
 from milkweed.sources.folder import ENTRY, Folder
@@ -47,9 +48,7 @@ def may_be_helped(path: bytes) -> bool:
 
 @cache
 def _parents_of_mounts() -> set[bytes]:
-    import psutil
-
-    return {os.path.dirname(os.fsencode(m.mountpoint)) for m in psutil.disk_partitions(all=True)}
+    return {os.path.dirname(os.fsencode(mount.point)) for mount in read_mounts()}
 
 
 def have_listed(helper: Helper, directory: Directory, most_described: int) -> Folder | None:
