@@ -152,7 +152,7 @@ def node() -> tuple[Cache, Coherence, Intake]:
     peers, catalog = NoNetwork(membership, None), catalog_with("node")
     job = Job(membership, peers)
     cache = Cache(Settings((), (), 0), catalog, Sources([]), [], membership, peers, print)
-    coherence = Coherence(catalog, job, Writers(HOME, catalog.session.trust), 3, now_ms, time.sleep)
+    coherence = Coherence(catalog, job, Writers(HOME, catalog.trust), 3, now_ms, time.sleep)
     intake = Intake(catalog, LocalView(catalog, lambda _: None), cache, coherence, job, print)
     catalog.add(survey(), survey().scanned_at)
     cache.adopt(catalog.index_growth())

@@ -54,7 +54,9 @@ def _await_session(condition):
 @offer
 def await_cache():
     _await_session(
-        lambda session: session.phase > Phase.LIVE or (session.phase and session.is_listed)
+        lambda session: (
+            session.status.phase > Phase.LIVE or (session.status.phase and session.status.is_listed)
+        )
     )
 
 

@@ -1,5 +1,8 @@
 /* Has the loader map a library's copy, and then makes it take that for the source. */
 #include "auditor.h"
+#include "../shim/copies.h"
+#include "../shim/lookup.h"
+#include "../shim/session.h"
 
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -45,9 +48,9 @@ static void drop_pending(void) {
 
 static bool find_source(uint32_t id, const char *path) {
     struct stat status;
-    if (!(has_fallback(id) && shared.session->inodes_differ)) {
+    if (!(has_fallback(id) && shared.session->findings.inodes_differ)) {
         const Entry *entry = &shared.entries[id];
-        pending.source = (Source){{shared.session->devices[entry->device], entry->ino}, entry->mtime};
+        pending.source = (Source){{shared.session->findings.devices[entry->device], entry->ino}, entry->mtime};
         return true;
     }
     if (raw_stat(AT_FDCWD, path, &status, 0) < 0) return false;
@@ -254,7 +257,7 @@ EXPORT unsigned la_objopen(struct link_map *map, Lmid_t space, uintptr_t *cookie
             *strrchr(strcpy(origin_of(map), pending.absolute), '/') = '\0';
         }
         is_first_sight(hash_name(1, map->l_name, strlen(map->l_name))); /* so libraries.c passes it over */
-        STORE(shared.session->has_loaded_copies, true);
+        STORE(shared.session->findings.has_loaded_copies, true);
         count_read(pending.origin, pending.size);
         drop_pending();
     }

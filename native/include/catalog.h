@@ -41,7 +41,7 @@ static inline void raise_to(uint32_t *level, uint32_t least) {
 int sched_getcpu(void);
 
 static inline void count(Session *session, int counter, uint64_t amount) {
-    ADD(session->counters[(unsigned)sched_getcpu() % COUNTER_STRIPES][counter], amount);
+    ADD(session->stats.counters[(unsigned)sched_getcpu() % COUNTER_STRIPES][counter], amount);
 }
 
 static inline void keep_example(Example *example, const char *path) {
@@ -202,7 +202,7 @@ static inline uint32_t *shortcuts_of(const View *view, uint32_t piece) {
 /* Returns STATUS_OK unless the plan sends the program to the source. A few pieces are asked for all the same, so that
  * the agent can revise its plan. */
 static inline int published_refusal(const View *view, uint32_t piece, int access) {
-    if (piece % WINDOW_SAMPLE == 0 && !LOAD(view->session->needs_no_samples)) return STATUS_OK;
+    if (piece % WINDOW_SAMPLE == 0 && !LOAD(view->session->status.needs_no_samples)) return STATUS_OK;
     switch (shortcut_in(LOAD(*shortcuts_of(view, piece)), access)) {
     case SHORTCUT_POOL_FULL: return STATUS_FULL;
     case SHORTCUT_STEP_ASIDE: return STATUS_SLOWER;
@@ -211,7 +211,7 @@ static inline int published_refusal(const View *view, uint32_t piece, int access
     }
 }
 
-/* Returns the part of a cell of `Session.window` that only that piece's copy matches. */
+/* Returns the part of a cell of `Places.window` that only that piece's copy matches. */
 static inline uint64_t window_mark(uint32_t piece, const struct stat *copy) {
     return mix(mix(piece, copy->st_dev), copy->st_ino) << DESCRIPTOR_BITS;
 }
@@ -249,7 +249,7 @@ static inline bool is_stamped(const struct stat *status, uint64_t hash, uint64_t
 
 static inline bool is_intact_copy(const View *view, uint32_t piece, const struct stat *status, uid_t owner) {
     uint32_t tier = LOAD(view->copy_tiers[piece]) & ~UNVERIFIED;
-    if (tier && tier == view->session->public_tier) owner = view->session->public_owner;
+    if (tier && tier == view->session->places.public_tier) owner = view->session->places.public_owner;
     return is_stamped(status, entry_of(view, piece)->hash, piece_size(view, piece), owner);
 }
 
@@ -261,7 +261,7 @@ static inline int64_t as_ns(struct timespec time) { return (uint64_t)time.tv_sec
 #define SEALING_NS 20000000 /* from reading the clock to the last change of its ctime */
 
 static inline bool is_sealed(const Session *session, const struct stat *status) {
-    return (uint64_t)as_ns(status->st_ctim) + session->seal_ns - as_ns(status->st_atim) < SEALING_NS;
+    return (uint64_t)as_ns(status->st_ctim) + session->setup.seal_ns - as_ns(status->st_atim) < SEALING_NS;
 }
 
 /* Of an intact copy. Returns whether it is sealed. */
@@ -274,7 +274,7 @@ static inline bool verify_by_seal(const View *view, uint32_t piece, const struct
 /* Returns 0 where the number may differ or change, and a ctime to a fraction of a second can tell files apart instead.
  */
 static inline uint64_t expected_ino(const View *view, const Entry *entry) {
-    return view->session->renumbers[entry->device] && entry->ctime % NS_PER_S ? 0 : entry->ino;
+    return view->session->findings.renumbers[entry->device] && entry->ctime % NS_PER_S ? 0 : entry->ino;
 }
 
 static inline bool is_unchanged(const Entry *entry, uint64_t ino, const struct stat *status) {

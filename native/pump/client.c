@@ -56,7 +56,7 @@ BLOCKING int call(int connection, const Request *request, const void *payload, R
 int begin_fetches(const View *view, int connection, Request *requests, size_t request_count) {
     for (Request *request = requests; request < requests + request_count; request++) {
         request->op = OP_FETCH;
-        request->job = LOAD(view->session->job);
+        request->job = LOAD(view->session->status.job);
         name_piece(view, request);
     }
     if (send_each(connection, requests, request_count)) return STATUS_OK;
@@ -92,7 +92,7 @@ int complete_fetch(const View *view, int connection, const Request *request, int
     if (status == STATUS_OK) status = receive_into_file(connection, request->length, to, at, &sum);
     if (status != STATUS_OK) return status;
     count(view->session, COUNTER_BYTES_FROM_PEERS, reply->length);
-    Effort *effort = &view->session->from_peers;
+    Effort *effort = &view->session->stats.from_peers;
     ADD(effort->files, 1), ADD(effort->bytes, reply->length), ADD(effort->ns, now_ns() - began);
     return checksum_value(&sum) == reply->checksum ? STATUS_OK : STATUS_DAMAGED;
 }

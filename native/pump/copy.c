@@ -173,7 +173,7 @@ BLOCKING int copy_from_source(const char *path, const Entry *entry, uint64_t off
 static struct timespec next_seal(const View *view) {
     struct timespec now;
     clock_gettime(CLOCK_REALTIME_COARSE, &now);
-    int64_t seal = as_ns(now) + view->session->seal_ns;
+    int64_t seal = as_ns(now) + view->session->setup.seal_ns;
     return (struct timespec){seal / NS_PER_S, seal % NS_PER_S};
 }
 

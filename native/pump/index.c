@@ -36,10 +36,10 @@ QUICK uint64_t view_tables(View *view, void *file, uint32_t capacity) {
     return at - (uintptr_t)file;
 }
 
-QUICK void enter_phase(Session *session, uint32_t phase) { raise_to(&session->phase, phase); }
+QUICK void enter_phase(Session *session, uint32_t phase) { raise_to(&session->status.phase, phase); }
 QUICK void add_to_counter(Session *session, int counter, uint64_t amount) { count(session, counter, amount); }
 QUICK void count_as_aside(Session *session, int reason, uint64_t bytes) {
-    ADD(session->bypasses[reason], 1), ADD(session->bypassed_bytes[reason], bytes);
+    ADD(session->stats.bypasses[reason], 1), ADD(session->stats.bypassed_bytes[reason], bytes);
 }
 QUICK uint64_t size_of_piece(const View *view, uint32_t piece) { return piece_size(view, piece); }
 QUICK uint32_t part_of_piece(const View *view, uint32_t piece) { return part_of(view, piece); }

@@ -146,7 +146,7 @@ static bool holds_packages(const char *name) {
 }
 
 static bool is_an_immutable_root(const View *view, uint64_t hash) {
-    for (const uint64_t *root = view->session->immutable_roots; *root; root++)
+    for (const uint64_t *root = view->session->setup.immutable_roots; *root; root++)
         if (*root == hash) return true;
     return false;
 }

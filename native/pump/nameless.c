@@ -44,7 +44,7 @@ static void give_huge_pages(int fd, uint64_t size) {
 static bool is_too_much_for_memory(const View *view, uint32_t piece, uint64_t size) {
     const Session *session = view->session;
     return entry_of(view, piece)->device == VIRTUAL_DEVICE && !part_of(view, piece) &&
-           LOAD(session->held_in_memory) + (int64_t)size > LOAD(session->most_held_in_memory);
+           LOAD(session->memory.held_in_memory) + (int64_t)size > LOAD(session->memory.most_held_in_memory);
 }
 
 static bool fits_on_disk(uint64_t size) {

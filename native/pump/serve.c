@@ -114,7 +114,7 @@ BLOCKING void reply_with_descriptor(Incoming *incoming, Reply *reply, int fd) {
     sendmsg(exchange->connection, &message, MSG_NOSIGNAL);
 }
 
-static bool is_from_a_guest(const Request *request) { return request->job != LOAD(view->session->job); }
+static bool is_from_a_guest(const Request *request) { return request->job != LOAD(view->session->status.job); }
 
 /* Sends the range that was asked for, which starts at `start` in the descriptor. */
 static void send_content(Exchange *exchange, Reply *reply, int fd, uint64_t start) {
@@ -170,7 +170,7 @@ static bool serve_fetch(Exchange *exchange) {
         return true;
     }
     count(view->session, COUNTER_REQUESTS_FROM_PEERS, 1);
-    if (!is_from_a_guest(request)) STORE(view->session->asked_at, now_ms());
+    if (!is_from_a_guest(request)) STORE(view->session->status.asked_at, now_ms());
     if (serve_ready_copy(exchange, ORIGIN_NODE)) return true;
     bool is_plain = !request->flags && !is_from_a_guest(request);
     if (is_plain && fill_by_shortcut(request->piece) && serve_ready_copy(exchange, ORIGIN_SOURCE)) return true;

@@ -164,7 +164,7 @@ BLOCKING int open_any_copy(const View *view, uint32_t piece) {
     if (tier < 0) return -1;
     /* By the shims' own path: a copy that they cannot reach is lost. */
     char path[PATH_SIZE + COPY_NAME_SIZE];
-    spell_copy(stpcpy(path, view->session->tiers[tier]), copy_name(view, piece));
+    spell_copy(stpcpy(path, view->session->places.tiers[tier]), copy_name(view, piece));
     int fd = open(path, O_RDONLY | O_CLOEXEC);
     struct stat status = {0};
     if (fd < 0) return fd;
@@ -178,4 +178,4 @@ BLOCKING int open_any_copy(const View *view, uint32_t piece) {
     return -1;
 }
 
-QUICK void correct_held_memory(Session *session, int64_t change) { ADD(session->held_in_memory, change); }
+QUICK void correct_held_memory(Session *session, int64_t change) { ADD(session->memory.held_in_memory, change); }

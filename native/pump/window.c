@@ -70,7 +70,7 @@ static int take_out_oldest(WindowState *window) {
         int fd = oldest->descriptor;
         oldest->turn = ++window->turns;
         if (is_open_elsewhere(fd)) continue;
-        uint64_t *shown = &window->session->window[oldest->piece % MOST_IN_WINDOW];
+        uint64_t *shown = &window->session->places.window[oldest->piece % MOST_IN_WINDOW];
         if (LOAD(*shown) % (1 << DESCRIPTOR_BITS) == (uint64_t)fd) STORE(*shown, 0);
         ADD(window->used, -oldest->cost);
         *oldest = window->slots[--window->count];
@@ -111,7 +111,7 @@ BLOCKING void add_to_window(WindowState *window, uint32_t piece, int copy, int64
     int kept = reopen(copy);
     struct stat status;
     if (!(kept >> DESCRIPTOR_BITS) && fstat(kept, &status) == 0)
-        STORE(window->session->window[piece % MOST_IN_WINDOW], window_mark(piece, &status) | kept);
+        STORE(window->session->places.window[piece % MOST_IN_WINDOW], window_mark(piece, &status) | kept);
     pthread_mutex_lock(&lock);
     bool has_a_slot = kept >= 0 && window->count < MOST_IN_WINDOW;
     if (has_a_slot)

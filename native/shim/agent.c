@@ -4,7 +4,7 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
-#include "shim.h"
+#include "session.h"
 
 #define REVIVAL_MS 20000 /* for `milkweed run` to notice a hung agent, and to start another */
 
@@ -73,7 +73,8 @@ int ask_agent(Request request, Reply *reply, int cloexec) {
         int fd = call(request, NULL, 0, NULL, reply, cloexec);
         if (reply->status != STATUS_CLOSED || has_fallback(shared.pieces[request.piece].entry)) return fd;
         deadline = deadline ?: now_ms() + REVIVAL_MS;
-        if (now_ms() > deadline || shared.session->closed || LOAD(shared.session->phase) == PHASE_BROKEN) return fd;
+        if (now_ms() > deadline || shared.session->status.closed || LOAD(shared.session->status.phase) == PHASE_BROKEN)
+            return fd;
     }
 }
 

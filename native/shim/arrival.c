@@ -3,7 +3,7 @@
  * `r` if not. src/milkweed/ray/signs.py is the other half.
  *
  * Only calls on a dataset wait: a worker that waited as it started could keep the session from being made. */
-#include "shim.h"
+#include "session.h"
 
 const char *next_awaited_root(const char *line) {
     line += strlen(line) + 1;

@@ -1,6 +1,9 @@
 /* Calls that set attributes, and calls that would otherwise show a copy's own. Given a copy's
  * descriptor, each acts on the source by path instead. */
-#include "shim.h"
+#include "changes.h"
+#include "copies.h"
+#include "lookup.h"
+#include "session.h"
 #include "virtual/virtual.h"
 
 static int how_of(int flags) { return flags & AT_SYMLINK_NOFOLLOW ? 0 : FOLLOW; }

@@ -1,7 +1,7 @@
 /* Buffers for paths, and the paths of descriptors, without malloc or stdio. */
 #include <sys/mman.h>
 
-#include "shim.h"
+#include "base.h"
 
 #define BUFFERS 64
 static _Alignas(uint64_t) char buffers[BUFFERS][PATH_SIZE];

@@ -6,7 +6,11 @@
  * - An entry is in question if either the path or an inode leads to it (targets.c).
  * - To doubt what then fails to change costs speed only. So calls are checked only for the failures that
  *   programs expect. */
-#include "shim.h"
+#include "changes.h"
+#include "copies.h"
+#include "descriptors.h"
+#include "lookup.h"
+#include "session.h"
 #include "virtual/virtual.h"
 
 /* A second mount of a network file system has a device of its own, so there the ctime settles it. A directory's moves
@@ -15,7 +19,7 @@ static int find_entries_of(const struct stat *status, uint32_t ids[MOST_NAMES]) 
     int kept = 0, found = status->st_ino && has_catalog() ? find_inode(&shared, status->st_ino, ids) : 0;
     for (int i = 0; i < found; i++) {
         const Entry *entry = &shared.entries[ids[i]];
-        uint64_t device = LOAD(shared.session->devices[entry->device]);
+        uint64_t device = LOAD(shared.session->findings.devices[entry->device]);
         bool is_alike = entry->ctime == as_ns(status->st_ctim) || device == status->st_dev || !device ||
                         (S_ISDIR(entry->mode) && LOAD(directory_of(&shared, ids[i])->names_doubted_at));
         if (is_alike && has_fallback(ids[i]) && !((entry->mode ^ status->st_mode) & S_IFMT)) ids[kept++] = ids[i];
@@ -68,10 +72,10 @@ static bool lies_in_an_immutable_root(const char *path) {
     for (const char *name = path, *end; *name; name = end) {
         end = strchrnul(++name, '/');
         hash = hash_name(hash, name, end - name);
-        for (const uint64_t *root = shared.session->immutable_roots; *root; root++)
+        for (const uint64_t *root = shared.session->setup.immutable_roots; *root; root++)
             if (*root == hash) return true;
     }
-    return shared.session->is_immutable;
+    return shared.session->setup.is_immutable;
 }
 
 /* Python checks bytecode against its source, so other nodes lose nothing by not hearing of it. And a listing looks
@@ -144,7 +148,7 @@ static void doubt_if_a_lock(const Target *target) {
 }
 
 static bool does_anybody_listen(const Target *target) {
-    return target->given && target->path && has_session() && LOAD(shared.session->phase) != PHASE_OVER;
+    return target->given && target->path && has_session() && LOAD(shared.session->status.phase) != PHASE_OVER;
 }
 
 /* zarr, LMDB and os.makedirs call mkdir on directories that exist, hence `only_if_absent`. */

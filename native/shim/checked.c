@@ -1,6 +1,7 @@
 /* A checked open: the source has said what a name is, and this finds the entry of that very version. If the catalog
  * has none, the agent is asked to learn it. */
-#include "shim.h"
+#include "lookup.h"
+#include "session.h"
 
 bool await_listing(int directory, const char *path, int need) {
     bool of_its_parent = need == NEED_TO_OPEN_A_FILE;
@@ -8,7 +9,7 @@ bool await_listing(int directory, const char *path, int need) {
     Resolved found;
     if (!is_serving() || !resolve(directory, path, of_its_parent ? 0 : FOLLOW, real_path, &found)) return false;
     uint32_t id = of_its_parent ? found.parent : found.entry;
-    if (id != NO_ENTRY && is_listed(&shared, id) && LOAD(shared.session->is_listed)) return false;
+    if (id != NO_ENTRY && is_listed(&shared, id) && LOAD(shared.session->status.is_listed)) return false;
     if (of_its_parent && *real_path) *strrchr(real_path, '/') = '\0';
     return *real_path && tell_agent(OP_LIST, &(uint8_t){need}, 1, real_path) == STATUS_OK && has_catalog();
 }
@@ -37,7 +38,7 @@ static uint32_t learn(int fd, const struct stat *status, const char *path, int *
     /* A link may lead out of a dataset, and takes the dataset with it. A way through ".." does not. */
     if (id == NO_ENTRY && !root_of(real_path) && strstr(path, "..")) *reason = NOT_OURS_TO_COUNT;
     if (id != NO_ENTRY || *reason == NOT_OURS_TO_COUNT) return id;
-    if (is_too_fresh(status) && LOAD(shared.session->is_listed)) return NO_ENTRY;
+    if (is_too_fresh(status) && LOAD(shared.session->status.is_listed)) return NO_ENTRY;
     Version version = {status->st_ino, status->st_size, as_ns(status->st_mtim), as_ns(status->st_ctim)};
     int answer = tell_agent(OP_LEARN, &version, sizeof version, real_path);
     if (answer == STATUS_REFUSED) *reason = BYPASS_NOT_IN_CATALOG;
@@ -47,7 +48,7 @@ static uint32_t learn(int fd, const struct stat *status, const char *path, int *
 
 /* A copy would spare the source next to nothing, and the file may be a secret. */
 static bool is_copied_only_in_bulk(const struct stat *status) {
-    if (status->st_size < TINY_FILE && !shared.session->has_datasets) return true;
+    if (status->st_size < TINY_FILE && !shared.session->setup.has_datasets) return true;
     return status->st_size < LARGEST_SECRET && !(status->st_mode & (S_IRGRP | S_IROTH));
 }
 
@@ -57,7 +58,7 @@ uint32_t entry_of_source(int fd, const struct stat *status, Found found, int dir
     *reason = found.standing == COVERED ? BYPASS_OTHER_MOUNT : BYPASS_NOT_IN_CATALOG;
     if (found.standing < LEFT_OUT || !S_ISREG(status->st_mode) || !status->st_size) *reason = NOT_OURS_TO_COUNT;
     if (*reason == NOT_OURS_TO_COUNT || found.standing != CHECKED) return NO_ENTRY;
-    *reason = LOAD(shared.session->phase) == PHASE_STARTING ? BYPASS_NOT_READY : BYPASS_FAULT;
+    *reason = LOAD(shared.session->status.phase) == PHASE_STARTING ? BYPASS_NOT_READY : BYPASS_FAULT;
     if (!is_serving()) return NO_ENTRY;
     if (found.entry == NO_ENTRY && await_listing(directory, path, NEED_TO_OPEN_A_FILE)) {
         found = look_up(directory, path, FOLLOW);

@@ -2,7 +2,8 @@
 #include <stdio.h>
 #include <sys/types.h>
 
-#include "shim.h"
+#include "lookup.h"
+#include "programs.h"
 
 #define THEN(type, name, parameters, arguments, afterwards) \
     HOOK(type, name, parameters) {                          \

@@ -1,5 +1,7 @@
 /* From a piece to a descriptor of its copy, and from such a descriptor back to the source. */
-#include "shim.h"
+#include "copies.h"
+#include "lookup.h"
+#include "session.h"
 
 static int open_below(const char *directory, CopyName name, int flags) {
     size_t length = strlen(directory);
@@ -10,7 +12,7 @@ static int open_below(const char *directory, CopyName name, int flags) {
 
 static int open_in_tier(int tier, CopyName name, int flags, struct stat *status) {
     static bool door_comes_first; /* it has worked where the agent's path did not */
-    const char *ways[] = {shared.session->tiers[tier], door_to_tier()};
+    const char *ways[] = {shared.session->places.tiers[tier], door_to_tier()};
     bool has_door = !tier && *ways[1], first = has_door && LOAD(door_comes_first);
     int fd = open_below(ways[first], name, flags);
     if (fd < 0 && has_door && (fd = open_below(ways[!first], name, flags)) >= 0) STORE(door_comes_first, !first);
@@ -39,10 +41,10 @@ static char *spell_number(char *end, unsigned number) {
 
 /* It is opened to be read only once it is known to be the copy: closing any other file could drop our locks on it. */
 int open_shown_in_window(uint32_t piece) {
-    uint64_t shown = LOAD(shared.session->window[piece % MOST_IN_WINDOW]);
+    uint64_t shown = LOAD(shared.session->places.window[piece % MOST_IN_WINDOW]);
     if (!shown) return -1;
     char path[2 * FD_PATH_SIZE] = {0}, *start = spell_number(path + sizeof path - 1, shown % (1 << DESCRIPTOR_BITS));
-    start = spell_number(memcpy(start - 4, "/fd/", 4), LOAD(shared.session->agent_pid));
+    start = spell_number(memcpy(start - 4, "/fd/", 4), LOAD(shared.session->places.agent_pid));
     int place = raw_open(memcpy(start - 6, "/proc/", 6), O_PATH | O_CLOEXEC);
     if (place < 0) return -1;
     struct stat status;
@@ -81,7 +83,7 @@ uint32_t version_of_copy(int fd, const struct stat *status) {
 static bool is_the_inode_of(uint32_t id, const struct stat *status) {
     return S_ISREG(status->st_mode) &&
            (status->st_ino == shared.entries[id].ino ||
-            (shared.session->inodes_differ && is_unchanged(&shared.entries[id], 0, status)));
+            (shared.session->findings.inodes_differ && is_unchanged(&shared.entries[id], 0, status)));
 }
 
 bool stat_source(uint32_t id, struct stat *status) {
@@ -127,7 +129,7 @@ bool device_of_source(int fd, uint64_t *device) {
     struct stat status;
     if (!has_session() || raw_fstat(fd, &status) < 0) return false;
     uint32_t id = entry_of_copy(status.st_mode, status.st_mtim.tv_sec, status.st_mtim.tv_nsec);
-    if (id != NO_ENTRY) *device = shared.session->devices[shared.entries[id].device];
+    if (id != NO_ENTRY) *device = shared.session->findings.devices[shared.entries[id].device];
     return id != NO_ENTRY;
 }
 

@@ -6,7 +6,8 @@
 #include <signal.h>
 #include <sys/sysmacros.h>
 
-#include "shim.h"
+#include "copies.h"
+#include "session.h"
 
 /* What reads must be aligned to, from the least strict up. */
 typedef enum { ANY_BYTE, SECTORS, PAGES, IS_REFUSED, UNKNOWN } Rule;

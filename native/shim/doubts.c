@@ -4,7 +4,8 @@
 #include <sys/mman.h>
 #include <sys/wait.h>
 
-#include "shim.h"
+#include "lookup.h"
+#include "session.h"
 
 /* The last resort for too many is to doubt everything. */
 void add_doubt(Doubts *doubts, uint64_t hash, int scope) {
@@ -44,7 +45,8 @@ static void tell_from_a_child(Telling *telling) {
 }
 
 static bool has_agent_told_all(const Doubt *doubts, int count) {
-    if (LOAD(shared.session->phase) != PHASE_LIVE || now_ms() >= LOAD(shared.session->serving_until)) return false;
+    if (LOAD(shared.session->status.phase) != PHASE_LIVE || now_ms() >= LOAD(shared.session->status.serving_until))
+        return false;
     Telling telling = {doubts, count, 0};
     if ((telling.status = tell(&telling)) == STATUS_NO_DESCRIPTORS) tell_from_a_child(&telling);
     return telling.status == STATUS_OK;

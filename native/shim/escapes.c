@@ -4,7 +4,9 @@
 #include <stdarg.h>
 #include <sys/mman.h>
 
-#include "shim.h"
+#include "copies.h"
+#include "descriptors.h"
+#include "session.h"
 #include "virtual/virtual.h"
 
 #define MOST_SENT 0x7ffff000 /* by Linux, in one call */

@@ -3,7 +3,10 @@
  * changed, the descriptor goes back to it.
  *
  * We do not see `close`: a row of the table is believed only after the descriptor has been checked. */
-#include "shim.h"
+#include "copies.h"
+#include "descriptors.h"
+#include "lookup.h"
+#include "session.h"
 
 #define READS_A_CHECK 16
 

@@ -6,14 +6,16 @@
 #include <linux/magic.h>
 #include <sys/vfs.h>
 
-#include "shim.h"
+#include "copies.h"
+#include "descriptors.h"
+#include "session.h"
 
 static struct {
     uint32_t entry, ticket;
 } charges[MAX_FD];
 
 /* A charge is void after a recount, and in a child, whose parent has the same one. */
-static uint32_t current_ticket(void) { return LOAD(shared.session->recounts) << 22 ^ syscall(SYS_getpid); }
+static uint32_t current_ticket(void) { return LOAD(shared.session->memory.recounts) << 22 ^ syscall(SYS_getpid); }
 
 bool is_in_memory(int fd) {
     KEEP_ERRNO;
@@ -24,9 +26,10 @@ bool is_in_memory(int fd) {
 static bool take_memory(uint32_t id) {
     Session *session = shared.session;
     int64_t size = shared.entries[id].size;
-    if (ADD(session->held_in_memory, size) + size <= LOAD(session->most_held_in_memory) || !has_fallback(id))
+    if (ADD(session->memory.held_in_memory, size) + size <= LOAD(session->memory.most_held_in_memory) ||
+        !has_fallback(id))
         return true;
-    ADD(session->held_in_memory, -size);
+    ADD(session->memory.held_in_memory, -size);
     return false;
 }
 
@@ -34,7 +37,7 @@ void count_as_lacking_memory(uint32_t id) {
     BUFFER(path);
     if (is_first_sight(shared.entries[id].hash))
         count_bypass(BYPASS_NOT_BY_READ, path ? spell_entry(&shared, id, path) : NULL, shared.entries[id].size);
-    STORE(shared.session->lacked_memory_to_map, true);
+    STORE(shared.session->stats.lacked_memory_to_map, true);
 }
 
 bool take_memory_to_map(uint32_t id) { return take_memory(id) || (count_as_lacking_memory(id), false); }
@@ -48,7 +51,7 @@ bool keep_charge(int fd, uint32_t id) {
 void refund_memory(int fd) {
     if ((unsigned)fd >= MAX_FD || !charges[fd].entry) return;
     if (charges[fd].ticket == current_ticket())
-        ADD(shared.session->held_in_memory, -(int64_t)shared.entries[charges[fd].entry].size);
+        ADD(shared.session->memory.held_in_memory, -(int64_t)shared.entries[charges[fd].entry].size);
     charges[fd].entry = 0;
 }
 

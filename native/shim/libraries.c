@@ -2,7 +2,10 @@
  * libraries that the auditor has not served. */
 #include <link.h>
 
-#include "shim.h"
+#include "descriptors.h"
+#include "lookup.h"
+#include "programs.h"
+#include "session.h"
 
 static void count_if_in_a_dataset(const char *path) {
     struct stat status;

@@ -4,7 +4,9 @@
 #include <dirent.h>
 #include <stdlib.h>
 
-#include "shim.h"
+#include "descriptors.h"
+#include "lookup.h"
+#include "session.h"
 #include "virtual/virtual.h"
 
 typedef struct {
@@ -43,7 +45,7 @@ static void forget(DIR *stream) {
 
 /* One that is still being filled would only have to be listed again. */
 static bool is_worth_listing(const struct stat *status) {
-    return !LOAD(shared.session->is_listed) ||
+    return !LOAD(shared.session->status.is_listed) ||
            kernel_time_ns(CLOCK_REALTIME_COARSE) - as_ns(status->st_ctim) >= QUIET_SECONDS * NS_PER_S;
 }
 

@@ -1,6 +1,6 @@
 /* Closing any descriptor of a file drops all the process's POSIX locks on it. So once a process has taken one, we
  * neither open nor close that file behind its back. Nothing is ever forgotten, so threads need no lock. */
-#include "shim.h"
+#include "descriptors.h"
 
 #define CELLS 2048
 #define MOST_STEPS 32

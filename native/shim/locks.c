@@ -2,7 +2,12 @@
  * a writer outside the job, so all below the file's directory is then doubted. */
 #include <sys/file.h>
 
-#include "shim.h"
+#include "changes.h"
+#include "copies.h"
+#include "descriptors.h"
+#include "lookup.h"
+#include "mappings.h"
+#include "session.h"
 
 enum { OFD_GETLK = 36, OFD_SETLK, OFD_SETLKW }; /* old headers lack these */
 
@@ -28,18 +33,18 @@ void before_locking(int fd, bool is_posix) {
 /* A shared lock on a file with content guards that file, which is now the source's own. On anything else it can only
  * be there to guard others. */
 void after_locking(int fd, bool is_exclusive) {
-    if (!has_session() || LOAD(shared.session->phase) == PHASE_OVER) return;
+    if (!has_session() || LOAD(shared.session->status.phase) == PHASE_OVER) return;
     KEEP_ERRNO;
     if (may_be_streamed(fd)) streams[fd].watch.at = 0;
     BUFFER(path);
     struct stat status;
-    if (shared.session->is_immutable || raw_fstat(fd, &status) < 0) return;
+    if (shared.session->setup.is_immutable || raw_fstat(fd, &status) < 0) return;
     if (!is_exclusive && S_ISREG(status.st_mode) && status.st_size) return;
     if (!spell_real_path(fd, path) || !is_near_a_dataset(path)) return;
     uint64_t hash = S_ISDIR(status.st_mode) ? hash_path(path) : hash_of_directory(path);
     uint32_t id = has_catalog() ? find_tag(&shared, hash) : NO_ENTRY;
     bool is_elsewhere = id != NO_ENTRY && is_known_as(&shared.entries[id], S_IFDIR) && !root_of(path) &&
-                        LOAD(shared.session->is_listed) &&
+                        LOAD(shared.session->status.is_listed) &&
                         !(LOAD(directory_of(&shared, id)->traits) & (TRAIT_LISTED | TRAIT_ABOVE_DATA));
     if (hash && !is_elsewhere) raise_doubts(&(Doubt){hash, SCOPE_FLAGGED}, 1);
 }

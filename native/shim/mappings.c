@@ -7,7 +7,11 @@
 #include <signal.h>
 #include <sys/mman.h>
 
-#include "shim.h"
+#include "copies.h"
+#include "descriptors.h"
+#include "lookup.h"
+#include "mappings.h"
+#include "session.h"
 
 #define MOST_FOLLOWED 4096
 #define LOOK_MS 100

@@ -3,7 +3,10 @@
 #include <stdarg.h>
 #include <sys/mman.h>
 
-#include "shim.h"
+#include "copies.h"
+#include "descriptors.h"
+#include "mappings.h"
+#include "session.h"
 
 typedef void *Mapper(void *, size_t, int, int, int, off_t);
 
@@ -39,7 +42,7 @@ static uint32_t copy_to_be_mapped(int fd) {
 
 /* A whole copy that is still to come will lie on a tier, but a shard may come in the window. */
 static int copy_of_stream(int fd, uint32_t id, int *token) {
-    bool asks_first = shared.session->has_tier_in_memory;
+    bool asks_first = shared.session->places.has_tier_in_memory;
     int copy = !asks_first || take_memory_to_map(id) ? open_copy_to_map(fd, token) : NO_COPY;
     if (asks_first || copy < 0 || !is_in_memory(copy) || take_memory_to_map(id)) return copy;
     return raw_close(copy), NO_COPY;

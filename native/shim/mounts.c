@@ -7,7 +7,8 @@
  * Invariants that an edit must keep:
  * - A mount point that has differed once counts as different for the life of the process, so threads need no lock.
  * - A check is recorded as done only after all that it has found has been. */
-#include "shim.h"
+#include "lookup.h"
+#include "session.h"
 
 #define MOST_DIFFERENT 64 /* with more, everything is covered */
 #define VERDICTS 4096
@@ -143,7 +144,7 @@ __attribute__((noinline)) static bool check_again(uint64_t changes) {
 }
 
 Mounts check_mounts(void) {
-    uint64_t changes = LOAD(own_changes) + LOAD(shared.session->mount_changes);
+    uint64_t changes = LOAD(own_changes) + LOAD(shared.session->findings.mount_changes);
     uint32_t entries = LOAD(checked_entries);
     bool is_known = changes == LOAD(checked_changes) && now_ms() < LOAD(checked_until) &&
                     (!entries || entries == LOAD(shared.catalog->entry_count));
@@ -157,10 +158,10 @@ static bool leads_to(uint32_t id) {
     const char *path = buffer ? spell_entry(&shared, id, buffer) : NULL;
     struct stat status;
     if (!path || raw_stat(AT_FDCWD, path, &status, AT_SYMLINK_NOFOLLOW) < 0) return false;
-    uint64_t device = LOAD(shared.session->devices[entry->device]);
+    uint64_t device = LOAD(shared.session->findings.devices[entry->device]);
     if (device && device != status.st_dev) return false;
     return (status.st_ino == entry->ino && (device || as_ns(status.st_ctim) == entry->ctime)) ||
-           (shared.session->inodes_differ && as_ns(status.st_ctim) == entry->ctime);
+           (shared.session->findings.inodes_differ && as_ns(status.st_ctim) == entry->ctime);
 }
 
 bool is_covered(uint32_t id) {
@@ -180,6 +181,6 @@ void after_own_mounts_may_have_changed(void) { ADD(own_changes, 1); }
 /* Other processes share the mounts. And this thread's may be its own, which no other's check would see. */
 void after_mounting(void) {
     KEEP_ERRNO;
-    if (has_session()) ADD(shared.session->mount_changes, 1);
+    if (has_session()) ADD(shared.session->findings.mount_changes, 1);
     if (has_catalog()) check_mounts();
 }

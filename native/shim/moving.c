@@ -8,7 +8,8 @@
  * - A file's ranges move all together or not at all, or the program could no longer mremap across them. */
 #include <sys/mman.h>
 
-#include "shim.h"
+#include "mappings.h"
+#include "session.h"
 
 /* ---- Keeping out of each other's way ---- */
 

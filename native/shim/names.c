@@ -1,5 +1,7 @@
 /* Calls that add, remove or move a name. */
-#include "shim.h"
+#include "changes.h"
+#include "copies.h"
+#include "lookup.h"
 #include "virtual/virtual.h"
 
 #define CREATES(type, name, parameters, arguments, directory) \

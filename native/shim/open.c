@@ -3,7 +3,13 @@
  * the agent is asked for one (agent.c). Last come open, openat and creat, in their 64-bit and fortified forms. */
 #include <stdarg.h>
 
-#include "shim.h"
+#include "changes.h"
+#include "copies.h"
+#include "descriptors.h"
+#include "lookup.h"
+#include "mappings.h"
+#include "open.h"
+#include "session.h"
 #include "virtual/virtual.h"
 
 /* The flags that mean the same for a copy. */
@@ -53,7 +59,7 @@ static Opening open_entry(uint32_t id, int number, const char *path, int flags, 
     int fd = open_ready_copy(whole_piece(entry), flags & ~O_PATH);
     if (fd < 0 && has_fallback(id)) return open_by_agent(id, number, path, flags);
     if (fd < 0) return answer_with_flags(open_without_fallback(id, flags, error), flags);
-    return answer_or_stream(fd, number, id, ORIGIN_NODE, shared.session->has_tier_in_memory);
+    return answer_or_stream(fd, number, id, ORIGIN_NODE, shared.session->places.has_tier_in_memory);
 }
 
 static bool may_skip_the_source(uint32_t id, int flags) {

@@ -2,7 +2,9 @@
 #include <link.h>
 #include <sys/resource.h>
 
-#include "shim.h"
+#include "copies.h"
+#include "lookup.h"
+#include "session.h"
 
 typedef struct {
     uint64_t address;
@@ -48,7 +50,8 @@ static bool names_own_maps(const char *path) {
 }
 
 int open_own_maps(const char *path, int flags) {
-    if (!path || !LOAD(shared.session) || !LOAD(shared.session->has_loaded_copies) || !names_own_maps(path)) return -1;
+    if (!path || !LOAD(shared.session) || !LOAD(shared.session->findings.has_loaded_copies) || !names_own_maps(path))
+        return -1;
     BUFFER(text);
     BUFFER(line);
     int out = text && line ? syscall(SYS_memfd_create, "maps", !!(flags & O_CLOEXEC)) : -1;

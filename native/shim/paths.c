@@ -6,7 +6,8 @@
  *   To have it checked is always safe.
  * - A name that the catalog lacks goes to the source, unless the user has promised that nobody else adds any.
  * - The hints are shared by threads without a lock, so a wrong one may cost speed only. */
-#include "shim.h"
+#include "lookup.h"
+#include "session.h"
 
 #define MAX_NESTING 8
 #define HINTS 1024
@@ -249,7 +250,7 @@ static bool look_through_links(const char *path, uint64_t directory, int how, ch
     bool is_resolved = resolve(AT_FDCWD, path, how | IF_ALLOWED, resolved_path, &found);
     bool leads_in = root_of(resolved_path) || (found.through_a_link && found.parent != NO_ENTRY);
     /* It fails below a virtual dataset that has yet to appear. */
-    if (!is_resolved && root_of(resolved_path) && LOAD(shared.session->phase) == PHASE_STARTING) {
+    if (!is_resolved && root_of(resolved_path) && LOAD(shared.session->status.phase) == PHASE_STARTING) {
         await_agent(root_of(resolved_path));
         is_resolved = resolve(AT_FDCWD, path, how | IF_ALLOWED, resolved_path, &found);
     }
@@ -291,7 +292,7 @@ static bool may_be_there_unannounced(const char *path) {
 static bool is_surely_absent(const char *path, const Trail *trail) {
     uint32_t id = trail->deepest;
     return is_promised(&shared, id) && trail->is_unlisted && !trail->unsure && has_fallback(id) &&
-           LOAD(shared.session->devices[shared.entries[id].device]) && !may_be_there_unannounced(path) &&
+           LOAD(shared.session->findings.devices[shared.entries[id].device]) && !may_be_there_unannounced(path) &&
            is_listing_trusted(id);
 }
 
@@ -314,7 +315,7 @@ static Found judge(const char *path, int how, Trail *trail) {
     } else {
         is_inside = (trail->deepest && is_listed(&shared, trail->deepest)) || root_of(path);
     }
-    if (id == NO_ENTRY && is_inside && !shared.session->has_datasets) is_inside = !is_on_a_local_mount(path);
+    if (id == NO_ENTRY && is_inside && !shared.session->setup.has_datasets) is_inside = !is_on_a_local_mount(path);
     if (!is_inside) {
         if (found.parent != NO_ENTRY && LOAD(directory_of(&shared, found.parent)->traits) & TRAIT_ABOVE_DATA)
             found.standing = NEARBY;
@@ -340,7 +341,7 @@ static Found look_up_absolute(const char *path, int how) {
     Found found = {OUTSIDE, NO_ENTRY, NO_ENTRY, 0, 0};
     uint64_t directory = hash_directory(path), if_outside = as_outside(directory);
     if (is_plainly_outside(directory, how)) return found;
-    if (LOAD(shared.session->phase) == PHASE_STARTING && root_of(path)) await_agent(root_of(path));
+    if (LOAD(shared.session->status.phase) == PHASE_STARTING && root_of(path)) await_agent(root_of(path));
     Trail trail = {0};
     if (LOAD(outside[directory % HINTS]) != if_outside || root_of(path)) {
         found = judge(path, how, &trail);
@@ -352,7 +353,7 @@ static Found look_up_absolute(const char *path, int how) {
     }
     BUFFER(real_path);
     if (!look_through_links(path, directory, how, real_path)) return found;
-    if (LOAD(shared.session->phase) == PHASE_STARTING && root_of(real_path)) await_agent(root_of(real_path));
+    if (LOAD(shared.session->status.phase) == PHASE_STARTING && root_of(real_path)) await_agent(root_of(real_path));
     if (path[strlen(path) - 1] == '/' && strlen(real_path) + 1 < PATH_SIZE) strcat(real_path, "/");
     Found behind = judge(real_path, how, &trail);
     return behind.standing > NEARBY ? behind : found;
@@ -380,7 +381,7 @@ __attribute__((cold)) static bool gets_a_session(int directory, const char *path
 Found look_up(int directory, const char *path, int how) {
     const Found nothing = {OUTSIDE, NO_ENTRY, NO_ENTRY, 0, 0};
     if (!path || !*path || !(has_session() || gets_a_session(directory, path))) return nothing;
-    if (LOAD(shared.session->phase) == PHASE_OVER && all_have_fallbacks()) return nothing;
+    if (LOAD(shared.session->status.phase) == PHASE_OVER && all_have_fallbacks()) return nothing;
     size_t length = strlen(path);
     if (length >= PATH_SIZE) return nothing;
     if (*path == '/') return look_up_absolute(path, how);

@@ -3,7 +3,10 @@
 #include <elf.h>
 #include <stdarg.h>
 
-#include "shim.h"
+#include "copies.h"
+#include "lookup.h"
+#include "programs.h"
+#include "session.h"
 #include "virtual/virtual.h"
 
 #define MOST_WORDS 64
@@ -54,7 +57,7 @@ static bool is_static_or_setuid(Program program) {
 static void notice_if_unseen(Program program, int working_directory, Words words, Words environment, Doubts *doubts) {
     KEEP_ERRNO;
     doubts->count = 0;
-    if (!program.path || !has_session() || LOAD(shared.session->phase) == PHASE_OVER) return;
+    if (!program.path || !has_session() || LOAD(shared.session->status.phase) == PHASE_OVER) return;
     const char *name = words && words[0] ? words[0] : program.path;
     if (strcmp(value_in(environment, "MILKWEED_SESSION="), session_directory())) {
         if (names_a_dataset(working_directory, words)) notice_unseen(UNSEEN_SCRUBBED_ENVIRONMENT, name);

@@ -2,7 +2,7 @@
  * say in that: where the source gives EXDEV, `cat` falls back on `write`, which processes can share an offset by. */
 #include <sys/vfs.h>
 
-#include "shim.h"
+#include "copies.h"
 
 /* The kinds that copy between devices: their subvolumes, or their separate mounts. */
 static bool copies_between_devices(int fd) {

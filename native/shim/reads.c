@@ -2,7 +2,12 @@
 #include <stdarg.h>
 #include <sys/uio.h>
 
-#include "shim.h"
+#include "changes.h"
+#include "copies.h"
+#include "descriptors.h"
+#include "lookup.h"
+#include "mappings.h"
+#include "session.h"
 #include "virtual/virtual.h"
 
 #define MAX_READ 0x7ffff000 /* the most that Linux reads in one call */

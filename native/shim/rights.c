@@ -9,7 +9,8 @@
  *   gives it other attributes. */
 #include <linux/capability.h>
 
-#include "shim.h"
+#include "lookup.h"
+#include "session.h"
 
 #define FACCESSAT2 439 /* on every architecture */
 #define NEARBY_CELLS 4
@@ -75,7 +76,9 @@ Rights own_rights(void) {
 }
 
 static uint64_t grant_for(Rights rights, uint64_t subject, int wanted) { return mix(rights + wanted * 4, subject) | 1; }
-static uint64_t *cell_for(uint64_t grant, int nth) { return &shared.session->grants[((grant >> 32) + nth) % GRANTS]; }
+static uint64_t *cell_for(uint64_t grant, int nth) {
+    return &shared.session->findings.grants[((grant >> 32) + nth) % GRANTS];
+}
 
 static bool is_kept(uint64_t grant) {
     for (int nth = 0; nth < NEARBY_CELLS; nth++)

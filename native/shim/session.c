@@ -5,7 +5,7 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
-#include "shim.h"
+#include "session.h"
 
 /* A view for each reach, by its logarithm. None is ever unmapped: another thread may be using it. */
 static View views[32];
@@ -91,7 +91,7 @@ static void look_for_session(void) {
     KEEP_ERRNO;
     if (read_variables()) {
         Session *session = map_once(&mapping, "session", true, sizeof *session);
-        if (session && session->version == LAYOUT_VERSION) {
+        if (session && session->setup.version == LAYOUT_VERSION) {
             cache_owner = real_owner();
             STORE(views->catalog, &session->catalog);
             STORE(views->session, session);
@@ -120,7 +120,7 @@ const char *awaited_session(bool looks_now) {
 
 const char *awaited_listener(void) {
     if (!LOAD(shared.session)) return awaited_session(true);
-    if (!*awaited || LOAD(shared.session->phase) != PHASE_OVER) return NULL;
+    if (!*awaited || LOAD(shared.session->status.phase) != PHASE_OVER) return NULL;
     KEEP_ERRNO;
     return time_of_sign(directory, "over") ? NULL : awaited;
 }
@@ -162,7 +162,8 @@ const View *wider_view(void) {
 bool has_catalog(void) { return has_session() && LOAD(shared.catalog->reach) && in_step(&shared); }
 
 bool is_serving(void) {
-    return has_catalog() && LOAD(shared.session->phase) == PHASE_LIVE && now_ms() < LOAD(shared.session->serving_until);
+    return has_catalog() && LOAD(shared.session->status.phase) == PHASE_LIVE &&
+           now_ms() < LOAD(shared.session->status.serving_until);
 }
 
 bool has_lease(void) { return now_ms() < LOAD(shared.session->trust.lease_until); }
@@ -180,12 +181,12 @@ static bool session_exists(void) {
 /* The deadline is the node's, so a script of many short programs waits once. */
 static int64_t end_of_patience(void) {
     int64_t unset = 0;
-    __atomic_compare_exchange_n(&shared.session->patient_until, &unset, now_ms() + FIRST_ACCESS_MS, false,
+    __atomic_compare_exchange_n(&shared.session->findings.patient_until, &unset, now_ms() + FIRST_ACCESS_MS, false,
                                 __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE);
-    return LOAD(shared.session->patient_until);
+    return LOAD(shared.session->findings.patient_until);
 }
 
-static bool is_starting(void) { return LOAD(shared.session->phase) < PHASE_LIVE; }
+static bool is_starting(void) { return LOAD(shared.session->status.phase) < PHASE_LIVE; }
 
 /* With nothing to fall back on, the wait lasts until `milkweed run` or the agent gives up. */
 void await_agent(int root) {
@@ -194,7 +195,7 @@ void await_agent(int root) {
 }
 
 static int innermost_root(const char *path) {
-    for (const char *root = (char *)shared.session->roots; *root; root += strlen(root) + 1)
+    for (const char *root = (char *)shared.session->setup.roots; *root; root += strlen(root) + 1)
         if (lies_within(path, root + 1)) return *root;
     return 0;
 }
@@ -228,7 +229,7 @@ void count_as_surely_read(uint32_t id, uint64_t bytes) {
     count(session, size < SMALL_FILE ? COUNTER_BYTES_OF_SMALL_FILES : COUNTER_BYTES_OF_LARGE_FILES, bytes);
     if (!(LOAD(shared.uses[id]) & USE_READ) &&
         !(__atomic_fetch_or(&shared.uses[id], USE_READ, __ATOMIC_RELAXED) & USE_READ))
-        ADD(*(size < SMALL_FILE ? &session->small_files_read : &session->large_files_read), size);
+        ADD(*(size < SMALL_FILE ? &session->stats.small_files_read : &session->stats.large_files_read), size);
 }
 
 void count_open(uint32_t id, int origin) {
@@ -244,12 +245,12 @@ bool names_a_lock(const char *path) {
 }
 
 static void note_bypass(int reason, const char *path, uint64_t bytes) {
-    ADD(shared.session->bypasses[reason], 1);
-    if (bytes) keep_example(&shared.session->examples[reason], path);
+    ADD(shared.session->stats.bypasses[reason], 1);
+    if (bytes) keep_example(&shared.session->stats.examples[reason], path);
     if (bytes == UNSIZED)
-        ADD(shared.session->unsized_bypasses, 1);
+        ADD(shared.session->stats.unsized_bypasses, 1);
     else
-        ADD(shared.session->bypassed_bytes[reason], bytes);
+        ADD(shared.session->stats.bypassed_bytes[reason], bytes);
 }
 
 void count_bypass(int reason, const char *path, uint64_t most_bytes) {
@@ -276,7 +277,7 @@ static void count_source_read(int reason, const char *path, uint64_t bytes) {
 /* The tracer sees how much of it is really read. */
 void count_source_file(int reason, const char *path, uint64_t size) {
     count_source_read(reason, path, size);
-    ADD(shared.session->bytes_left_to_programs, size);
+    ADD(shared.session->stats.bytes_left_to_programs, size);
 }
 
 /* The cache may serve the rest of the same call, and a record has one origin. So this counts as the agent's. */
@@ -288,7 +289,7 @@ void count_source_range(int reason, uint64_t bytes) {
 bool is_first_sight(uint64_t hash) {
     hash |= 1;
     for (unsigned step = 0; step < SIGHTS; step++) {
-        uint64_t found = 0, *cell = &shared.session->sights[(hash / 2 + step) % SIGHTS];
+        uint64_t found = 0, *cell = &shared.session->findings.sights[(hash / 2 + step) % SIGHTS];
         if (__atomic_compare_exchange_n(cell, &found, hash, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE)) return true;
         if (found == hash) return false;
     }
@@ -298,10 +299,10 @@ bool is_first_sight(uint64_t hash) {
 bool has_been_sighted(uint64_t hash) {
     hash |= 1;
     for (unsigned step = 0; step < SIGHTS; step++) {
-        uint64_t found = LOAD(shared.session->sights[(hash / 2 + step) % SIGHTS]);
+        uint64_t found = LOAD(shared.session->findings.sights[(hash / 2 + step) % SIGHTS]);
         if (!found || found == hash) return found;
     }
     return false;
 }
 
-void notice_unseen(int way, const char *example) { keep_example(&shared.session->unseen[way], example); }
+void notice_unseen(int way, const char *example) { keep_example(&shared.session->stats.unseen[way], example); }

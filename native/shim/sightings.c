@@ -2,7 +2,8 @@
  * source shows it a name that has changed from outside, all below that name's directory is doubted.
  *
  * The job's own changes need no such care, since each was announced as it was made. */
-#include "shim.h"
+#include "lookup.h"
+#include "session.h"
 
 void see_name(uint32_t directory, uint64_t hash, int64_t ctime) {
     Sighting sighting = {hash, shared.entries[directory].hash, ctime};
@@ -35,7 +36,7 @@ static void doubt_if_believed(uint32_t id, int scope) {
 static bool is_the_same_directory(uint32_t id, const struct stat *status) {
     const Entry *entry = &shared.entries[id];
     return S_ISDIR(entry->mode) && S_ISDIR(status->st_mode) &&
-           (entry->ino == status->st_ino || shared.session->inodes_differ);
+           (entry->ino == status->st_ino || shared.session->findings.inodes_differ);
 }
 
 /* What then differs from the catalog is the link, and not what it used to lead to. */

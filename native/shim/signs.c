@@ -2,7 +2,7 @@
  * first writer wins. src/milkweed/ray/signs.py says what each means. */
 #include <sys/un.h>
 
-#include "shim.h"
+#include "session.h"
 
 #define SIGN_SIZE (sizeof(struct sockaddr_un) + 16) /* a session's path fits in a socket's address */
 #define TIME_SIZE 20

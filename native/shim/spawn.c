@@ -4,7 +4,9 @@
  * export addchdir_np, and where libc lacks it, programs that look for it would find ours and fail. */
 #include <spawn.h>
 
-#include "shim.h"
+#include "changes.h"
+#include "lookup.h"
+#include "programs.h"
 #include "virtual/virtual.h"
 
 /* glibc's struct __spawn_action. */

@@ -2,7 +2,11 @@
  * and corrected where the kernel has described a copy. */
 #include <sys/sysmacros.h>
 
-#include "shim.h"
+#include "copies.h"
+#include "descriptors.h"
+#include "lookup.h"
+#include "open.h"
+#include "session.h"
 #include "statx.h"
 #include "virtual/virtual.h"
 
@@ -20,7 +24,7 @@ static struct timespec as_time(int64_t ns) {
 static void describe(uint32_t id, struct stat *status) {
     const Entry *entry = &shared.entries[id];
     *status = (struct stat){
-        .st_dev = shared.session->devices[entry->device],
+        .st_dev = shared.session->findings.devices[entry->device],
         .st_ino = entry->ino,
         .st_mode = entry->mode,
         .st_nlink = entry->nlink,
@@ -64,7 +68,7 @@ static Found find_to_describe(int directory, const char *path, int flags) {
     bool is_a_directory = S_ISDIR(shared.entries[found.entry].mode);
     if (!has_fallback(found.entry))
         found.standing = is_a_directory ? OUTSIDE : TRUSTED;
-    else if (LOAD(shared.session->inodes_differ))
+    else if (LOAD(shared.session->findings.inodes_differ))
         found.standing = CHECKED;
     return found;
 }
@@ -78,7 +82,8 @@ static void after_asking_source(Found found, int result, int directory, const ch
     if (result >= 0 && !status && raw_stat(directory, path, &now, flags & AT_SYMLINK_NOFOLLOW) < 0) return;
     status = result < 0 ? NULL : status ?: &now;
     /* While the datasets are being listed, a moment's wait spares the source the calls that would follow. */
-    bool is_early = status && found.standing == CHECKED && found.entry == NO_ENTRY && !LOAD(shared.session->is_listed);
+    bool is_early =
+        status && found.standing == CHECKED && found.entry == NO_ENTRY && !LOAD(shared.session->status.is_listed);
     if (is_early && await_listing(directory, path, NEED_TO_OPEN_A_FILE))
         found = look_up(directory, path, flags & AT_SYMLINK_NOFOLLOW ? 0 : FOLLOW);
     compare_answer(&found, status);

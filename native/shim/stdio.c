@@ -1,7 +1,12 @@
 /* fopen and freopen, which reach the kernel without calling the `open` that we interpose. */
 #include <stdio.h>
 
-#include "shim.h"
+#include "changes.h"
+#include "copies.h"
+#include "descriptors.h"
+#include "mappings.h"
+#include "open.h"
+#include "session.h"
 #include "virtual/virtual.h"
 
 #define UNUSUAL O_PATH /* for a mode that is left to libc */

@@ -3,7 +3,10 @@
  * The program holds the source's own descriptor, and its offset stays in the kernel. So a call that we
  * miss is still right, and forgetting a stream is always safe. We do not see `close`: an entry of the table
  * is believed only after stream_of has checked the descriptor. */
-#include "shim.h"
+#include "copies.h"
+#include "descriptors.h"
+#include "lookup.h"
+#include "session.h"
 #include "statx.h"
 #include "virtual/virtual.h"
 
@@ -36,7 +39,7 @@ static void keep_path_of(uint32_t id, Example *example) {
 
 void notice_asynchronous_reads(void) {
     STORE(reads_asynchronously, true);
-    if (LOAD(last_streamed)) keep_path_of(LOAD(last_streamed), &shared.session->unseen[UNSEEN_ASYNCHRONOUS_READ]);
+    if (LOAD(last_streamed)) keep_path_of(LOAD(last_streamed), &shared.session->stats.unseen[UNSEEN_ASYNCHRONOUS_READ]);
 }
 
 void start_streaming(int fd, uint32_t id) {
@@ -44,7 +47,7 @@ void start_streaming(int fd, uint32_t id) {
     if (fd < MAX_FD && check_source(fd, id, &status))
         streams[fd] = (Stream){.entry = id, .ino = status.st_ino, .watch = start_watching(id)};
     if (fd < MAX_FD) held[fd].entry = 0;
-    keep_path_of(id, &shared.session->first_stream);
+    keep_path_of(id, &shared.session->stats.first_stream);
     STORE(last_streamed, id);
     if (LOAD(reads_asynchronously)) notice_asynchronous_reads();
 }
@@ -68,7 +71,7 @@ static bool is_still(int fd, Stream *stream) {
 
 Stream *stream_of(int fd) {
     Stream *stream = &streams[fd];
-    if (!LOAD(shared.session->has_read_a_stream)) STORE(shared.session->has_read_a_stream, true);
+    if (!LOAD(shared.session->stats.has_read_a_stream)) STORE(shared.session->stats.has_read_a_stream, true);
     if (!is_still(fd, stream)) stream->entry = 0;
     bool is_served =
         stream->entry && (!has_fallback(stream->entry) || (is_serving() && may_be_copied(&shared, stream->entry)));
@@ -92,7 +95,7 @@ void extend_run(Stream *stream, uint64_t offset, uint64_t size) {
 static void count_as_not_by_read(const Stream *stream, int status) {
     BUFFER(buffer);
     const Entry *entry = &shared.entries[stream->entry];
-    if (status == STATUS_FULL) STORE(shared.session->lacked_room_for, entry->size);
+    if (status == STATUS_FULL) STORE(shared.session->stats.lacked_room_for, entry->size);
     count_bypass(status == STATUS_SLOWER ? BYPASS_PEERS_SLOWER : BYPASS_NOT_BY_READ,
                  buffer ? spell_entry(&shared, stream->entry, buffer) : NULL,
                  is_first_sight(entry->hash) ? entry->size : 0);

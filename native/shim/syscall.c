@@ -1,6 +1,13 @@
 /* libc's syscall(), by which programs make the calls that their libc was too old for: Node's statx, for one. Reads
  * are not cached this way, but what would make the cache wrong is seen. */
-#include "shim.h"
+#include "changes.h"
+#include "copies.h"
+#include "descriptors.h"
+#include "lookup.h"
+#include "mappings.h"
+#include "open.h"
+#include "programs.h"
+#include "session.h"
 #include "statx.h"
 #include "virtual/virtual.h"
 

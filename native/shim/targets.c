@@ -1,6 +1,8 @@
 /* Finds what a call is about to change, in two ways: by the inodes that the kernel comes to, and by the path.
  * Second mounts and deleted directories hide the path, and some file systems renumber inodes, so it takes both. */
-#include "shim.h"
+#include "changes.h"
+#include "lookup.h"
+#include "session.h"
 
 /* With no session to say where the datasets really are on this node, their links are read too. */
 bool is_in_an_awaited_root(const char *lines, int directory, const char *path, int how) {
@@ -52,7 +54,7 @@ static const char *find_parent(Target *target, char *buffer) {
 }
 
 static bool lies_above_a_root(const char *path, size_t length) {
-    for (const char *root = (char *)shared.session->roots; *root; root += strlen(root) + 1)
+    for (const char *root = (char *)shared.session->setup.roots; *root; root += strlen(root) + 1)
         if (!strncmp(root + 1, path, length) && (root[1 + length] == '/' || !root[1 + length])) return true;
     return false;
 }
@@ -60,7 +62,8 @@ static bool lies_above_a_root(const char *path, size_t length) {
 /* Until the datasets have been listed, their links may lead anywhere. */
 bool is_near_a_dataset(const char *real_path) {
     size_t length = strrchr(real_path, '/') ? strrchr(real_path, '/') - real_path : 0;
-    if (root_of(real_path) || lies_above_a_root(real_path, length) || !LOAD(shared.session->is_listed)) return true;
+    if (root_of(real_path) || lies_above_a_root(real_path, length) || !LOAD(shared.session->status.is_listed))
+        return true;
     BUFFER(directory);
     if (!directory || !has_catalog()) return true;
     *(char *)mempcpy(directory, real_path, length) = '\0';
@@ -78,7 +81,7 @@ void find_real_path(Target *target) {
     const struct stat *parent = &target->parent_status;
     uint64_t hash = name ? hash_name(mix(mix(1, parent->st_dev), parent->st_ino), buffer, name - buffer) : 0;
     uint64_t verdict = hash + LOAD(shared.catalog->directory_count);
-    bool has_hash = parent->st_ino && !shared.session->inodes_differ;
+    bool has_hash = parent->st_ino && !shared.session->findings.inodes_differ;
     if (has_hash && LOAD(elsewhere[hash % ELSEWHERE]) == verdict) return (void)strcpy(target->path, name);
     int how = EXACTLY | (target->is_a_followed_link ? FOLLOW : 0);
     bool is_resolved = resolve(target->directory, target->given, how, target->path, &(Resolved){0}) &&

@@ -1,6 +1,7 @@
 /* Every call on a dataset is checked against the source, unless its entry has earned trust: it lies in bulk, no doubt
  * covers it, and the node has its lease. */
-#include "shim.h"
+#include "lookup.h"
+#include "session.h"
 
 #define KNOWN_PACKAGES 64
 
@@ -59,7 +60,7 @@ bool is_trusted(uint32_t id) {
     Ancestry above = ancestry_above(id);
     if (S_ISDIR(entry->mode)) above.is_bulk = ancestry_of(&shared, id).is_bulk;
     if (!above.is_bulk || !is_unchecked_kind(entry, id) || is_a_hidden_secret(id, above) || !has_lease()) return false;
-    if (above.packages && LOAD(shared.session->devices[entry->device])) {
+    if (above.packages && LOAD(shared.session->findings.devices[entry->device])) {
         look_at_packages(above.packages);
         above.doubted_at = ancestry_above(id).doubted_at;
     }
@@ -69,7 +70,7 @@ bool is_trusted(uint32_t id) {
                       (!S_ISDIR(entry->mode) || is_listing_undoubted(&shared, id));
     if (!is_current) return count_as_avoidable(entry->parent), false;
     /* Until one of its files has matched, a path may lead to another disk here than on the node that listed it. */
-    return LOAD(shared.session->devices[entry->device]) && !(LOAD(shared.marks[id]) & MARK_LATE);
+    return LOAD(shared.session->findings.devices[entry->device]) && !(LOAD(shared.marks[id]) & MARK_LATE);
 }
 
 bool is_listing_trusted(uint32_t id) {
@@ -104,9 +105,10 @@ bool matches_source(uint32_t id, const struct stat *status) {
     const Entry *entry = &shared.entries[id];
     Session *session = shared.session;
     if (!is_unchanged(entry, expected_ino(&shared, entry), status)) return false;
-    if (status->st_ino != entry->ino) STORE(session->inodes_differ, true);
-    if (LOAD(session->devices[entry->device]) != status->st_dev && check_mounts() == SAME_MOUNTS)
-        STORE(session->devices[entry->device], status->st_dev);
-    if (!LOAD(session->devices[entry->device])) STORE(session->devices[entry->device], status->st_dev);
+    if (status->st_ino != entry->ino) STORE(session->findings.inodes_differ, true);
+    if (LOAD(session->findings.devices[entry->device]) != status->st_dev && check_mounts() == SAME_MOUNTS)
+        STORE(session->findings.devices[entry->device], status->st_dev);
+    if (!LOAD(session->findings.devices[entry->device]))
+        STORE(session->findings.devices[entry->device], status->st_dev);
     return true;
 }

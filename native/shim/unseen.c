@@ -1,7 +1,11 @@
 /* A static program, or one whose environment lacks the shim, changes files unseen. We take it to stay below the paths
  * in its arguments, and in its working directory. Those are doubted when it starts, and again before its parent hears
  * that it has ended. Meanwhile the agent keeps them from being listed anew. */
-#include "shim.h"
+#include "changes.h"
+#include "lookup.h"
+#include "mappings.h"
+#include "programs.h"
+#include "session.h"
 
 #define MOST_WORDS 256
 #define SEPARATORS " \t\n=:,;<>|&()'\"`"

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 from testbed import wait_until
 
-from milkweed.abi.layout import Session
+from milkweed.abi.layout import AgentStatus, Session
 from milkweed.abi.settings import Dataset, Settings
 from milkweed.agent.listings import Publisher, Surveyor, publisher
 from milkweed.pool import Address, Job, Member, Stage, job
@@ -72,7 +72,10 @@ def test_each_directory_is_listed_once_and_no_node_sends_it_more_than_twice(tmp_
     nodes = {member.token: node(member) for member in members}
     settings = Settings(datasets=(Dataset(tmp_path / "data"),), tiers=(), memory=0)
     session = SimpleNamespace(
-        settings=settings, state=Session(is_listed=True), path=tmp_path / "s/s"
+        settings=settings,
+        state=Session(),
+        status=AgentStatus(is_listed=True),
+        path=tmp_path / "s/s",
     )
     intake = SimpleNamespace(
         hear=hearing(1), expect_own=lambda _: None, has_listing=verdicts.__contains__, failure=None

@@ -172,7 +172,7 @@ def test_no_lease_while_an_expected_node_has_yet_to_come(tmp_path):
 
 
 def test_a_change_that_reached_no_agent_has_everything_doubted(world):
-    world.nodes[2].catalog.session.trust.is_untold = True
+    world.nodes[2].catalog.trust.is_untold = True
     world.pass_time(STEP_MS)
     assert not world.believers(world.files[5])
 

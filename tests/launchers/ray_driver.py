@@ -204,7 +204,7 @@ def lose_a_keeper():
             is_keeper = "milkweed.ray.keeper" in " ".join(process.info["cmdline"] or ())
             if is_keeper and os.path.samefile(f"/proc/{process.pid}/ns/net", "/proc/self/ns/net"):
                 process.kill()
-        wait_until(lambda: session.state.closed)
+        wait_until(lambda: session.status.closed)
         file.write_text("new")
 
     with milkweed.ray.Cache(dataset, strict=True) as cache:

@@ -65,7 +65,7 @@ def bytes_held(puppet):
     """On its tier, by the path that the shims are given."""
     code = """
         from milkweed.abi.session import SessionDirectory
-        SessionDirectory(Path(os.environ["MILKWEED_SESSION"])).state.tiers[0].value.decode()
+        SessionDirectory(Path(os.environ["MILKWEED_SESSION"])).state.places.tiers[0].value.decode()
     """
     return bytes_in(Path(puppet(code)).parent)
 

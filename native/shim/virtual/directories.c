@@ -1,6 +1,9 @@
 /* A virtual dataset's directories are real, for chdir and for descriptors, but they are empty. So their owner may not
  * read them (sources/mount_point.py), and a program that we cannot reach gets an error rather than no files. Ours get
  * an O_PATH descriptor, on which the kernel lists nothing either, and listing.c answers from the catalog. */
+#include "../copies.h"
+#include "../lookup.h"
+#include "../session.h"
 #include "virtual.h"
 
 static uint32_t find_directory(int directory, const char *path, int how) {

@@ -1,5 +1,7 @@
 /* A virtual dataset's directories are real and empty, so the kernel answers ENOENT for every file. That must
  * never reach the program as "not found". */
+#include "../lookup.h"
+#include "../session.h"
 #include "virtual.h"
 
 int error_for(const Reply *reply) {
@@ -14,7 +16,7 @@ int error_for(const Reply *reply) {
 /* *file says that the path comes to a file, and *beyond that it goes on from there. */
 static bool is_in_a_virtual_dataset(int directory, const char *path, bool *file, bool *beyond) {
     KEEP_ERRNO;
-    if (!path || !*path || !has_session() || !shared.session->has_virtual_datasets) return false;
+    if (!path || !*path || !has_session() || !shared.session->setup.has_virtual_datasets) return false;
     BUFFER(resolved_path);
     Resolved found = {NO_ENTRY, NO_ENTRY, false};
     if (!resolved_path) return false;
@@ -24,12 +26,13 @@ static bool is_in_a_virtual_dataset(int directory, const char *path, bool *file,
     return root_of(resolved_path) == ROOT_VIRTUAL;
 }
 
-bool has_virtual_listing(void) { return has_catalog() && LOAD(shared.session->devices[VIRTUAL_DEVICE]); }
+bool has_virtual_listing(void) { return has_catalog() && LOAD(shared.session->findings.devices[VIRTUAL_DEVICE]); }
 
 /* The agent makes them once it has their listing. */
 void await_directories(int directory, const char *path) {
     KEEP_ERRNO;
-    if (!has_session() || (shared.session->has_virtual_datasets && LOAD(shared.session->phase) < PHASE_LIVE))
+    if (!has_session() ||
+        (shared.session->setup.has_virtual_datasets && LOAD(shared.session->status.phase) < PHASE_LIVE))
         look_up(directory, path, FOLLOW);
 }
 
@@ -54,7 +57,7 @@ static bool ends_in_a_virtual_dataset(int directory, const char *path, int how) 
 bool may_write(int directory, const char *path, int how) {
     int error = errno;
     bool writable = true;
-    if (path && has_session() && shared.session->has_virtual_datasets) {
+    if (path && has_session() && shared.session->setup.has_virtual_datasets) {
         await_directories(directory, path);
         /* The kernel lacks an archive's link that leads outside or nowhere, and would make a file of its name. */
         writable = !ends_in_a_virtual_dataset(directory, path, how) &&
@@ -75,7 +78,7 @@ EXPORT bool milkweed_is_near_virtual(const char *path) {
 }
 
 bool is_above_a_virtual_dataset(const char *real_path) {
-    for (const char *root = (char *)shared.session->roots; *root; root += strlen(root) + 1)
+    for (const char *root = (char *)shared.session->setup.roots; *root; root += strlen(root) + 1)
         if (*root == ROOT_VIRTUAL && lies_within(root + 1, real_path)) return true;
     return false;
 }

@@ -3,6 +3,9 @@
  *
  * Nodes and jobs may share that directory, and may have other versions of the file. So a copy has a name that stands
  * for its version, and is never replaced. The first version to come also gets the file's own name, as a hard link. */
+#include "../copies.h"
+#include "../lookup.h"
+#include "../session.h"
 #include "virtual.h"
 
 #define PREFIX ".milkweed-copy-"

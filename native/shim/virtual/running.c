@@ -1,6 +1,10 @@
 /* Runs the programs and the scripts of virtual datasets, and the scripts whose interpreters lie there.
  *
  * A successful exec after vfork would never give a BUFFER back, so the paths here are on the stack. */
+#include "../copies.h"
+#include "../lookup.h"
+#include "../programs.h"
+#include "../session.h"
 #include "virtual.h"
 
 #define SCRIPT_HEAD 256 /* the kernel's limits */

@@ -2,6 +2,9 @@
  * open for writing only and sealed against it. reads.c serves `read`; here the rest is made to fit.
  *
  * To the kernel a stand-in is all zeros, so no program may ever get a descriptor that can read one. */
+#include "../copies.h"
+#include "../descriptors.h"
+#include "../session.h"
 #include "virtual.h"
 
 #define OFD_SETLK 37 /* old headers lack these */
@@ -49,7 +52,7 @@ bool replace_stand_in(int fd) {
 /* Standard input is mostly read through stdio. */
 __attribute__((constructor)) static void replace_standard_input(void) {
     KEEP_ERRNO;
-    if (has_session() && shared.session->has_virtual_datasets && is_stand_in(STDIN_FILENO))
+    if (has_session() && shared.session->setup.has_virtual_datasets && is_stand_in(STDIN_FILENO))
         replace_stand_in(STDIN_FILENO);
 }
 

@@ -4,7 +4,7 @@
 #pragma once
 #include <dirent.h>
 
-#include "../shim.h"
+#include "../programs.h"
 
 /* ---- errors.c: what the kernel would say, if the files were there ---- */
 

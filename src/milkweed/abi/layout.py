@@ -7,7 +7,7 @@ a survey a new `CATALOG_FORMAT`.
 import ctypes as c
 from enum import IntEnum
 
-LAYOUT_VERSION = 13
+LAYOUT_VERSION = 14
 CATALOG_FORMAT = 2
 STORE_FORMAT = 2
 
@@ -434,59 +434,114 @@ class Effort(c.Structure):
     _fields_ = (("files", c.c_uint64), ("bytes", c.c_uint64), ("ns", c.c_uint64))
 
 
-class Session(c.Structure):
-    """What the agent, `run` and the shims of one node share from the first moment."""
+class Setup(c.Structure):
+    """What the job was given. The first `run` writes it, and it never changes."""
+
+    _fields_ = (
+        ("version", c.c_uint32),
+        ("has_datasets", c.c_uint32),
+        ("has_virtual_datasets", c.c_uint32),
+        ("is_immutable", c.c_uint32),  # All datasets are.
+        ("immutable_roots", c.c_uint64 * MOST_IMMUTABLE),  # If not, these are: hashes, and then 0.
+        ("token", c.c_uint64),  # This is the node's name in the pool.
+        ("seal_ns", c.c_int64),  # See `is_sealed` in native/include/catalog.h.
+        ("roots", c.c_uint8 * ROOTS_SIZE),  # Each is a Root and a NUL-terminated path; 0 ends them.
+    )
+
+
+class AgentStatus(c.Structure):
+    """How far the agent has come. The agent writes it; `run` only sets the phase to BROKEN."""
+
+    _fields_ = (
+        ("phase", c.c_uint32),
+        ("is_listed", c.c_uint32),  # The named datasets have been listed ahead.
+        ("closed", c.c_uint32),  # The agent has ended the job here, so a new `run` starts afresh.
+        ("needs_no_samples", c.c_uint32),  # See `published_refusal` in native/include/catalog.h.
+        ("job", c.c_uint64),  # A job goes by the id of its first node.
+        ("asked_at", c.c_int64),  # Another node of the job last wanted something then.
+        ("serving_until", c.c_int64),  # After this the agent counts as hung, and is not asked.
+    )
+
+
+class Places(c.Structure):
+    """Where the shims find copies. Only the agent's store writes it."""
+
+    _fields_ = (
+        ("has_tier_in_memory", c.c_uint32),
+        ("public_tier", c.c_uint32),  # It is counted from 1, and 0 means none.
+        ("public_owner", c.c_uint32),
+        ("agent_pid", c.c_uint32),  # This is its number in /proc.
+        ("window", c.c_uint64 * MOST_IN_WINDOW),  # See native/pump/window.c.
+        ("tiers", (c.c_char * PATH_SIZE) * MAX_TIERS),
+    )
+
+
+class HeldMemory(c.Structure):
+    """The copies in memory that programs have open or mapped: see native/shim/held_memory.c.
+
+    The shims add to `held_in_memory`. The agent corrects that, and writes the rest.
+    """
+
+    _fields_ = (
+        ("held_in_memory", c.c_int64),
+        ("most_held_in_memory", c.c_int64),
+        ("recounts", c.c_uint32),
+    )
+
+
+class Findings(c.Structure):
+    """What one shim has found out, and the others need not.
+
+    The shims write it. The agent writes only `renumbers`, and the virtual device's number.
+    """
+
+    _fields_ = (
+        ("patient_until", c.c_int64),  # A first access waits for the agent until then.
+        ("mount_changes", c.c_uint64),  # It counts the job's calls that mount or unmount.
+        ("inodes_differ", c.c_uint32),  # A file has matched its entry, but for the inode number.
+        ("has_loaded_copies", c.c_uint32),  # The auditor has served a library.
+        # By `Entry.device`, this has its number on this node, once one of its files has matched.
+        ("devices", c.c_uint64 * MAX_DEVICES),
+        ("renumbers", c.c_uint8 * MAX_DEVICES),  # That mount may give an inode a new number.
+        ("grants", c.c_uint64 * GRANTS),  # The source has allowed these: see native/shim/rights.c.
+        ("sights", c.c_uint64 * SIGHTS),  # These are hashes of what has been counted once.
+    )
+
+
+class Statistics(c.Structure):
+    """What the summary reports. The shims and the agent add to it, and nothing depends on it
+    but the timing of peers."""
 
     _fields_ = (
         ("counters", (c.c_uint64 * 16) * COUNTER_STRIPES),
         ("bypasses", c.c_uint64 * len(Bypass)),
         ("bypassed_bytes", c.c_uint64 * len(Bypass)),
-        ("bytes_left_to_programs", c.c_uint64),  # of BYTES_FROM_SOURCE, in files that had no copy
-        ("unsized_bypasses", c.c_uint64),  # of files whose size would have cost a call to learn
-        ("sights", c.c_uint64 * SIGHTS),  # hashes of their paths
-        ("lacked_room_for", c.c_uint64),  # the size of a file that could have no whole copy
-        ("first_stream", Example),  # a file that was opened to be streamed
-        ("has_read_a_stream", c.c_uint32),
-        ("from_peers", Effort),  # of what they had ready
-        ("needs_no_samples", c.c_uint32),  # it is aside, and has tried the source lately
-        ("seal_ns", c.c_int64),  # see native/include/catalog.h
-        ("held_in_memory", c.c_int64),  # by programs: see native/shim/held_memory.c
-        ("most_held_in_memory", c.c_int64),
-        ("window", c.c_uint64 * MOST_IN_WINDOW),  # see native/pump/window.c
-        ("agent_pid", c.c_uint32),  # as /proc knows it
-        ("recounts", c.c_uint32),  # of what is held
-        ("lacked_memory_to_map", c.c_uint32),
-        ("has_tier_in_memory", c.c_uint32),
-        ("public_tier", c.c_uint32),  # counted from 1, or 0
-        ("public_owner", c.c_uint32),
-        ("has_datasets", c.c_uint32),
-        ("is_immutable", c.c_uint32),  # all of them
-        ("immutable_roots", c.c_uint64 * MOST_IMMUTABLE),  # or these, by their hashes; then 0
-        ("small_files_read", c.c_uint64),  # this and the next add up sizes, once for each file
+        ("bytes_left_to_programs", c.c_uint64),  # Programs read this much of BYTES_FROM_SOURCE.
+        ("unsized_bypasses", c.c_uint64),  # To learn these files' sizes would have cost a call.
+        ("small_files_read", c.c_uint64),  # This and the next add up sizes, once for each file.
         ("large_files_read", c.c_uint64),
-        ("has_loaded_copies", c.c_uint32),  # of libraries
-        ("version", c.c_uint32),
-        ("phase", c.c_uint32),
-        ("has_virtual_datasets", c.c_uint32),
-        ("is_listed", c.c_uint32),  # the named datasets have been listed ahead
-        ("token", c.c_uint64),  # this node's name in the pool
-        ("job", c.c_uint64),  # the token of the job's first node
-        ("asked_at", c.c_int64),  # when another node of the job last wanted something
-        ("closed", c.c_uint32),  # the agent has ended the job here; a new `run` starts afresh
-        ("inodes_differ", c.c_uint32),  # a file has matched its entry, but for the inode number
-        ("patient_until", c.c_int64),  # set by the first access, on the monotonic clock
-        ("serving_until", c.c_int64),  # after this the agent counts as hung, and is not asked
-        ("mount_changes", c.c_uint64),  # counts the job's calls that mount or unmount
-        ("catalog", Extent),
-        ("trust", Trust),
-        ("grants", c.c_uint64 * GRANTS),  # what the source has allowed: see native/shim/rights.c
-        # By `Entry.device`: its number on this node, once one of its files has matched here.
-        ("devices", c.c_uint64 * MAX_DEVICES),
-        ("renumbers", c.c_uint8 * MAX_DEVICES),  # that mount may give an inode a new number
-        ("tiers", (c.c_char * PATH_SIZE) * MAX_TIERS),
-        ("roots", c.c_uint8 * ROOTS_SIZE),  # each a Root and a NUL-terminated path; then 0
+        ("lacked_room_for", c.c_uint64),  # A file of this size could have no whole copy.
+        ("lacked_memory_to_map", c.c_uint32),
+        ("has_read_a_stream", c.c_uint32),
+        ("first_stream", Example),
+        ("from_peers", Effort),
         ("examples", Example * len(Bypass)),
         ("unseen", Example * len(Unseen)),
+    )
+
+
+class Session(c.Structure):
+    """What the agent, `run` and the shims of one node share. Each part says who writes it."""
+
+    _fields_ = (
+        ("stats", Statistics),  # It is first, so that its stripes start on cache lines.
+        ("setup", Setup),
+        ("status", AgentStatus),
+        ("places", Places),
+        ("memory", HeldMemory),
+        ("findings", Findings),
+        ("catalog", Extent),
+        ("trust", Trust),
     )
 
 

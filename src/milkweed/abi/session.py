@@ -30,6 +30,7 @@ from milkweed.abi.layout import (
     Phase,
     Root,
     Session,
+    Setup,
 )
 from milkweed.abi.settings import Settings
 from milkweed.base.clock import monotonic_ns
@@ -97,7 +98,9 @@ class SessionDirectory:
         except (OSError, ValueError) as error:
             os.close(self._lock)
             raise FileNotFoundError(f"{path} holds no session") from error
-        self.state = Session.from_buffer(mapping)
+        self.state = state = Session.from_buffer(mapping)
+        self.setup, self.status, self.stats = state.setup, state.status, state.stats
+        self.places, self.trust = state.places, state.trust
 
     @classmethod
     def enter(cls, settings: Settings, name: str | None = None) -> "SessionDirectory":
@@ -120,7 +123,7 @@ class SessionDirectory:
         if path.exists():
             with suppress(FileNotFoundError):
                 session = cls(path)
-                if not session.state.closed:
+                if not session.status.closed:
                     return session
                 os.close(session._lock)
             path.rename(path.with_name(f"job-{os.urandom(8).hex()}"))
@@ -216,16 +219,16 @@ class SessionDirectory:
         return path.exists() and not os.path.samestat(self._mapped_file, path.stat())
 
     def counter(self, counter: Counter) -> int:
-        return sum(stripe[counter] for stripe in self.state.counters)
+        return sum(stripe[counter] for stripe in self.stats.counters)
 
     def counters(self) -> dict[str, int]:
         counts = {counter.name.lower(): self.counter(counter) for counter in Counter}
-        return counts | {f"bypassed_{why.name.lower()}": self.state.bypasses[why] for why in Bypass}
+        return counts | {f"bypassed_{why.name.lower()}": self.stats.bypasses[why] for why in Bypass}
 
     def condition(self) -> str:
-        if self.state.phase < Phase.LIVE:
+        if self.status.phase < Phase.LIVE:
             return "starting"
-        is_serving = self.state.phase == Phase.LIVE and now_ms() < self.state.serving_until
+        is_serving = self.status.phase == Phase.LIVE and now_ms() < self.status.serving_until
         return "serving" if is_serving else "uncached"
 
     def leave(self) -> None:
@@ -260,24 +263,24 @@ def running_sessions() -> Iterator[SessionDirectory]:
         for path in paths:
             with suppress(FileNotFoundError):
                 session = SessionDirectory(path)
-                if session.state.version == LAYOUT_VERSION and not session.state.closed:
+                if session.setup.version == LAYOUT_VERSION and not session.status.closed:
                     yield session
                 session.leave()
 
 
 def _initial_state(settings: Settings) -> Session:
     token = int.from_bytes(os.urandom(8)) >> 1 | 1
-    state = Session(version=LAYOUT_VERSION, token=token)
+    state = Session(setup=Setup(version=LAYOUT_VERSION, token=token))
     state.trust.moment, state.trust.has_other_nodes = 1, settings.spans_nodes
     state.trust.inherited_until = now_ms() + LEASE_MS if settings.spans_nodes else 0
-    state.has_datasets, state.is_immutable = bool(settings.datasets), settings.immutable
-    state.has_virtual_datasets = settings.has_virtual_datasets
+    state.setup.has_datasets, state.setup.is_immutable = bool(settings.datasets), settings.immutable
+    state.setup.has_virtual_datasets = settings.has_virtual_datasets
     promised = [each for each in settings.datasets if each.is_immutable and not settings.immutable]
     for place, dataset in enumerate(promised):
-        state.immutable_roots[place] = pump.hash_of_path(
+        state.setup.immutable_roots[place] = pump.hash_of_path(
             os.path.realpath(os.fsencode(dataset.path))
         )
-    state.seal_ns = _seal_of_this_boot()
+    state.setup.seal_ns = _seal_of_this_boot()
     kinds = dict.fromkeys(settings.shared_mounts, Root.REAL)
     kinds |= dict.fromkeys(settings.local_mounts, Root.LOCAL)
     for dataset in settings.datasets:
@@ -289,7 +292,7 @@ def _initial_state(settings: Settings) -> Session:
     )
     if len(roots) >= ROOTS_SIZE:
         raise CannotCacheError("too many datasets: name a directory that holds them instead")
-    ctypes.memmove(state.roots, roots, len(roots))
+    ctypes.memmove(state.setup.roots, roots, len(roots))
     return state
 
 

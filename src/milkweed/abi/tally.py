@@ -36,24 +36,30 @@ class Tally:
     @classmethod
     def of(cls, session: SessionDirectory) -> "Tally":
         state = session.state
-        examples = {why.name: state.examples[why].path for why in Bypass}
-        unseen = {way.name: state.unseen[way].path for way in Unseen if state.unseen[way].taken}
-        if state.first_stream.taken and not state.has_read_a_stream:  # by no way that we know of
-            unseen.setdefault(Unseen.ASYNCHRONOUS_READ.name, state.first_stream.path)
+        examples = {why.name: state.stats.examples[why].path for why in Bypass}
+        unseen = {
+            way.name: state.stats.unseen[way].path
+            for way in Unseen
+            if state.stats.unseen[way].taken
+        }
+        if (
+            state.stats.first_stream.taken and not state.stats.has_read_a_stream
+        ):  # by no way that we know of
+            unseen.setdefault(Unseen.ASYNCHRONOUS_READ.name, state.stats.first_stream.path)
         return cls(
-            state.token,
+            state.setup.token,
             printable(os.uname().nodename),
             session.counters(),
-            {why.name: size for why in Bypass if (size := state.bypassed_bytes[why])},
+            {why.name: size for why in Bypass if (size := state.stats.bypassed_bytes[why])},
             {why: printable(os.fsdecode(path)) for why, path in examples.items() if path},
             {way: printable(os.fsdecode(path)) for way, path in unseen.items()},
-            state.unsized_bypasses,
+            state.stats.unsized_bypasses,
             session.settings.stats_file,
-            lacked_room_for=state.lacked_room_for,
-            lacked_memory_to_map=bool(state.lacked_memory_to_map),
+            lacked_room_for=state.stats.lacked_room_for,
+            lacked_memory_to_map=bool(state.stats.lacked_memory_to_map),
             surely_needed=_surely_needed(session),
-            left_to_programs=state.bytes_left_to_programs,
-            has_broken_off=state.phase == Phase.BROKEN,
+            left_to_programs=state.stats.bytes_left_to_programs,
+            has_broken_off=state.status.phase == Phase.BROKEN,
         )
 
 
@@ -62,7 +68,7 @@ def _surely_needed(session: SessionDirectory) -> int:
     small, large = map(
         session.counter, (Counter.BYTES_OF_SMALL_FILES, Counter.BYTES_OF_LARGE_FILES)
     )
-    once = session.state.small_files_read + min(session.state.large_files_read, large)
+    once = session.stats.small_files_read + min(session.stats.large_files_read, large)
     beyond_memory = max(1 - physical_memory() / max(once, 1), 0)
     return int(once + max(small + large - once, 0) * beyond_memory)
 

@@ -62,6 +62,7 @@ class Cache:
         )
         self.requests = Requests(catalog, copies, peers, self.executor)
         self.prefetch, self.whole_copies = self.executor.prefetch, self.executor.whole_copies
+        self.weights = self.executor.weights
         self._spooled = Spooled(catalog, sources, placer, self.prefetch.fill)
         self.access_times = AccessTimes(UsedFiles(catalog, sources), membership, peers)
 
@@ -140,6 +141,17 @@ class Cache:
             case WasRead():
                 return self.access_times.answer(message)
         return None
+
+    def has_refreshed_access_times(self) -> bool:
+        return self.access_times.is_finished()
+
+    def shortage(self) -> int:
+        return self.placer.shortage()
+
+    def finish(self) -> None:
+        """Leaves the tiers as the next job should find them."""
+        self.book.leave_tidy()
+        self.copies.finish()
 
     def hand_over(self) -> None:
         # The job's other nodes must be leaving too, or they would be offered what they cannot keep.

@@ -12,6 +12,7 @@ import msgspec
 from milkweed.abi import pump
 from milkweed.abi.session import SessionDirectory, data_digest, digest
 from milkweed.abi.settings import Endpoint, Settings
+from milkweed.abi.tally import Outcome, Tally
 from milkweed.agent.meetings import AtEndpoint, InDirectory
 from milkweed.agent.tallies import Tallies
 from milkweed.base.files import publish
@@ -47,12 +48,12 @@ class Joining:
         most_waiting: int,
         warn: Warn,
     ) -> None:
-        self._state, self._settings, self._warn = session.state, settings, warn
+        self._status, self._settings, self._warn = session.status, settings, warn
         self._path = session.path / "standing"
         if self._path.exists():
             standing = msgspec.msgpack.decode(self._path.read_bytes(), type=_Standing)
         else:
-            standing = _Standing(_describe(settings, self._state.token, tiers), b"", [])
+            standing = _Standing(_describe(settings, session.setup.token, tiers), b"", [])
         self._listener = self._listen(standing, most_waiting) if settings.pool else None
         address = self._listener.address if self._listener else standing.me.address
         version = standing.me.version + RESTART_STEP
@@ -134,11 +135,11 @@ class Joining:
                 membership.change(job=job)  # before any other node can be greeted
             return job
 
-        self._state.job = membership.wait_for(decide, ELDERS_SECONDS) or decide(may_wait=False)
+        self._status.job = membership.wait_for(decide, ELDERS_SECONDS) or decide(may_wait=False)
         self._keep()
         if settings.nodes > 1:
             start_thread(self._warn_if_left_alone)
-        log.info("node %x of job %x", self.peers.me, self._state.job)
+        log.info("node %x of job %x", self.peers.me, self._status.job)
 
     def _meet(self, is_new: bool) -> None:
         if self._meetings:
@@ -173,6 +174,9 @@ class Joining:
                 return
 
     # Going
+
+    def settle_stats(self, own: Tally) -> Outcome:
+        return self.tallies.settle(own)
 
     def tidy(self) -> None:
         if self._meetings:

@@ -34,7 +34,7 @@ class Life:
     def __init__(
         self, session: SessionDirectory, shims: socket.socket, wrappers: socket.socket
     ) -> None:
-        self._session, self._state, self._settings = session, session.state, session.settings
+        self._session, self._status, self._settings = session, session.status, session.settings
         self._staging: Progress | None = None
         self._has_met, self._is_ready = threading.Event(), threading.Event()
         self._wrappers = Wrappers(wrappers, self._start_staging, self._hear_launcher)
@@ -47,7 +47,7 @@ class Life:
         return self._building.result() if is_built else None
 
     def live(self) -> None:
-        self._state.serving_until = now_ms() + LEASE_MS
+        self._status.serving_until = now_ms() + LEASE_MS
         start_thread(self._beat)
         start_thread(self._start_or_give_up)
         with suppress(TimeoutError):
@@ -56,7 +56,7 @@ class Life:
         if node := self._node:
             self._leave(node)
         else:
-            pump.enter_phase(self._state, Phase.OVER)
+            pump.enter_phase(self._session.state, Phase.OVER)
             self._keep_outcome(Outcome([self._own_tally()]))
         log.info("done: %s", self._session.counters())
         self._wrappers.say_goodbye()
@@ -68,7 +68,7 @@ class Life:
             node.meet()
             self._has_met.set()
             node.start()
-            node.intake.wait_for(lambda: self._state.is_listed, None)
+            node.intake.wait_for(lambda: self._status.is_listed, None)
             node.joining.reach(Stage.LISTED)
             self._is_ready.set()
             self._wrappers.tell_ready()
@@ -77,7 +77,7 @@ class Life:
             if not isinstance(error, CannotCacheError | OSError):
                 log.exception("failed to start")
             if not self._is_ready.is_set():
-                pump.enter_phase(self._state, Phase.BROKEN)
+                pump.enter_phase(self._session.state, Phase.BROKEN)
                 self._wrappers.warn(str(error), fallback=UNCACHED)
                 if self._node:
                     self._node.joining.reach(Stage.LEAVING)
@@ -87,7 +87,7 @@ class Life:
     def _beat(self) -> None:
         while True:
             time.sleep(BEAT_SECONDS)
-            self._state.serving_until = now_ms() + LEASE_MS
+            self._status.serving_until = now_ms() + LEASE_MS
             self._wrappers.tell_all(control.Beat())
             if node := self._node:
                 self._tell_of_progress(node)
@@ -128,14 +128,14 @@ class Life:
         with wrappers.changed:
             while True:
                 wrappers.changed.wait_for(lambda: not wrappers.working)
-                while self._node and not self._node.cache.access_times.is_finished():
+                while self._node and not self._node.cache.has_refreshed_access_times():
                     wrappers.changed.wait(0.002)
                 if self._settings.spans_nodes:
                     self._linger()
                 if not wrappers.working:
                     break
                 self._say_if_finished(False)
-            self._state.closed = True
+            self._status.closed = True
             wrappers.close()
 
     def _linger(self) -> None:
@@ -143,17 +143,17 @@ class Life:
         began = now_ms()
         while self._wrappers.lingering:
             self._say_if_finished(True)
-            is_idle = now_ms() - max(began, self._state.asked_at) >= 1000 * self._settings.linger
+            is_idle = now_ms() - max(began, self._status.asked_at) >= 1000 * self._settings.linger
             if is_idle or (self._has_met.is_set() and self._has_job_finished()):
                 return
             self._wrappers.changed.wait(0.02)
 
     def _say_if_finished(self, is_finished: bool) -> None:
-        if (node := self._node) and node.joining.membership.me.is_finished != is_finished:
-            node.joining.membership.change(is_finished=is_finished)
+        if (node := self._node) and node.membership.me.is_finished != is_finished:
+            node.membership.change(is_finished=is_finished)
 
     def _has_job_finished(self) -> bool:
-        members = self._node.joining.membership.of_our_job() if self._node else []
+        members = self._node.membership.of_our_job() if self._node else []
         return all(member.is_finished for member in members)
 
     def _leave(self, node: Node) -> None:
@@ -162,18 +162,17 @@ class Life:
         if node.surveyor.tree and self._wrappers.lingering:
             has_globs = self._settings.include or self._settings.exclude
             seconds = KEEPING_SECONDS if node.keeping.datasets else GLOB_SECONDS if has_globs else 0
-            node.intake.wait_for(lambda: self._state.is_listed, seconds)
+            node.intake.wait_for(lambda: self._status.is_listed, seconds)
         left_untold = node.coherence.leave()
-        has_broken_off = self._state.phase == Phase.BROKEN
-        pump.enter_phase(self._state, Phase.OVER)
+        has_broken_off = self._status.phase == Phase.BROKEN
+        pump.enter_phase(self._session.state, Phase.OVER)
         node.keeping.finish(_cut_for(node))
         self._settle_tallies(node, has_broken_off)
         joining.reach(Stage.LEAVING)
         self._hand_over(node)
-        joining.membership.change(left_untold=left_untold)
+        node.membership.change(left_untold=left_untold)
         joining.reach(Stage.LEFT)
-        node.cache.book.leave_tidy()
-        node.cache.copies.finish()
+        node.cache.finish()
         for tier in node.tiers:
             tier.remove_if_empty()
         with suppress(TimeoutError, RuntimeError):  # the pool's directory may hang
@@ -190,8 +189,8 @@ class Life:
         own.has_broken_off, own.kept_ended_by = has_broken_off, node.keeping.ended_by
         own.directories = busiest_directories(node.catalog)
         own.capacity = sum(tier.limit for tier in node.tiers)
-        own.shortage = node.cache.placer.shortage()
-        outcome = node.joining.tallies.settle(own)
+        own.shortage = node.cache.shortage()
+        outcome = node.joining.settle_stats(own)
         if outcome.tallies and self._has_met.is_set() and self._wrappers.lingering:
             node.joining.warn_of_missing_nodes()
         self._keep_outcome(outcome)
@@ -202,7 +201,7 @@ class Life:
 
     def _hand_over(self, node: Node) -> None:
         """Gives other jobs what only this node has. It takes at most --linger, whatever they ask."""
-        membership, linger = node.joining.membership, self._settings.linger
+        membership, linger = node.membership, self._settings.linger
         if not len(node.catalog.units) or not self._has_job_finished():
             return
 
@@ -226,4 +225,4 @@ class Life:
 
 
 def _cut_for(node: Node) -> int:
-    return node.joining.membership.me.cut_for
+    return node.membership.me.cut_for

@@ -56,6 +56,7 @@ class Node:
                 f"and milkweed needs {LEAST_DESCRIPTORS}"
             )
         self._state, self._session_file, self._warn = state, session.path / "session", warn
+        self._status = session.status
         self._is_restart, self._may_serve = bool(state.catalog.reach), threading.Event()
         self.tiers = tiers = open_tiers(settings, warn)
         path = session.path / "catalog"
@@ -68,7 +69,8 @@ class Node:
         pump.count_own_calls_in(state)
         most_waiting = max(min(descriptors_allowed() // 8, 1024), 4)
         self.joining = Joining(session, settings, tiers, most_waiting, warn)
-        membership, peers = self.joining.membership, self.joining.peers
+        self.membership = membership = self.joining.membership
+        peers = self.joining.peers
         self._job = job = Job(membership, peers)
         self.cache = cache = Cache(settings, catalog, sources, tiers, membership, peers, warn)
         writers = Writers(session.path, state.trust)
@@ -102,7 +104,7 @@ class Node:
         if self._is_restart:
             return
         if self._job.leader() == self._job.me:
-            self.surveyor.list_ahead(is_first=self._state.job == self._job.me)
+            self.surveyor.list_ahead(is_first=self._status.job == self._job.me)
         self.joining.await_nodes()
 
     def start(self) -> None:
@@ -111,7 +113,7 @@ class Node:
         joining.start_placing()
         self.cache.start(self._session_file)
         if not self._is_restart:
-            joining.membership.await_stage(Stage.PLACING, START_BARRIER_SECONDS)
+            self.membership.await_stage(Stage.PLACING, START_BARRIER_SECONDS)
             if elders := self._elders():
                 self._wants.ask_leader()  # so that no later survey leaves this node out
                 self.intake.catch_up(elders)
@@ -134,7 +136,7 @@ class Node:
 
     def _elders(self) -> list[int]:
         """Returns the nodes that may have a catalog to copy, this one's parent in a tree first."""
-        me, job = self.joining.membership.me, self._job
+        me, job = self.membership.me, self._job
         mates = [m for m in job.mates() if m.paths == me.paths and job.is_reachable(m.token)]
         place = next((at for at, mate in enumerate(mates) if mate.token == me.token), 0)
         able = [
@@ -144,7 +146,7 @@ class Node:
 
     def _keep_lease(self) -> None:
         pause, leased_at = FIRST_STEP_SECONDS, time.monotonic()
-        while self._state.phase <= Phase.LIVE:
+        while self._status.phase <= Phase.LIVE:
             _carefully(self.coherence.step)
             if self.coherence.has_lease:
                 pause, leased_at = STEP_SECONDS, time.monotonic()
@@ -156,18 +158,18 @@ class Node:
             pause = min(1.3 * pause, STEP_SECONDS)
 
     def _keep_listings(self) -> None:
-        while self._state.phase <= Phase.LIVE:
+        while self._status.phase <= Phase.LIVE:
             seconds = STEP_SECONDS * (1 + len(self.catalog.entries) // 1_000_000)
             time.sleep(seconds)
             _carefully(partial(self._look_after_listings, seconds))
 
     def _look_after_listings(self, seconds: float) -> None:
-        if not self._state.is_listed:
+        if not self._status.is_listed:
             self._wants.remind_leader()
         nodes = max(sum(mate.is_working for mate in self._job.mates()), 1)
         if self.coherence.has_lease:
             self._wants.renew_what_has_paid(nodes)
-        if not self._state.is_immutable:
+        if not self.catalog.setup.is_immutable:
             self.coherence.announce(self._sweep.step(seconds, nodes))
 
     # Routing
@@ -205,7 +207,7 @@ class Node:
             case TakeTallies():
                 return self.joining.tallies.take(message)
             case Describe():
-                membership = self.joining.membership
+                membership = self.membership
                 members = membership.reachable() if message.with_members else []
                 return self.describer.describe(membership.me, self.tiers, members)
             case Spread(word):
@@ -215,7 +217,7 @@ class Node:
                 self.coherence.see(sighting, asks_leader=False)
                 return True
             case ScanPart(order):
-                self._state.asked_at = now_ms()
+                self._status.asked_at = now_ms()
                 result = self._sources.scan_part(order)
                 return (
                     ScannedPart(result)
@@ -224,10 +226,10 @@ class Node:
                 )
         pump.add_to_counter(self._state, Counter.REQUESTS_FROM_PEERS, 1)
         if isinstance(message, Want):
-            self.joining.membership.merge([message.asker])
+            self.membership.merge([message.asker])
             return self.surveyor.take(message)
         if isinstance(message, GetSnapshot):
-            self._state.asked_at = now_ms()
+            self._status.asked_at = now_ms()
             return self.intake.give_snapshot(message)
         return self.cache.hear(message)
 

@@ -60,7 +60,7 @@ def stage(cache: Cache, joining: Joining, progress: Progress) -> None:
 
 def _worth_keeping_whole(cache: Cache) -> list[int]:
     """Weights first, and nothing of a format that is only ever streamed."""
-    verdicts = {piece: cache.executor.weights.by_name(piece) for piece in cache.catalog.huge_files}
+    verdicts = {piece: cache.weights.by_name(piece) for piece in cache.catalog.huge_files}
     wanted = [piece for piece, verdict in verdicts.items() if verdict is not False]
     return sorted(filter(cache.catalog.is_cacheable, wanted), key=lambda piece: not verdicts[piece])
 

@@ -24,12 +24,12 @@ class LocalView:
         """Raises CannotCacheError if a virtual dataset cannot be shown."""
         self._hold_mounts(added)
         catalog, session = self._catalog, self._catalog.session
-        if session.has_virtual_datasets and not session.devices[VIRTUAL_DEVICE]:
+        if session.setup.has_virtual_datasets and not session.findings.devices[VIRTUAL_DEVICE]:
             directories = catalog.directories
             shown = directories["entry"][directories["traits"] & Trait.VIRTUAL != 0].tolist()
             if shown:
                 _make_virtual_directories(catalog, shown)
-                session.devices[VIRTUAL_DEVICE] = os.stat(catalog.path_of(shown[0])).st_dev
+                session.findings.devices[VIRTUAL_DEVICE] = os.stat(catalog.path_of(shown[0])).st_dev
 
     def _hold_mounts(self, added: range) -> None:
         """While the cache serves every read, an automounter would see a source idle and unmount it."""
@@ -43,7 +43,7 @@ class LocalView:
                     # A directory, since NFS cannot quite delete a file that is open.
                     directory = self._catalog.path_of(int(entries["parent"][file]))
                     held = os.open(directory, os.O_PATH)  # until the agent ends
-                    self._catalog.session.renumbers[device] = pump.may_renumber_inodes(held)
+                    self._catalog.findings.renumbers[device] = pump.may_renumber_inodes(held)
                     self._on_mount(os.fstat(held).st_dev)
 
 

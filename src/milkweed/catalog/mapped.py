@@ -56,6 +56,8 @@ class Catalog(EntryTable):
 
     def __init__(self, path: Path, session: Session) -> None:
         self.tables, self.session = Tables(path, session), session
+        self.setup, self.status, self.stats = session.setup, session.status, session.stats
+        self.places, self.findings, self.trust = session.places, session.findings, session.trust
         super().__init__(self.tables.view)
         self._extent = self.tables.extent
         if not self._extent.reach:
@@ -73,7 +75,7 @@ class Catalog(EntryTable):
         self.tables.make_room(first)
         root = self.view.entries[0]
         root.mode, root.flags = stat.S_IFDIR, Flag.KNOWN
-        self.view.directories[0].traits = Trait.IMMUTABLE if self.session.is_immutable else 0
+        self.view.directories[0].traits = Trait.IMMUTABLE if self.setup.is_immutable else 0
         self._extent.entry_count = self._extent.directory_count = self._extent.names_size = 1
         self._extent.cell_count = FIRST_CELLS
         self._extent.reach = (
@@ -165,7 +167,7 @@ class Catalog(EntryTable):
         pump.add_to_counter(self.view.session, counter, amount)
 
     def show_tier_to_shims(self, tier: int, path: Path) -> None:
-        self.session.tiers[tier].value = os.fsencode(path)
+        self.places.tiers[tier].value = os.fsencode(path)
 
     def find(self, path: bytes) -> int | None:
         """Returns the entry of a path that has no links."""

@@ -25,7 +25,7 @@ class Snapshot:
             *(tables.in_use(name).view(np.uint8).data for name in GROWING),
             *(memoryview(tables.in_use(name).tobytes()) for name in CHANGING),
         ]
-        head = bytes(tables.extent) + int(catalog.session.trust.moment).to_bytes(4, "little")
+        head = bytes(tables.extent) + int(catalog.trust.moment).to_bytes(4, "little")
         self._parts.insert(0, memoryview(head))
 
     def read(self, offset: int, most: int) -> bytes:
@@ -59,7 +59,7 @@ def load_snapshot(catalog: Catalog, read: Callable[[int], bytes]) -> None:
     tables.whole("marks")[: theirs.entry_count] &= LASTING_MARKS
     for field in ("checks", "files_used", "subdirectories_used"):
         tables.whole("directories")[field][: theirs.directory_count] = 0
-    catalog.session.trust.moment = int.from_bytes(head[-4:], "little") + 1
+    catalog.trust.moment = int.from_bytes(head[-4:], "little") + 1
     for field in {*COUNTED_BY.values(), "device_count", "first_scanned_at"}:
         setattr(tables.extent, field, getattr(theirs, field))
     pump.rebuild_cells(catalog.view, theirs.cell_count)

@@ -68,7 +68,7 @@ class Coherence:
     ) -> None:
         self._catalog, self._job, self._writers = catalog, job, writers
         self._expected, self._now, self._sleep = expected_nodes, now, sleep
-        self._session, self._trust = catalog.session, catalog.session.trust
+        self._session, self._trust = catalog.session, catalog.trust
         self._lease, self._lock = Lease(), threading.Lock()
         self._has_started = self._has_unseen_writer = False
         self._round, self._was_complete = 0, False
@@ -85,7 +85,7 @@ class Coherence:
         if is_restart and self._trust.doubt_count:
             self._trust.is_untold = True  # the last agent may have died while it was telling
         elif len(self._catalog.entries) > 1:
-            if not self._session.is_immutable:
+            if not self._session.setup.is_immutable:
                 self._raise_here([EVERYTHING])  # a new job must not inherit an old one's view
             entries = np.arange(len(self._catalog.entries), dtype=np.uint32)
             self.announce(self._objections(entries, since=1))

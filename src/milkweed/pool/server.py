@@ -109,7 +109,7 @@ class Server:
             payload = encode(self._on_message(message))
             pump.reply_with_bytes(exchange, Reply(length=len(payload)), payload)
         elif request.op == Op.TIER:
-            directory = os.open(self._catalog.session.tiers[0].value, os.O_PATH)
+            directory = os.open(self._catalog.places.tiers[0].value, os.O_PATH)
             _reply(exchange, request, Served(Status.OK, directory))
         elif Op.DOUBT <= request.op <= Op.LEARN:
             status = self._on_call(request.op, ctypes.string_at(incoming.payload, request.length))

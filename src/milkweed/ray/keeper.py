@@ -133,7 +133,7 @@ class Keeper:
         trouble = str(self._failure) if self._failure else None
         if self._running:
             supervisor, directory = self._running
-            token, trouble = supervisor.session.state.token, supervisor.trouble
+            token, trouble = supervisor.token, supervisor.trouble
             is_settled = self._is_ready or bool(trouble) or supervisor.has_ended()
             if not self._is_to_end():
                 self._pass_on(supervisor, orders)

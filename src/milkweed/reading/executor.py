@@ -148,7 +148,7 @@ class Executor:
         if served.origin == Origin.SOURCE and (reason := reason_to_step_aside(facts)) is not None:
             is_a_range = Step.SOURCE_TO_NAMELESS in facts.tried and read.request.op == Op.READ
             size = read.request.length if is_a_range else facts.size
-            pump.count_as_aside(self._catalog.view.session, reason, size)
+            pump.count_as_aside(self._catalog.session, reason, size)
 
     def _look_again(self, read: Read) -> Facts:
         """Refresh the facts that other threads can change."""

@@ -81,5 +81,5 @@ class Mappings:
         if now < mapped.first_at + GLANCE_SECONDS:
             return True
         if not (has_room := self._whole_copies.start(piece, lambda: mapped.is_wanted)):
-            self._catalog.session.lacked_room_for = self._catalog.size_of(piece)
+            self._catalog.stats.lacked_room_for = self._catalog.size_of(piece)
         return has_room

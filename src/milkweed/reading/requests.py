@@ -68,7 +68,7 @@ class Requests:
                 os.close(served.descriptor)
                 request.flags |= Want.RECHECKED
                 served = executor.carry_out(executor.begin(need, request))
-        return served._replace(window_pays=executor.trials.window.pays)
+        return served._replace(window_pays=executor.trials.window_pays_here)
 
 
 def _discard(loading: Future[Served]) -> None:

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 def keep_timing(catalog: Catalog, source: SourceReader, placer: Placer) -> None:
     pace, residence, throttle = source.pace, source.residence, source.throttle
     session, small, crowd = catalog.session, SmallReads(), Crowd(LOOK_SECONDS)
-    peers = session.from_peers
+    peers = session.stats.from_peers
     while True:
         time.sleep(LOOK_SECONDS)
         now, earlier = time.monotonic(), (pace.peers_are_slower, residence.is_in_memory)
@@ -30,7 +30,7 @@ def keep_timing(catalog: Catalog, source: SourceReader, placer: Placer) -> None:
         reads = Reads(small.all, small.from_memory, small.waited)
         residence.look(now, reads, peers.files, placer.has_peers)
         verdicts = pace.peers_are_slower, residence.is_in_memory
-        session.needs_no_samples = any(verdicts) and not source.wants_timing
+        session.status.needs_no_samples = any(verdicts) and not source.wants_timing
         if verdicts != earlier:
             log.info("peers are slower: %s; the source is in memory: %s", *verdicts)
             catalog.withdraw_shortcuts()

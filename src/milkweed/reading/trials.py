@@ -13,6 +13,10 @@ class Trials:
         self.scanned_in_window: set[int] = set()  # shards, now or earlier
         self._window_pays = True  # An arbiter has the last word.
 
+    @property
+    def window_pays_here(self) -> bool:
+        return self.window.pays
+
     def inform(self, facts: Facts) -> None:
         facts.window_pays = self._window_pays
         facts.reads_shards_whole = facts.is_load_counted or self.shards.may_load(facts.size)

@@ -71,8 +71,8 @@ def _recording(settings: Settings) -> "Recording | None":
 
 
 def _record_agent_reads(session: SessionDirectory, recording: "Recording") -> None:
-    left = session.state.bytes_left_to_programs  # first, since it is counted last
-    recording.add_agent_reads(session.state.token, session.counters()["bytes_from_source"] - left)
+    left = session.stats.bytes_left_to_programs  # first, since it is counted last
+    recording.add_agent_reads(session.setup.token, session.counters()["bytes_from_source"] - left)
 
 
 def _start_supervisor(settings: Settings, stack: ExitStack) -> Supervisor | None:

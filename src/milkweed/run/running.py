@@ -24,7 +24,7 @@ def running_jobs() -> list[RunningJob]:
 
 def _tier_directories(session: SessionDirectory) -> list[str]:
     """Only the agent knows where it has put a temporary tier, which is then the only one."""
-    tiers, store = session.settings.tiers, os.fsdecode(session.state.tiers[0].value)
+    tiers, store = session.settings.tiers, os.fsdecode(session.places.tiers[0].value)
     if store and any(tier.is_temporary for tier in tiers):
         return [str(Path(store).parent.parent)]
     return [str(tier.path) for tier in tiers]

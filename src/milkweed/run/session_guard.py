@@ -52,7 +52,7 @@ class SessionGuard:
         failures = 0
         while not self._is_stopped:
             is_called = bool(self._calls.poll(LOOK_MS))
-            if failures < MOST_FAILURES and not self._state.closed:
+            if failures < MOST_FAILURES and not self._state.status.closed:
                 failures = 0 if self._look() else failures + 1
                 if failures == MOST_FAILURES:
                     self._on_loss()
@@ -79,7 +79,7 @@ class SessionGuard:
         with suppress(OSError), self._listener.accept()[0] as call:
             peer = call.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, CREDENTIALS.size)
             pid, uid, _ = CREDENTIALS.unpack(peer)
-            example = self._state.unseen[Unseen.NO_SESSION]
+            example = self._state.stats.unseen[Unseen.NO_SESSION]
             if self._was_wiped or example.taken or uid != os.geteuid():
                 return
             if bytes(self._session.path / "session") not in Path(f"/proc/{pid}/maps").read_bytes():

@@ -121,15 +121,19 @@ class Supervisor:
 
     def wait_for_index(self) -> None:
         """Raises CannotCacheError if there will be none: a program may take that for no files."""
-        while self.session.state.phase < Phase.LIVE and not self._ended.wait(0.005):
+        while self.session.status.phase < Phase.LIVE and not self._ended.wait(0.005):
             pass
-        if self.session.state.phase != Phase.LIVE:
+        if self.session.status.phase != Phase.LIVE:
             self._has_failed.wait(1)  # for its reason
             raise CannotCacheError(self._failure)
         self.awaits_index = False
 
     def send(self, event: Event) -> None:
         self._channel.send(event)
+
+    @property
+    def token(self) -> int:
+        return int(self.session.setup.token)
 
     def has_ended(self) -> bool:
         return self._ended.is_set()
@@ -158,7 +162,7 @@ class Supervisor:
             try:
                 connection.connect(str(self.session.path / "wrappers"))
             except (FileNotFoundError, ConnectionRefusedError):
-                if not self.session.state.closed:
+                if not self.session.status.closed:
                     self._start_agent(connection)
 
     def _start_agent(self, connection: socket.socket) -> None:
@@ -199,11 +203,11 @@ class Supervisor:
         restarts: list[float] = []
         try:
             while not self._follow_agent():
-                if self._succeeded is not None or self.session.state.closed:
+                if self._succeeded is not None or self.session.status.closed:
                     return
                 cause = self._last_words()
                 restarts = [t for t in restarts if time.monotonic() - t < 60] + [time.monotonic()]
-                if len(restarts) > RESTARTS_A_MINUTE or self.session.state.phase >= Phase.BROKEN:
+                if len(restarts) > RESTARTS_A_MINUTE or self.session.status.phase >= Phase.BROKEN:
                     raise CannotCacheError(f"the agent keeps dying{cause}")
                 self._channel.connection.close()
                 self._guard.restore()
@@ -223,7 +227,7 @@ class Supervisor:
 
     def _lose_session(self) -> None:
         # New processes can no longer tell anybody of their changes.
-        self.session.state.trust.is_untold = True
+        self.session.trust.is_untold = True
         pump.enter_phase(self.session.state, Phase.BROKEN)
         self._handle(control.Problem(f"{self.session.path} was deleted", UNCACHED))
 
@@ -288,7 +292,7 @@ class Supervisor:
             case control.Indexing(done, total) if not self.settings.quiet:
                 self._index_progress.show(done, total)
             case control.Problem(text, fallback) if fallback:
-                if fallback == UNCACHED and self.session.state.phase > Phase.LIVE:
+                if fallback == UNCACHED and self.session.status.phase > Phase.LIVE:
                     self._failure = text
                     self._has_failed.set()
                 is_fatal = self._has_failed.is_set() and self.awaits_index

@@ -26,7 +26,7 @@ class TierDoor:
 
     def follow(self) -> None:
         """Call it whenever the agent shows itself alive: a new agent has a new tier."""
-        path = self._session.state.tiers[0].value
+        path = self._session.places.tiers[0].value
         if path == self._leads_to or not path.startswith(b"/proc/"):
             return
         with suppress(OSError), socket.socket(socket.AF_UNIX) as connection:

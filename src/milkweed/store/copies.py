@@ -74,7 +74,7 @@ class Copies:
         if public:
             self.store.tiers[len(tiers)] = ctypes.pointer(public.state)
             catalog.show_tier_to_shims(len(tiers), public.directory.path)
-            catalog.session.public_tier, catalog.session.public_owner = len(tiers) + 1, public.owner
+            catalog.places.public_tier, catalog.places.public_owner = len(tiers) + 1, public.owner
         self._waypoints = Waypoints(tiers, catalog)
         self._assemblies = Assemblies(tiers, catalog, self.store, self._waypoints)
         self._inside = self._assemblies.inside.data

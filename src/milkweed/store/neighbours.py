@@ -94,7 +94,7 @@ class Neighbours:
 
     def exchange_holdings(self, index: int) -> OtherJobs:
         """Says what this job holds on a tier, and returns what the user's other jobs do."""
-        tier, job = self._tiers[index], self._catalog.session.job
+        tier, job = self._tiers[index], self._catalog.status.job
         tier.directory.say_holding(Holding(job, tier.size, max(tier.state.used, 0)))
         self.look()
         with self._lock:

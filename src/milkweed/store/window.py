@@ -27,9 +27,11 @@ class Window:
         self._catalog, self.size = catalog, size
         session = catalog.session
         self.state = WindowState(ctypes.pointer(session), limit=size, most_copies=most_copies)
-        ctypes.memset(session.window, 0, ctypes.sizeof(session.window))  # of a dead agent
+        ctypes.memset(
+            session.places.window, 0, ctypes.sizeof(session.places.window)
+        )  # of a dead agent
         with suppress(OSError):
-            session.agent_pid = int(os.readlink("/proc/self"))
+            session.places.agent_pid = int(os.readlink("/proc/self"))
 
     @property
     def used(self) -> int:

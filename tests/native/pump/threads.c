@@ -66,7 +66,7 @@ static void make_catalog(View *view, const char *folder) {
 
 static void make_node(Node *node, const char *folder, const char *name) {
     make_catalog(&node->view, folder);
-    sprintf(node->view.session->tiers[0], "%s/%s", folder, name);
+    sprintf(node->view.session->places.tiers[0], "%s/%s", folder, name);
     assert(mkdir(name, 0700) == 0);
     int directory = open(name, O_RDONLY);
     for (const char *digit = "0123456789abcdef"; *digit; digit++) mkdirat(directory, (char[]){*digit, 0}, 0700);

@@ -25,7 +25,7 @@ class Demand:
 
     def pays_for_a_first_listing(self, directory: bytes) -> bool:
         """Counts one more open in a directory that has none."""
-        is_on_its_way = not self._catalog.session.is_listed and self._catalog.session.has_datasets
+        is_on_its_way = not self._catalog.status.is_listed and self._catalog.setup.has_datasets
         if is_on_its_way or is_in_packages(directory):
             return True
         with self._lock:
@@ -42,7 +42,7 @@ class Demand:
         """Counts one more file that its listing lacks. Each takes twice as many as the one before."""
         catalog = self._catalog
         entry = catalog.find(directory)
-        if entry is None or not (catalog.is_listed(entry) and catalog.session.is_listed):
+        if entry is None or not (catalog.is_listed(entry) and catalog.status.is_listed):
             return False
         with self._lock:
             self._make_room()

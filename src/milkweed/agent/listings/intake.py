@@ -183,7 +183,7 @@ class Intake:
         del self._arriving[part.survey]
         survey = Survey(memoryview(content), is_ours=isinstance(content, memoryview))
         # The promise of --immutable holds for a listing that began before this node came, too.
-        began = self._scans.get(part.scan) or Vetting(self._catalog.session.is_immutable, second=1)
+        began = self._scans.get(part.scan) or Vetting(self._catalog.setup.is_immutable, second=1)
         with self._growing:
             ids = self._catalog.add(survey, time.time_ns() if part.is_kept else survey.scanned_at)
             merged = _Unsettled(
@@ -264,14 +264,14 @@ class Intake:
             self._changed.notify_all()
 
     def note_as_listed(self, is_complete: bool = False) -> None:
-        if not self.lacks_virtual_datasets and not self._catalog.session.is_listed:
+        if not self.lacks_virtual_datasets and not self._catalog.status.is_listed:
             if is_complete:
                 self._cache.drop_outdated()
             log.info(
                 "listed %d names in %d units", len(self._catalog.entries), len(self._catalog.units)
             )
             with self._changed:
-                self._catalog.session.is_listed = True
+                self._catalog.status.is_listed = True
                 self._changed.notify_all()
 
     # Questions
@@ -279,12 +279,14 @@ class Intake:
     @property
     def lacks_virtual_datasets(self) -> bool:
         session = self._catalog.session
-        return bool(session.has_virtual_datasets and not session.devices[VIRTUAL_DEVICE])
+        return bool(
+            session.setup.has_virtual_datasets and not session.findings.devices[VIRTUAL_DEVICE]
+        )
 
     @property
     def has_virtual_listings(self) -> bool:
         """Whether any virtual datasets are in the catalog, and their files may be copied."""
-        if not self._catalog.session.has_virtual_datasets:
+        if not self._catalog.setup.has_virtual_datasets:
             return True
         devices = self._catalog.entries["device"]
         pending = [devices[each.ids] for each in list(self._unsettled.values())]

@@ -67,7 +67,7 @@ class Keeping:
     def _forget_if_changed(self, is_the_end: bool) -> None:
         if self.ended_by:
             return
-        if self._catalog.session.trust.has_written_bytecode:
+        if self._catalog.trust.has_written_bytecode:
             self.ended_by = "Python has written bytecode there"
         elif path := self._suspects.first_changed(is_the_end):
             self.ended_by = f"'{printable(os.fsdecode(path))}' has changed"

@@ -80,6 +80,7 @@ class Surveyor:
         warn: Warn,
     ) -> None:
         self._settings, self._state, self._sources = session.settings, session.state, sources
+        self._status = session.status
         self._publisher, self._intake, self._keeping, self._warn = publisher, intake, keeping, warn
         self._filter = Filter(self._settings.include, self._settings.exclude)
         self._off_limits = _our_own_files(session)
@@ -110,7 +111,7 @@ class Surveyor:
             self._renewals.add(renewals)
         if want.files:
             wait([self._files.add(want.files)], FILE_SECONDS)
-        return bool(self._state.is_listed)
+        return bool(self._status.is_listed)
 
     def _hurry(self, path: bytes) -> bool:
         """Returns whether a scan that is under way will bring it."""
@@ -190,7 +191,7 @@ class Surveyor:
     def list_ahead(self, is_first: bool) -> None:
         """Starts that, unless it is under way or done. `is_first` says that the job begins with it."""
         with self._lock:
-            if self._is_listing_ahead or self._state.is_listed or self._intake.failure:
+            if self._is_listing_ahead or self._status.is_listed or self._intake.failure:
                 return
             self._is_listing_ahead = True
         start_thread(self._list_ahead, is_first)

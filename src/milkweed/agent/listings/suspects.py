@@ -38,7 +38,7 @@ class Suspects:
 
     def _doubted(self) -> list[int]:
         catalog = self._catalog
-        if self._doubt_count == (count := catalog.session.trust.doubt_count):
+        if self._doubt_count == (count := catalog.trust.doubt_count):
             return []
         self._doubt_count, directories = count, catalog.directories
         stamps = catalog.moments["doubted_at"]

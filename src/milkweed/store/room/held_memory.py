@@ -25,10 +25,10 @@ Held = tuple[bytes, int, int, int]  # a path, a device, an inode, and a size
 def keep_counting(session: Session, session_file: Path, tiers: Sequence[OpenTier]) -> None:
     while True:
         time.sleep(LOOK_SECONDS)
-        if 0 <= 2 * session.held_in_memory <= session.most_held_in_memory:
+        if 0 <= 2 * session.memory.held_in_memory <= session.memory.most_held_in_memory:
             continue
-        session.recounts += 1
-        began, counted = time.monotonic(), session.held_in_memory
+        session.memory.recounts += 1
+        began, counted = time.monotonic(), session.memory.held_in_memory
         with suppress(OSError):
             devices = {os.fstat(t.directory.descriptor).st_dev for t in tiers if t.in_memory}
             held = _still_held(os.fsencode(session_file), {*devices, pump.device_of_nameless()})

@@ -41,8 +41,8 @@ class Memory:
         self._size = window.size + sum(tier.size for tier in self._tiers.values())
         self._cgroups, self._limit = limiting_cgroups(), memory_limit()
         self._allowance = Allowance(self._size, self._limit)
-        session.has_tier_in_memory = bool(self._tiers)
-        session.most_held_in_memory = most_held(self._limit, OWN_SIZE)
+        session.places.has_tier_in_memory = bool(self._tiers)
+        session.memory.most_held_in_memory = most_held(self._limit, OWN_SIZE)
 
     def start(self) -> None:
         if not self._size:
@@ -62,11 +62,11 @@ class Memory:
     def _look(self) -> float:
         allowance, steps, tiers = self._allowance, self._allowance.steps, self._tiers.values()
         own_size = own_memory() + RUN_SIZE
-        self._session.most_held_in_memory = most_held(self._limit, own_size)
+        self._session.memory.most_held_in_memory = most_held(self._limit, own_size)
         usage = Usage(
             left=min([available_memory(), *(cgroup.left() for cgroup in self._cgroups)]),
             copies=self._window.used + sum(tier.held for tier in tiers),
-            kept=own_size + max(self._session.held_in_memory, 0),
+            kept=own_size + max(self._session.memory.held_in_memory, 0),
             copy_size=min((tier.disk_share.copy_size for tier in tiers), default=1 << 20),
         )
         pause = allowance.update(time.monotonic(), usage)
