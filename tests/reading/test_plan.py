@@ -57,7 +57,7 @@ FILE shard peer glances              : STREAM
 FILE shard peer glances windowed     : OPEN_WINDOW STREAM
 FILE shard peer glances room         : PEER_TO_TIER PEER_TO_WINDOW STREAM
 FILE shard nobody sample             : ARBITER_TO_WINDOW SOURCE_TO_WINDOW POOL_FULL
-FILE shard nobody               : ARBITER_TO_WINDOW SOURCE_TO_WINDOW POOL_FULL
+FILE shard nobody                    : ARBITER_TO_WINDOW SOURCE_TO_WINDOW POOL_FULL
 FILE shard nobody arbiter alone      : SOURCE_TO_WINDOW POOL_FULL
 FILE huge                            : STREAM
 FILE huge roomy                      : RECOGNISE STREAM
@@ -91,7 +91,7 @@ RANGE shard nobody                   : POOL_FULL
 RANGE shard windowed                 : OPEN_WINDOW FIND_HOLDER
 RANGE huge                           : PASS_THROUGH
 SCAN shard peer                      : PEER_TO_WINDOW PEER_TO_NAMELESS POOL_FULL
-SCAN shard nobody               : ARBITER_TO_WINDOW SOURCE_TO_WINDOW POOL_FULL
+SCAN shard nobody                    : ARBITER_TO_WINDOW SOURCE_TO_WINDOW POOL_FULL
 WHOLE_NOW shard peer glances         : PEER_TO_WINDOW STREAM
 WHOLE_NOW huge room                  : START_WHOLE_COPY PASS_THROUGH
 WHOLE_NOW huge                       : START_WHOLE_COPY POOL_FULL
