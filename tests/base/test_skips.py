@@ -27,6 +27,7 @@ def test_mark(): pass
 @pytest.mark.parametrize(("ci", "workers"), [("", 0), ("true", 1)])
 def test_a_skip_fails_only_under_ci(tmp_path, ci, workers):
     shutil.copy(HERE / "conftest.py", tmp_path)
+    shutil.copy(HERE / "long_tests.txt", tmp_path)
     (tmp_path / "folder").mkdir()
     for name, code in SKIPPING.items():
         (tmp_path / name).write_text(code)

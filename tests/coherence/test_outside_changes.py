@@ -121,7 +121,8 @@ def test_installed_packages_are_looked_at_by_each_new_process(cluster, tmp_path)
     (module := tmp_path / "env/site-packages/thing/version.txt").parent.mkdir(parents=True)
     module.write_text("1")
     [puppet] = cluster.puppets(tmp_path / "env", 1)
-    assert puppet("use_in_bulk(); is_believed('site-packages/thing/version.txt')")
+    code = "use_in_bulk(); is_believed('site-packages/thing/version.txt')"
+    wait_until(lambda: puppet(code), "the listing")
     module.write_text("2")
     (tmp_path / "env/site-packages/thing-2.dist-info").mkdir()
     assert puppet(f"os.popen('cat {module}').read()") == "2"

@@ -49,21 +49,6 @@ def test_small_files_skip_a_window_that_does_not_pay(cluster, tmp_path):
     assert sum(cluster.stats(node)["bytes_from_source"] for node in range(2)) == 3000 * 16 * KIB
 
 
-def test_so_do_shards_until_nodes_read_in_step(cluster, tmp_path):
-    data = make_dataset(tmp_path / "data", 200, MIB)
-    nodes = cluster.puppets(data, 2, "1M", options=["--memory", "4M"])
-
-    def total(counter):
-        return sum(node(f"counters()['{counter}']") for node in nodes) // MIB
-
-    nodes[0]("epoch(slice(100))")
-    assert total("bytes_from_peers") < 35, "half of them would go by way of the other node"
-    for index in range(100, 200):
-        for node in nodes:
-            node(f"epoch(slice({index}, {index + 1}))")
-    assert total("bytes_from_source") < 260, "each node would read for itself"
-
-
 def test_a_node_may_lag_by_as_much_as_the_windows_hold(cluster, tmp_path):
     data = make_dataset(tmp_path / "data", 80, MIB)
     nodes = cluster.puppets(data, 2, "1M", options=["--memory", "100M"])

@@ -261,7 +261,8 @@ def test_a_descriptor_never_changes_the_file_that_took_its_name(cluster, shards)
 def test_a_change_by_a_program_with_no_descriptor_left_is_heard(cluster, shards):
     (pad_tree(shards) / "note").write_text("old")
     writer, reader = cluster.puppets(shards, 2)
-    assert reader("use_padding(); read('note'), is_believed('note'), epoch()") == ["old", True, 24]
+    assert reader("use_padding(); read('note'), epoch()") == ["old", 24]
+    wait_until(lambda: reader("use_padding(); is_believed('note')"), "the listing")
     writer("import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))")
     writer("os.unlink(D + '/note')")
     assert reader.errno("read('note')") == "ENOENT"

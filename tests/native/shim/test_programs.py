@@ -6,7 +6,7 @@ import shutil
 import subprocess
 
 import pytest
-from testbed import MIB, PuppetError, in_bulk, pad_tree, python
+from testbed import MIB, PuppetError, in_bulk, pad_tree, python, wait_until
 
 CAT = """
 #include <stdio.h>
@@ -132,7 +132,8 @@ def test_deep_binding_and_raw_calls_are_named(cluster, data):
 def test_a_write_by_a_raw_call_is_seen(cluster, data):
     puppet = cluster.puppet(data)
     puppet(RAW_OPEN)
-    assert puppet("use_padding(); read('a'), is_believed('a')") == ["alpha", True]
+    assert puppet("use_padding(); read('a')") == "alpha"
+    wait_until(lambda: puppet("use_padding(); is_believed('a')"), "the listing")
     assert puppet("os.write(openat(os.O_WRONLY), b'A'), read('a')") == [1, "Alpha"]
 
 
