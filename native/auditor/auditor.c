@@ -17,10 +17,10 @@ typedef struct {
     int64_t mtime;
 } Source;
 
-static Source sources[MOST_SOURCES]; /* of the copies that were loaded last */
+static Source sources[MOST_SOURCES]; /* These are the sources of the copies that were loaded last. */
 static size_t source_count;
 
-/* What the loader was last sent to. */
+/* This is what the loader was last sent to. */
 static struct {
     int fd;
     FileId copy;
@@ -37,7 +37,7 @@ static int64_t mtime_in(const struct stat *status) {
 }
 static bool is_same(FileId one, FileId other) { return one.device == other.device && one.ino == other.ino; }
 
-/* If the loader passed the copy over, the program may have closed and reused the number since. */
+/* Closes the pending copy. If the loader passed it over, the program may have reused its number since. */
 static void drop_pending(void) {
     struct stat status;
     if (pending.fd >= 0 && raw_fstat(pending.fd, &status) == 0 && is_same(id_in(&status), pending.copy))
@@ -58,8 +58,8 @@ static bool find_source(uint32_t id, const char *path) {
     return true;
 }
 
-/* A copy's mapping does not hold its source's inode. If that is deleted, a new library may get its number, and the
- * loader would take it for the old one. */
+/* Makes the loader forget a library whose inode number has been reused. A copy's mapping does not hold its source's
+ * inode, so after a deletion the loader would take a new library for the old one. */
 static void forget_if_reused(const char *path, const struct link_map *loader) {
     struct stat status;
     if (!source_count || raw_stat(AT_FDCWD, path, &status, 0) < 0) return;
@@ -71,7 +71,7 @@ static void forget_if_reused(const char *path, const struct link_map *loader) {
     }
 }
 
-/* The loader will not open the source, so for a path that is not trusted, we do. */
+/* Returns the entry to load, or NO_ENTRY. The loader will not open the source, so we do for an untrusted path. */
 static uint32_t check_at_source(Found found, const char *path) {
     bool is_allowed_in =
         found.standing == TRUSTED && (!has_fallback(found.entry) || is_allowed(own_rights(), found.entry, R_OK));
@@ -105,7 +105,7 @@ static bool read_at(int fd, void *into, size_t size, uint64_t offset) {
 
 extern const ElfW(Ehdr) __ehdr_start __attribute__((visibility("hidden"))); /* our own, from the linker */
 
-/* A program names an interpreter. So do a few libraries, such as libc, but they lack the flag. */
+/* Tells a program from the few libraries, such as libc, that also name an interpreter. */
 static bool is_a_program(int fd, const ElfW(Phdr) * dynamic) {
     ElfW(Dyn) tag;
     for (uint64_t at = dynamic->p_offset; read_at(fd, &tag, sizeof tag, at) && tag.d_tag != DT_NULL; at += sizeof tag)
@@ -132,7 +132,7 @@ static bool can_be_run(int fd) {
     return page != -1 && syscall(SYS_munmap, page, 1) == 0;
 }
 
-/* Anything else is left to the source, so that the loader's complaint names that. */
+/* Returns whether the loader will accept the copy. If not, it gets the source, which its complaint then names. */
 static bool can_be_loaded(int fd, const char *path) {
     return is_a_library_for_us(fd) && (can_be_run(fd) || (notice_unseen(UNSEEN_NOEXEC_TIER, path), false));
 }
@@ -144,7 +144,7 @@ static char *make_library_real(const char *path) {
     return id != NO_ENTRY && make_real(id, pending.link) ? pending.link : NULL;
 }
 
-/* With as many slashes as leave the loader's copies of this text the room for the source's path. */
+/* Returns the copy's link, padded with slashes so that the source's path can later overwrite it in the loader. */
 static char *spell_link(int fd) {
     char buffer[FD_PATH_SIZE];
     size_t padding = SMALLER(strlen(pending.absolute) + 2, PATH_SIZE - FD_PATH_SIZE);
@@ -152,7 +152,7 @@ static char *spell_link(int fd) {
     return pending.link;
 }
 
-/* The loader opens the link while we hold the copy, so it needs one descriptor more than the source would. */
+/* Returns whether the loader can open the link, for which it needs one descriptor more than for the source. */
 static bool can_be_opened(const char *link, struct stat *status) {
     int fd = raw_open(link, O_RDONLY | O_CLOEXEC);
     if (fd < 0) return false;
@@ -193,9 +193,10 @@ EXPORT unsigned la_version(unsigned version) {
     return version >= FIRST_WITHOUT_COST ? FIRST_WITHOUT_COST : 0;
 }
 
-/* After a failed try, the loader stats the directory, which it does not ask us about; and it tries up to twenty for
- * each one of a RUNPATH, by the processor's features. So where that is absent too, its buffer is made empty. It keeps
- * the buffer's start for the next try, where we put the slash back: no other auditor must see it meanwhile. */
+/* Keeps the loader from a needless stat. After a failed try, the loader stats the directory, which it does not ask us
+ * about; and it tries up to twenty for each one of a RUNPATH, by the processor's features. So where that is absent too,
+ * its buffer is made empty. It keeps the buffer's start for the next try, where we put the slash back: no other auditor
+ * must see it meanwhile. */
 static void spare_the_source_a_stat(char *tried) {
     char *slash = strrchr(tried, '/');
     if (*tried != '/' || strchr(getenv("LD_AUDIT") ?: ":", ':')) return;
@@ -205,7 +206,7 @@ static void spare_the_source_a_stat(char *tried) {
     if (is_absent) *tried = '\0';
 }
 
-/* The loader puts in a $ORIGIN of dlopen's only after it has asked us, and would then miss a virtual library. */
+/* Expands a $ORIGIN of dlopen's. The loader does so only after asking us, and would then miss a virtual library. */
 static const char *with_origin(const char *name, const struct link_map *caller) {
     static char path[PATH_SIZE];
     const char *rest = !strncmp(name, "$ORIGIN/", 8) ? name + 7 : !strncmp(name, "${ORIGIN}/", 10) ? name + 9 : NULL;
@@ -222,8 +223,8 @@ static const char *with_origin(const char *name, const struct link_map *caller) 
     return root_of(path) == ROOT_VIRTUAL && strlen(path) + strlen(rest) < sizeof path ? strcat(path, rest) : name;
 }
 
-/* For the name that was asked for, and then for each path of a search. Only the first kind keeps the text that we
- * return; for the others, the loader only opens it. */
+/* The loader calls this for the name that was asked for, and then for each path of a search. It keeps the text that we
+ * return only for the first; the others it only opens. */
 EXPORT char *la_objsearch(const char *name, uintptr_t *cookie, unsigned kind) {
     drop_pending();
     bool is_a_try = kind == LA_SER_RUNPATH || kind == LA_SER_LIBPATH;
@@ -238,13 +239,13 @@ EXPORT char *la_objsearch(const char *name, uintptr_t *cookie, unsigned kind) {
     return link && !(is_absent && kind == LA_SER_ORIG) ? link : (char *)name;
 }
 
-/* A library that is going may be the one that has the copy's id. */
+/* Drops the pending copy if the library that is going is the one that has its id. */
 EXPORT unsigned la_objclose(uintptr_t *cookie) {
     if (pending.disguised == (struct link_map *)*cookie) drop_pending();
     return 0;
 }
 
-/* Before the library's own needs are looked for, and before any of its code runs. */
+/* Gives a loaded copy its source's name, before its needs are looked for and before any of its code runs. */
 EXPORT unsigned la_objopen(struct link_map *map, Lmid_t space, uintptr_t *cookie) {
     (void)space, (void)cookie;
     retreat_if_in_the_way(map);

@@ -10,7 +10,7 @@
 
 #include "../shim/virtual/virtual.h"
 
-/* As the loader tells files apart. */
+/* The loader tells files apart by this. */
 typedef struct {
     uint64_t device, ino;
 } FileId;

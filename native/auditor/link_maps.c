@@ -1,4 +1,5 @@
-/* The fields move between releases, so they are found by their values. Until both are, nothing is redirected. */
+/* Finds two private fields of glibc's link map. They move between releases, so they are found by their values. Until
+ * both are, nothing is redirected. */
 #include "auditor.h"
 
 #define PUBLIC_WORDS (sizeof(struct link_map) / 8)

@@ -8,7 +8,7 @@ static char **arguments;
 
 __attribute__((constructor)) static void keep_arguments(int count, char **words) { (void)count, arguments = words; }
 
-/* A loader that is run as a command has taken its own words out of `arguments`. The kernel still has them. */
+/* Returns the kernel's command line, since a loader that is run as a command takes its own words out of ours. */
 static char **words_as_given(void) {
     int fd = raw_open("/proc/self/cmdline", O_RDONLY | O_CLOEXEC);
     if (fd < 0) return NULL;
@@ -31,7 +31,7 @@ static bool is_a_script(const char *path) {
     return !memcmp(start, "#!", sizeof start);
 }
 
-/* The process takes its name from the path, so the one that it was started by comes first. */
+/* Tries the path that the program was started by first, since a process takes its name from that. */
 void start_again(void) {
     const char *given = (const char *)getauxval(AT_EXECFN);
     bool by_the_loader = !getauxval(AT_BASE);

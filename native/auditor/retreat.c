@@ -28,7 +28,7 @@ static bool has_started;
 /* The first time that all is loaded, nothing of the program has run yet. */
 EXPORT void la_activity(uintptr_t *cookie, unsigned kind) { (void)cookie, has_started |= kind == LA_ACT_CONSISTENT; }
 
-/* All of it counts: any library may have another's made static, and on aarch64 no flag says so. */
+/* Returns a library's thread-local storage. Any of it may be made static, and on aarch64 no flag says so. */
 static uint64_t storage_in(const ElfW(Phdr) * parts, int part_count) {
     for (const ElfW(Phdr) *part = parts; part < parts + part_count; part++)
         if (part->p_type == PT_TLS) return part->p_align > MOST_ALIGNMENT ? UINT32_MAX : part->p_memsz + part->p_align;
@@ -54,7 +54,7 @@ static const char *namespaces_asked_for(void) {
     return last;
 }
 
-/* Ours is the setting in hexadecimal. What the job itself asks for, it needs. */
+/* Returns the surplus that we have added. What the job itself has asked for, it needs. */
 static uint64_t room_added(bool has_our_setting) {
     return ROOM_FOR_A_NAMESPACE * (1 + (has_our_setting ? AUDITED_NAMESPACES - USUAL_NAMESPACES : 0));
 }
@@ -65,7 +65,7 @@ static int count_auditors(const char *list) {
     return found;
 }
 
-/* A script that sets a tunable of its own has usually dropped ours. */
+/* Restores our tunable, which a script that sets one of its own has usually dropped. */
 static bool put_our_setting_back(const char *auditors) {
     const char *others = getenv("GLIBC_TUNABLES") ?: "";
     char *all;

@@ -25,14 +25,15 @@
 /* Each library has its own. It returns a view that reaches all rows in use, or NULL. */
 const View *wider_view(void);
 
-/* A number that is read from a cell or a listing may be of a row that was added after the view was mapped. */
+/* Returns a view that reaches every row in use. A cell or a listing may name a row that was added after `view` was
+ * mapped. */
 static inline const View *in_step(const View *view) {
     return LOAD(view->catalog->reach) <= view->reach ? view : wider_view();
 }
 
 static inline int64_t now_ms(void) { return kernel_time_ns(CLOCK_MONOTONIC_COARSE) / 1000000; }
 
-/* Of two processes that race, neither undoes the other. */
+/* Raises a number to at least `least`. Of two processes that race, neither undoes the other. */
 static inline void raise_to(uint32_t *level, uint32_t least) {
     for (uint32_t now = LOAD(*level); now < least;)
         if (__atomic_compare_exchange_n(level, &now, least, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST)) break;
@@ -68,7 +69,7 @@ static inline uint64_t hash_name(uint64_t parent, const char *name, size_t lengt
 
 static inline uint64_t hash_inode(uint64_t ino) { return mix(1, ino); }
 
-/* Of an absolute path that has no links. */
+/* Returns the hash of an absolute path that has no links. */
 static inline uint64_t hash_path(const char *path) {
     uint64_t hash = 0;
     for (const char *end; *(path += strspn(path, "/")); path = end)
@@ -87,7 +88,7 @@ static inline uint32_t first_cell(uint32_t cell_count, uint64_t hash) { return h
          (view = in_step(view)) && (id = LOAD(view->cells[size + cell])) && (view = in_step(view)); \
          cell = (cell + 1) & (size - 1))
 
-/* The newest entry of the path with this hash or tag, even if it is displaced. */
+/* Returns the newest entry of the path with this hash or tag, even if it is displaced. */
 static inline uint32_t find_tag(const View *view, uint64_t hash) {
     if (!hash) return 0;
     EACH_CELL (view, hash, id)
@@ -111,7 +112,7 @@ static inline uint32_t find_child(const View *view, uint32_t parent, const char 
     return find_hashed_child(view, parent, name, length, hash_name(view->entries[parent].hash, name, length));
 }
 
-/* The entries that have this inode number, on any device. Returns how many it found. */
+/* Finds the entries that have this inode number, on any device. Returns how many it found. */
 static inline int find_inode(const View *view, uint64_t ino, uint32_t ids[MOST_NAMES]) {
     int found = 0;
     EACH_CELL (view, hash_inode(ino), cell_value) {
@@ -130,7 +131,7 @@ static inline Directory *directory_of(const View *view, uint32_t id) {
     return &view->directories[view->entries[id].link];
 }
 
-/* Of a file's hard links, one has the pieces. */
+/* Returns the one of a file's hard links that has the pieces. */
 static inline uint32_t owner_in(const View *view, uint32_t id) {
     return view->entries[id].flags & FLAG_ALIAS ? view->entries[id].link : id;
 }
@@ -143,7 +144,7 @@ static inline void remove_mark(const View *view, uint32_t id, uint8_t mark) {
     __atomic_fetch_and(&view->marks[id], (uint8_t)~mark, __ATOMIC_SEQ_CST);
 }
 
-/* Whether this version of a file may be read into a copy, or served from one. */
+/* Returns whether this version of a file may be read into a copy, or served from one. */
 static inline bool may_be_copied(const View *view, uint32_t id) {
     return (LOAD(view->marks[id]) & (MARK_SETTLED | MARK_OUTDATED | MARK_DISPLACED)) == MARK_SETTLED;
 }
@@ -216,7 +217,7 @@ static inline uint64_t window_mark(uint32_t piece, const struct stat *copy) {
     return mix(mix(piece, copy->st_dev), copy->st_ino) << DESCRIPTOR_BITS;
 }
 
-/* Format 1 left the inode out. Its names are needed to take its copies over. */
+/* Returns a copy's name. Format 1 left the inode out, and its names are needed to take its copies over. */
 static inline CopyName name_of_part(const Entry *entry, uint32_t part, int format) {
     uint64_t version = mix(mix(mix(mix(entry->hash, entry->size), entry->mtime), entry->ctime), part);
     return (CopyName){entry->hash, format == 1 ? version : mix(version, entry->ino)};
@@ -239,7 +240,7 @@ static inline void spell_copy(char *path, CopyName name) {
     path[35] = '\0';
 }
 
-/* A write or a truncation moves the mtime, and another user's file has another owner. */
+/* Returns whether a file is our untouched copy. A write moves the mtime, and a planted file has another owner. */
 static inline bool is_stamped(const struct stat *status, uint64_t hash, uint64_t size, uid_t owner) {
     return (status->st_mode & ~OPEN_TO_ALL) == COPY_MODE && status->st_uid == owner &&
            (uint64_t)status->st_size == size &&
@@ -258,21 +259,20 @@ static inline int64_t as_ns(struct timespec time) { return (uint64_t)time.tv_sec
 /* A copy that is known to be good is *sealed*: its atime is set ahead of its ctime, by a few days that differ with
  * each boot. Nobody can touch it without moving the ctime, so a later job need not read it to trust it. Reading it
  * moves the atime only once that has been passed, and then its checksum is tested again. */
-#define SEALING_NS 20000000 /* from reading the clock to the last change of its ctime */
+#define SEALING_NS 20000000 /* At most this passes from reading the clock to the last change of the ctime. */
 
 static inline bool is_sealed(const Session *session, const struct stat *status) {
     return (uint64_t)as_ns(status->st_ctim) + session->setup.seal_ns - as_ns(status->st_atim) < SEALING_NS;
 }
 
-/* Of an intact copy. Returns whether it is sealed. */
+/* Marks an intact copy as verified if it is sealed. Returns whether it is. */
 static inline bool verify_by_seal(const View *view, uint32_t piece, const struct stat *status) {
     if (!is_sealed(view->session, status)) return false;
     __atomic_and_fetch(&view->copy_tiers[piece], (uint8_t)~UNVERIFIED, __ATOMIC_SEQ_CST);
     return true;
 }
 
-/* Returns 0 where the number may differ or change, and a ctime to a fraction of a second can tell files apart instead.
- */
+/* Returns the inode number to compare; or 0 where it may change, and a precise ctime tells files apart instead. */
 static inline uint64_t expected_ino(const View *view, const Entry *entry) {
     return view->session->findings.renumbers[entry->device] && entry->ctime % NS_PER_S ? 0 : entry->ino;
 }
@@ -283,7 +283,7 @@ static inline bool is_unchanged(const Entry *entry, uint64_t ino, const struct s
            as_ns(status->st_ctim) == entry->ctime;
 }
 
-/* Returns a pointer into the buffer, which holds PATH_SIZE bytes, or NULL if it is too small. */
+/* Returns the entry's path, within a buffer of PATH_SIZE bytes; or NULL if that is too small. */
 static inline const char *spell_entry(const View *view, uint32_t id, char *buffer) {
     char *start = buffer + PATH_SIZE - 1;
     *start = '\0';

@@ -13,7 +13,7 @@ typedef int Clock(clockid_t, struct timespec *);
 
 static int ask_the_kernel(clockid_t clock, struct timespec *now) { return syscall(SYS_clock_gettime, clock, now); }
 
-/* The kernel maps all of the vDSO's file, so its sections can be read. */
+/* Finds clock_gettime. The kernel maps all of the vDSO's file, so its sections can be read. */
 static Clock *find_in_vdso(void) {
     int error = errno;
     const char *image = (const char *)getauxval(AT_SYSINFO_EHDR);

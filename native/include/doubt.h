@@ -7,14 +7,14 @@
 #include "catalog.h"
 #include "kernel.h"
 
-#define WAYS 4
+#define WAYS 4 /* A key can lie in any of this many cells. */
 
 static inline uint32_t now_seconds(void) { return now_ms() / 1000 + 1; }
 static inline uint64_t *recent_cells(uint64_t *table, uint64_t key) {
     return table + key % (RECENT_CELLS / WAYS) * WAYS;
 }
 
-/* The second at which the key was last noted, or 0. */
+/* Returns the second at which the key was last noted, or 0. */
 static inline uint32_t recall_recent(uint64_t *table, uint64_t key) {
     uint32_t latest = 0;
     for (uint64_t *cell = recent_cells(table, key), *end = cell + WAYS; cell < end; cell++) {
@@ -24,7 +24,7 @@ static inline uint32_t recall_recent(uint64_t *table, uint64_t key) {
     return latest;
 }
 
-/* If another key must give way, its second is first raised into *forgotten, unless that is NULL. */
+/* Notes the key. If another must give way, its second is first raised into *forgotten, unless that is NULL. */
 static inline void note_recent(uint64_t *table, uint64_t key, uint32_t *forgotten) {
     uint64_t *cells = recent_cells(table, key), fresh = key >> 32 << 32 | now_seconds(), *chosen, old;
     do {
@@ -44,7 +44,7 @@ static inline void forget_recent(uint64_t *table, uint64_t key) {
 
 static inline uint64_t key_of(Doubt doubt) { return mix(doubt.scope + 2, doubt.hash); }
 
-/* A survey that is under way may have names that the catalog still lacks. It finds the doubts about them here. */
+/* Remembers a doubt, for a survey that is under way and has names that the catalog still lacks. */
 static inline void note_doubt(Trust *trust, Doubt doubt) {
     note_recent(trust->raised, key_of(doubt), &trust->forgotten_until);
 }
@@ -55,10 +55,10 @@ static inline bool was_raised_since(Trust *trust, Doubt doubt, uint32_t second) 
 
 #define CLOCK_SLACK 1 /* seconds by which the source's clock may be ahead of ours */
 
-/* `own_names` has this while the last that this node's programs did to the name was to remove it. */
+/* Returns the key that `own_names` has while this node's last change of the name was to remove it. */
 static inline uint64_t key_of_absence(uint64_t hash) { return mix(7, hash); }
 
-/* Whether this node's programs may have made that change. */
+/* Returns whether this node's programs may have made that change. */
 static inline bool is_own_change(Trust *trust, const Sighting *sighting) {
     bool has_removed_it = recall_recent(trust->own_names, key_of_absence(sighting->hash));
     if (has_removed_it || sighting->ctime == GONE) return has_removed_it && sighting->ctime == GONE;
@@ -67,19 +67,19 @@ static inline bool is_own_change(Trust *trust, const Sighting *sighting) {
     return changed_at && (int64_t)now_seconds() - changed_at <= age + CLOCK_SLACK;
 }
 
-/* Whoever hears of the end of an UnseenRun raises its doubts once more, and then frees its row. */
+/* Returns whether a process is gone. Whoever finds an UnseenRun so raises its doubts again, and frees its row. */
 static inline bool has_ended(int pid) { return pid > 0 && syscall(SYS_kill, pid, 0) < 0 && errno == ESRCH; }
 
 static inline bool is_listed(const View *view, uint32_t id) {
     return is_known_as(&view->entries[id], S_IFDIR) && LOAD(directory_of(view, id)->traits) & TRAIT_LISTED;
 }
 
-/* Whether the user has promised that nobody changes the names in a directory. */
+/* Returns whether the user has promised that nobody changes the names in a directory. */
 static inline bool is_promised(const View *view, uint32_t directory) {
     return LOAD(directory_of(view, directory)->traits) & TRAIT_IMMUTABLE;
 }
 
-/* Returns whether the other nodes are known to have this doubt already. */
+/* Stamps a doubt on an entry. Returns whether the other nodes are known to have it already. */
 static inline bool stamp_doubt(const View *view, uint32_t id, int scope) {
     Trust *trust = &view->session->trust;
     if (scope != SCOPE_ENTRY && !is_known_as(&view->entries[id], S_IFDIR)) scope = SCOPE_ENTRY;
@@ -114,8 +114,8 @@ static inline Ancestry ancestry_of(const View *view, uint32_t id) {
     }
 }
 
-/* Whether nothing has put the entry in doubt since it was seen. A directory or a link that is only passed on the way
- * has a doubt of its own whenever the job changes it, so for that, `names_count` is false. */
+/* Returns whether nothing has put the entry in doubt since it was seen. `names_count` is false for a directory or a
+ * link that is only passed on the way, which has a doubt of its own whenever the job changes it. */
 static inline bool is_undoubted(const View *view, uint32_t id, Ancestry above, bool names_count) {
     uint32_t latest = LATER(above.doubted_at, LOAD(view->moments[id].doubted_at));
     uint32_t names = names_count ? LOAD(directory_of(view, view->entries[id].parent)->names_doubted_at) : 0;

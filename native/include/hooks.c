@@ -9,7 +9,7 @@ __asm__(".symver dlsym,dlsym@" OLDEST);
 __asm__(".symver dlvsym,dlvsym@" OLDEST);
 __asm__(".symver dlerror,dlerror@" OLDEST);
 
-/* Callers that probe for a newer function, as Rust does for statx, understand ENOSYS. */
+/* Stands in for a function that libc lacks. Callers that probe for one, as Rust does for statx, understand ENOSYS. */
 long missing_function(void) {
     errno = ENOSYS;
     return -1;
@@ -31,8 +31,8 @@ void *find_next(Next *next) {
 extern Next __start_milkweed_next[] __attribute__((visibility("hidden")));
 extern Next __stop_milkweed_next[] __attribute__((visibility("hidden")));
 
-/* dlsym is not safe in a signal handler or after vfork, so all of it is done here, before the
- * library's other constructors. Hooks that run earlier, from another library's, look up their own. */
+/* Looks up every hooked function. dlsym is not safe in a signal handler or after vfork, so all of it is done here,
+ * before the library's other constructors. Hooks that run earlier, from another library's, look up their own. */
 __attribute__((constructor(101))) static void find_every_next(void) {
     for (Next *next = __start_milkweed_next; next < __stop_milkweed_next; next++) find_next(next);
 }

@@ -10,7 +10,7 @@
 #error "milkweed runs on x86_64 and aarch64"
 #endif
 
-/* Aligned, so that the compiler leaves no gaps in the section that holds them all. */
+/* A hook's next function. It is aligned, so that the compiler leaves no gaps in the section that holds them all. */
 typedef struct __attribute__((aligned(32))) {
     const char *name, *version;
     const char *alias; /* by which our other libraries export an UNLISTED_HOOK */
@@ -20,11 +20,11 @@ typedef struct __attribute__((aligned(32))) {
 void *find_next(Next *next);
 long missing_function(void); /* is next where this libc is older than the function */
 
-/* The assembler name keeps libc's prototypes, with their promises of non-null paths, out of it. */
+/* Defines a hook. The assembler name keeps libc's prototypes, with their promises of non-null paths, out of it. */
 #define HOOK(type, name, parameters) HOOK_OF_VERSION(type, name, NULL, parameters)
 
-/* On some glibcs (2.28 is one) dlsym gives a function's oldest version. Name another only where that matters,
- * since asking by version passes over other preloaded libraries. */
+/* Defines a hook that calls a given version. On some glibcs (2.28 is one) dlsym gives the oldest. Name another only
+ * where that matters, since asking by version passes over other preloaded libraries. */
 #define HOOK_OF_VERSION(type, name, version, parameters) DEFINE_HOOK(type, name, version, NULL, #name, parameters)
 
 /* A hook that linked calls reach, but that dlsym passes over, since its version is not a default one. Open MPI, UCX
@@ -39,12 +39,12 @@ long missing_function(void); /* is next where this libc is older than the functi
     EXPORT type hook_##name parameters __asm__(symbol);                                                      \
     type hook_##name parameters
 
-/* NULL until the library has been set up, for hooks that an allocator may call from inside dlsym. */
+/* Gives NULL until the library has been set up, for hooks that an allocator may call from inside dlsym. */
 #define NEXT_IF_FOUND(name) ((__typeof__(&hook_##name))LOAD(next_##name.address))
 #define NEXT(name) (NEXT_IF_FOUND(name) ?: (__typeof__(&hook_##name))find_next(&next_##name))
 #define HAS_NEXT(name) ((void *)NEXT(name) != (void *)missing_function)
 
-/* For a hook that must leave no frame of its own under the function that it calls, whatever CFLAGS say. */
+/* These mark a hook that must leave no frame of its own under the function that it calls, whatever CFLAGS say. */
 #ifdef __clang__
 #define FRAMELESS
 #define JUMP_TO __attribute__((musttail)) return

@@ -14,7 +14,7 @@ static pthread_mutex_t idle_lock = PTHREAD_MUTEX_INITIALIZER;
 
 QUICK void limit_idle_connections(long most) { idle_allowed = most; }
 
-/* Returns a descriptor, or -1. */
+/* Returns an idle connection to the peer, or -1. */
 QUICK int take_connection(uint32_t peer) {
     pthread_mutex_lock(&idle_lock);
     int connection = idle[peer].count ? idle[peer].connections[--idle[peer].count] : -1;
@@ -52,7 +52,7 @@ BLOCKING int call(int connection, const Request *request, const void *payload, R
     return send_request(connection, request, payload) ?: await_reply(connection, reply);
 }
 
-/* The answers come in the same order. */
+/* Sends several requests at once. The answers come in the same order. */
 int begin_fetches(const View *view, int connection, Request *requests, size_t request_count) {
     for (Request *request = requests; request < requests + request_count; request++) {
         request->op = OP_FETCH;
@@ -82,7 +82,8 @@ static int receive_into_file(int connection, uint64_t length, int to, uint64_t t
     return status;
 }
 
-/* The connection can be used again after any Status below STATUS_CLOSED. With `to` negative, the bytes are dropped. */
+/* Receives one answer into `to`, or drops it if that is negative. The connection can be used again after any Status
+ * below STATUS_CLOSED. */
 int complete_fetch(const View *view, int connection, const Request *request, int to, uint64_t at, Reply *reply) {
     int64_t began = now_ns();
     int status = await_reply(connection, reply);

@@ -8,7 +8,7 @@
 
 typedef enum { LOCAL = 1, COHERENT, FUSE, CACHING } Client;
 
-/* A kind that we do not know may be the client of any server. */
+/* Returns how a file system caches. A kind that we do not know may be the client of any server. */
 static Client client_of_kind(uint32_t magic) {
     switch (magic) {
     case 0xef53:     /* ext2 to ext4 */
@@ -36,7 +36,7 @@ static Client ask_for_client(int fd) {
     return client_of_kind(ON_THE_SOURCE(fstatfs(fd, &system)) == 0 ? system.f_type : 0);
 }
 
-/* Remembered, since fstatfs may ask the server. */
+/* Returns how a device's file system caches. It is remembered, since fstatfs may ask the server. */
 static Client client_of(int fd, uint64_t device) {
     static uint64_t remembered[64];
     uint64_t *cell = &remembered[mix(1, device) % 64], known = LOAD(*cell);
@@ -46,12 +46,12 @@ static Client client_of(int fd, uint64_t device) {
 
 BLOCKING bool is_on_a_server(int fd) { return ask_for_client(fd) != LOCAL; }
 
-/* gcsfuse, rclone and plain libfuse give a new number to an inode that the kernel has forgotten. */
+/* Returns whether the mount is FUSE's, as gcsfuse, rclone and plain libfuse renumber a forgotten inode. */
 BLOCKING bool may_renumber_inodes(int fd) { return ask_for_client(fd) == FUSE; }
 
-/* A client may give old pages with a file's new attributes, as GlusterFS does once after an overwrite. A copy would
- * make those bytes last, and spread them to nodes whose own clients have the new. The kernel drops only pages that are
- * clean and lie wholly in the range, and a page may be a huge one. */
+/* Drops a range's cached pages. A client may give old pages with a file's new attributes, as GlusterFS does once after
+ * an overwrite. A copy would make those bytes last, and spread them to nodes whose own clients have the new. The kernel
+ * drops only pages that are clean and lie wholly in the range, and a page may be a huge one. */
 BLOCKING void forget_doubtful_pages(int fd, uint64_t device, uint64_t offset, uint64_t length) {
     if (!length || client_of(fd, device) < FUSE) return;
     uint64_t start = offset & -HUGE_PAGE, size = (offset + length - start + HUGE_PAGE - 1) & -HUGE_PAGE;
@@ -60,8 +60,8 @@ BLOCKING void forget_doubtful_pages(int fd, uint64_t device, uint64_t offset, ui
     posix_fadvise(fd, start, size, POSIX_FADV_DONTNEED);
 }
 
-/* Lustre reports one block for a file that HSM has released, and others report none. A read of it waits for its
- * restoring. Returns how much longer than usual that may take before the mount counts as hung. */
+/* Returns how much longer than usual a read may take before the mount counts as hung. A file on tape must first be
+ * restored; Lustre reports one block for such a file, and others none. */
 QUICK int64_t patience_for(uint64_t size, uint64_t blocks) { return blocks <= 1 && size > 512 ? RESTORE_MS : 0; }
 
 BLOCKING void refresh_attributes(int directory, const char *name) {
@@ -73,8 +73,8 @@ static long waits_so_far(void) {
     return getrusage(RUSAGE_THREAD, &usage), usage.ru_nvcsw;
 }
 
-/* A client believes attributes for up to a minute, but a catalog does for a whole job. If the answer came with no wait,
- * it came from the client's cache; so the server is asked once for each file, never twice. */
+/* Gets attributes from the server. A client believes them for up to a minute, but a catalog does for a whole job. An
+ * answer that came with no wait came from the client's cache, and only then is the server asked. */
 int stat_afresh(int directory, uint64_t device, const char *name, struct stat *status) {
     bool may_be_old = client_of(directory, device) >= FUSE;
     long waits = may_be_old ? waits_so_far() : 0;

@@ -59,7 +59,7 @@ static int fill_parts(int fd, struct iovec *parts, int part_count, uint64_t offs
     return status;
 }
 
-/* `source` is NULL for a file of our own. */
+/* Copies a range, and gives its checksum. `source` is NULL for a file of our own. */
 static int transfer(int from, uint64_t offset, uint64_t length, int to, uint64_t to_offset, uint64_t *checksum,
                     const Manner *source) {
     size_t capacity = to < 0 ? TRANSFER_BUFFER : SOURCE_BUFFER;
@@ -86,7 +86,7 @@ static int transfer(int from, uint64_t offset, uint64_t length, int to, uint64_t
     return status;
 }
 
-/* With `to` negative, only the checksum is taken. */
+/* Copies a range of one of our files. With `to` negative, it only takes the checksum. */
 BLOCKING int copy_range(int from, uint64_t offset, uint64_t length, int to, uint64_t to_offset, uint64_t *checksum) {
     return transfer(from, offset, length, to, to_offset, checksum, NULL);
 }
@@ -96,7 +96,7 @@ BLOCKING int copy_source_range(int from, uint64_t offset, uint64_t length, int t
     return transfer(from, offset, length, to, to_offset, &(uint64_t){0}, &(Manner){.patience = patience});
 }
 
-/* Here and below, an entry's inode is 0 if it is not to be compared. */
+/* Compares an open file with its entry. Here and below, an entry's inode is 0 if it is not to be compared. */
 static int compare(const Entry *entry, int fd, struct stat *status) {
     if (ON_THE_SOURCE(fstat(fd, status)) < 0)
         return errno == ESTALE || errno == ENOENT ? STATUS_CHANGED : STATUS_REFUSED;
@@ -105,8 +105,8 @@ static int compare(const Entry *entry, int fd, struct stat *status) {
 
 BLOCKING int check_source(const Entry *entry, int fd) { return compare(entry, fd, &(struct stat){0}); }
 
-/* What we read, the job may never open, so its access time stays (agent/access_times.py). Only an owner may ask
- * for that. It may have become a FIFO, which would block. */
+/* Opens a file without moving its access time, if we are its owner, since the job may never open it
+ * (agent/access_times.py). It may have become a FIFO, which would block. */
 static int open_unnoticed(const char *path, const Entry *entry) {
     int flags = O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY;
     uid_t user = geteuid();
@@ -127,7 +127,7 @@ static int open_and_compare(const char *path, const Entry *entry, uint64_t offse
     return -status;
 }
 
-/* For reading that range. Returns a descriptor, or a negated Status. */
+/* Opens the source to read that range. Returns a descriptor, or a negated Status. */
 BLOCKING int open_source(const char *path, const Entry *entry, uint64_t offset, uint64_t length) {
     return open_and_compare(path, entry, offset, length, &(struct stat){0});
 }
@@ -138,7 +138,7 @@ QUICK void count_small_reads(SmallReads *so_far) {
     *so_far = (SmallReads){LOAD(small_reads.all), LOAD(small_reads.from_memory), LOAD(small_reads.waited)};
 }
 
-/* A thread that has kept its processor all along cannot have waited for a server or a disk. */
+/* Counts a read. A thread that has kept its processor all along cannot have waited for a server or a disk. */
 static void count_small_read(const struct rusage *before) {
     struct rusage now;
     getrusage(RUSAGE_THREAD, &now);
@@ -149,7 +149,7 @@ static void count_small_read(const struct rusage *before) {
         ADD(small_reads.from_memory, 1);
 }
 
-/* The three steps above in one call, since each return to Python waits for the GIL. */
+/* Opens, copies and checks the source in one call, since each return to Python waits for the GIL. */
 BLOCKING int copy_from_source(const char *path, const Entry *entry, uint64_t offset, uint64_t length, int to,
                               uint64_t to_offset, uint64_t *checksum) {
     struct rusage before;
@@ -186,8 +186,8 @@ static int stamp(const View *view, uint32_t piece, int fd, struct timespec seal)
 /* Gives a copy the mode and mtime by which it is known, and seals it. Returns 0 or -1. */
 BLOCKING int stamp_copy(const View *view, uint32_t piece, int fd) { return stamp(view, piece, fd, next_seal(view)); }
 
-/* Version 1 of the stamp was sticky, and spelled 58 bits of the hash as a time from 2004 on. A copy that has it gets
- * today's, and stays sealed only if it was. */
+/* Renews a stamp of version 1, which was sticky, and had 58 bits of the hash as a time from 2004 on. The copy stays
+ * sealed only if it was. */
 void renew_stamp(const View *view, uint32_t piece, int fd, struct stat *status) {
     uint64_t tag = entry_of(view, piece)->hash >> 6;
     if (status->st_mode != (S_IFREG | S_ISVTX | S_IRUSR) || status->st_mtim.tv_sec != (1 << 30) + (time_t)(tag >> 29) ||

@@ -2,14 +2,14 @@
 #include "doubt.h"
 #include "pump.h"
 
-/* Returns whether it is news to the other nodes. */
+/* Raises a doubt on this node. Returns whether it is news to the other nodes. */
 QUICK bool raise_doubt(const View *view, uint64_t hash, int scope) {
     note_doubt(&view->session->trust, (Doubt){hash, scope});
     uint32_t id = find_tag(view, hash);
     return id != NO_ENTRY && !stamp_doubt(view, id, scope);
 }
 
-/* It is not noted: the next survey would then get it back from every node, and so on for ever. */
+/* Stamps a doubt without noting it, or the next survey would get it back from every node, and so on for ever. */
 QUICK void stamp_objection(const View *view, uint64_t hash, int scope) {
     uint32_t id = find_tag(view, hash);
     if (id != NO_ENTRY) stamp_doubt(view, id, scope);
@@ -32,16 +32,16 @@ QUICK bool claims_change(Session *session, const Sighting *sighting) {
     return is_own_change(&session->trust, sighting);
 }
 
-/* Returns false, and promises nothing more, if a shim has changed something untold. That shim sets its flag and then
- * reads the promise, so one of the two sees the other. */
+/* Extends this node's promise, or returns false if a shim has changed something untold. That shim sets its flag and
+ * then reads the promise, so one of the two sees the other. */
 QUICK bool extend_promise(Session *session, int64_t until) {
     if (LOAD(session->trust.is_untold)) return false;
     __atomic_store_n(&session->trust.promised_until, until, __ATOMIC_SEQ_CST);
     return !__atomic_load_n(&session->trust.is_untold, __ATOMIC_SEQ_CST);
 }
 
-/* From now on a doubt about any of these is news again. `scopes` gets a bit for each doubt that has been raised
- * about one since that second, by its path or by its inode. */
+/* Gives `scopes` a bit for each doubt that has been raised about an entry since that second, by its path or by its
+ * inode. From now on a doubt about any of them is news again. */
 BLOCKING void find_objections(const View *view, const uint32_t ids[], size_t id_count, uint32_t since,
                               uint8_t *scopes) {
     Trust *trust = &view->session->trust;
@@ -58,7 +58,7 @@ BLOCKING void find_objections(const View *view, const uint32_t ids[], size_t id_
     }
 }
 
-/* `ids` are the survey's entries in the catalog, and `flags` what the survey says of each. */
+/* Marks a survey's entries as seen. `ids` are their numbers in the catalog, and `flags` are the survey's own. */
 BLOCKING void believe_entries(const View *view, const uint32_t ids[], const uint8_t flags[], size_t id_count,
                               uint32_t moment) {
     for (size_t i = 0; i < id_count; i++) {

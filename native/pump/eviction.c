@@ -2,7 +2,7 @@
  * must not wait for the GIL between files. */
 #include "pump.h"
 
-/* Placement has taken these units' room back, though it may since have given them another. */
+/* Deletes these units' copies, unless placement has since given them room again. */
 BLOCKING void evict_units(Store *store, const uint32_t units[], size_t count) {
     const View *view = store->view;
     for (size_t i = 0; i < count; i++) {

@@ -2,7 +2,7 @@
  * first difficulty, and the executor (reading/executor.py) then does that piece with care. */
 #include "pump.h"
 
-#define AT_ONCE 256 /* requests, which must fit a socket's buffer: nobody reads answers meanwhile */
+#define AT_ONCE 256 /* So many requests fit a socket's buffer, as they must: nobody reads answers meanwhile. */
 
 /* Where a copy's content comes from. */
 typedef struct {
@@ -18,7 +18,7 @@ static int reserved_tier(const Store *store, uint32_t piece) {
     return __atomic_load_n(&store->reserved[store->view->pieces[piece].unit], __ATOMIC_SEQ_CST) - 1;
 }
 
-/* Python might find a copy to verify, one to link from another job, or a change. */
+/* Returns whether Python has a copy to verify, one to link from another job, or a change to deal with. */
 static bool needs_a_new_plan(const Store *store, uint32_t piece) {
     const View *view = store->view;
     return LOAD(view->copy_tiers[piece]) || !may_be_copied(view, view->pieces[piece].entry) ||
@@ -50,7 +50,7 @@ static int write_copy(Store *store, uint32_t piece, int tier, Supply *supply) {
     return publish_draft(store, piece, tier, fd, reply.checksum) < 0 ? STATUS_REFUSED : STATUS_OK;
 }
 
-/* Needs the piece's lock. */
+/* Makes one copy. The caller must have the piece's lock. */
 static int fill(Store *store, uint32_t piece, Supply *supply) {
     int tier = reserved_tier(store, piece);
     if (tier < 0 || needs_a_new_plan(store, piece) || !(supply->underway || knows_its_neighbours(store)))
@@ -72,7 +72,7 @@ int fill_spare(Store *store, uint32_t piece, int connection) {
     return status;
 }
 
-/* Waits for whoever else is making it. Returns the copy's Origin, or 0 if there is none. */
+/* Makes a pinned copy, or waits for whoever else is making it. Returns its Origin, or 0 if there is none. */
 int fill_pinned(Store *store, uint32_t piece) {
     if (!LOAD(store->view->pins[store->view->pieces[piece].unit])) return 0;
     if (!try_lock_piece(store, piece)) lock_piece(store, piece);
@@ -104,8 +104,8 @@ int fill_spares(Store *store, uint32_t piece, uint32_t end, int connection) {
     return status;
 }
 
-/* For whole files of a directory dataset. Passes over those that are ready or on their way, and
- * returns the first piece that it leaves to Python. */
+/* Copies whole files of a directory dataset, but for those that are ready or on their way. Returns the first piece that
+ * it leaves to Python. */
 BLOCKING uint32_t fill_from_source(Store *store, uint32_t piece, uint32_t end, Work *work) {
     for (; piece < end; piece++) {
         if (is_ready(store->view, piece) || !try_lock_piece(store, piece)) continue;

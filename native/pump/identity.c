@@ -6,7 +6,7 @@
 
 #define VERSION_BITS ((1ull << KEY_SHIFT) - 1)
 
-/* A virtual file's path differs with where it is shown; its inode is a hash of its URL. */
+/* Returns a piece's name across versions. A virtual file goes by its inode, a hash of its URL, as its path varies. */
 static uint64_t name_of(const View *view, uint32_t piece) {
     const Entry *entry = entry_of(view, piece);
     return mix(entry->device == VIRTUAL_DEVICE ? entry->ino : entry->hash, part_of(view, piece));

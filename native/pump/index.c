@@ -3,7 +3,7 @@
 
 EXPORT const char *const pump_signatures = PUMP_SIGNATURES;
 
-/* Parents must come before their children. */
+/* Gives each entry its path's hash. Parents must come before their children. */
 BLOCKING void hash_entries(Entry entries[], size_t entry_count, const char *names) {
     for (Entry *entry = entries + 1; entry < entries + entry_count; entry++)
         entry->hash = hash_name(entries[entry->parent].hash, names + entry->name_at, entry->name_length);
@@ -25,10 +25,10 @@ BLOCKING void sort_by_name(const Entry entries[], const char *names, uint32_t *i
     qsort_r(ids, id_count, sizeof *ids, compare_names, &(Named){entries, names});
 }
 
-/* The agent maps all that the file has room for. */
+/* Returns NULL, since the agent maps all that the file has room for. */
 const View *wider_view(void) { return NULL; }
 
-/* Returns the file's size. With no `file`, the pointers are each table's offset in it. */
+/* Points a view at the tables, and returns the file's size. With no `file`, each pointer is an offset in it. */
 QUICK uint64_t view_tables(View *view, void *file, uint32_t capacity) {
     uintptr_t at = (uintptr_t)file;
 #define POINT_AT(table, items) view->table = (void *)at, at += (uint64_t)capacity * items * sizeof *view->table;
@@ -58,7 +58,7 @@ QUICK const char *name_of_copy(const View *view, uint32_t piece, int format, cha
     return buffer + 1;
 }
 
-/* The part of each copy's name that tells it from all others. */
+/* Gives the part of each copy's name that tells it from all others. */
 BLOCKING void versions_of_pieces(const View *view, uint32_t first, uint32_t end, int format, uint64_t *versions) {
     for (uint32_t piece = first; piece < end; piece++) *versions++ = copy_name_in(view, piece, format).version;
 }
@@ -87,7 +87,7 @@ BLOCKING void check_records(int format, const Record records[], size_t record_co
     for (size_t i = 0; i < record_count; i++) are_sound[i] = records[i].check == check_of(&records[i], format);
 }
 
-/* A record of a file that has changed since matches NO_ENTRY. */
+/* Gives each record's piece, which is NO_ENTRY for a file that has changed since. */
 BLOCKING void match_records(const View *view, int format, const Record records[], size_t record_count,
                             uint32_t *pieces) {
     for (size_t i = 0; i < record_count; i++) pieces[i] = piece_of_record(view, &records[i], format);

@@ -42,7 +42,7 @@ QUICK void use_cipher(void *encrypt, void *decrypt) {
     STORE(decrypt_record, (Decrypt *)decrypt);
 }
 
-/* From now on, nothing is sent to another node in the clear, even on a connection that was made before. */
+/* Makes sure that nothing more goes to another node in the clear, even on a connection that was made before. */
 QUICK void refuse_clear_links(void) { STORE(refuses_clear_links, true); }
 
 QUICK bool are_clear_links_refused(void) { return LOAD(refuses_clear_links); }
@@ -57,7 +57,7 @@ static int kind_of(int connection) {
     return link ? LOAD(link->kind) : LOCAL;
 }
 
-/* For each new connection with another node. Without keys it is in the clear. Returns 0 or -1. */
+/* Sets up a new connection with another node, which without keys is in the clear. Returns 0 or -1. */
 BLOCKING int begin_link(int connection, const void *in_key, const void *out_key) {
     if ((unsigned)connection / LINKS_PER_PAGE >= LINK_PAGES) return errno = EMFILE, -1;
     if (!link_of(connection)) {
@@ -74,7 +74,7 @@ BLOCKING int begin_link(int connection, const void *in_key, const void *out_key)
     return 0;
 }
 
-/* A shim's connection may have the number that a peer's had. */
+/* Sets up a shim's connection, which may have the number that a peer's had. */
 void begin_local_link(int connection) {
     if (kind_of(connection) != LOCAL) STORE(link_of(connection)->kind, LOCAL);
 }
@@ -104,7 +104,7 @@ static int receive_bytes(int connection, void *data, size_t size) {
     return STATUS_OK;
 }
 
-/* `to` may be `from`. Returns the size with the tag. */
+/* Encrypts a record, and returns its size with the tag. `to` may be `from`. */
 static size_t seal(int connection, char *to, const void *from, size_t size) {
     Direction *out = &link_of(connection)->out;
     LOAD(encrypt_record)(to, NULL, from, size, NULL, 0, NULL, out->nonce, out->key);
@@ -131,7 +131,7 @@ bool send_fully(int connection, const void *data, size_t size, int flags) {
     return is_sent;
 }
 
-/* For requests that the peer takes one by one. */
+/* Sends requests that the peer takes one by one. */
 bool send_each(int connection, const Request *requests, size_t request_count) {
     if (kind_of(connection) != ENCRYPTED) return send_fully(connection, requests, request_count * sizeof *requests, 0);
     char records[32 * (sizeof *requests + TAG)];
@@ -144,7 +144,7 @@ bool send_each(int connection, const Request *requests, size_t request_count) {
     return true;
 }
 
-/* Never waits: a peer that has no room for it has earlier ones to read. */
+/* Sends a WAIT without blocking: a peer that has no room for it has earlier ones to read. */
 void send_if_there_is_room(int connection, const Reply *reply) {
     char record[sizeof *reply + TAG];
     bool is_encrypted = kind_of(connection) == ENCRYPTED;
@@ -173,7 +173,7 @@ bool send_from_file(int connection, int fd, uint64_t start, uint64_t length) {
     return is_sent;
 }
 
-/* A record that has been altered, replayed or moved counts as a closed connection. */
+/* Receives exactly `size` bytes. A record that has been altered, replayed or moved counts as a closed connection. */
 BLOCKING int receive_fully(int connection, void *data, size_t size) {
     if (kind_of(connection) != ENCRYPTED) return receive_bytes(connection, data, size);
     char small[SHORT_RECORD + TAG], *buffer = size <= SHORT_RECORD ? small : take_buffer();
@@ -187,7 +187,7 @@ BLOCKING int receive_fully(int connection, void *data, size_t size) {
     return status;
 }
 
-/* SILENT means that no byte of one has come, so the connection can still be used. */
+/* Receives a request. STATUS_SILENT means that no byte of one has come, so the connection can still be used. */
 int receive_request_if_any(int connection, Request *request) {
     char record[sizeof *request + TAG];
     bool is_encrypted = kind_of(connection) == ENCRYPTED;

@@ -21,7 +21,7 @@ static bool is_worth_queueing(const View *view, uint32_t chunk) {
            can_take_a_chunk_ahead(shortcuts->window);
 }
 
-/* Takes a program's OP_READ. */
+/* Queues the chunks that follow a program's OP_READ. */
 QUICK void look_ahead(const Request *request) {
     const View *view = LOAD(shortcuts) ? shortcuts->store->view : NULL;
     if (!view || !part_of(view, request->piece) || access_of(view, request) != ACCESS_SCAN) return;

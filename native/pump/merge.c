@@ -34,7 +34,7 @@ static uint32_t find_again(const View *view, const View *survey, const Entry *en
     return is_same_version(old, entry) && !is_displaced(view, owner_in(view, id)) ? id : NEW;
 }
 
-/* A file that was met alone keeps whatever unit it has. */
+/* Returns whether a known file can keep its entry. One that was met alone keeps whatever unit it has. */
 static bool may_stay(const View *view, const View *survey, const Piece *piece, uint32_t id) {
     if (id == NEW) return false;
     const Entry *entry = &survey->entries[piece->entry], *old = &view->entries[id];
@@ -74,7 +74,7 @@ BLOCKING void match_survey(const View *view, const View *survey, uint32_t ids[],
 
 /* ---- The hash table ---- */
 
-/* Returns the entry that had the name until now, or 0. */
+/* Enters a path. Returns the entry that had it until now, or 0. */
 static uint32_t insert_by_path(const View *view, uint32_t size, uint32_t id) {
     uint64_t hash = view->entries[id].hash;
     uint32_t cell = first_cell(size, hash), *cells = view->cells + size, old;
@@ -87,7 +87,7 @@ static uint32_t insert_by_path(const View *view, uint32_t size, uint32_t id) {
     return old;
 }
 
-/* Some FUSE file systems give all files one inode number, which must not make this quadratic. */
+/* Enters an inode. Some FUSE file systems give all files one number, which must not make this quadratic. */
 static void insert_by_inode(const View *view, uint32_t size, uint32_t id) {
     const Entry *entry = &view->entries[id];
     if (!(entry->flags & FLAG_KNOWN) || is_displaced(view, id)) return;
@@ -102,7 +102,7 @@ static void insert_by_inode(const View *view, uint32_t size, uint32_t id) {
     STORE(cells[cell], id | BY_INODE);
 }
 
-/* The old table stays as it is, for whoever is searching it. The paths go in first, to get the quickest cells. */
+/* Builds a new hash table, and leaves the old one to whoever is searching it. Paths get the quickest cells. */
 BLOCKING void rebuild_cells(const View *view, uint32_t size) {
     memset(view->cells + size, 0, size * sizeof *view->cells);
     for (uint32_t id = 1; id < view->catalog->entry_count; id++) insert_by_path(view, size, id);
@@ -120,7 +120,8 @@ typedef struct {
     uint16_t devices[MAX_DEVICES]; /* by the survey's number: the catalog's, from 1 */
 } Merge;
 
-/* Each survey numbers the file systems in its own way. Parents come first, so a known entry speaks for a known one. */
+/* Returns the catalog's number for an entry's file system. Each survey numbers them in its own way; but parents come
+ * first, so a known entry tells which is which. */
 static uint16_t device_for(Merge *merge, const Entry *entry, uint32_t id) {
     uint16_t *device = &merge->devices[entry->device];
     if (entry->device == VIRTUAL_DEVICE || !(entry->flags & FLAG_KNOWN)) return entry->device;
@@ -168,7 +169,7 @@ static uint32_t add_entry(Merge *merge, const Entry *entry) {
     return id;
 }
 
-/* What was believed of it was true of its old attributes only. */
+/* Gives a directory its new attributes, and withdraws what was believed under the old ones. */
 static void renew_directory(Merge *merge, const Entry *entry, uint32_t id) {
     const View *view = merge->view;
     Entry *old = &view->entries[id], ours = renumbered(merge, entry, id);
@@ -212,7 +213,7 @@ static void displace(const View *view, uint32_t id) {
     ADD(view->session->trust.doubt_count, 1);
 }
 
-/* Taking it in must not hide from the shim that a name has changed since its neighbours' files were listed. */
+/* Returns whether a name has changed since the files near it were listed, which the shim must still notice. */
 static bool is_late(const View *view, const Entry *entry, const Entry *old, int64_t scanned_at) {
     if (!(entry->flags & FLAG_KNOWN) || entry->device == VIRTUAL_DEVICE || is_promised(view, entry->parent))
         return false;
@@ -236,7 +237,7 @@ static int compare_ids(const void *left, const void *right) {
     return (a > b) - (a < b);
 }
 
-/* With no memory to compare the two in, all old names give way, and are learnt again one by one. */
+/* Displaces the names that a new listing lacks; or, with no memory to compare in, all the old ones. */
 static void displace_the_missing(const View *view, const uint32_t *old, size_t old_count, const uint32_t *new,
                                  size_t count) {
     uint32_t *sorted = old_count ? malloc(count * sizeof *new) : NULL;
@@ -273,7 +274,7 @@ static void publish_listing(Merge *merge, uint32_t theirs) {
     }
 }
 
-/* After match_survey, and once the tables have the room that it asked for. Fills in the rest of `ids`. */
+/* Adds a survey, after match_survey and once the tables have the room that it asked for. Fills in the rest of `ids`. */
 BLOCKING void merge_survey(const View *view, const View *survey, uint32_t ids[], int64_t scanned_at) {
     Extent *extent = view->catalog;
     Merge merge = {view, survey, ids, *extent, extent->entry_count, {0}};

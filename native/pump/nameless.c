@@ -28,7 +28,7 @@ QUICK uint64_t device_of_nameless(void) {
 
 QUICK void use_as_spare_disk(int directory) { STORE(spare_disk, directory); }
 
-/* Since Linux 6.1 a memfd can be given huge pages, whatever the machine's setting. */
+/* Gives a memfd huge pages, which works since Linux 6.1 whatever the machine's setting. */
 static void give_huge_pages(int fd, uint64_t size) {
     size_t length = size / HUGE_PAGE * HUGE_PAGE;
     char *space = mmap(NULL, length + HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -40,7 +40,7 @@ static void give_huge_pages(int fd, uint64_t size) {
     munmap(space, length + HUGE_PAGE);
 }
 
-/* A program that holds too much memory is given the source instead, but a virtual file has none. */
+/* Returns whether a virtual file must lie on disk. For any other, the program would be given the source instead. */
 static bool is_too_much_for_memory(const View *view, uint32_t piece, uint64_t size) {
     const Session *session = view->session;
     return entry_of(view, piece)->device == VIRTUAL_DEVICE && !part_of(view, piece) &&
@@ -79,7 +79,7 @@ BLOCKING int create_unchangeable(uint64_t size) {
     return -1;
 }
 
-/* The last to close a file pays for freeing it. That should be us, while we wait for a peer. */
+/* Closes the descriptor at the next call, so that we pay for freeing its file while we wait for a peer anyway. */
 void close_later(int fd) {
     static int kept = -1;
     int earlier = __atomic_exchange_n(&kept, fd, __ATOMIC_ACQ_REL);

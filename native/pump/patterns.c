@@ -5,13 +5,13 @@
 
 #define MOST_AHEAD 4 /* chunks */
 
-/* Going by bytes alone, loading the whole shard at most doubles what the program reads. */
+/* Returns whether to load the whole shard. Going by bytes alone, that at most doubles what the program reads. */
 static bool scans_a_shard(Run run, uint64_t size) {
     bool keeps_going = run.calls >= 4 && run.bytes >= SMALL_FILE / 2 && run.bytes >= size / 32;
     return keeps_going || 2 * run.bytes >= size;
 }
 
-/* Each small read of a virtual file would cross the network to its source. */
+/* Returns whether to load the whole chunk. Each small read of a virtual file would cross the network. */
 static bool scans_a_chunk(Run run, uint64_t length, bool is_virtual) {
     if (is_virtual) return run.calls > 1 || !run.bytes_last_time || 2 * length >= CHUNK_SIZE;
     return 2 * (run.calls >= 3 ? run.bytes : length) >= CHUNK_SIZE;
@@ -26,7 +26,7 @@ QUICK int access_of(const View *view, const Request *request) {
     return scans ? ACCESS_SCAN : ACCESS_RANGE;
 }
 
-/* A reader that has sought is taken to go as far as it did last time, and then a little further. */
+/* Returns how many chunks to fetch. A reader that has sought is taken to go as far as last time, and a bit further. */
 QUICK uint32_t chunks_ahead(const Run *run) {
     uint64_t likely = !run->bytes_last_time                ? run->bytes
                       : run->bytes <= run->bytes_last_time ? run->bytes_last_time - run->bytes

@@ -23,14 +23,14 @@ static bool write_setting(const char *path, const char *text) {
     return is_written;
 }
 
-/* Large pages are several times cheaper to fill, read and free. A kernel may have been built without them. */
+/* Mounts with huge pages, which are several times cheaper to fill, read and free, if the kernel has them. */
 static bool mount_tmpfs(const char *options) {
     const char *but_the_first = strchr(options, ',') + 1;
     return mount("milkweed", POINT, "tmpfs", MS_NOSUID | MS_NODEV, options) == 0 ||
            mount("milkweed", POINT, "tmpfs", MS_NOSUID | MS_NODEV, but_the_first) == 0;
 }
 
-/* The mount reaches no other process: a new user namespace can only receive mounts. */
+/* Runs in the child. The mount reaches no other process: a new user namespace can only receive mounts. */
 static int mount_in_child(void *argument) {
     Order *order = argument;
     write_setting("/proc/self/setgroups", "deny"); /* which old kernels lack */

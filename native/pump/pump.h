@@ -18,7 +18,7 @@
 #define QUICK EXPORT
 #include "pump_exports.h"
 
-#define TRANSFER_BUFFER (256 << 10) /* stays in the core's cache between receiving and writing */
+#define TRANSFER_BUFFER (256 << 10) /* This much stays in the core's cache between receiving and writing. */
 
 typedef uint32_t Waypoint[4];
 
@@ -38,7 +38,7 @@ extern __thread Trail trail;
 
 #define CHECKSUM_BLOCK 32
 
-/* Every call but the last must add whole blocks. */
+/* Adds bytes to a checksum. Every call but the last must add whole blocks. */
 void checksum_add(Checksum *sum, const void *data, size_t size);
 uint64_t checksum_value(const Checksum *sum);
 

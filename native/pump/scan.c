@@ -27,7 +27,8 @@ BLOCKING long list_some(int directory, size_t capacity, char *names, uint8_t *ty
 
 static bool fits(struct timespec time) { return llabs(time.tv_sec) < INT64_MAX / NS_PER_S; }
 
-/* *kind moves past the kinds of ACL that the file system lacks. An ACL that cannot be read is like no other. */
+/* Returns a hash of a file's ACL, and moves *kind past the kinds that its file system lacks. An ACL that cannot be read
+ * is like no other. */
 static uint64_t hash_acl(int directory, const char *name, const struct stat *status, int *kind) {
     static const char *const kinds[] = {"system.posix_acl_access", "system.nfs4_acl", NULL};
     char path[PATH_SIZE], acl[4096];
@@ -41,7 +42,7 @@ static uint64_t hash_acl(int directory, const char *name, const struct stat *sta
     return 0;
 }
 
-/* Python adds the device, which each node numbers in its own way. */
+/* Returns `Entry.permissions`, but for the device, which Python adds since each node numbers it in its own way. */
 static uint64_t hash_permissions(const struct stat *status, uint64_t acl) {
     return mix(mix(mix(acl, status->st_uid), status->st_gid), status->st_mode) | 1;
 }

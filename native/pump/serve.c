@@ -12,8 +12,10 @@
 
 #include "pump.h"
 
-#define MOST_STAYING 32
-#define GUEST_TURNS 4 /* transfers to other jobs at once, which leaves the disk and the cores to our own */
+#define MOST_STAYING 32 /* At most this many threads wait on a peer's connection for its next request. */
+#define GUEST_TURNS                                                                                  \
+    4 /* Other jobs get this many transfers at once, which leaves the disk and the cores to our own. \
+       */
 
 /* One thread's current request. */
 typedef struct Exchange {
@@ -38,7 +40,7 @@ static bool watch(int operation, int fd) {
     return epoll_ctl(events, operation, fd, &(struct epoll_event){EPOLLIN | EPOLLONESHOT, {.fd = fd}}) == 0;
 }
 
-/* `shims` is a listening socket, or -1 to serve only peers. */
+/* Sets up the serving loop. `shims` is a listening socket, or -1 to serve only peers. */
 BLOCKING bool start_serving(int shims) {
     sem_init(&shortage, 0, 0);
     sem_init(&guest_turns, 0, GUEST_TURNS);
@@ -61,7 +63,7 @@ BLOCKING void await_shortage(void) {
     while (sem_wait(&shortage) < 0 || LOAD(waiting_threads) > 0) {}
 }
 
-/* Python knows an exchange by its first member. */
+/* Returns the exchange, which Python knows by its first member. */
 static Exchange *exchange_of(Incoming *incoming) { return (Exchange *)incoming; }
 
 QUICK Incoming *new_exchange(void) {
@@ -130,8 +132,8 @@ static void send_content(Exchange *exchange, Reply *reply, int fd, uint64_t star
 
 static bool is_for_a_part(const Request *request) { return request->length != piece_size(view, request->piece); }
 
-/* `reply` comes with the checksum of the whole piece, and with where the range starts in the descriptor. Of a copy,
- * Python has tested the range. */
+/* Sends content that Python has opened and tested. `reply` comes with the checksum of the whole piece, and with where
+ * the range starts in the descriptor. */
 BLOCKING void reply_with_content(Incoming *incoming, Reply *reply, int fd) {
     const Request *request = &incoming->request;
     if (is_for_a_part(request) && copy_range(fd, reply->offset, request->length, -1, 0, &reply->checksum) != STATUS_OK)
@@ -191,7 +193,7 @@ static bool serve_by_shortcut(Exchange *exchange) {
     return true;
 }
 
-/* Returns false if it is left to Python. */
+/* Answers a request, or returns false if it is left to Python. */
 static bool serve(Exchange *exchange) {
     switch (exchange->incoming.request.op) {
     case OP_FETCH: return serve_fetch(exchange);
@@ -208,7 +210,7 @@ static bool receive_payload(Exchange *exchange, size_t most) {
            receive_fully(exchange->connection, incoming->payload, incoming->request.length) == STATUS_OK;
 }
 
-/* Peers may only fetch and send messages, and shims only do the rest. */
+/* Receives a request and checks it. Peers may only fetch and send messages, and shims only do the rest. */
 static bool receive_request(Exchange *exchange, bool has_come) {
     Request *request = &exchange->incoming.request;
     if (exchange->connection < 0) return true;
@@ -263,8 +265,8 @@ static bool await_connection(Exchange *exchange) {
     return (exchange->connection = exchange->from_peer ? event.data.fd : accept_shim()) >= 0;
 }
 
-/* A peer that has fetched one file will soon fetch another, and waiting for that on its connection
- * costs less than going back to epoll. Returns whether a request came. */
+/* Waits on a peer's connection, and returns whether a request came. A peer that has fetched one file will soon fetch
+ * another, and this costs less than going back to epoll. */
 static bool stay_with_peer(Exchange *exchange) {
     static int staying;
     bool stays = ADD(staying, 1) < MOST_STAYING && exchange->from_peer && !exchange->broken;

@@ -47,7 +47,7 @@ static int fetch_spares(Errand *errand, int connection) {
     return fill_spares(shortcuts->store, unit->first, unit->first + unit->count, connection);
 }
 
-/* A silent peer is named, so that Python need not wait for it again. */
+/* Runs a transfer on an idle connection. A silent peer is named, so that Python need not wait for it again. */
 static void ask_peer(Errand *errand, int (*transfer)(Errand *, int)) {
     int connection = take_connection(errand->peer);
     if (connection < 0) return;
@@ -59,7 +59,7 @@ static void ask_peer(Errand *errand, int (*transfer)(Errand *, int)) {
         close(connection);
 }
 
-/* Returns whether it had to wait for another thread, which has then loaded the piece or failed to. */
+/* Loads a piece. Returns whether it had to wait for another thread, which has then loaded it or failed to. */
 static bool load_into_window(Errand *errand) {
     uint32_t piece = errand->wanted.piece;
     int64_t cost = cost_of_copy(shortcuts->store->view, piece);
@@ -93,7 +93,7 @@ static bool take_from_allowance(const Request *wanted) {
     return ADD(shortcuts->shard_allowance, -(int64_t)wanted->length) > 0;
 }
 
-/* From the source. Returns the copy's Origin, or 0 if there is none. */
+/* Fills a pinned piece from the source. Returns the copy's Origin, or 0 if there is none. */
 int fill_by_shortcut(uint32_t piece) {
     if (!LOAD(shortcuts)) return 0;
     int shortcut = shortcut_in(LOAD(*shortcuts_of(shortcuts->store->view, piece)), ACCESS_OPEN);
@@ -106,7 +106,7 @@ static int open_window_for(const Errand *errand) {
     return open_in_window_to(shortcuts->window, request->piece, is_the_end, &(uint64_t){0});
 }
 
-/* For a program's OP_OPEN or OP_READ. Returns a descriptor; or -1, and then `reply` may have a refusal. */
+/* Serves a program's OP_OPEN or OP_READ. Returns a descriptor; or -1, and then `reply` may have a refusal. */
 int read_by_shortcut(Incoming *incoming, Reply *reply) {
     if (!LOAD(shortcuts)) return -1;
     const View *view = shortcuts->store->view;
@@ -139,7 +139,7 @@ int read_by_shortcut(Incoming *incoming, Reply *reply) {
     return errand.copy;
 }
 
-/* For OP_AHEAD. Returns false if Python must hear of it. */
+/* Serves an OP_AHEAD. Returns false if Python must hear of it. */
 bool load_ahead_by_shortcut(Incoming *incoming) {
     Errand errand;
     if (begin_errand(&errand, incoming, ACCESS_SCAN) != SHORTCUT_PEER_TO_WINDOW) return false;
@@ -148,7 +148,7 @@ bool load_ahead_by_shortcut(Incoming *incoming) {
     return errand.copy >= 0;
 }
 
-/* After the shim has had its answer. */
+/* Fetches all else that the peer has ready of the unit, once the shim has had its answer. */
 void fetch_rest_of_unit(uint32_t piece) {
     uint32_t *cell = shortcuts_of(shortcuts->store->view, piece), peer = LOAD(*cell) >> PEER_SHIFT;
     uint32_t planned = peer << PEER_SHIFT | SHORTCUT_UNIT_TO_TIER, done = peer << PEER_SHIFT | SHORTCUT_PEER_TO_TIER;

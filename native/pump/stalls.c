@@ -6,7 +6,7 @@
 
 static int64_t begun_at[MOST_TIMED + 1]; /* 0 for none; the last is shared by calls that find no other */
 
-/* The call counts as begun only once `patience` has run out. */
+/* Starts a timer, and returns its number. The call counts as begun only once `patience` has run out. */
 QUICK int begin_source_call(int64_t patience) {
     int64_t now = now_ms() + patience;
     int timer = 0;

@@ -55,8 +55,9 @@ BLOCKING int64_t cost_of_copies(const View *view, const uint32_t pieces[], size_
     return total;
 }
 
-/* Both are relative to the job's directory in the tier. Nobody takes a file for a copy before it is stamped, so a
- * draft needs a name of its own only if the next job may resume it. A rename costs as much as creating a file. */
+/* A copy's name and its draft's. Both are relative to the job's directory in the tier. Nobody takes a file for a copy
+ * before it is stamped, so a draft needs a name of its own only if the next job may resume it. A rename costs as much
+ * as creating a file. */
 typedef struct {
     char copy[COPY_NAME_SIZE], draft[COPY_NAME_SIZE + sizeof ".part"];
 } Names;
@@ -70,7 +71,7 @@ static Names names_of(const Store *store, uint32_t piece) {
     return names;
 }
 
-/* Returns a descriptor, or -1. */
+/* Creates a draft. Returns a descriptor, or -1. */
 BLOCKING int begin_draft(Store *store, uint32_t piece, int tier) {
     int directory = LOAD(store->tiers[tier]->directory), flags = O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC;
     Names names = names_of(store, piece);
@@ -79,7 +80,7 @@ BLOCKING int begin_draft(Store *store, uint32_t piece, int tier) {
     return openat(directory, names.draft, flags, 0600); /* an earlier job had begun it as it ended */
 }
 
-/* Closes the descriptor, unless it is negative. Keeps errno. */
+/* Deletes a draft, and closes the descriptor unless it is negative. Keeps errno. */
 BLOCKING void discard_draft(Store *store, uint32_t piece, int tier, int fd) {
     int error = errno;
     if (fd >= 0) close(fd);
@@ -110,7 +111,7 @@ static int check_draft(int fd) {
     return -1;
 }
 
-/* Closes the descriptor, and leaves no draft either way. Returns 0 or -1. */
+/* Makes a draft a copy. It closes the descriptor, and leaves no draft either way. Returns 0 or -1. */
 BLOCKING int publish_draft(Store *store, uint32_t piece, int tier, int fd, uint64_t checksum) {
     if (check_draft(fd) < 0 || stamp_copy(store->view, piece, fd) < 0) return discard_draft(store, piece, tier, fd), -1;
     int directory = LOAD(store->tiers[tier]->directory);
@@ -121,7 +122,7 @@ BLOCKING int publish_draft(Store *store, uint32_t piece, int tier, int fd, uint6
     return 0;
 }
 
-/* An unchanged file that has been entered again takes its copy along, which keeps its name. The old piece's lock is
+/* Gives each unchanged file that has been entered again its old copy, which keeps its name. The old piece's lock is
  * waited for, so that no two threads write under that name. */
 BLOCKING void inherit_copies(Store *store, uint32_t first, uint32_t end) {
     const View *view = store->view;
@@ -141,12 +142,12 @@ BLOCKING void inherit_copies(Store *store, uint32_t first, uint32_t end) {
     }
 }
 
-/* Returns whether the copy is still there. */
+/* Marks a copy as verified. Returns whether it is still there. */
 QUICK bool set_verified(Store *store, uint32_t piece) {
     return __atomic_and_fetch(&store->view->copy_tiers[piece], (uint8_t)~UNVERIFIED, __ATOMIC_SEQ_CST);
 }
 
-/* Returns whether there was one. */
+/* Deletes a piece's copy. Returns whether there was one. */
 BLOCKING bool delete_copy(Store *store, uint32_t piece) {
     int tier = (__atomic_exchange_n(&store->view->copy_tiers[piece], 0, __ATOMIC_SEQ_CST) & ~UNVERIFIED) - 1;
     if (tier < 0) return false;

@@ -47,7 +47,7 @@ BLOCKING void load_waypoints(const View *view, int log) {
     if (ftruncate(log, useful < at / 2 ? 0 : at) < 0) {} /* what is appended is then of use to this job only */
 }
 
-/* Until end_waypoints, they are taken of whatever checksum this thread computes. */
+/* Has waypoints taken of whatever checksum this thread computes, until end_waypoints. */
 BLOCKING void begin_waypoints(const View *view, uint32_t piece) {
     uint64_t size = piece_size(view, piece);
     free(trail.waypoints);
@@ -70,7 +70,7 @@ static void append(const View *view, uint32_t piece, int log, const char *entry,
     pthread_mutex_unlock(&log_lock);
 }
 
-/* Keeps them if the last checksum was of as many bytes as the piece has. They count only while it is the copy's. */
+/* Logs the waypoints if the last checksum was of the whole piece. They count only while that is the copy's. */
 BLOCKING void end_waypoints(const View *view, uint32_t piece, int log) {
     Heading heading = {.size = trail.size};
     size_t size = size_of_entry(trail.size);
@@ -109,8 +109,8 @@ static bool add_up(int fd, uint64_t base, uint64_t end, Checksum *piece, const R
     return piece->length == end;
 }
 
-/* Whether the range is as it was when the piece's checksum was taken. If so, also gives the range's own checksum.
- * The piece starts at `base` in the descriptor. */
+/* Returns whether the range is as it was when the piece's checksum was taken. If so, also gives the range's own
+ * checksum. The piece starts at `base` in the descriptor. */
 BLOCKING bool is_range_sound(const View *view, const Request *range, int fd, uint64_t base, uint64_t *checksum) {
     uint32_t piece = range->piece;
     uint64_t size = piece_size(view, piece), known = LOAD(view->checksums[piece]);

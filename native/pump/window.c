@@ -6,7 +6,7 @@
  * Only the thread that has a piece's lock adds its copy. */
 #include "pump.h"
 
-#define AWAITED_MS 1000 /* after which a reader is taken to have gone elsewhere */
+#define AWAITED_MS 1000 /* After this long a reader is taken to have gone elsewhere. */
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
@@ -43,7 +43,7 @@ BLOCKING int open_in_window(WindowState *window, uint32_t piece, uint64_t *check
     return open_in_window_to(window, piece, true, checksum);
 }
 
-/* What is loaded ahead must not push out what readers are still in the middle of. */
+/* Returns whether a chunk can be loaded ahead without pushing out what readers are still in the middle of. */
 QUICK bool can_take_a_chunk_ahead(WindowState *window) {
     pthread_mutex_lock(&lock);
     int64_t awaited = window->used, now = now_ms();
@@ -54,7 +54,7 @@ QUICK bool can_take_a_chunk_ahead(WindowState *window) {
     return can;
 }
 
-/* The kernel refuses a lease on a file that anybody else has open or mapped. Nobody may open it meanwhile. */
+/* Returns whether anybody else has the file open or mapped, by asking for a lease. Nobody may open it meanwhile. */
 BLOCKING bool is_open_elsewhere(int fd) {
     if (fcntl(fd, F_SETLEASE, F_WRLCK) < 0) return errno == EAGAIN;
     fcntl(fd, F_SETLEASE, F_UNLCK);

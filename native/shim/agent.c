@@ -67,7 +67,7 @@ static int call(Request request, const void *fields, size_t size, const char *pa
     return -1;
 }
 
-/* With nothing to fall back on, this waits for a lost agent to come back. */
+/* Sends a request for content. With nothing to fall back on, it waits for a lost agent to come back. */
 int ask_agent(Request request, Reply *reply, int cloexec) {
     for (int64_t deadline = 0;; pause_ms(20)) {
         int fd = call(request, NULL, 0, NULL, reply, cloexec);

@@ -10,7 +10,7 @@ const char *next_awaited_root(const char *line) {
     return *line ? line : NULL;
 }
 
-/* The deadline is the node's, so a script of many short programs waits once. */
+/* Waits for the session. The deadline is the node's, so a script of many short programs waits once. */
 static bool await_session(int64_t patience) {
     const char *session = session_directory();
     int64_t since = leave_sign(session, "wanted");

@@ -13,8 +13,9 @@ static bool is_a_directory(int directory, const char *path, struct stat *status)
     return path && raw_stat(directory, path, status, AT_EMPTY_PATH) == 0 && S_ISDIR(status->st_mode);
 }
 
-/* Rights to search are kept (rights.c). So a directory that anybody may lose that right to counts as replaced, which
- * puts all that lies below it in doubt: unless there is none, and the files would vanish. */
+/* Returns the kind of a change. Rights to search are remembered (rights.c), so a directory that may come to bar
+ * somebody counts as replaced, which doubts all below it. Above a virtual dataset it does not, or the files would
+ * vanish. */
 static int change_if(bool may_bar, int directory, const char *path) {
     KEEP_ERRNO;
     if (!may_bar || !has_session()) return CHANGE_ALTER;
@@ -33,7 +34,7 @@ static bool may_have_an_acl(int directory, const char *path) {
     return has_one;
 }
 
-/* A new mode rewrites an ACL, in ways that its bits do not show. */
+/* Returns the kind of a chmod. A new mode rewrites an ACL, in ways that its bits do not show. */
 int change_for_mode(mode_t mode, int directory, const char *path) {
     struct stat old;
     if (!is_a_directory(directory, path, &old)) return CHANGE_ALTER;
@@ -73,7 +74,7 @@ int change_for_key(const char *key, int directory, const char *path) {
         return NEXT(name) arguments;                                     \
     }
 
-/* With an empty or null path, these mean the descriptor itself. */
+/* Defines a hook that, with an empty or null path, means the descriptor itself. */
 #define SETS_AT(name, parameters, arguments, change, flags)                                     \
     HOOK(int, name, parameters) {                                                               \
         BUFFER(buffer);                                                                         \
@@ -131,7 +132,7 @@ SETS_BY_PATH(lremovexattr, (const char *path, const char *key), (path, key), cha
 SETS_BY_DESCRIPTOR(fremovexattr, (int fd, const char *key), (fd, key), change_for_key(key, fd, ""),
                    hook_removexattr(path, key))
 
-/* If the source has lost its name by now, the copy answers after all. */
+/* Defines a hook that asks the source by its path. If that has gone by now, the copy answers after all. */
 #define GETS_BY_DESCRIPTOR(type, name, parameters, arguments, is_the_copys, by_path) \
     HOOK(type, name, parameters) {                                                   \
         BUFFER(buffer);                                                              \

@@ -13,8 +13,9 @@
 #include "session.h"
 #include "virtual/virtual.h"
 
-/* A second mount of a network file system has a device of its own, so there the ctime settles it. A directory's moves
- * with the job's first change in it, so its number alone must do. A false match costs speed only. */
+/* Finds the entries of an inode. A second mount of a network file system has a device of its own, so there the ctime
+ * settles it. A directory's moves with the job's first change in it, so its number alone must do. A false match costs
+ * speed only. */
 static int find_entries_of(const struct stat *status, uint32_t ids[MOST_NAMES]) {
     int kept = 0, found = status->st_ino && has_catalog() ? find_inode(&shared, status->st_ino, ids) : 0;
     for (int i = 0; i < found; i++) {
@@ -32,7 +33,7 @@ void doubt_names_of(Doubts *doubts, const struct stat *status, int scope) {
     for (int i = find_entries_of(status, ids); i--;) add_doubt(doubts, shared.entries[ids[i]].hash, scope);
 }
 
-/* What a new name, or a file's going, makes untrue is its directory's listing; one doubt then covers any number. */
+/* Adds the doubts for one name. Making or removing a file doubts its directory's names, which covers any number. */
 static void doubt_name(Doubts *doubts, const Target *target, int change, uint64_t directory, const char *name) {
     uint64_t hash = hash_name(directory, name, strlen(name));
     uint32_t parent = has_catalog() ? find_tag(&shared, directory) : NO_ENTRY;
@@ -78,8 +79,8 @@ static bool lies_in_an_immutable_root(const char *path) {
     return shared.session->setup.is_immutable;
 }
 
-/* Python checks bytecode against its source, so other nodes lose nothing by not hearing of it. And a listing looks
- * for itself whether its directory has changed. */
+/* Doubts bytecode on this node alone, and returns whether it was that. Python checks bytecode against its source, and a
+ * listing looks for itself whether its directory has changed. */
 static bool doubt_if_bytecode(const Target *target) {
     if (!is_in_a_bytecode_cache(target->path) || !root_of(target->path)) return false;
     if (target->exists && !S_ISREG(target->status.st_mode)) return false;
@@ -97,7 +98,7 @@ static bool doubt_if_bytecode(const Target *target) {
     return true;
 }
 
-/* Other nodes may hold leases that were granted before this one came. Once it has its own, they all hear from it. */
+/* Waits until no node can hold a lease from before this one came. Once it has its own, they all hear from it. */
 static void outwait_earlier_leases(void) {
     const Trust *trust = &shared.session->trust;
     while (!LOAD(trust->lease_until) && now_ms() < trust->inherited_until) pause_ms(2);
@@ -130,7 +131,7 @@ static void note_outcome(const Target *target, bool will_exist) {
         note_recent(own_names, key_of_absence(hash), NULL);
 }
 
-/* To create a name exclusively is a way to lock. One that was taken at an earlier try surely is a lock. */
+/* Returns the key of a name that an exclusive create has found taken, and that so surely is a lock. */
 static uint64_t key_of_taken(const Target *target) { return hash_name(9, target->given, strlen(target->given)); }
 static void note_as_taken(const Target *target) {
     note_recent(shared.session->trust.sighted, key_of_taken(target), NULL);
@@ -151,7 +152,8 @@ static bool does_anybody_listen(const Target *target) {
     return target->given && target->path && has_session() && LOAD(shared.session->status.phase) != PHASE_OVER;
 }
 
-/* zarr, LMDB and os.makedirs call mkdir on directories that exist, hence `only_if_absent`. */
+/* Announces a change of a name. `only_if_absent` is for mkdir, which zarr, LMDB and os.makedirs call on directories
+ * that exist. */
 static void note_change(int change, int directory, const char *path, int how, bool only_if_absent) {
     KEEP_ERRNO;
     BUFFER(buffer);
@@ -171,7 +173,7 @@ static bool looks_like_a_reader(const Target *target, int flags) {
            !recall_recent(shared.session->trust.own_names, hash_path(target->path));
 }
 
-/* SQLite tries to write first, and reads if it may not. */
+/* Returns whether an open to write is bound to fail. SQLite tries to write first, and reads if it may not. */
 static bool is_read_only(const Target *target) {
     return !(own_rights() & REAL_IDS_DIFFER) && syscall(SYS_faccessat, target->directory, target->given, W_OK) < 0 &&
            (errno == EROFS || errno == EACCES);
@@ -249,7 +251,7 @@ bool before_losing(int change, int directory, const char *path) {
     return !path || !*path || before_change(change, directory, path, 0);
 }
 
-/* `mv x dir/` first tries to rename x to dir itself, which must not cost dir its cache. */
+/* Announces a rename. `mv x dir/` first tries to rename x to dir itself, which must not cost dir its cache. */
 bool before_rename(int from_at, const char *from, int to_at, const char *to, unsigned flags) {
     const unsigned no_replace = 1, exchange = 2;
     if (has_session()) STORE(shared.session->trust.last_write_open, now_ms()); /* it may be open under its new name */

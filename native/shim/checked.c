@@ -14,7 +14,7 @@ bool await_listing(int directory, const char *path, int need) {
     return *real_path && tell_agent(OP_LIST, &(uint8_t){need}, 1, real_path) == STATUS_OK && has_catalog();
 }
 
-/* It would have to be waited for until its times could show any further change. */
+/* Returns whether a small file changed so lately that its times could not yet show a further change. */
 static bool is_too_fresh(const struct stat *status) {
     int64_t age_ms = (kernel_time_ns(CLOCK_REALTIME) - as_ns(status->st_ctim)) / 1000000;
     return status->st_size < LEAST_ALWAYS_CHECKED && age_ms >= 0 &&
@@ -46,13 +46,13 @@ static uint32_t learn(int fd, const struct stat *status, const char *path, int *
     return answer == STATUS_OK && has_catalog() ? entry_of_path(real_path, status) : NO_ENTRY;
 }
 
-/* A copy would spare the source next to nothing, and the file may be a secret. */
+/* Returns whether a copy would spare the source next to nothing, or the file may be a secret. */
 static bool is_copied_only_in_bulk(const struct stat *status) {
     if (status->st_size < TINY_FILE && !shared.session->setup.has_datasets) return true;
     return status->st_size < LARGEST_SECRET && !(status->st_mode & (S_IRGRP | S_IROTH));
 }
 
-/* Returns NO_ENTRY if the file is to be read from the source, and then *reason is the Bypass. */
+/* Returns the open file's entry; or NO_ENTRY if it is to be read from the source, and then *reason is the Bypass. */
 uint32_t entry_of_source(int fd, const struct stat *status, Found found, int directory, const char *path, int *reason) {
     bool is_same = compare_answer(&found, status);
     *reason = found.standing == COVERED ? BYPASS_OTHER_MOUNT : BYPASS_NOT_IN_CATALOG;

@@ -39,7 +39,8 @@ static char *spell_number(char *end, unsigned number) {
     return end;
 }
 
-/* It is opened to be read only once it is known to be the copy: closing any other file could drop our locks on it. */
+/* Opens a copy in the agent's window, but to read only once it is known to be that: closing any other file could drop
+ * our locks on it. */
 int open_shown_in_window(uint32_t piece) {
     uint64_t shown = LOAD(shared.session->places.window[piece % MOST_IN_WINDOW]);
     if (!shown) return -1;
@@ -61,7 +62,7 @@ uint32_t entry_of_copy(mode_t mode, int64_t mtime_s, int64_t mtime_ns) {
     return has_catalog() ? find_tag(&shared, time_as_tag(mtime_s, mtime_ns)) : NO_ENTRY;
 }
 
-/* A copy's tag is its path's, which all versions share. One on a tier also has the version in its name. */
+/* Returns the entry of a copy's very version. All versions share its tag, but a name on a tier has the version. */
 uint32_t version_of_copy(int fd, const struct stat *status) {
     uint32_t newest = entry_of_copy(status->st_mode, status->st_mtim.tv_sec, status->st_mtim.tv_nsec), alike = NO_ENTRY;
     if (newest == NO_ENTRY || !shared.earlier[newest]) return newest;
@@ -79,7 +80,7 @@ uint32_t version_of_copy(int fd, const struct stat *status) {
     return alike;
 }
 
-/* Where inodes cannot be compared, a file that has changed is taken to be another. */
+/* Returns whether a file is the entry's. Where inodes cannot be compared, one that has changed is taken for another. */
 static bool is_the_inode_of(uint32_t id, const struct stat *status) {
     return S_ISREG(status->st_mode) &&
            (status->st_ino == shared.entries[id].ino ||
@@ -110,14 +111,14 @@ static const char *source_of(int fd, const struct stat *status, char *buffer) {
     return stat_source(id, &(struct stat){0}) ? path : "/proc/self/fd/(deleted)";
 }
 
-/* Returns NULL unless the descriptor is a copy's. */
+/* Returns the path of a copy's source, or NULL for any other descriptor. */
 const char *source_of_descriptor(int fd, char *buffer) {
     KEEP_ERRNO;
     struct stat status;
     return has_session() && raw_fstat(fd, &status) == 0 ? source_of(fd, &status, buffer) : NULL;
 }
 
-/* Returns a new descriptor, or -1 unless `fd` is a copy's. Does not keep errno. */
+/* Opens the source of a copy, or returns -1 for any other descriptor. Does not keep errno. */
 int open_source_of(int fd) {
     BUFFER(buffer);
     const char *path = source_of_descriptor(fd, buffer);
@@ -133,7 +134,7 @@ bool device_of_source(int fd, uint64_t *device) {
     return id != NO_ENTRY;
 }
 
-/* /proc/self/fd/N reopens whatever N is, and so does any link to it. Returns the path itself unless that is a copy. */
+/* Returns the source's path if `path` is a link that leads to a copy, as /proc/self/fd/N may; or else `path`. */
 const char *source_behind(int directory, const char *path, char *buffer) {
     KEEP_ERRNO;
     struct stat status;

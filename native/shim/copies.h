@@ -4,15 +4,15 @@
 
 /* ---- copies.c: from a piece to its copy, and from a copy back to its source ---- */
 
-/* With or without the right to read, which a stand-in lacks. */
+/* Returns whether the mode is a copy's; or a stand-in's, which lacks the right to read. */
 static inline bool is_a_copys(mode_t mode) { return ((mode & ~OPEN_TO_ALL) | S_IRUSR) == COPY_MODE; }
 
 int open_ready_copy(uint32_t piece, int flags);
 int open_shown_in_window(uint32_t piece);
-uint32_t entry_of_copy(mode_t mode, int64_t mtime_s, int64_t mtime_ns); /* its name's newest */
-uint32_t version_of_copy(int fd, const struct stat *status);            /* the very entry; keeps errno */
+uint32_t entry_of_copy(mode_t mode, int64_t mtime_s, int64_t mtime_ns); /* Returns its newest version. */
+uint32_t version_of_copy(int fd, const struct stat *status);            /* Returns the very one. */
 bool stat_source(uint32_t id, struct stat *status); /* false unless its path still leads to that inode */
-int open_same_source(uint32_t id, int flags);       /* -1 in that case; neither keeps errno */
+int open_same_source(uint32_t id, int flags);       /* or -1 if not; does not keep errno */
 const char *source_of_descriptor(int fd, char *buffer);
 const char *source_behind(int directory, const char *path, char *buffer);
 int open_source_of(int fd);

@@ -20,7 +20,8 @@ static inline bool is_due_a_look(const Watch *watch) {
            now_ms() - watch->at >= RECHECK_MS;
 }
 
-/* Only a hint: the number may have been closed and reused, so each use checks the descriptor. */
+/* What we know of a stream is only a hint: the number may have been closed and reused, so each use checks the
+ * descriptor. */
 typedef struct {
     uint32_t entry; /* 0, the root, for none */
     Run run;
@@ -54,7 +55,7 @@ bool was_locked(uint64_t key);
 
 /* ---- held.c: descriptors of copies, which follow their sources. All keep errno. ---- */
 
-/* Only a hint, as a Stream is. */
+/* What we know of a copy's descriptor is only a hint, as a Stream is. */
 typedef struct {
     uint32_t entry;      /* 0 for none */
     bool is_shared;      /* another descriptor may have the same offset */
@@ -74,8 +75,8 @@ void note_if_a_copys_own_name(int fd, const char *path);
 void give_back_sources_of(const struct stat *file);
 void give_back_source_with_twin(int fd);
 void count_held_read(int fd, uint64_t bytes);
-uint32_t entry_held_by(int fd, const struct stat *copy);        /* or NO_ENTRY */
-int follow_source(int fd, bool is_at_end);                      /* see there */
+uint32_t entry_held_by(int fd, const struct stat *copy); /* or NO_ENTRY */
+int follow_source(int fd, bool is_at_end);
 void catch_up_with_source(int fd);                              /* for calls that can only read `fd` itself */
 bool describe_source(int fd, uint32_t id, struct stat *status); /* false if the entry's attributes are to stand */
 bool give_back_source(int fd);                                  /* false if it is no copy, or its source has gone */

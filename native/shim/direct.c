@@ -14,7 +14,7 @@ typedef enum { ANY_BYTE, SECTORS, PAGES, IS_REFUSED, UNKNOWN } Rule;
 
 bool uses_gpudirect;
 
-/* The alignment is checked before the buffer is, so this reads nothing. */
+/* Returns a descriptor's rule. The alignment is checked before the buffer is, so this reads nothing. */
 static Rule rule_of(int fd) {
     if (syscall(SYS_pread64, fd, 1, 1, 0) == 0) return UNKNOWN; /* it is empty */
     if (errno != EINVAL) return ANY_BYTE;
@@ -26,7 +26,7 @@ static bool set_in_kernel(int fd, bool is_direct) {
     return syscall(SYS_fcntl, fd, F_SETFL, is_direct ? flags | O_DIRECT : flags & ~O_DIRECT) == 0;
 }
 
-/* Each node asks each mount once. */
+/* Returns the source's rule, for which each node asks each mount once. */
 static Rule rule_at_source(int fd, uint64_t device) {
     uint64_t topic = mix(O_DIRECT, device);
     for (Rule rule = ANY_BYTE; rule < UNKNOWN; rule++)
@@ -39,15 +39,15 @@ static Rule rule_at_source(int fd, uint64_t device) {
     return is_first_sight(mix(topic, rule)), rule;
 }
 
-/* The mark must follow the open file through dup, fork and exec. Naming SIGIO as its signal changes nothing else,
- * since that is the default. */
+/* Marks an open file as direct, in a way that follows it through dup, fork and exec. Naming SIGIO as its signal changes
+ * nothing else, since that is the default. */
 static void mark(int fd, bool is_direct) { syscall(SYS_fcntl, fd, F_SETSIG, is_direct ? SIGIO : 0); }
 
 static bool is_marked(int fd) {
     return syscall(SYS_fcntl, fd, F_GETSIG) == SIGIO && device_of_source(fd, &(uint64_t){0});
 }
 
-/* The driver reads only from block devices and from some file servers, so a copy in memory gives way to the source. */
+/* Swaps a copy in memory for its source, since the driver reads only from block devices and some file servers. */
 static void give_way_to_source(int fd, uint64_t size) {
     BUFFER(buffer);
     const char *path = source_of_descriptor(fd, buffer);
@@ -94,7 +94,7 @@ int shown_status_flags(int fd, int flags) {
     return flags | O_DIRECT;
 }
 
-/* libcufile opens /dev/nvidia-fs0 and its kin before it looks at any file. */
+/* Notices libcufile, which opens /dev/nvidia-fs0 and its kin before it looks at any file. */
 int notice_gpudirect(int fd, const char *path) {
     if (fd >= 0 && !strncmp(path, "/dev/nvidia-fs", 14)) STORE(uses_gpudirect, true);
     return fd;

@@ -7,7 +7,7 @@
 #include "lookup.h"
 #include "session.h"
 
-/* The last resort for too many is to doubt everything. */
+/* Adds a doubt, unless it is there. If there are too many, it doubts everything. */
 void add_doubt(Doubts *doubts, uint64_t hash, int scope) {
     for (int i = 0; i < doubts->count; i++)
         if (doubts->each[i].hash == hash && doubts->each[i].scope == (uint64_t)scope) return;
@@ -30,8 +30,8 @@ static int close_one_and_tell(void *argument) {
     return 0;
 }
 
-/* A program with no descriptor left can still unlink. As after vfork, a child that shares our memory
- * but not our descriptors does the talking; it signals nobody when it ends. */
+/* Tells the agent for a program that has no descriptor left, and yet can unlink. As after vfork, a child that shares
+ * our memory but not our descriptors does the talking; it signals nobody when it ends. */
 static void tell_from_a_child(Telling *telling) {
     const size_t size = 64 << 10;
     uint64_t all = -1, mask;
@@ -52,15 +52,15 @@ static bool has_agent_told_all(const Doubt *doubts, int count) {
     return telling.status == STATUS_OK;
 }
 
-/* The agent promises nothing more until every node has doubted everything, so the others' leases end with its last
- * promise. */
+/* Waits until the other nodes' leases have ended. The agent then promises nothing more until every node has doubted
+ * everything. */
 static void go_on_untold(void) {
     Trust *trust = &shared.session->trust;
     __atomic_store_n(&trust->is_untold, true, __ATOMIC_SEQ_CST);
     pause_ms(__atomic_load_n(&trust->promised_until, __ATOMIC_SEQ_CST) - now_ms());
 }
 
-/* Returns whether any of them is news to the other nodes. */
+/* Stamps the doubts on this node. Returns whether any of them is news to the others. */
 static bool stamp_all(const Doubt *doubts, int count) {
     bool is_news = false;
     for (const Doubt *doubt = doubts; doubt < doubts + count; doubt++) {
@@ -93,7 +93,7 @@ bool was_dealt_with(const Sighting *sighting) {
     return recall_recent(shared.session->trust.sighted, key_of_sighting(sighting));
 }
 
-/* A flag may come and go many times, and then each time is news again. */
+/* Notes whether a name is there. A flag may come and go many times, and each time is news again. */
 void note_presence(uint64_t hash, bool is_there) {
     uint64_t *sighted = shared.session->trust.sighted;
     forget_recent(sighted, key_of_sighting(&(Sighting){hash, 0, is_there ? GONE : TIMELESS}));

@@ -39,7 +39,7 @@ static Part part_of_huge_file(Stream *stream, off_t offset, size_t size) {
     return (Part){.from = NO_COPY, .size = request.length, .is_refused = true, .reason = bypass_for(&reply)};
 }
 
-/* Callers take EINVAL for a sign to fall back on `read`. */
+/* Finds the next part. It fails with EINVAL, which tells callers to fall back on `read`. */
 static Part find_part(int fd, const off_t *at, size_t size) {
     off_t offset = at ? *at : syscall(SYS_lseek, fd, 0, SEEK_CUR);
     if (offset < 0) return (Part){.from = NO_COPY, .size = size};
@@ -67,7 +67,7 @@ static ssize_t moved_on(int fd, ssize_t sent) {
     return sent;
 }
 
-/* The program's offset moves on as the kernel would have moved it. */
+/* Counts a part, and moves the program's offset on as the kernel would have. */
 static void after_sending(Part part, int fd, off_t *at, ssize_t sent) {
     KEEP_ERRNO;
     raw_close(part.from);
@@ -77,7 +77,8 @@ static void after_sending(Part part, int fd, off_t *at, ssize_t sent) {
     if (!at) moved_on(fd, sent);
 }
 
-/* The kernel never waits for a pipe once it has sent something: the caller itself may be the one to drain it. */
+/* Returns whether it is a pipe, for which the kernel never waits once it has sent something: the caller may be its
+ * reader. */
 static bool is_a_pipe(int fd) {
     KEEP_ERRNO;
     struct stat status;
@@ -142,8 +143,8 @@ static ssize_t copy_through_memory(int from, off_t *at, int to, off_t *to_at, si
     return done ? at ? done : moved_on(from, done) : part;
 }
 
-/* Only after the source has been found to allow it. The kernel copies only within a file system, which the tier need
- * not share; and it does not lock a descriptor's own offset, so two processes would write at the same one. */
+/* Copies a range, once the source has been found to allow it. The kernel copies only within a file system, which the
+ * tier need not share; and it does not lock a descriptor's own offset, so two processes would write at the same one. */
 static ssize_t copy_range(RangeCopier *next, bool is_ours, int from, off_t *at, int to, off_t *to_at, size_t size) {
     if (!is_ours) return next(from, at, to, to_at, size, 0);
     int before = errno;
@@ -178,7 +179,7 @@ typedef struct {
     uint64_t offset, length, to_offset;
 } ClonedRange;
 
-/* A copy's blocks are shared only where its source's could be; and where they cannot be, the source's still may. */
+/* Clones a copy's blocks only where its source's could be; and where a copy's cannot be, tries the source's. */
 HOOK(int, ioctl, (int fd, unsigned long request, ...)) {
     va_list rest;
     va_start(rest, request);

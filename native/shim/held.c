@@ -8,7 +8,7 @@
 #include "lookup.h"
 #include "session.h"
 
-#define READS_A_CHECK 16
+#define READS_A_CHECK 16 /* A descriptor is checked again after this many reads. */
 
 static uint32_t end_of_held;
 
@@ -19,7 +19,7 @@ void hold(int fd, uint32_t id) {
     held[fd] = (Held){has_fallback(id) ? id : 0, .watch = start_watching(id)};
 }
 
-/* A program that walks over a tier, as `cp -r $TMPDIR` does, must find the copies to be plain files. */
+/* Notes a copy that is opened by its own name, as by `cp -r $TMPDIR`, which must find it to be a plain file. */
 void note_if_a_copys_own_name(int fd, const char *path) {
     const char *name = last_name(path);
     struct stat status;
@@ -29,7 +29,7 @@ void note_if_a_copys_own_name(int fd, const char *path) {
         held[fd] = (Held){.is_by_own_name = true, .copy_ino = status.st_ino};
 }
 
-/* Before a rename, after which the source could not be found by the entry's path. */
+/* Swaps a file's copies for the source before a rename, after which the entry's path would not find that. */
 void give_back_sources_of(const struct stat *file) {
     for (uint32_t fd = 0; fd < LOAD(end_of_held); fd++)
         if (may_be_held(fd) && shared.entries[held[fd].entry].ino == file->st_ino && !held[fd].is_shared)
@@ -42,7 +42,7 @@ void give_back_source_with_twin(int fd) {
     give_back_source(fd);
 }
 
-/* Its inode is noted only now, which spares a hit the call. */
+/* Returns the entry of a copy's descriptor. Its inode is noted only now, which spares a hit the call. */
 uint32_t entry_held_by(int fd, const struct stat *copy) {
     if (!is_a_copys(copy->st_mode)) {
         if (may_be_held(fd)) held[fd].entry = 0;
@@ -62,8 +62,7 @@ uint32_t entry_held_by(int fd, const struct stat *copy) {
     return id;
 }
 
-/* The number may have been reused, so the descriptor is checked until the file is known to be read, and at times after.
- */
+/* Counts a read. The number may have been reused, so it is checked at the file's first read, and at times after. */
 void count_held_read(int fd, uint64_t bytes) {
     uint32_t id = held[fd].entry;
     if (shared.entries[id].size < SMALL_FILE) return;
@@ -102,7 +101,7 @@ bool give_back_source(int fd) {
     return true;
 }
 
-/* Whether the source is still that file, and no longer what the copy is of. */
+/* Returns whether the source is still that file, and no longer what the copy is of. */
 static bool has_changed_in_place(uint32_t id, struct stat *status) {
     const Entry *entry = &shared.entries[id];
     return stat_source(id, status) && !compare_answer(&(Found){CHECKED, id, entry->parent, 0, entry->hash}, status);
@@ -155,7 +154,7 @@ bool describe_source(int fd, uint32_t id, struct stat *status) {
     return *status = now, true;
 }
 
-/* After `program < file`, it is the shell that has opened the file. */
+/* Follows a copy on standard input: after `program < file`, it is the shell that has opened the file. */
 __attribute__((constructor)) static void hold_standard_input(void) {
     KEEP_ERRNO;
     if (has_session()) entry_of_descriptor(STDIN_FILENO);

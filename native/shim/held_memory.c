@@ -14,7 +14,7 @@ static struct {
     uint32_t entry, ticket;
 } charges[MAX_FD];
 
-/* A charge is void after a recount, and in a child, whose parent has the same one. */
+/* Returns what tells valid charges from void ones. A recount voids them all, and a child's are its parent's. */
 static uint32_t current_ticket(void) { return LOAD(shared.session->memory.recounts) << 22 ^ syscall(SYS_getpid); }
 
 bool is_in_memory(int fd) {

@@ -23,13 +23,13 @@ static int count_one(struct dl_phdr_info *library, size_t size, void *unused) {
 
 static long loaded_by;
 
-/* Not in a child of fork, where the loader's lock may belong to a thread that is no more. */
+/* Counts the loaded libraries; but not in a child of fork, where a vanished thread may have the loader's lock. */
 void count_libraries(void) {
     KEEP_ERRNO;
     if (has_session() && loaded_by == syscall(SYS_getpid)) dl_iterate_phdr(count_one, NULL);
 }
 
-/* A program may end with no destructor run, so it is looked at here, and before each dlopen, too. */
+/* Counts at the start, as before each dlopen, since a program may end with no destructor run. */
 __attribute__((constructor)) static void count_at_the_start(void) {
     KEEP_ERRNO;
     loaded_by = syscall(SYS_getpid);

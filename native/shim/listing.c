@@ -40,10 +40,10 @@ static void forget(DIR *stream) {
     if (kept && *kept) free(__atomic_exchange_n(kept, NULL, __ATOMIC_ACQ_REL));
 }
 
-#define QUIET_SECONDS 3
-#define MOST_NEW_NAMES 64 /* that are asked about one by one */
+#define QUIET_SECONDS 3   /* A directory is worth listing once it has not changed for this long. */
+#define MOST_NEW_NAMES 64 /* So many new names are asked about one by one; with more, the directory is doubted. */
 
-/* One that is still being filled would only have to be listed again. */
+/* Returns false for a directory that is still being filled, and would only have to be listed again. */
 static bool is_worth_listing(const struct stat *status) {
     return !LOAD(shared.session->status.is_listed) ||
            kernel_time_ns(CLOCK_REALTIME_COARSE) - as_ns(status->st_ctim) >= QUIET_SECONDS * NS_PER_S;
@@ -174,7 +174,7 @@ HOOK(void, seekdir, (DIR *stream, long position)) {
         NEXT(seekdir)(stream, position);
 }
 
-/* A rewound stream must show the directory as it is now. */
+/* Looks at the directory afresh, since a rewound stream must show it as it is now. */
 HOOK(void, rewinddir, (DIR *stream)) {
     KEEP_ERRNO;
     NEXT(rewinddir)(stream);

@@ -6,7 +6,7 @@
 #define MOST_STEPS 32
 
 static uint64_t cells[CELLS];
-static bool is_full; /* then every file counts */
+static bool is_full; /* Once it is full, every file counts as locked. */
 
 void note_as_locked(uint64_t key) {
     key |= 1;

@@ -30,8 +30,8 @@ void before_locking(int fd, bool is_posix) {
     note_as_locked(hash_of_directory(path));
 }
 
-/* A shared lock on a file with content guards that file, which is now the source's own. On anything else it can only
- * be there to guard others. */
+/* Doubts the files near a lock. A shared lock on a file with content guards only that file, which is now the source's
+ * own; on anything else it can only be there to guard others. */
 void after_locking(int fd, bool is_exclusive) {
     if (!has_session() || LOAD(shared.session->status.phase) == PHASE_OVER) return;
     KEEP_ERRNO;

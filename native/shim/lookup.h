@@ -4,7 +4,7 @@
 
 /* ---- mounts.c: entries that a path no longer leads to, in this process ---- */
 
-typedef enum { UNKNOWN_MOUNTS, SAME_MOUNTS, OTHER_MOUNTS } Mounts; /* than the agent's, on the way to an entry */
+typedef enum { UNKNOWN_MOUNTS, SAME_MOUNTS, OTHER_MOUNTS } Mounts; /* They are compared with the agent's. */
 
 Mounts check_mounts(void);    /* does not keep errno */
 bool is_covered(uint32_t id); /* after OTHER_MOUNTS; does not keep errno */
@@ -33,19 +33,19 @@ typedef struct {
 void add_doubt(Doubts *doubts, uint64_t hash, int scope);
 void raise_doubts(const Doubt *doubts, int count); /* returns once no node believes what they cover */
 void raise_doubt_about(uint32_t id, int scope);
-bool was_dealt_with(const Sighting *sighting); /* on this node; if not, call the next once it is dealt with */
+bool was_dealt_with(const Sighting *sighting); /* See note_as_dealt_with. */
 void note_presence(uint64_t hash, bool is_there);
-bool was_there(uint64_t hash); /* when it was last seen or changed here, though the catalog may lack it */
+bool was_there(uint64_t hash); /* Says whether the name existed when it was last seen or changed here. */
 void note_as_dealt_with(const Sighting *sighting);
 
 /* ---- trust.c: which entries need not be checked against the source. None of these keeps errno. ---- */
 
-bool may_pass(uint32_t id); /* a directory or a link, on the way to another entry */
+bool may_pass(uint32_t id); /* Says whether a path may go through this directory or link unchecked. */
 bool is_trusted(uint32_t id);
-bool is_in_doubt(uint32_t id); /* as opposed to merely not bulk */
+bool is_in_doubt(uint32_t id); /* An entry that is merely not bulk is not in doubt. */
 bool is_in_bulk(uint32_t id);
 bool is_listing_trusted(uint32_t id);
-void count_hit(uint32_t id);   /* an answer that no call has checked */
+void count_hit(uint32_t id);   /* The entry has answered a call unchecked. */
 void count_check(uint32_t id); /* the source has just agreed with the entry */
 bool matches_source(uint32_t id, const struct stat *status);
 
@@ -53,7 +53,7 @@ bool matches_source(uint32_t id, const struct stat *status);
 
 typedef struct {
     uint32_t entry, parent; /* by the path alone, so they may be out of date; either can be NO_ENTRY */
-    bool through_a_link;    /* one that the catalog does not have */
+    bool through_a_link;    /* The way had a link that the catalog lacks. */
 } Resolved;
 
 #define MAX_LINKS 40 /* the kernel's limit */
@@ -86,7 +86,7 @@ bool is_spelled_in_a_dataset(int directory, const char *path);
 /* ---- sightings.c: what the source's answers say of changes from outside. None of these keeps errno. ---- */
 
 bool compare_answer(const Found *found, const struct stat *status); /* NULL for ENOENT. True if it is the entry. */
-void see_name(uint32_t directory, uint64_t hash, int64_t ctime);    /* one that is newer than the listings */
+void see_name(uint32_t directory, uint64_t hash, int64_t ctime);    /* It is newer than the listings. */
 void see_if_late(uint32_t id);
 
 /* ---- checked.c: from the source's answer to an entry. None of these keeps errno. ---- */

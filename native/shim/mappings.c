@@ -1,9 +1,9 @@
 /* Follows the mappings that may have to move: a huge file's source, until it has a whole copy; and any copy, which
  * goes back to its source if that changes.
  *
- * With a source, a page of a *token* is mapped too. The kernel then tells the agent whether any process still wants the
- * copy, through fork, exec and death. The addresses kept here serve only to forget a mapping early: moving.c asks the
- * kernel what is really mapped, so threads may race on them. */
+ * With a source, a page of an *interest file* is mapped too. The kernel then tells the agent whether any process still
+ * wants the copy, through fork, exec and death. The addresses kept here serve only to forget a mapping early: moving.c
+ * asks the kernel what is really mapped, so threads may race on them. */
 #include <signal.h>
 #include <sys/mman.h>
 
@@ -108,7 +108,8 @@ void after_remapping(void *start, size_t size, void *new_start, size_t new_size)
         each->start = new_start, each->end = (char *)new_start + new_size, each->left = new_size;
 }
 
-/* A process may map thousands of files, so it is the sweep that looks at those which nobody doubts. */
+/* Returns the source if a mapped copy must go back to it, or -1. A process may map thousands of files, so those that
+ * nobody doubts are left to the sweep. */
 static int open_changed_source(Followed *followed) {
     uint32_t id = followed->entry;
     if (followed->is_to_be_locked) return open_same_source(id, 0);
@@ -147,7 +148,7 @@ static int choose_moves(Move *moves) {
     return count;
 }
 
-/* One that has moved to a copy is followed on, without its token. An open FILE has nothing that could move. */
+/* Follows a mapping on after it has moved to a copy, without its interest file. An open FILE has nothing to move. */
 static void after_move(Followed *followed, const Move *move) {
     struct stat status;
     if (move->is_left && ++followed->tries < MOST_TRIES) return;
@@ -192,7 +193,7 @@ void look_at_mappings(void) {
     syscall(SYS_rt_sigprocmask, SIG_SETMASK, &mask, NULL, sizeof mask);
 }
 
-/* Once the process has a POSIX lock, we could not open and close the source to map it. */
+/* Moves a copy's mappings to the source now, since under a POSIX lock we could not open and close that. */
 void map_source_before_locking(uint64_t ino) {
     EACH_FOLLOWED(each)
     if (each->is_a_copy && shared.entries[each->entry].ino == ino && !was_locked(hash_inode(ino)))

@@ -4,7 +4,7 @@
 
 /* ---- moving.c: puts a copy in the place of a mapped source, or the other way round ---- */
 
-/* Around any call that unmaps, moves or protects memory. */
+/* Call these around any call that unmaps, moves or protects memory. */
 void begin_remapping(void);
 void end_remapping(void);
 
@@ -16,7 +16,7 @@ typedef struct {
 } Move;
 
 #define MOST_MOVES 32
-bool begin_moving(void); /* false if now is no time for it. Then, with all signals blocked: */
+bool begin_moving(void); /* Returns false if another thread is remapping. Signals must be blocked. */
 void move_mappings(Move *moves, int count);
 void end_moving(void);
 

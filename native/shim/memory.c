@@ -10,7 +10,7 @@
 
 typedef void *Mapper(void *, size_t, int, int, int, off_t);
 
-/* Allocators call these hooks while they start, when dlsym must not. */
+/* Makes the mapping, by the kernel if there is no `next`: allocators map while they start, when dlsym must not. */
 static void *map_as_given(Mapper *next, void *address, size_t size, int protection, int flags, int fd, off_t at) {
     if (flags & MAP_FIXED) begin_remapping();
     void *mapping = next ? next(address, size, protection, flags, fd, at)
@@ -21,7 +21,7 @@ static void *map_as_given(Mapper *next, void *address, size_t size, int protecti
     return mapping;
 }
 
-/* A database's readers map its file, and learn of its changes through a locked one beside it, as LMDB's do. */
+/* Returns whether the file may be a database's, whose readers learn of changes through a locked file beside it. */
 static bool is_beside_a_lock(uint32_t id) {
     if (!has_fallback(id) || !was_locked(shared.entries[shared.entries[id].parent].hash)) return false;
     BUFFER(buffer);
@@ -40,7 +40,7 @@ static uint32_t copy_to_be_mapped(int fd) {
     return may_be_held(fd) ? held[fd].entry : 0;
 }
 
-/* A whole copy that is still to come will lie on a tier, but a shard may come in the window. */
+/* Returns a stream's copy to map, if memory allows. A whole copy lies on a tier, but a shard may be in the window. */
 static int copy_of_stream(int fd, uint32_t id, int *token) {
     bool asks_first = shared.session->places.has_tier_in_memory;
     int copy = !asks_first || take_memory_to_map(id) ? open_copy_to_map(fd, token) : NO_COPY;

@@ -11,7 +11,7 @@
 #include "session.h"
 
 #define MOST_DIFFERENT 64 /* with more, everything is covered */
-#define VERDICTS 4096
+#define VERDICTS 4096     /* A process remembers this many directories that lead where the agent's do. */
 enum { DEVICE_FIELD = 2, MOUNT_POINT_FIELD = 4 };
 
 static uint64_t different[MOST_DIFFERENT]; /* the hashes of their paths, each with its lowest bit set */
@@ -28,7 +28,7 @@ static bool is_different(uint64_t hash) {
     return total > MOST_DIFFERENT;
 }
 
-/* The cell is filled before it is counted. Whoever finds it filled counts it, so nobody waits. */
+/* Notes a mount point. The cell is filled before it is counted, and whoever finds it filled counts it. */
 static void note_as_different(uint64_t hash) {
     while (!is_different(hash)) {
         uint32_t next = LOAD(different_count);
@@ -84,7 +84,7 @@ static void read_character(TableReader *reader, char character, Balance *balance
     }
 }
 
-/* This and the next take a table in the format of mountinfo, and close it. */
+/* Adds a table in the format of mountinfo to the balance, and closes it. */
 static void add_table(int table, char *text, Balance *balance, int sign) {
     if (table < 0) return note_as_different(0);
     TableReader reader = {0};
@@ -165,7 +165,7 @@ static bool leads_to(uint32_t id) {
 }
 
 bool is_covered(uint32_t id) {
-    static uint64_t verdicts[VERDICTS]; /* of those that are not */
+    static uint64_t verdicts[VERDICTS]; /* These are directories that lead where the agent's do. */
     for (; shared.entries[id].device == VIRTUAL_DEVICE; id = shared.entries[id].parent)
         if (is_different(shared.entries[id].hash)) return true;
     if (!S_ISDIR(shared.entries[id].mode) && !is_different(shared.entries[id].hash)) id = shared.entries[id].parent;
@@ -178,7 +178,7 @@ bool is_covered(uint32_t id) {
 
 void after_own_mounts_may_have_changed(void) { ADD(own_changes, 1); }
 
-/* Other processes share the mounts. And this thread's may be its own, which no other's check would see. */
+/* Has all processes check their mounts again. This thread does so now, since its mounts may be its own. */
 void after_mounting(void) {
     KEEP_ERRNO;
     if (has_session()) ADD(shared.session->findings.mount_changes, 1);

@@ -16,7 +16,7 @@
 static int remapping; /* threads */
 static long process, mover;
 
-/* After vfork or a bare clone, `process` is the parent's. Such a child neither moves nor waits. */
+/* Resets a child of fork. After vfork or a bare clone, `process` is the parent's, so it neither moves nor waits. */
 static void after_fork(void) { remapping = mover = 0, process = syscall(SYS_getpid); }
 
 int __register_atfork(void (*before)(void), void (*in_parent)(void), void (*in_child)(void), void *library);
@@ -52,14 +52,14 @@ void end_moving(void) { __atomic_store_n(&mover, 0, __ATOMIC_SEQ_CST); }
 
 #define MOST_RANGES 2048
 
-/* By their names in VmFlags. Old headers lack some of the numbers. */
+/* These are the advices that a move keeps, by their names in VmFlags. Old headers lack some of the numbers. */
 static const struct {
     char name[4];
     int advice;
 } advices[] = {{" rr", MADV_RANDOM}, {" sr", MADV_SEQUENTIAL}, {" dc", MADV_DONTFORK}, {" dd", 16}, {" hg", 14}};
 #define ADVICES (int)(sizeof advices / sizeof *advices)
 
-/* Locked, sealed, or watched by userfaultfd. */
+/* These flags mean locked, sealed, or watched by userfaultfd. */
 static const char *const immovable[] = {" lo", " lf", " sl", " um", " uw", " ui"};
 
 typedef struct {
@@ -75,7 +75,7 @@ static Range ranges[MOST_RANGES];
 static int range_count;
 static char text[4 * PATH_SIZE], spelled[PATH_SIZE];
 
-/* Passes over the one character that follows. */
+/* Parses a number, and passes over the one character that follows. */
 static uint64_t take_number(const char **rest, unsigned base) {
     uint64_t number = 0;
     for (char digit; (digit = *(*rest)++) >= '0' && (digit <= '9' || (base == 16 && digit >= 'a' && digit <= 'f'));)
@@ -83,14 +83,14 @@ static uint64_t take_number(const char **rest, unsigned base) {
     return number;
 }
 
-/* The device is not always the one that stat gives, nor the path the catalog's: a file can have several. */
+/* Returns whether a range is of the move's file. Its device may not be stat's, nor its path the catalog's. */
 static bool is_file_of(const Move *move, uint64_t device, uint64_t ino, const char *path) {
     if (move->ino != ino) return false;
     const char *catalogued = spell_entry(&shared, move->entry, spelled);
     return move->device == device || (catalogued && !strcmp(path, catalogued));
 }
 
-/* "START-END rwxp OFFSET MAJOR:MINOR INODE PATH" */
+/* Parses "START-END rwxp OFFSET MAJOR:MINOR INODE PATH". Returns a range if it is one to move. */
 static Range *begin_range(const char *line, Move *moves, int count) {
     Range range = {.start = take_number(&line, 16)};
     range.end = take_number(&line, 16);
@@ -113,7 +113,7 @@ static const char *field(const char *line, const char *name) {
     return strncmp(line, name, strlen(name)) ? NULL : line + strlen(name) + strspn(line + strlen(name), " ");
 }
 
-/* A private page that has been written is anonymous from then on, in memory or in swap. */
+/* Takes in one of a range's lines. A private page that has been written is anonymous, in memory or in swap. */
 static void describe_range(Range *range, const char *line) {
     const char *value;
     if ((value = field(line, "Anonymous:"))) range->is_unwritten = *value == '0';
@@ -127,7 +127,7 @@ static void describe_range(Range *range, const char *line) {
         range->move->is_left |= !!strstr(line, immovable[i]);
 }
 
-/* Returns false unless all of the list was read. */
+/* Reads the ranges from the kernel. Returns false unless all of the list was read. */
 static bool find_ranges(Move *moves, int count) {
     int fd = raw_open("/proc/self/smaps", O_RDONLY | O_CLOEXEC);
     if (fd < 0) return false;
@@ -151,7 +151,7 @@ static bool find_ranges(Move *moves, int count) {
 
 /* ---- The move ---- */
 
-/* Made ready elsewhere first: a mapping over the old one could fail, and leave a hole. */
+/* Replaces a range by one that is made elsewhere first: a mapping over the old one could fail, and leave a hole. */
 static bool replace(const Range *range, int fd) {
     uint64_t size = range->end - range->start;
     long ready = syscall(SYS_mmap, NULL, size, range->protection, range->flags, fd, range->offset);

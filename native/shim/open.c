@@ -20,7 +20,7 @@ static const Opening source = {.way = USE_SOURCE};
 
 static Opening answer(int fd) { return (Opening){.way = ANSWERED, .fd = fd}; }
 
-/* The agent opened this descriptor, without the program's flags. */
+/* Answers with a descriptor that the agent has opened, and gives it the program's flags. */
 static Opening answer_with_flags(int fd, int flags) {
     if (fd >= 0 && flags & (O_NONBLOCK | O_APPEND | O_NOATIME)) syscall(SYS_fcntl, fd, F_SETFL, flags);
     return answer(fd);
@@ -28,7 +28,8 @@ static Opening answer_with_flags(int fd, int flags) {
 
 static Opening from_source(int way, uint32_t id) { return (Opening){.way = way, .found.entry = id}; }
 
-/* The program is to have the copy as `number`, or as it is if that is negative. A stream holds no memory. */
+/* Answers with the copy, or streams the source if the copy would hold too much memory. The program is to have it as
+ * `number`, or as it is if that is negative. */
 static Opening answer_or_stream(int copy, int number, uint32_t id, int origin, bool may_be_in_memory) {
     if (may_be_in_memory && is_in_memory(copy) && !take_memory_to_hold(number < 0 ? copy : number, id))
         return raw_close(copy), from_source(STREAM_SOURCE, id);
@@ -52,7 +53,7 @@ static Opening open_by_agent(uint32_t id, int number, const char *path, int flag
     return from_source(VERIFY_SOURCE, id);
 }
 
-/* The one way to a copy, for a file that is trusted or has been checked. */
+/* Opens the copy of a file that is trusted or has been checked. */
 static Opening open_entry(uint32_t id, int number, const char *path, int flags, int *error) {
     const Entry *entry = &shared.entries[id];
     note_use(id, USE_OPENED);
@@ -70,7 +71,7 @@ static bool may_skip_the_source(uint32_t id, int flags) {
     return may_be_copied(&shared, owner_of(id)) && is_allowed(own_rights(), id, R_OK);
 }
 
-/* virtual/directories.c says why. */
+/* Opens a virtual directory, with O_PATH: virtual/directories.c says why. */
 static Opening open_directory(int directory, const char *path, int flags, int *error) {
     int fd = syscall(SYS_openat, directory, path, O_PATH | O_DIRECTORY | (flags & O_CLOEXEC));
     if (fd < 0) *error = errno;
@@ -118,7 +119,7 @@ Opening open_cached(int directory, const char *path, int flags) {
     return opening;
 }
 
-/* The copy takes over the descriptor's number, which the program has yet to see. */
+/* Checks the open source, and puts its copy under the same number, which the program has yet to see. */
 static Opening check_and_swap(int fd, Found found, int directory, const char *path, int flags) {
     struct stat status;
     int reason, error;

@@ -28,7 +28,7 @@ static uint64_t leading_hex(const char *text) {
     return number;
 }
 
-/* `line` has room for a path after its fields. Returns its new length. */
+/* Writes the source's path into a line of the maps, which has room for it. Returns the new length. */
 static size_t name_the_source(char *line, size_t length) {
     char *path = memchr(line, '/', length);
     Search search = {leading_hex(line), NULL};

@@ -35,7 +35,7 @@ static void pass(uint32_t id, Trail *trail) {
     if (!may_pass(id)) trail->unsure = id;
 }
 
-/* Returns NO_ENTRY where the path leaves the catalog, or where the kernel would fail. */
+/* Returns the path's entry; or NO_ENTRY where it leaves the catalog, or where the kernel would fail. */
 static uint32_t walk(uint32_t at, const char *path, bool follow, int nesting, bool is_last, Trail *trail) {
     if (*path == '/') at = 0;
     /* The hash is carried along, so that the next name need not wait for this one's entry to load. */
@@ -73,7 +73,7 @@ static uint32_t walk(uint32_t at, const char *path, bool follow, int nesting, bo
     }
 }
 
-/* Returns the length of the directory's path, which is 0 for the root, or -1. */
+/* Writes a directory's path. Returns its length, which is 0 for the root, or -1. */
 static long spell_directory(int directory, char *buffer) {
     char link[FD_PATH_SIZE];
     long length = directory == AT_FDCWD
@@ -110,7 +110,7 @@ static void go_up(Position *at) {
         at->deepest = shared.entries[at->deepest].parent;
 }
 
-/* Returns the entry of that name, known or not. */
+/* Goes down by one name. Returns its entry, known or not. */
 static uint32_t go_down(Position *at, const char *name, size_t length) {
     at->path[at->length++] = '/';
     memmove(at->path + at->length, name, length);
@@ -132,7 +132,7 @@ static bool prepend(const char *buffer, char **rest, const char *text, size_t le
     return true;
 }
 
-/* Whether the catalog can say if a name is a link, and to where. */
+/* Returns whether the catalog can say if a name is a link, and to where. */
 static bool needs_no_call(uint32_t id, int how) {
     if (!has_fallback(id)) return true;
     return !(how & EXACTLY) && may_pass(id) && check_mounts() == SAME_MOUNTS;
@@ -140,7 +140,7 @@ static bool needs_no_call(uint32_t id, int how) {
 
 static uint64_t plain_directories[HINTS]; /* hashes of their paths */
 
-/* Fails where the call itself would, or where the path is too long. Its last name need not exist. */
+/* Gives the path without links. It fails where the call would, or if that is too long. The last name need not exist. */
 bool resolve(int directory, const char *path, int how, char *resolved_path, Resolved *result) {
     BUFFER(buffer);
     if (!buffer || !resolved_path) return false;
@@ -232,7 +232,7 @@ static Hint *hint_if_worth_a_look(uint64_t hash, int how) {
     return how & TO_OPEN && is_worth_a_look(++hint->uses) ? hint : NULL;
 }
 
-/* Python writes these itself, so they are never links. A program opens thousands. */
+/* Returns whether it is a .pyc. A program opens thousands, and Python writes them itself, so they are never links. */
 static bool is_bytecode(const char *path) { return !strcmp(strrchr(path, '.') ?: "", ".pyc"); }
 
 /* Returns whether the path leads into the catalog or a dataset, and then has its real path in the buffer. */
@@ -242,7 +242,7 @@ static bool look_through_links(const char *path, uint64_t directory, int how, ch
     /* These links lead to whatever a process has open, under names that may be out of date. */
     if (!hint || names_a_descriptor(path) || !resolved_path) return false;
     *resolved_path = '\0';
-    /* Hearsay may show that a path stays outside, but never that it leads to a certain file. */
+    /* A hint may show that a path stays outside, but never that it leads to a certain file. */
     if (hint != &unused && !hint->leads_in) {
         resolve(AT_FDCWD, path, how | BY_HEARSAY, resolved_path, &found);
         if (!root_of(resolved_path) && !(found.through_a_link && found.parent != NO_ENTRY)) return false;
@@ -276,19 +276,19 @@ static bool is_plainly_outside(uint64_t directory, int how) {
     return true;
 }
 
-/* A __pycache__, or bytecode in one, or Python's draft of that. */
+/* Returns whether the path is a __pycache__, or bytecode in one, or Python's draft of that. */
 bool is_in_a_bytecode_cache(const char *path) {
     const char *cache = strstr(path, "/__pycache__"), *rest = cache ? cache + strlen("/__pycache__") : NULL;
     return rest && (!*rest || (rest + 1 == last_name(path) && strstr(rest, ".pyc")));
 }
 
-/* No doubt shows that a __pycache__ has been made, on any node. Numba keeps files of its own there. */
+/* Returns whether the name may be in a __pycache__, whose making raises no doubt. Numba keeps files there too. */
 static bool may_be_there_unannounced(const char *path) {
     bool is_pythons = is_in_a_bytecode_cache(path) && strstr(last_name(path), ".pyc");
     return is_pythons ? LOAD(shared.session->trust.has_written_bytecode) : !!strstr(path, "/__pycache__");
 }
 
-/* A virtual directory gives its own ENOENT at no cost. */
+/* Returns whether the catalog can answer ENOENT. A virtual directory gives its own at no cost. */
 static bool is_surely_absent(const char *path, const Trail *trail) {
     uint32_t id = trail->deepest;
     return is_promised(&shared, id) && trail->is_unlisted && !trail->unsure && has_fallback(id) &&
@@ -296,7 +296,7 @@ static bool is_surely_absent(const char *path, const Trail *trail) {
            is_listing_trusted(id);
 }
 
-/* In a container, the links on the way may be others. */
+/* Returns whether the entry and the way to it are trusted. In a container, the links on the way may be others. */
 static bool has_earned_trust(uint32_t id, const Trail *trail, Mounts mounts) {
     if (!has_fallback(id)) return !trail->unsure;
     if (mounts == UNKNOWN_MOUNTS || (mounts == OTHER_MOUNTS && trail->links) || !is_trusted(id)) return false;
@@ -394,7 +394,7 @@ Found look_up(int directory, const char *path, int how) {
     return look_up_absolute(absolute, how);
 }
 
-/* By its spelling alone, with no call on the source. Does not keep errno. */
+/* Judges by the path's text alone, with no call on the source. Does not keep errno. */
 bool is_spelled_in_a_dataset(int directory, const char *path) {
     if (!path || !*path || !has_session()) return false;
     if (*path == '/') return root_of(path);

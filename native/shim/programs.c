@@ -33,7 +33,7 @@ static int open_program(Program program) {
     return path ? syscall(SYS_openat, program.at, path, O_RDONLY | O_NONBLOCK | O_CLOEXEC) : -1;
 }
 
-/* The loader ignores LD_PRELOAD for a setuid program. */
+/* Returns whether the program will run without LD_PRELOAD, which the loader ignores for a setuid one. */
 static bool is_static_or_setuid(Program program) {
     Elf64_Ehdr header;
     Elf64_Phdr segment;
@@ -52,8 +52,8 @@ static bool is_static_or_setuid(Program program) {
     return may_be;
 }
 
-/* Many jobs run a helper such as ldconfig, which is static and gets no environment. So those two kinds are
- * reported only if a dataset is among the arguments. */
+/* Reports a program that will run without us. Many jobs run a helper such as ldconfig, which is static and gets no
+ * environment, so those two kinds are reported only if a dataset is among the arguments. */
 static void notice_if_unseen(Program program, int working_directory, Words words, Words environment, Doubts *doubts) {
     KEEP_ERRNO;
     doubts->count = 0;
@@ -72,7 +72,7 @@ static void notice_if_unseen(Program program, int working_directory, Words words
     find_what_it_names(doubts, working_directory, words);
 }
 
-/* A copy may not be run. The source takes over its number, by which a script's interpreter will open it. */
+/* Swaps a copy, which cannot be run, for its source, under the number by which an interpreter will open it. */
 static void make_runnable(int fd) {
     KEEP_ERRNO;
     int source = open_source_of(fd);
@@ -123,7 +123,7 @@ RUNS(fexecve, (int fd, Words words, Words given), (fd, words, given), given, fd,
 RUNS(execveat, (int at, const char *path, Words words, Words given, int flags), (at, path, words, given, flags), given,
      at, path, false)
 
-/* libc's own go to the kernel without passing the hooks above. The words are on the stack, for vfork's sake. */
+/* Defines execl and its kin, since libc's pass by the hooks above. The words are on the stack, for vfork's sake. */
 #define RUNS_A_LIST(name, call)                                              \
     HOOK(int, name, (const char *path, char *first, ...)) {                  \
         va_list rest;                                                        \
@@ -155,7 +155,7 @@ HOOK(int, system, (const char *script)) {
     return result;
 }
 
-/* Such a library finds libc's functions before ours. */
+/* Reports a library that finds libc's functions before ours. */
 __attribute__((noinline)) static void notice_deep_binding(const char *path) {
     KEEP_ERRNO;
     if (has_session()) notice_unseen(UNSEEN_DEEP_BINDING, path);

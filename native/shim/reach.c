@@ -4,7 +4,7 @@
 
 #include "copies.h"
 
-/* The kinds that copy between devices: their subvolumes, or their separate mounts. */
+/* Returns whether the file system is of a kind that copies between its subvolumes, or its separate mounts. */
 static bool copies_between_devices(int fd) {
     static const uint32_t kinds[] = {
         0x9123683e /* Btrfs */,   0x2fc12fc1 /* ZFS */,  0xca451a4e /* bcachefs */,
@@ -18,14 +18,14 @@ static bool copies_between_devices(int fd) {
     return false;
 }
 
-/* The kernel makes all its checks before it sees that there is nothing to copy. Closes `from`. */
+/* Returns whether an empty copy works, for which the kernel still makes all its checks. Closes `from`. */
 static bool accepts_nothing_from(RangeCopier *copy, int from, int to) {
     if (from < 0) return false;
     bool accepts = copy(from, &(off_t){0}, to, &(off_t){0}, 0, 0) == 0;
     return raw_close(from), accepts;
 }
 
-/* Remembers the last answer, since asking costs the source an open. */
+/* Asks the source, and remembers the last answer, since asking costs it an open. */
 static bool source_itself_reaches(RangeCopier *copy, int fd, int to, uint64_t devices) {
     static uint64_t last;
     uint64_t known = LOAD(last);

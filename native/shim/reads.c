@@ -12,7 +12,7 @@
 
 #define MAX_READ 0x7ffff000 /* the most that Linux reads in one call */
 #define NOT_OURS (-2)
-#define ASKING_MS 500 /* so that the window keeps the chunk of a slow reader */
+#define ASKING_MS 500 /* A reader asks the agent at least this often, so that the window keeps its chunk. */
 
 static bool read_fully(int fd, char *out, size_t size, uint64_t offset) {
     for (long got; size; out += got, offset += got, size -= got)
@@ -20,7 +20,7 @@ static bool read_fully(int fd, char *out, size_t size, uint64_t offset) {
     return true;
 }
 
-/* Returns 0, or an errno. */
+/* Reads a range of one piece. Returns 0, or an errno. */
 static int read_piece(uint32_t piece, char *out, size_t size, uint64_t offset, Run run, int64_t *asked_at) {
     Reply reply = {.origin = ORIGIN_NODE, .offset = offset};
     int fd = open_ready_copy(piece, O_CLOEXEC);
@@ -53,7 +53,7 @@ static int read_range(int fd, Stream *stream, char *out, size_t size, uint64_t o
     return 0;
 }
 
-/* For a copy's descriptor whose source has changed, and whose offset must stay where its duplicates have it. */
+/* Reads a changed source for a copy's descriptor, whose offset must stay where its duplicates have it. */
 static ssize_t read_changed(int fd, int source, const struct iovec *parts, int part_count, off_t offset) {
     off_t at = offset < 0 ? syscall(SYS_lseek, fd, 0, SEEK_CUR) : offset;
     ssize_t done = syscall(SYS_preadv, source, parts, part_count, at, 0);
@@ -64,7 +64,7 @@ static ssize_t read_changed(int fd, int source, const struct iovec *parts, int p
     return done;
 }
 
-/* An offset of -1 means the descriptor's own. */
+/* Serves a stream's read, or returns NOT_OURS. An offset of -1 means the descriptor's own. */
 static ssize_t serve(int fd, const struct iovec *parts, int part_count, off_t offset, int *error) {
     KEEP_ERRNO;
     if (!parts || part_count <= 0 || part_count > UIO_MAXIOV) return NOT_OURS;
@@ -149,8 +149,8 @@ static int twin_of(int fd, int twin) {
     return twin;
 }
 
-/* A shell picks a number above the standard ones for a file that another program is to lock, as in `exec 9< file;
- * flock 9`. That program could not swap the shell's descriptor. */
+/* Gives back the source when a shell picks a high number, as for `exec 9< file; flock 9`. The program that locks it
+ * could not swap the shell's descriptor. */
 static void before_renumbering(int fd, int twin) {
     before_duplicating(fd, twin);
     if (twin > STDERR_FILENO && twin != fd && may_be_held(fd) && !held[fd].is_shared) give_back_source(fd);

@@ -31,7 +31,7 @@ void after_rights_changed(bool for_files_only) {
     ADD(changes, 1);
 }
 
-/* Groups that cannot be told apart are taken to be this process's alone. */
+/* Returns a hash of the thread's groups. Any that cannot be told apart are taken to be this process's alone. */
 static uint64_t hash_groups(gid_t own) {
     BUFFER(buffer);
     long total = buffer ? syscall(SYS_getgroups, PATH_SIZE / sizeof own, buffer) : -1;
@@ -92,7 +92,7 @@ static void keep(uint64_t grant) {
     STORE(*cell_for(grant, nth < NEARBY_CELLS ? nth : now_ms() % NEARBY_CELLS), grant);
 }
 
-/* Before Linux 5.8, `access` can only judge by the real ids. */
+/* Asks the source. Before Linux 5.8, `access` can only judge by the real ids, so then the file is opened. */
 static bool may_read(Rights rights, const char *path) {
     if (!(rights & REAL_IDS_DIFFER)) return syscall(SYS_faccessat, AT_FDCWD, path, R_OK) == 0;
     if (syscall(FACCESSAT2, AT_FDCWD, path, R_OK, AT_EACCESS) == 0) return true;

@@ -25,8 +25,8 @@ static char door[64];
 const char *session_directory(void) { return directory; }
 const char *door_to_tier(void) { return door; }
 
-/* At a logout, systemd may delete all that a user has in /dev/shm. `run` puts the session
- * back when it is called on a socket that has the directory's name but is no file, and then hangs up. */
+/* Has `run` put the session back, since systemd may empty /dev/shm at a logout. It is called on a socket that has the
+ * directory's name but is no file, and hangs up when it is done. */
 bool have_session_restored(void) {
     if (errno != ENOENT) return false;
     KEEP_ERRNO;
@@ -48,7 +48,7 @@ int open_in_session(const char *name, int flags) {
     return fd < 0 && have_session_restored() ? raw_open(path, flags | O_CLOEXEC) : fd;
 }
 
-/* Not libc's geteuid, which fakeroot replaces. */
+/* Returns our user by the kernel's word, since fakeroot replaces libc's geteuid. */
 static uid_t real_owner(void) { return syscall(SYS_geteuid); }
 
 static void *map(const char *name, bool writable, struct stat *status) {
@@ -61,7 +61,7 @@ static void *map(const char *name, bool writable, struct stat *status) {
     return address == -1 ? NULL : (void *)address;
 }
 
-/* Threads and signal handlers may race to map a file. All go on with the first mapping. */
+/* Maps a file. Threads and signal handlers may race to do so, and all go on with the first mapping. */
 static void *map_once(void **winner, const char *name, bool writable, size_t least_size) {
     struct stat status;
     void *none = NULL, *mapping = LOAD(*winner) ? NULL : map(name, writable, &status);
@@ -71,7 +71,7 @@ static void *map_once(void **winner, const char *name, bool writable, size_t lea
     return LOAD(*winner);
 }
 
-/* Kept, since programs overwrite their environment. Threads may race here, but all write the same. */
+/* Copies our variables, since programs overwrite their environment. Threads may race here, but all write the same. */
 static bool read_variables(void) {
     static bool is_done;
     if (LOAD(is_done)) return true;
@@ -135,7 +135,7 @@ static bool map_table(void **table, int fd, uint64_t offset, uint64_t size, bool
     return true;
 }
 
-/* A process maps only the rows that are in use, since it may have a limit on its address space. */
+/* Maps the catalog's rows that are in use, and no more, since a process may have a limit on its address space. */
 const View *wider_view(void) {
     KEEP_ERRNO;
     uint32_t reach = LOAD(views->catalog->reach);
@@ -178,7 +178,7 @@ static bool session_exists(void) {
     return raw_stat(AT_FDCWD, directory, &status, 0) == 0;
 }
 
-/* The deadline is the node's, so a script of many short programs waits once. */
+/* Returns the deadline for the agent. It is the node's, so a script of many short programs waits once. */
 static int64_t end_of_patience(void) {
     int64_t unset = 0;
     __atomic_compare_exchange_n(&shared.session->findings.patient_until, &unset, now_ms() + FIRST_ACCESS_MS, false,
@@ -188,7 +188,7 @@ static int64_t end_of_patience(void) {
 
 static bool is_starting(void) { return LOAD(shared.session->status.phase) < PHASE_LIVE; }
 
-/* With nothing to fall back on, the wait lasts until `milkweed run` or the agent gives up. */
+/* Waits for the agent to start. With nothing to fall back on, that lasts until it or `milkweed run` gives up. */
 void await_agent(int root) {
     while (root == ROOT_VIRTUAL && is_starting() && session_exists()) pause_ms(5);
     while (is_starting() && now_ms() < end_of_patience()) pause_ms(2);
@@ -213,7 +213,7 @@ void tell_tracer(int origin) {
     if (milkweed_trace_served) milkweed_trace_served(origin);
 }
 
-/* The agent counts the bytes that it fetches. */
+/* Counts a read that the cache has served. The agent counts the bytes that it fetches. */
 void count_read(int origin, uint64_t bytes) {
     count(shared.session, COUNTER_READS_FROM_NODE + origin - ORIGIN_NODE, 1);
     count(shared.session, COUNTER_BYTES_READ, bytes);
@@ -221,8 +221,8 @@ void count_read(int origin, uint64_t bytes) {
     tell_tracer(origin);
 }
 
-/* What the summary may claim. A small file is read whole, if only by read-ahead. Of a large one, we know no more than
- * we see: nothing of a mapping, or of stdio. */
+/* Counts what the summary may claim. A small file is read whole, if only by read-ahead. Of a large one, we know no more
+ * than we see: nothing of a mapping, or of stdio. */
 void count_as_surely_read(uint32_t id, uint64_t bytes) {
     Session *session = shared.session;
     uint64_t size = shared.entries[id].size;
@@ -238,7 +238,7 @@ void count_open(uint32_t id, int origin) {
     if (size < SMALL_FILE || !has_fallback(id)) count_as_surely_read(id, size);
 }
 
-/* As in "lock", "lock.mdb", "data.lock" or "LOCK". Nobody wants one cached. */
+/* Returns whether the name is like "lock", "lock.mdb", "data.lock" or "LOCK". Nobody wants one cached. */
 bool names_a_lock(const char *path) {
     const char *name = last_name(path), *dot = strrchr(name, '.'), *ending = dot ? dot + 1 : name;
     return !strcmp(ending, "lock") || !strcmp(ending, "LOCK") || !strcmp(ending, "lck") || !strcmp(name, "lock.mdb");
@@ -274,13 +274,14 @@ static void count_source_read(int reason, const char *path, uint64_t bytes) {
     count(shared.session, COUNTER_BYTES_FROM_SOURCE, bytes);
 }
 
-/* The tracer sees how much of it is really read. */
+/* Counts a whole file as read from the source. Only the tracer sees how much of it really is. */
 void count_source_file(int reason, const char *path, uint64_t size) {
     count_source_read(reason, path, size);
     ADD(shared.session->stats.bytes_left_to_programs, size);
 }
 
-/* The cache may serve the rest of the same call, and a record has one origin. So this counts as the agent's. */
+/* Counts a range from the source as the agent's read, since a traced call has one origin and the cache may serve the
+ * rest of it. */
 void count_source_range(int reason, uint64_t bytes) {
     count_source_read(reason, NULL, bytes);
     tell_tracer(ORIGIN_SOURCE);

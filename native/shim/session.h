@@ -23,8 +23,8 @@ extern uid_t cache_owner;
 #define shared (*LOAD(widest_view))
 
 bool has_session(void);
-const char *awaited_session(bool looks_now); /* the lines of MILKWEED_AWAITED, while one may yet come; or NULL */
-const char *awaited_listener(void);          /* the same, also if the session has ended before the job */
+const char *awaited_session(bool looks_now); /* Gives MILKWEED_AWAITED if one may yet come, or NULL. */
+const char *awaited_listener(void);          /* Gives it also if the session ended before the job. */
 bool has_catalog(void);
 bool is_serving(void); /* the agent is there to be asked */
 bool has_lease(void);  /* no node can have changed a dataset without this one hearing of it */
@@ -34,30 +34,30 @@ bool is_on_a_local_mount(const char *path); /* that lies inside a root */
 int open_in_session(const char *name, int flags);
 const char *session_directory(void);
 const char *door_to_tier(void);   /* see run/tier_door.py; empty if there is none */
-bool have_session_restored(void); /* after ENOENT: whether to try again. Keeps errno. */
+bool have_session_restored(void); /* Says whether to try again after ENOENT. Keeps errno. */
 void pause_ms(int64_t milliseconds);
 void count_read(int origin, uint64_t bytes);
-void count_open(uint32_t id, int origin); /* that gets a copy */
+void count_open(uint32_t id, int origin); /* The program has got a copy. */
 void count_as_surely_read(uint32_t id, uint64_t bytes);
 bool names_a_lock(const char *path);
 #define UNSIZED UINT64_MAX
-void count_bypass(int reason, const char *path, uint64_t most_bytes); /* that may now leave the source */
+void count_bypass(int reason, const char *path, uint64_t most_bytes); /* That much may be read. */
 int bypass_for(const Reply *refusal);
-void count_source_file(int reason, const char *path, uint64_t size); /* all of which is taken to */
+void count_source_file(int reason, const char *path, uint64_t size);
 void count_source_range(int reason, uint64_t bytes);
-bool is_first_sight(uint64_t hash); /* on this node, whose processes share their pages */
+bool is_first_sight(uint64_t hash); /* A node's processes share pages, so a file counts once. */
 bool has_been_sighted(uint64_t hash);
 void notice_unseen(int way, const char *example);
 void tell_tracer(int origin);
 
-/* Whether the kernel can open the entry without us. If not, virtual/ says what happens instead. */
+/* Returns whether the kernel can open the entry without us. If not, virtual/ says what happens instead. */
 static inline bool has_fallback(uint32_t id) {
     const Entry *entry = &shared.entries[id];
     if (is_known_as(entry, S_IFDIR)) return !(LOAD(directory_of(&shared, id)->traits) & TRAIT_VIRTUAL);
     return entry->device != VIRTUAL_DEVICE;
 }
 
-/* False while there is no session to say so. */
+/* Returns whether the job has no virtual dataset; but false while there is no session to say so. */
 static inline bool all_have_fallbacks(void) {
     const Session *session = LOAD(shared.session);
     return session && !session->setup.has_virtual_datasets;
@@ -65,7 +65,7 @@ static inline bool all_have_fallbacks(void) {
 
 static inline uint32_t owner_of(uint32_t id) { return owner_in(&shared, id); }
 
-/* The agent keeps these files' access times recent, and a kept catalog comes with what the last job used. */
+/* Notes a use, by which the agent keeps access times recent, and remembers code for the next job. */
 static inline void note_use(uint32_t id, int use) {
     if (!(LOAD(shared.uses[id]) & use)) __atomic_fetch_or(&shared.uses[id], use, __ATOMIC_RELAXED);
 }
@@ -76,7 +76,7 @@ static inline void note_use(uint32_t id, int use) {
 
 /* ---- arrival.c: calls that come before their session. None of these keeps errno. ---- */
 
-const char *next_awaited_root(const char *line); /* after the first line, or after another root; NULL at the end */
+const char *next_awaited_root(const char *line); /* Returns the next line, or NULL at the end. */
 bool await_session_to_read(const char *lines, const char *path);
 void await_session_to_change(const char *lines);
 

@@ -39,7 +39,7 @@ static bool is_the_same_directory(uint32_t id, const struct stat *status) {
            (entry->ino == status->st_ino || shared.session->findings.inodes_differ);
 }
 
-/* What then differs from the catalog is the link, and not what it used to lead to. */
+/* Returns whether a link on the way has changed, in which case it is doubted, and not what it used to lead to. */
 static bool has_link_turned(uint32_t id) {
     BUFFER(buffer);
     const char *path = id && has_fallback(id) && buffer ? spell_entry(&shared, id, buffer) : NULL;

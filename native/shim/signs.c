@@ -7,7 +7,7 @@
 #define SIGN_SIZE (sizeof(struct sockaddr_un) + 16) /* a session's path fits in a socket's address */
 #define TIME_SIZE 20
 
-/* Returns where the last name begins. */
+/* Writes a marker's path. Returns where its last name begins. */
 static char *spell_sign(char *path, const char *session, const char *name) {
     char *start = mempcpy(path, session, last_name(session) - session);
     strcpy(stpcpy(stpcpy(start, name), "."), last_name(session));

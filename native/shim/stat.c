@@ -73,7 +73,7 @@ static Found find_to_describe(int directory, const char *path, int flags) {
     return found;
 }
 
-/* `status` is what the source has said, or NULL if the call gives no attributes. */
+/* Compares the source's answer with the catalog. `status` is NULL if the call gives no attributes. */
 static void after_asking_source(Found found, int result, int directory, const char *path, int flags,
                                 const struct stat *status) {
     if (found.standing == OUTSIDE || found.standing >= TRUSTED || (result < 0 && errno != ENOENT)) return;
@@ -110,21 +110,21 @@ static int stat_from_catalog(Found found, struct stat *status) {
     return answered(), 0;
 }
 
-/* `status` comes with the copy's own attributes. `fd` is -1 if it was reached through a link. */
+/* Replaces a copy's attributes by its source's. `fd` is -1 if it was reached through a link. */
 static bool describe_copy(int fd, struct stat *status) {
     uint32_t id = fd >= 0 ? entry_held_by(fd, status) : version_of_copy(fd, status);
     if (id != NO_ENTRY && !describe_source(fd, id, status)) describe(id, status);
     return id != NO_ENTRY;
 }
 
-/* Rather than about a copy by its own name in a tier. */
+/* Returns whether the call reached a copy by a descriptor, and not by its own name in a tier. */
 static bool is_about_a_descriptor(int directory, const char *path) {
     KEEP_ERRNO;
     struct stat status;
     return !path || !*path || (raw_stat(directory, path, &status, AT_SYMLINK_NOFOLLOW) == 0 && S_ISLNK(status.st_mode));
 }
 
-/* The real directory keeps its device and its inode, by which the kernel may be asked about it. */
+/* Gives a virtual directory's attributes, with the real one's device and inode, by which the kernel knows it. */
 static bool describe_if_a_virtual_directory(int directory, const char *path, struct stat *status) {
     uint32_t id = find_shown_attributes(directory, path, status->st_mode);
     if (id == NO_ENTRY) return false;
@@ -147,7 +147,7 @@ static int corrected(int result, int directory, const char *path, struct stat *s
     return 0;
 }
 
-/* Each glibc offers only one of the two generations to dlsym, so the other goes to the kernel. */
+/* Defines a stat by path. Each glibc offers only one of the two generations to dlsym; the other goes to the kernel. */
 #define BY_PATH(name, parameters, arguments, usual, directory, flags)                                           \
     HOOK(int, name, parameters) {                                                                               \
         Found found = usual && is_usual(status, flags) ? find_to_describe(directory, path, flags) : (Found){0}; \
@@ -181,13 +181,13 @@ static int corrected(int result, int directory, const char *path, struct stat *s
 STAT_FAMILY()
 STAT_FAMILY(64)
 
-/* The catalog has no birth times. Rust asks for one with every stat, and accepts a mask without
- * it; a caller that asks for little else, or for more still, must mean it. */
+/* Returns whether the catalog, which has no birth times, can answer. Rust asks for one with every stat, and accepts a
+ * mask without it; a caller that asks for little else, or for more still, must mean it. */
 static bool catalog_suffices(unsigned mask) { return !(mask & ~BASIC_STATS) || mask == (BASIC_STATS | BIRTH_TIME); }
 
 static struct timespec from_statx_time(StatxTime time) { return (struct timespec){time.seconds, time.nanoseconds}; }
 
-/* Only what tells one version of a file from another. */
+/* Returns only what tells one version of a file from another. */
 static struct stat as_stat(const Statx *given) {
     return (struct stat){
         .st_dev = makedev(given->dev_major, given->dev_minor),
@@ -238,7 +238,7 @@ int statx_without_libc(int directory, const char *path, int flags, unsigned mask
     return answer_statx(raw_statx, directory, path, flags, mask, out);
 }
 
-/* Only the source ever refuses, where there is one. */
+/* Answers `access`, or returns UNANSWERED. Where there is a source, only that ever refuses. */
 static int access_from_catalog(Found found, int mode, int flags) {
     if (found.standing != COVERED && found.entry != NO_ENTRY && !has_fallback(found.entry) &&
         !(mode & ~(R_OK | X_OK))) {
@@ -273,7 +273,7 @@ ACCESSES(euidaccess, (const char *path, int mode), (path, mode), AT_FDCWD, 0)
 ACCESSES(faccessat, (int directory, const char *path, int mode, int flags), (directory, path, mode, flags), directory,
          flags)
 
-/* Returns the length, or 0 to leave it to the kernel. */
+/* Reads a link from the catalog. Returns the length, or 0 to leave it to the kernel. */
 static ssize_t read_link(int directory, const char *path, char *out, size_t size, Found *found) {
     if (!out || (int)size <= 0) return 0;
     BUFFER(buffer);

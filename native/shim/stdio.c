@@ -23,15 +23,15 @@ static int flags_of(const char *mode) {
     return *mode == ',' && !opens_to_write(flags) ? UNUSUAL : flags;
 }
 
-/* Nothing shares a descriptor that was opened just now, so a whole copy can take its place. */
+/* Puts a whole copy in the place of a descriptor that was opened just now, and so has no duplicates. */
 static bool make_readable_by_stdio(int fresh) {
     int copy = open_whole_copy(fresh);
     if (copy >= 0) put_in_place_of(fresh, copy);
     return copy != FAILED;
 }
 
-/* stdio's reads are as unseen as page faults, and may be a mere glance too: py-lmdb reads a header so. So an open FILE
- * is followed like a mapping, at its own address, and the copy is made while it lasts. */
+/* Follows an open FILE like a mapping, at its own address, so that the copy is made while it lasts. stdio's reads are
+ * as unseen as page faults, and may be few: py-lmdb reads only a header so. */
 static void follow_file(FILE *stream) {
     int fd = fileno(stream), token = -1;
     if (may_be_streamed(fd) && was_locked(hash_inode(streams[fd].ino))) return;
@@ -43,7 +43,7 @@ static void follow_file(FILE *stream) {
     if (token >= 0) follow_mapping(stream, 1, fd, token);
 }
 
-/* A file that has been read far into will most likely be read again, so its copy is finished all the same. */
+/* Has the copy finished if the file has been read far into, since it will most likely be read again. */
 static void before_closing(FILE *stream) {
     if (!LOAD(followed_mappings) || !stop_following(stream)) return;
     KEEP_ERRNO;
@@ -73,7 +73,7 @@ HOOK(int, fclose, (FILE *stream)) {
 READS_AGAIN(void, clearerr, (FILE * stream), (stream))
 READS_AGAIN(void, rewind, (FILE * stream), (stream))
 
-/* These come too often for a look at the source each time. */
+/* Defines the seeks, which come too often for a look at the source each time. */
 #define SEEKS(name, parameters, arguments)                                               \
     HOOK(int, name, parameters) {                                                        \
         int before = errno, fd = fileno_unlocked(stream);                                \
@@ -93,7 +93,7 @@ static FILE *from_source(FILE *stream, const char *path, int flags, Opening open
     return stream;
 }
 
-/* For a descriptor that may have duplicates, and so must stay the source's if it is that. Returns false, with
+/* Prepares a descriptor that may have duplicates, and so must stay the source's if it is that. Returns false, with
  * errno set, if stdio cannot read it. */
 static bool hand_to_stdio(int fd) {
     if (!may_be_streamed(fd)) return true;
@@ -130,7 +130,7 @@ static FILE *open_stream(FILE *(*next)(const char *, const char *), const char *
     return from_source(next(path, mode), path, flags, opening);
 }
 
-/* A failed freopen closes the stream, so the copy is tried only when nothing can go wrong. */
+/* Returns whether the link can be opened. A failed freopen closes the stream, so it must not be tried in vain. */
 static bool can_reopen(const char *link) {
     KEEP_ERRNO;
     int fd = raw_open(link, O_RDONLY | O_CLOEXEC);

@@ -52,7 +52,7 @@ void start_streaming(int fd, uint32_t id) {
     if (LOAD(reads_asynchronously)) notice_asynchronous_reads();
 }
 
-/* fstat on a network file system can be a round trip, which statx lets us decline between looks. */
+/* Returns whether the descriptor is still that version. Between looks it uses statx, to spare a server's round trip. */
 static bool is_still(int fd, Stream *stream) {
     const Entry *entry = &shared.entries[stream->entry];
     struct stat status;
@@ -78,7 +78,7 @@ Stream *stream_of(int fd) {
     return is_served ? stream : NULL;
 }
 
-/* After stream_of has given NULL: whether the descriptor is still a dataset's file, whose reads must be counted. */
+/* Returns whether a descriptor that stream_of has refused is still a dataset's file, whose reads must be counted. */
 bool is_left_to_the_source(int fd, int *reason) {
     uint32_t id = LOAD(streams[fd].entry);
     if (!id) return false;
@@ -113,8 +113,8 @@ static int ask_for_whole(const Stream *stream, Request request, Reply *reply) {
     return copy >= 0 ? copy : ask_agent(request, reply, O_CLOEXEC);
 }
 
-/* Returns NO_COPY if the descriptor itself is to be read: a huge file's copy may only have been begun. With nothing
- * to fall back on it is needed now, and without it this returns FAILED and sets errno. */
+/* Returns a whole copy; or NO_COPY if the descriptor itself is to be read, as when the copy has only been begun. With
+ * nothing to fall back on, it returns FAILED instead, and sets errno. */
 static int open_whole(int fd, int op, int *token) {
     if (!may_be_streamed(fd)) return NO_COPY;
     int error = errno;
@@ -154,7 +154,7 @@ void want_whole_copy_later(int fd) {
     give_up_on_a_copy(stream, reply.status);
 }
 
-/* Standard input may be read by stdio, unseen. Knowing that, the agent answers no later open early. */
+/* Tells the agent that standard input may be read by stdio, so that it answers no later open with a stream. */
 static void warn_of_stdio(uint32_t id) {
     if (shared.entries[id].flags & FLAG_HUGE) return;
     Request request = {.op = OP_COPY_WHOLE, .flags = WANT_FOR_LATER, .piece = whole_piece(&shared.entries[id])};
@@ -162,7 +162,7 @@ static void warn_of_stdio(uint32_t id) {
     if (copy >= 0) raw_close(copy);
 }
 
-/* After `program < huge`, it is the shell that has opened the file. */
+/* Streams standard input: after `program < huge`, it is the shell that has opened the file. */
 __attribute__((constructor)) static void adopt_standard_input(void) {
     KEEP_ERRNO;
     struct stat status;

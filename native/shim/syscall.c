@@ -147,7 +147,7 @@ static int change_for(Shape shape, const long call[7], int at, const char *path)
     }
 }
 
-/* As in attributes.c, *path is pointed at the source if it, or the descriptor, leads to a copy. */
+/* Announces a change of attributes. As in attributes.c, *path is pointed at the source if it leads to a copy. */
 static bool before_altering(Shape shape, const long call[7], int at, const char **path, int flags, char *buffer) {
     bool follows = shape.concern == LINKS ? flags & AT_SYMLINK_FOLLOW : shape.follows && !(flags & AT_SYMLINK_NOFOLLOW);
     bool by_descriptor = *path ? !**path && flags & AT_EMPTY_PATH : at >= 0;
@@ -161,7 +161,7 @@ static bool before_altering(Shape shape, const long call[7], int at, const char 
     return before_change(change_for(shape, call, at, name), at, name, *name && follows ? FOLLOW : 0);
 }
 
-/* Returns false, with errno set, if the call must not be made. */
+/* Announces a call. Returns false, with errno set, if it must not be made. */
 static bool before_call(Shape shape, const long call[7], int at, const char **path, char *buffer) {
     long flags = shape.flags ? call[shape.flags] : 0;
     const long *detail = &call[shape.detail];

@@ -4,7 +4,7 @@
 #include "lookup.h"
 #include "session.h"
 
-/* With no session to say where the datasets really are on this node, their links are read too. */
+/* Returns whether the path lies in an awaited dataset. With no session to say where those are, it reads their links. */
 bool is_in_an_awaited_root(const char *lines, int directory, const char *path, int how) {
     BUFFER(real_path);
     BUFFER(real_root);
@@ -59,7 +59,7 @@ static bool lies_above_a_root(const char *path, size_t length) {
     return false;
 }
 
-/* Until the datasets have been listed, their links may lead anywhere. */
+/* Returns whether a change there may concern a dataset. Until those are listed, their links may lead anywhere. */
 bool is_near_a_dataset(const char *real_path) {
     size_t length = strrchr(real_path, '/') ? strrchr(real_path, '/') - real_path : 0;
     if (root_of(real_path) || lies_above_a_root(real_path, length) || !LOAD(shared.session->status.is_listed))

@@ -5,7 +5,7 @@
 
 #define KNOWN_PACKAGES 64
 
-/* Whatever pip, uv or conda does adds or removes a name in such a directory. So each process looks at it once. */
+/* Looks at a directory of packages once in each process, since pip, uv and conda always add or remove a name there. */
 static void look_at_packages(uint32_t id) {
     static uint32_t looked_at[KNOWN_PACKAGES];
     if (LOAD(looked_at[id % KNOWN_PACKAGES]) == id || is_promised(&shared, id)) return;
@@ -21,7 +21,7 @@ static void look_at_packages(uint32_t id) {
 
 static Ancestry ancestry_above(uint32_t id) { return ancestry_of(&shared, shared.entries[id].parent); }
 
-/* Enough of these pay for a new listing. */
+/* Counts a check that a new listing would have spared. Enough of them pay for one. */
 static void count_as_avoidable(uint32_t directory) { ADD(directory_of(&shared, directory)->checks, 1); }
 
 bool may_pass(uint32_t id) {
@@ -29,7 +29,7 @@ bool may_pass(uint32_t id) {
     return has_lease() && is_undoubted(&shared, id, ancestry_above(id), false);
 }
 
-/* As in ~/.ssh. That the job uses much else of the home is no reason to copy it. */
+/* Returns whether the file is like those in ~/.ssh, which must not be copied just because the home is in bulk use. */
 static bool is_a_hidden_secret(uint32_t id, Ancestry above) {
     const Entry *entry = &shared.entries[id];
     if (entry->mode & (S_IRGRP | S_IROTH) || !S_ISREG(entry->mode) || entry->size >= LARGEST_SECRET || above.packages ||

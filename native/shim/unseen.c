@@ -10,7 +10,7 @@
 #define MOST_WORDS 256
 #define SEPARATORS " \t\n=:,;<>|&()'\"`"
 
-/* Returns whether the name is a link. */
+/* Adds the doubts for one name. Returns whether it is a link. */
 static bool add_name(Doubts *doubts, int directory, const char *path, int how) {
     BUFFER(real_path);
     Resolved found;
@@ -34,7 +34,7 @@ static void add_path(Doubts *doubts, int directory, const char *path) {
     if (add_name(doubts, directory, path, 0)) add_name(doubts, directory, path, FOLLOW);
 }
 
-/* A word may be an option with its value, or a whole script. */
+/* Adds the doubts for a word, which may be an option with its value, or a whole script. */
 static void add_word(Doubts *doubts, int directory, const char *word) {
     BUFFER(part);
     if (*word != '-') add_path(doubts, directory, word);
@@ -70,7 +70,7 @@ static UnseenRun *take_row(int pid) {
     return NULL;
 }
 
-/* With no `pid`, the program has yet to start, or has ended. */
+/* Raises a program's doubts, and records it as running. With no `pid`, it has yet to start, or has ended. */
 void begin_unseen_run(const Doubts *doubts, int pid) {
     if (!doubts->count) return;
     KEEP_ERRNO;

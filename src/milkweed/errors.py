@@ -17,7 +17,7 @@ def missing_extra(needer: str, extra: str) -> str:
 
 class Warn(Protocol):
     def __call__(self, text: str, topic: Hashable = None, fallback: str | None = None) -> None:
-        """Tell the user, once for each topic. A `fallback` says how the job goes on without a part
+        """Tells the user, once for each subject. A `fallback` says how the job goes on without a part
         of its cache, and makes this a failure under --strict."""
 
 
@@ -27,7 +27,7 @@ def warn_of_fault(warn: Warn, error: OSError) -> None:
 
 
 class MilkweedError(Exception):
-    """Printed as one line. The status is the one `env` and `timeout` use for their own failures."""
+    """A failure that is printed as one line. Its status is the one that `env` and `timeout` use."""
 
     exit_status = 125
 

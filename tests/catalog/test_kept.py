@@ -78,7 +78,7 @@ def test_clean_forgets_it(job, cluster, small_files):
     clean = ["clean", "--cache", cluster.cache(), "--pool", cluster.folder / "pool"]
     cluster.milkweed(*clean, cluster.folder / "other").finish()
     assert "would forget" in cluster.milkweed(*clean, "--dry-run").finish() and kept_in(cluster)
-    assert f"forgot: the catalog of {small_files}" in cluster.milkweed(*clean, small_files).finish()
+    assert f"forgot: the listing of {small_files}" in cluster.milkweed(*clean, small_files).finish()
     assert not kept_in(cluster)
 
 
@@ -221,7 +221,7 @@ def test_what_changes_nothing_does_not_end_it(project, what):
     make = "import sqlite3; sqlite3.connect('index.db').execute('create table samples (n)')"
     subprocess.run(python(make), check=True, cwd=project.data)
     assert [project.run(HARMLESS[what]) for _ in range(2)] == [True, False]
-    assert "kept catalog" not in project.summary and not project.run()
+    assert "kept listing" not in project.summary and not project.run()
 
 
 def test_an_unreadable_file_does_not_end_it(project):
@@ -242,7 +242,7 @@ def test_an_unreadable_file_does_not_end_it(project):
         False,
         "0000003.private",
     ]
-    assert "kept catalog" not in project.summary and not project.run()
+    assert "kept listing" not in project.summary and not project.run()
 
 
 @pytest.mark.parametrize("is_the_first_job", [True, False])
@@ -252,5 +252,5 @@ def test_a_real_write_ends_it_and_the_summary_says_where(
 ):
     assert is_the_first_job or project.run()
     project.run(f"open('data/{written}', 'w').write('new')")
-    assert f"kept catalog has ended, since '{project.data / named}' has changed" in project.summary
+    assert f"kept listing has ended, since '{project.data / named}' has changed" in project.summary
     assert not kept_in(cluster)

@@ -113,7 +113,10 @@ def test_each_node_can_have_its_own_output_file(data, tmp_path):
         ("--linger nan data -- echo ran", "--linger: 'nan'"),
         ("--join-timeout inf data -- echo ran", "--join-timeout: 'inf'"),
         pytest.param(f"--memory {'9' * 5000} data -- echo ran", "too many digits", id="digits"),
-        (" ".join(f"--cache c{n}" for n in range(9)) + " data -- echo ran", "8 tiers, not 9"),
+        (
+            " ".join(f"--cache c{n}" for n in range(9)) + " data -- echo ran",
+            "8 cache directories, not 9",
+        ),
         ("--listen 0.0.0.0 data -- echo ran", "peers cannot connect"),
         ("--pool /etc/passwd data -- echo ran", "not a directory"),
         ("--stats no/such.json data -- echo ran", "there is no directory"),

@@ -70,7 +70,7 @@ def test_a_memory_tier_is_kept_in_shared_memory():
 def test_a_lone_entry_means_no_tier():
     resolution = read("data_plane: {hierarchy: [{type: file_system, prefix: /usr/share}]}")
     assert intent(resolution) == (INTENT[0], ())
-    assert "no cache tier" in resolution.notes[0]
+    assert "has no cache" in resolution.notes[0]
 
 
 @pytest.mark.parametrize(

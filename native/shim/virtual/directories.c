@@ -19,14 +19,14 @@ bool is_a_virtual_directory(int directory, const char *path, int how) {
     return find_directory(directory, path, how) != NO_ENTRY;
 }
 
-/* Its entry for "." has them: the top directory's own entry is that of the real one. */
+/* Returns the entry with a virtual directory's attributes. That is its ".", as the top one's own entry is real. */
 uint32_t find_shown_attributes(int directory, const char *path, mode_t real_mode) {
     uint32_t id = S_ISDIR(real_mode) && !(real_mode & S_IRUSR) ? find_directory(directory, path, FOLLOW) : NO_ENTRY;
     if (id == NO_ENTRY || !is_listed(&shared, id)) return NO_ENTRY;
     return shared.members[LOAD(directory_of(&shared, id)->members) >> 32];
 }
 
-/* Newer glibcs refuse an O_PATH descriptor, so its number leads to another directory meanwhile. */
+/* Calls fdopendir. Newer glibcs refuse an O_PATH descriptor, so its number leads to another directory meanwhile. */
 DIR *open_virtual_listing(DIR *(*next_fdopendir)(int), int fd) {
     int kept = syscall(SYS_fcntl, fd, F_DUPFD_CLOEXEC, 0);
     if (kept < 0) return NULL;

@@ -13,7 +13,8 @@ int error_for(const Reply *reply) {
     }
 }
 
-/* *file says that the path comes to a file, and *beyond that it goes on from there. */
+/* Returns whether the path is in one. It sets *file if the path comes to a file, and *beyond if it goes on from
+ * there. */
 static bool is_in_a_virtual_dataset(int directory, const char *path, bool *file, bool *beyond) {
     KEEP_ERRNO;
     if (!path || !*path || !has_session() || !shared.session->setup.has_virtual_datasets) return false;
@@ -28,7 +29,7 @@ static bool is_in_a_virtual_dataset(int directory, const char *path, bool *file,
 
 bool has_virtual_listing(void) { return has_catalog() && LOAD(shared.session->findings.devices[VIRTUAL_DEVICE]); }
 
-/* The agent makes them once it has their listing. */
+/* Waits for a virtual dataset's directories, which the agent makes once it has their listing. */
 void await_directories(int directory, const char *path) {
     KEEP_ERRNO;
     if (!has_session() ||
@@ -36,7 +37,7 @@ void await_directories(int directory, const char *path) {
         look_up(directory, path, FOLLOW);
 }
 
-/* False if there is no listing and will be none: the directory would seem empty. */
+/* Returns false if there is no listing and will be none, since the directory would seem empty. */
 bool may_list(int directory, const char *path) {
     bool file, beyond;
     await_directories(directory, path);
@@ -53,7 +54,7 @@ static bool ends_in_a_virtual_dataset(int directory, const char *path, int how) 
     return resolve(directory, path, how, resolved_path, &found) && root_of(resolved_path) == ROOT_VIRTUAL;
 }
 
-/* Also true where the call is bound to fail by itself. */
+/* Returns false for a path in a virtual dataset, unless the call is bound to fail by itself. */
 bool may_write(int directory, const char *path, int how) {
     int error = errno;
     bool writable = true;
@@ -67,7 +68,7 @@ bool may_write(int directory, const char *path, int how) {
     return writable;
 }
 
-/* For walks.c, which is in a library of its own: whether the path is in a virtual dataset, or above one. */
+/* Returns whether the path is in a virtual dataset, or above one. It is for walks.c, in a library of its own. */
 EXPORT bool milkweed_is_near_virtual(const char *path) {
     KEEP_ERRNO;
     BUFFER(real_path);

@@ -13,7 +13,7 @@
 
 #include "hooks.h"
 
-/* The kernel has just said ENOENT. If the shim knows better, errno is as it was before that. */
+/* Returns whether the shim knows a file that the kernel has just denied. If so, it restores errno. */
 static int is_a_virtual_file(const char *path, int errno_before) {
     struct stat status;
     if (errno != ENOENT || stat(path, &status) < 0) return 0;
@@ -130,7 +130,7 @@ LISTING_FAMILY(64)
 XATTR_FAMILY()
 XATTR_FAMILY(l)
 
-/* A virtual file is on the file system of its directory. */
+/* Describes a file system. A virtual file is on that of its directory. */
 static int describe_file_system(int (*next)(const char *, void *), const char *path, void *status) {
     char resolved[PATH_MAX];
     int before = errno, result = next(path, status);

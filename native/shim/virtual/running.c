@@ -18,7 +18,7 @@ const char *value_in(Words environment, const char *prefix) {
     return "";
 }
 
-/* Spells a name in the next directory of a list such as PATH, and moves on. Returns false at the end. */
+/* Writes a name's path in the next directory of a list such as PATH, and moves on. Returns false at the end. */
 static bool next_in_list(const char **list, const char *name, char *path) {
     while (*list) {
         const char *start = *list, *end = strchrnul(start, ':');
@@ -36,7 +36,7 @@ static bool is_a_real_program(int directory, const char *path) {
            syscall(SYS_faccessat, directory, path, X_OK) == 0;
 }
 
-/* Without a listing, any name in a virtual dataset may be one. */
+/* Returns whether the path may be run. Without a listing, any name in a virtual dataset may. */
 static bool may_be_a_program(int directory, const char *path) {
     BUFFER(real_path);
     if (all_have_fallbacks() || !real_path) return is_a_real_program(directory, path);
@@ -53,7 +53,7 @@ const char *search_for(Program program, char *buffer) {
     return NULL;
 }
 
-/* A shell would take an error for a reason to run another program of that name. So it gets one that fails. */
+/* Starts a program that fails, since a shell would take an error for a reason to run another of that name. */
 static int refuse(Starter starter, const char *path, const char *reason) {
     const char *words[] = {"sh", "-c",   "printf 'milkweed: cannot run %s: %s\\n' \"$0\" \"$1\" >&2; exit 126",
                            path, reason, NULL};
@@ -87,7 +87,7 @@ static char *split_first_line(char *head, char **option) {
     return *interpreter ? interpreter : NULL;
 }
 
-/* `is_ours` says that the kernel could not have come this far by itself. */
+/* Starts a file. `is_ours` says that the kernel could not have come this far by itself. */
 static int start_file(Program program, Words words, Starter starter, int depth, bool is_ours) {
     char real_path[PATH_SIZE], head[SCRIPT_HEAD] = "", *option;
     await_directories(program.at, program.path);

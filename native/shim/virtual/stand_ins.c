@@ -24,7 +24,7 @@ int open_without_fallback(uint32_t id, int flags, int *error) {
     return fd;
 }
 
-/* One that came through exec is not yet known as a stream. */
+/* Returns whether the descriptor is a stand-in, and streams one that has come through exec. */
 bool is_stand_in(int fd) {
     KEEP_ERRNO;
     struct stat status;
@@ -35,8 +35,8 @@ bool is_stand_in(int fd) {
     return true;
 }
 
-/* For stdio, which can read only a copy. Duplicates of the descriptor cannot follow the copy's offset,
- * so theirs is marked as stale: they must seek before they read. Returns false and sets errno if not. */
+/* Swaps a stand-in for a whole copy, which stdio needs; or returns false, with errno set. Duplicates of the descriptor
+ * cannot follow the copy's offset, so theirs is marked as stale: they must seek before they read. */
 bool replace_stand_in(int fd) {
     if (syscall(SYS_lseek, fd, 0, SEEK_CUR) >= STALE_OFFSET) return errno = EIO, false;
     int copy = open_whole_copy(fd);
@@ -49,20 +49,20 @@ bool replace_stand_in(int fd) {
     return true;
 }
 
-/* Standard input is mostly read through stdio. */
+/* Replaces a stand-in on standard input, which is mostly read through stdio. */
 __attribute__((constructor)) static void replace_standard_input(void) {
     KEEP_ERRNO;
     if (has_session() && shared.session->setup.has_virtual_datasets && is_stand_in(STDIN_FILENO))
         replace_stand_in(STDIN_FILENO);
 }
 
-/* Done while a shell redirects, so that all commands that it then starts share the copy's offset. */
+/* Replaces a stand-in as a shell redirects it, so that all commands that it then starts share the copy's offset. */
 void before_duplicating(int fd, int twin) {
     KEEP_ERRNO;
     if (twin == STDIN_FILENO && may_be_streamed(fd) && is_stand_in(fd)) replace_stand_in(fd);
 }
 
-/* The program opened it to read, so it may take a read lock. As nobody can write, that has nothing to exclude. */
+/* Makes a stand-in look open for reading. A read lock succeeds, since nobody can write and it excludes nothing. */
 int corrected_fcntl(int result, int fd, int command, void *argument, int errno_before) {
     if (command == F_GETFL) return may_be_streamed(fd) && is_stand_in(fd) ? result & ~O_ACCMODE : result;
     bool locks = command == F_SETLK || command == F_SETLKW || command == OFD_SETLK || command == OFD_SETLKW;
@@ -72,7 +72,7 @@ int corrected_fcntl(int result, int fd, int command, void *argument, int errno_b
     return excludes ? -1 : 0;
 }
 
-/* To the kernel, a stand-in is one long hole, which a sparse-aware reader would take for zeros. */
+/* Seeks. To the kernel, a stand-in is one long hole, which a sparse-aware reader would take for zeros. */
 static off_t seek(off_t (*next)(int, off_t, int), int fd, off_t at, int whence) {
     if ((whence == SEEK_DATA || whence == SEEK_HOLE) && is_stand_in(fd)) {
         uint64_t size = shared.entries[streams[fd].entry].size;

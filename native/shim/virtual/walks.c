@@ -24,7 +24,7 @@ static bool is_ours(const char *path, bool follows_links) {
     return milkweed_is_near_virtual && path && *path && (follows_links || milkweed_is_near_virtual(path));
 }
 
-/* Each entry has its whole path, so the walk never changes the working directory. */
+/* Returns a new entry, which has its whole path, so that the walk never changes the working directory. */
 static FTSENT *new_entry(FTSENT *parent, const char *name) {
     size_t length = strlen(name), above = parent && parent->fts_level >= FTS_ROOTLEVEL ? parent->fts_pathlen : 0;
     size_t status_at = (sizeof(FTSENT) + length + 15) & ~15;
@@ -51,7 +51,7 @@ static void free_list(FTSENT *entry) {
 
 static bool is_a_dot(const char *name) { return !strcmp(name, ".") || !strcmp(name, ".."); }
 
-/* Returns the entry's fts_info. */
+/* Describes an entry, and returns its fts_info. */
 static int describe(const FTS *fts, FTSENT *entry, bool follows) {
     struct stat *status = entry->fts_statp;
     follows |= (fts->fts_options & FTS_LOGICAL) != 0;

@@ -12,7 +12,7 @@ CATALOG_FORMAT = 2
 STORE_FORMAT = 2
 
 NO_ENTRY = 0xFFFF_FFFF
-MAX_PEERS = 0xFFFF  # that one node can tell apart at a time
+MAX_PEERS = 0xFFFF  # One node can tell this many peers apart at a time.
 COPY_NAME_SIZE = 36  # a slash, a digit, a slash, 32 digits and a NUL
 TAG_SHIFT = 19  # an entry's tag is its hash without these low bits; no two known entries share one
 KEY_SHIFT = 24  # a unit's key has its name above this many bits, and its version in them
@@ -22,7 +22,7 @@ VIRTUAL_DEVICE = MAX_DEVICES - 1  # of entries that are on no file system, such 
 PATH_SIZE = 4096
 LONGEST_NAME = 255
 ROOTS_SIZE = 1 << 16
-MOST_NAMES = 32  # by which one inode can be found: its hard links, on each mount that shows it
+MOST_NAMES = 32  # One inode is found by at most this many names: its hard links, on each mount.
 GRANTS = 4096
 SIGHTS = 4096  # libraries and mapped files that a node can tell apart, to count each once
 COUNTER_STRIPES = 32  # so that loaders on different cores do not share a cache line
@@ -33,45 +33,46 @@ CHUNK_SIZE = 4 << 20
 LEAST_ALWAYS_CHECKED = 16 << 20  # for a file of this size, asking the source costs next to nothing
 LARGEST_SECRET = 64 << 10  # a smaller file that only its owner may read is copied only in bulk
 TINY_FILE = 4 << 10  # and so is any file below this size, if no dataset is named
-MOST_IMMUTABLE = 64  # datasets, unless all are
+MOST_IMMUTABLE = 64  # This many datasets can be immutable singly.
 BULK_USES = 32  # a directory is bulk once a node has used this many of its files or subdirectories
 CHECKED_BLOCK = 64 << 10  # a range is tested in whole blocks of this size
 WINDOW_SAMPLE = 16  # one piece in this many always tries the window, to see if it pays
-MOST_IN_WINDOW = 1024  # copies
-DESCRIPTOR_BITS = 20  # of a cell of `Session.window`
+MOST_IN_WINDOW = 1024  # The window holds at most this many copies.
+DESCRIPTOR_BITS = 20  # A cell of `Places.window` has a descriptor in these low bits.
 SHORTCUT_BITS, PEER_SHIFT = 4, 16  # a unit's cell has a Shortcut for each Access, and then its peer
 # Under the auditor, glibc sets static thread-local storage aside for this many of the loader's
 # namespaces. That is enough for jemalloc, and leaves two of the sixteen to auditors.
 AUDITED_NAMESPACES = 14
-AUDITOR_WORKS = 42  # the exit status of a program that was started to ask
+AUDITOR_WORKS = 42  # A program that was started only to test the auditor exits with this.
 MAX_MESSAGE = 8 << 20
 LINK_KEY_SIZE = 16
 
 DISK_BLOCK = 4096
-BOOKKEEPING = 128  # a directory entry and a ledger record; only small copies make it matter
+BOOKKEEPING = 128  # Each small copy also costs a directory entry and a ledger record.
 UNVERIFIED = 0x80  # in `View.copy_tiers`: an earlier job made the copy, and we have yet to check it
 
-FIRST_ACCESS_MS = 10_000
+FIRST_ACCESS_MS = 10_000  # A job's first access waits this long for the agent.
 SILENCE_MS = 3_000  # a busy agent says so twice a second, so this much silence means a lost one
 STALL_MS = 8_000  # a single call on the source that takes longer shows a sick mount
-RESTORE_MS = 600_000  # on top of that, for a read that brings a file back from an archive
+RESTORE_MS = 600_000  # A read that restores a file from tape may take this much longer.
 STALE_ACCESS_S = 7 * 86400  # a used file whose access time is older is read at the source
-LEASE_MS = 4_000
+LEASE_MS = 4_000  # See coherence/lease.py.
 # How long a file can go on changing without its ctime showing it, where times are whole seconds and
 # where they are not.
 COARSE_TICK_MS, FINE_TICK_MS = 2_000, 20
 
-RECENT_CELLS = 8192  # in each table of what this node's programs have lately changed or seen
+RECENT_CELLS = 8192  # Each table of recent changes in `Trust` has this many cells.
 GONE, TIMELESS = 0, 1  # in place of a ctime: a name has gone, or is there with no time to go by
-UNSEEN_RUNS = 128  # programs at once that the shim cannot see into
-DOUBTS_A_RUN = 15
-NAME_BYTES_A_ROW, CELLS_A_ROW = 64, 8  # the catalog's two tables that outgrow the others
+UNSEEN_RUNS = 128  # We follow this many running programs that have no shim.
+DOUBTS_A_RUN = 15  # One that could change more paths puts everything in doubt.
+# Names and hash cells need more room for each row than the other tables.
+NAME_BYTES_A_ROW, CELLS_A_ROW = 64, 8
 SCRATCH_TABLES = 8
-LEAST_REACH = 1 << 16  # rows: then each table starts on a page of any size
+LEAST_REACH = 1 << 16  # With at least this many rows, each table starts on a page of any size.
 
 
 class Phase(IntEnum):
-    """A session only ever moves down this list."""
+    """The state of a session, which only ever moves down this list."""
 
     STARTING = 0  # the node is meeting the others, and a first access waits for that
     LIVE = 1
@@ -109,7 +110,7 @@ class Scope(IntEnum):
 class Mark(IntEnum):
     """Bits of the `marks` table, which says what this node has learnt of an entry."""
 
-    TOLD = 7  # a bit for each Scope: every node has such a doubt, so the next needs no message
+    TOLD = 7  # Each Scope has a bit, which says that every node has that doubt already.
     SETTLED = 8  # nobody was writing this version, so it may be copied
     OUTDATED = 16  # a read of the source has met another version
     DISPLACED = 32  # a later survey has another version under this name, or none
@@ -175,10 +176,10 @@ class Want(IntEnum):
 
     IF_READY = 1  # do not wait for anything
     AS_ARBITER = 2  # from the window, since the unit has no holder
-    AS_SPARE = 4  # do not go to the source for it
+    AS_SPARE = 4  # Only a spare copy will do, so do not go to the source.
     RECHECKED = 8  # the last transfer had the wrong checksum
     FOR_LATER = 16  # the asker will read the source, but later opens should not be streamed
-    AS_GROUP_READER = 32  # from the source, for the holder: see reading/packed.py
+    AS_GROUP_READER = 32  # Read it from an archive for its holder: see reading/packed.py.
 
 
 class Status(IntEnum):
@@ -190,9 +191,7 @@ class Status(IntEnum):
     CHANGED = 5
     FULL = 6
     STRANGER = 7  # this agent's catalog lacks that piece
-    COMING = (
-        8  # map the source, and the descriptor too: a whole copy is made while that stays mapped
-    )
+    COMING = 8  # Map the source and this descriptor. A whole copy is made while they stay mapped.
     SLOWER = 9  # a peer has it, but the source is quicker
     IN_MEMORY = 10  # the source has it in this node's memory
     # The rest never travel: they tell the caller how a transfer failed.
@@ -221,9 +220,9 @@ class Counter(IntEnum):
     LISTINGS_FROM_CATALOG = 8
     REQUESTS_FROM_PEERS = 9
     BYTES_READ = 10  # what the job would have taken from the source; an open counts the whole file
-    BYTES_BYPASSED = 11  # the sizes of files that went round the cache
+    BYTES_BYPASSED = 11  # the sizes of files that were not cached
     BYTES_OF_SMALL_FILES = 12  # the sizes of those that were served, for each open
-    BYTES_OF_LARGE_FILES = 13  # what was seen to be read of the others
+    BYTES_OF_LARGE_FILES = 13  # the bytes that were seen to be read of larger files
     OPENS_FROM_CATALOG = 14
     OWN_METADATA_CALLS = 15  # on the source: to list, to look again, and to open what is copied
 
@@ -296,7 +295,7 @@ class Entry(c.Structure):
 
 
 class Piece(c.Structure):
-    """What is stored as one copy: a file, or a chunk of one."""
+    """A row for each piece, which is what is stored as one copy: a file, or a chunk of one."""
 
     _fields_ = (("entry", c.c_uint32), ("unit", c.c_uint32))
 
@@ -312,7 +311,7 @@ class Unit(c.Structure):
 
 
 class SurveyHeader(c.Structure):
-    """Followed by the entries, units, pieces, cells and names, in that order."""
+    """The start of a survey. The entries, units, pieces, cells and names follow, in that order."""
 
     _fields_ = (
         ("checksum", c.c_uint64),  # of all that follows it
@@ -346,13 +345,11 @@ class Extent(c.Structure):
 
 
 class Directory(c.Structure):
-    """What the catalog keeps of a directory besides its entry. Its times are `Trust.moment`s."""
+    """What the catalog keeps of a directory besides its entry. Its times are generations."""
 
     _fields_ = (
-        (
-            "members",
-            c.c_uint64,
-        ),  # its listing's start in that table, and in the low half its length
+        # The high half is where its listing starts in that table, and the low half its length.
+        ("members", c.c_uint64),
         ("entry", c.c_uint32),
         ("listed_at", c.c_uint32),
         ("names_doubted_at", c.c_uint32),
@@ -365,13 +362,14 @@ class Directory(c.Structure):
 
 
 class Moments(c.Structure):
-    """An entry is believed while it was seen after the last doubt that covers it."""
+    """When an entry was last seen and last doubted. It is believed while the first is the later."""
 
     _fields_ = (("seen_at", c.c_uint32), ("doubted_at", c.c_uint32))
 
 
 class Doubt(c.Structure):
-    _fields_ = (("hash", c.c_uint64), ("scope", c.c_uint64))  # of a path, so any node can find it
+    # The hash is of a path, so any node can find its entry.
+    _fields_ = (("hash", c.c_uint64), ("scope", c.c_uint64))
 
 
 class Sighting(c.Structure):
@@ -405,21 +403,23 @@ class Trust(c.Structure):
     _fields_ = (
         # A clock that ticks whenever a survey begins. It orders doubts and surveys on this node.
         ("moment", c.c_uint32),
-        ("doubt_count", c.c_uint32),  # so that a descriptor or a mapping can tell when to look
+        ("doubt_count", c.c_uint32),  # It tells a descriptor or a mapping when to look again.
         ("has_other_nodes", c.c_uint32),
-        ("has_written_bytecode", c.c_uint32),  # into an immutable dataset, which raises no doubt
-        ("may_map_to_write", c.c_uint32),  # so a writer may have closed its descriptor
+        # Python's bytecode raises no doubt, even in an immutable dataset.
+        ("has_written_bytecode", c.c_uint32),
+        ("may_map_to_write", c.c_uint32),  # A writer may then have closed its descriptor.
         ("is_untold", c.c_uint32),  # a change here has reached no agent
         ("lease_until", c.c_int64),  # these four are milliseconds on the monotonic clock
         ("last_write_open", c.c_int64),  # so that the agent can tell when to look for writers
         ("promised_until", c.c_int64),  # other nodes' leases may rest on this node until then
-        ("inherited_until", c.c_int64),  # or on one that was here before, such as a killed pod
+        # Leases may rest on an earlier node here, such as a killed pod, until then.
+        ("inherited_until", c.c_int64),
         ("forgotten_until", c.c_uint32),  # the latest second that `raised` has had no room for
         ("unseen_run_count", c.c_uint32),  # rows that have ever been taken
         # Each cell has a part of a hash, and in its low half the second when that was last noted.
         ("raised", c.c_uint64 * RECENT_CELLS),  # doubts, also of names that the catalog lacks
         ("own_names", c.c_uint64 * RECENT_CELLS),  # that this node's programs have changed
-        ("sighted", c.c_uint64 * RECENT_CELLS),  # Sightings that have been dealt with
+        ("sighted", c.c_uint64 * RECENT_CELLS),  # the observed changes that have been dealt with
         ("unseen_runs", UnseenRun * UNSEEN_RUNS),
     )
 
@@ -553,7 +553,7 @@ class CopyName(c.Structure):
 
 
 class Record(c.Structure):
-    """One line of a store's ledger."""
+    """One record of a store's ledger."""
 
     _fields_ = (
         ("name", CopyName),
@@ -569,7 +569,8 @@ class Run(c.Structure):
     _fields_ = (
         ("calls", c.c_uint64),
         ("bytes", c.c_uint64),
-        ("bytes_to_come", c.c_uint64),  # in this call, after the range that is asked for
+        # The call reads this much more after the range that is asked for.
+        ("bytes_to_come", c.c_uint64),
         ("bytes_last_time", c.c_uint64),  # 0 if it has not sought
     )
 
@@ -615,7 +616,7 @@ class View(c.Structure):
         ("members", c.POINTER(c.c_uint32)),  # entries, in the order of their listings
         ("units", c.POINTER(Unit)),
         ("pieces", c.POINTER(Piece)),
-        ("moments", c.POINTER(Moments)),  # by entry, as are the next four
+        ("moments", c.POINTER(Moments)),  # This and the next four are by entry.
         ("marks", c.POINTER(c.c_uint8)),
         ("uses", c.POINTER(c.c_uint8)),
         ("hits", c.POINTER(c.c_uint8)),  # answers that no call checked, since the sweep last looked
@@ -636,7 +637,7 @@ class TierState(c.Structure):
     _fields_ = (
         ("directory", c.c_int32),
         ("ledger", c.c_int32),  # or -1
-        ("used", c.c_int64),  # by copies, and by fills under way
+        ("used", c.c_int64),  # Copies and drafts take this much.
         ("vacant", c.c_int64),  # how much can be used before an earlier job's copies must give way
         ("has_deleted", c.c_uint32),  # so the ledger names copies that are gone
     )
@@ -692,13 +693,13 @@ class ShortcutState(c.Structure):
 
 
 class Work(c.Structure):
-    """How much has been read from the source."""
+    """An amount that has been read from the source."""
 
     _fields_ = (("files", c.c_uint64), ("bytes", c.c_uint64))
 
 
 class SmallReads(c.Structure):
-    """Of small files, from a source that is a directory."""
+    """Counts of the reads of small files from a source that is a directory."""
 
     _fields_ = (("all", c.c_uint64), ("from_memory", c.c_uint64), ("waited", c.c_uint64))
 

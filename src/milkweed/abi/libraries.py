@@ -31,7 +31,8 @@ def preloaded(environment: Mapping[str, str]) -> list[str]:
 
 
 def preloadable(path: Path, place_for_a_link: Path) -> Path:
-    """LD_PRELOAD has no quoting, so a path that holds one of its separators goes by a link."""
+    """Returns a path that LD_PRELOAD can hold. LD_PRELOAD has no quoting, so a path that holds one of
+    its separators goes by a link."""
     if not _SEPARATOR.search(str(path)):
         return path
     link = place_for_a_link / path.name
@@ -43,7 +44,7 @@ def preloadable(path: Path, place_for_a_link: Path) -> Path:
 
 
 def record_mounts(session: Path) -> None:
-    """A shim compares its own mounts with these, which are the agent's (native/shim/mounts.c)."""
+    """Saves the agent's table of mounts, which each shim compares with its own (shim/mounts.c)."""
     with suppress(OSError):
         if not (session / "mounts").exists():
             publish(session / "mounts", Path("/proc/self/mountinfo").read_bytes())

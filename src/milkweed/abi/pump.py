@@ -15,7 +15,7 @@ from milkweed.abi.libraries import library
 from milkweed.abi.transfer_errors import TransferError
 
 _PATH = os.fspath(library("pump"))
-# Giving up the GIL costs more than a quick function does.
+# QUICK functions keep the GIL, since giving it up would cost more than they do.
 _LIBRARY = {"BLOCKING": c.CDLL(_PATH, use_errno=True), "QUICK": c.PyDLL(_PATH)}
 _SIGNATURES = json.loads(c.c_char_p.in_dll(_LIBRARY["QUICK"], "pump_signatures").value or b"")
 
@@ -45,14 +45,14 @@ def last_error() -> OSError:
 
 
 def checked(result: int) -> int:
-    """For the functions that return -1 and set errno."""
+    """Returns the result of a function that fails with -1, or raises its errno."""
     if result < 0:
         raise last_error()
     return result
 
 
 def raise_for(status: int) -> None:
-    """For the functions that return a Status."""
+    """Raises the error that a Status stands for, if any."""
     if status == Status.UNWRITABLE:
         raise last_error()
     if status != Status.OK:
@@ -66,5 +66,5 @@ def checksum_of_file(descriptor: int, size: int, offset: int = 0) -> int:
 
 
 def as_bytes(table: Any) -> Any:
-    """A pointer into a writable buffer, which it keeps alive."""
+    """Returns a pointer into a writable buffer, which it keeps alive."""
     return c.cast((c.c_uint8 * len(table)).from_buffer(table), c.POINTER(c.c_uint8))

@@ -37,12 +37,13 @@ from milkweed.base.clock import monotonic_ns
 from milkweed.base.files import DRAFT_PREFIX, make_private, open_if_private, private_paths
 from milkweed.errors import CannotCacheError
 
-# Not TMPDIR: a socket's path must be short, and all ranks must agree on it.
+# TMPDIR will not do: a socket's path must be short, and all ranks must agree on it.
 HOMES = (Path("/dev/shm"), Path("/tmp"))
-LOCK_SECONDS = 5.0
+LOCK_SECONDS = 5.0  # We wait this long for another process to unlock the directory of sessions.
+# A seal lies between one and two times this far ahead of its copy's ctime.
 SEAL_NS = 2 * 24 * 3600 * 10**9
-LEAST_ROOM = 1 << 20
-PLENTY_OF_DESCRIPTORS = 256
+LEAST_ROOM = 1 << 20  # A session is not made on a file system with fewer bytes free.
+PLENTY_OF_DESCRIPTORS = 256  # With a lower limit, none can be spared to hold the session's files.
 
 
 def now_ms() -> int:
@@ -54,7 +55,7 @@ def digest(*parts: object) -> str:
 
 
 def data_digest(settings: Settings) -> str:
-    """The same for nodes that read the same data, wherever they show a virtual dataset."""
+    """Returns a digest of the datasets and filters, whatever path a virtual one is shown at."""
     names = sorted(dataset.url or str(dataset.path) for dataset in settings.datasets)
     return digest(names, settings.include, settings.exclude)
 
@@ -65,7 +66,7 @@ def job_topic(settings: Settings) -> str:
 
 
 def meeting_topics(settings: Settings) -> list[str]:
-    """The widest first."""
+    """Returns the names of the directories where this node meets others, the widest pool's first."""
     topics = ["-" + digest("share", settings.share)] if settings.share else []
     if settings.spans_nodes:
         topics.append(job_topic(settings))
@@ -104,7 +105,7 @@ class SessionDirectory:
 
     @classmethod
     def enter(cls, settings: Settings, name: str | None = None) -> "SessionDirectory":
-        """Join the session of this job's other ranks on the node, or start it."""
+        """Joins the session of this job's other ranks on the node, or starts it."""
         failures = []
         for home in HOMES:
             try:
@@ -116,7 +117,7 @@ class SessionDirectory:
                     )
             except OSError as error:
                 failures.append(f"{home}: {error.strerror or error}")
-        raise CannotCacheError(f"no place for the agent's tables ({'; '.join(failures)})")
+        raise CannotCacheError(f"no place to keep track of the cache ({'; '.join(failures)})")
 
     @classmethod
     def _join_or_create(cls, path: Path, settings: Settings) -> "SessionDirectory":
@@ -133,7 +134,8 @@ class SessionDirectory:
         path.mkdir(mode=0o700)
         try:
             (path / "settings").write_bytes(pickle.dumps(settings))
-            (path / "catalog").touch(0o600)  # now, so that `hold_files` has it from the start
+            # It is made now, so that `hold_files` has it from the start.
+            (path / "catalog").touch(0o600)
             # Written out in full: touching a hole in a mapped file on a full disk is SIGBUS.
             (path / "session").write_bytes(bytes(_initial_state(settings)))
             return cls(path)
@@ -147,8 +149,8 @@ class SessionDirectory:
         return settings
 
     def fresh_file(self, name: str, size: int) -> Path:
-        """Where to write a large table. In a container's small /dev/shm, which data loaders need
-        too, the name is a link to the disk."""
+        """Returns where to write a large table. If /dev/shm is small, as in a container, the name is
+        a link to the disk, since data loaders need that room."""
         path = self.path / name
         memory = os.statvfs(self.path)
         if 4 * size > memory.f_bavail * memory.f_frsize:
@@ -172,14 +174,15 @@ class SessionDirectory:
         return _locked(self.path.parent)
 
     def is_in_place(self) -> bool:
-        """False once something has wiped it, after which new processes cannot report changes."""
+        """Returns False once something has wiped the session, so that new processes cannot find it."""
         try:
             return os.path.samestat(self._mapped_file, os.stat(self.path / "session"))
         except OSError:
             return False
 
     def hold_files(self) -> None:
-        """Keeps those that are there now alive for `restore`: systemd may wipe /dev/shm at a logout."""
+        """Keeps the session's files alive for `restore`, since systemd may wipe /dev/shm at a
+        logout."""
         if resource.getrlimit(resource.RLIMIT_NOFILE)[0] < PLENTY_OF_DESCRIPTORS:
             return
         with suppress(OSError):
@@ -192,12 +195,13 @@ class SessionDirectory:
         descriptor = os.open(self.path / name, os.O_PATH)
         if name not in self._held:
             self._held[name] = descriptor
-        else:  # under the same number, which a link may name
+        else:  # It must keep its number, which a link may name.
             os.dup2(descriptor, self._held[name], inheritable=False)
             os.close(descriptor)
 
     def restore(self) -> bool:
-        """A deleted file cannot get a name again, so the names become links to our descriptors."""
+        """Puts wiped files back as links to our descriptors. Returns whether the session is in
+        place."""
         if self.is_in_place() and all((self.path / name).exists() for name in self._held):
             return True
         with suppress(OSError), _locked(base := make_private(self.path.parent.parent)):
@@ -214,7 +218,7 @@ class SessionDirectory:
         return self.is_in_place()
 
     def _is_replaced(self) -> bool:
-        """By a rank that came after the wipe, and started a session of its own."""
+        """Returns whether a rank that came after a wipe has started a session of its own."""
         path = self.path / "session"
         return path.exists() and not os.path.samestat(self._mapped_file, path.stat())
 
@@ -255,7 +259,7 @@ def sweep_dead_sessions() -> None:
 
 
 def running_sessions() -> Iterator[SessionDirectory]:
-    """This user's jobs on this node. Sweeps away what dead ones left."""
+    """Yields this user's jobs on this node, and deletes what dead ones have left."""
     for base in _existing_bases():
         with _locked(base):
             _sweep(base)
@@ -297,7 +301,7 @@ def _initial_state(settings: Settings) -> Session:
 
 
 def _seal_of_this_boot() -> int:
-    """Nothing is synced, so a copy from before a crash must not seem sealed."""
+    """Returns a seal's offset. It differs with each boot, since a crash may have damaged any copy."""
     boot = os.urandom(16).hex()
     with suppress(OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_text()
@@ -315,7 +319,7 @@ def _locked(base: Path) -> Iterator[None]:
             time.sleep(0.002)
         yield
     finally:
-        # Unlocked by hand, since a child between fork and exec shares the lock.
+        # Closing would not unlock it while a child between fork and exec shares the lock.
         fcntl.flock(descriptor, fcntl.LOCK_UN)
         os.close(descriptor)
 

@@ -12,17 +12,17 @@ NOTHING_NAMED = "shared file systems"  # stands for the datasets of a job that h
 class Dataset:
     path: Path  # absolute, with its links unresolved: programs spell it this way
     url: str | None = None  # what is shown at the path, given as DIR=URL or DIR=ARCHIVE
-    is_archive: bool = False  # or a glob of them. Of a URL, it is known only once it is checked
+    is_archive: bool = False  # A glob counts too. For a URL this is known once it is checked.
     is_immutable: bool = False  # by DIR:immutable or --immutable
 
     @property
     def is_virtual(self) -> bool:
-        """Its files exist only through milkweed, so a read has no descriptor to fall back on."""
+        """Says whether its files exist only through milkweed, so that a read has no fallback."""
         return self.url is not None
 
     @property
     def name(self) -> str:
-        """The same however the user reached it."""
+        """Returns a name that is the same however the user reached the dataset."""
         return self.url or os.path.realpath(self.path)
 
     def __str__(self) -> str:
@@ -33,7 +33,8 @@ class Dataset:
 class Tier:
     path: Path  # absolute; need not exist yet
     size: int
-    share: float = 0.0  # if `size` is this share of the free room, old copies count as free
+    # If it is not 0, `size` is this share of the free room, and old copies count as free.
+    share: float = 0.0
     in_memory: bool = False  # its copies count against the job's memory limit
     is_temporary: bool = False  # it ends with the agent, and uses `path` only if it must
     is_public: bool = False  # the site is staging into it, for all users
@@ -48,13 +49,13 @@ class Tier:
 class Site:
     """What the node's owner allows. None is no limit."""
 
-    file: str = ""  # that says so
+    file: str = ""  # the configuration file that sets these limits
     cache: int | None = None  # on disks, for all users together
     memory: int | None = None  # for one job's copies
     kept_bytes: int | None = None  # on each disk, after a job
     kept_seconds: int = 7 * 86400  # after their last use
     public: Path | None = None  # the tier that all users read
-    free_share: float = 0.0  # of each disk, which must stay free
+    free_share: float = 0.0  # This share of each disk must stay free.
 
 
 @dataclass(frozen=True)
@@ -83,10 +84,11 @@ class Settings:
     share: str | None = None
     job: str | None = None  # the same for all ranks of one launch, and for no other launch
     listen: str = "127.0.0.1"  # an IPv4 or IPv6 address that peers can reach
-    ports: range | None = None  # to listen on, if not any
+    ports: range | None = None  # The agent listens on one of these, or on any port.
     site: Site = Site()
     encrypt: bool = False  # all traffic with other nodes
-    protected_devices: frozenset[int] = frozenset()  # a link to one of these calls for that too
+    # A link to one of these devices turns encryption on too.
+    protected_devices: frozenset[int] = frozenset()
     join_timeout: float = 60.0
     linger: float = 30.0
     is_uncounted: bool = False  # others may be starting right now, whatever `nodes` says
@@ -105,7 +107,7 @@ class Settings:
 
     @property
     def spans_nodes(self) -> bool:
-        """Whether other nodes may be part of this job."""
+        """Says whether other nodes may be part of this job."""
         return self.nodes > 1 or self.may_grow
 
     @property

@@ -1,4 +1,4 @@
-"""What each node has counted, as it travels to the one that prints the job's summary."""
+"""Each node's statistics, as they travel to the node that prints the job's summary."""
 
 import json
 import os
@@ -16,19 +16,19 @@ class Tally:
     token: int
     host: str
     counters: dict[str, int]
-    # By the name of a Bypass or an Unseen, and only if there was one. Names of files are printable.
+    # These three are by the name of a Bypass or an Unseen that has occurred. Paths are printable.
     bypassed_bytes: dict[str, int]
     examples: dict[str, str]
     unseen: dict[str, str]
     unsized_bypasses: int
     stats_file: str | None  # equal on nodes that write the very same one
     capacity: int = 0
-    shortage: int = 0  # of the units that it is the arbiter of, what found no room
+    shortage: int = 0  # It found no room for this much of the units that it is the arbiter of.
     has_trouble: bool = False
     lacked_room_for: int = 0  # the size of a file that could have no whole copy here
     lacked_memory_to_map: bool = False
     surely_needed: int = 0  # bytes that the node would have taken from the source with no cache
-    left_to_programs: int = 0  # of `bytes_from_source`, the sizes of files that had no copy
+    left_to_programs: int = 0  # Programs themselves read this much of `bytes_from_source`.
     directories: dict[str, int] = field(default_factory=dict)  # the busiest, with their bytes
     has_broken_off: bool = False  # caching ended before the job
     kept_ended_by: str | None = None  # why the kept catalog is gone
@@ -64,7 +64,8 @@ class Tally:
 
 
 def _surely_needed(session: SessionDirectory) -> int:
-    """The page cache could have served a file after its first read, as far as the memory goes."""
+    """Returns the bytes that the source would surely have served without us. The page cache could
+    have served a file after its first read, as far as the memory goes."""
     small, large = map(
         session.counter, (Counter.BYTES_OF_SMALL_FILES, Counter.BYTES_OF_LARGE_FILES)
     )
@@ -89,7 +90,7 @@ class Outcome:
     """What an agent leaves in the session for its node's last `run`."""
 
     tallies: list[Tally] = field(default_factory=list)  # none if another node has taken them
-    heirs_stats_file: str | None = None  # that node's
+    heirs_stats_file: str | None = None  # the --stats file of the node that took them
     lost_nodes: int = 0
     other_nodes: int = 0  # in the pool, of other jobs
 
@@ -98,7 +99,7 @@ class Outcome:
 
     @classmethod
     def found_in(cls, session: SessionDirectory) -> "Outcome":
-        """If the agent has left none, this node speaks for itself."""
+        """Returns what the agent has left, or else this node's own statistics."""
         try:
             fields = json.loads((session.path / "outcome").read_bytes())
         except OSError:

@@ -1,4 +1,4 @@
-"""How the moving of bytes fails."""
+"""The errors of moving bytes."""
 
 from milkweed.abi.layout import Status
 

@@ -1,7 +1,7 @@
 """Keeps what the job reads from looking unused, since scratch file systems delete by access time.
 
-A node sends each file that it has used to that file's *keeper*, which a hash picks among the job's
-nodes. The keeper reads a byte of it at the source, if a fresh look shows no access for a week.
+A node sends each file that it has used to that file's *refresher*, which a hash picks among the
+job's nodes. That one reads a byte of it at the source, if it shows no access for a week.
 Nothing here knows the catalog: used_files.py says what has been used.
 """
 
@@ -24,9 +24,10 @@ from milkweed.pool import Membership, Peers
 from milkweed.pool.messages import WasRead
 
 DAY = 86400
+# Uses are passed on this often, and for at most this long at the job's end.
 ROUND_SECONDS, FINISHING_SECONDS = 5.0, 10.0
 AT_ONCE, BATCH, BATCHES_IN_HAND = 8, 32, 128
-MOST_MISSES = 3  # in a row, after which a mount's access times count as fixed
+MOST_MISSES = 3  # After so many reads in a row that move no access time, a mount is left alone.
 log = logging.getLogger(__name__)
 
 Batch = tuple[int, Hashable, list[bytes]]  # a keeper, a mount, and paths on it
@@ -36,13 +37,14 @@ class Uses(Protocol):
     def has_news(self) -> bool: ...
 
     def news(self, accessed_before: float) -> Iterator[tuple[Hashable, bytes]]:
-        """The mount and path of each newly used file, but for those known to be accessed since."""
+        """Yields the mount and path of each newly used file, but for those known to be accessed
+        since."""
 
     def pass_over(self, mount: Hashable) -> None:
-        """Give no more of that mount's."""
+        """Leaves that mount's files out from now on."""
 
     def start_over(self) -> None:
-        """All that has been used is news again."""
+        """Makes all that has been used count as news again."""
 
 
 class AccessTimes:
@@ -58,7 +60,8 @@ class AccessTimes:
         start_thread(self._keep_up)
 
     def is_finished(self) -> bool:
-        """For when the node's commands have ended. Ask until it says so, which it does in time."""
+        """Returns whether the work is done or out of time. Poll it once the node's commands have
+        ended."""
         self._deadline = self._deadline or time.monotonic() + FINISHING_SECONDS
         if (self._uses.has_news() or self._is_busy) and time.monotonic() < self._deadline:
             self._hurry.set()
@@ -91,7 +94,7 @@ class AccessTimes:
             for (keeper, mount), paths in groups.items()
             for start in range(0, len(paths), BATCH)
         ]
-        random.shuffle(batches)  # or all nodes would call on one keeper at a time
+        random.shuffle(batches)  # Otherwise all nodes would call on the same one at once.
         return batches
 
     def _hand_over(self, batch: Batch) -> None:
@@ -102,7 +105,7 @@ class AccessTimes:
             self._uses.pass_over(mount)
 
     def answer(self, message: WasRead) -> int:
-        """As the keeper. Returns 0 if the mount's access times do not move."""
+        """Refreshes these files. Returns 0 if their mount's access times do not move."""
         for path in message.paths:
             with self._lock:
                 is_new = hash(path) not in self._seen
@@ -141,7 +144,8 @@ class AccessTimes:
 
 
 def _is_due(status: os.stat_result) -> bool:
-    """Lustre shows one block for a file that is on tape, all of which a read would bring back."""
+    """Returns whether the file's access time needs refreshing. Lustre shows one block for a file on
+    tape, which a read would restore, so that is left alone."""
     is_on_tape = status.st_blocks == 1 and status.st_size >= SMALL_FILE
     is_stale = status.st_atime < time.time() - STALE_ACCESS_S
     return stat.S_ISREG(status.st_mode) and is_stale and not is_on_tape

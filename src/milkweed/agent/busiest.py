@@ -8,8 +8,9 @@ import numpy as np
 from milkweed.base.console import printable
 from milkweed.catalog import Catalog
 
+# The summary names three. Only the largest of each level are added up.
 MOST_NAMED, MOST_ADDED_UP = 3, 20_000
-LEAST_SHARE = 0.1  # of all bytes, for a directory to be named
+LEAST_SHARE = 0.1  # A directory is named only if it has this share of all bytes.
 
 
 def busiest_directories(catalog: Catalog) -> dict[str, int]:

@@ -22,7 +22,7 @@ from milkweed.reading import Executor, Requests, SourceReader, keep_timing
 from milkweed.sources.combined import Sources
 from milkweed.store import Book, Copies, OpenTier, Window, open_public_tier
 
-CLAIM_SECONDS = 10.0
+CLAIM_SECONDS = 10.0  # We wait this long for the arbiters to answer a claim.
 
 
 def descriptors_allowed() -> int:
@@ -30,7 +30,7 @@ def descriptors_allowed() -> int:
 
 
 def _window_size(settings: Settings, tiers: Sequence[OpenTier]) -> int:
-    """It needs no file system, so it takes the room that a temporary tier could not find on one."""
+    """Returns --memory, and any room that a temporary tier could not find on a file system."""
     wanted = sum(tier.size for tier in settings.tiers if tier.is_temporary)
     return settings.memory + max(wanted - sum(tier.size for tier in tiers), 0)
 
@@ -67,7 +67,7 @@ class Cache:
         self.access_times = AccessTimes(UsedFiles(catalog, sources), membership, peers)
 
     def start(self, session_file: Path) -> None:
-        """Once this node's own description says that it is placing."""
+        """Starts the background work. This node must have told the pool that it is placing."""
         settings = self._settings
         if settings.pool and not settings.strict:
             start_thread(keep_timing, self.catalog, self._source, self.placer)
@@ -114,7 +114,7 @@ class Cache:
         return whole + self._spooled.reserve(growth.units), partial
 
     def claim(self, units: list[int]) -> None:
-        """Asks to pin them. Where another node is first, it hears that it can fetch from here."""
+        """Asks to pin these units. A node that was first hears that it can fetch them from here."""
         for start in range(0, len(units), BATCH):
             self.placer.locate(units[start : start + BATCH], CLAIM_SECONDS)
         if units:

@@ -12,7 +12,7 @@ from milkweed.pool import Member
 from milkweed.pool.messages import Description
 from milkweed.store import OpenTier
 
-SAMPLES = 10
+SAMPLES = 10  # Rates are averages over this many beats.
 RATED = (
     *(Counter.BYTES_READ, Counter.BYTES_FROM_NODE),
     *(Counter.BYTES_FROM_PEERS, Counter.BYTES_FROM_SOURCE),

@@ -19,7 +19,7 @@ UNITS_A_CALL = 8
 
 
 def hand_over(catalog: Catalog, placer: Placer, copies: Copies, peers: Peers) -> None:
-    """Once this node is leaving, asking for a unit has it placed elsewhere."""
+    """Gives this node's units to other nodes. It is leaving, so asking for one places it elsewhere."""
     pieces = np.union1d(
         np.flatnonzero(catalog.copy_tiers), copies.chunks_inside(range(len(catalog.pieces)))
     )
@@ -47,7 +47,7 @@ def hand_over(catalog: Catalog, placer: Placer, copies: Copies, peers: Peers) ->
 def take_over(
     asked: TakeOver, catalog: Catalog, placer: Placer, copies: Copies, source: SourceReader
 ) -> None:
-    """Never from the source: what the other node lacks too, nobody has asked for yet."""
+    """Fetches a leaving node's copies. The source is not read: nobody has asked for the rest."""
     for unit in map(catalog.unit_with_key, asked.keys):
         if unit is None or not placer.is_holder(unit):
             continue

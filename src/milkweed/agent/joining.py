@@ -24,15 +24,16 @@ from milkweed.store import OpenTier
 # Nodes that are launched together come within moments of each other. Going on without them would cost
 # reads of the source, since they may have room or copies.
 QUIET_SECONDS, MOST_GATHERING_SECONDS = 1.5, 5.0
-ELDERS_SECONDS = 5.0
-LONELY_SECONDS = 60.0
-KEPT_MEMBERS = 16
-RESTART_STEP = 1 << 32  # of a member's version
+ELDERS_SECONDS = 5.0  # A new node waits this long for older ones to choose their job.
+LONELY_SECONDS = 60.0  # The user is warned if no other node has come by then.
+KEPT_MEMBERS = 16  # A restarted agent knows this many others to call on.
+# A restart raises the member's version by this, to get above all earlier ones.
+RESTART_STEP = 1 << 32
 log = logging.getLogger(__name__)
 
 
 class _Standing(msgspec.Struct):
-    """Kept for a restarted agent."""
+    """What a restarted agent needs to rejoin its pool."""
 
     me: Member
     key: bytes
@@ -91,7 +92,8 @@ class Joining:
         return listener
 
     def start_placing(self) -> None:
-        """Jobs share only the units that they cut alike, so the pool's first choice of size stands."""
+        """Joins placement. Jobs share only the units that they cut alike, so the pool's first choice
+        of size stands."""
         members = sorted(self.membership.reachable(), key=lambda member: member.age)
         chosen = next((member.cut_for for member in members if member.cut_for), None)
         largest = max((member.largest_tier for member in members), default=0)
@@ -118,7 +120,7 @@ class Joining:
     # Coming
 
     def join(self) -> None:
-        """A restarted agent calls this only once it can serve; until then, callers queue."""
+        """Meets the pool and chooses a job. After a restart, callers queue until this is called."""
         if self._listener:
             self._listener.open()
             self.gossip.start()
@@ -146,7 +148,7 @@ class Joining:
             self._meetings.attend(is_new)
 
     def _warn_if_left_alone(self) -> None:
-        """A long job should not have to end for its user to hear of it."""
+        """Warns early, so that a long job need not end for its user to hear that it is alone."""
         time.sleep(LONELY_SECONDS)
         if self.nodes_that_came() == 1:
             self.warn_of_missing_nodes()
@@ -163,7 +165,7 @@ class Joining:
         return sum(member.job == job for member in self.membership.all()) if job else 1
 
     def await_nodes(self, patiently: bool = False) -> None:
-        """For those that are expected, as long as they keep coming."""
+        """Waits for the nodes that are expected, as long as they keep coming."""
         most = self._settings.join_timeout
         deadline = time.monotonic() + (most if patiently else min(most, MOST_GATHERING_SECONDS))
         takes_any = self._settings.is_uncounted and not patiently

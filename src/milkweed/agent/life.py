@@ -24,9 +24,12 @@ from milkweed.pool import Member, Stage
 if TYPE_CHECKING:
     from milkweed.agent.staging import Progress
 
-BUILDING_SECONDS = 5.0  # so that even the shortest command hears of a bad tier
+# The agent lives at least until it is built, so that a short command hears of a bad tier.
+BUILDING_SECONDS = 5.0
+# At the end, we wait this long for a listing to keep, and for the pool's directory.
 KEEPING_SECONDS, TIDYING_SECONDS = 10.0, 2.0
-GLOB_SECONDS = 0.5  # so that even a short command hears of one that matches nothing
+# We wait this long for a listing, so that a short command hears of a glob that matches nothing.
+GLOB_SECONDS = 0.5
 log = logging.getLogger(__name__)
 
 
@@ -42,7 +45,7 @@ class Life:
 
     @property
     def _node(self) -> Node | None:
-        """None while a disk holds up the building, or if that has failed."""
+        """Returns None while a disk holds up the building, or if that has failed."""
         is_built = self._building.done() and not self._building.exception()
         return self._building.result() if is_built else None
 
@@ -139,7 +142,8 @@ class Life:
             wrappers.close()
 
     def _linger(self) -> None:
-        """Ends early if another rank comes, or if the lingering one goes."""
+        """Serves the job's other nodes. Ends early if another rank comes, or if the lingering one
+        goes."""
         began = now_ms()
         while self._wrappers.lingering:
             self._say_if_finished(True)

@@ -21,10 +21,11 @@ from milkweed.pool import (
     sweep_dead_meetings,
 )
 
-REVISIT_SECONDS = 5.0
+REVISIT_SECONDS = 5.0  # The oldest member looks this often for a pool that has split.
 RETRY_SECONDS = 0.2
 CALL_SECONDS = 0.5
-HOST_SECONDS = 8.0  # for the node that listens at a tcp:// address, within a first access's wait
+# We wait this long for the node at a tcp:// address, which is within a first access's wait.
+HOST_SECONDS = 8.0
 SAME_COMMAND = (
     "Each must run milkweed with the same datasets and filters, unless a launcher names the job"
 )
@@ -49,7 +50,7 @@ class InDirectory:
         self._meetings: list[Meeting] = []
 
     def attend(self, is_new: bool) -> None:
-        """A node that is not new has met others, and must keep its key."""
+        """Meets the others. A node that is not new has met others, and must keep its key."""
         settings, listener, token = self._settings, self._listener, self._membership.me.token
         try:
             for topic in meeting_topics(settings):
@@ -74,7 +75,7 @@ class InDirectory:
             )
 
     def _look_after(self, meeting: Meeting) -> None:
-        """The oldest member does that for all."""
+        """Tidies the pool's directory and joins up a split pool, while this node is the oldest."""
         has_swept = False
         while self._membership.me.stage < Stage.LEAVING:
             is_oldest = _is_oldest(self._membership)
@@ -148,7 +149,8 @@ class AtEndpoint:
         return has_met
 
     def _keep_visiting(self) -> None:
-        """The oldest member joins up a pool that has split, or whose host has started again."""
+        """Visits until it has met the pool. The oldest member goes on, to join up a pool that has
+        split."""
         while True:
             time.sleep(CALL_SECONDS if self._has_met else 5 * RETRY_SECONDS)
             if self._membership.me.stage >= Stage.LEAVING:

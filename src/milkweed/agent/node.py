@@ -39,9 +39,10 @@ from milkweed.sources import Surroundings
 from milkweed.sources.combined import Sources
 from milkweed.store import OpenTier, open_tiers
 
+# Nodes that start together wait this long for each other to join placement.
 START_BARRIER_SECONDS = 10.0
 STEP_SECONDS, FIRST_STEP_SECONDS = 0.5, 0.002  # the first steps come quickly, for the first lease
-NO_LEASE_SECONDS = 15.0  # before the user is told
+NO_LEASE_SECONDS = 15.0  # The user is told after this long without a lease.
 LEAST_DESCRIPTORS = 32  # with fewer, listings fail and every open waits for one
 CATALOG_ROOM = 256 << 20  # with much less free in /dev/shm, the catalog lies on a disk
 log = logging.getLogger(__name__)
@@ -244,13 +245,13 @@ def _surroundings(session: SessionDirectory, tiers: list[OpenTier]) -> Surroundi
 
 
 def _protect_traffic(protected: frozenset[int], device: int) -> None:
-    """A link in a dataset may lead to an encrypted mount."""
+    """Turns encryption on if a dataset's link has led to an encrypted mount."""
     if device in protected:
         require_encryption()
 
 
 def _carefully(work: Callable[[], None]) -> None:
-    """One step that fails must not end those to come."""
+    """Logs a failure, so that it does not end the steps to come."""
     try:
         work()
     except (OSError, RuntimeError) as error:

@@ -13,7 +13,7 @@ from milkweed.agent.joining import Joining
 from milkweed.pool import BATCH, NOBODY, Stage
 from milkweed.reading import Backlog
 
-PLACING_SECONDS = 30.0
+PLACING_SECONDS = 30.0  # Staging waits this long for a batch of units to be placed.
 
 
 @dataclass
@@ -59,7 +59,7 @@ def stage(cache: Cache, joining: Joining, progress: Progress) -> None:
 
 
 def _worth_keeping_whole(cache: Cache) -> list[int]:
-    """Weights first, and nothing of a format that is only ever streamed."""
+    """Returns the huge files to keep whole: weights first, and no format that is only streamed."""
     verdicts = {piece: cache.weights.by_name(piece) for piece in cache.catalog.huge_files}
     wanted = [piece for piece, verdict in verdicts.items() if verdict is not False]
     return sorted(filter(cache.catalog.is_cacheable, wanted), key=lambda piece: not verdicts[piece])

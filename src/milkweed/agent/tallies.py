@@ -11,7 +11,7 @@ from milkweed.abi.tally import Outcome, Tally
 from milkweed.pool import Member, Membership, Peers
 from milkweed.pool.messages import TakeTallies, TalliesTaken
 
-GATHERING_SECONDS = 3.0
+GATHERING_SECONDS = 3.0  # We wait for the others' statistics until none has come for this long.
 PAUSE_SECONDS = 0.005
 
 
@@ -30,7 +30,7 @@ class Tallies:
         return TalliesTaken(self._stats_file)
 
     def settle(self, own: Tally) -> Outcome:
-        """Once this node has said that it has finished."""
+        """Hands the statistics on, or gathers all. This node must have said that it has finished."""
         self.take(TakeTallies([own]))
         deadline, held = time.monotonic() + GATHERING_SECONDS, 0
         while time.monotonic() < deadline:
@@ -46,7 +46,7 @@ class Tallies:
         return self._close()
 
     def _mates(self) -> list[Member]:
-        """Those that may still have tallies."""
+        """Returns the job's other nodes that may still have statistics."""
         me = self._membership.me
         mates = [each for each in self._membership.of_our_job() if each.token != me.token]
         return [each for each in mates if me.job and each.token not in self._held]

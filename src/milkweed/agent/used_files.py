@@ -14,7 +14,7 @@ from milkweed.sources.folder import Indices
 
 
 class UsedFiles:
-    """As access_times.Uses."""
+    """Says which files have been used, as `Uses` in access_times.py asks."""
 
     def __init__(self, catalog: Catalog, sources: Sources) -> None:
         self._catalog, self._sources = catalog, sources
@@ -49,7 +49,7 @@ class UsedFiles:
                 yield device, self._catalog.path_of(int(entry))
 
     def _archives_of(self, members: Indices) -> Iterator[tuple[Hashable, bytes]]:
-        """A unit lies in one archive, so one of its members will do."""
+        """Yields the archives that hold these members. One member of each unit is enough to tell."""
         catalog = self._catalog
         _, firsts = np.unique(
             catalog.pieces["unit"][catalog.entries["link"][members]], return_index=True

@@ -86,7 +86,7 @@ class Wrappers:
                 channel.send(event)
 
     def tell_one(self, event: control.Event) -> None:
-        """For what a user should read once, however many ranks the node has."""
+        """Tells one `run`, so that a user reads it once however many ranks the node has."""
         with self.changed:
             if channel := next(iter(self.working), self._leaving):
                 channel.send(event)
@@ -106,7 +106,7 @@ class Wrappers:
         (self.tell_all if fallback else self.tell_one)(control.Problem(text, fallback))
 
     def close(self) -> None:
-        """Needs `changed` held, so that no new `run` slips in between deciding and closing."""
+        """Refuses new `run`s. Hold `changed`, so that none slips in between deciding and closing."""
         self._closed = True
 
     def say_goodbye(self) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 
 def _past_preloads() -> Callable[[], int]:
-    """A preloaded library such as libfaketime may move the clock that Python reads."""
+    """Returns a reader of libc's own clock, since a preload such as libfaketime may move Python's."""
     read = ctypes.PyDLL("libc.so.6").clock_gettime
 
     def monotonic_ns() -> int:

@@ -16,7 +16,7 @@ _failures: dict[int, OSError] = {}
 
 
 def printable(text: str) -> str:
-    """With control characters, and a name's bytes that are not UTF-8, spelled as escapes."""
+    """Returns the text with control characters, and bytes that are not UTF-8, as escapes."""
     if text.isprintable():
         return text
     return "".join(letter if letter.isprintable() else _escaped(letter) for letter in text)
@@ -29,22 +29,22 @@ def _escaped(letter: str) -> str:
 
 
 def show(*lines: str) -> None:
-    """A command's result, on stdout."""
+    """Prints a command's result on stdout."""
     _write(sys.stdout, "".join(f"{printable(line)}\n" for line in lines))
 
 
 def say(text: str) -> None:
-    """A warning, an error or a summary, on stderr."""
+    """Prints a warning, an error or a summary on stderr."""
     _write(sys.stderr, f"milkweed: {printable(text)}\n")
 
 
 def start_page() -> None:
-    """For a result that takes the place of the last."""
+    """Clears the terminal, for a result that takes the place of the last."""
     _write(sys.stdout, "\x1b[H\x1b[2J" if sys.stdout.isatty() else "\n")
 
 
 def redraw(line: str) -> None:
-    """Over the terminal's last line."""
+    """Prints over the terminal's last line."""
     _write(sys.stderr, f"\r{printable(line)}")
 
 
@@ -55,12 +55,12 @@ def _write(stream: TextIO, text: str) -> None:
 
 
 def guard_streams() -> None:
-    """From now on no write to them raises, not even a library's, or Python's own at exit."""
+    """Makes sure that no write to stdout or stderr raises, not even a library's or one at exit."""
     sys.stdout, sys.stderr = _guarded(sys.stdout, STDOUT), _guarded(sys.stderr, STDERR)
 
 
 def lost_output() -> OSError | None:
-    """Why some of stdout could not be written, if so."""
+    """Returns why some of stdout could not be written, or None."""
     return _failures.get(STDOUT)
 
 
@@ -72,7 +72,7 @@ def _guarded(stream: TextIO | None, descriptor: int) -> TextIO:
 
 class _Descriptor(io.RawIOBase):
     def __init__(self, number: int, is_open: bool) -> None:
-        """The number of a stream that was closed at the start may come to mean another file."""
+        """A stream that was closed at the start is never written: its number may be another file's."""
         self._number, self._usable = number, number if is_open else -1
 
     def writable(self) -> bool:

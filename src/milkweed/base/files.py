@@ -23,7 +23,7 @@ def publish(
     at: int | None = None,
     replace: bool = True,
 ) -> bool:
-    """Readers see the old file or all of the new one. Nothing is synced, so a crash may lose it.
+    """Writes a file so that readers see the old one or all of the new. A crash may lose it.
 
     A relative path starts `at` that directory. Unless told to `replace`, the first of several
     writers wins, on NFS too. Returns whether the file is ours.
@@ -52,7 +52,7 @@ def write_fully(descriptor: int, content: bytes | memoryview, offset: int) -> No
 
 @contextmanager
 def open_path(path: bytes) -> Iterator[int]:
-    """A descriptor that names the file, and that its server never hears of."""
+    """Yields a descriptor that names the file, and that its server never hears of."""
     descriptor = os.open(path, os.O_PATH | os.O_NOFOLLOW)
     try:
         yield descriptor
@@ -61,7 +61,7 @@ def open_path(path: bytes) -> Iterator[int]:
 
 
 def matching_files(pattern: str) -> list[str]:
-    """Sorted. As much of the absolute pattern as exists is taken as it stands."""
+    """Returns a glob's files, sorted. As much of the pattern as exists is taken literally."""
     from glob import glob
 
     path = Path(pattern)
@@ -77,7 +77,8 @@ def private_paths(parent: Path, topic: str = "") -> list[Path]:
 
 
 def open_if_private(path: Path, is_remote: bool = False) -> int | None:
-    """A server may give our files another owner, as NFS does to root's."""
+    """Returns a descriptor of a directory that only we can enter, or None. A server may give our
+    files another owner, as NFS does to root's."""
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     except OSError as error:
@@ -119,7 +120,7 @@ def make_private(parent: Path, topic: str = "") -> Path:
 
 
 def open_private(parent: Path, topic: str = "") -> tuple[Path, int]:
-    """Make the directory, and return it with a descriptor that stays true if somebody moves it.
+    """Makes a private directory. Returns it, with a descriptor that stays true if somebody moves it.
 
     One with a `topic` is where nodes meet, and so may be remote.
     """
@@ -133,7 +134,7 @@ def open_private(parent: Path, topic: str = "") -> tuple[Path, int]:
 
 
 def _make_like_its_parent(directory: Path) -> None:
-    """Whoever could have made it can then use it, but cannot remove what others put there."""
+    """Makes a directory that those who could have made it can use, but not empty of others' files."""
     if directory.is_dir():
         return
     _make_like_its_parent(directory.parent)

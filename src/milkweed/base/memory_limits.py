@@ -41,7 +41,7 @@ class Cgroup(NamedTuple):
         return min([physical_memory(), *(limit for limit, _ in self._limits())])
 
     def left(self) -> int:
-        """Page cache counts as left, since the kernel drops it before it kills."""
+        """Returns what is left of the limit. Page cache counts as left, since the kernel drops it."""
         words = _read(self.directory / "memory.stat").split()
         figures = dict(zip(words[::2], words[1::2], strict=False))
         reclaimable = sum(int(figures.get(name, 0)) for name in self.version.reclaimable)
@@ -49,7 +49,7 @@ class Cgroup(NamedTuple):
         return min(unused, default=physical_memory()) + reclaimable
 
     def _limits(self) -> Iterator[tuple[int, Path]]:
-        """Read afresh, since a pod can be resized."""
+        """Yields each limit and its usage file. They are read afresh, since a pod can be resized."""
         for limit, usage in self.version.usages.items():
             if (text := _read(self.directory / limit).strip()).isdigit():
                 yield int(text), self.directory / usage
@@ -65,7 +65,7 @@ def physical_memory() -> int:
 
 
 def available_memory() -> int:
-    """The node's, as the kernel estimates it."""
+    """Returns the node's available memory, as the kernel estimates it."""
     figure = _read(MEMORY_INFO).partition(b"MemAvailable:")[2].split()[:1]
     return int(figure[0]) << 10 if figure else physical_memory()
 
@@ -78,7 +78,7 @@ def own_memory() -> int:
 
 
 def limiting_cgroups() -> list[Cgroup]:
-    """Ours and those above it: a step's own room is no help once the job's limit is reached."""
+    """Returns our cgroup and those above it that have a limit, since any of them can be reached."""
     cgroups = []
     for line in os.fsdecode(_read(MEMBERSHIPS)).splitlines():
         _, controllers, path = line.split(":", 2)
@@ -90,7 +90,7 @@ def limiting_cgroups() -> list[Cgroup]:
 
 
 def _slurm_limit() -> int:
-    """Slurm need not enforce it with a cgroup. 0 for none, or for the whole node."""
+    """Returns Slurm's limit, which no cgroup need enforce; or 0 for none, or for the whole node."""
     by_cpu = _number("SLURM_MEM_PER_CPU") * _number("SLURM_CPUS_ON_NODE")
     by_gpu = _number("SLURM_MEM_PER_GPU") * _number("SLURM_GPUS_ON_NODE")
     return (_number("SLURM_MEM_PER_NODE") or by_cpu or by_gpu) << 20

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 
 @contextmanager
 def signals_blocked() -> Iterator[None]:
-    """What starts inside inherits the mask, so a thread leaves every signal to the main one."""
+    """Blocks all signals meanwhile. A thread that starts inside leaves them to the main one for
+    good."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
         yield

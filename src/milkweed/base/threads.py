@@ -17,7 +17,7 @@ def start_thread(work: Callable[..., object], *arguments: object) -> None:
 
 
 class Workers:
-    """Like ThreadPoolExecutor, but with priorities, and nothing waits for it at exit."""
+    """A pool of threads that has priorities, and that nothing waits for at exit."""
 
     def __init__(self, most: int) -> None:
         self._tasks: queue.PriorityQueue[tuple[int, int, Any]] = queue.PriorityQueue()
@@ -28,7 +28,7 @@ class Workers:
     def submit(
         self, work: Callable[..., Result], *arguments: object, priority: int = 0
     ) -> Future[Result]:
-        """Lower numbers go first."""
+        """Queues the work. Lower priorities go first."""
         future: Future[Result] = Future()
         with self._lock:
             self._submitted += 1
@@ -46,7 +46,8 @@ class Workers:
     def map(
         self, work: Callable[[Item], Result], items: Iterable[Item], priority: int = 0
     ) -> list[Result]:
-        """Waits for all, even if one fails, since they may share a descriptor."""
+        """Returns the results. It waits for all even if one fails, since they may share a
+        descriptor."""
         futures = [self.submit(work, item, priority=priority) for item in items]
         for future in futures:
             future.exception()

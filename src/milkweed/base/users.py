@@ -7,7 +7,8 @@ from pathlib import Path
 
 
 def user_number() -> int:
-    """Under Pyxis's remap-root, rootless Podman or fakeroot, every user is root by `geteuid`."""
+    """Returns the user's number on the host. Under Pyxis's remap-root, rootless Podman or fakeroot,
+    every user is root by `geteuid`."""
     return _seen_from_outside(os.geteuid())
 
 

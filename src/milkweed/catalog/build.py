@@ -55,9 +55,11 @@ def make_survey(tree: Tree, largest_tier: int) -> Survey:
 
 
 def _write_entries(
-    tree: Tree, file: BinaryIO
+    # Returns the survey. It empties the tree as it goes, so that memory holds the entries only once.
+    tree: Tree,
+    file: BinaryIO,
 ) -> tuple[bytearray, list[tuple[int, int, Flag]], Orders]:
-    """Breadth first, so that each level of any subtree is one stretch of entries."""
+    """Writes the entries breadth first, so that each level of any subtree is one run of them."""
     root = np.zeros(1, ENTRY)
     root["mode"], root["flags"] = stat.S_IFDIR, Flag.KNOWN | Flag.BRIDGE
     file.write(root.data)
@@ -147,7 +149,8 @@ def _cut_into_units(
 
 
 def _forget_shared_tags(entries: Entries) -> None:
-    """A copy is known by its tag. At 50 million files, one scan in 200 has a pair to leave out."""
+    """Leaves out files that share a tag, by which copies are known. At 50 million files, one scan in
+    200 has such a pair."""
     tags = entries["hash"] >> TAG_SHIFT
     in_order = np.sort(tags)
     for tag in in_order[1:][in_order[1:] == in_order[:-1]]:
@@ -155,7 +158,7 @@ def _forget_shared_tags(entries: Entries) -> None:
 
 
 def _join_hard_links(entries: Entries) -> None:
-    """The name with the lowest hash owns the content, so every job picks the same one."""
+    """Points hard links at the name with the lowest hash, so that every job picks the same owner."""
     linked = np.flatnonzero((entries["nlink"] > 1) & known_as(entries, stat.S_IFREG))
     identity = [entries[field][linked] for field in ("ctime", "size", "ino", "device")]
     order = np.lexsort((entries["hash"][linked], *identity))

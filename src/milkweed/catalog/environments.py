@@ -22,7 +22,8 @@ def is_code(catalog: Catalog, entry: int) -> bool:
 
 
 def is_seldom_read(catalog: Catalog, entry: int) -> bool:
-    """Most of an environment is never used. But a package imports most of its own modules."""
+    """Returns whether the entry is in an environment, most of which is never used. Bytecode is not
+    counted, since a package imports most of its own modules."""
     parent = catalog.view.entries[entry].parent
     return catalog.name_of(parent) != b"__pycache__" and is_code(catalog, entry)
 
@@ -38,7 +39,7 @@ def package_directories(survey: Survey, listed: Indices) -> list[int]:
 
 
 def code_in_use(catalog: Catalog) -> list[int]:
-    """The entries that this node's programs have opened or loaded."""
+    """Returns the entries that this node's programs have opened or loaded."""
     used = np.flatnonzero(catalog.uses)
     used = used[catalog.entries["flags"][used] & Flag.UNCACHED == 0]
     parents = catalog.entries["parent"][used]

@@ -23,9 +23,10 @@ from milkweed.sources import KEPT_TOPIC, keep_within_budget, note_use
 from milkweed.sources.combined import Sources
 
 USED = ".used1"  # format 1: the catalog's id and then entries' numbers, of 64 bits each
+# Before a kept catalog is used, so many of its directories and names are compared with the source.
 TOP_DIRECTORIES, SAMPLED_NAMES = 48, 16
 
-MOST_COMPARED = 2000
+MOST_COMPARED = 2000  # A directory with more names is not compared name by name.
 
 Homes = Sequence[Path | None]
 Listing = dict[bytes, int | None]  # the ctime of each name, where that is known
@@ -51,7 +52,7 @@ class KeptCatalog:
         return (directory / name for directory in _directories(self._homes) for name in self._names)
 
     def load(self) -> Survey | None:
-        """None if there is none, or if it is damaged, or if the dataset is seen to have changed."""
+        """Returns the kept survey; or None if there is none, it is damaged, or the data has changed."""
         for path in self._paths():
             with suppress(OSError, CannotCacheError):
                 if self._seems_true(survey := Survey(memoryview(path.read_bytes()))):
@@ -60,12 +61,13 @@ class KeptCatalog:
         return None
 
     def _seems_true(self, survey: Survey) -> bool:
-        """Names that come or go show in their directory's times, and the top ones come first."""
+        """Compares a sample with the source: the top directories, whose times show names that come or
+        go, and a few names."""
         entries, is_mount_point = survey.entries, self._sources.is_mount_point
         flags = np.ascontiguousarray(entries["flags"])
         listed = np.flatnonzero(flags & Flag.LISTED)
         known = np.flatnonzero(flags & (Flag.KNOWN | Flag.BRIDGE) == Flag.KNOWN)
-        # Other ones each time, so that a broken promise comes out in the end.
+        # The sample differs each time, so that a broken promise comes out in the end.
         samples = np.frombuffer(os.urandom(4 * SAMPLED_NAMES), np.uint32) % max(len(known), 1)
         chosen = {*listed[:TOP_DIRECTORIES].tolist(), *known[: TOP_DIRECTORIES // 4].tolist()}
         chosen.update(package_directories(survey, listed))
@@ -92,7 +94,8 @@ class KeptCatalog:
             workers.close()
 
     def save(self, survey: Survey) -> None:
-        """Raises OSError. One with fresh entries is not kept: they may have changed since, unseen."""
+        """Keeps the survey, unless it has fresh entries, which may have changed unseen. Raises
+        OSError."""
         self.forget()
         flags = survey.entries["flags"]
         fresh = flags & (Flag.FRESH | Flag.BRIDGE | Flag.KNOWN) == Flag.FRESH | Flag.KNOWN
@@ -152,7 +155,7 @@ def is_listing_unchanged(
 
 
 def forget_catalogs(homes: Homes, datasets: Sequence[str], pretend: bool) -> Iterator[list[str]]:
-    """Those that have any of these datasets, or all. Yields the datasets of each."""
+    """Deletes the catalogs that have any of these datasets, or all. Yields the datasets of each."""
     for directory in _directories(homes):
         for label in sorted(directory.glob("catalog*.json")):
             its: list[str] = []

@@ -32,7 +32,7 @@ class LocalView:
                 session.findings.devices[VIRTUAL_DEVICE] = os.stat(catalog.path_of(shown[0])).st_dev
 
     def _hold_mounts(self, added: range) -> None:
-        """While the cache serves every read, an automounter would see a source idle and unmount it."""
+        """Holds each mount open, or an automounter would unmount a source that the cache keeps idle."""
         entries = self._catalog.entries[added.start : added.stop]
         files = np.flatnonzero(known_as(entries, stat.S_IFREG))
         devices, firsts = np.unique(entries["device"][files], return_index=True)
@@ -40,7 +40,7 @@ class LocalView:
             if device not in self._held_devices:
                 self._held_devices.add(device)
                 with suppress(OSError):
-                    # A directory, since NFS cannot quite delete a file that is open.
+                    # We hold a directory, since NFS cannot quite delete a file that is open.
                     directory = self._catalog.path_of(int(entries["parent"][file]))
                     held = os.open(directory, os.O_PATH)  # until the agent ends
                     self._catalog.findings.renumbers[device] = pump.may_renumber_inodes(held)
@@ -48,7 +48,7 @@ class LocalView:
 
 
 def _make_virtual_directories(catalog: Catalog, directories: list[int]) -> None:
-    """Real and empty, for `chdir` and for descriptors. Other nodes may be making the same ones."""
+    """Makes real, empty directories, for `chdir` and descriptors. Other nodes may be at it too."""
     for path in map(catalog.path_of, directories):  # parents come first
         try:
             make_directory(path)
@@ -63,7 +63,8 @@ def _make_virtual_directories(catalog: Catalog, directories: list[int]) -> None:
 
 
 def _make_link(catalog: Catalog, link: int) -> bool:
-    """Only one that leads to a directory of its own dataset, so that none can lead a write outside."""
+    """Makes a link if it leads to a directory of its own dataset, so that none can lead a write
+    outside. Returns False if its target is not there yet."""
     path, top = catalog.path_of(link), link
     while catalog.view.entries[top].device == VIRTUAL_DEVICE:
         top = catalog.view.entries[top].parent

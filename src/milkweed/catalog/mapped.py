@@ -62,7 +62,7 @@ class Catalog(EntryTable):
         self._extent = self.tables.extent
         if not self._extent.reach:
             self._add_root()
-        # Several times quicker to index than an array or a ctypes pointer.
+        # A memoryview is several times quicker to index than an array or a ctypes pointer.
         self._piece_words = self.tables.whole("pieces").view(np.uint32).data
         self._pooled, self._is_retired = self.tables.take_scratch(), self.tables.take_scratch()
         self._units_by_key: dict[int, int] = {}
@@ -78,9 +78,8 @@ class Catalog(EntryTable):
         self.view.directories[0].traits = Trait.IMMUTABLE if self.setup.is_immutable else 0
         self._extent.entry_count = self._extent.directory_count = self._extent.names_size = 1
         self._extent.cell_count = FIRST_CELLS
-        self._extent.reach = (
-            LEAST_REACH  # last, since shims take it to mean that there is a catalog
-        )
+        # This comes last, since shims take it to mean that there is a catalog.
+        self._extent.reach = LEAST_REACH
 
     def sizes_of(self, pieces: range) -> NDArray[np.uint64]:
         """Returns the size of each piece, taking all of a huge file's to be full chunks."""
@@ -112,7 +111,7 @@ class Catalog(EntryTable):
         self.tables.make_room(needed)
 
     def rebuild_hash_table(self) -> None:
-        """An agent may have died while it was adding to it."""
+        """Builds the hash table anew, since an agent may have died while it was adding to it."""
         needed = Extent.from_buffer_copy(self._extent)
         needed.cell_count *= 2  # shims may be searching the present one
         self.tables.make_room(needed)
@@ -215,8 +214,8 @@ class Catalog(EntryTable):
 
     @property
     def pooled(self) -> NDArray[np.bool_]:
-        """By unit: false for whole copies of chunked files, which each node makes for itself,
-        and for files that are never cached or have been displaced."""
+        """Says of each unit whether the pool places it. It does not place whole copies, which each
+        node makes for itself, nor files that are left out or displaced."""
         return self._pooled[: self._indexed.unit_count].view(np.bool_)
 
     def unit_with_key(self, key: int) -> int | None:
@@ -242,14 +241,14 @@ class Catalog(EntryTable):
         return not self.flags_of(piece) & Flag.UNCACHED
 
     def ends_of(self, unit: int) -> tuple[Identity, Identity]:
-        """Its first file and its last."""
+        """Returns the unit's first file and its last."""
         pieces = self.pieces_of(unit)
         return self.identity_of(self.entry_of(pieces[0])), self.identity_of(
             self.entry_of(pieces[-1])
         )
 
     def start_of(self, piece: int) -> int:
-        """Where in its file."""
+        """Returns where the piece starts in its file."""
         return max(int(pump.part_of_piece(self.view, piece)) - 1, 0) * CHUNK_SIZE
 
     def pieces_of(self, unit: int) -> range:
@@ -263,12 +262,12 @@ class Catalog(EntryTable):
         return bool(self.flags_of(piece) & Flag.HUGE) and not self.is_chunk(piece)
 
     def chunks_from(self, piece: int) -> range:
-        """This chunk and the file's later ones; given the whole piece, all of its chunks."""
+        """Returns this chunk and the file's later ones; given the whole piece, all of its chunks."""
         entry = self.view.entries[self.entry_of(piece)]
         whole = entry.link + -(-entry.size // CHUNK_SIZE)
         return range(entry.link if piece == whole else piece, whole)
 
     def whole_piece(self, entry: int) -> int:
-        """The piece that is all of a file."""
+        """Returns the piece that is all of a file."""
         it = self.view.entries[entry]
         return self.chunks_from(it.link).stop if it.flags & Flag.HUGE else int(it.link)

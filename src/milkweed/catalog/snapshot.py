@@ -11,13 +11,14 @@ from milkweed.catalog.mapped import Catalog
 from milkweed.catalog.tables import COUNTED_BY
 
 GROWING = ("entries", "names", "members", "units", "pieces")
-CHANGING = ("directories", "moments", "marks")  # these are copied, so that they are of one moment
+# These are copied at once, so that they agree with each other.
+CHANGING = ("directories", "moments", "marks")
 LASTING_MARKS = Mark.SETTLED | Mark.OUTDATED | Mark.DISPLACED | Mark.LATE
 HEAD = ctypes.sizeof(Extent) + 4
 
 
 class Snapshot:
-    """The catalog as it is now, which must not be growing, as one stretch of bytes."""
+    """The catalog as it is now, as one run of bytes. It must not grow while this is made."""
 
     def __init__(self, catalog: Catalog) -> None:
         tables = catalog.tables
@@ -29,7 +30,7 @@ class Snapshot:
         self._parts.insert(0, memoryview(head))
 
     def read(self, offset: int, most: int) -> bytes:
-        """Returns bytes of one table only."""
+        """Returns the bytes at that offset, as far as the end of their table."""
         for part in self._parts:
             if offset < len(part):
                 return bytes(part[offset : offset + most])

@@ -1,5 +1,5 @@
-"""The shim follows a catalog's numbers unchecked, inside other people's processes. So a survey's
-are checked once, here, before the catalog takes them in."""
+"""Checks a survey's numbers once, before the catalog takes them in. The shim then follows them
+unchecked, inside other people's processes."""
 
 import stat
 from typing import Any
@@ -18,7 +18,7 @@ from milkweed.abi.layout import (
 from milkweed.sources.folder import FILE_TYPE, Entries, known_as
 
 Array = NDArray[Any]
-STRETCH = 1 << 16  # entries at a time, which stay in the processor's cache
+STRETCH = 1 << 16  # This many entries stay in the processor's cache.
 
 
 def is_sound(entries: Entries, units: Array, pieces: Array, names: Array) -> bool:
@@ -57,7 +57,7 @@ def _are_in_a_tree(entries: Entries, some: Entries, start: int) -> bool:
 
 
 def _lead_to_their_children(entries: Entries, some: Entries, start: int) -> bool:
-    """A listing goes from a directory's `link` for as long as entries have it for their parent."""
+    """Returns whether each listed directory's `link` is its first child."""
     listed = np.flatnonzero(some["flags"] & Flag.LISTED)
     firsts = some["link"][listed]
     if (some["mode"][listed] & FILE_TYPE != stat.S_IFDIR).any() or (firsts >= len(entries)).any():
@@ -66,7 +66,7 @@ def _lead_to_their_children(entries: Entries, some: Entries, start: int) -> bool
 
 
 def _have_targets(some: Entries, names: Array) -> bool:
-    """A link's target, or a virtual file's version, follows its name and fits a path's buffer."""
+    """Returns whether each link's target, or virtual file's version, ends within a path's length."""
     is_link = known_as(some, stat.S_IFLNK)
     has_text = is_link | (known_as(some, stat.S_IFREG) & (some["device"] == VIRTUAL_DEVICE))
     starts = (some["name_at"].astype(np.int64) + some["name_length"] + 1)[has_text]

@@ -22,13 +22,13 @@ class Survey(EntryTable):
     def __init__(self, content: memoryview, is_ours: bool = False) -> None:
         """Raises CannotCacheError if it has come damaged from a disk or a peer."""
         if not is_ours and not _is_whole(content):
-            raise CannotCacheError("the catalog is damaged")
+            raise CannotCacheError("a listing of the dataset is damaged")
         self.content, header = content, SurveyHeader.from_buffer_copy(content)
         self.id: int = header.checksum
         self.scanned_at: int = header.scanned_at
         self.entries, units, pieces, _, names = _tables_in(content)
         if not is_ours and not is_sound(self.entries, units, pieces, names):
-            raise CannotCacheError("the catalog is damaged")
+            raise CannotCacheError("a listing of the dataset is damaged")
         super().__init__(view_of(content))
 
 
@@ -38,7 +38,7 @@ def checksum_of_survey(content: memoryview) -> int:
 
 
 def view_of(content: memoryview) -> View:
-    """The view is good for as long as the content is."""
+    """Returns a view, which is good for as long as the content is."""
     entries, units, pieces, _, names = _tables_in(content)
     extent = Extent(entry_count=len(entries), unit_count=len(units), piece_count=len(pieces))
     return View(

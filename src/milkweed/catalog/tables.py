@@ -26,8 +26,8 @@ from milkweed.abi.layout import (
 from milkweed.errors import CannotCacheError
 
 MOST_ROWS = 1 << 28
-SHARE_OF_ADDRESS_SPACE = 4  # the mapping takes one part in so many, where there is a limit
-ROWS_AT_ONCE = 4096
+SHARE_OF_ADDRESS_SPACE = 4  # Under `ulimit -v`, the mapping takes a quarter of the address space.
+ROWS_AT_ONCE = 4096  # Tables are allocated this many rows ahead.
 # Each table, and the field of `Extent` that says how much of it is in use
 COUNTED_BY = {
     **dict.fromkeys(("entries", "moments", "marks", "uses", "hits", "earlier"), "entry_count"),
@@ -89,7 +89,9 @@ class Tables:
             2 * needed.cell_count // CELLS_A_ROW,
         )
         if rows > self.capacity or needed.names_size == 0xFFFF_FFFF:
-            raise CannotCacheError(f"the catalog is full, at {self.extent.entry_count:,} names")
+            raise CannotCacheError(
+                f"the list of files is full, at {self.extent.entry_count:,} names"
+            )
         try:
             for name, field in COUNTED_BY.items():
                 self._allocate(self._whole[name], getattr(needed, field))
@@ -97,7 +99,9 @@ class Tables:
             for table in self._scratch:
                 self._allocate(table, _rows_in(needed))
         except OSError as error:
-            raise CannotCacheError(f"the catalog has no room to grow ({error.strerror})") from None
+            raise CannotCacheError(
+                f"the list of files has no room to grow ({error.strerror})"
+            ) from None
         if self.extent.reach:
             self.extent.reach = max(self.extent.reach, 1 << (rows - 1).bit_length())
 
@@ -122,5 +126,5 @@ def _capacity_allowed() -> int:
     limits = [address_space // SHARE_OF_ADDRESS_SPACE, file_size]
     rows = min([MOST_ROWS, *(limit // row for limit in limits if limit >= 0)])
     if rows < LEAST_REACH:
-        raise CannotCacheError("the limit on file sizes or on memory leaves no room for a catalog")
+        raise CannotCacheError("the limit on file sizes or on memory leaves no room to list files")
     return 1 << int(rows).bit_length() - 1

@@ -18,11 +18,11 @@ from milkweed.abi.layout import (
 PIECE, UNIT = np.dtype(Piece), np.dtype(Unit)
 
 FILES_PER_UNIT = 128
-TIER_THAT_CUTS_NO_OTHER_WAY = 512 << 20  # than any larger one
+TIER_THAT_CUTS_NO_OTHER_WAY = 512 << 20  # Files are cut alike for every tier of this size or more.
 
 
 def cost_of(size: Any) -> Any:
-    """The room that a copy takes. Works on numbers and on arrays."""
+    """Returns the room that a copy takes, for a number or for an array."""
     return (size + DISK_BLOCK - 1) // DISK_BLOCK * DISK_BLOCK + (size < SMALL_FILE) * BOOKKEEPING
 
 
@@ -36,7 +36,8 @@ class Cut(NamedTuple):
 def cut(
     sizes: NDArray[Any], directories: NDArray[Any], hashes: NDArray[Any], largest_tier: int
 ) -> Cut:
-    """Takes the files in order of directory and name. A section of an archive counts as a directory."""
+    """Cuts files, given by directory and name, into units. An archive's section counts as a
+    directory."""
     sizes = sizes.astype(np.int64)
     chunked = sizes > min(HUGE_FILE, max(largest_tier, CHUNK_SIZE))
     counts = np.where(chunked, (sizes + CHUNK_SIZE - 1) // CHUNK_SIZE + 1, 1)
@@ -63,7 +64,8 @@ def cut(
 def _usual_unit_sizes(
     sizes: NDArray[np.int64], is_first: NDArray[np.bool_], largest_tier: int
 ) -> NDArray[np.int32]:
-    """By file. Large enough to keep messages few, and small enough to pack a tier well."""
+    """Returns each file's usual unit size: large enough to keep messages few, and small enough to
+    pack a tier well."""
     firsts = np.flatnonzero(is_first)
     totals = np.add.reduceat(np.where(sizes < SMALL_FILE, sizes, 0), firsts)
     usual = np.clip(totals >> 4, 1 << 20, 16 << 20).clip(max=max(largest_tier >> 5, DISK_BLOCK))
@@ -74,8 +76,9 @@ def _usual_unit_sizes(
 def _starts_of_units(
     sizes: NDArray[np.int64], directories: NDArray[Any], hashes: NDArray[Any], largest_tier: int
 ) -> NDArray[np.bool_]:
-    """A file's own hash decides whether it starts a unit, and only its directory sets the odds. So a
-    file that is added or removed disturbs one unit, and jobs whose datasets overlap cut them alike."""
+    """Returns which files start a unit. A file's own hash decides whether it starts a unit, and only
+    its directory sets the odds. So a file that is added or removed disturbs one unit, and jobs whose
+    datasets overlap cut them alike."""
     starts = np.ones(len(sizes), bool)
     starts[1:] = directories[1:] != directories[:-1]
     unit_size = _usual_unit_sizes(sizes, starts, largest_tier)

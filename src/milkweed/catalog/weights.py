@@ -13,8 +13,8 @@ from milkweed.abi.layout import SMALL_FILE, Flag, Mark
 from milkweed.catalog.mapped import Catalog
 
 HEAD_SIZE = 4096
-MOST_NAMES = 20_000  # of links, and of large files, that are looked at; a model has far fewer
-MOST_HOPS = 8
+MOST_NAMES = 20_000  # Only so many links and large files are looked at. A model has far fewer.
+MOST_HOPS = 8  # A chain of links is followed this far.
 
 _WEIGHTS = re.compile(rb"\.(safetensors|gguf|pth?|ckpt|onnx|onnx[._]data)\Z", re.IGNORECASE)
 # A file of torch.distributed.checkpoint starts as torch.save's do, but is mostly one rank's alone.
@@ -41,7 +41,7 @@ _HEAD = re.compile(
 
 
 def is_weights_by_name(name: bytes) -> bool | None:
-    """None if only the content can tell."""
+    """Returns whether the name is that of weights, or None if only the content can tell."""
     return True if _WEIGHTS.search(name) else False if _NEVER_MAPPED.search(name) else None
 
 
@@ -50,7 +50,7 @@ def is_weights_by_content(head: bytes) -> bool:
 
 
 class Weights:
-    """Files go by their whole pieces. Links count as names: in a Hugging Face cache, the only ones."""
+    """Knows weights by their whole pieces. Links count as names: a Hugging Face cache has no others."""
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
@@ -63,13 +63,13 @@ class Weights:
         return True if verdict is None and piece in self._shards else verdict
 
     def later_shards(self, piece: int) -> list[int]:
-        """The others of its checkpoint, from the next one round to the one before."""
+        """Returns the model's other shards, from the next one round to the one before."""
         shards = self._shards.get(piece, [piece])
         return shards[shards.index(piece) + 1 :] + shards[: shards.index(piece)]
 
     @property
     def _shards(self) -> dict[int, list[int]]:
-        """For each file that has a name of weights: the shards of its checkpoint, in order."""
+        """Returns, for each file that is named as weights, all the shards of its model in order."""
         with self._lock:
             if (count := len(self._catalog.entries)) > self._entries_seen:
                 self._named += self._named_entries(range(self._entries_seen, count))

@@ -16,7 +16,7 @@ from milkweed.cli.options import datasets_argument, options, settle
     *("include", "exclude", "config", "dry_run"),
 )
 def bench(datasets: tuple[str, ...], **flags: Any) -> None:
-    """Time reads of DATASET, of each tier, and of a peer's disk and memory. Leaves nothing behind.
+    """Time reads of DATASET, of each cache, and of a peer's disk and memory. Leaves nothing behind.
 
     \b
       srun milkweed bench /lustre/imagenet
@@ -28,15 +28,13 @@ def bench(datasets: tuple[str, ...], **flags: Any) -> None:
     if not (found := survey(settings)):
         return
     nodes, pooled = len(found.capacities), format_size(sum(found.capacities))
-    pool = f"{nodes} node{'s' * (nodes > 1)} with {pooled} of cache"
+    pool = f"{nodes} {'nodes' if nodes > 1 else 'node'} with {pooled} of cache"
     show(f"{found.files:,} files, {format_size(found.bytes)}; {pool}" if found.files else pool)
     for origin, times in found.seconds.items():
         show("", f"{origin}")
         for size, seconds in times.items():
-            rate, note = (
-                format_size(int(size / seconds)),
-                "  (a typical file)" * (size == found.typical),
-            )
+            rate = format_size(int(size / seconds))
+            note = "  (a typical file)" if size == found.typical else ""
             show(f"{format_size(size):>12}{seconds * 1000:10.2f} ms{rate:>13}/s{note}")
     if not found.files:
         return show("", "Name a dataset to have its source timed too, and an epoch predicted.")

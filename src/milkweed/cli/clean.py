@@ -31,7 +31,7 @@ from milkweed.errors import UsageError
 def clean(datasets: tuple[str, ...], all_users: bool, older_than: str | None, **flags: Any) -> None:
     """Delete your copies of each DATASET on this node, or of all. Those in use stay.
 
-    Catalogs that --immutable has kept of them are forgotten, for all nodes.
+    Listings that --immutable has kept of them are forgotten, for all nodes.
 
     Only files that milkweed made are deleted. To clean several nodes: srun milkweed clean
     """
@@ -60,7 +60,7 @@ def clean(datasets: tuple[str, ...], all_users: bool, older_than: str | None, **
     homes = [directory_for_catalogs(pool) for pool in (Given(flags).get("pool"), None)]
     for its in () if older_than or all_users else forget_catalogs(homes, names, pretend):
         uncached -= set(its)
-        show(f"{'would forget' if pretend else 'forgot'}: the catalog of {', '.join(its)}")
+        show(f"{'would forget' if pretend else 'forgot'}: the listing of {', '.join(its)}")
     for name in () if older_than else sorted(uncached):
         say(f"nothing of {name} is cached on this node")
     if not pretend:

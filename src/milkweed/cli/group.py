@@ -49,7 +49,7 @@ def milkweed(context: click.Context) -> None:
 
 
 def _exit_like(status: int) -> NoReturn:
-    """If a signal ended the command, the same one ends us: shells and schedulers tell them apart."""
+    """Exits as the command did, by the same signal if any, since shells and schedulers can tell."""
     if status < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         if -status != signal.SIGKILL:

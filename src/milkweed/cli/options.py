@@ -30,7 +30,7 @@ def options(
     table: Mapping[str, Option] = OPTIONS,
     help: str | None = None,
 ) -> Callable[[Function], Function]:
-    """Add the named options, or all. They arrive unparsed, as keywords to hand to `settle`."""
+    """Adds the named options, or all. They arrive unparsed, as keywords to hand to `settle`."""
 
     def decorate(function: Function) -> Function:
         for name in reversed([name for name in only or table if name not in without]):
@@ -72,7 +72,7 @@ class WrappingCommand(click.Command):
 
 
 def settle(flags: Flags, datasets: Sequence[str], command: Sequence[str] = ()) -> Settings:
-    """Resolve the settings and print any notes. Under --dry-run, print the settings and exit."""
+    """Returns the settings, and prints any notes. Under --dry-run, it prints the settings and exits."""
     resolution = resolve(flags, datasets, command)
     for note in resolution.notes:
         say(note)

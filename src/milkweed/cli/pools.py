@@ -30,9 +30,8 @@ def as_text(pool: RunningPool) -> list[str]:
     if nodes := whole["nodes"]:
         datasets = dict.fromkeys(dataset for node in nodes for dataset in node["datasets"])
         name = f"Pool '{whole['share']}'" if whole["share"] else "Pool"
-        lines.append(
-            f"{name} of {len(nodes):,} node{'s' * (len(nodes) > 1)}: {', '.join(datasets)}"
-        )
+        count = f"{len(nodes):,} {'nodes' if len(nodes) > 1 else 'node'}"
+        lines.append(f"{name} of {count}: {', '.join(datasets)}")
         # In a large pool, those that need a look come first.
         shown = sorted(nodes, key=lambda node: node["state"] == "serving")[:MOST_ROWS]
         rows = [[node["host"], node["job"], node["state"], *_figures(node)] for node in shown]
@@ -40,9 +39,11 @@ def as_text(pool: RunningPool) -> list[str]:
             rows.append([f"all {len(nodes):,}", "", "", *_figures(whole)])
         lines += table(["node", "job", "state", "fill", *RATES, "source so far"], rows)
     if silent := whole["silent"]:
-        hosts = ", ".join(list(dict.fromkeys(silent))[:4])
+        hosts = ", ".join(list(dict.fromkeys(silent))[:4]) + (
+            ", ..." if len(set(silent)) > 4 else ""
+        )
         lines.append(
-            f"No answer from {hosts}{', ...' * (len(set(silent)) > 4)}: stopped or gone, or out of "
+            f"No answer from {hosts}: stopped or gone, or out of "
             "this machine's reach. Try on a node of the job."
         )
     return lines

@@ -70,7 +70,7 @@ def _report(flags: dict[str, Any], inquiry: "Inquiry", as_json: bool) -> list[st
 
 
 def _running_pools(flags: dict[str, Any], inquiry: "Inquiry") -> tuple[list["RunningPool"], str]:
-    """Also what to say if there is none."""
+    """Returns the pools, and what to say if there is none."""
     place = pool_to_ask(flags)
     try:
         running = inquiry.running_pools(place) if place else []
@@ -79,7 +79,10 @@ def _running_pools(flags: dict[str, Any], inquiry: "Inquiry") -> tuple[list["Run
             raise MilkweedError(f"cannot look for pools at {place}: {error.strerror}") from None
         say(f"cannot look for pools at {place}: {error.strerror}")
         running = []
-    return running, f"No pool of yours answers{f' at {place}' * bool(place)}."
+    return (
+        running,
+        f"No pool of yours answers at {place}." if place else "No pool of yours answers.",
+    )
 
 
 def _holdings(held: list["Holding"]) -> list[str]:
@@ -97,7 +100,7 @@ def _holdings(held: list["Holding"]) -> list[str]:
 
 
 def _place_of(directory: Path) -> str:
-    """Another user's directory has that user's number in its name."""
+    """Returns a job directory's tier; or, for another user's, that user's directory in the tier."""
     is_ours = directory.parent in private_paths(tier := directory.parent.parent)
     return str(tier if is_ours else directory.parent)
 

@@ -8,7 +8,7 @@ Invariants that an edit must keep:
 - `announce` returns only when each other node has the doubt, or has no lease that rests on this one.
 - A node that has missed a doubt is *behind*. This node promises nothing until it has had that one
   doubt everything.
-- A survey is believed only once every node has vetted it. Vetting makes the next doubt about its
+- A survey is believed only once every node has checked it. That check makes the next doubt about its
   entries news again, and reports those that were raised since shortly before the survey began.
 """
 
@@ -41,9 +41,9 @@ from milkweed.pool.messages import (
 EVERYTHING = 0, Scope.ENTRY
 # A doubt comes before its change, so a survey that begins within this time may still miss that.
 QUIET_SECONDS = 3
-MOST_SIGHTINGS = 1 << 16  # that the leader remembers
-TIMELESS_MS = 200
-MOST_OBJECTIONS = 10_000  # with more, everything is doubted
+MOST_SIGHTINGS = 1 << 16  # The leader remembers this many observed changes.
+TIMELESS_MS = 200  # A change with no time of its own counts as a new one after this long.
+MOST_OBJECTIONS = 10_000  # With more objections than this, everything is doubted.
 Ids = NDArray[np.uint32]
 
 
@@ -55,7 +55,7 @@ class Vetting(NamedTuple):
 
 
 class Coherence:
-    """`now` gives milliseconds on the monotonic clock, and `sleep` takes seconds."""
+    """Keeps one node's doubts and lease. `now` gives monotonic milliseconds; `sleep` takes seconds."""
 
     def __init__(
         self,
@@ -81,7 +81,7 @@ class Coherence:
         self._one_sighting = KeyedLock()
 
     def start(self, is_restart: bool) -> None:
-        """Once the catalog has what the job knew before this node came."""
+        """Begins to take part. The catalog must have what the job knew before this node came."""
         if is_restart and self._trust.doubt_count:
             self._trust.is_untold = True  # the last agent may have died while it was telling
         elif len(self._catalog.entries) > 1:
@@ -97,11 +97,11 @@ class Coherence:
     # Doubts
 
     def _raise_here(self, doubts: Iterable[Doubt]) -> list[Doubt]:
-        """Returns those that are news to the other nodes."""
+        """Raises doubts on this node. Returns those that are news to the other nodes."""
         return [doubt for doubt in doubts if pump.raise_doubt(self._catalog.view, *doubt)]
 
     def announce(self, doubts: Collection[Doubt]) -> None:
-        """Raises them on every node."""
+        """Raises doubts on every node of the job."""
         if not (news := self._raise_here(doubts)):
             return
         with self._lock:
@@ -133,12 +133,12 @@ class Coherence:
         return Replies()
 
     def see(self, sighting: Sighting, asks_leader: bool = True) -> None:
-        """A program has been shown a changed name. Unless the job changed it, it may be a flag."""
+        """Doubts all below a changed name that a program has seen, unless the job made the change."""
         leader = self._job.leader()
         if asks_leader and leader != self._job.me and self._job.ask(leader, Sighted(sighting)):
             return
         with self._one_sighting(sighting):
-            # With no time of its own, the same sighting may be of another change a moment later.
+            # With no time of its own, the same observation may be of another change a moment later.
             is_timeless, known_at = sighting[2] in (GONE, TIMELESS), self._sightings.get(sighting)
             if known_at and not (is_timeless and self._now() > known_at + TIMELESS_MS):
                 return
@@ -183,7 +183,7 @@ class Coherence:
     def believe(
         self, ids: Ids, flags: NDArray[np.uint8], began: Vetting, objections: Iterable[Doubt]
     ) -> None:
-        """`flags` are the survey's own, for each of those entries."""
+        """Believes a survey's entries, but for the objections. `flags` are the survey's own."""
         view = self._catalog.view
         for doubt in objections:
             pump.stamp_objection(view, *doubt)
@@ -258,7 +258,7 @@ class Coherence:
         return None
 
     def hear_launcher(self, ended: Iterable[int], has_unseen_writer: bool) -> None:
-        """Those nodes are gone, with all their programs. An unseen writer has no agent to tell."""
+        """Takes note of nodes that are gone with all their programs, and of a writer with no agent."""
         with self._lock:
             self._ended.update(ended)
             if has_unseen_writer:

@@ -30,7 +30,7 @@ class Circle(NamedTuple):
 
 
 def circle_of(mates: Sequence[Member], expected: int, ended: Collection[int] = ()) -> Circle:
-    """Takes the mates oldest first. `ended` are those whose machines are known to be gone."""
+    """Takes the job's nodes, oldest first. `ended` are those whose machines are known to be gone."""
     live = [mate for mate in mates if mate.is_live]
     # A node's programs have ended if it has come again, as a restarted pod does.
     latest = {mate.machine: mate.token for mate in mates}
@@ -60,5 +60,5 @@ class Lease:
         return until
 
     def break_off(self) -> None:
-        """This node has missed a round, or could not take part in it."""
+        """Starts again, since this node has missed a round or could not take part in it."""
         self._heard.clear()

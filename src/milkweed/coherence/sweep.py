@@ -16,9 +16,10 @@ from milkweed.pool.messages import Doubt
 from milkweed.sources import Identity
 
 LOOKS_A_SECOND = 60  # a client may add lookups of its own, up to about a hundred calls in all
-PACKAGE_LOOK = 8  # counts as so many, since installers raise a doubt of their own
-POLLED_SCORE = 4
-STRETCH = 1 << 16  # entries that are searched at a time for the next in use
+# A look at a package counts as so many, since installers raise a doubt of their own.
+PACKAGE_LOOK = 8
+POLLED_SCORE = 4  # A name with this many recent hits is taken to be polled.
+STRETCH = 1 << 16  # This many entries are searched at a time for the next in use.
 
 
 class Sweep:
@@ -82,7 +83,8 @@ class Sweep:
         if it.device == VIRTUAL_DEVICE or not pump.is_entry_undoubted(catalog.view, entry):
             return []
         known = catalog.identity_of(entry)
-        self._allowance -= (PACKAGE_LOOK - 1) * is_in_packages(known.path)
+        if is_in_packages(known.path):
+            self._allowance -= PACKAGE_LOOK - 1
         now = self._identify(known.path)
         is_same_inode = bool(now and known.ino in (0, now.ino))
         if now and is_same_inode and now._replace(ino=known.ino) == known:
@@ -90,6 +92,8 @@ class Sweep:
         if catalog.is_directory(entry):
             is_still_open = is_same_inode and now and now.mode == known.mode
             return [(it.hash, Scope.NAMES if is_still_open else Scope.ENTRY)]
-        # Its neighbours have most likely been edited too.
-        parent = catalog.view.entries[it.parent].hash
-        return [(it.hash, Scope.ENTRY), *[(parent, Scope.NAMES)] * catalog.is_listed(it.parent)]
+        # The directory's other files have most likely been edited too.
+        doubts = [(it.hash, Scope.ENTRY)]
+        if catalog.is_listed(it.parent):
+            doubts.append((catalog.view.entries[it.parent].hash, Scope.NAMES))
+        return doubts

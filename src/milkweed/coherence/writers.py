@@ -19,7 +19,7 @@ from milkweed.abi.layout import Trust
 from milkweed.abi.session import now_ms
 from milkweed.sources.folder import Entries
 
-OPENING_MS = 1_000  # from a shim's note until the file is surely open
+OPENING_MS = 1_000  # A file is surely open this long after a shim has noted the open.
 _WRITABLE_MAPPING = re.compile(rb"^\S+ .w.s \S+ \S+ (\d+) +(/.*)$", re.MULTILINE)
 _INODE = re.compile(rb"^ino:\s*(\d+)", re.MULTILINE)
 
@@ -70,7 +70,8 @@ class Writers:
         return found
 
     def _look_at(self, process: str, is_ours: bool | None, found: OpenFiles) -> bool:
-        """A process is the job's if it has the session mapped. Returns whether it is."""
+        """Adds what a process writes. Returns whether it is the job's, which it is if it maps the
+        session."""
         if not is_ours or self._trust.may_map_to_write:
             maps = Path(process, "maps").read_bytes()
             if not is_ours and self._mark not in maps:

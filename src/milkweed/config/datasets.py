@@ -22,7 +22,7 @@ ARCHIVE_NAME = re.compile(r".*\.(zip|sqsh|sqfs|squashfs|tgz|tar(\.\w+)?)", re.IG
 
 
 def parse_datasets(words: Sequence[str], all_immutable: bool = False) -> tuple[Dataset, ...]:
-    """They may nest, but not inside a bucket or an archive, which has no room for more names."""
+    """Returns the datasets. They may nest, but not inside a bucket or an archive."""
     promises: dict[Dataset, bool] = {}
     for word in words:
         dataset = _parse(word)
@@ -60,7 +60,7 @@ def lies_within(inner: Path, outer: Path) -> bool:
 
 
 def split_dataset(word: str) -> tuple[str, str | None]:
-    """The path; and of a virtual dataset, the URL or the absolute pattern of its archives."""
+    """Returns the path, and for a virtual dataset its URL or the absolute pattern of its archives."""
     word = _without_promise(word)
     for kind in KINDS:
         if found := re.fullmatch(f"(?:(.*?)=)?({kind.pattern})", word):
@@ -76,7 +76,7 @@ def split_dataset(word: str) -> tuple[str, str | None]:
 
 
 def made_absolute(word: str) -> str:
-    """For a process with another working directory. Mistakes are left for that one to name."""
+    """Returns the word for a process with another working directory, which names any mistake."""
     path, url = split_dataset(word)
     if not path or ANY_URL.fullmatch(path):
         return word
@@ -98,7 +98,7 @@ def _parse(word: str) -> Dataset:
     try:
         mode = path.stat().st_mode
     except OSError as error:
-        nor = f", and no archive matches {word.partition('=')[2]!r}" * ("=" in word)
+        nor = f", and no archive matches {word.partition('=')[2]!r}" if "=" in word else ""
         raise UsageError(f"dataset {word}: {error.strerror}{nor}") from None
     if not stat.S_ISDIR(mode) and not stat.S_ISREG(mode):
         raise UsageError(f"dataset {word}: neither a directory nor a regular file")

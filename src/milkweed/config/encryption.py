@@ -24,7 +24,7 @@ def reason_to_encrypt(
 
 
 def _places_of(dataset: Dataset) -> list[Path]:
-    """One archive stands for the others in its directory."""
+    """Returns the paths to judge a dataset by. One archive stands for the others in its directory."""
     if not dataset.url:
         return [dataset.path]
     return list({path.parent: path for path in map(Path, matching_files(dataset.url))}.values())

@@ -91,7 +91,8 @@ def _read_limits(table: object) -> dict[str, str]:
 
 
 def _expand_variables(texts: dict[str, Text]) -> Layer:
-    """A site's `$SLURM_TMPDIR` must not break the command outside a job, so that key is skipped."""
+    """Expands variables. A key whose variable is not set is skipped, so that a site's `$SLURM_TMPDIR`
+    does not break the command outside a job."""
     expanded, notes = {}, []
     for name, (words, origin) in texts.items():
         used = [match[1] or match[2] for word in words for match in VARIABLE.finditer(word)]

@@ -19,7 +19,7 @@ Flags = Mapping[str, str | bool | Sequence[str] | None]
 
 
 class Given:
-    """Each option comes whole from the highest layer that has it: lists are never merged."""
+    """The options as given. Each comes whole from the highest layer, so lists are never merged."""
 
     def __init__(self, flags: Flags, options: Mapping[str, Option] = OPTIONS) -> None:
         self._options = options
@@ -77,7 +77,7 @@ def _from_variables(options: Mapping[str, Option]) -> Layer:
 
 
 def _misspelt_variables() -> Iterator[str]:
-    """Only near misses: a site may have variables of its own under our prefix."""
+    """Yields notes on near misses only, since a site may have its own variables under our prefix."""
     known = {option.name.upper(): option.variable for option in OPTIONS.values()}
     known["SECRET"] = SECRET_VARIABLE
     for variable in os.environ:

@@ -10,7 +10,7 @@ from milkweed.config.host import is_on_the_network
 
 
 def tip_for(command: Sequence[str], datasets: Sequence[Dataset]) -> str | None:
-    """A script such as torchrun lies beside its interpreter."""
+    """Returns the tip, or None. A script such as torchrun is taken to lie beside its interpreter."""
     if not command or not (program := shutil.which(command[0])):
         return None
     prefix = (path := Path(program).absolute()).parent.parent

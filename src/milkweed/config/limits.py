@@ -27,7 +27,7 @@ def refuse_excess(line: int, *, depth: int = 0, values: int = 0, size: int = 0) 
 
 
 def check_toml(content: str) -> None:
-    """Each dot of a key is a level, as is each open bracket."""
+    """Refuses TOML that is too deep or too long. Each dot of a key is a level, as is each bracket."""
     line, brackets, dots, values = 1, 0, 0, 0
     for token in _TOML_TOKEN.findall(content):
         line += token.count("\n")

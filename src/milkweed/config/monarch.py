@@ -33,14 +33,14 @@ def read_monarch(content: str, file: Path) -> Layer:
     if unused:
         notes.append(f"{file}: not needed, and ignored: {', '.join(dict.fromkeys(unused))}")
     if not caches:
-        notes.append(f"{file}: the hierarchy has no cache tier, so it gives this node none")
+        notes.append(f"{file}: the hierarchy has no cache, so it gives this node none")
     if any(_is_memory(entry) for entry in caches):
-        notes.append(f"{file}: the memory tier is kept in {MEMORY_TIER}")
+        notes.append(f"{file}: the memory buffer is kept in {MEMORY_TIER}")
     return Layer(texts, notes)
 
 
 def _compose(content: str) -> yaml.Node | None:
-    """Nodes rather than values: they keep their lines, repeated keys, and `010` as it is typed."""
+    """Returns YAML's nodes, which keep their lines, repeated keys, and `010` as it is typed."""
     try:
         _check_limits(content)
         root: yaml.Node | None = yaml.compose(content, yaml.SafeLoader)
@@ -85,7 +85,7 @@ def _hierarchy(root: yaml.Node | None) -> tuple[tuple[str, ...], list[yaml.Node]
     if len(found) > 1:
         raise _mistake(node, "there is a second hierarchy: keep one")
     if not isinstance(node, yaml.SequenceNode) or not node.value:
-        raise _mistake(node, "hierarchy must list the cache tiers, then the dataset")
+        raise _mistake(node, "hierarchy must list the caches, then the dataset")
     return keys, node.value
 
 

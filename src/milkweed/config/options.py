@@ -109,7 +109,7 @@ def parse_age(text: str) -> float:
 
 
 def split_ports(text: str) -> tuple[str, range | None]:
-    """Of ADDRESS:PORT-PORT. An address in brackets may have colons of its own."""
+    """Splits ADDRESS:PORT-PORT. An address in brackets may have colons of its own."""
     found = re.fullmatch(r"\s*(?:\[(.*)\]|([^:]*)):(\d{1,9})(?: *- *(\d{1,9}))?\s*", text)
     if not found or (found[2] and not found[4] and os.path.exists(f"/sys/class/net/{found[2]}")):
         return text, None  # an interface's alias is spelled like one port
@@ -140,7 +140,7 @@ def _number(text: str) -> float:
 
 
 def _working_directory() -> Path:
-    """As the shell spells it, links and all, since that is how the user's programs will."""
+    """Returns the working directory as the shell names it, links and all, as programs will."""
     try:
         spelled = os.environ.get("PWD", "")
         if os.path.isabs(spelled) and os.path.exists(spelled) and os.path.samefile(spelled, "."):
@@ -241,7 +241,7 @@ _ALL = [
     Option("trace", "DIR", parse_directory, "Record the job's I/O, for `milkweed report`."),
     Option("config", "FILE", parse_path, "Take defaults from a TOML file, or Monarch's YAML."),
     Option(
-        "immutable", None, parse_switch, "The data does not change: keep its catalog between jobs."
+        "immutable", None, parse_switch, "The data does not change: keep its listing between jobs."
     ),
     Option("quiet", None, parse_switch, "Print no summary at the end."),
     Option("strict", None, parse_switch, "Fail where milkweed would warn and run uncached."),

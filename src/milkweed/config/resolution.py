@@ -45,7 +45,7 @@ class Resolution(NamedTuple):
 
 
 def resolve(flags: Flags, datasets: Sequence[str], command: Sequence[str] = ()) -> Resolution:
-    """Raises UsageError at the first mistake. Creates nothing, and waits for nothing."""
+    """Returns the settings, or raises UsageError at the first mistake. It creates nothing."""
     resolution = _Resolver(Given(flags), launch := detect_launch(command)).resolve(datasets)
     settings = resolution.settings
     is_tipped = launch.rank == 0 and not settings.quiet and settings.datasets
@@ -56,12 +56,12 @@ def resolve(flags: Flags, datasets: Sequence[str], command: Sequence[str] = ()) 
 
 
 def is_in_a_job() -> bool:
-    """As opposed to a login shell or a batch script, which are on one node only."""
+    """Returns whether a launcher started us, and not a login shell or a batch script."""
     return detect_launch(()).job is not None
 
 
 def pool_to_ask(flags: Flags) -> Path | Endpoint | None:
-    """Where jobs that are started with these flags meet."""
+    """Returns where jobs that are started with these flags meet."""
     return _given_pool(Given(flags)) or (default_pool() or (None,))[0]
 
 
@@ -84,7 +84,7 @@ def _has_secret() -> bool:
 
 
 def _from_here(globs: Sequence[str]) -> tuple[str, ...]:
-    """With no dataset to start from, a glob with a slash starts from the working directory."""
+    """Makes each glob with a slash absolute, since there is no dataset for it to start from."""
     return tuple(os.path.abspath(glob) if "/" in glob.rstrip("/") else glob for glob in globs)
 
 
@@ -201,7 +201,8 @@ class _Resolver:
         return pool
 
     def _near_the_rendezvous(self) -> Endpoint | None:
-        """On the job's first node, at a port that differs for jobs whose own do."""
+        """Returns a port on the job's first node. Jobs whose launchers' ports differ get different
+        ones."""
         host, _, port = (self.launch.rendezvous or "").rpartition(":")
         if not host or not port.isdecimal():
             return None
@@ -242,7 +243,7 @@ class _Resolver:
         return None
 
     def _encrypts(self, reason: str | None) -> bool:
-        """The option can turn it on, but not off."""
+        """Returns whether to encrypt. The option can turn that on, but not off."""
         is_asked_for: bool = self.given.get("encrypt", False)
         if reason and not is_asked_for:
             self.origins["encrypt"] = reason

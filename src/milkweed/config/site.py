@@ -16,7 +16,7 @@ KUBELET_SHARE = 0.2  # of a disk: by default, pods are evicted with less than 15
 
 
 def site_of(limits: Mapping[str, str], file: str) -> Site:
-    """`keep` is either an age or a size."""
+    """Parses the site's limits. `keep` is either an age or a size."""
     fields: dict[str, Any] = {}
     for key, text in limits.items():
         try:

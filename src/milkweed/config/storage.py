@@ -27,7 +27,7 @@ from milkweed.config.options import Amount, WantedTier
 from milkweed.errors import UsageError
 
 DEFAULT_TIER_SIZE = Amount(share=0.8)  # the rest is for checkpoints, and for other jobs
-# Of the job's memory limit: the tier of a node with no disk, and the most with the window.
+# A diskless node's tier takes the first share of the job's memory; all copies, at most the second.
 DISKLESS_SHARE, MOST_IN_MEMORY = 0.25, 0.5
 
 
@@ -41,7 +41,7 @@ def tier_directories(flags: Flags, of_all_users: bool = False) -> list[Path]:
 
 class Storage:
     def __init__(self, given: Given, origins: dict[str, str], notes: list[str]) -> None:
-        """Adds to `origins` and `notes`."""
+        """Each choice is explained in `origins` and `notes`."""
         self.given, self.origins, self.notes = given, origins, notes
 
     def tiers(self, datasets: Sequence[Dataset]) -> tuple[Tier, ...]:
@@ -52,7 +52,9 @@ class Storage:
             if not wanted:
                 return self._within_memory([self._temporary_tier()])
         if len(wanted) > MAX_TIERS:
-            raise UsageError(f"{origin}: a node can have {MAX_TIERS} tiers, not {len(wanted)}")
+            raise UsageError(
+                f"{origin}: a node can have {MAX_TIERS} cache directories, not {len(wanted)}"
+            )
         for index, tier in enumerate(wanted):
             if holder := _dataset_holding(tier.path, datasets):
                 raise UsageError(f"{origin}: {tier.path} lies within the dataset {holder}")
@@ -130,7 +132,8 @@ class Storage:
             return size
         self.origins["memory"] = f"the limit in {site.file}"
         note = f"--memory gets only the {format_size(site.memory)} that {site.file} allows"
-        self.notes += [note] * (wanted is not None and note not in self.notes)
+        if wanted is not None and note not in self.notes:
+            self.notes.append(note)
         return site.memory
 
 

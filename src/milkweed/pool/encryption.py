@@ -19,7 +19,7 @@ class Keys(NamedTuple):
 
 
 class KeyPair(NamedTuple):
-    """Made for one connection, so that a key which leaks later opens no recording of it."""
+    """The keys for one connection only, so that a key which leaks later opens no recording of it."""
 
     public: bytes
     secret: bytes
@@ -43,7 +43,7 @@ class KeyPair(NamedTuple):
 
 
 def require_encryption() -> None:
-    """For this process and for good, since what came encrypted must not go on in the clear."""
+    """Turns encryption on for good, since what came encrypted must not go on in the clear."""
     pump.refuse_clear_links()
 
 
@@ -61,7 +61,7 @@ def begin_link(connection: int, keys: Keys | None) -> None:
 
 @cache
 def _give_the_pump_its_cipher() -> None:
-    """By address, so that the pump neither links a library nor takes the GIL for each record."""
+    """Passes the cipher by address, so that the pump links no library and never takes the GIL."""
     from nacl._sodium import ffi, lib
 
     functions = (ffi.addressof(lib, f"crypto_aead_aegis128l_{way}crypt") for way in ("en", "de"))

@@ -18,7 +18,8 @@ from milkweed.pool.roster import Address, News, Roster
 from milkweed.pool.wire import dial, exchange
 
 POLL_SECONDS = 1.0
-GATHERING_SECONDS = 0.01  # times the logarithm of the pool, between two rounds of news
+# Rounds of news are this far apart, times the logarithm of the pool's size.
+GATHERING_SECONDS = 0.01
 RETRY_SECONDS = 0.2
 
 

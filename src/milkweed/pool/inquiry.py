@@ -33,7 +33,7 @@ class Inquiry:
         self._workers = Workers(64)
 
     def running_pools(self, place: Path | Endpoint) -> list[RunningPool]:
-        """Raises OSError."""
+        """Returns the pools that meet there. Raises OSError."""
         pools, known = [], set[Address]()
         meetings = list(_ways_in(place))
         for ways, first in zip(meetings, self._workers.map(_ask_any, meetings), strict=True):
@@ -69,7 +69,7 @@ def _ways_in(place: Path | Endpoint) -> Iterator[list[Way]]:
 
 
 def _ask_any(ways: list[Way]) -> Description | Status:
-    """What a killed job has left is refused at once; a firewall's silence is slow to tell."""
+    """Returns the first answer. It gives up after a few silences, since each is slow to tell."""
     silences = 0
     for address, key in ways:
         if isinstance(answer := _ask(address, key, True), Description):

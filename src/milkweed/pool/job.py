@@ -15,7 +15,8 @@ from milkweed.pool.messages import Answer, Message, Replies, Spread
 from milkweed.pool.peers import PeerLostError, Peers
 from milkweed.pool.roster import Member, Stage
 
-MOST_AT_ONCE = 4096  # a word that waited for a thread could wait for one that waits for it
+# There must be no queue: a message could wait for a thread whose own message waits for it.
+MOST_AT_ONCE = 4096
 Hear = Callable[[Any], Replies]
 log = logging.getLogger(__name__)
 
@@ -60,7 +61,7 @@ class Job:
         return None
 
     def spread(self, word: Any, nodes: Collection[int], hear: Hear) -> Replies:
-        """`hear` takes the word for this node, if it is among them."""
+        """Sends the word to these nodes, and merges their replies. `hear` takes it for this node."""
         others = [node for node in nodes if node != self.me]
         reachable = list(filter(self.is_reachable, others))
         branches = [self._senders.submit(self._pass_on, word, half) for half in halves(reachable)]

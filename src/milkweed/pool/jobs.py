@@ -8,7 +8,7 @@ from milkweed.pool.roster import Member
 def choose_job(
     me: Member, members: Sequence[Member], lost: Collection[int], most: int | None, may_wait: bool
 ) -> int:
-    """The token of the job's first node, perhaps our own; or 0 while an older node has yet to choose.
+    """Returns the id of the job's first node, perhaps ours; or 0 while an older node has yet to choose.
 
     Jobs can follow each other under one name. Where no launcher names them, they can also run at once,
     and are told apart only by having at `most` so many nodes.

@@ -29,7 +29,7 @@ def meetings_in(pool: Path) -> Iterator[Path]:
 
 
 def sweep_dead_meetings(ours: Path) -> None:
-    """If this is ever wrong, that job loses its permits, which costs it speed only."""
+    """Deletes the directories of dead pools. A living one that is hit makes its own again."""
     with suppress(OSError):
         now = ours.stat().st_mtime  # just changed, and by the same clock as the others
         for directory in _named_as_ours(ours.parent, "(-bench)?"):

@@ -25,6 +25,7 @@ from milkweed.base.files import publish
 from milkweed.pool.roster import Address, Token
 
 CONTACT, SILENT, RELEASE = "contact.", "silent.", "release."
+# A node that looks around stops after so many answers, or so long.
 ENOUGH_CONTACTS, LOOKING_SECONDS = 4, 3.0
 ATTEMPTS = 5  # the last members may be tidying up
 
@@ -48,15 +49,16 @@ class Meeting:
         keeper: HasKey,
         greet: Callable[[Contact, bool], bool],
     ) -> None:
-        """`greet` is told whether the contact is to be this node's parent, and says if it lives,
-        or raises TimeoutError."""
+        """`greet` is told whether the contact is to be this node's parent. It returns whether that
+        lives, or raises TimeoutError."""
         self.directory = directory / f"{RELEASE}{LAYOUT_VERSION}"
         self._token, self._address, self._keeper, self._greet = token, address, keeper, greet
         self._ours: Path | None = None
         self.unanswered: Address | None = None  # the last contact that did not
 
     def attend(self, may_take_key: bool) -> None:
-        """A node that has met others elsewhere must keep its key. Raises OSError."""
+        """Leaves our address, and greets a contact. Raises OSError. A node that has met others
+        elsewhere must keep its key."""
         passed = self._claim_a_name(may_take_key)
         for path, contact in reversed(passed):
             if self._meet(path, contact, as_parent=True):
@@ -64,7 +66,7 @@ class Meeting:
         self._look_around()
 
     def revisit(self) -> None:
-        """For the oldest member, now and then: joins up a pool that has split in two."""
+        """Joins up a pool that has split in two. The oldest member calls it now and then."""
         ours = self._ours and _read(self._ours)
         if not ours or ours.token != self._token:
             self._claim_a_name(may_take_key=False)
@@ -80,7 +82,7 @@ class Meeting:
                     yield contact.address
 
     def leave(self, is_gone: Callable[[int], bool] | None) -> None:
-        """The last member says who else is gone."""
+        """Removes our file. The last member also removes the files of those that are gone."""
         with suppress(OSError):
             if self._ours and (ours := _read(self._ours)) and ours.token == self._token:
                 self._ours.unlink()
@@ -91,7 +93,7 @@ class Meeting:
             self.directory.rmdir()
 
     def _claim_a_name(self, may_take_key: bool) -> list[tuple[Path, Contact]]:
-        """Returns the files on the way to it."""
+        """Takes a free name in the tree. Returns the files on the way to it."""
         for attempts_left in reversed(range(ATTEMPTS)):
             try:
                 for directory in (self.directory.parent, self.directory):
@@ -146,7 +148,7 @@ class Meeting:
 
 
 def contacts_of(directory: Path) -> list[Contact]:
-    """The top of this release's tree, for a visitor."""
+    """Returns the top of this release's tree, for `milkweed status`."""
     with suppress(FileNotFoundError):
         contacts = _contacts_in(directory / f"{RELEASE}{LAYOUT_VERSION}", (CONTACT, SILENT))
         return [contact for _, contact in islice(contacts, 8 * ENOUGH_CONTACTS)]
@@ -156,7 +158,7 @@ def contacts_of(directory: Path) -> list[Contact]:
 def _contacts_in(
     directory: Path, kinds: tuple[str, ...] = (CONTACT,)
 ) -> Iterator[tuple[Path, Contact]]:
-    """From the top of the tree."""
+    """Yields the contacts, from the top of the tree."""
     names = [name for name in os.listdir(directory) if name.startswith(kinds)]
     for name in sorted(names, key=len):
         if contact := _read(directory / name):

@@ -28,7 +28,7 @@ class Membership:
         return token in self._roster.live and token not in self.lost
 
     def all(self) -> list[Member]:
-        """With this node, and with those that are gone."""
+        """Returns all members, with this node and those that are gone."""
         with self._changed:
             return list(self._roster.members.values())
 
@@ -36,18 +36,18 @@ class Membership:
         return [member for member in self.all() if self.is_reachable(member.token)]
 
     def of_our_job(self) -> list[Member]:
-        """Those that can be reached, with this node. The job's first node leads, then the oldest."""
+        """Returns the job's reachable nodes, this one too: the job's first node, and then by age."""
         job = self.me.job
         members = [member for member in self.reachable() if member.job == job]
         return sorted(members, key=lambda member: (member.token != job, member.age))
 
     def wait_for(self, condition: Callable[[], Result], seconds: float | None) -> Result:
-        """Nothing changes while the condition is being called."""
+        """Waits for the condition. Nothing changes while that is being called."""
         with self._changed:
             return self._changed.wait_for(condition, seconds)
 
     def await_stage(self, stage: Stage, seconds: float | None) -> None:
-        """Until the job's nodes that are here now have reached it, or are lost."""
+        """Waits until the job's nodes that are here now have reached it, or are lost."""
         members = self._roster.members
         behind = [member.token for member in self.of_our_job()]
 
@@ -79,13 +79,13 @@ class Membership:
             roster.change(**fields)
 
     def merge(self, members: Iterable[Member]) -> None:
-        """Most are known already, and then nobody is woken."""
+        """Takes in others' descriptions. Most are known already, and then nobody is woken."""
         if news := list(filter(self._roster.is_news, members)):
             with self.roster() as roster:
                 roster.merge(news)
 
     def set_lost(self, token: int, is_lost: bool) -> bool:
-        """Returns whether that is news."""
+        """Records whether the node can be reached. Returns whether that is news."""
         with self.roster():
             was_lost = token in self.lost
             self.lost = self.lost | {token} if is_lost else self.lost - {token}

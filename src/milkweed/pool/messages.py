@@ -26,21 +26,21 @@ class Placing(Struct, tag=True, frozen=True):
 
 
 class TakeOver(Struct, tag=True, frozen=True):
-    """To a holder, from a node that is leaving. Answered when it has fetched what it lacked."""
+    """A leaving node tells a holder to fetch these units. It is answered when that is done."""
 
     sender: Token
     keys: list[Count]
 
 
 class ReadGroup(Struct, tag=True, frozen=True):
-    """To the reader of a unit's group in an archive. Answered once it has come past that unit."""
+    """Asks the reader of an archive's group for a unit. It is answered once that has been read."""
 
     key: Count
     is_again: bool  # the unit is still lacking, so the reader must begin again if it is past it
 
 
 class TakeFromGroup(Struct, tag=True, frozen=True):
-    """To a holder, from the reader of a group. Answered when it has fetched what it lacked."""
+    """A group's reader tells a holder to fetch these units. It is answered when that is done."""
 
     sender: Token
     keys: list[Count]
@@ -68,7 +68,7 @@ class Round(Struct, tag=True, frozen=True):
 
 
 class WhoChanged(Struct, tag=True, frozen=True):
-    """A node that made the change says `yes`."""
+    """Asks who made a change. The node that did says `yes`."""
 
     sighting: Sighting
 
@@ -81,7 +81,8 @@ class Begin(Struct, tag=True, frozen=True):
 
 
 class SurveyPart(Struct, tag=True, frozen=True):
-    """After the last, each node answers with its objections, and `yes` if it has a part of a unit."""
+    """A part of a survey. After the last, each node answers with its objections, and with `yes` if it
+    has some files of a unit."""
 
     scan: Count
     survey: Hash
@@ -92,7 +93,7 @@ class SurveyPart(Struct, tag=True, frozen=True):
 
 
 class ClaimRest(Struct, tag=True, frozen=True):
-    """Whole units have been claimed, so now a node with a few files of one cannot take it."""
+    """Lets nodes claim the units of which they have some files, now that whole ones are taken."""
 
     survey: Hash
 
@@ -117,7 +118,7 @@ SurveyWord = Begin | SurveyPart | ClaimRest | Verdict | End
 
 
 class Spread(Struct, tag=True, frozen=True):
-    """A word for the receiver and for those `onward`. Answered by the Replies of them all."""
+    """Carries a word for the receiver and those `onward`. The answer has the Replies of them all."""
 
     word: CoherenceWord | SurveyWord
     onward: list[Token]
@@ -139,7 +140,7 @@ class Replies(Struct, tag=True, frozen=True):
 
 
 class Want(Struct, tag=True, frozen=True):
-    """To the job's leader. Answered once the files are surveyed, by whether all has been listed."""
+    """Asks the leader for surveys. The answer, after the files', says whether all is listed."""
 
     asker: Member
     files: list[bytes] = []
@@ -150,13 +151,13 @@ class Want(Struct, tag=True, frozen=True):
 
 
 class Sighted(Struct, tag=True, frozen=True):
-    """To the job's leader. Answered once every node has any doubt that it calls for."""
+    """Tells the leader of a change. It is answered once every node has any doubt that it calls for."""
 
     sighting: Sighting
 
 
 class GetSnapshot(Struct, tag=True, frozen=True):
-    """Answered by a SnapshotPart, which is empty at the end."""
+    """Asks for a part of the catalog. The answer is a SnapshotPart, which is empty at the end."""
 
     asker: Token
     offset: Count
@@ -167,7 +168,7 @@ class SnapshotPart(Struct, tag=True, frozen=True):
 
 
 class ScanPart(Struct, tag=True, frozen=True):
-    """Answered by ScannedPart, or by None. Only sources/ can read either."""
+    """Asks for help with a scan. The answer is a ScannedPart or None, which only sources/ can read."""
 
     order: bytes
 
@@ -177,7 +178,7 @@ class ScannedPart(Struct, tag=True, frozen=True):
 
 
 class TakeTallies(Struct, tag=True, frozen=True):
-    """From a node that is leaving. Answered by TalliesTaken, or by None if the receiver is too."""
+    """A leaving node hands statistics on. The answer is None if the receiver is leaving too."""
 
     tallies: list[Tally]
 
@@ -187,7 +188,7 @@ class TalliesTaken(Struct, tag=True, frozen=True):
 
 
 class WasRead(Struct, tag=True, frozen=True):
-    """Of files on one mount. Answered once their access times are recent: by 0 if those do not move."""
+    """Asks to refresh the access times of files on one mount. The answer is 0 if those do not move."""
 
     paths: list[bytes]
 
@@ -196,13 +197,13 @@ class WasRead(Struct, tag=True, frozen=True):
 
 
 class Describe(Struct, tag=True, frozen=True):
-    """Answered by Description."""
+    """Asks for a Description."""
 
     with_members: bool
 
 
 class Description(Struct, tag=True, frozen=True):
-    """Its texts are printable."""
+    """What a node says of itself. Its texts are printable."""
 
     host: str
     job: str

@@ -21,7 +21,7 @@ from milkweed.pool.wire import SILENCE, dial, exchange, set_patience
 RESTART_SECONDS = 2.0  # a dead agent is usually back by then, with all that it held
 PROBE_SECONDS = 1.0
 REVIVE_SECONDS = 2.0
-DEAD_SECONDS = 30.0  # of silence, after which the whole pool is told
+DEAD_SECONDS = 30.0  # After this much silence, the whole pool is told that a node is dead.
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -33,10 +33,10 @@ class PeerLostError(Exception):
 
 
 class Peers:
-    """Nodes go by their tokens. The pump knows them by small numbers."""
+    """Calls other nodes by their ids. The pump knows them by small numbers."""
 
     def __init__(self, membership: Membership, keeper: HasKey | None) -> None:
-        """With no `keeper` of a key, this node meets nobody."""
+        """With no `keeper`, this node meets nobody."""
         self._membership, self._keeper = membership, keeper
         self.me = membership.me.token
         self.on_window_verdict: Callable[[bool], None] = lambda pays: None
@@ -81,7 +81,7 @@ class Peers:
             raise PeerLostError from None
 
     def ask_once(self, node: int, message: Message) -> Answer:
-        """For a question that can go unanswered: a failure gives None, and loses nobody."""
+        """Asks a question that can go unanswered. A failure gives None, and marks nobody as lost."""
         with suppress(TransferError, OSError):
             if self._membership.is_reachable(node):
                 if (connection := pump.take_connection(self.number_of(node))) < 0:
@@ -90,7 +90,7 @@ class Peers:
         return None
 
     def fetch(self, node: int, view: View, request: Request, to: int, at: int) -> int:
-        """Write a piece, or a range of it, into a descriptor at an offset, and return its checksum.
+        """Writes a piece, or a range of it, into a descriptor at an offset. Returns its checksum.
 
         Raises PeerLostError, or TransferError with the peer's answer.
         """
@@ -168,7 +168,7 @@ class Peers:
     # Losses
 
     def check(self, node: int) -> None:
-        """Somebody has lost this node. One node's word is not enough: it may be the one cut off."""
+        """Pings a node that another has lost, since that other may be the one that is cut off."""
         with self._probing(node):
             heard_lately = time.monotonic() - self._heard_at.get(node, 0) < PROBE_SECONDS
             is_in_doubt = node != self.me and self._membership.is_reachable(node)
@@ -202,7 +202,7 @@ class Peers:
             os.close(connection)
 
     def _declare_dead(self, node: int) -> None:
-        """Only once: a node that denies it is one that we alone cannot reach."""
+        """Tells the pool, only once: a node that denies it is one that we alone cannot reach."""
         if node not in self._declared_dead:
             self._declared_dead.add(node)
             with self._membership.roster() as roster:
@@ -222,7 +222,8 @@ class Peers:
                     self._declare_dead(node)
 
     def _is_silent_for_good(self, node: int) -> bool:
-        """While others answer. One whose mount hangs is not silent: it refuses."""
+        """Returns whether it has long been silent while others answer. One whose mount hangs
+        refuses."""
         now = time.monotonic()
         since = max(self._silent_since.setdefault(node, now), self._heard_at.get(node, 0))
         last_heard = max(list(self._heard_at.values()), default=0)

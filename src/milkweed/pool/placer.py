@@ -33,8 +33,9 @@ from milkweed.pool.placement import (
 from milkweed.store import Book, Copies
 
 ASK_AGAIN_SECONDS = 0.5  # the answer may have died with an agent
-SETTLING_SECONDS = 1.0  # times the logarithm of the pool, for a new arbiter to hear all holders
-ANNOUNCING_SECONDS = 1.0
+# A new arbiter has heard all holders after this long, times the logarithm of the pool's size.
+SETTLING_SECONDS = 1.0
+ANNOUNCING_SECONDS = 1.0  # A change of room is announced at most this often.
 BATCH = 1000
 
 
@@ -64,7 +65,7 @@ class Placer:
         book.subscribe(self._follow_limit)
 
     def start(self) -> None:
-        """Once this node's own description says that it is placing."""
+        """Starts placing. This node must have told the pool so."""
         self._membership.on_change = self._follow_members
         self._follow_members()
         start_thread(self._settle)
@@ -88,7 +89,7 @@ class Placer:
         return self._reservations.tier_of(unit) is not None
 
     def shortage(self) -> int:
-        """The room lacked by the units that this node has tried to place."""
+        """Returns the room lacked by the units that this node has tried to place."""
         with self._news:
             units = map(self._catalog.unit_with_key, self._placement.unplaced())
             return sum(self._costs[unit] for unit in units if unit is not None)
@@ -104,18 +105,18 @@ class Placer:
         return [unit for unit, node in zip(units, nodes, strict=True) if node == self._peers.me]
 
     def divide(self, keys: Iterable[int]) -> list[int]:
-        """One of the job's nodes for each."""
+        """Returns one of the job's nodes for each key."""
         lineup = Lineup(self._membership.of_our_job())
         return [lineup.first(key, slice(None)) or self._peers.me for key in keys]
 
     def nodes_with_spares(self, unit: int) -> Sequence[int]:
-        """Those to try before the source, for a unit that is pinned here."""
+        """Returns the nodes to try before the source, for a unit that is pinned here."""
         nodes = self._placement.spares_elsewhere.get(unit)
         return list(filter(self._membership.is_reachable, nodes)) if nodes else ()
 
     def locate(self, units: Sequence[int], seconds: float) -> list[int | None]:
-        """Each unit's holder or NOBODY; None where no answer came in time. The first node to ask
-        has the unit placed, and most often gets it."""
+        """Returns each unit's holder or NOBODY; None where no answer came in time. The first node to
+        ask has the unit placed, and most often gets it."""
         placement, deadline = self._placement, time.monotonic() + seconds
         unknown = [unit for unit in units if placement.holder(unit) is None]
 
@@ -138,7 +139,7 @@ class Placer:
             return self._reservations.reserve_spare(unit, tier)
 
     def may_duplicate(self, whole: int) -> bool:
-        """This and the next two take the piece that is all of a huge file."""
+        """Returns whether all nodes could keep this huge file whole, at no great cost to the pool."""
         with self._news:
             return self._placement.may_duplicate(self._costs[self._catalog.unit_of(whole)])
 
@@ -147,7 +148,7 @@ class Placer:
             return self._reservations.tier_for_whole(*self._units_of(whole)) is not None
 
     def keep_whole(self, whole: int, instead_of: Iterable[int] = ()) -> bool:
-        """Set room aside for it. Its chunks stay in the pool, and lie inside it."""
+        """Sets room aside for a whole copy. Its chunks stay in the pool, and lie inside it."""
         with self._deciding() as outbox:
             if others := list(map(self._catalog.unit_of, instead_of)):
                 for unit in self._reservations.in_the_way_of(*self._units_of(whole), others):
@@ -159,34 +160,34 @@ class Placer:
         return unit, range(unit - len(self._catalog.chunks_from(whole)), unit)
 
     def follow_catalog(self, retired: Iterable[int]) -> None:
-        """It has grown, and these units have been displaced."""
+        """Takes note that the catalog has grown, and drops the units that have been displaced."""
         with self._deciding() as outbox:
             for unit in retired:
                 outbox += self._placement.drop(unit)
             self._placement.set_total_cost(self._catalog.pooled_cost)
 
     def restore_pins(self, units: range) -> None:
-        """Of the agent that this one replaces."""
+        """Pins again what the last agent had pinned."""
         pins = self._catalog.pins[units.start : units.stop]
         with self._deciding():
             for unit in (units.start + np.flatnonzero(pins)).tolist():
                 self._placement.restore(unit)
 
     def drop(self, unit: int, failed_tier: int | None = None) -> None:
-        """Give up the unit's room, and set nothing more aside on a tier that has failed."""
+        """Gives up the unit's room, and sets nothing more aside on a tier that has failed."""
         with self._deciding() as outbox:
             outbox += self._placement.drop(unit)
             if failed_tier is not None:
                 self._reservations.close_tier(failed_tier)
 
     def _follow_limit(self, tier: int, limit: int) -> None:
-        """Returns once the copies that no longer fit are deleted."""
+        """Resizes a tier. Returns once the copies that no longer fit are deleted."""
         with self._deciding() as outbox:
             outbox += self._placement.resize(tier, limit)
         self._resized.set()
 
     def _announce_room(self) -> None:
-        """Each announcement gives every node a new lineup, so one stands for many changes."""
+        """Announces changes of room. Each makes all nodes place afresh, so one stands for many."""
         while self._resized.wait():
             self._resized.clear()
             if (capacity := sum(self._reservations.limits)) != self._membership.me.capacity:
@@ -196,7 +197,7 @@ class Placer:
     # What the nodes tell each other
 
     def disown(self, unit: int) -> None:
-        """A peer takes this node for the holder, and the arbiter may too."""
+        """Tells the arbiter that this node is not the holder, since a peer has taken it for that."""
         with self._deciding() as outbox:
             if not self.is_holder(unit):
                 outbox += self._placement.release(unit)
@@ -261,7 +262,7 @@ class Placer:
             self._outboxes[node].append(message)
 
     def _send(self, node: int) -> None:
-        """An outbox exists for exactly as long as its sender runs."""
+        """Sends a node's outbox, which exists for exactly as long as this runs."""
         me, membership = self._peers.me, self._membership
         while True:
             with self._news:

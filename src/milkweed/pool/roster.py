@@ -14,8 +14,8 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-SMALL_POOL = 8
-REMEMBERED = 1024  # members of other jobs that are gone
+SMALL_POOL = 8  # Up to this size, each node trades news with all the others.
+REMEMBERED = 1024  # This many members of other jobs are remembered after they have gone.
 
 Count = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
 Token = Count  # a node's random name, which it keeps when its agent is restarted
@@ -28,7 +28,7 @@ class Address(Struct, frozen=True, array_like=True):
 
 
 class Stage(IntEnum):
-    """A member only ever moves down this list."""
+    """How far a member has come. It only ever moves down this list."""
 
     JOINED = 0
     PLACING = 1  # it takes part in placement
@@ -75,12 +75,12 @@ class Member(Struct, frozen=True, array_like=True, gc=False):
 
     @property
     def age(self) -> tuple[int, int]:
-        """Sorts the oldest first."""
+        """Returns a key that sorts the oldest first."""
         return self.joined, self.token
 
 
 class News(Struct, tag=True, frozen=True):
-    """A stretch of the sender's log. Answered by the receiver's."""
+    """A part of the sender's log. The answer is a part of the receiver's."""
 
     sender: Token
     members: list[Member]
@@ -104,11 +104,11 @@ class Roster:
 
     @property
     def end(self) -> int:
-        """Rises with every change."""
+        """Returns the end of the log, which rises with every change."""
         return self._log_start + len(self._log)
 
     def change(self, **fields: Any) -> None:
-        """Of this node's own description."""
+        """Changes this node's own description."""
         self.me = replace(self.me, **{"version": self.me.version + 1} | fields)
         self._record(self.me)
 
@@ -139,7 +139,7 @@ class Roster:
         (self.live.add if member.is_live else self.live.discard)(member.token)
 
     def _shorten_log(self) -> None:
-        """Each neighbour then gets all of it once more."""
+        """Drops old descriptions. Each partner then gets all of the log once more."""
         latest = [member for member in self._log if self.members.get(member.token) is member]
         gone = [each for each in latest if not each.is_live and each.topic != self.me.topic]
         for member in gone[:-REMEMBERED]:
@@ -173,7 +173,8 @@ class Roster:
         return {*near, parent or self.me.token}.difference(lost, [self.me.token])
 
     def watched(self, lost: Collection[int] = ()) -> int | None:
-        """The next member round a ring. Else one that died along with its neighbours would stay."""
+        """Returns the next member round a ring, so that one which died with its partners is missed
+        too."""
         others = self.live.difference(lost, [self.me.token])
         return min(filter(self.me.token.__lt__, others), default=min(others, default=None))
 

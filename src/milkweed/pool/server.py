@@ -42,7 +42,7 @@ class Served(NamedTuple):
 
 
 class Server:
-    """One for a process. The handlers may wait, and raise TransferError to refuse."""
+    """Serves requests; a process has one. A handler may wait, or raise TransferError to refuse."""
 
     def __init__(
         self,
@@ -122,7 +122,7 @@ class Server:
 
 
 def _reply(exchange: Any, request: Request, served: Served) -> None:
-    """A peer gets the bytes, and a shim the descriptor."""
+    """Sends a peer the bytes, or a shim the descriptor."""
     if served.descriptor < 0:
         pump.reply_with_bytes(exchange, Reply(served.status), None)
         return

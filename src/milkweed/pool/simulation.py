@@ -11,7 +11,7 @@ from milkweed.store.room.reservations import Reservations
 
 
 class SimulatedPool:
-    """Nodes go by their tokens. They agree on who is there, unless a subclass lets them differ."""
+    """A pool whose nodes agree on who is there, unless a subclass lets them differ."""
 
     def __init__(self, unit_costs: Sequence[int], capacities: Sequence[int] = ()) -> None:
         keys = range(0, len(unit_costs) << KEY_SHIFT, 1 << KEY_SHIFT)
@@ -25,7 +25,7 @@ class SimulatedPool:
             node.set_lineup(lineup)
 
     def new_node(self, capacity: int) -> Member:
-        """The others know nothing of it yet."""
+        """Returns a new node, of which the others know nothing yet."""
         token, costs = self._random.getrandbits(63) | 1, self.units.costs
         pins = memoryview(bytearray(len(costs)))
         self.nodes[token] = Placement(token, self.units, Reservations([capacity], costs), pins)
@@ -36,14 +36,15 @@ class SimulatedPool:
         post = deque((sender, *letter) for letter in outbox)
         while post:
             sender, receiver, message = post.popleft()
-            self.messages[sender] += sender != receiver
+            if sender != receiver:
+                self.messages[sender] += 1
             post += ((receiver, *reply) for reply in self.receive(receiver, sender, message))
 
     def receive(self, node: int, sender: int, message: Message) -> Outbox:
         return self.nodes[node].receive(sender, message)
 
     def locate(self, node: int, unit: int) -> int:
-        """The unit's holder, or NOBODY. The first to ask has it placed."""
+        """Returns the unit's holder, or NOBODY. The first to ask has it placed."""
         if (holder := self.nodes[node].holder(unit)) is None:
             self.deliver(node, self.nodes[node].ask(unit))
             holder = self.nodes[node].holder(unit)

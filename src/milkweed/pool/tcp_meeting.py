@@ -21,13 +21,13 @@ MOST_WAITING = 128
 
 
 def key_from_secret(purpose: bytes = b"pool") -> bytes:
-    """Slow on purpose: whoever sees a handshake can test guesses against it."""
+    """Returns the pool's key. It is slow on purpose: whoever sees a handshake can test guesses."""
     secret = os.fsencode(os.environ.get(SECRET_VARIABLE, "").strip())
     return hashlib.scrypt(secret, salt=b"milkweed " + purpose, n=1 << 14, r=8, p=1, dklen=32)
 
 
 def addresses_of(endpoint: Endpoint) -> list[Address]:
-    """Raises OSError. Looked up each time, since a pod's name may come late, and move."""
+    """Looks the name up afresh, since a pod's may come late, and move. Raises OSError."""
     found = socket.getaddrinfo(endpoint.host, endpoint.port, type=socket.SOCK_STREAM)
     found.sort(key=lambda each: (each[0], each[4]))  # so that all nodes try the same one first
     return [Address(str(each[4][0]), endpoint.port) for each in found]
@@ -58,19 +58,20 @@ class TcpMeeting:
         return False
 
     def _try_to_listen(self, address: Address) -> str | None:
-        """Returns why not, if the address is this node's."""
+        """Listens there if it can. Returns why not, if the address is this node's."""
         host = "0.0.0.0" if self._is_own_name_for_loopback(address) else address.host
         try:
             listener = Listener(host, address.port, MOST_WAITING, pump.admit_peer)
         except OSError as error:
             is_ours = error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
-            return f"this node cannot listen there ({os.strerror(error.errno or 0)})" * is_ours
+            cause = os.strerror(error.errno or 0)
+            return f"this node cannot listen there ({cause})" if is_ours else None
         listener.key, self.is_here = self._key, True
         listener.open()
         return None
 
     def _is_own_name_for_loopback(self, address: Address) -> bool:
-        """Debian gives a host's name the address 127.0.1.1, but only on that host."""
+        """Returns whether our own name has given a loopback address, as Debian's 127.0.1.1 is."""
         with suppress(ValueError):
             is_own = self._endpoint.host.partition(".")[0] == socket.gethostname().partition(".")[0]
             is_named = is_own and self._endpoint.host != "localhost"

@@ -60,7 +60,7 @@ def _share(pair: KeyPair | None) -> bytes:
 
 
 def set_patience(descriptor: int, seconds: float) -> None:
-    """The kernel's timeouts rather than Python's, since the pump does the reading."""
+    """Sets the kernel's timeouts rather than Python's, since the pump does the reading."""
     connection = socket.socket(fileno=descriptor)
     try:
         for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
@@ -84,10 +84,10 @@ def _hand_over(connection: socket.socket, keys: Keys | None) -> int:
 
 
 def _avoid_pacing(connection: socket.socket) -> None:
-    """BBR is made for long paths. Between nodes, its timers cost more than the transfer does."""
+    """Replaces BBR, which is made for long paths: between nodes, its timers slow a transfer down."""
     with suppress(OSError):
         if connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).startswith(b"bbr"):
-            # The one that every kernel has, and lets any user choose.
+            # Every kernel has Reno, and lets any user choose it.
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
 
 
@@ -96,7 +96,7 @@ def _family(host: str) -> socket.AddressFamily:
 
 
 def dial(address: Address, key: bytes, seconds: float = SILENCE, is_visitor: bool = False) -> int:
-    """Raises TransferError: SILENT after a timeout, CLOSED if no agent of this pool is there.
+    """Returns a connection. Raises TransferError: SILENT after a timeout, CLOSED for no agent of ours.
 
     A node that meets one which encrypts does so from then on. A visitor passes nothing on, and may
     call on other pools next, so it does not.
@@ -135,7 +135,7 @@ def dial(address: Address, key: bytes, seconds: float = SILENCE, is_visitor: boo
 
 
 def is_an_agent(address: Address) -> bool:
-    """Of whatever release."""
+    """Returns whether an agent of any release listens there."""
     with suppress(OSError, TypeError), socket.socket(_family(address.host)) as connection:
         connection.settimeout(HANDSHAKE_SECONDS / 2)
         connection.connect((os.fsencode(address.host), address.port))

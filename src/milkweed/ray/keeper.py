@@ -34,7 +34,8 @@ from milkweed.run.supervisor import Supervisor
 
 
 class Charge(NamedTuple):
-    """What the keeper is started with. Its stderr must be a file, which it passes on to the driver."""
+    """What this process is started with. Its stderr must be a file, which it passes on to the
+    driver."""
 
     listener: int
     keys: Keys
@@ -152,7 +153,7 @@ class Keeper:
         )
 
     def _pass_on(self, supervisor: Supervisor, orders: Orders) -> None:
-        """Again and again, since the agent may have been restarted."""
+        """Tells the agent of ended nodes. It is repeated, since the agent may have been restarted."""
         if orders.ended or orders.has_unseen_writer:
             supervisor.send(control.ClusterNews(sorted(orders.ended), orders.has_unseen_writer))
 

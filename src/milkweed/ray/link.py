@@ -47,7 +47,7 @@ Message = TypeVar("Message", Orders, Report)
 
 
 class Link:
-    """Its methods raise OSError once the other side is lost."""
+    """An encrypted connection. Its methods raise OSError once the other side is lost."""
 
     def __init__(self, connection: socket.socket, keys: Keys) -> None:
         """Each end opens a stream with an empty message, which proves its key."""
@@ -72,7 +72,7 @@ class Link:
 
     @classmethod
     def accept(cls, listener: socket.socket, keys: Keys) -> Self:
-        """The keys are good for one call, since the listener then closes."""
+        """Returns the first connection that proves the keys, and closes the listener."""
         deadline = time.monotonic() + SILENCE_SECONDS
         with listener:
             while (left := deadline - time.monotonic()) > 0:
@@ -110,7 +110,7 @@ class Link:
 
 
 def _wait_while_its_host_lives(connection: socket.socket) -> None:
-    """A driver may be silent for long, as in a debugger."""
+    """Replaces the timeout by keepalives, since a driver may be silent for long, as in a debugger."""
     connection.settimeout(None)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, SILENCE_SECONDS)

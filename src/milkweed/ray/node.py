@@ -21,7 +21,7 @@ from milkweed.ray.signs import Signs, worker_variables
 
 
 class Plan(NamedTuple):
-    """The same for all nodes."""
+    """What the driver tells every node alike."""
 
     name: str
     datasets: Sequence[str]
@@ -30,11 +30,11 @@ class Plan(NamedTuple):
 
 
 class NotMountedError(CannotCacheError):
-    """Other nodes may well have the dataset."""
+    """This node lacks the dataset, though others may well have it."""
 
 
 class MissingDatasetError(NotMountedError):
-    """If no node has it, that is the user's mistake."""
+    """The dataset's path does not exist here. If no node has it, that is the user's mistake."""
 
 
 class Launched(NamedTuple):
@@ -45,7 +45,7 @@ class Launched(NamedTuple):
 
 
 def launch_keeper(plan: Plan, host: str, is_founder: bool, drivers_key: bytes) -> Launched:
-    """A founder is a node that is there before any has scanned the dataset."""
+    """Starts this node's process. An initial node is one that is there before any has scanned."""
     session = Path(plan.variables["MILKWEED_SESSION"])
     if is_founder:
         # Tasks that ran before the block have left these, and the listings will show their changes.
@@ -106,4 +106,4 @@ def _detach(charge: Charge) -> None:
         if ended.returncode:
             output.seek(0)
             last_words = output.read().decode(errors="replace").strip().rpartition("\n")[2]
-            raise CannotCacheError(f"cannot start the agent's keeper: {last_words}")
+            raise CannotCacheError(f"cannot start the agent: {last_words}")

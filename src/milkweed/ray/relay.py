@@ -28,7 +28,8 @@ from milkweed.ray.node import (
 )
 from milkweed.ray.roll import Roll
 
-ROUND_SECONDS = 0.25  # news of an unseen writer takes up to two, and its change waits for a lease
+# News of an unseen writer takes up to two rounds, while its change waits for a lease.
+ROUND_SECONDS = 0.25
 
 
 @dataclass
@@ -175,12 +176,12 @@ class Relay:
                 say(line.removeprefix(FOR_THE_JOB) if is_the_job_s else f"{node.name}: {line}")
             if report.has_ended:
                 if orders.succeeded is None:
-                    raise ConnectionError("the keeper has failed")
+                    raise ConnectionError("the node's process has failed")
                 return
             time.sleep(ROUND_SECONDS)
 
     def _let_go(self, node: _Node, is_lost: bool) -> None:
-        """Ray is slow to notice a dead node, so a task shows whether a lost keeper's node lives on."""
+        """Gives up on a node. Ray is slow to notice a dead one, so a task shows whether it lives on."""
         if is_lost:
             try:
                 self._run(node, lambda: None)
@@ -194,7 +195,7 @@ class Relay:
             self._roll.give_up_on(node.id, may_write=is_lost)
 
     def _run(self, node: _Node, function: Callable[..., Any], *arguments: object) -> Any:
-        """Raises RayError, also if the block ends first."""
+        """Runs a task on that node. Raises RayError, also if the block ends first."""
         if self._roll.succeeded is None:
             task: Any = ray.remote(max_calls=1)(function)
             call = task.options(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from milkweed.ray.link import Orders, Report
 
-CONTACTS = 4
+CONTACTS = 4  # Each node is told of this many others.
 
 
 @dataclass
@@ -58,7 +58,7 @@ class Roll:
         return Orders(contacts, entry.nodes, self._ended, self._has_unseen_writer, self.succeeded)
 
     def _may_start(self, entry: Entry) -> bool:
-        """An agent with no contact makes a new key, so only one at a time may start that way."""
+        """Returns whether its agent may start. One with no contact makes a new key, so only one may."""
         if entry.is_left_out or self._contacts:
             return True
         reports = [each.report for each in self.entries.values() if each.has_agent]
@@ -70,7 +70,7 @@ class Roll:
             self._has_unseen_writer |= report.has_unseen_writer
 
     def give_up_on(self, node: str, may_write: bool) -> None:
-        """It will not report again, though its tasks may go on."""
+        """Takes note of a node that will not report again, though its tasks may go on."""
         if entry := self.entries.get(node):
             entry.is_lost, entry.report = True, Report(has_started=True, is_settled=True)
             self._has_unseen_writer |= may_write

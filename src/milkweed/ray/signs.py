@@ -21,7 +21,8 @@ from milkweed.config import split_dataset
 from milkweed.run.auditing import ROOM_FOR_JEMALLOC
 
 ARRIVAL_MS = 60_000  # Ray may have to install the job's packages on a new node first
-KEPT_SECONDS = 24 * 3600  # after the block, for the tasks that still have its variables
+# Markers stay this long after the block, for the tasks that still have its variables.
+KEPT_SECONDS = 24 * 3600
 
 
 class Sign(StrEnum):
@@ -32,7 +33,8 @@ class Sign(StrEnum):
 
 
 def worker_variables(name: str, datasets: Sequence[str]) -> dict[str, str]:
-    """One set must fit all nodes. Ray puts each node's own preloads in place of the braces."""
+    """Returns variables that fit all nodes. Ray puts each node's own preloads in place of the
+    braces."""
     parts = [split_dataset(word) for word in datasets]
     ours = [str(library(each)) for each in preloads_for(any(url for _, url in parts))]
     roots = [("v" if url else "r") + path for path, url in parts if path.startswith("/")]
@@ -47,7 +49,7 @@ def worker_variables(name: str, datasets: Sequence[str]) -> dict[str, str]:
 
 
 class Signs:
-    """Each is a link whose text is a time: see native/shim/signs.c."""
+    """A session's markers. Each is a link whose text is a time: see native/shim/signs.c."""
 
     def __init__(self, session: Path) -> None:
         self._session = session

@@ -9,9 +9,9 @@ from contextlib import suppress
 from milkweed.base.threads import start_thread
 from milkweed.reading.policy.throttle import Throttle
 
-IDLE_SECONDS = 10.0
-INTERLEAVED = 8
-LONGEST_TURN = 8  # pieces
+IDLE_SECONDS = 10.0  # A thread with no work ends after this long.
+INTERLEAVED = 8  # This many units take turns at the head of the queue.
+LONGEST_TURN = 8  # A thread takes at most this many pieces at a time.
 BRIEF_SECONDS = 0.005  # a turn that is over by then keeps nobody waiting
 log = logging.getLogger(__name__)
 

@@ -48,7 +48,8 @@ from milkweed.reading.whole_copies import WholeCopies
 from milkweed.sources import EDGE
 from milkweed.store import Copies, Copy, TierFailedError, Window, Writer, nameless_copy, stand_in
 
-PATIENCE_SECONDS = 4.5  # with lost nodes, in all; time spent waiting for the source does not count
+# A read spends this long in all on lost nodes. Waiting for the source does not count.
+PATIENCE_SECONDS = 4.5
 MOST_SEARCHES = 4
 CHUNKS_AHEAD = 4
 ENDINGS = {
@@ -143,7 +144,7 @@ class Executor:
         return Served(ENDINGS[step])
 
     def _count_if_aside(self, read: Read, served: Served) -> None:
-        """The shim counts only the bypasses for which the program itself opens the source."""
+        """Counts a read that we chose to make at the source. The shim counts only the program's own."""
         facts = read.facts
         if served.origin == Origin.SOURCE and (reason := reason_to_step_aside(facts)) is not None:
             is_a_range = Step.SOURCE_TO_NAMELESS in facts.tried and read.request.op == Op.READ
@@ -151,7 +152,7 @@ class Executor:
             pump.count_as_aside(self._catalog.session, reason, size)
 
     def _look_again(self, read: Read) -> Facts:
-        """Refresh the facts that other threads can change."""
+        """Refreshes the facts that other threads can change."""
         facts, piece = read.facts, read.piece
         facts.has_changed = self._catalog.has_changed(piece)
         facts.has_copy, facts.is_verified = self._copies.has(piece), self._copies.is_ready(piece)
@@ -288,7 +289,7 @@ class Executor:
         self.shortcuts.publish(read.piece, self._look_again(read), read.holder)
 
     def _recognise(self, whole: int) -> bool | None:
-        """By a name if that tells, or else by the first bytes, which come through the pool."""
+        """Returns whether a file is weights, by its name or else by its first bytes, from the pool."""
         if (is_weights := self.weights.by_name(whole)) is None:
             head = Request(piece=self._catalog.chunks_from(whole).start, length=HEAD_SIZE)
             served = self.carry_out(self.begin(Need.RANGE, head))
@@ -341,7 +342,7 @@ class Executor:
         return copy
 
     def _read_into_nameless(self, read: Read, origin: Origin) -> Served:
-        """Of a streamed file, only the range that was asked for."""
+        """Reads a piece into a nameless file; of a streamed file, only the range that was asked for."""
         piece, start, size = read.piece, 0, read.facts.size
         if read.facts.need in (Need.RANGE, Need.SCAN):
             start, size = read.request.offset, read.request.length

@@ -1,7 +1,7 @@
 """Has a huge file copied for as long as programs keep it mapped.
 
-A program that maps the source also maps the file's *token*, an empty file in memory. So the kernel can
-say whether any process still wants the copy. native/shim/mappings.c is the other side.
+A program that maps the source also maps the file's *interest file*, an empty one in memory. So the
+kernel can say whether any process still wants the copy. native/shim/mappings.c is the other side.
 """
 
 import os
@@ -14,9 +14,9 @@ from milkweed.base.threads import start_thread
 from milkweed.catalog import Catalog
 from milkweed.reading.whole_copies import WholeCopies
 
-GLANCE_SECONDS = 0.5
+GLANCE_SECONDS = 0.5  # A mapping that ends sooner than this starts no copy.
 LOOK_SECONDS = 0.1
-# Some loaders map the file afresh for each batch.
+# Some loaders map the file afresh for each batch. After so many maps, gaps this long are bridged.
 HABIT_MAPS, HABIT_SECONDS = 4, 5.0
 
 
@@ -41,7 +41,7 @@ class Mappings:
         self._is_watching = False
 
     def token_for(self, piece: int) -> int | None:
-        """A descriptor to close. None if too many files are mapped."""
+        """Returns a descriptor of the interest file, to close; or None if too many files are mapped."""
         with self._lock:
             if piece not in self._files:
                 if len(self._files) >= self._most:
@@ -70,7 +70,7 @@ class Mappings:
                     return
 
     def _look_at(self, piece: int, mapped: _Mapped) -> bool:
-        """Returns whether to look again."""
+        """Starts the whole copy if it is wanted. Returns whether to look again."""
         with self._lock:
             now = time.monotonic()
             mapped.is_wanted = mapped.is_a_habit(now) or pump.is_open_elsewhere(mapped.token)

@@ -25,7 +25,7 @@ from milkweed.sources.combined import Sources
 from milkweed.store import Copies, TierFailedError
 
 LOCATING_SECONDS = 4.5
-STEP = 32 << 20  # bytes of a group that are placed and read at a time
+STEP = 32 << 20  # This many bytes of a group are placed and read at a time.
 LOOK_SECONDS = 0.02
 
 

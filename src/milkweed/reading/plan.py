@@ -16,9 +16,10 @@ from enum import IntEnum, auto
 
 from milkweed.abi.layout import SMALL_FILE, Access, Bypass, Shortcut
 
+# A larger copy is verified in the background, while the program streams the file.
 QUICKLY_VERIFIED = 4 << 30
 SLOW_TO_LOAD = 16 << 20  # from here on, a shard's ends are served while the rest is on its way
-TINY_FILE = 32 << 10  # asking for one costs more than its bytes do
+TINY_FILE = 32 << 10  # Asking for a smaller file costs more than its bytes do.
 
 
 class Need(IntEnum):
@@ -57,12 +58,12 @@ class Fault(IntEnum):
 class Step(IntEnum):
     # These find something out, or set something going.
     FIND_HOLDER = auto()
-    RECOGNISE = auto()  # whether a huge file is weights
+    RECOGNISE = auto()  # It finds out whether a huge file is weights.
     START_WHOLE_COPY = auto()
     # These give a descriptor, if they work.
     OPEN_COPY = auto()
     OPEN_WINDOW = auto()
-    OPEN_EDGES = auto()  # of a shard that this node is reading from the source
+    OPEN_EDGES = auto()  # It gives the head and tail of a shard that is coming from the source.
     SOURCE_TO_TIER = auto()
     PEER_TO_TIER = auto()
     SOURCE_TO_WINDOW = auto()
@@ -72,7 +73,8 @@ class Step(IntEnum):
     PEER_TO_NAMELESS = auto()
     AWAIT_WHOLE_COPY = auto()
     CHUNKS_TO_NAMELESS = auto()  # for a huge virtual file with no room on a tier
-    COPY_WHILE_MAPPED = auto()  # a token: the program maps the source, and that too
+    # The program maps the source, and an interest file: see mappings.py.
+    COPY_WHILE_MAPPED = auto()
     STAND_IN = auto()  # for a huge virtual file: a descriptor whose reads the shim serves
     # These end the read without one.
     STREAM = auto()  # the program opens the source, and asks us for ranges
@@ -103,10 +105,10 @@ class Facts:
     has_peers: bool = False
     is_fetching: bool = False  # this node is waiting for the same piece from a peer
     is_an_early_edge: bool = False  # the range is at an end of a shard that is on its way here
-    has_tiny_neighbours: bool = False  # its unit's files are, on average
+    has_tiny_neighbours: bool = False  # The files of its unit are tiny, on average.
     # What has been timed
     peers_are_slower: bool = False
-    source_is_in_memory: bool = False  # its small files, on this node
+    source_is_in_memory: bool = False  # The source's small files are in this node's page cache.
     wants_source_timed: bool = False
     # What the trials say of how the job reads
     reads_shards_whole: bool = True
@@ -161,13 +163,13 @@ def plan_shortcut(facts: Facts, access: Access) -> Shortcut | None:
 
 
 def may_answer_early(facts: Facts) -> bool:
-    """Whether an open that takes long may end with STREAM, while the read goes on."""
+    """Returns whether an open that takes long may end with STREAM, while the read goes on."""
     is_a_large_shard = facts.size >= SLOW_TO_LOAD and not facts.is_whole_huge_file
     return facts.need == Need.FILE and is_a_large_shard and not facts.is_virtual
 
 
 def reason_to_step_aside(facts: Facts) -> Bypass | None:
-    """Why a read that went to the source did not go to the pool, if that was by choice."""
+    """Returns why a read that went to the source did not go to the pool, if that was by choice."""
     if _is_left_in_memory(facts):
         return Bypass.IN_MEMORY
     return Bypass.PEERS_SLOWER if facts.peers_are_slower and facts.holder == Holder.PEER else None
@@ -179,7 +181,7 @@ def _is_left_in_memory(facts: Facts) -> bool:
 
 
 def _first(facts: Facts, *steps: Step | bool, otherwise: Step) -> Step:
-    """The first that applies, and has not been tried. Each is written `condition and step`."""
+    """Returns the first step that applies, and has not been tried. Each is `condition and step`."""
     for step in steps:
         if isinstance(step, Step) and step not in facts.tried:
             return step
@@ -242,7 +244,7 @@ def _aside(facts: Facts) -> Step:
 
 
 def _is_worth_loading(facts: Facts) -> bool:
-    """The whole piece, that is. With no room to keep it, the program must be about to read it all."""
+    """Returns whether to load the whole piece. With no room for it, all must be about to be read."""
     if facts.need == Need.FILE and not facts.has_room:
         return facts.size < SMALL_FILE or facts.is_virtual or facts.reads_shards_whole
     return facts.has_room or facts.need != Need.RANGE
@@ -271,7 +273,7 @@ def _load(facts: Facts) -> Step:
 
 
 def _keep(facts: Facts) -> Step:
-    """Through the pool, so that nodes that all want it still read it once."""
+    """Plans a copy for this node. It comes through the pool, so that all nodes still read it once."""
     if facts.has_copy and Step.OPEN_COPY not in facts.tried:
         return Step.OPEN_COPY
     if facts.holder == Holder.UNKNOWN and facts.is_cacheable and not facts.fault:
@@ -283,7 +285,8 @@ def _keep(facts: Facts) -> Step:
 
 
 def _huge_file(facts: Facts) -> Step:
-    """Weights will be read whole, so the program waits for their copy. For others it never does."""
+    """Plans a huge file. A program waits for a copy of weights, which it will read whole, and no
+    other."""
     need = facts.need
     if facts.has_changed:
         return Step.CHANGED
@@ -320,7 +323,7 @@ def _huge_virtual_file(facts: Facts) -> Step:
 
 
 def _without_the_cache(facts: Facts) -> Step:
-    """For a virtual file. If even this fails, the program gets an error."""
+    """Plans a virtual file's read from its source. If even this fails, the program gets an error."""
     may_work = facts.fault != Fault.SOURCE
     return _first(facts, may_work and Step.SOURCE_TO_NAMELESS, otherwise=Step.PASS_THROUGH)
 

@@ -19,7 +19,7 @@ FETCHES_AT_ONCE = 16
 
 
 class Prefetch:
-    """Each unit is queued once, which `queued` records."""
+    """Fetches ahead of the readers. Each unit is queued once, which `queued` records."""
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class Prefetch:
             self._fetch(pieces)
 
     def add_chunk(self, chunk: int) -> None:
-        """Takes one that a reader in order is about to come to."""
+        """Queues a chunk that a reader in order is about to come to."""
         self._backlog.add(range(chunk, chunk + 1))
 
     def _fetch(self, pieces: range) -> None:

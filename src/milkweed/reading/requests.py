@@ -14,9 +14,11 @@ from milkweed.reading.foresight import Foresight
 from milkweed.reading.plan import Need, may_answer_early
 from milkweed.store import Copies
 
-GUEST_READS = 8  # for other jobs at once, so that our own readers get their turn at the source
-OPEN_SECONDS = 0.25  # for a large shard; after that the program gets a stream
-MOST_EARLY = 256
+# Other jobs get this many reads at once, so that our own readers get their turn at the source.
+GUEST_READS = 8
+# An open of a large shard waits this long. After that the program gets a stream.
+OPEN_SECONDS = 0.25
+MOST_EARLY = 256  # This many such shards are loaded at once.
 
 
 class Requests:
@@ -26,7 +28,7 @@ class Requests:
         self._loaders, self._guest_turns = Workers(MOST_EARLY), threading.Semaphore(GUEST_READS)
 
     def serve(self, request: Request, silent_peer: int | None = None) -> Served:
-        """`silent_peer` is the number of one that the pump has already waited for in vain."""
+        """Answers a request. `silent_peer` is one that the pump has already waited for in vain."""
         executor = self._executor
         silent_node = None if silent_peer is None else self._peers.node_numbered(silent_peer)
         if silent_node:

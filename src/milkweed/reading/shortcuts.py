@@ -32,7 +32,7 @@ class Shortcuts:
         pump.start_shortcuts(self.state)
 
     def publish(self, piece: int, facts: Facts, holder: int) -> None:
-        """Takes the facts of a read of one of the unit's pieces."""
+        """Publishes a unit's shortcuts, from the facts of a read of one of its pieces."""
         catalog = self._catalog
         files = catalog.view.units[unit := catalog.unit_of(piece)]
         facts.has_tiny_neighbours = files.cost <= files.count * TINY_FILE

@@ -22,7 +22,7 @@ class _Window:
         return piece in self._copies
 
     def fill(self, piece: int, size: int) -> bool:
-        """Returns False if there is no room."""
+        """Puts the piece in the window. Returns False if there is no room."""
         if self.has(piece):
             self._copies.move_to_end(piece)
         elif size <= self._limit:
@@ -46,7 +46,8 @@ class Simulation:
         self.bytes_from_source = 0
 
     def read(self, node: int, unit: int, piece: int, size: int, wanted: int) -> None:
-        """`size` is the piece's, or 0 if the program reads only `wanted` bytes here and there."""
+        """Plays one read. `size` is the piece's, or 0 if the program reads only `wanted` bytes of
+        it."""
         holder, placement = self._pool.locate(node, unit), self._pool.nodes[node]
         if holder == node:
             self._fill_pinned(node, unit, piece)
@@ -115,7 +116,8 @@ class Simulation:
         self.bytes_served[holder] += size
 
     def _fill_pinned(self, holder: int, unit: int, piece: int) -> None:
-        """All of it at its first read, as prefetch does. A spare of that piece stands for all."""
+        """Fills all of a unit at its first read, as prefetch does. A spare of that piece stands for
+        all."""
         self._forget_evicted(holder)
         if unit not in self._filled_units[holder]:
             self._filled_units[holder].add(unit)

@@ -21,7 +21,7 @@ from milkweed.store import Copies
 
 @dataclass
 class _Edges:
-    """Of a shard that is being written."""
+    """The head and tail of a shard that is being written, which come before the rest."""
 
     descriptor: int
     are_there: bool = False
@@ -51,7 +51,7 @@ class SourceReader:
 
     @property
     def wants_timing(self) -> bool:
-        """While this node is aside, it must still make a few reads itself."""
+        """Says whether the agent must make a few reads itself, while programs go to the source."""
         return self.pace.wants_source_timed or self.residence.wants_probes
 
     def is_virtual(self, piece: int) -> bool:
@@ -65,7 +65,7 @@ class SourceReader:
         return bool(self.sources.packed(self._catalog.path_of(self._catalog.entry_of(piece))))
 
     def read_piece(self, piece: int, to: int, at: int) -> int:
-        """Returns the checksum. A spare on a peer is tried before the source."""
+        """Writes the piece, and returns its checksum. A spare on a peer is tried before the source."""
         size = self._catalog.size_of(piece)
         spares = self._placer.nodes_with_spares(self._catalog.unit_of(piece))
         for node in () if self.pace.peers_are_slower else spares:
@@ -116,7 +116,7 @@ class SourceReader:
         return checksum
 
     def is_plain(self, piece: int) -> bool:
-        """Whether its unit is of small files, which take no more than opening and copying."""
+        """Returns whether its unit is of small files, which take no more than opening and copying."""
         catalog = self._catalog
         return not (
             catalog.size_of(piece) >= SMALL_FILE
@@ -126,7 +126,7 @@ class SourceReader:
         )
 
     def fill_plain_files(self, pieces: range) -> int:
-        """Of one unit. Returns the first piece that is left to the executor."""
+        """Fills small files of one unit in C. Returns the first piece that is left to the executor."""
         if not pieces or not self.is_plain(pieces.start):
             return pieces.start
         with self.throttle.reading(work := Work()):

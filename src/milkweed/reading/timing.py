@@ -1,4 +1,4 @@
-"""Keeps a node's Pace and Residence up to date. Without this, it never steps aside."""
+"""Keeps a node's Pace and Residence up to date. Without this, it never prefers the source."""
 
 import logging
 import time

@@ -1,4 +1,4 @@
-"""Runs this node's two trials (policy/trials.py) on its reads, and gives the plan their verdicts."""
+"""Runs this node's two trials (policy/trials.py) on its reads, and gives the plan their results."""
 
 from milkweed.abi.layout import SMALL_FILE, Shortcut
 from milkweed.reading.plan import Facts, Need

@@ -21,8 +21,9 @@ from milkweed.errors import Warn
 from milkweed.pool import Placer, Served
 from milkweed.store import Copies, Copy, TierFailedError
 
-AWAITED_AT_ONCE, BACKGROUND_AT_ONCE = 12, 4  # chunks
-MOST_TRIES = 3  # in the background
+# This many chunks come at once: if a program waits, and if none does.
+AWAITED_AT_ONCE, BACKGROUND_AT_ONCE = 12, 4
+MOST_TRIES = 3  # A copy in the background is tried this often.
 # A job loads a few models. If it wants more, they are a dataset, and it will want the old ones too.
 MOST_NEW_MODELS = 4
 log = logging.getLogger(__name__)
@@ -46,11 +47,12 @@ class WholeCopies:
         self._copies, self._warn = copies, warn
         self._awaited, self._background = Workers(AWAITED_AT_ONCE), Workers(BACKGROUND_AT_ONCE)
         self._files, self._one_waiter = Workers(1), KeyedLock()
-        self._started: set[int] = set()  # one that has had all its tries stays
+        self._started: set[int] = set()  # One that has had all its tries stays in this set.
         self._failures = Counter[int]()
         self._read_ahead: set[int] = set()
         self._in_hand: list[int] = []  # once for each thread that is gathering it
-        self._new_models: set[int] = set()  # that others have given way to, by their least shards
+        # Older copies have given way to these models, each known by its first shard.
+        self._new_models: set[int] = set()
         self._lock = threading.Lock()
 
     def wait_for(self, piece: int) -> Copy | None:
@@ -82,7 +84,7 @@ class WholeCopies:
         return self._copies.is_ready(piece) or self._catalog.has_changed(piece)
 
     def read_ahead_of(self, piece: int) -> None:
-        """If it is a shard of a checkpoint, the others follow."""
+        """Fetches a model's other shards, if the piece is one."""
         with self._lock:
             if piece not in self._read_ahead:
                 self._read_ahead.add(piece)
@@ -98,7 +100,8 @@ class WholeCopies:
             self._in_hand.remove(piece)
 
     def _make_room(self, piece: int) -> bool:
-        """Whole copies that this job has no use for give way, or the first model would stay."""
+        """Returns whether there is room. Unused whole copies give way, or the first model would
+        stay."""
         if self._placer.keep_whole(piece):
             return True
         shards = {piece, *self._weights.later_shards(piece)}
@@ -110,7 +113,7 @@ class WholeCopies:
         return has_room
 
     def _is_unused(self, piece: int) -> bool:
-        """An earlier job's copy is not ready until this one has opened it."""
+        """Returns whether this job has no use for it. An earlier job's is ready only once opened."""
         is_coming = piece in self._in_hand or piece in self._started
         return self._catalog.has_changed(piece) or not (is_coming or self._copies.is_ready(piece))
 

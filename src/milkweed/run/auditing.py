@@ -14,7 +14,7 @@ MOST_NAMESPACES = 16
 
 
 def _costs_nothing(auditor: Path) -> bool:
-    """Only the loader can tell, since distributions have patched older versions."""
+    """Returns whether an auditor costs this loader nothing. Distributions patch it, so we ask it."""
     asking = {"LD_AUDIT": str(auditor), "MILKWEED_ASKS_AUDITOR": "1"}
     with suppress(OSError):
         return (

@@ -24,7 +24,7 @@ BROADCAST_SECONDS = 0.05  # a scheduler signals a job's processes one by one
 
 
 def original_environment() -> dict[str, str]:
-    """Python adds LC_CTYPE to its own environment in the C locale."""
+    """Returns the environment without the LC_CTYPE that Python adds in the C locale."""
     environment = dict(os.environ)
     with suppress(OSError):
         variables = Path("/proc/self/environ").read_bytes().split(b"\0")
@@ -36,7 +36,7 @@ def original_environment() -> dict[str, str]:
 
 
 def leave_tidily_on_signals() -> None:
-    """For the time before `run_command`, which blocks these. The command starts with the defaults."""
+    """Makes SIGTERM and SIGHUP exit tidily, until `run_command` blocks them."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda number, _: sys.exit(128 + number))

@@ -110,7 +110,7 @@ def refresh_stats(supervisor: Supervisor) -> None:
 
 
 def finish(supervisor: Supervisor, succeeded: bool) -> Outcome:
-    """Only the last of the job's ranks to leave gets any tallies."""
+    """Ends this rank, and writes --stats. Only the job's last rank to leave gets any statistics."""
     settings, session = supervisor.settings, supervisor.session
     refresh_file(settings, Tally.of(session))  # in case the job is killed while this node lingers
     supervisor.finish(succeeded)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def own_output(path: Path) -> int | None:
-    """Opening /dev/stdout anew would write over what the command has put in its log."""
+    """Returns 1 or 2 if the path is our stdout or stderr, which opening it anew would overwrite."""
     for descriptor in (1, 2):
         with suppress(OSError):
             if os.path.samestat(path.stat(), os.fstat(descriptor)):
@@ -15,7 +15,7 @@ def own_output(path: Path) -> int | None:
 
 
 def open_log(path: Path) -> int:
-    """A pipe's reader may be late, slow or missing: lines are dropped rather than waited for."""
+    """Opens the log so that it never blocks, since a pipe's reader may be late, slow or missing."""
     if (descriptor := own_output(path)) is not None:
         return os.dup(descriptor)
     access = os.O_RDWR if path.is_fifo() else os.O_WRONLY

@@ -8,7 +8,7 @@ from contextlib import suppress
 from milkweed.base.console import redraw, say
 from milkweed.base.sizes import format_size
 
-QUIET_SECONDS = 1.0  # what ends sooner needs no progress
+QUIET_SECONDS = 1.0  # Work that ends sooner shows no progress.
 FIRST_LINE_SECONDS, LINE_SECONDS = 4.0, 30.0
 USUAL_WIDTH = 80  # for a terminal that does not know its own
 

@@ -23,7 +23,7 @@ def running_jobs() -> list[RunningJob]:
 
 
 def _tier_directories(session: SessionDirectory) -> list[str]:
-    """Only the agent knows where it has put a temporary tier, which is then the only one."""
+    """Returns the job's tiers. Only the agent knows where it has put a temporary one."""
     tiers, store = session.settings.tiers, os.fsdecode(session.places.tiers[0].value)
     if store and any(tier.is_temporary for tier in tiers):
         return [str(Path(store).parent.parent)]

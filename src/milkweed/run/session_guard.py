@@ -16,13 +16,14 @@ from milkweed.abi.layout import Unseen
 from milkweed.abi.session import SessionDirectory
 
 LOOK_MS = 200
-MOST_FAILURES = 5  # whatever wipes it may still be at work
+# Restoring is tried this often, since whatever wipes the directory may still be at work.
+MOST_FAILURES = 5
 CREDENTIALS = struct.Struct("iII")
 
 
 class SessionGuard:
     def __init__(self, session: SessionDirectory, on_loss: Callable[[], None]) -> None:
-        """Its thread must be started with signals blocked."""
+        """Create it with signals blocked, for its thread's sake."""
         self._session, self._state, self._on_loss = session, session.state, on_loss
         self._listener: socket.socket | None = None
         self._calls = select.poll()
@@ -41,7 +42,8 @@ class SessionGuard:
             return self._is_stopped or self._session.restore()
 
     def _listen(self) -> None:
-        """For have_session_restored in the shim. Of a node's ranks, one at a time gets the name."""
+        """Listens for the shim's have_session_restored. One of a node's ranks at a time gets the
+        name."""
         with suppress(OSError), socket.socket(socket.AF_UNIX) as listener:
             listener.bind(b"\0" + bytes(self._session.path))
             listener.listen(4096)
@@ -74,7 +76,8 @@ class SessionGuard:
             return True
 
     def _answer(self) -> None:
-        """By hanging up. A caller that missed a session which was there has another /dev/shm."""
+        """Answers by hanging up. A caller that missed a session which was there has another
+        /dev/shm."""
         assert self._listener
         with suppress(OSError), self._listener.accept()[0] as call:
             peer = call.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, CREDENTIALS.size)

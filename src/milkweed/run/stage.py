@@ -16,7 +16,7 @@ from milkweed.run.supervisor import Supervisor
 
 
 def stage_datasets(settings: Settings) -> int:
-    """What does not fit is only a warning, as it is for a job; what cannot be read is a failure."""
+    """Returns the exit status. What does not fit is a warning; what cannot be read is a failure."""
     leave_tidily_on_signals()
     settings = _with_lasting_tiers(settings)
     supervisor = Supervisor(settings)
@@ -32,7 +32,7 @@ def stage_datasets(settings: Settings) -> int:
         say(f"this node holds {format_size(outcome.done)}; it read {fetched} from the source")
     if outcome.not_public:
         say(
-            f"left {outcome.not_public:,} copies out of the public tier, since not all may read them"
+            f"left {outcome.not_public:,} copies out of the public cache, since not all may read them"
         )
     if outcome.without_room:
         shortfall = (
@@ -47,7 +47,7 @@ def stage_datasets(settings: Settings) -> int:
 
 
 def _with_lasting_tiers(settings: Settings) -> Settings:
-    """The node's share then goes to those that can keep it."""
+    """Leaves out temporary tiers, so that this node's share goes to nodes that can keep it."""
     lasting = tuple(tier for tier in settings.tiers if not tier.is_temporary)
     if lasting != settings.tiers:
         lack = (

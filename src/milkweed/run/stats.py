@@ -16,11 +16,11 @@ from milkweed.abi.tally import Outcome, Tally, total_of
 from milkweed.base.files import publish
 from milkweed.run.outputs import own_output
 
-STREAM_SECONDS = 5.0  # for a pipe's reader to come, and to take the text
+STREAM_SECONDS = 5.0  # A pipe's reader has this long to come, and to take the text.
 
 
 def refresh_file(settings: Settings, own: Tally) -> None:
-    """For counters that are not yet final. A pipe or a device gets only the final ones."""
+    """Writes counters that are not yet final. A pipe or a device gets only the final ones."""
     if settings.stats and not _is_stream(settings.stats):
         with suppress(OSError):
             _replace(settings.stats, _spelled(settings, [own]))
@@ -49,7 +49,7 @@ def _is_stream(path: Path) -> bool:
 
 
 def _send(path: Path, text: str) -> None:
-    """Signals are blocked by now, so a wait without a deadline could be ended only by SIGKILL."""
+    """Writes to a pipe within a deadline, since signals are blocked by now."""
     deadline, left = time.monotonic() + STREAM_SECONDS, text.encode()
     with open(_open_stream(path, deadline), "wb", buffering=0) as stream:
         room = select.poll()

@@ -1,4 +1,4 @@
-"""The few lines at the end of a job: what the source was spared, and what went round the cache."""
+"""The few lines at the end of a job: what the source was spared, and what was not cached."""
 
 from collections import Counter
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from milkweed.base.sizes import format_size
 
 MOST_LINES = 4
 
-# What went round the cache, and the cure
+# Each reason for not caching has words for what it was, and for the cure.
 BYPASSES = {
     Bypass.OPENED_FOR_WRITING: (
         "files opened for writing",
@@ -92,7 +92,7 @@ class Miss(NamedTuple):
 
 
 def summary(outcome: Outcome, expects_reads: bool) -> list[str]:
-    """Nothing, if another node prints it."""
+    """Returns the lines, or none if another node prints them."""
     if not (tallies := outcome.tallies):
         return []
     unseen = _unseen(tallies)
@@ -111,7 +111,8 @@ def summary(outcome: Outcome, expects_reads: bool) -> list[str]:
 
 
 def _headline(outcome: Outcome) -> str:
-    """The share is a lower bound: what is not known to have been read does not count as spared."""
+    """Returns the first line. Its share is a lower bound: only what was surely read counts as
+    spared."""
     total = total_of(outcome.tallies)
     source, bypassed = total["bytes_from_source"], total["bytes_bypassed"]
     nodes = len(outcome.tallies) + outcome.lost_nodes
@@ -128,7 +129,7 @@ def _headline(outcome: Outcome) -> str:
     else:
         share = 100 * spared // max(needed + bypassed + left, 1)
         is_bound = bool(share and not uncounted and needed != read)
-        line = f"spared the source {'at least ' * is_bound}{share}% on {where}"
+        line = f"spared the source {'at least ' if is_bound else ''}{share}% on {where}"
     line += f": of {format_size(read)} read, {format_size(source)} came from the source"
     if bypassed:
         line += f", and up to {format_size(bypassed)} more that was not cached"
@@ -156,7 +157,7 @@ def _endings(tallies: list[Tally]) -> list[Miss]:
         name = f"caching ended early on {_several(count, 'node')}"
         misses.append(Miss(name, f"{name}; what was opened after that counts as not cached"))
     if cause := next(filter(None, (tally.kept_ended_by for tally in tallies)), None):
-        name = f"the kept catalog has ended, since {cause}"
+        name = f"the kept listing has ended, since {cause}"
         misses.append(Miss(name, f"{name}: the next job lists its immutable datasets again"))
     return misses
 
@@ -207,7 +208,11 @@ def _shortage(outcome: Outcome) -> list[Miss]:
     reread = sum(tally.bypassed_bytes.get(Bypass.POOL_FULL.name, 0) for tally in tallies)
     if not lacking and not reread:
         return []
-    name = f"the pool is {f'about {format_size(lacking)} ' * bool(lacking)}too small"
+    name = (
+        f"the pool is about {format_size(lacking)} too small"
+        if lacking
+        else "the pool is too small"
+    )
     room = format_size(sum(tally.capacity for tally in tallies))
     line = (
         f"uncached: {name}, with {room} on this job's nodes: add nodes, or give --cache more room"
@@ -216,4 +221,4 @@ def _shortage(outcome: Outcome) -> list[Miss]:
 
 
 def _several(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -39,7 +39,7 @@ from milkweed.run.session_guard import SessionGuard
 from milkweed.run.tier_door import TierDoor
 from milkweed.sources import prepared
 
-# In beats missed while we ourselves were running, so that suspending a whole job harms nothing.
+# These count the beats missed while we were running, so suspending a whole job harms nothing.
 HUNG, HUNG_AT_THE_END, NEVER_STARTED = 20, 8, 240
 RESTARTS_A_MINUTE = 5
 
@@ -61,7 +61,8 @@ class Supervisor:
         self._index_progress = Progress("indexing the archives", "bytes")
 
     def __enter__(self) -> Self:
-        """Raises CannotCacheError, or another MilkweedError for a source that cannot be used."""
+        """Starts or joins the agent. Raises CannotCacheError, or MilkweedError for an unusable
+        source."""
         library("pump")
         with ExitStack() as stack:
             datasets = stack.enter_context(prepared(self.settings.datasets))
@@ -114,13 +115,14 @@ class Supervisor:
         }
 
     def wait_until_ready(self) -> None:
-        """Raises CannotCacheError if the job would run uncached, wholly or in part."""
+        """Waits for the agent. Raises CannotCacheError if the job would run uncached, wholly or in
+        part."""
         self._settled.wait()
         if self.trouble:
             raise CannotCacheError(self.trouble)
 
     def wait_for_index(self) -> None:
-        """Raises CannotCacheError if there will be none: a program may take that for no files."""
+        """Waits for the archives' index. Raises CannotCacheError if there will be none."""
         while self.session.status.phase < Phase.LIVE and not self._ended.wait(0.005):
             pass
         if self.session.status.phase != Phase.LIVE:
@@ -143,7 +145,7 @@ class Supervisor:
         return self._succeeded is not None
 
     def finish(self, succeeded: bool) -> None:
-        """Lingers if this is the node's last command."""
+        """Says that the command has ended, and lingers if it was the node's last."""
         self._succeeded = succeeded
         self.send(control.Done(succeeded))
         while not self._ended.wait(0.1):
@@ -166,7 +168,8 @@ class Supervisor:
                     self._start_agent(connection)
 
     def _start_agent(self, connection: socket.socket) -> None:
-        """Its sockets are ours to bind, so that the command need not wait for its imports."""
+        """Starts the agent on sockets that we bind, so that the command need not wait for its
+        imports."""
         directory = self.session.path
         with ExitStack() as stack:
             descriptors = []
@@ -186,7 +189,7 @@ class Supervisor:
             self._agent = start_agent(directory, descriptors)
 
     def _is_welcomed(self) -> bool:
-        """False if the agent was just ending; a new session is then due."""
+        """Returns False if the agent was just ending, so that a new session is due."""
         try:
             event = self._channel.receive()
         except TimeoutError:
@@ -232,7 +235,7 @@ class Supervisor:
         self._handle(control.Problem(f"{self.session.path} was deleted", UNCACHED))
 
     def _follow_agent(self) -> bool:
-        """Returns whether it said goodbye."""
+        """Handles the agent's messages until it ends. Returns whether it said goodbye."""
         while True:
             try:
                 event = self._await_event()
@@ -248,7 +251,7 @@ class Supervisor:
                 return True
 
     def _await_event(self) -> Event | None:
-        """Raises TimeoutError if the agent has hung."""
+        """Returns the next message, or None at the end. Raises TimeoutError if the agent has hung."""
         missed = 0
         while missed < self._patience():
             with suppress(TimeoutError):
@@ -313,7 +316,7 @@ class Supervisor:
 
 
 def _above_the_streams(descriptor: int, stack: ExitStack) -> int:
-    """If we were started without stdin, a socket may have the number that the agent's will take."""
+    """Returns a duplicate above 2. Without a stdin, a socket may have the number of the agent's."""
     duplicate: int = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, 3)
     stack.callback(os.close, duplicate)
     return duplicate

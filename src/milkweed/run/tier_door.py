@@ -25,7 +25,7 @@ class TierDoor:
         return {}
 
     def follow(self) -> None:
-        """Call it whenever the agent shows itself alive: a new agent has a new tier."""
+        """Fetches the tier's descriptor again if the agent is a new one, which has a new tier."""
         path = self._session.places.tiers[0].value
         if path == self._leads_to or not path.startswith(b"/proc/"):
             return

@@ -55,14 +55,14 @@ class Assemblies:
         return draft.tier if draft else None
 
     def resume(self, whole: int, tier: int, chunks: Sequence[int]) -> None:
-        """An earlier job's draft."""
+        """Takes over an earlier job's draft."""
         self._drafts[whole] = draft = _Draft(tier, sum(map(self._cost_of, chunks)))
         self._tiers[tier].release(-draft.cost)
         for chunk in chunks:
             self.inside[chunk] = DOUBTFUL
 
     def start_over(self, whole: int) -> None:
-        """Delete the draft. Also for when the finished copy has come by other means, or gone."""
+        """Deletes the draft, as when the finished copy has come by other means, or gone."""
         with self._lock:
             if draft := self._drafts.pop(whole, None):
                 pump.discard_draft(self._store, whole, draft.tier, -1)
@@ -71,7 +71,7 @@ class Assemblies:
             self._mark_all(whole, DOUBTFUL if self._catalog.copy_tiers[whole] else ABSENT)
 
     def open(self, whole: int) -> int:
-        """The draft or the finished copy, to read."""
+        """Opens the draft or the finished copy, to read."""
         with self._lock:
             if draft := self._drafts.get(whole):
                 return self._open_draft(whole, draft, os.O_RDONLY)
@@ -89,7 +89,8 @@ class Assemblies:
     # Growing
 
     def write(self, chunk: int, tier: int, write: Callable[[int, int], int]) -> bool:
-        """Returns whether it is now inside. If so, the space that the caller took is the draft's."""
+        """Writes a chunk. Returns whether it is now inside, and so the caller's space is the
+        draft's."""
         whole = self._catalog.chunks_from(chunk).stop
         with self._lock:
             if self._catalog.copy_tiers[whole]:
@@ -142,8 +143,8 @@ class Assemblies:
     # Verifying
 
     def verify_chunk(self, chunk: int, descriptor: int) -> bool:
-        """One that fails is no longer inside a draft. Of a finished copy, it proves nothing yet:
-        only the whole's checksum may be known."""
+        """Returns whether a chunk is sound. One that fails is no longer inside a draft. In a finished
+        copy a failure proves nothing yet, since only the whole's checksum may be known."""
         whole = self._catalog.chunks_from(chunk).stop
         is_sound = self._checksum_of(descriptor, chunk) == int(self._catalog.checksums[chunk])
         with self._lock:
@@ -161,7 +162,8 @@ class Assemblies:
         return is_sound
 
     def verify_whole(self, whole: int, descriptor: int) -> bool:
-        """This also finds the chunks' checksums, which peers are given, and later jobs."""
+        """Returns whether the copy is sound, and records its chunks' checksums for peers and later
+        jobs."""
         catalog, chunks = self._catalog, self._catalog.chunks_from(whole)
         found = self._verifiers.map(lambda chunk: self._checksum_of(descriptor, chunk), chunks)
         expected = int(catalog.checksums[whole])
@@ -197,5 +199,5 @@ class Assemblies:
 
 
 def _combined(checksums: list[int]) -> int:
-    """So that the chunks need not be read again, nor in order."""
+    """Returns a whole copy's checksum from its chunks', so that they need not be read again."""
     return int(pump.checksum_of((ctypes.c_uint64 * len(checksums))(*checksums), 8 * len(checksums)))

@@ -141,11 +141,11 @@ class Copies:
                 self._assemblies.start_over(whole)
 
     def chunks_inside(self, pieces: range) -> NDArray[np.intp]:
-        """Of whole copies, finished or not."""
+        """Returns the chunks that lie inside whole copies, finished or not."""
         return pieces.start + np.flatnonzero(self._assemblies.inside[pieces.start : pieces.stop])
 
     def fit_reservations(self, pieces: range) -> None:
-        """Delete what has no room, and link what ended jobs have before their copies give way."""
+        """Deletes what has no room, and links what ended jobs have before their copies give way."""
         rows = slice(pieces.start, pieces.stop)
         reserved = self.reserved[self._catalog.pieces["unit"][rows]]
         ours = self._catalog.copy_tiers[rows] % UNVERIFIED
@@ -160,7 +160,7 @@ class Copies:
                 self._link(piece, tier, is_of_an_ended_job=True)
 
     def finish(self) -> None:
-        """At the job's end. Where a ledger names just the copies that are there, say so."""
+        """Vouches for each ledger that names just the copies that are there, at the job's end."""
         catalog, tiers = self._catalog, self._catalog.copy_tiers
         is_half_made = any(
             self._assemblies.tier_of_draft(whole) is not None
@@ -186,7 +186,7 @@ class Copies:
         return bool(self._locked[piece])
 
     def is_in_doubt(self, wanted: Request, descriptor: int, base: int) -> bool:
-        """Whether a range of a copy must wait for a test of all of it. The piece starts at `base`."""
+        """Returns whether a range must wait for a test of all its piece, which starts at `base`."""
         piece = wanted.piece
         if wanted.length == self._catalog.size_of(piece) or not self.is_ready(piece):
             return False  # the asker tests a whole piece, and a draft has no checksum yet
@@ -216,7 +216,7 @@ class Copies:
             pump.unlock_piece(self.store, piece)
 
     def open(self, piece: int, recheck: bool = False) -> Copy | None:
-        """A copy that is known to be good. A bad one is deleted."""
+        """Returns a copy that is known to be good, or None. A bad one is deleted."""
         if not self.has(piece):
             return None
         with self.locked(piece):
@@ -316,7 +316,8 @@ class Copies:
         return self._open(piece) if tier is not None and self._link(piece, tier) else None
 
     def move_inside(self, chunk: int) -> None:
-        """If it has a file of its own. That goes first, since there may be no space for both."""
+        """Moves a chunk's own file into the whole copy. It goes first, as there may be no room for
+        both."""
         with self.locked(chunk):
             if self._inside[chunk]:
                 self.delete(chunk)
@@ -337,8 +338,8 @@ class Copies:
                 os.close(own.descriptor)
 
     def fill_from_source(self, pieces: range, work: Work) -> int:
-        """For small files of a directory, which the pump copies with no return to Python between
-        them. Returns the first piece that it left to `fill`."""
+        """Has the pump copy small files of a directory. Returns the first piece that it left to
+        `fill`."""
         return int(pump.fill_from_source(self.store, pieces.start, pieces.stop, work))
 
     def _make(self, piece: int, write: Writer) -> None:
@@ -377,7 +378,7 @@ class Copies:
         self._delete_if_evicted(host)
 
     def _host_of(self, piece: int) -> int:
-        """The piece whose file is to hold this one."""
+        """Returns the piece whose file is to hold this one."""
         if not self._catalog.is_chunk(piece):
             return piece
         whole = self._catalog.chunks_from(piece).stop
@@ -394,7 +395,7 @@ class Copies:
         return True
 
     def _mend(self, index: int, error: OSError, cost: int) -> bool:
-        """Returns whether another try may succeed."""
+        """Tries to cure a failed write. Returns whether another try may succeed."""
         tier = self._tiers[index]
         if error.errno in OUT_OF_ROOM:
             return tier.make_way(max(4 * cost, tier.size // 16))
@@ -406,7 +407,7 @@ class Copies:
         return True
 
     def _link(self, piece: int, index: int, is_of_an_ended_job: bool = False) -> bool:
-        """Take another job's copy, which costs the disk nothing."""
+        """Links another job's copy, which costs the disk nothing. Returns whether that worked."""
         if not (found := self.neighbours.take(piece, index)):
             return False
         (theirs, checksum), tier, view = found, self._tiers[index], self._catalog.view
@@ -438,7 +439,7 @@ class Copies:
     # Deleting
 
     def delete(self, piece: int) -> bool:
-        """Returns whether there was a copy."""
+        """Deletes the piece's copy. Returns whether there was one."""
         had_one = bool(pump.delete_copy(self.store, piece))
         self._follow_whole(piece)
         return had_one
@@ -448,7 +449,8 @@ class Copies:
             self._assemblies.start_over(piece)
 
     def evict(self, units: list[int]) -> None:
-        """Placement has taken their room back, though it may since have given them another."""
+        """Deletes the copies of units that have lost their room, unless they have been given
+        another."""
         for unit in np.array(units)[~self._catalog.pooled[units]].tolist():
             self._delete_if_evicted(self._catalog.pieces_of(unit).start)
         pump.evict_units(self.store, (ctypes.c_uint32 * len(units))(*units), len(units))

@@ -26,9 +26,11 @@ AS_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 LEDGER, LABEL, LOCK, VOUCHER = "ledger", "label.json", "lock", "voucher"
 PUBLIC_HOME, PUBLIC_KEY, PUBLIC_LEDGER = "milkweed-public", "0" * 16, "public-ledger"
 WAYPOINTS = "waypoints1"  # the digit is the version of its format
-SUSPENDED_SECONDS = 2.0  # without a new Holding, which a running job says five times a second
+# A job that has not rewritten its lock file for this long is taken to be suspended.
+SUSPENDED_SECONDS = 2.0
 _HOLDING = struct.Struct("<3Q")
-DRAFTS = (DRAFT_PREFIX, "ledger.new")  # that a crash can leave; earlier releases used the second
+# A crash can leave files of these names. Earlier releases used the second.
+DRAFTS = (DRAFT_PREFIX, "ledger.new")
 
 
 class Voucher(NamedTuple):
@@ -57,7 +59,7 @@ class StoreDirectory:
     def claim(
         cls, home: int, home_path: Path, key: str, datasets: Sequence[str]
     ) -> "StoreDirectory":
-        """Take a free directory that an earlier job used for the same datasets, or else make one."""
+        """Takes a free directory that an earlier job used for the same datasets, or else makes one."""
         prefix = f"store{STORE_FORMAT}-{key}-"
         earlier = [name for name in directory_names(home) if name.startswith(prefix)]
         for name in itertools.chain(earlier, (f"{prefix}{n}" for n in range(1 << 16))):
@@ -191,7 +193,7 @@ class StoreDirectory:
         return max(times)
 
     def vouch_for_ledger(self, size: int) -> None:
-        """It names all the copies and no others, so the next job need not list them."""
+        """Records that the ledger names just the copies, so that the next job need not list them."""
         with suppress(OSError):
             publish(Path(VOUCHER), b"%s\n%d" % (self._state(), size), at=self.descriptor)
 
@@ -226,7 +228,7 @@ class StoreDirectory:
             os.close(directory)
 
     def copies(self) -> Iterator[tuple[str, int]]:
-        """Each copy, with its share of the disk: jobs can have hard links to one file."""
+        """Yields each copy, with its share of the disk, since jobs can have hard links to one file."""
         for subdirectory in SUBDIRECTORIES:
             for name in self.names_in(subdirectory):
                 try:
@@ -239,7 +241,7 @@ class StoreDirectory:
         return not any(map(self._has_a_copy_in, SUBDIRECTORIES))
 
     def _has_a_copy_in(self, subdirectory: str) -> bool:
-        """Without listing a million of them."""
+        """Returns whether it has a copy, without listing a million of them."""
         try:
             with os.scandir(self.path / subdirectory) as listing:
                 return any(COPY_NAME.fullmatch(each.name) for each in listing)
@@ -250,7 +252,8 @@ class StoreDirectory:
         return sum(size for _, size in self.copies())
 
     def _empty(self, subdirectory: str) -> None:
-        """By a descriptor, since the owner could put a link in its place meanwhile."""
+        """Deletes the copies by a descriptor, since the owner could put a link in its place
+        meanwhile."""
         directory = self.open(subdirectory, AS_DIRECTORY)
         try:
             for name in filter(COPY_NAME.fullmatch, os.listdir(directory)):
@@ -260,7 +263,7 @@ class StoreDirectory:
             os.close(directory)
 
     def remove(self) -> None:
-        """Needs the lock. Anything in it that is not ours stays, and so do its directories."""
+        """Deletes the directory, whose lock we must have. Anything in it that is not ours stays."""
         for subdirectory in SUBDIRECTORIES:
             with suppress(OSError):
                 self._empty(subdirectory)

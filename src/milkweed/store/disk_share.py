@@ -11,9 +11,9 @@ from milkweed.abi.layout import DISK_BLOCK, SMALL_FILE
 from milkweed.abi.settings import Site, Tier
 from milkweed.catalog import cost_of
 
-DISK_RESERVE = 256 << 10  # for the ledger and the directories
-MARGIN_SHARE = 0.2  # of the room that the disk would have without us, which stays free
-LASTING_SHARE = 0.5  # of that room, which may outlast a job whose user gave no size
+DISK_RESERVE = 256 << 10  # This much is left for the ledger and the directories.
+MARGIN_SHARE = 0.2  # This share stays free, of the room that the disk would have without us.
+LASTING_SHARE = 0.5  # This share of that room may outlast a job whose user gave no size.
 
 
 class OtherJobs(NamedTuple):
@@ -25,7 +25,8 @@ class OtherJobs(NamedTuple):
 
 
 class DiskShare:
-    """Its limits are in costs, which take a block to be DISK_BLOCK and inodes to be free."""
+    """Works out a tier's limit, as a cost: that takes a block to be DISK_BLOCK, and inodes to be
+    free."""
 
     def __init__(self, wanted: Tier, site: Site, home: int, block: int) -> None:
         self._wanted, self._site, self._home = wanted, site, home
@@ -41,13 +42,14 @@ class DiskShare:
 
     @property
     def copy_size(self) -> int:
-        """The average cost of a copy."""
+        """Returns the average cost of a copy."""
         return self._costs // self._pieces if self._pieces else SMALL_FILE
 
     def limit(
         self, size: int, ours: int, held: Callable[[], int], ceiling: int | None, others: OtherJobs
     ) -> int:
-        """`ours` is what this job's copies cost. `held`, which may be slow, adds ended jobs' copies."""
+        """Returns the limit. `ours` is what this job's copies cost; `held`, which is slow, adds ended
+        jobs'."""
         disk = os.statvfs(self._home)
         if not disk.f_blocks:  # it is in memory, and has no size of its own
             return size
@@ -70,7 +72,7 @@ class DiskShare:
         return max(limit, 0)
 
     def _share_of(self, room: int, disk: os.statvfs_result, size: int) -> int:
-        """A user who has asked for nearly all of a disk gets that, and keeps just the slack it had."""
+        """Returns our part of the room. A user who has asked for nearly all of a disk gets that."""
         if self._slack is None or self._slack < 0:
             self._slack = room - size
         margin = int(MARGIN_SHARE * room)

@@ -9,8 +9,9 @@ SECOND = 1_000_000_000
 
 
 def may_be_swapped(catalog: Catalog, pieces: NDArray[np.uint32], since: float) -> NDArray[np.bool_]:
-    """Where times are whole seconds, a file can pass for another that was made with it. It takes the
-    other's path by a move, which shows in its own ctime or in that of a directory above it."""
+    """Returns which pieces may be other files by now. Where times are whole seconds, a file can pass
+    for another that was made with it. It takes the other's path by a move, which shows in its own
+    ctime or in that of a directory above it."""
     entries = catalog.entries
     files = at = catalog.pieces["entry"][pieces]
     below_one = np.zeros(len(pieces), bool)

@@ -93,7 +93,7 @@ class Doomed(NamedTuple):
 
 
 def remove(tiers: Iterable[Path], doomed: Doomed, pretend: bool) -> Iterator[Holding]:
-    """Those in use are listed too, but stay."""
+    """Deletes the doomed directories, and yields each. Those in use are yielded too, but stay."""
     is_of_all = not (doomed.of_all_users or doomed.datasets) and doomed.before == math.inf
     for directory in filter(doomed.includes, _directories(tiers, doomed.of_all_users, is_of_all)):
         with suppress(OSError):  # another user's may be anything

@@ -22,7 +22,8 @@ from milkweed.store.directory import LEDGER, StoreDirectory
 RECORD = np.dtype(Record)
 OPAQUE = np.dtype((np.void, RECORD.itemsize))  # which numpy moves far faster
 BLOCK_RECORDS, FEWEST_TO_SORT = 1 << 15, 1 << 17
-UNSORTED_TO_SORTED = 8  # so repeats take little memory, and a sound ledger is sorted about once
+# Records are sorted again at this ratio, so that repeats take little memory.
+UNSORTED_TO_SORTED = 8
 Records = NDArray[Any]
 
 
@@ -50,7 +51,8 @@ class LedgerReader:
         return last_of_each(records)
 
     def _unread(self) -> Iterator[Records]:
-        """A block at a time and without its holes, since a damaged ledger may have any size."""
+        """Yields the records a block at a time and without holes: a damaged ledger may have any
+        size."""
         with suppress(OSError):  # which is also how SEEK_DATA says that there is no more
             flags = os.O_RDONLY | os.O_NONBLOCK
             with open(self._directory.open(self._name, flags), "rb", buffering=0) as file:

@@ -18,7 +18,7 @@ from milkweed.catalog import Catalog
 from milkweed.store.directory import SUBDIRECTORIES, StoreDirectory
 from milkweed.store.ledger import LedgerReader, Records, find_in, rewrite_ledger, versions_of
 
-MOST_LOOKS = 50_000
+MOST_LOOKS = 50_000  # At a job's end, at most this many old copies are checked for their last use.
 
 
 class Claimed(NamedTuple):
@@ -28,7 +28,7 @@ class Claimed(NamedTuple):
 
 
 class Leftovers:
-    """Not for several threads at once."""
+    """An earlier job's copies. Only one thread at a time may use it."""
 
     def __init__(self, directory: StoreDirectory) -> None:
         self._directory = directory
@@ -62,9 +62,7 @@ class Leftovers:
         has_file = np.zeros(len(versions), bool)
         for subdirectory in SUBDIRECTORIES:
             names = self._directory.names_in(subdirectory)
-            found = np.array(
-                [int(name[16:32], 16) * (len(name) == 32) for name in names], np.uint64
-            )
+            found = np.array([int(n[16:32], 16) if len(n) == 32 else 0 for n in names], np.uint64)
             known, places = find_in(versions, found)
             has_file[places] = True
             for index in np.setdiff1d(np.arange(len(names)), known, assume_unique=True).tolist():
@@ -104,13 +102,13 @@ class Leftovers:
 
     @property
     def size(self) -> int:
-        """The room that they take. Without a voucher, the first call looks at each."""
+        """Returns the room that they take. Without a voucher, the first call looks at each."""
         if self._size is None:
             self._size = sum(map(self._size_of, [*self._drafts, *map(self._name, self._files())]))
         return self._size
 
     def give_way(self, excess: float) -> None:
-        """Deletes at least that much, if there is."""
+        """Deletes at least that much, or all that there is."""
         while excess > 0 and self._drafts:
             excess -= self._delete(self._drafts.pop())
         for place in self._files() if excess > 0 else ():
@@ -124,16 +122,14 @@ class Leftovers:
             self._has_file = self._is_left
 
     def delete_unused(self, since: float, seconds: float) -> None:
-        """Looks at some for so long. A copy's seal puts its atime a few days after its last use."""
+        """Deletes copies unused `since`, for at most so long. A seal puts an atime a few days ahead."""
         deadline = time.monotonic() + seconds
         for place in random.sample(files := self._files(), min(len(files), MOST_LOOKS)):
             if time.monotonic() > deadline:
                 return
             with suppress(OSError):
-                if (
-                    os.lstat(name := self._name(place), dir_fd=self._directory.descriptor).st_atime
-                    < since
-                ):
+                name = self._name(place)
+                if os.lstat(name, dir_fd=self._directory.descriptor).st_atime < since:
                     self._is_left[place] = False
                     self._delete(name)
 

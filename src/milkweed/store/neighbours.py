@@ -23,8 +23,9 @@ from milkweed.store.format_1 import may_be_swapped
 from milkweed.store.ledger import LedgerReader, Records, find_in, last_of_each, versions_of
 from milkweed.store.tier import OpenTier
 
+# Ledgers are read again this often; with no other job here, more rarely.
 LOOK_AGAIN_MS, LOOK_FOR_NEIGHBOURS_MS = 20, 250
-MOST_NEIGHBOURS = 255
+MOST_NEIGHBOURS = 255  # A piece's byte in `Store.neighbours` can number this many.
 # Another job that is making a copy is waited for at most this long.
 TURN_SECONDS, TURN_SECONDS_A_BYTE = 2.0, 1 / 50e6
 
@@ -57,9 +58,8 @@ class _Neighbour:
     def checksum_of(self, catalog: Catalog, piece: int) -> int:
         [wanted] = versions_of(catalog, range(piece, piece + 1), self.directory.format)
         for records, versions in reversed(self._blocks):
-            if (place := versions.searchsorted(wanted)) < len(versions) and versions[
-                place
-            ] == wanted:
+            place = versions.searchsorted(wanted)
+            if place < len(versions) and versions[place] == wanted:
                 return int(records["checksum"][place])
         return 0
 
@@ -73,7 +73,7 @@ class Neighbours:
         store.neighbours = pump.as_bytes(self._by_piece)
 
     def look_for(self, pieces: range) -> None:
-        """For pieces that are new to the catalog."""
+        """Finds other jobs' copies of pieces that are new to the catalog."""
         with self._lock:
             for number, neighbour in enumerate(self._known, 1):
                 self._note(neighbour.has(self._catalog, pieces), number)
@@ -158,7 +158,7 @@ class Neighbours:
             self._store.neighbours_known_until = now_ms() + pause
 
     def _look_for_new_ones(self) -> None:
-        """A deleted directory gives its place to the next new one, which may have the same name."""
+        """Opens new directories. Each may take the place of a deleted one, whose name it may have."""
         places = [n for n, each in enumerate(self._known) if each.directory.is_deleted()]
         for index, tier in enumerate(self._tiers):
             kept = (each for n, each in enumerate(self._known) if n not in places)
@@ -175,7 +175,7 @@ class Neighbours:
                     directory.close()
 
     def tiers_of(self, pieces: range) -> NDArray[np.uint8]:
-        """Counted from 1; 0 where no neighbour has the piece."""
+        """Returns the tier where another job has each piece, counted from 1; or 0."""
         return np.array([0, *(each.tier + 1 for each in self._known)], np.uint8)[
             self._by_piece[pieces.start : pieces.stop]
         ]
@@ -186,11 +186,12 @@ class Neighbours:
             return []
         for number, neighbour in enumerate(self._known, 1):
             with self._lock, suppress(OSError), neighbour.directory.if_idle() as is_idle:
-                idle += [number] * is_idle
+                if is_idle:
+                    idle.append(number)
         return list((pieces.start + np.flatnonzero(np.isin(numbers, idle))).tolist())
 
     def take(self, piece: int, tier: int) -> tuple[StoreDirectory, int] | None:
-        """Where on that tier the piece's copy is, and its checksum. Each is offered only once."""
+        """Returns the directory on that tier that has the piece, and its checksum; but only once."""
         if not self.has(piece, tier):
             return None
         number, self._by_piece[piece] = self._by_piece[piece], 0

@@ -35,7 +35,7 @@ OPEN_COPY_MODE = 0o445
 
 
 class PublicTier:
-    """As a job that only reads it sees it."""
+    """The public tier, as a job that only reads it sees it."""
 
     def __init__(self, place: Path) -> None:
         """Raises OSError, or CannotCacheError if a user could have written there."""
@@ -69,12 +69,12 @@ def open_public_tier(settings: Settings, warn: Warn) -> PublicTier | None:
     except (FileNotFoundError, PermissionError):  # nothing has been staged on this node
         return None
     except (OSError, CannotCacheError) as error:
-        warn(f"not using the public tier: {error}")
+        warn(f"not using the public cache: {error}")
         return None
 
 
 def open_to_all(tier: OpenTier, catalog: Catalog, pieces: NDArray[np.intp]) -> None:
-    """Takes the copies on the tier that everybody may read. Raises OSError."""
+    """Lets everybody read these copies on the tier. Raises OSError."""
     directory, buffer = tier.directory, ctypes.create_string_buffer(COPY_NAME_SIZE)
     for piece in pieces.tolist():
         name = pump.name_of_copy(catalog.view, piece, STORE_FORMAT, buffer)
@@ -92,7 +92,7 @@ def open_to_all(tier: OpenTier, catalog: Catalog, pieces: NDArray[np.intp]) -> N
 
 
 def are_readable_by_all(catalog: Catalog, pieces: NDArray[np.intp]) -> NDArray[np.bool_]:
-    """By the modes of each file and of all the directories above it. A bucket has no such thing."""
+    """Returns which pieces all may read, by the modes of each file and of the directories above it."""
     entries = catalog.entries
     at = catalog.pieces["entry"][pieces]
     everybody = stat.S_IRGRP | stat.S_IROTH
@@ -110,7 +110,7 @@ def are_readable_by_all(catalog: Catalog, pieces: NDArray[np.intp]) -> NDArray[n
 
 
 def _has_an_acl(path: bytes) -> bool:
-    """One that says more than the mode may shut somebody out. NFSv4 gives every file three entries."""
+    """Returns whether an ACL says more than the mode. NFSv4 gives every file three entries."""
     with suppress(OSError):
         return int.from_bytes(os.getxattr(path or b"/", "system.nfs4_acl")[:4]) > 3
     with suppress(OSError):

@@ -14,12 +14,13 @@ from milkweed.abi.session import HOMES, digest
 from milkweed.base.files import publish
 
 PREFIX = "milkweed-holds-"
-REPEATING_SECONDS = 10
+REPEATING_SECONDS = 10  # A running job writes its file again this often.
 _CONTENT = re.compile(rb"(\d{1,19}) (/.*)", re.DOTALL)
 
 
 class Share:
-    """Of one job's directory. Jobs may have a /tmp or a tier of their own, so it lies in both."""
+    """What one job's directory holds. Jobs may have a /tmp or a tier of their own, so it lies in
+    both."""
 
     def __init__(self, directory: Path) -> None:
         self._directory, self._name = directory, f"{PREFIX}{digest(str(directory))}"
@@ -57,7 +58,7 @@ class Share:
 
 
 def _may_exist(directory: Path, is_fresh: bool) -> bool:
-    """Of another user's, only the parent can be seen. If not even that, its job must be running."""
+    """Returns whether a directory may exist. If even its parent is hidden, its job must be running."""
     for path, if_hidden in ((directory.parent, is_fresh), (directory, True)):
         try:
             path.lstat()
@@ -67,7 +68,7 @@ def _may_exist(directory: Path, is_fresh: bool) -> bool:
 
 
 def withdraw(directory: Path) -> None:
-    """For a directory that has been deleted."""
+    """Deletes the statements about a directory that has been deleted."""
     for place in (directory.parent.parent, HOMES[-1]):
         with suppress(OSError):
             (place / f"{PREFIX}{digest(str(directory))}").unlink()

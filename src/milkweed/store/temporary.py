@@ -12,9 +12,9 @@ from milkweed.abi.session import sweep_dead_sessions
 from milkweed.abi.settings import Tier
 from milkweed.base.files import DRAFT_PREFIX, make_private
 
-# Of /dev/shm, or half if that is more. Data loaders pass batches through it, and die if it is full.
+# Data loaders pass batches through /dev/shm, and die if it is full. They keep this, or half.
 LEFT_TO_LOADERS = 1 << 30
-SLACK = 16 << 20  # for the ledger
+SLACK = 16 << 20  # This much more is for the ledger.
 SIGN = f"{DRAFT_PREFIX}temporary"
 # One copy that the job has open keeps a whole tmpfs alive, so somebody must outlive a killed agent
 # to empty it. Its input ends when the agent does.

@@ -32,9 +32,9 @@ from milkweed.store.leftovers import Leftovers
 from milkweed.store.shares import Share
 from milkweed.store.temporary import TemporaryPlace
 
-CLAIMS = 16  # the steps in which a job claims more of a site's limit
-EVICTION_SECONDS = 2.0
-LARGEST_SLACK = 32 << 20
+CLAIMS = 16  # A job claims more of a site's limit in this many steps.
+EVICTION_SECONDS = 2.0  # A new copy waits this long for evicted ones to give their space back.
+LARGEST_SLACK = 32 << 20  # At most this much more than is needed is deleted at a time.
 
 
 @dataclass
@@ -102,7 +102,7 @@ class OpenTier:
             raise CannotCacheError("something else is being staged into it")
 
     def recreate(self) -> None:
-        """If somebody has deleted our directory, or a part of it."""
+        """Makes our directory again, if somebody has deleted it or a part of it."""
         with self._lock:
             if not self.has_ended and not self.directory.is_whole():
                 # Other threads may still be using the old descriptors, so those stay open.
@@ -111,7 +111,7 @@ class OpenTier:
                 self.state.ledger = open_ledger(self.directory)
 
     def remove_if_empty(self) -> None:
-        """At the job's end. A temporary tier goes whatever it holds."""
+        """Deletes an empty directory at the job's end. A temporary tier goes whatever it holds."""
         with self._lock:
             self.has_ended = True
             if self.directory.is_empty():
@@ -123,7 +123,7 @@ class OpenTier:
             self._temporary.give_up()
 
     def _check_timestamps(self) -> None:
-        """A copy's mtime is its identity, so every digit of it must be kept."""
+        """Refuses a disk that rounds times, since every digit of a copy's mtime is its identity."""
         os.utime(LABEL, ns=(1, 1), dir_fd=self.directory.descriptor)
         kept = os.stat(LABEL, dir_fd=self.directory.descriptor).st_mtime_ns
         os.utime(LABEL, dir_fd=self.directory.descriptor)
@@ -148,7 +148,8 @@ class OpenTier:
         return self.disk_share.limit(self.size, used, lambda: self.held, ceiling, others)
 
     def _look_at_ceiling(self, used: int) -> int | None:
-        """A job claims a little more than it holds, since it goes on filling between two looks."""
+        """Returns what the site's limit leaves us. It claims a little more than we hold, since we go
+        on filling between two looks."""
         if self._share and self._site.cache is not None:
             left = max(self._site.cache - self._share.of_the_others(self._is_ours_and_idle), 0)
             step = self._site.cache // CLAIMS
@@ -174,7 +175,8 @@ class OpenTier:
                 self._share.say(int(self.state.used) + leftovers.size)
 
     def delete_unused(self) -> None:
-        """Jobs that name no dataset share one directory, which so never expires as a whole."""
+        """Deletes expired copies singly, since the directory of jobs with no dataset never expires
+        whole."""
         if self._leftovers and not self.is_public:
             with self.leftovers() as leftovers:
                 leftovers.delete_unused(time.time() - self._site.kept_seconds, seconds=0.5)
@@ -186,7 +188,7 @@ class OpenTier:
                     directory.remove()
 
     def open_spool(self) -> tuple[int, int] | None:
-        """A nameless file for bytes that are to become copies, and how many it may hold."""
+        """Returns a nameless file for bytes that are to become copies, and how many it may hold."""
         with suppress(OSError):
             if not self.in_memory:
                 disk = os.statvfs(self._home)
@@ -204,7 +206,8 @@ class OpenTier:
 
     @contextmanager
     def leftovers(self) -> Iterator[Leftovers]:
-        """The first call reads the ledger, which may take a while."""
+        """Yields an earlier job's copies, under the lock. The first call reads the ledger, which is
+        slow."""
         with self._lock:
             if not self._leftovers:
                 self._leftovers = Leftovers(self.directory)
@@ -215,7 +218,7 @@ class OpenTier:
                 self.state.vacant = self.limit - self._held_by_ended_jobs(self._leftovers)
 
     def drop_outdated(self) -> None:
-        """Once the datasets are listed, what earlier jobs had of them is either ours or of no use."""
+        """Deletes what earlier jobs had of the datasets and the finished listing has not claimed."""
         if self.is_public:  # which also has the datasets that were staged before
             return
         with self.leftovers() as leftovers:
@@ -255,18 +258,18 @@ class OpenTier:
 
     @property
     def held(self) -> int:
-        """By this job's copies, and by what ended jobs left."""
+        """Returns the room taken by this job's copies, and by what ended jobs left."""
         with self.leftovers() as leftovers:
             return int(self.state.used) + self._held_by_ended_jobs(leftovers)
 
     def resize(self, limit: int) -> None:
-        """Placement evicts this job's own copies; here those of ended jobs give way."""
+        """Sets the limit, and deletes ended jobs' copies to fit. Placement evicts this job's own."""
         with self._lock:
             self.limit = limit
             self.make_way(self.held - limit)
 
     def reserve(self, cost: int, is_a_link: bool = False) -> bool:
-        """A link takes no more of the disk, so nothing gives way for it."""
+        """Takes space for a copy, and returns whether it could. Nothing gives way for a link."""
         deadline = time.monotonic() + EVICTION_SECONDS
         while not pump.take_space(self.state, cost, self.size):
             # Room is promised before an evicted unit's last fills have ended and given theirs back.
@@ -284,7 +287,7 @@ class OpenTier:
         pump.return_space(self.state, cost)
 
     def make_way(self, excess: int) -> bool:
-        """Delete that much of what ended jobs left, oldest first. Returns whether there was any."""
+        """Deletes that much of what ended jobs left, oldest first. Returns whether there was any."""
         with self.leftovers() as leftovers:
             had_any = bool(self._held_by_ended_jobs(leftovers))
             while excess > 0 and self._idle:
@@ -308,7 +311,7 @@ class OpenTier:
 
 
 def open_tiers(settings: Settings, warn: Warn) -> list[OpenTier]:
-    """Those that can be used."""
+    """Returns the tiers that can be used, and warns of the others."""
     datasets, tiers = [dataset.name for dataset in settings.datasets], []
     key = digest(sorted(datasets), settings.include, settings.exclude)
     fallback = "going on without " + ("it" if len(settings.tiers) > 1 else "a disk on this node")

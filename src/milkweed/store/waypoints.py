@@ -25,7 +25,7 @@ class Waypoints:
 
     @contextmanager
     def taking(self, piece: int, tier: int | None) -> Iterator[None]:
-        """Around a call in which this thread computes the piece's checksum."""
+        """Takes waypoints of the piece's checksum, which this thread computes meanwhile."""
         if tier is None or tier >= len(self._tiers) or not self._may_be_sampled(piece):
             yield
             return
@@ -40,18 +40,19 @@ class Waypoints:
             pump.end_waypoints(self._catalog.view, piece, log)
 
     def fit(self, wanted: Request, tier: int, descriptor: int, base: int) -> bool:
-        """Whether they show the range to be sound. Its piece starts at `base` in the descriptor."""
+        """Returns whether they show the range to be sound. Its piece starts at `base` in the
+        descriptor."""
         self._log_of(tier)
         view = self._catalog.view
         return bool(pump.is_range_sound(view, wanted, descriptor, base, byref(c_uint64())))
 
     def _may_be_sampled(self, piece: int) -> bool:
-        """A piece of one block is tested by its own checksum."""
+        """Returns whether the piece needs waypoints. One of a single block has its own checksum."""
         size = self._catalog.size_of(piece)
         return size >= SMALL_FILE or (size > CHECKED_BLOCK and self._catalog.is_chunk(piece))
 
     def _log_of(self, tier: int) -> int:
-        """-1 if it cannot be opened now."""
+        """Returns a descriptor of the tier's log, or -1 if it cannot be opened now."""
         with self._lock, suppress(OSError):
             if tier not in self._logs:
                 flags = os.O_RDWR | os.O_CREAT | os.O_NONBLOCK

@@ -8,10 +8,11 @@ from milkweed.abi.layout import BULK_USES
 from milkweed.base.files import path_below
 from milkweed.catalog import Catalog, is_in_packages
 
-FEWEST_OPENS = 2
+FEWEST_OPENS = 2  # One open in a directory never pays for listing it.
 DIRECTORY_BYTES_AN_OPEN = 2048  # a directory's size is the only free hint of its number of names
-FIRST_NEW_FILES = 3  # in one directory, that are surveyed singly before it is listed again
-NAMES_A_SURVEY = 8  # a listing of so many costs the source as much as a survey of one file
+# So many new files of a directory are surveyed singly before it is listed again.
+FIRST_NEW_FILES = 3
+NAMES_A_SURVEY = 8  # Listing this many names costs the source as much as a survey of one file.
 MOST_REMEMBERED = 1 << 16
 
 
@@ -24,7 +25,7 @@ class Demand:
         self._trees: set[bytes] = set()
 
     def pays_for_a_first_listing(self, directory: bytes) -> bool:
-        """Counts one more open in a directory that has none."""
+        """Counts an open in a directory that has no listing. Returns whether one would now pay."""
         is_on_its_way = not self._catalog.status.is_listed and self._catalog.setup.has_datasets
         if is_on_its_way or is_in_packages(directory):
             return True
@@ -39,7 +40,8 @@ class Demand:
         return opens >= BULK_USES
 
     def pays_for_a_new_listing(self, directory: bytes) -> bool:
-        """Counts one more file that its listing lacks. Each takes twice as many as the one before."""
+        """Counts a file that its directory's listing lacks. Returns whether a new listing would now
+        pay; each takes twice as many files as the last."""
         catalog = self._catalog
         entry = catalog.find(directory)
         if entry is None or not (catalog.is_listed(entry) and catalog.status.is_listed):
@@ -62,7 +64,8 @@ class Demand:
                 (names := self._subdirectories.setdefault(directory, set())).add(name)
                 if len(names) >= BULK_USES:
                     names.clear()
-                    paid += [directory] * (directory not in self._trees)
+                    if directory not in self._trees:
+                        paid.append(directory)
             self._trees.update(paid)
         return paid
 

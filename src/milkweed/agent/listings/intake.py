@@ -1,7 +1,7 @@
 """Takes surveys into this node's catalog, whichever node has made them.
 
-A survey comes in parts. It is then merged, its copies are adopted, and coherence vets it. Its files
-may be copied only after the verdict, which has the objections of all nodes.
+A survey comes in parts. It is then merged, its copies are adopted, and coherence checks it. Its files
+may be copied only after its outcome has come, which has the objections of all nodes.
 """
 
 import logging
@@ -37,8 +37,8 @@ from milkweed.pool.messages import (
     Verdict,
 )
 
-PART_SIZE = 2 << 20
-OPENING_SECONDS = 5.0
+PART_SIZE = 2 << 20  # A survey travels in parts of this size.
+OPENING_SECONDS = 5.0  # A survey waits this long for a node that is still starting.
 SECOND = 10**9
 Result = TypeVar("Result")
 log = logging.getLogger(__name__)
@@ -107,7 +107,7 @@ class Intake:
                 return
 
     def _take_over_catalog(self) -> None:
-        """Its last survey may never get a verdict here, and virtual files have no other way in."""
+        """Adopts a whole catalog. Virtual files are settled here, as no outcome may come for them."""
         self._unclaimed = self._follow_growth()
         catalog = self._catalog
         is_new = catalog.marks & Mark.OUTDATED == 0
@@ -115,7 +115,7 @@ class Intake:
         self._settle(virtual.astype(np.uint32))
 
     def open(self) -> None:
-        """Once this node takes part in placement."""
+        """Lets surveys in. This node must already take part in placement."""
         for units in self._unclaimed:
             self._cache.claim(units)
         self._is_open.set()
@@ -157,7 +157,7 @@ class Intake:
         return Replies()
 
     def _await_opening(self) -> bool:
-        """A node that is slow to start must not hold up the others' listings for long."""
+        """Returns whether surveys may come in. It waits briefly, since it holds up the other nodes."""
         self._patient_until = self._patient_until or time.monotonic() + OPENING_SECONDS
         is_open = self._is_open.wait(max(self._patient_until - time.monotonic(), 0))
         self._was_at_the_start &= is_open
@@ -224,7 +224,8 @@ class Intake:
             self._forget(verdict.survey)
 
     def _settle_after_a_tick(self, survey: int, ids: NDArray[np.uint32]) -> None:
-        """Any later change then moves the ctime. The source's clock may be ahead, so a tick will do."""
+        """Settles fresh files after a clock tick, when any later change would move their ctime. The
+        wait is never longer, though the source's clock may be ahead."""
         ctimes = self._catalog.entries["ctime"][ids]
         tick = (FINE_TICK_MS if (ctimes % SECOND).all() else COARSE_TICK_MS) / 1000
         since_merged = time.monotonic() - self._unsettled[survey].merged_at
@@ -285,7 +286,7 @@ class Intake:
 
     @property
     def has_virtual_listings(self) -> bool:
-        """Whether any virtual datasets are in the catalog, and their files may be copied."""
+        """Says whether any virtual datasets are in the catalog, and their files may be copied."""
         if not self._catalog.setup.has_virtual_datasets:
             return True
         devices = self._catalog.entries["device"]
@@ -310,6 +311,6 @@ class Intake:
         self.wait_for(lambda: not self._unsettled, 2 * COARSE_TICK_MS / 1000)
 
     def wait_for(self, condition: Callable[[], Result], seconds: float | None) -> Result:
-        """The condition is tried again after each verdict."""
+        """Waits for the condition, which is tried again after each survey's outcome."""
         with self._changed:
             return self._changed.wait_for(condition, seconds)

@@ -19,7 +19,7 @@ from milkweed.catalog import Catalog, KeptCatalog, Survey, code_in_use, forget_c
 from milkweed.errors import Warn
 from milkweed.sources.combined import Sources
 
-KEEPING_SECONDS = 10.0  # at the job's end
+KEEPING_SECONDS = 10.0  # The job's end waits this long for the last look at the datasets.
 log = logging.getLogger(__name__)
 
 
@@ -52,7 +52,7 @@ class Keeping:
                     self._kept(largest_tier).save(survey)
             except OSError as error:
                 self._warn(
-                    f"cannot keep the catalog in {self._settings.kept_catalogs} ({error.strerror}), "
+                    f"cannot keep the listing in {self._settings.kept_catalogs} ({error.strerror}), "
                     "so the next job scans again: give --pool"
                 )
 
@@ -60,7 +60,7 @@ class Keeping:
         self._work = self._worker.submit(save)
 
     def watch(self) -> None:
-        """The job may break the promise itself, or find it broken."""
+        """Forgets the kept listing if the job changes an immutable dataset, or finds it changed."""
         if self.datasets and (not self._work or self._work.done()):
             self._work = self._worker.submit(self._forget_if_changed, False)
 
@@ -80,7 +80,7 @@ class Keeping:
         )
 
     def code_last_used(self, largest_tier: int) -> list[int]:
-        """Returns entries of the catalog that own their pieces."""
+        """Returns the entries of the code that the last job used, if they own their pieces."""
         if not self._intake.kept:
             return []
         survey_id, ids = self._intake.kept
@@ -105,7 +105,8 @@ class Keeping:
 
 
 def _datasets_to_keep(settings: Settings) -> tuple[Dataset, ...]:
-    """Buckets and archives are listed together, so either all of them are kept or none."""
+    """Returns the immutable datasets. Buckets and archives are listed together, so either all of them
+    are kept or none."""
     keeps_virtual = all(each.is_immutable for each in settings.datasets if each.is_virtual)
     kept = (e for e in settings.datasets if e.is_immutable and (keeps_virtual or not e.is_virtual))
     return tuple(kept) if settings.kept_catalogs else ()

@@ -35,7 +35,7 @@ class _Helper:
 
 
 class Publisher:
-    """With `alone`, a method tells only this node."""
+    """Sends surveys to the job's nodes. With `alone`, a method tells only this node."""
 
     def __init__(
         self,
@@ -91,7 +91,8 @@ class Publisher:
         self._spread(Verdict(survey.id, *objections, writers.issubset(audience)), audience)
 
     def _audience(self, alone: bool = False) -> list[int]:
-        """Nodes that have other datasets, or show them at other paths, have a leader of their own."""
+        """Returns the nodes that have the same datasets at the same paths. Others have their own
+        leader."""
         paths, me = self._membership.me.paths, self._job.me
         mates = [] if alone else self._job.mates()
         return [me, *(m.token for m in mates if m.is_live and m.paths == paths and m.token != me)]

@@ -34,7 +34,9 @@ from milkweed.sources.combined import Sources
 from milkweed.sources.tree import Tree
 from milkweed.store.room.allowance import most_new_names
 
-FILE_SECONDS = 5.0  # the lane may be stuck on another mount, and the program has the source open
+# An open waits only so long for its survey, which may be stuck behind another mount's.
+FILE_SECONDS = 5.0
+# The pause between a changing directory's listings doubles within these bounds.
 FIRST_RENEWAL_SECONDS, RAREST_RENEWAL_SECONDS = 4.0, 3600.0
 log = logging.getLogger(__name__)
 
@@ -119,7 +121,8 @@ class Surveyor:
             return any(scan.hurry(path) for scan in self._tree_scans)
 
     def _is_due_a_renewal(self, path: bytes) -> bool:
-        """A directory that keeps changing is listed ever more rarely."""
+        """Returns whether to list it again now. A directory that keeps changing is listed ever more
+        rarely."""
         now = time.monotonic()
         due_at, pause = self._renewed.get(path, (0.0, FIRST_RENEWAL_SECONDS))
         if now < due_at:
@@ -148,7 +151,7 @@ class Surveyor:
         return tree
 
     def _list_directories(self, paths: set[bytes]) -> None:
-        """Python goes from a package's listing straight to its bytecode."""
+        """Lists them, with a package's bytecode, which Python opens straight after its listing."""
         bytecode = {path + b"/__pycache__" for path in paths if is_in_packages(path)}
         self.survey(paths, paths | bytecode)
 
@@ -189,7 +192,8 @@ class Surveyor:
     # The named datasets
 
     def list_ahead(self, is_first: bool) -> None:
-        """Starts that, unless it is under way or done. `is_first` says that the job begins with it."""
+        """Starts listing the datasets, unless that has begun. `is_first` says that the job begins
+        so."""
         with self._lock:
             if self._is_listing_ahead or self._status.is_listed or self._intake.failure:
                 return
@@ -197,7 +201,7 @@ class Surveyor:
         start_thread(self._list_ahead, is_first)
 
     def list_virtual_alone(self) -> None:
-        """For a node that has missed their survey, and finds nobody to copy it from."""
+        """Lists the virtual datasets for this node alone, which missed their survey and has no copy."""
         scan, tree, failure = self._publisher.begin(alone=True), Tree(), None
         try:
             self._list_virtual(tree)
@@ -271,7 +275,7 @@ class Surveyor:
             self._warn(warning)
 
     def _warn_of_unmatched_globs(self, has_seen_all: bool) -> None:
-        """Where the listing has gaps, only a glob that says where to look can be judged."""
+        """Warns of idle globs. Where the listing has gaps, only an absolute glob can be judged."""
         starts = ["", *(str(each.path) for each in self._settings.datasets)]
         for pattern in sorted(self._filter.unmatched):
             is_placed = pattern.startswith("/") and "**" not in pattern
@@ -294,7 +298,7 @@ def _never(_: bytes) -> bool:
 
 
 def _our_own_files(session: SessionDirectory) -> list[Path]:
-    """These change behind the shim's back, so they are left out if they lie in a dataset."""
+    """Returns the paths that we write unseen by the shim. A dataset's listing leaves them out."""
     settings = session.settings
     paths = [session.path.parent, settings.stats, settings.log, settings.trace]
     paths += [path for tier in settings.tiers for path in private_paths(tier.path)]

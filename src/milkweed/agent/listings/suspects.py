@@ -11,8 +11,9 @@ from milkweed.abi.layout import VIRTUAL_DEVICE
 from milkweed.catalog import Catalog, is_listing_unchanged, listing_of
 from milkweed.sources.combined import Sources
 
+# With more suspects, the dataset counts as changed. Each look takes two old ones again.
 MOST_SUSPECTS, LOOKS_A_TIME = 256, 2
-ALWAYS = 0xFFFF_FFFF  # the stamp of a name that is never believed, whether or not it changes
+ALWAYS = 0xFFFF_FFFF  # An entry with this stamp is never believed, whether or not it changes.
 JOURNALS = (b"-journal", b"-wal", b"-shm")
 
 
@@ -24,7 +25,8 @@ class Suspects:
         self._doubt_count = 0
 
     def first_changed(self, is_the_end: bool) -> bytes | None:
-        """Looks at those that are new and at a few more; at the end, at all."""
+        """Returns a path that has changed, if any. It tests the new suspects and a few old ones; at
+        the end, all."""
         new = [entry for entry in self._doubted() if entry not in self._is_unchanged]
         if len(new) + len(self._is_unchanged) > MOST_SUSPECTS:
             return self._catalog.path_of(new[0])
@@ -53,7 +55,7 @@ class Suspects:
         ]
 
     def _test_for(self, entry: int) -> Callable[[bool], bool]:
-        """Takes the entry as it is now, since a new listing may replace it."""
+        """Returns a test against the entry as it is now, since a new listing may replace it."""
         known = self._catalog.identity_of(entry)
         is_listed = self._catalog.is_listed(entry)
         listing = listing_of(self._catalog, self._catalog.members_of(entry)) if is_listed else None

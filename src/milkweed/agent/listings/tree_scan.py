@@ -11,7 +11,8 @@ from milkweed.base.threads import Workers
 from milkweed.sources.combined import Scanner
 from milkweed.sources.tree import Tree
 
-FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.1, 2.0  # between surveys that nobody waits for
+# Parts that nobody waits for go out ever more rarely.
+FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.1, 2.0
 
 
 class TreeScan:

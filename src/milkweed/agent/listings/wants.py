@@ -31,13 +31,13 @@ from milkweed.pool.messages import Want
 from milkweed.sources import Filter
 from milkweed.sources.combined import Sources
 
-LISTING_SECONDS = 1.0  # that a call may wait for its own directory
-SETTLING_SECONDS = 5.0
+LISTING_SECONDS = 1.0  # A call waits this long for its own directory's listing.
+SETTLING_SECONDS = 5.0  # An open waits this long for a surveyed file to be settled.
 # A small file that keeps changing is copied ever more rarely.
 FREE_VERSIONS, FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 3, 0.1, 10.0
-QUIET_SECONDS = 3.5  # from a doubt until a new listing could be believed
-REMINDING_SECONDS = 3.0
-OTHER_FILES = 8  # that the leader does not see, before the user is told
+QUIET_SECONDS = 3.5  # A new listing could be believed this long after a doubt.
+REMINDING_SECONDS = 3.0  # After this much silence, the leader is asked again to list the datasets.
+OTHER_FILES = 8  # The user is told once the leader has failed to see this many of our files.
 MOST_REMEMBERED, MOST_RENEWALS = 1 << 16, 20_000
 
 
@@ -81,7 +81,7 @@ class Wants:
         return False
 
     def await_listing(self, path: bytes, need: Need) -> Status:
-        """Waits a moment, once for each directory, however many calls come."""
+        """Returns OK if the directory has a listing. It waits briefly, and once for each directory."""
         if self._intake.has_listing(path):
             return Status.OK
         root = None if path in self._intake.too_large else self._root_of(path)
@@ -135,7 +135,7 @@ class Wants:
         return next((root for root in self._roots if path_below(root, path) is not None), None)
 
     def _admits(self, path: bytes, is_directory: bool = False) -> bool:
-        """What a link leads to outside the datasets is admitted with that link."""
+        """Returns whether the filters admit the path. They admit all that a link leads to outside."""
         root = self._root_of(path) if self._filter else None
         below = root and path_below(root, path)
         return not (root and below) or self._filter.at(root).admits(below, is_directory)
@@ -173,12 +173,16 @@ class Wants:
             return False
         if len(self._tries) > MOST_REMEMBERED:
             self._tries.clear()
-        pause = FIRST_PAUSE_SECONDS * 2 ** min(tries - FREE_VERSIONS, 10) * (tries >= FREE_VERSIONS)
+        pause = (
+            FIRST_PAUSE_SECONDS * 2 ** min(tries - FREE_VERSIONS, 10)
+            if tries >= FREE_VERSIONS
+            else 0
+        )
         self._tries[path] = tries + 1, now + min(pause, LONGEST_PAUSE_SECONDS)
         return True
 
     def _survey_here(self, path: bytes, version: Version) -> None:
-        """The leader has seen something else there, though the file has not changed since."""
+        """Surveys a file for this node alone, if the leader sees another file at its path."""
         now = self._sources.of(path).identify(path)
         if now and (now.size, now.ctime) == (version.size, version.ctime):
             self._surveyor.survey([path], (), alone=True)
@@ -192,7 +196,8 @@ class Wants:
     # In the background
 
     def remind_leader(self) -> None:
-        """The node that was listing may have been lost, or this one may have missed the end."""
+        """Asks again for the listing, since its node may be lost, or this one may have missed its
+        end."""
         now = time.monotonic()
         if now - max(self._reminded_at, self._intake.heard_at) < REMINDING_SECONDS:
             return
@@ -203,7 +208,7 @@ class Wants:
             self._intake.note_as_listed()
 
     def renew_what_has_paid(self, nodes: int) -> None:
-        """A directory is listed again once the job's checks there have cost half as much as that."""
+        """Asks for a new listing of each directory where checks have cost half as much as that will."""
         directories, now = self._catalog.directories, time.monotonic()
         rows = np.flatnonzero(directories["checks"])
         names = directories["members"][rows] & 0xFFFF_FFFF
@@ -219,7 +224,7 @@ class Wants:
         self.ask_leader(renewals=list(map(self._catalog.path_of, wanted)))
 
     def _met_alone_in(self, directories: NDArray[np.uint32]) -> list[int]:
-        """Returns the files and links in use there. Such a directory is no dataset's to list."""
+        """Returns the files and links in use in directories that belong to no dataset."""
         if not len(directories):
             return []
         marks, entries = self._catalog.marks, self._catalog.entries

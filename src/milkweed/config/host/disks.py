@@ -22,7 +22,8 @@ class Disk(NamedTuple):
 
 
 def local_disks() -> list[Disk]:
-    """A writable directory on each disk, fastest first. The system's disk is the last resort."""
+    """Returns a writable directory on each disk, fastest first. The system's disk is the last
+    resort."""
     mounts = read_mounts()
     system = mount_of(Path("/"), mounts)
     disks: dict[str, Disk] = {}
@@ -44,7 +45,7 @@ def room_in(directory: Path) -> int:
 
 
 def size_of_disk(directory: Path) -> int:
-    """0 for a file system in memory that has no size of its own."""
+    """Returns the size, which is 0 for a file system in memory that has none of its own."""
     space = _space_in(directory)
     return space.f_blocks * space.f_frsize if space else 0
 
@@ -57,7 +58,8 @@ def _space_in(directory: Path) -> os.statvfs_result | None:
 
 
 def _speed(device: Path) -> str | None:
-    """One of SPEEDS, or None for what is no local disk. A RAID is as slow as its slowest member."""
+    """Returns one of SPEEDS, or None for what is no local disk. A RAID is as slow as its slowest
+    member."""
     device = Path(os.path.realpath(device))
     if (device / "partition").exists():
         device = device.parent

@@ -23,7 +23,7 @@ FIRST_BYTE = struct.pack("QQ16x", 0, 1)  # as that call's question
 
 
 def mount_of(path: Path, mounts: Sequence[Mount]) -> Mount | None:
-    """The path need not exist. Of mounts on one point, the later hides the earlier."""
+    """Returns the mount of a path, which need not exist. Of mounts on one point, the later counts."""
     real = os.path.realpath(path) + "/"
     above = [mount for mount in mounts if real.startswith(str(mount.point).rstrip("/") + "/")]
     return max(reversed(above), key=lambda mount: len(mount.point.parts), default=None)
@@ -47,14 +47,15 @@ def mounts_to_cache(mounts: Sequence[Mount]) -> tuple[tuple[Path, ...], tuple[Pa
 
 
 def is_in_memory(path: Path, mounts: Sequence[Mount]) -> bool:
-    """Whether what is written there counts against the job's memory."""
+    """Returns whether what is written there counts against the job's memory."""
     kind = mount.kind if (mount := mount_of(path, mounts)) else None
     return kind in MEMORY_TYPES or (kind == "overlay" and _lacks_blocks(nearest_existing(path)))
 
 
 def _lacks_blocks(directory: Path) -> bool:
-    """A container cannot see its overlay's upper layer, but can ask where on the disk a new file is.
-    ZFS has no answer either, so the size must also be one that a tmpfs could have."""
+    """Returns whether an overlay's upper layer is in memory. A container cannot see that layer, but
+    can ask where on the disk a new file is. ZFS has no answer either, so the size must also be one
+    that a tmpfs could have."""
     import tempfile
 
     try:

@@ -30,7 +30,7 @@ class Interface(NamedTuple):
 
 
 def interfaces() -> list[Interface]:
-    """Those that are up, each with its best address: IPv4 first, and never a link-local one."""
+    """Returns those that are up, each with its best address: IPv4 first, and never link-local."""
     import psutil
 
     states = psutil.net_if_stats()
@@ -49,8 +49,8 @@ def interfaces() -> list[Interface]:
 
 
 def fastest_interface() -> Interface | None:
-    """A tunnel is the last resort. Ties go to the default route, and then to the first name, so
-    that all nodes choose alike."""
+    """Returns the fastest that reaches other nodes. A tunnel is the last resort. Ties go to the
+    default route, and then to the first name, so that all nodes choose alike."""
     routed = _default_route_interfaces()
     return min(
         (interface for interface in interfaces() if _reaches_other_nodes(interface)),
@@ -60,7 +60,7 @@ def fastest_interface() -> Interface | None:
 
 
 def own_address(text: str) -> str:
-    """Turn an address, an interface or a host name into an address of this node."""
+    """Turns an address, an interface or a host name into an address of this node."""
     try:
         addresses = [str(ipaddress.ip_address(text.strip("[]")))]
     except ValueError:

@@ -11,7 +11,7 @@ from pathlib import Path
 from milkweed.base.mounts import Mount
 from milkweed.config.host.mounts import mount_of
 
-# Of NFS, SMB, Ceph and Lustre, in that order. Signing counts, since the clear is not signed.
+# These are NFS's, SMB's, Ceph's and Lustre's. Signing counts, since we do not sign in the clear.
 OPTIONS = re.compile(
     r"sec=krb5[ip]|xprtsec=m?tls|seal|sign|sec=ntlm\w*i|ms_mode=(prefer-)?secure|skpath=.*"
 )
@@ -42,7 +42,7 @@ def is_protected(mount: Mount) -> bool:
 
 
 def protected_place(path: Path, mounts: Sequence[Mount]) -> Path | None:
-    """The path, or the point of a mount above or below it, if what lies there is protected."""
+    """Returns the path, or the point of a mount above or below it, if what lies there is protected."""
     real, above = Path(os.path.realpath(path)), mount_of(path, mounts)
     if above and above.kind in FSCRYPT_TYPES and _is_encrypted_by_fscrypt(real):
         return path
@@ -56,7 +56,8 @@ def protected_devices(mounts: Sequence[Mount]) -> frozenset[int]:
 
 
 def _has_a_lustre_flavour(name: str) -> bool:
-    """The servers choose it, so the mount's options lack it. One target speaks for all."""
+    """Asks one Lustre target whether it is encrypted. The servers choose that, so no option shows
+    it."""
     for directory in LUSTRE_STATES:
         with suppress(OSError):
             if state := next(directory.glob(f"{name}-OST*/srpc_info"), None):

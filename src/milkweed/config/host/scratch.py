@@ -23,7 +23,7 @@ SCRATCH_WORDS = re.compile("scratch|nvme|ssd|raid|ephemeral", re.IGNORECASE)
 
 
 def scratch_directories(mounts: Sequence[Mount]) -> Iterator[Path]:
-    """The likeliest first. They need not exist, nor be on a local disk."""
+    """Yields places for a cache, the likeliest first. They need not exist, nor be on a local disk."""
     for variable in SCRATCH_VARIABLES:
         if os.path.isabs(value := os.environ.get(variable, "")):
             yield Path(value)
@@ -39,7 +39,7 @@ def scratch_directories(mounts: Sequence[Mount]) -> Iterator[Path]:
 
 
 def tiers_of_any_user(mounts: Sequence[Mount]) -> Iterator[Path]:
-    """Those in the usual places, or in a user's or a job's directory there. None is behind a link."""
+    """Yields the tiers in the usual places, or up to two levels below them. It follows no link."""
     data_disks = (mount.point for mount in mounts if _is_data_disk(mount))
     for place in (*map(Path, SCRATCH_DIRECTORIES + TEMPORARY_DIRECTORIES), *data_disks):
         mount = mount_of(place, mounts)
@@ -57,8 +57,8 @@ def _names_for_this_job(user: str | None) -> Iterator[str]:
 
 
 def _is_data_disk(mount: Mount) -> bool:
-    """Below the system's directories most disks are a service's, so there the name must tell. So
-    must that of a directory which is bound into a container."""
+    """Returns whether a job may use the disk. Below the system's directories, or bound into a
+    container, most are a service's, so there the name must tell."""
     if mount.kind not in DISK_TYPES:
         return False
     is_apart = bool(set(mount.point.parts[1:2]) - SYSTEM_DIRECTORIES)

@@ -16,7 +16,7 @@ def is_on_the_network(path: Path) -> bool:
 
 
 def name_across_nodes(path: Path) -> str:
-    """The same on all nodes, unless the file is surely local: we cannot know every shared kind."""
+    """Returns a name for the file that is the same on all nodes, unless the file is surely local."""
     parent, mount = os.path.realpath(path.parent), mount_of(path, read_mounts())
     where = ""
     if mount and mount.kind in DISK_TYPES | MEMORY_TYPES:
@@ -28,7 +28,7 @@ def name_across_nodes(path: Path) -> str:
 
 
 def default_pool() -> tuple[Path, str] | None:
-    """The directory, and why. Some sites mount homes read-only on their nodes, or not at all."""
+    """Returns the directory, and why it was chosen. Some sites' nodes cannot write to homes."""
     places = {"the home directory": Path(os.path.expanduser("~"), ".cache", "milkweed", "pools")}
     for variable in SHARED_VARIABLES:
         places[f"${variable}"] = Path(os.environ.get(variable, ""), ".milkweed-pools")

@@ -39,7 +39,7 @@ def detect_launch(command: Sequence[str]) -> Launch:
 
 
 def _in_variables(starter: Launch | None, command: Sequence[str]) -> Launch | None:
-    """Job scripts and container hooks export PyTorch's variables for one node's ranks as well."""
+    """Returns the launch that PyTorch's variables describe, unless they are for one node's ranks."""
     allocation = detect_allocation()
     is_one_node = (allocation and allocation.nodes == 1) or remote_starter(command)
     if is_one_node or (starter and starter.rendezvous):

@@ -25,7 +25,7 @@ _REFERENCE = re.compile(r"\$(?:(\d|\w+)|\{(\w+)(?::?-([^{}]*))?\})")
 
 
 def remote_starter(command: Sequence[str]) -> str | None:
-    """The name of the program, if it runs the rest of the command on other nodes."""
+    """Returns the name of the program, if it runs the rest of the command on other nodes."""
     program = os.path.basename(command[0]) if command else ""
     if program == "flux" and list(command[1:2]) in (["run"], ["submit"]):
         return f"flux {command[1]}"
@@ -33,7 +33,7 @@ def remote_starter(command: Sequence[str]) -> str | None:
 
 
 def calls(command: Sequence[str], spellings: Sequence[str]) -> Iterator[Sequence[str]]:
-    """What follows each mention of a program that would run on this node."""
+    """Returns what follows each mention of a program that would run on this node."""
     for index in _local_places(command):
         if command[index].endswith(".py"):
             return  # the rest is that script's business, as in `--strategy deepspeed`
@@ -44,7 +44,7 @@ def calls(command: Sequence[str], spellings: Sequence[str]) -> Iterator[Sequence
 
 
 def leading_options(words: Sequence[str], known: Sequence[str]) -> dict[str, str]:
-    """Those before the script's name."""
+    """Returns the options that come before the script's name."""
     options, rest = {}, list(words)
     while rest and rest[0].startswith("-"):
         flag, equals, value = rest.pop(0).lstrip("-").partition("=")
@@ -57,14 +57,14 @@ def leading_options(words: Sequence[str], known: Sequence[str]) -> dict[str, str
 
 
 def _option_meant(flag: str, known: Sequence[str]) -> str:
-    """argparse takes any unambiguous beginning, and `--nnode` is a common one."""
+    """Returns the full name. argparse takes any unambiguous beginning, such as `--nnode`."""
     name = flag.replace("-", "_")
     meant = [each for each in known if len(name) > 1 and each.startswith(name)]
     return meant[0] if len(meant) == 1 else name
 
 
 class Script:
-    """Branches are not followed: a variable or an option has a value if all its mentions agree."""
+    """A shell script. A variable or an option has a value if all its mentions agree, in any branch."""
 
     def __init__(self, text: str, arguments: Sequence[str]) -> None:
         self._text = re.sub(r"(?m)(^|[ \t])#.*", "", text).replace("\\\n", " ")
@@ -119,7 +119,8 @@ class Script:
 
 
 def script_in(command: Sequence[str]) -> Script | None:
-    """Other arguments are never opened: they may be files of the dataset."""
+    """Returns the shell script that the command runs. No other argument is opened, as it may be
+    data."""
     shell_options: list[str] | None = None
     for index in _local_places(command):
         word, program = command[index], os.path.basename(command[index])

@@ -57,14 +57,14 @@ def digest(value: object) -> str:
 
 
 def host_of(endpoint: str) -> str:
-    """Of `host`, `host:port`, `[v6]:port` or a bare IPv6 address."""
+    """Returns the host of `host`, `host:port`, `[v6]:port` or a bare IPv6 address."""
     if endpoint.startswith("["):
         return endpoint[1:].partition("]")[0]
     return endpoint.partition(":")[0] if endpoint.count(":") == 1 else endpoint
 
 
 def is_loopback(host: str) -> bool:
-    """Or like it, in that only the machine itself is reached by it."""
+    """Returns whether the name or address reaches only the machine itself."""
     return host in ("", "localhost", "::1", "0.0.0.0") or host.startswith("127.")
 
 
@@ -77,7 +77,7 @@ def process_status(pid: int) -> ProcessStatus | None:
 
 
 def ancestors() -> Iterator[list[str]]:
-    """The command lines above this process, nearest first, as far as they can be seen."""
+    """Yields the command lines above this process, nearest first, as far as they can be seen."""
     pid = os.getppid()
     while status := process_status(pid):
         try:

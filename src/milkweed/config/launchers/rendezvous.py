@@ -21,7 +21,7 @@ C10D_PORT = 29400
 
 
 class Program(NamedTuple):
-    """One that is run on each node. From `nodes` to `run`, the fields are names of its options."""
+    """A launcher that is run on each node. From `nodes` to `run`, the fields name its options."""
 
     name: str
     spellings: tuple[str, ...]
@@ -32,7 +32,7 @@ class Program(NamedTuple):
     defaults: Options
     complete: Callable[[Options], Options] = dict  # adds what it takes from elsewhere
     starts_others: Callable[[Options], bool] = lambda _: False
-    inside: str = ""  # what to type then
+    inside: str = ""  # what to type if it starts the others
     endpoint: str = ""  # HOST:PORT, in place of those two
     run: str = ""  # tells apart the jobs at one endpoint
 
@@ -125,7 +125,7 @@ PROGRAMS = (
 
 
 def in_command(command: Sequence[str]) -> Launch | None:
-    """The program may stand behind others, such as `uv run`, or in a shell script."""
+    """Returns the launch of a known program, which may stand behind `uv run` or in a shell script."""
     called = [(program, rest) for program in PROGRAMS for rest in calls(command, program.spellings)]
     for program, rest in called:
         if launch := _launch_by(program, leading_options(rest, program.options), program.defaults):
@@ -143,7 +143,8 @@ def in_command(command: Sequence[str]) -> Launch | None:
 
 
 def in_variables(trusts_rank: bool) -> Launch | None:
-    """Kubeflow and Lightning use PyTorch's. WORLD_SIZE counts ranks, so it gives no count of nodes."""
+    """Returns the launch that PyTorch's variables describe, as under Kubeflow and Lightning.
+    WORLD_SIZE counts ranks, so it gives no count of nodes."""
     options = dict(_with_torchruns_variables({}))
     node = number("NODE_RANK")
     if is_uncounted := "nnodes" not in options:
@@ -171,7 +172,7 @@ def exported_job() -> str | None:
 
 
 def _launch_by(program: Program, given: Options, defaults: Options) -> Launch | None:
-    """One with no `job` only has advice."""
+    """Returns None for a single node. A launch with no `job` has only advice."""
     options = {**defaults, **program.complete(given)}
     launcher = f"{program.name}'s options"
     if program.starts_others(options):
@@ -199,7 +200,7 @@ def _launch_by(program: Program, given: Options, defaults: Options) -> Launch | 
 
 
 def _job_at(endpoint: str, run: str = "none") -> str:
-    """All of these programs come down to torchrun's rendezvous, so nodes may differ in which."""
+    """Names a job as torchrun's rendezvous does, so that its nodes may use different programs."""
     host = host_of(endpoint)
     if is_loopback(host):
         # Each machine has a loopback of its own, and the others know this one by its name.

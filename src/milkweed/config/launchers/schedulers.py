@@ -10,7 +10,7 @@ USUAL_STARTER = {"Slurm": "srun", "PBS": "mpiexec", "LSF": "blaunch"}
 
 
 def detect_allocation() -> Launch | None:
-    """The nodes that a scheduler gave the job."""
+    """Returns the nodes that a scheduler gave the job."""
     if "SLURM_JOB_ID" in os.environ:
         return Launch("Slurm", number("SLURM_JOB_NUM_NODES") or 1, slurm_job())
     if "PBS_JOBID" in os.environ:
@@ -22,7 +22,7 @@ def detect_allocation() -> Launch | None:
 
 
 def detect_array() -> Launch | None:
-    """Its `job` names the whole array that this job is an element of."""
+    """Returns a launch whose `job` names the array that this job is an element of, or None."""
     if os.environ.get("SLURM_ARRAY_JOB_ID"):
         return Launch("Slurm", job=named_by("slurm", "SLURM_CLUSTER_NAME", "SLURM_ARRAY_JOB_ID"))
     # An element's id is the array's with an index, as in 123[4].server.
@@ -31,7 +31,7 @@ def detect_array() -> Launch | None:
 
 
 def slurm_job() -> str:
-    """Each element of an array has an id of its own; a requeue keeps its id."""
+    """Returns the job's name. Each element of an array has an id of its own; a requeue keeps its id."""
     job = named_by("slurm", "SLURM_CLUSTER_NAME", "SLURM_JOB_ID")
     return job_name(job, number("SLURM_RESTART_COUNT") or 0)
 
@@ -41,7 +41,7 @@ def pbs_job() -> str:
 
 
 def lsf_job() -> str:
-    """The elements of an array have one id."""
+    """Returns the job's name. The elements of an array have one id, so the index is added."""
     return named_by("lsf", "LSB_JOBID", "LSB_JOBINDEX")
 
 

@@ -21,7 +21,7 @@ FLUX_SYSTEM_INSTANCE = "local:///run/flux/local"
 
 
 class Starter(NamedTuple):
-    """Its strings, but for the first, are the names of variables."""
+    """A launcher that starts milkweed on each node. Its other strings are the names of variables."""
 
     launcher: str
     signs: tuple[str, ...]  # all are set in a task
@@ -35,7 +35,7 @@ class Starter(NamedTuple):
 
 
 def _hydra_job() -> str | None:
-    """PMI would tell, but Hydra aborts a job whose rank asked it and then never ran MPI."""
+    """Names the job by its proxy's port. Hydra aborts a job whose rank asks PMI and never runs MPI."""
     for words in ancestors():
         if words[0].endswith("pmi_proxy") and "--control-port" in words[:-1]:
             return job_name("hydra", words[words.index("--control-port") + 1])
@@ -43,7 +43,8 @@ def _hydra_job() -> str | None:
 
 
 def _flux_job() -> str | None:
-    """An id is the time since its instance began, so it needs the instance's own id."""
+    """Returns the job's name. An id is the time since its instance began, so it needs the instance's
+    own id."""
     is_system = os.environ.get("FLUX_URI", FLUX_SYSTEM_INSTANCE) == FLUX_SYSTEM_INSTANCE
     if not is_system and not os.environ.get("FLUX_ENCLOSING_ID"):
         return None
@@ -63,7 +64,7 @@ def _is_no_slurm_task() -> bool:
 
 
 def _is_typed(task: int) -> bool:
-    """Whether the task is an interactive shell, which gives each command a process group."""
+    """Returns whether the task is an interactive shell, which gives each command a process group."""
     status = process_status(task) or process_status(os.getpid())  # a container may hide the task
     return bool(status and status.terminal and not 0 < status.session == os.getpgrp())
 
@@ -182,7 +183,7 @@ def _launch_by(starter: Starter) -> Launch:
 
 
 def _estimate(rank: int, ranks: int | None, here: int | None, place: int | None) -> int:
-    """If the ranks may be spread unevenly, all that is sure is a second node."""
+    """Returns how many nodes are sure to come. With ranks spread unevenly, that is only two."""
     if not ranks or not here or here >= ranks:
         return 1
     has_the_remainder = place is not None and rank - place + here == ranks

@@ -8,7 +8,8 @@ READING_ROLES = ("chief", "master", "worker")
 
 
 def task() -> Launch | None:
-    """Hosts with only parameter servers or evaluators stay out: they may well not be wrapped."""
+    """Returns the launch. Hosts with only parameter servers or evaluators may not run us, so stay
+    out."""
     if "TF_CONFIG" not in os.environ:
         return None
     import json

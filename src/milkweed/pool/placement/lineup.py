@@ -23,7 +23,7 @@ class Node(Protocol):
 
 
 class Lineup:
-    """Never changes. The arrays are by a node's *place*."""
+    """The nodes in placement at one time. It never changes, and its arrays are by a node's place."""
 
     def __init__(self, nodes: Iterable[Node] = ()) -> None:
         rows = sorted((n.placing_since, n.token, n.data, n.capacity) for n in nodes)
@@ -41,23 +41,24 @@ class Lineup:
         return self.tokens == other.tokens and np.array_equal(self.since, other.since)
 
     def first(self, key: int, among: NDArray[np.bool_] | slice) -> int | None:
-        """In rendezvous order: a node that comes or goes leaves the order of the rest."""
+        """Returns the first in rendezvous order, which a node that comes or goes does not disturb."""
         tokens = self._tokens[among]
         return int(tokens[_weights(key, tokens).argmin()]) if len(tokens) else None
 
     def elder(self, key: int, token: int) -> int | None:
-        """Who was the unit's arbiter before that node came."""
+        """Returns the unit's arbiter from before that node came."""
         return self.first(key, slice(self.places.get(token)))
 
     def _arbiters(self, key: int) -> dict[int, int]:
-        """The arbiter and the next in line, each with its `placing_since`."""
+        """Returns the arbiter and the next in line, each with its `placing_since`."""
         weights = _weights(key, self._tokens)
         places = np.argpartition(weights, 1)[:2] if len(weights) > 1 else range(len(weights))
         return {self.tokens[place]: int(self.since[place]) for place in places}
 
 
 def _weights(key: int, tokens: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """By the unit's name alone, so that its versions have the same arbiter."""
+    """Returns a weight for each node, by the unit's name alone, so that its versions share an
+    arbiter."""
     weights = tokens ^ np.uint64((key >> KEY_SHIFT) * 0x9E3779B97F4A7C15 % (1 << 64))
     for factor in (0xD6E8FEB86659FD93, 0x9E3779B97F4A7C15):
         weights *= np.uint64(factor)

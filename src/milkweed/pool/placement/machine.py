@@ -41,13 +41,13 @@ from milkweed.store.room.reservations import Reservations
 # The first reader gets a unit, but only up to this much of its share of the dataset. Otherwise the
 # fastest node would end up serving everything.
 FAIR_SHARE = 1.5
-GROWTH_THAT_MATTERS = 1.05
-WHOLES_SHARE = 0.25  # of a node's room, that whole copies may take from a pool that lacks it
-MOST_SPARES = 6  # that are remembered of one unit
+GROWTH_THAT_MATTERS = 1.05  # Shares are worked out again once the catalog has grown by this factor.
+WHOLES_SHARE = 0.25  # Whole copies may take this share of a node's room, even if the pool is short.
+MOST_SPARES = 6  # This many spares are remembered of one unit.
 
 
 class Units(NamedTuple):
-    """Those of this node's catalog."""
+    """The units of this node's catalog."""
 
     keys: Sequence[int]
     costs: Sequence[int]
@@ -86,21 +86,21 @@ class Placement:
         self._start_afresh()
 
     def holder(self, unit: int) -> int | None:
-        """A node, or NOBODY if the pool is full, or None if this node must ask."""
+        """Returns the holder; or NOBODY if the pool is full, or None if this node must ask."""
         return self._holder(self._units.keys[unit])
 
     def unplaced(self) -> list[int]:
-        """The keys that this node could not place, and has heard of no holder for since."""
+        """Returns the keys that this node could not place, and has heard of no holder for since."""
         return [key for key in self._unplaced if key not in self._holders]
 
     def window_arbiter(self, unit: int) -> int:
-        """The first in line with our data. If the unit has no holder, it goes through its window."""
+        """Returns the first in line with our data, through whose window a unit with no holder goes."""
         key, lineup = self._units.keys[unit], self.lineup
         known = (node for node in lineup.arbiters(key) if self._has_our_data[lineup.places[node]])
         return next(known, None) or lineup.first(key, self._has_our_data) or self.me
 
     def ask(self, unit: int) -> Outbox:
-        """May be repeated until `holder` has an answer."""
+        """Asks who holds the unit. It may be repeated until `holder` has an answer."""
         key, cost = self._units.keys[unit], self._units.costs[unit]
         if self._holder(key) is not None or not (arbiters := self.lineup.arbiters(key)):
             return []
@@ -117,35 +117,36 @@ class Placement:
         return [(next(iter(arbiters)), question)]
 
     def restore(self, unit: int) -> None:
-        """Pin again what this node had pinned before its agent was restarted."""
+        """Pins again what this node had pinned before its agent was restarted."""
         self._pins[unit] = self._pin(unit)
 
     def release(self, unit: int) -> Outbox:
-        """Make it a spare, or put right a belief that it is pinned here."""
+        """Makes the unit a spare, or corrects a belief that it is pinned here."""
         key = self._units.keys[unit]
         self._unpin(unit)
         return [(node, Released(key)) for node in self.lineup.arbiters(key)]
 
     def resize(self, tier: int, limit: int) -> Outbox:
-        """Drop what no longer fits. The others learn of the new room from the next lineup."""
+        """Drops what no longer fits. The others learn of the new room from this node's description."""
         return [each for unit in self.reservations.resize(tier, limit) for each in self.drop(unit)]
 
     def drop(self, unit: int) -> Outbox:
-        """Give up its room."""
+        """Gives up the unit's room."""
         pinned = [each for each in self.reservations.bound_to(unit) if each in self.pinned]
         out = [letter for each in pinned for letter in self.release(each)]
         self.reservations.drop(unit)
         return out
 
     def may_duplicate(self, cost: int) -> bool:
-        """Whether every node could have one more whole copy, and leave the pool the room it needs."""
+        """Returns whether every node could have one more whole copy, and leave the pool the room it
+        needs."""
         rooms = self.lineup.capacities[self._has_our_data]
         wholes = self.reservations.whole_cost + cost
         all_fits = self._units.total_cost + wholes * (len(rooms) - 1) <= int(rooms.sum())
         return len(rooms) < 2 or all_fits or wholes <= WHOLES_SHARE * sum(self.reservations.limits)
 
     def set_total_cost(self, total_cost: int) -> None:
-        """The catalog has grown, and with it each node's share."""
+        """Takes the catalog's new size, by which each node's share grows."""
         self._units = self._units._replace(total_cost=total_cost)
         if total_cost > GROWTH_THAT_MATTERS * self._shared_out:
             self._start_afresh()
@@ -221,7 +222,8 @@ class Placement:
         return self._offer(key)
 
     def _offer(self, key: int) -> Outbox:
-        """To a node that has a spare; or to a reader; or to any with the same data and room."""
+        """Offers a unit to a node that has a spare; or to a reader; or to any with the data and
+        room."""
         search, lineup, refusals = self._searches[key], self.lineup, None
         asks = list(search.asks.values())
         preferred = [ask.asker for ask in asks if ask.has_spare] + self._likely_spares.get(key, [])
@@ -240,7 +242,8 @@ class Placement:
         return [(candidate, Offer(key, self._spares_of(key), refusals))]
 
     def _spares_of(self, key: int) -> tuple[int, ...]:
-        """The last holder may only be leaving, and another version's has the unchanged files."""
+        """Returns the nodes that may have a copy. The last holder may only be leaving, and the holder
+        of another version has the unchanged files."""
         asks = self._searches[key].asks.values()
         nodes = [ask.asker for ask in asks if ask.has_spare] + [ask.last_holder for ask in asks]
         nodes += [self._holders.get(key, NOBODY), *self._likely_spares.get(key, ())]
@@ -352,7 +355,7 @@ class Placement:
         return [(holder, HasSpare(key))] if has_spare else []
 
     def _start_afresh(self) -> None:
-        """Shares change with the lineup, so what was refused may now be taken."""
+        """Works out this node's share again, and forgets refusals, which may no longer hold."""
         lineup, place = self.lineup, self.lineup.places.get(self.me)
         self._has_our_data = lineup.data == self._units.data
         ours = 0 if place is None else float(lineup.capacities[place])
@@ -372,5 +375,5 @@ class Placement:
 
 
 def _remember(table: dict[int, list[int]], where: int, node: int) -> None:
-    """The latest first. The list is replaced, since others read it with no lock."""
+    """Puts the node first in a list. The list is replaced, since others read it with no lock."""
     table[where] = [node, *(each for each in table.get(where, ()) if each != node)][:MOST_SPARES]

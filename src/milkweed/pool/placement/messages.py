@@ -12,7 +12,7 @@ Number = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
 
 
 class Ask(Struct, tag=1, array_like=True, frozen=True):
-    """Who holds it? The arbiter need not have the unit in its catalog, so this describes it."""
+    """Asks who holds a unit. The arbiter's catalog may lack it, so this describes it."""
 
     key: Number
     asker: Number
@@ -21,7 +21,7 @@ class Ask(Struct, tag=1, array_like=True, frozen=True):
     is_willing: bool  # to pin it
     has_spare: bool
     will_keep_spare: bool
-    last_holder: Number  # which is gone, though the arbiter may not have heard
+    last_holder: Number  # It is gone, though the arbiter may not have heard.
 
 
 class Tell(Struct, tag=2, array_like=True, frozen=True):
@@ -64,7 +64,7 @@ class Yield(Struct, tag=7, array_like=True, frozen=True):
 
 
 class HasSpare(Struct, tag=8, array_like=True, frozen=True):
-    """To a holder: try the sender before the source."""
+    """Tells a holder to try the sender before the source."""
 
     key: Number
 
@@ -88,6 +88,6 @@ def nodes_named_in(message: Message) -> Iterator[int]:
 
 
 def size_class(cost: int) -> int:
-    """Four classes to each doubling."""
+    """Returns the class of a size. Each doubling has four."""
     shift = max(cost.bit_length() - 3, 0)
     return min(4 * shift + (cost >> shift), NEVER_REFUSED - 1)

@@ -4,18 +4,19 @@ import os
 from collections import deque
 from pathlib import Path
 
+# With less than this much of a processor idle, the job's threads may be queueing.
 IDLE_PROCESSORS = 0.3
 IDLE_FIELDS = slice(4, 6)  # of a line of /proc/stat: idle, and waiting for a disk
 
 
 class Crowd:
-    """The number of runnable threads at one instant says too little, since timers wake many at once;
-    and so does idle time, since one busy thread a core delays nobody."""
+    """Watches the run queue and idle time together. Timers wake many threads at once, so the queue
+    alone says too little; and one busy thread a core delays nobody, so idle time does too."""
 
     def __init__(
         self, seconds: float, proc: Path = Path("/proc"), cgroups: Path = Path("/sys/fs/cgroup")
     ) -> None:
-        """`seconds` pass between looks."""
+        """`seconds` is the time between looks."""
         self._proc, self._ticks = proc, seconds * os.sysconf("SC_CLK_TCK")
         self._quotas = _quota_files(proc, cgroups)
         self._throttlings, self._idle = self._count_throttlings(), self._idle_ticks()
@@ -52,7 +53,7 @@ class Crowd:
 
 
 def _quota_files(proc: Path, cgroups: Path) -> list[Path]:
-    """Of our cgroup and those above it, in either version."""
+    """Returns the CPU quota files of our cgroup and those above it, in either version."""
     files = []
     for line in _read(proc / "self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)

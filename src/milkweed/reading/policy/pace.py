@@ -6,14 +6,17 @@ Both are timed as a reader meets them: a transfer at a time, however many run be
 import math
 from typing import NamedTuple
 
-REQUEST_COST = 64 << 10  # what opening a file is worth, in bytes
-CLEARLY = 2.0  # times the source's time, and on top of that
-GRACE = 1 / 200e6  # seconds a byte, which sparing the source is worth
-UNTIMED_SOURCE = 1 / 50e6  # seconds a byte, until it has been timed
-LOST_SECONDS, SLOW_LOOKS = 0.5, 3  # by the clock, before stepping aside
-SPELL, LONGEST_SPELL = 20, 120.0  # times what it took to find out; in seconds
-REMEMBERED_SECONDS = 1.0  # of transfers
-RETIMING_SECONDS = 2.0
+REQUEST_COST = 64 << 10  # Opening a file costs as much as reading this many bytes.
+CLEARLY = 2.0  # A peer is slow if it takes this many times as long as the source, and GRACE on top.
+GRACE = 1 / 200e6  # Sparing the source is worth this many seconds a byte.
+# The source is taken to need this many seconds a byte until it has been timed.
+UNTIMED_SOURCE = 1 / 50e6
+# Peers are bypassed once they have lost us this much time, over this many looks.
+LOST_SECONDS, SLOW_LOOKS = 0.5, 3
+# They are bypassed for 20 times as long as it took to find that out, up to two minutes.
+SPELL, LONGEST_SPELL = 20, 120.0
+REMEMBERED_SECONDS = 1.0  # A rate is the average over this many seconds of transfers.
+RETIMING_SECONDS = 2.0  # While peers are bypassed, the source is timed this often.
 
 
 class Totals(NamedTuple):
@@ -41,7 +44,7 @@ class _Rate:
 class Pace:
     def __init__(self) -> None:
         self.peers_are_slower = False
-        self.wants_source_timed = False  # a program's own reads of it are not
+        self.wants_source_timed = False  # A program's own reads of the source are not timed.
         self._peers, self._source = _Rate(0), _Rate(UNTIMED_SOURCE)
         self._lost, self._slow_looks, self._was_crowded = 0.0, 0, False
         self._slow_since = self._aside_until = self._peers_timed_at = 0.0
@@ -50,13 +53,13 @@ class Pace:
     def look(
         self, now: float, from_peers: Totals, from_source: Totals, is_crowded: bool = False
     ) -> None:
-        """While threads queue for the processors, a slow transfer says nothing of the peer."""
+        """Updates the decision. While threads queue for processors, slow transfers are not counted."""
         if self._source.update(from_source)[0]:
             self._source_timed_at = now
         work, seconds = self._peers.update(from_peers)
         fair = CLEARLY * self._source.seconds_a_byte + GRACE
         if self.peers_are_slower:
-            # Peers are tried again after a spell, or once the source has become as slow.
+            # Peers are tried again after a while, or once the source has become as slow.
             self.peers_are_slower = (
                 now < self._aside_until
                 and self._peers.seconds_a_byte > self._source.seconds_a_byte + GRACE

@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from milkweed.abi.layout import Work
 
 MOST_AT_ONCE = 32
-FADING = 1.05  # of the quickest time, with each read
+# The quickest time rises by this factor with each read, so that old ones are forgotten.
+FADING = 1.05
 
 
 class Throttle:
@@ -23,7 +24,8 @@ class Throttle:
 
     @contextmanager
     def reading(self, work: Work) -> Iterator[None]:
-        """The work is counted at the end, so it may be filled in meanwhile."""
+        """Counts a read while it lasts. `work` is counted at the end, so it may be filled in
+        meanwhile."""
         with self._lock:
             self._active += 1
         began = time.monotonic()

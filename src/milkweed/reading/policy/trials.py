@@ -5,15 +5,18 @@ from collections import deque
 from milkweed.abi.layout import SMALL_FILE, WINDOW_SAMPLE, ShortcutState
 from milkweed.reading.plan import Facts, Need
 
-FIRST_ALLOWANCE, MOST_ALLOWANCE = 64 << 20, 16 << 30  # bytes of shards loaded between two checks
-FEWEST_SHARDS = 16  # in an allowance; larger ones are streamed from the first
-WINDOW_TRIAL = 64  # the latest sampled reads, of which
-WINDOW_PAYS = 0.2  # this share must have found their copy there
+# Between two checks, this many bytes of shards are loaded: at first, and at most.
+FIRST_ALLOWANCE, MOST_ALLOWANCE = 64 << 20, 16 << 30
+# An allowance must hold this many shards. Larger ones are streamed from the first.
+FEWEST_SHARDS = 16
+WINDOW_TRIAL = 64  # The trial goes by this many of the latest sampled reads.
+WINDOW_PAYS = 0.2  # The window pays if this share of them found their copy there.
 
 
 class ShardTrial:
-    """A job that opens a shard for each sample must not pay for the whole shard each time. We see
-    no reads on a copy, so now and then shards are streamed, until one is read through."""
+    """Decides whether shards are loaded whole. A job that opens a shard for each sample must not pay
+    for the whole shard each time. We see no reads on a copy, so now and then shards are streamed,
+    until one is read through."""
 
     def __init__(self, shortcuts: ShortcutState) -> None:
         """The pump counts its own loads in `shortcuts`."""

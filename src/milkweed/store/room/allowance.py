@@ -6,19 +6,22 @@ PROMISED_GROWTH. So we hold only what fits beside such a job, and what we can de
 
 from typing import NamedTuple
 
-PROMISED, PROMISED_GROWTH = 0.85, 4 << 30  # a share of the limit; bytes a second
-REACTION_SECONDS = 0.04
+# The first is a share of the limit, and the second is in bytes a second.
+PROMISED, PROMISED_GROWTH = 0.85, 4 << 30
+REACTION_SECONDS = 0.04  # We may take this long to notice that memory is short.
 # What deleting costs on busy cores.
 SECONDS_A_COPY, SECONDS_A_BYTE = 30e-6, 1 / (2 << 30)
-HELD_SHARE, LEAST_HELD = 0.09, 16 << 20  # of the limit, that programs may have open or mapped
-BYTES_A_NEW_NAME, BYTES_A_NAME = 450, 200  # while it is being listed, and afterwards
-FEWEST_NAMES = 20_000
-OWN_SIZE = 56 << 20  # of the agent and `run`, before they list anything
-STEPS = 16  # in which room is given back and taken again
+# Programs may hold this share of the limit open or mapped, or at least this much.
+HELD_SHARE, LEAST_HELD = 0.09, 16 << 20
+# A name takes this much memory while it is being listed, and afterwards.
+BYTES_A_NEW_NAME, BYTES_A_NAME = 450, 200
+FEWEST_NAMES = 20_000  # This many names may be listed however small the limit is.
+OWN_SIZE = 56 << 20  # The agent and `run` take this much before they list anything.
+STEPS = 16  # Room is given back and taken again in this many steps.
 LEAST_MARGIN = 256 << 20
-FASTEST_GROWTH = 64 << 30  # bytes a second, which sets how often to look
+FASTEST_GROWTH = 64 << 30  # No job grows by more bytes a second, which sets how often to look.
 SHORTEST_PAUSE, IDLE_PAUSE, LONGEST_PAUSE = 0.005, 0.1, 1.0
-CALM_SECONDS = 5.0  # for which room must have been free before we take it
+CALM_SECONDS = 5.0  # Room must have been free this long before we take it.
 
 
 class Usage(NamedTuple):

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 class Book:
-    """Placement asks `reservations` for room, and is told when a tier's limit changes."""
+    """Keeps the book. Placement asks `reservations` for room, and is told when a limit changes."""
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class Book:
             pump.use_as_spare_disk(disks[0].directory.descriptor)
 
     def subscribe(self, on_limit: Callable[[int, int], object]) -> None:
-        """`on_limit` gets a tier and its new limit, and must give up what no longer fits."""
+        """Has `on_limit` called with a tier and its new limit. It must give up what no longer fits."""
         self._tell_placement = on_limit
 
     def start(self, session_file: Path) -> None:

@@ -13,8 +13,9 @@ from milkweed.store.room.reservations import Reservations
 from milkweed.store.tier import OpenTier
 
 LOOK_SECONDS = 0.2
-CALM_SECONDS = 2.0  # for which room must have been free before it is taken
-TOLERANCE = 1 / 64  # of a limit: each change of one has every node of the pool place afresh
+CALM_SECONDS = 2.0  # Room must have been free this long before we take it.
+# A smaller change of a limit is ignored, since each has every node place afresh.
+TOLERANCE = 1 / 64
 
 
 class Disks:

@@ -23,8 +23,8 @@ from milkweed.store.room.allowance import OWN_SIZE, STEPS, Allowance, Usage, mos
 from milkweed.store.tier import OpenTier
 from milkweed.store.window import Window
 
-NEARLY_FULL = 0.8
-RUN_SIZE = 24 << 20  # of the `run` that has started this agent
+NEARLY_FULL = 0.8  # The user hears of a shortage only if this share of the room is in use.
+RUN_SIZE = 24 << 20  # The `run` that has started this agent takes this much.
 
 
 class Memory:

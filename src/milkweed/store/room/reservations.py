@@ -1,6 +1,6 @@
 """Which units one node has set room aside for. Pure: the store follows what is decided here.
 
-The room of a huge file's whole copy *covers* its chunks, which lie inside it. They count as pinned,
+The room of a huge file's whole copy includes its chunks, which lie inside it. They count as pinned,
 cost nothing more, and go when it does. One more tier follows those that have limits: the public one,
 where a unit has room only if its copies are there already.
 """
@@ -39,7 +39,7 @@ class Reservations:
         return self._costs[unit] <= max(rooms, default=0)
 
     def take_evicted(self) -> list[int]:
-        """The units whose copies must now be deleted."""
+        """Returns the units whose copies must now be deleted."""
         evicted, self._evicted = self._evicted, []
         return evicted
 
@@ -47,22 +47,22 @@ class Reservations:
         return self._pinned[tier] + self._spare[tier]
 
     def largest_gap(self) -> int:
-        """The most that one more pinned unit could cost."""
+        """Returns the most that one more pinned unit could cost."""
         return max(map(operator.sub, self.limits, self._pinned), default=0)
 
     def bound_to(self, unit: int) -> Sequence[int]:
-        """The units that are dropped with this one, itself included."""
+        """Returns the units that are dropped with this one, itself included."""
         return self._covers.get(unit, [unit])
 
     def tier_for_whole(self, whole: int, chunks: range) -> int | None:
-        """One with free room, or else one where spares can give way."""
+        """Returns a tier with free room, or else one where spares can give way."""
         if self.table[whole]:
             return self.tier_of(whole)
         rooms = itertools.chain.from_iterable(map(enumerate, self._rooms_for(chunks)))
         return next((tier for tier, room in rooms if room >= self._costs[whole]), None)
 
     def in_the_way_of(self, whole: int, chunks: range, others: Sequence[int]) -> list[int]:
-        """As few of these wholes as must go for it to have room; none if that would not do."""
+        """Returns as few of these wholes as must go for it to have room; none if that would not do."""
         for tier, room in enumerate(self._rooms_for(chunks)[1]):
             going: list[int] = []
             for other in others:
@@ -74,16 +74,18 @@ class Reservations:
         return []
 
     def _rooms_for(self, chunks: range) -> tuple[list[int], list[int]]:
-        """By tier, once these cost nothing: what is free, and what is not pinned."""
+        """Returns what is free and what is not pinned on each tier, once these chunks cost nothing."""
         free = [limit - self.used(tier) for tier, limit in enumerate(self.limits)]
         gaps = list(map(operator.sub, self.limits, self._pinned))
         for chunk in (each for each in chunks if 0 < self.table[each] <= len(self.limits)):
             free[self.table[chunk] - 1] += self._costs[chunk]
-            gaps[self.table[chunk] - 1] += self._costs[chunk] * self.is_pinned(chunk)
+            if self.is_pinned(chunk):
+                gaps[self.table[chunk] - 1] += self._costs[chunk]
         return free, gaps
 
     def cover(self, whole: int, chunks: range) -> bool:
-        """The whole's unit follows those of its chunks."""
+        """Sets room aside for a whole copy, whose unit must follow its chunks'. Returns whether it
+        could."""
         if whole in self._covers:
             return True
         if (tier := self.tier_for_whole(whole, chunks)) is None:
@@ -109,7 +111,7 @@ class Reservations:
             self.drop(next(iter(self._spares[tier])))
 
     def reserve_spare(self, unit: int, tier: int | None = None) -> bool:
-        """Uses free room only: under a shuffle, one spare copy is as good as another."""
+        """Reserves free room only: under a shuffle, one spare copy is as good as another."""
         if self.table[unit]:
             return True
         for candidate in range(len(self.limits)) if tier is None else [tier]:
@@ -132,7 +134,7 @@ class Reservations:
         return True
 
     def unpin(self, unit: int) -> None:
-        """It stays, as a spare."""
+        """Makes the unit a spare."""
         if unit in self._covers:
             return
         tier = self.table[unit] - 1
@@ -153,7 +155,8 @@ class Reservations:
             return
         units = self.bound_to(unit)
         self._stop_counting(units[-1])
-        self.whole_cost -= self._costs[units[-1]] * (unit in self._covers)
+        if unit in self._covers:
+            self.whole_cost -= self._costs[units[-1]]
         for each in units:
             self.table[each] = 0
             self._covers.pop(each, None)
@@ -166,13 +169,13 @@ class Reservations:
             self._spares[tier].pop(unit, None)
 
     def close_tier(self, tier: int) -> None:
-        """The disk is full, whatever its limit said: set nothing more aside until it is resized."""
+        """Sets nothing more aside on a full disk, whatever its limit said, until it is resized."""
         while self._spares[tier]:
             self.drop(next(iter(self._spares[tier])))
         self.limits[tier] = self._pinned[tier]
 
     def resize(self, tier: int, limit: int) -> list[int]:
-        """Spares give way first. Returns the pinned units that must go too, for the caller to drop."""
+        """Evicts spares first. Returns the pinned units that must go too, for the caller to drop."""
         self.limits[tier] = limit
         self._evict_excess_spares(tier)
         going: list[int] = []
