@@ -32,10 +32,10 @@ from milkweed.pool import (
     Job,
     Member,
     Membership,
+    Milestone,
     News,
     PeerLostError,
     Peers,
-    Stage,
     messages,
 )
 from milkweed.pool.placement import messages as placement
@@ -133,7 +133,10 @@ def records(data: bytes) -> None:
     assert all(isinstance(name, str) for name in directory().datasets())
 
 
-OTHERS = [Member(token, 1, 0, Address("", 0), 1 << 30, stage=Stage.PLACING) for token in (2, 3)]
+OTHERS = [
+    Member(node_id, 1, 0, Address("", 0), 1 << 30, milestone=Milestone.PLACING)
+    for node_id in (2, 3)
+]
 
 
 class NoNetwork(Peers):
@@ -147,7 +150,7 @@ class NoNetwork(Peers):
 @functools.cache
 def node() -> tuple[Cache, Coherence, Intake]:
     """The parts that hear messages, on one node of three."""
-    membership = Membership(msgspec.structs.replace(OTHERS[0], token=1))
+    membership = Membership(msgspec.structs.replace(OTHERS[0], node_id=1))
     membership.merge(OTHERS)
     peers, catalog = NoNetwork(membership, None), catalog_with("node")
     job = Job(membership, peers)
@@ -179,8 +182,8 @@ def message(data: bytes) -> None:
         elif isinstance(decoded, News):
             roster = Roster(OTHERS[0])
             roster.hear(decoded)
-            for neighbour in roster.neighbours():
-                roster.news_for(neighbour)
+            for partner in roster.partners():
+                roster.news_for(partner)
 
 
 @functools.cache
@@ -321,7 +324,7 @@ def seeds(target: str) -> list[bytes]:
             messages.WhoChanged((1, 2, 3)),
             messages.Begin(1, False),
             messages.SurveyPart(1, survey().id, 0, bytes(survey().content), True, False),
-            messages.Verdict(survey().id, doubts, [], True),
+            messages.SurveyOutcome(survey().id, doubts, [], True),
             messages.End(1),
         ]
         each = [

@@ -10,7 +10,7 @@ COMPILE = $(CC) $(CFLAGS) -std=gnu11 -Wall -Wextra -Werror -D_GNU_SOURCE -U_FORT
 SOURCES_shim = $(filter-out $(SOURCES_virtual),$(wildcard native/shim/*.c native/shim/*/*.c))
 SOURCES_virtual = native/shim/virtual/libc.c native/shim/virtual/walks.c
 SOURCES_auditor = $(wildcard native/auditor/*.c) \
-	$(patsubst %,native/shim/%.c,buffers signs session arrival mounts rights agent doubts trust paths copies held_memory sightings checked \
+	$(patsubst %,native/shim/%.c,buffers markers session arrival mounts rights agent doubts trust paths copies held_memory observations checked \
 	virtual/real_copies)
 SOURCES_pump = $(wildcard native/pump/*.c)
 SOURCES_tracer = $(wildcard native/tracer/*.c)

@@ -24,7 +24,7 @@ def survey_of(root, change=lambda tree: None, largest_tier=1 << 30):
 
 def empty_catalog(path):
     session = Session()
-    session.trust.moment = 1
+    session.trust.generation = 1
     return Catalog(path, session)
 
 

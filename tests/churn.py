@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from milkweed.pool import Address, Meeting
-from milkweed.pool.placement import Lineup
+from milkweed.pool.placement import Participants
 from milkweed.pool.roster import Roster
 from milkweed.pool.simulation import SimulatedPool
 from milkweed.reading.simulation import Simulation
@@ -35,29 +35,29 @@ class ChurningPool(SimulatedPool):
         self.directory, self.directory_calls = directory, Counter()
         self.rosters, self.meetings = {}, {}
         self.behind = set()  # nodes whose placement has yet to follow their roster
-        self.lineup, self.lineup_of = None, None
+        self.participants, self.participants_of = None, None
 
     def join(self, capacity):
         member = self.new_node(capacity)
-        token, keeper = member.token, SimpleNamespace(key=b"key")
-        self.rosters[token] = Roster(member)
-        greet = partial(self.greet, token)
-        self.meetings[token] = Meeting(self.directory, token, Address("", 0), keeper, greet)
-        self.on_directory(token, partial(self.meetings[token].attend, may_take_key=True))
-        self.rosters[token].start_placing(now=0)
+        node_id, key_owner = member.node_id, SimpleNamespace(pool_key=b"key")
+        self.rosters[node_id] = Roster(member)
+        greet = partial(self.greet, node_id)
+        self.meetings[node_id] = Meeting(self.directory, node_id, Address("", 0), key_owner, greet)
+        self.on_directory(node_id, partial(self.meetings[node_id].attend, may_take_key=True))
+        self.rosters[node_id].start_placing(now=0)
 
-    def kill(self, token):
-        del self.nodes[token], self.rosters[token], self.meetings[token]
+    def kill(self, node_id):
+        del self.nodes[node_id], self.rosters[node_id], self.meetings[node_id]
 
-    def on_directory(self, token, work):
+    def on_directory(self, node_id, work):
         before = calls_on_files["all"]
         work()
-        self.directory_calls[token] += calls_on_files["all"] - before
+        self.directory_calls[node_id] += calls_on_files["all"] - before
 
-    def greet(self, token, contact, as_parent):
-        answered = self.trade_news(token, contact.token)
+    def greet(self, node_id, contact, as_parent):
+        answered = self.trade_news(node_id, contact.node_id)
         if answered and as_parent:
-            self.rosters[token].prefer_as_parent(contact.token)
+            self.rosters[node_id].prefer_as_parent(contact.node_id)
         return answered
 
     def reach(self, caller, called):
@@ -89,29 +89,29 @@ class ChurningPool(SimulatedPool):
     def play_round(self, is_poll):
         """Nodes choose whom to call before any has called, so news does not race through."""
         calls = [
-            (token, other)
-            for token, roster in self.rosters.items()
-            for other in roster.neighbours()
+            (node_id, other)
+            for node_id, roster in self.rosters.items()
+            for other in roster.partners()
             if is_poll or not roster.has_heard(other, roster.end)
         ]
         self._random.shuffle(calls)
-        for token, other in calls:
-            self.trade_news(token, other)
-        for token, roster in self.rosters.items() if is_poll else ():
-            self.reach(token, roster.watched())
+        for node_id, other in calls:
+            self.trade_news(node_id, other)
+        for node_id, roster in self.rosters.items() if is_poll else ():
+            self.reach(node_id, roster.watched())
             if not roster.parent():
-                self.on_directory(token, self.meetings[token].revisit)
+                self.on_directory(node_id, self.meetings[node_id].revisit)
 
-    def follow_roster(self, token):
-        """Nodes whose rosters agree share one lineup, to spare memory."""
-        if token not in self.behind:
+    def follow_roster(self, node_id):
+        """Nodes whose rosters agree share one participants, to spare memory."""
+        if node_id not in self.behind:
             return []
-        self.behind.remove(token)
-        roster = self.rosters[token]
-        if roster.live != self.lineup_of:
-            self.lineup_of = set(roster.live)
-            self.lineup = Lineup(roster.members[each] for each in roster.live)
-        return self.nodes[token].set_lineup(self.lineup)
+        self.behind.remove(node_id)
+        roster = self.rosters[node_id]
+        if roster.live != self.participants_of:
+            self.participants_of = set(roster.live)
+            self.participants = Participants(roster.members[each] for each in roster.live)
+        return self.nodes[node_id].set_participants(self.participants)
 
     def receive(self, node, sender, message):
         return self.follow_roster(node) + super().receive(node, sender, message)
@@ -128,9 +128,9 @@ def run_with_churn(directory, nodes, room, epochs):
     pool, chance, left = ChurningPool(directory, units), random.Random(0), 0
     simulation = Simulation(pool)
     for epoch in range(epochs):
-        for token in chance.sample(list(pool.nodes), nodes // 10) if epoch else ():
-            left += len(pool.nodes[token].pinned)
-            pool.kill(token)
+        for node_id in chance.sample(list(pool.nodes), nodes // 10) if epoch else ():
+            left += len(pool.nodes[node_id].pinned)
+            pool.kill(node_id)
         while len(pool.nodes) < nodes:
             pool.join(capacity)
         pool.gossip()
@@ -140,11 +140,11 @@ def run_with_churn(directory, nodes, room, epochs):
             if index == nodes:  # every node has now reported
                 for node in pool.nodes.values():
                     node.is_new = False
-    served = [simulation.bytes_served[token] for token in pool.nodes]
+    served = [simulation.bytes_served[node_id] for node_id in pool.nodes]
     return SimpleNamespace(
         passes=simulation.bytes_from_source / (units * UNIT),
         passes_that_left=left / units,
-        messages=np.array([pool.messages[token] for token in pool.nodes]),
-        directory_calls=np.array([pool.directory_calls[token] for token in pool.nodes]),
+        messages=np.array([pool.messages[node_id] for node_id in pool.nodes]),
+        directory_calls=np.array([pool.directory_calls[node_id] for node_id in pool.nodes]),
         busiest_server=max(served) * nodes / sum(served),
     )

@@ -74,11 +74,11 @@ static void forget_if_reused(const char *path, const struct link_map *loader) {
 /* Returns the entry to load, or NO_ENTRY. The loader will not open the source, so we do for an untrusted path. */
 static uint32_t check_at_source(Found found, const char *path) {
     bool is_allowed_in =
-        found.standing == TRUSTED && (!has_fallback(found.entry) || is_allowed(own_rights(), found.entry, R_OK));
+        found.kind == TRUSTED && (!has_fallback(found.entry) || is_allowed(own_rights(), found.entry, R_OK));
     if (is_allowed_in && (!has_fallback(found.entry) || may_be_copied(&shared, owner_of(found.entry))))
         return found.entry;
-    if (found.standing < CHECKED) return NO_ENTRY;
-    found.standing = CHECKED;
+    if (found.kind < CHECKED) return NO_ENTRY;
+    found.kind = CHECKED;
     struct stat status;
     int fd = raw_open(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC), reason;
     if (fd < 0) return NO_ENTRY;
@@ -139,16 +139,16 @@ static bool can_be_loaded(int fd, const char *path) {
 
 /* Returns the path of a real copy, for a virtual library whose copy in the cache will not do. */
 static char *make_library_real(const char *path) {
-    if (all_have_fallbacks() || look_up(AT_FDCWD, path, FOLLOW).standing < CHECKED) return NULL;
+    if (all_have_fallbacks() || look_up(AT_FDCWD, path, FOLLOW).kind < CHECKED) return NULL;
     uint32_t id = find_virtual_file(AT_FDCWD, path, pending.link);
     return id != NO_ENTRY && make_real(id, pending.link) ? pending.link : NULL;
 }
 
 /* Returns the copy's link, padded with slashes so that the source's path can later overwrite it in the loader. */
-static char *spell_link(int fd) {
+static char *format_link(int fd) {
     char buffer[FD_PATH_SIZE];
     size_t padding = SMALLER(strlen(pending.absolute) + 2, PATH_SIZE - FD_PATH_SIZE);
-    strcpy((char *)memset(pending.link, '/', padding) + padding, spell_descriptor(buffer, fd));
+    strcpy((char *)memset(pending.link, '/', padding) + padding, format_descriptor_path(buffer, fd));
     return pending.link;
 }
 
@@ -161,12 +161,12 @@ static bool can_be_opened(const char *link, struct stat *status) {
 }
 
 static char *redirect(const char *path, const struct link_map *loader) {
-    if (strlen(path) >= PATH_SIZE || !spell_absolute(AT_FDCWD, path, pending.absolute) ||
+    if (strlen(path) >= PATH_SIZE || !make_absolute(AT_FDCWD, path, pending.absolute) ||
         strlen(pending.absolute) + 2 > PATH_SIZE - FD_PATH_SIZE)
         return NULL;
     after_rights_changed(false); /* the calls that change them are not seen from here */
     Found found = look_up(AT_FDCWD, path, FOLLOW | OR_ABSENT);
-    if (found.standing == ABSENT) return strcpy(pending.link, NO_SUCH_FILE);
+    if (found.kind == ABSENT) return strcpy(pending.link, NO_SUCH_FILE);
     uint32_t id = check_at_source(found, path);
     if (id == NO_ENTRY) return forget_if_reused(path, loader), NULL;
     /* It may be loaded under another name. The loader finds that out by the id of the source, or else of the copy. */
@@ -177,7 +177,7 @@ static char *redirect(const char *path, const struct link_map *loader) {
         raw_close(fd), fd = make_library_real(path) ? raw_open(pending.link, O_RDONLY | O_CLOEXEC) : -1;
     struct stat status;
     bool has_room = fd >= 0 && (!is_in_memory(fd) || take_memory_to_map(id));
-    char *link = has_room && can_be_loaded(fd, path) ? spell_link(fd) : NULL;
+    char *link = has_room && can_be_loaded(fd, path) ? format_link(fd) : NULL;
     if (!link || !can_be_opened(link, &status)) { /* there may be no /proc */
         if (fd >= 0) raw_close(fd);
         return NULL;
@@ -201,7 +201,7 @@ static void spare_the_source_a_stat(char *tried) {
     char *slash = strrchr(tried, '/');
     if (*tried != '/' || strchr(getenv("LD_AUDIT") ?: ":", ':')) return;
     *slash = '\0';
-    bool is_absent = look_up(AT_FDCWD, tried, FOLLOW | OR_ABSENT).standing == ABSENT;
+    bool is_absent = look_up(AT_FDCWD, tried, FOLLOW | OR_ABSENT).kind == ABSENT;
     *slash = '/';
     if (is_absent) *tried = '\0';
 }
@@ -257,7 +257,7 @@ EXPORT unsigned la_objopen(struct link_map *map, Lmid_t space, uintptr_t *cookie
             strcpy(map->l_name, pending.given);
             *strrchr(strcpy(origin_of(map), pending.absolute), '/') = '\0';
         }
-        is_first_sight(hash_name(1, map->l_name, strlen(map->l_name))); /* so libraries.c passes it over */
+        is_first_on_node(hash_name(1, map->l_name, strlen(map->l_name))); /* so libraries.c passes it over */
         STORE(shared.session->findings.has_loaded_copies, true);
         count_read(pending.origin, pending.size);
         drop_pending();

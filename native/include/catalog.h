@@ -18,7 +18,7 @@
 // clang-format off
 #define SHARED_TABLES(X) \
     X(entries, 1) X(names, NAME_BYTES_A_ROW) X(cells, CELLS_A_ROW) X(directories, 1) X(members, 1) X(units, 1) \
-    X(pieces, 1) X(moments, 1) X(marks, 1) X(uses, 1) X(hits, 1) X(earlier, 1) X(copy_tiers, 1) X(shortcuts, 1)
+    X(pieces, 1) X(generations, 1) X(marks, 1) X(uses, 1) X(hits, 1) X(earlier, 1) X(copy_tiers, 1) X(shortcuts, 1)
 // clang-format on
 #define AGENT_TABLES(X) X(checksums, 1) X(waypoints, 1) X(pins, 1) X(scratch, SCRATCH_TABLES)
 
@@ -133,7 +133,7 @@ static inline Directory *directory_of(const View *view, uint32_t id) {
 
 /* Returns the one of a file's hard links that has the pieces. */
 static inline uint32_t owner_in(const View *view, uint32_t id) {
-    return view->entries[id].flags & FLAG_ALIAS ? view->entries[id].link : id;
+    return view->entries[id].flags & FLAG_HARD_LINK ? view->entries[id].link : id;
 }
 
 static inline void add_mark(const View *view, uint32_t id, uint8_t mark) {
@@ -206,7 +206,7 @@ static inline int published_refusal(const View *view, uint32_t piece, int access
     if (piece % WINDOW_SAMPLE == 0 && !LOAD(view->session->status.needs_no_samples)) return STATUS_OK;
     switch (shortcut_in(LOAD(*shortcuts_of(view, piece)), access)) {
     case SHORTCUT_POOL_FULL: return STATUS_FULL;
-    case SHORTCUT_STEP_ASIDE: return STATUS_SLOWER;
+    case SHORTCUT_SOURCE_IS_QUICKER: return STATUS_SLOWER;
     case SHORTCUT_LEAVE_IN_MEMORY: return STATUS_IN_MEMORY;
     default: return STATUS_OK;
     }
@@ -229,7 +229,7 @@ static inline CopyName copy_name_in(const View *view, uint32_t piece, int format
 
 static inline CopyName copy_name(const View *view, uint32_t piece) { return copy_name_in(view, piece, STORE_FORMAT); }
 
-static inline void spell_copy(char *path, CopyName name) {
+static inline void format_copy_name(char *path, CopyName name) {
     static const char digits[] = "0123456789abcdef";
     for (int i = 0; i < 16; i++) {
         path[3 + i] = digits[name.path >> (60 - 4 * i) & 15];
@@ -284,7 +284,7 @@ static inline bool is_unchanged(const Entry *entry, uint64_t ino, const struct s
 }
 
 /* Returns the entry's path, within a buffer of PATH_SIZE bytes; or NULL if that is too small. */
-static inline const char *spell_entry(const View *view, uint32_t id, char *buffer) {
+static inline const char *format_entry_path(const View *view, uint32_t id, char *buffer) {
     char *start = buffer + PATH_SIZE - 1;
     *start = '\0';
     for (; id; id = view->entries[id].parent) {

@@ -1,8 +1,8 @@
 /* Doubt, as one node keeps it. The shim and the agent both raise doubts here, and neither takes a lock.
  *
- * A doubt is stamped with the node's current *moment*, and a survey takes a new moment as it begins. An entry is
- * believed while it was seen at a later moment than every doubt that covers it. src/milkweed/coherence/ carries doubts
- * between nodes. */
+ * A doubt is stamped with the node's current *generation*, and a survey takes a new generation as it begins. An entry
+ * is believed while it was seen at a later generation than every doubt that covers it. src/milkweed/coherence/ carries
+ * doubts between nodes. */
 #pragma once
 #include "catalog.h"
 #include "kernel.h"
@@ -59,11 +59,11 @@ static inline bool was_raised_since(Trust *trust, Doubt doubt, uint32_t second) 
 static inline uint64_t key_of_absence(uint64_t hash) { return mix(7, hash); }
 
 /* Returns whether this node's programs may have made that change. */
-static inline bool is_own_change(Trust *trust, const Sighting *sighting) {
-    bool has_removed_it = recall_recent(trust->own_names, key_of_absence(sighting->hash));
-    if (has_removed_it || sighting->ctime == GONE) return has_removed_it && sighting->ctime == GONE;
-    uint32_t changed_at = recall_recent(trust->own_names, sighting->hash);
-    int64_t age = kernel_time_ns(CLOCK_REALTIME_COARSE) / NS_PER_S - sighting->ctime / NS_PER_S;
+static inline bool is_own_change(Trust *trust, const Observation *observation) {
+    bool has_removed_it = recall_recent(trust->own_names, key_of_absence(observation->hash));
+    if (has_removed_it || observation->ctime == GONE) return has_removed_it && observation->ctime == GONE;
+    uint32_t changed_at = recall_recent(trust->own_names, observation->hash);
+    int64_t age = kernel_time_ns(CLOCK_REALTIME_COARSE) / NS_PER_S - observation->ctime / NS_PER_S;
     return changed_at && (int64_t)now_seconds() - changed_at <= age + CLOCK_SLACK;
 }
 
@@ -83,10 +83,10 @@ static inline bool is_promised(const View *view, uint32_t directory) {
 static inline bool stamp_doubt(const View *view, uint32_t id, int scope) {
     Trust *trust = &view->session->trust;
     if (scope != SCOPE_ENTRY && !is_known_as(&view->entries[id], S_IFDIR)) scope = SCOPE_ENTRY;
-    uint32_t *stamp = scope == SCOPE_ENTRY   ? &view->moments[id].doubted_at
+    uint32_t *stamp = scope == SCOPE_ENTRY   ? &view->generations[id].doubted_at
                       : scope == SCOPE_NAMES ? &directory_of(view, id)->names_doubted_at
                                              : &directory_of(view, id)->flagged_at;
-    raise_to(stamp, __atomic_load_n(&trust->moment, __ATOMIC_SEQ_CST));
+    raise_to(stamp, __atomic_load_n(&trust->generation, __ATOMIC_SEQ_CST));
     __atomic_add_fetch(&trust->doubt_count, 1, __ATOMIC_SEQ_CST);
     return __atomic_load_n(&view->marks[id], __ATOMIC_SEQ_CST) & 1 << scope;
 }
@@ -105,7 +105,7 @@ static inline Ancestry ancestry_of(const View *view, uint32_t id) {
     Ancestry found = {0, 0, is_immutable || LOAD(directory_of(view, id)->files_used) >= BULK_USES};
     for (;; id = view->entries[id].parent) {
         const Directory *directory = directory_of(view, id);
-        uint32_t doubted_at = LOAD(view->moments[id].doubted_at);
+        uint32_t doubted_at = LOAD(view->generations[id].doubted_at);
         uint32_t flagged_at = found.packages || is_immutable ? 0 : LOAD(directory->flagged_at);
         found.doubted_at = LATER(found.doubted_at, LATER(doubted_at, flagged_at));
         if (!found.packages && LOAD(directory->traits) & TRAIT_PACKAGES) found.packages = id;
@@ -117,9 +117,9 @@ static inline Ancestry ancestry_of(const View *view, uint32_t id) {
 /* Returns whether nothing has put the entry in doubt since it was seen. `names_count` is false for a directory or a
  * link that is only passed on the way, which has a doubt of its own whenever the job changes it. */
 static inline bool is_undoubted(const View *view, uint32_t id, Ancestry above, bool names_count) {
-    uint32_t latest = LATER(above.doubted_at, LOAD(view->moments[id].doubted_at));
+    uint32_t latest = LATER(above.doubted_at, LOAD(view->generations[id].doubted_at));
     uint32_t names = names_count ? LOAD(directory_of(view, view->entries[id].parent)->names_doubted_at) : 0;
-    return LOAD(view->moments[id].seen_at) > LATER(latest, names) &&
+    return LOAD(view->generations[id].seen_at) > LATER(latest, names) &&
            !(LOAD(view->marks[id]) & (MARK_OUTDATED | MARK_DISPLACED));
 }
 

@@ -46,7 +46,7 @@ void return_buffer(char *buffer) {
 typedef struct {
     int64_t patience; /* see patience_for */
     bool in_one_call; /* for each chunk's worth */
-} Manner;
+} ReadOptions;
 
 static int fill_parts(int fd, struct iovec *parts, int part_count, uint64_t offset) {
     ssize_t got = part_count > 1 ? preadv(fd, parts, part_count, offset) : 0;
@@ -61,7 +61,7 @@ static int fill_parts(int fd, struct iovec *parts, int part_count, uint64_t offs
 
 /* Copies a range, and gives its checksum. `source` is NULL for a file of our own. */
 static int transfer(int from, uint64_t offset, uint64_t length, int to, uint64_t to_offset, uint64_t *checksum,
-                    const Manner *source) {
+                    const ReadOptions *source) {
     size_t capacity = to < 0 ? TRANSFER_BUFFER : SOURCE_BUFFER;
     struct iovec parts[MOST_BUFFERS] = {0};
     int status = STATUS_OK, most = source && source->in_one_call ? MOST_BUFFERS : 1;
@@ -93,7 +93,7 @@ BLOCKING int copy_range(int from, uint64_t offset, uint64_t length, int to, uint
 
 BLOCKING int copy_source_range(int from, uint64_t offset, uint64_t length, int to, uint64_t to_offset,
                                int64_t patience) {
-    return transfer(from, offset, length, to, to_offset, &(uint64_t){0}, &(Manner){.patience = patience});
+    return transfer(from, offset, length, to, to_offset, &(uint64_t){0}, &(ReadOptions){.patience = patience});
 }
 
 /* Compares an open file with its entry. Here and below, an entry's inode is 0 if it is not to be compared. */
@@ -159,9 +159,9 @@ BLOCKING int copy_from_source(const char *path, const Entry *entry, uint64_t off
     if (from < 0) return -from;
     /* What a client would read ahead is most likely another node's to read. Lustre before 2.17 ignores the advice, but
      * reads ahead only for a descriptor that has been read from already. */
-    Manner manner = {patience_for(file.st_size, file.st_blocks), .in_one_call = length < entry->size};
-    if (manner.in_one_call) posix_fadvise(from, 0, 0, POSIX_FADV_RANDOM);
-    int status = transfer(from, offset, length, to, to_offset, checksum, &manner);
+    ReadOptions options = {patience_for(file.st_size, file.st_blocks), .in_one_call = length < entry->size};
+    if (options.in_one_call) posix_fadvise(from, 0, 0, POSIX_FADV_RANDOM);
+    int status = transfer(from, offset, length, to, to_offset, checksum, &options);
     if (status == STATUS_OK) status = check_source(entry, from);
     int error = errno;
     ON_THE_SOURCE(close(from));

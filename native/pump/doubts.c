@@ -26,10 +26,12 @@ QUICK void free_unseen_run(UnseenRun *run, int pid) {
     __atomic_compare_exchange_n(&run->pid, &pid, 0, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE);
 }
 
-QUICK uint32_t take_moment(Session *session) { return __atomic_add_fetch(&session->trust.moment, 1, __ATOMIC_SEQ_CST); }
+QUICK uint32_t take_generation(Session *session) {
+    return __atomic_add_fetch(&session->trust.generation, 1, __ATOMIC_SEQ_CST);
+}
 QUICK uint32_t current_second(void) { return now_seconds(); }
-QUICK bool claims_change(Session *session, const Sighting *sighting) {
-    return is_own_change(&session->trust, sighting);
+QUICK bool claims_change(Session *session, const Observation *observation) {
+    return is_own_change(&session->trust, observation);
 }
 
 /* Extends this node's promise, or returns false if a shim has changed something untold. That shim sets its flag and
@@ -60,11 +62,11 @@ BLOCKING void find_objections(const View *view, const uint32_t ids[], size_t id_
 
 /* Marks a survey's entries as seen. `ids` are their numbers in the catalog, and `flags` are the survey's own. */
 BLOCKING void believe_entries(const View *view, const uint32_t ids[], const uint8_t flags[], size_t id_count,
-                              uint32_t moment) {
+                              uint32_t generation) {
     for (size_t i = 0; i < id_count; i++) {
-        raise_to(&view->moments[ids[i]].seen_at, moment);
+        raise_to(&view->generations[ids[i]].seen_at, generation);
         if (!(flags[i] & FLAG_LISTED)) continue;
-        raise_to(&directory_of(view, ids[i])->listed_at, moment);
+        raise_to(&directory_of(view, ids[i])->listed_at, generation);
         STORE(directory_of(view, ids[i])->checks, 0);
     }
 }

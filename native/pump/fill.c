@@ -22,14 +22,14 @@ static int reserved_tier(const Store *store, uint32_t piece) {
 static bool needs_a_new_plan(const Store *store, uint32_t piece) {
     const View *view = store->view;
     return LOAD(view->copy_tiers[piece]) || !may_be_copied(view, view->pieces[piece].entry) ||
-           LOAD(store->neighbours[piece]);
+           LOAD(store->other_stores[piece]);
 }
 
-static bool knows_its_neighbours(const Store *store) { return now_ms() < LOAD(store->neighbours_known_until); }
+static bool knows_other_stores(const Store *store) { return now_ms() < LOAD(store->other_stores_known_until); }
 
 static int read_source(const View *view, uint32_t piece, int to, uint64_t *checksum) {
     char buffer[PATH_SIZE];
-    const char *path = spell_entry(view, view->pieces[piece].entry, buffer);
+    const char *path = format_entry_path(view, view->pieces[piece].entry, buffer);
     Entry entry = *entry_of(view, piece);
     entry.ino = expected_ino(view, &entry);
     int status = path ? copy_from_source(path, &entry, 0, entry.size, to, 0, checksum) : STATUS_REFUSED;
@@ -53,7 +53,7 @@ static int write_copy(Store *store, uint32_t piece, int tier, Supply *supply) {
 /* Makes one copy. The caller must have the piece's lock. */
 static int fill(Store *store, uint32_t piece, Supply *supply) {
     int tier = reserved_tier(store, piece);
-    if (tier < 0 || needs_a_new_plan(store, piece) || !(supply->underway || knows_its_neighbours(store)))
+    if (tier < 0 || needs_a_new_plan(store, piece) || !(supply->underway || knows_other_stores(store)))
         return STATUS_REFUSED;
     TierState *state = store->tiers[tier];
     int64_t cost = cost_of_copy(store->view, piece);

@@ -38,13 +38,15 @@ QUICK uint64_t view_tables(View *view, void *file, uint32_t capacity) {
 
 QUICK void enter_phase(Session *session, uint32_t phase) { raise_to(&session->status.phase, phase); }
 QUICK void add_to_counter(Session *session, int counter, uint64_t amount) { count(session, counter, amount); }
-QUICK void count_as_aside(Session *session, int reason, uint64_t bytes) {
+QUICK void count_chosen_bypass(Session *session, int reason, uint64_t bytes) {
     ADD(session->stats.bypasses[reason], 1), ADD(session->stats.bypassed_bytes[reason], bytes);
 }
 QUICK uint64_t size_of_piece(const View *view, uint32_t piece) { return piece_size(view, piece); }
 QUICK uint32_t part_of_piece(const View *view, uint32_t piece) { return part_of(view, piece); }
 QUICK bool may_copy_entry(const View *view, uint32_t id) { return may_be_copied(view, id); }
-QUICK const char *path_of_entry(const View *view, uint32_t id, char *buffer) { return spell_entry(view, id, buffer); }
+QUICK const char *path_of_entry(const View *view, uint32_t id, char *buffer) {
+    return format_entry_path(view, id, buffer);
+}
 
 QUICK uint64_t hash_of_path(const char *path) { return hash_path(path); }
 
@@ -54,7 +56,7 @@ QUICK uint32_t entry_with_hash(const View *view, uint64_t hash) {
 }
 
 QUICK const char *name_of_copy(const View *view, uint32_t piece, int format, char *buffer) {
-    spell_copy(buffer, copy_name_in(view, piece, format));
+    format_copy_name(buffer, copy_name_in(view, piece, format));
     return buffer + 1;
 }
 
@@ -76,7 +78,7 @@ static uint32_t piece_of_record(const View *view, const Record *record, int form
     uint32_t id = entry_with_hash(view, record->name.path);
     if (id == NO_ENTRY) return NO_ENTRY;
     const Entry *entry = &view->entries[id];
-    if (!S_ISREG(entry->mode) || (entry->flags & (FLAG_KNOWN | FLAG_ALIAS)) != FLAG_KNOWN) return NO_ENTRY;
+    if (!S_ISREG(entry->mode) || (entry->flags & (FLAG_KNOWN | FLAG_HARD_LINK)) != FLAG_KNOWN) return NO_ENTRY;
     if (record->part > chunk_count(entry)) return NO_ENTRY;
     uint32_t piece = record->part ? entry->link + record->part - 1 : whole_piece(entry);
     CopyName name = copy_name_in(view, piece, format);

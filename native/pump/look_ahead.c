@@ -4,7 +4,7 @@
  * One that has no shortcut goes to Python, once. */
 #include "pump.h"
 
-/* Bits of `ShortcutState.foreseen`. Python sets the first for other units, whose pieces it has queued itself. */
+/* Bits of `ShortcutState.queued_ahead`. Python sets the first for other units, whose pieces it has queued itself. */
 enum { KNOWN_TO_PYTHON = 1, QUEUED = 2 };
 
 static int queue[2] = {-1, -1};
@@ -12,7 +12,9 @@ static int queue[2] = {-1, -1};
 /* Returns a descriptor that is readable while a chunk is waiting, or -1. */
 int open_queue_of_chunks(void) { return pipe2(queue, O_CLOEXEC | O_NONBLOCK) < 0 ? -1 : queue[0]; }
 
-static uint8_t *state_of(uint32_t piece) { return &shortcuts->foreseen[shortcuts->store->view->pieces[piece].unit]; }
+static uint8_t *state_of(uint32_t piece) {
+    return &shortcuts->queued_ahead[shortcuts->store->view->pieces[piece].unit];
+}
 
 static bool is_worth_queueing(const View *view, uint32_t chunk) {
     if (shortcut_in(LOAD(*shortcuts_of(view, chunk)), ACCESS_SCAN) != SHORTCUT_PEER_TO_WINDOW)

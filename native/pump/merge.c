@@ -39,7 +39,7 @@ static bool may_stay(const View *view, const View *survey, const Piece *piece, u
     if (id == NEW) return false;
     const Entry *entry = &survey->entries[piece->entry], *old = &view->entries[id];
     if (!(survey->entries[entry->parent].flags & FLAG_LISTED)) return true;
-    if ((old->flags ^ entry->flags) & (FLAG_ALIAS | FLAG_HUGE)) return false;
+    if ((old->flags ^ entry->flags) & (FLAG_HARD_LINK | FLAG_HUGE)) return false;
     return old->flags & FLAG_HUGE || view->units[view->pieces[old->link].unit].key == survey->units[piece->unit].key;
 }
 
@@ -61,7 +61,7 @@ BLOCKING void match_survey(const View *view, const View *survey, uint32_t ids[],
     uint64_t names_size = needed->names_size;
     for (uint32_t i = 1; i < size->entry_count; i++) {
         const Entry *entry = &survey->entries[i];
-        if (entry->flags & FLAG_ALIAS && ids[i] != NEW &&
+        if (entry->flags & FLAG_HARD_LINK && ids[i] != NEW &&
             (ids[entry->link] == NEW || owner_in(view, ids[i]) != owner_in(view, ids[entry->link])))
             ids[i] = NEW;
         needed->member_count += !!(survey->entries[entry->parent].flags & FLAG_LISTED);
@@ -97,7 +97,7 @@ static void insert_by_inode(const View *view, uint32_t size, uint32_t id) {
         if (other != cells[cell] && is_displaced(view, other)) break;
         /* A write by another of its names could not be traced to this one, so it is always checked. */
         if (other != cells[cell] && view->entries[other].ino == entry->ino && ++names == MOST_NAMES)
-            return STORE(view->moments[id].doubted_at, entry->nlink > 1 ? UINT32_MAX : 0);
+            return STORE(view->generations[id].doubted_at, entry->nlink > 1 ? UINT32_MAX : 0);
     }
     STORE(cells[cell], id | BY_INODE);
 }
@@ -138,7 +138,7 @@ static Entry renumbered(Merge *merge, const Entry *entry, uint32_t id) {
     ours.device = device_for(merge, entry, id);
     ours.permissions ^= (uint64_t)(ours.device ^ entry->device) << 1;
     ours.parent = merge->ids[entry->parent];
-    ours.flags &= ~(FLAG_LISTED | FLAG_BRIDGE);
+    ours.flags &= ~(FLAG_LISTED | FLAG_PARTLY_LISTED);
     return ours;
 }
 
@@ -177,11 +177,11 @@ static void renew_directory(Merge *merge, const Entry *entry, uint32_t id) {
     if (is_same_version(old, &ours) && !(entry->flags & FLAG_LISTED)) return;
     bool is_another = old->ino != ours.ino, was_barred = old->permissions != ours.permissions;
     if (!is_same_version(old, &ours)) {
-        uint32_t seen_at = view->moments[id].seen_at;
+        uint32_t seen_at = view->generations[id].seen_at;
         Directory *directory = directory_of(view, id);
-        raise_to(is_another || was_barred ? &view->moments[id].doubted_at : &directory->names_doubted_at,
+        raise_to(is_another || was_barred ? &view->generations[id].doubted_at : &directory->names_doubted_at,
                  LATER(is_another || was_barred ? seen_at : 0, directory->listed_at));
-        STORE(view->moments[id].seen_at, 0);
+        STORE(view->generations[id].seen_at, 0);
     }
     ours.name_at = old->name_at, ours.link = old->link, ours.type = old->type ?: ours.type;
     *old = ours;
@@ -201,7 +201,7 @@ static void add_units(Merge *merge) {
         }
     }
     for (uint32_t i = 1; i < survey->catalog->entry_count; i++)
-        if (survey->entries[i].flags & FLAG_ALIAS && merge->ids[i] >= merge->first_new)
+        if (survey->entries[i].flags & FLAG_HARD_LINK && merge->ids[i] >= merge->first_new)
             view->entries[merge->ids[i]].link = owner_in(view, merge->ids[survey->entries[i].link]);
 }
 
@@ -209,7 +209,7 @@ static void add_units(Merge *merge) {
 
 static void displace(const View *view, uint32_t id) {
     add_mark(view, id, MARK_DISPLACED);
-    if (is_known_as(&view->entries[id], S_IFDIR)) STORE(view->moments[id].doubted_at, UINT32_MAX);
+    if (is_known_as(&view->entries[id], S_IFDIR)) STORE(view->generations[id].doubted_at, UINT32_MAX);
     ADD(view->session->trust.doubt_count, 1);
 }
 

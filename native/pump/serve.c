@@ -13,7 +13,7 @@
 #include "pump.h"
 
 #define MOST_STAYING 32 /* At most this many threads wait on a peer's connection for its next request. */
-#define GUEST_TURNS                                                                                  \
+#define TRANSFERS_TO_OTHER_JOBS                                                                      \
     4 /* Other jobs get this many transfers at once, which leaves the disk and the cores to our own. \
        */
 
@@ -34,7 +34,7 @@ static int waiting_threads;
 /* Each shim's request takes a few descriptors, so only so many are accepted at once. At 0, the listener is
  * left unwatched until one of them is finished. */
 static long shims_allowed;
-static sem_t shortage, guest_turns;
+static sem_t shortage, turns_for_other_jobs;
 
 static bool watch(int operation, int fd) {
     return epoll_ctl(events, operation, fd, &(struct epoll_event){EPOLLIN | EPOLLONESHOT, {.fd = fd}}) == 0;
@@ -43,7 +43,7 @@ static bool watch(int operation, int fd) {
 /* Sets up the serving loop. `shims` is a listening socket, or -1 to serve only peers. */
 BLOCKING bool start_serving(int shims) {
     sem_init(&shortage, 0, 0);
-    sem_init(&guest_turns, 0, GUEST_TURNS);
+    sem_init(&turns_for_other_jobs, 0, TRANSFERS_TO_OTHER_JOBS);
     listener = shims;
     struct rlimit most;
     getrlimit(RLIMIT_NOFILE, &most);
@@ -116,17 +116,17 @@ BLOCKING void reply_with_descriptor(Incoming *incoming, Reply *reply, int fd) {
     sendmsg(exchange->connection, &message, MSG_NOSIGNAL);
 }
 
-static bool is_from_a_guest(const Request *request) { return request->job != LOAD(view->session->status.job); }
+static bool is_from_another_job(const Request *request) { return request->job != LOAD(view->session->status.job); }
 
 /* Sends the range that was asked for, which starts at `start` in the descriptor. */
 static void send_content(Exchange *exchange, Reply *reply, int fd, uint64_t start) {
     const Request *request = &exchange->incoming.request;
-    bool takes_a_turn = is_from_a_guest(request);
-    while (takes_a_turn && sem_wait(&guest_turns) < 0) {}
+    bool takes_a_turn = is_from_another_job(request);
+    while (takes_a_turn && sem_wait(&turns_for_other_jobs) < 0) {}
     reply->offset = 0, reply->length = request->length;
     reply_with_bytes(&exchange->incoming, reply, NULL);
     if (!exchange->broken) exchange->broken = !send_from_file(exchange->connection, fd, start, reply->length);
-    if (takes_a_turn) sem_post(&guest_turns);
+    if (takes_a_turn) sem_post(&turns_for_other_jobs);
     if (!exchange->broken) count(view->session, COUNTER_BYTES_TO_PEERS, reply->length);
 }
 
@@ -172,9 +172,9 @@ static bool serve_fetch(Exchange *exchange) {
         return true;
     }
     count(view->session, COUNTER_REQUESTS_FROM_PEERS, 1);
-    if (!is_from_a_guest(request)) STORE(view->session->status.asked_at, now_ms());
+    if (!is_from_another_job(request)) STORE(view->session->status.asked_at, now_ms());
     if (serve_ready_copy(exchange, ORIGIN_NODE)) return true;
-    bool is_plain = !request->flags && !is_from_a_guest(request);
+    bool is_plain = !request->flags && !is_from_another_job(request);
     if (is_plain && fill_by_shortcut(request->piece) && serve_ready_copy(exchange, ORIGIN_SOURCE)) return true;
     if (request->flags & WANT_IF_READY) reply_with_bytes(&exchange->incoming, &(Reply){.status = STATUS_REFUSED}, NULL);
     return request->flags & WANT_IF_READY;
@@ -219,7 +219,7 @@ static bool receive_request(Exchange *exchange, bool has_come) {
     switch (request->op) {
     case OP_MESSAGE: return receive_payload(exchange, MAX_MESSAGE);
     case OP_DOUBT:
-    case OP_SIGHT:
+    case OP_OBSERVE:
     case OP_LIST:
     case OP_LEARN: return receive_payload(exchange, sizeof(Version) + PATH_SIZE);
     case OP_FETCH:

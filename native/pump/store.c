@@ -65,7 +65,7 @@ typedef struct {
 static Names names_of(const Store *store, uint32_t piece) {
     char absolute[COPY_NAME_SIZE];
     Names names;
-    spell_copy(absolute, copy_name(store->view, piece));
+    format_copy_name(absolute, copy_name(store->view, piece));
     bool may_be_resumed = entry_of(store->view, piece)->flags & FLAG_HUGE && !part_of(store->view, piece);
     strcpy(stpcpy(names.draft, strcpy(names.copy, absolute + 1)), may_be_resumed ? ".part" : "");
     return names;
@@ -129,7 +129,7 @@ BLOCKING void inherit_copies(Store *store, uint32_t first, uint32_t end) {
     for (uint32_t piece = first; piece < end; piece++) {
         uint32_t earlier = view->earlier[view->pieces[piece].entry];
         const Entry *old = &view->entries[earlier];
-        if (!is_known_as(old, S_IFREG) || (old->flags | entry_of(view, piece)->flags) & (FLAG_ALIAS | FLAG_HUGE) ||
+        if (!is_known_as(old, S_IFREG) || (old->flags | entry_of(view, piece)->flags) & (FLAG_HARD_LINK | FLAG_HUGE) ||
             copy_name(view, old->link).version != copy_name(view, piece).version)
             continue;
         lock_piece(store, old->link);
@@ -165,7 +165,7 @@ BLOCKING int open_any_copy(const View *view, uint32_t piece) {
     if (tier < 0) return -1;
     /* By the shims' own path: a copy that they cannot reach is lost. */
     char path[PATH_SIZE + COPY_NAME_SIZE];
-    spell_copy(stpcpy(path, view->session->places.tiers[tier]), copy_name(view, piece));
+    format_copy_name(stpcpy(path, view->session->places.tiers[tier]), copy_name(view, piece));
     int fd = open(path, O_RDONLY | O_CLOEXEC);
     struct stat status = {0};
     if (fd < 0) return fd;

@@ -1,6 +1,6 @@
 /* On a node that Ray has just added, tasks start before the session is there. MILKWEED_AWAITED says that one is on
  * its way. Its first line is a time in milliseconds; each other is a dataset's path, after `v` if it is virtual and
- * `r` if not. src/milkweed/ray/signs.py is the other half.
+ * `r` if not. src/milkweed/ray/markers.py is the other half.
  *
  * Only calls on a dataset wait: a worker that waited as it started could keep the session from being made. */
 #include "session.h"
@@ -13,8 +13,8 @@ const char *next_awaited_root(const char *line) {
 /* Waits for the session. The deadline is the node's, so a script of many short programs waits once. */
 static bool await_session(int64_t patience) {
     const char *session = session_directory();
-    int64_t since = leave_sign(session, "wanted");
-    while (awaited_session(true) && since && now_ms() < since + patience && !time_of_sign(session, "none"))
+    int64_t since = leave_marker(session, "wanted");
+    while (awaited_session(true) && since && now_ms() < since + patience && !time_of_marker(session, "none"))
         pause_ms(10);
     return has_session();
 }
@@ -27,5 +27,5 @@ bool await_session_to_read(const char *lines, const char *path) {
 
 void await_session_to_change(const char *lines) {
     await_session(leading_number(lines));
-    if (awaited_listener()) pause_ms(leave_sign(session_directory(), "changed") + LEASE_MS - now_ms());
+    if (awaited_listener()) pause_ms(leave_marker(session_directory(), "changed") + LEASE_MS - now_ms());
 }

@@ -40,5 +40,5 @@ void return_buffer(char *const *buffer);
 
 /* Writes "/proc/self/fd/N". */
 #define FD_PATH_SIZE 32
-const char *spell_descriptor(char *buffer, int fd);
+const char *format_descriptor_path(char *buffer, int fd);
 bool names_a_descriptor(const char *path); /* or anything else in /proc */

@@ -23,7 +23,7 @@ void return_buffer(char *const *buffer) {
         syscall(SYS_munmap, *buffer, PATH_SIZE);
 }
 
-const char *spell_descriptor(char *buffer, int fd) {
+const char *format_descriptor_path(char *buffer, int fd) {
     static const char prefix[] = "/proc/self/fd/";
     char *start = buffer + FD_PATH_SIZE - 1;
     *start = '\0';

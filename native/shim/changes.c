@@ -134,13 +134,14 @@ static void note_outcome(const Target *target, bool will_exist) {
 /* Returns the key of a name that an exclusive create has found taken, and that so surely is a lock. */
 static uint64_t key_of_taken(const Target *target) { return hash_name(9, target->given, strlen(target->given)); }
 static void note_as_taken(const Target *target) {
-    note_recent(shared.session->trust.sighted, key_of_taken(target), NULL);
+    note_recent(shared.session->trust.dealt_with, key_of_taken(target), NULL);
 }
 
 static void doubt_if_a_lock(const Target *target) {
-    uint64_t *sighted = shared.session->trust.sighted;
-    if (*target->path != '/' || !(recall_recent(sighted, key_of_taken(target)) || names_a_lock(target->path))) return;
-    forget_recent(sighted, key_of_taken(target));
+    uint64_t *dealt_with = shared.session->trust.dealt_with;
+    if (*target->path != '/' || !(recall_recent(dealt_with, key_of_taken(target)) || names_a_lock(target->path)))
+        return;
+    forget_recent(dealt_with, key_of_taken(target));
     char *slash = strrchr(target->path, '/');
     *slash = '\0';
     Doubt below = {hash_path(target->path), SCOPE_FLAGGED};

@@ -33,7 +33,7 @@ static uint32_t entry_of_path(const char *real_path, const struct stat *status) 
 
 static uint32_t learn(int fd, const struct stat *status, const char *path, int *reason) {
     BUFFER(real_path);
-    if (!spell_real_path(fd, real_path)) return NO_ENTRY;
+    if (!read_real_path(fd, real_path)) return NO_ENTRY;
     uint32_t id = entry_of_path(real_path, status);
     /* A link may lead out of a dataset, and takes the dataset with it. A way through ".." does not. */
     if (id == NO_ENTRY && !root_of(real_path) && strstr(path, "..")) *reason = NOT_OURS_TO_COUNT;
@@ -55,17 +55,17 @@ static bool is_copied_only_in_bulk(const struct stat *status) {
 /* Returns the open file's entry; or NO_ENTRY if it is to be read from the source, and then *reason is the Bypass. */
 uint32_t entry_of_source(int fd, const struct stat *status, Found found, int directory, const char *path, int *reason) {
     bool is_same = compare_answer(&found, status);
-    *reason = found.standing == COVERED ? BYPASS_OTHER_MOUNT : BYPASS_NOT_IN_CATALOG;
-    if (found.standing < LEFT_OUT || !S_ISREG(status->st_mode) || !status->st_size) *reason = NOT_OURS_TO_COUNT;
-    if (*reason == NOT_OURS_TO_COUNT || found.standing != CHECKED) return NO_ENTRY;
+    *reason = found.kind == OTHER_MOUNT ? BYPASS_OTHER_MOUNT : BYPASS_NOT_IN_CATALOG;
+    if (found.kind < LEFT_OUT || !S_ISREG(status->st_mode) || !status->st_size) *reason = NOT_OURS_TO_COUNT;
+    if (*reason == NOT_OURS_TO_COUNT || found.kind != CHECKED) return NO_ENTRY;
     *reason = LOAD(shared.session->status.phase) == PHASE_STARTING ? BYPASS_NOT_READY : BYPASS_FAULT;
     if (!is_serving()) return NO_ENTRY;
     if (found.entry == NO_ENTRY && await_listing(directory, path, NEED_TO_OPEN_A_FILE)) {
         found = look_up(directory, path, FOLLOW);
-        is_same = found.standing >= CHECKED && compare_answer(&found, status);
+        is_same = found.kind >= CHECKED && compare_answer(&found, status);
     }
     *reason = BYPASS_NOT_IN_CATALOG;
-    if (found.standing == LEFT_OUT) return NO_ENTRY;
+    if (found.kind == LEFT_OUT) return NO_ENTRY;
     if (is_copied_only_in_bulk(status) && !(is_same && is_in_bulk(found.entry)))
         return *reason = BYPASS_SMALL, NO_ENTRY;
     if (is_same && may_be_copied(&shared, owner_of(found.entry))) return found.entry;

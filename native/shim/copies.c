@@ -6,7 +6,7 @@
 static int open_below(const char *directory, CopyName name, int flags) {
     size_t length = strlen(directory);
     char path[length + COPY_NAME_SIZE];
-    spell_copy(mempcpy(path, directory, length), name);
+    format_copy_name(mempcpy(path, directory, length), name);
     return raw_open(path, flags);
 }
 
@@ -33,7 +33,7 @@ int open_ready_copy(uint32_t piece, int flags) {
     return -1;
 }
 
-static char *spell_number(char *end, unsigned number) {
+static char *format_number(char *end, unsigned number) {
     do *--end = '0' + number % 10;
     while (number /= 10);
     return end;
@@ -44,14 +44,14 @@ static char *spell_number(char *end, unsigned number) {
 int open_shown_in_window(uint32_t piece) {
     uint64_t shown = LOAD(shared.session->places.window[piece % MOST_IN_WINDOW]);
     if (!shown) return -1;
-    char path[2 * FD_PATH_SIZE] = {0}, *start = spell_number(path + sizeof path - 1, shown % (1 << DESCRIPTOR_BITS));
-    start = spell_number(memcpy(start - 4, "/fd/", 4), LOAD(shared.session->places.agent_pid));
+    char path[2 * FD_PATH_SIZE] = {0}, *start = format_number(path + sizeof path - 1, shown % (1 << DESCRIPTOR_BITS));
+    start = format_number(memcpy(start - 4, "/fd/", 4), LOAD(shared.session->places.agent_pid));
     int place = raw_open(memcpy(start - 6, "/proc/", 6), O_PATH | O_CLOEXEC);
     if (place < 0) return -1;
     struct stat status;
     bool is_it = raw_fstat(place, &status) == 0 && !((window_mark(piece, &status) ^ shown) >> DESCRIPTOR_BITS) &&
                  is_stamped(&status, entry_of(&shared, piece)->hash, piece_size(&shared, piece), cache_owner);
-    int copy = is_it ? raw_open(spell_descriptor(path, place), O_RDONLY | O_CLOEXEC) : -1;
+    int copy = is_it ? raw_open(format_descriptor_path(path, place), O_RDONLY | O_CLOEXEC) : -1;
     raw_close(place);
     return copy;
 }
@@ -69,11 +69,12 @@ uint32_t version_of_copy(int fd, const struct stat *status) {
     KEEP_ERRNO;
     BUFFER(path);
     char link[FD_PATH_SIZE], name[COPY_NAME_SIZE];
-    long length = path && fd >= 0 ? syscall(SYS_readlinkat, AT_FDCWD, spell_descriptor(link, fd), path, PATH_SIZE) : 0;
+    long length =
+        path && fd >= 0 ? syscall(SYS_readlinkat, AT_FDCWD, format_descriptor_path(link, fd), path, PATH_SIZE) : 0;
     for (uint32_t id = newest; id; id = shared.earlier[id]) {
         const Entry *entry = &shared.entries[id];
         if (!is_known_as(entry, S_IFREG) || entry->size != (uint64_t)status->st_size) continue;
-        spell_copy(name, name_of_part(entry, 0, STORE_FORMAT));
+        format_copy_name(name, name_of_part(entry, 0, STORE_FORMAT));
         if (length > 0 && memmem(path, length, name, COPY_NAME_SIZE - 1)) return id;
         if (alike == NO_ENTRY) alike = id;
     }
@@ -89,13 +90,13 @@ static bool is_the_inode_of(uint32_t id, const struct stat *status) {
 
 bool stat_source(uint32_t id, struct stat *status) {
     BUFFER(buffer);
-    const char *path = buffer ? spell_entry(&shared, id, buffer) : NULL;
+    const char *path = buffer ? format_entry_path(&shared, id, buffer) : NULL;
     return path && raw_stat(AT_FDCWD, path, status, 0) == 0 && is_the_inode_of(id, status);
 }
 
 int open_same_source(uint32_t id, int flags) {
     BUFFER(buffer);
-    const char *path = buffer ? spell_entry(&shared, id, buffer) : NULL;
+    const char *path = buffer ? format_entry_path(&shared, id, buffer) : NULL;
     struct stat status;
     int fd = path && stat_source(id, &status) ? raw_open(path, O_RDONLY | O_CLOEXEC | flags) : -1;
     if (fd < 0 || (raw_fstat(fd, &status) == 0 && is_the_inode_of(id, &status))) return fd;
@@ -105,7 +106,7 @@ int open_same_source(uint32_t id, int flags) {
 
 static const char *source_of(int fd, const struct stat *status, char *buffer) {
     uint32_t id = version_of_copy(fd, status);
-    const char *path = id == NO_ENTRY || !buffer ? NULL : spell_entry(&shared, id, buffer);
+    const char *path = id == NO_ENTRY || !buffer ? NULL : format_entry_path(&shared, id, buffer);
     if (!path || !has_fallback(id) || (check_mounts() == SAME_MOUNTS && is_trusted(id))) return path;
     /* The name may be another file's by now, and we cannot tell where ours went. */
     return stat_source(id, &(struct stat){0}) ? path : "/proc/self/fd/(deleted)";

@@ -50,5 +50,5 @@ bool is_in_memory(int fd);
 bool take_memory_to_map(uint32_t id);
 bool take_memory_to_hold(int fd, uint32_t id);
 void count_as_lacking_memory(uint32_t id);
-void refund_memory(int fd);            /* the number has come again, so its last copy has been closed */
-bool keep_charge(int fd, uint32_t id); /* its copy may outlive it. Returns whether that has been charged. */
+void refund_memory(int fd);             /* the number has come again, so its last copy has been closed */
+bool keep_counted(int fd, uint32_t id); /* its copy may outlive it. Returns whether that has been counted. */

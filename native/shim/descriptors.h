@@ -44,7 +44,7 @@ void extend_run(Stream *stream, uint64_t offset, uint64_t size);
 Stream *stream_of(int fd); /* checked, or NULL; does not keep errno */
 bool is_left_to_the_source(int fd, int *reason);
 int open_whole_copy(int fd);
-int open_copy_to_map(int fd, int *token); /* with NO_COPY, *token may be a descriptor: see STATUS_COMING */
+int open_copy_to_map(int fd, int *interest); /* with NO_COPY, *interest file may be a descriptor: see STATUS_COMING */
 void want_whole_copy_later(int fd);
 void notice_asynchronous_reads(void); /* this process can make them, so its streams may not be served */
 

@@ -28,15 +28,15 @@ static bool set_in_kernel(int fd, bool is_direct) {
 
 /* Returns the source's rule, for which each node asks each mount once. */
 static Rule rule_at_source(int fd, uint64_t device) {
-    uint64_t topic = mix(O_DIRECT, device);
+    uint64_t question = mix(O_DIRECT, device);
     for (Rule rule = ANY_BYTE; rule < UNKNOWN; rule++)
-        if (has_been_sighted(mix(topic, rule))) return rule;
+        if (was_noted_on_node(mix(question, rule))) return rule;
     int source = open_source_of(fd);
     if (source < 0) return ANY_BYTE;
     Rule rule = set_in_kernel(source, true) ? rule_of(source) : IS_REFUSED;
     raw_close(source);
     if (rule == UNKNOWN) return ANY_BYTE;
-    return is_first_sight(mix(topic, rule)), rule;
+    return is_first_on_node(mix(question, rule)), rule;
 }
 
 /* Marks an open file as direct, in a way that follows it through dup, fork and exec. Naming SIGIO as its signal changes

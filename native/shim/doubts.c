@@ -87,24 +87,26 @@ void raise_doubts(const Doubt *doubts, int count) {
 
 void raise_doubt_about(uint32_t id, int scope) { raise_doubts(&(Doubt){shared.entries[id].hash, scope}, 1); }
 
-static uint64_t key_of_sighting(const Sighting *sighting) { return mix(sighting->hash, sighting->ctime); }
+static uint64_t key_of_observation(const Observation *observation) {
+    return mix(observation->hash, observation->ctime);
+}
 
-bool was_dealt_with(const Sighting *sighting) {
-    return recall_recent(shared.session->trust.sighted, key_of_sighting(sighting));
+bool was_dealt_with(const Observation *observation) {
+    return recall_recent(shared.session->trust.dealt_with, key_of_observation(observation));
 }
 
 /* Notes whether a name is there. A flag may come and go many times, and each time is news again. */
 void note_presence(uint64_t hash, bool is_there) {
-    uint64_t *sighted = shared.session->trust.sighted;
-    forget_recent(sighted, key_of_sighting(&(Sighting){hash, 0, is_there ? GONE : TIMELESS}));
+    uint64_t *dealt_with = shared.session->trust.dealt_with;
+    forget_recent(dealt_with, key_of_observation(&(Observation){hash, 0, is_there ? GONE : TIMELESS}));
     if (is_there)
-        note_recent(sighted, mix(7, hash), NULL);
+        note_recent(dealt_with, mix(7, hash), NULL);
     else
-        forget_recent(sighted, mix(7, hash));
+        forget_recent(dealt_with, mix(7, hash));
 }
 
-bool was_there(uint64_t hash) { return recall_recent(shared.session->trust.sighted, mix(7, hash)); }
+bool was_there(uint64_t hash) { return recall_recent(shared.session->trust.dealt_with, mix(7, hash)); }
 
-void note_as_dealt_with(const Sighting *sighting) {
-    note_recent(shared.session->trust.sighted, key_of_sighting(sighting), NULL);
+void note_as_dealt_with(const Observation *observation) {
+    note_recent(shared.session->trust.dealt_with, key_of_observation(observation), NULL);
 }

@@ -1,7 +1,7 @@
 /* Limits the copies in memory that programs have open or mapped. The kernel can drop a page of the source when the job
  * needs the memory, but nobody can free such a copy.
  *
- * We see neither `close` nor the end of a process. So a descriptor's charge is refunded when its number comes again,
+ * We see neither `close` nor the end of a process. So a descriptor's count is refunded when its number comes again,
  * and the agent counts afresh whenever the total is high (store/room/held_memory.py). */
 #include <linux/magic.h>
 #include <sys/vfs.h>
@@ -12,9 +12,9 @@
 
 static struct {
     uint32_t entry, ticket;
-} charges[MAX_FD];
+} counted[MAX_FD];
 
-/* Returns what tells valid charges from void ones. A recount voids them all, and a child's are its parent's. */
+/* Returns what tells valid counts from void ones. A recount voids them all, and a child's are its parent's. */
 static uint32_t current_ticket(void) { return LOAD(shared.session->memory.recounts) << 22 ^ syscall(SYS_getpid); }
 
 bool is_in_memory(int fd) {
@@ -35,29 +35,29 @@ static bool take_memory(uint32_t id) {
 
 void count_as_lacking_memory(uint32_t id) {
     BUFFER(path);
-    if (is_first_sight(shared.entries[id].hash))
-        count_bypass(BYPASS_NOT_BY_READ, path ? spell_entry(&shared, id, path) : NULL, shared.entries[id].size);
+    if (is_first_on_node(shared.entries[id].hash))
+        count_bypass(BYPASS_NOT_BY_READ, path ? format_entry_path(&shared, id, path) : NULL, shared.entries[id].size);
     STORE(shared.session->stats.lacked_memory_to_map, true);
 }
 
 bool take_memory_to_map(uint32_t id) { return take_memory(id) || (count_as_lacking_memory(id), false); }
 
-bool keep_charge(int fd, uint32_t id) {
-    if ((unsigned)fd >= MAX_FD || charges[fd].entry != id) return false;
-    charges[fd].ticket = 0;
+bool keep_counted(int fd, uint32_t id) {
+    if ((unsigned)fd >= MAX_FD || counted[fd].entry != id) return false;
+    counted[fd].ticket = 0;
     return true;
 }
 
 void refund_memory(int fd) {
-    if ((unsigned)fd >= MAX_FD || !charges[fd].entry) return;
-    if (charges[fd].ticket == current_ticket())
-        ADD(shared.session->memory.held_in_memory, -(int64_t)shared.entries[charges[fd].entry].size);
-    charges[fd].entry = 0;
+    if ((unsigned)fd >= MAX_FD || !counted[fd].entry) return;
+    if (counted[fd].ticket == current_ticket())
+        ADD(shared.session->memory.held_in_memory, -(int64_t)shared.entries[counted[fd].entry].size);
+    counted[fd].entry = 0;
 }
 
 bool take_memory_to_hold(int fd, uint32_t id) {
     refund_memory(fd);
     if (!take_memory(id)) return false;
-    if ((unsigned)fd < MAX_FD) charges[fd].entry = id, charges[fd].ticket = current_ticket();
+    if ((unsigned)fd < MAX_FD) counted[fd].entry = id, counted[fd].ticket = current_ticket();
     return true;
 }

@@ -9,8 +9,8 @@
 
 static void count_if_in_a_dataset(const char *path) {
     struct stat status;
-    if (strchr(path, '/') && is_spelled_in_a_dataset(AT_FDCWD, path) && root_of(path) != ROOT_VIRTUAL &&
-        is_first_sight(hash_name(1, path, strlen(path))) && raw_stat(AT_FDCWD, path, &status, 0) == 0)
+    if (strchr(path, '/') && is_literally_in_a_dataset(AT_FDCWD, path) && root_of(path) != ROOT_VIRTUAL &&
+        is_first_on_node(hash_name(1, path, strlen(path))) && raw_stat(AT_FDCWD, path, &status, 0) == 0)
         count_bypass(BYPASS_LIBRARY, path, status.st_size);
 }
 

@@ -64,13 +64,13 @@ static DIR *serve(DIR *stream, int directory, const char *path) {
     forget(stream);
     Found found = look_up(directory, path, FOLLOW);
     struct stat status;
-    if (found.standing < CHECKED || raw_fstat(dirfd(stream), &status) < 0) return stream;
+    if (found.kind < CHECKED || raw_fstat(dirfd(stream), &status) < 0) return stream;
     bool has_listing = found.entry != NO_ENTRY && is_listed(&shared, found.entry) &&
                        LOAD(directory_of(&shared, found.entry)->listed_at);
-    if (!has_listing && found.standing == CHECKED && is_worth_listing(&status) &&
+    if (!has_listing && found.kind == CHECKED && is_worth_listing(&status) &&
         await_listing(directory, path, NEED_TO_LIST))
         found = look_up(directory, path, FOLLOW);
-    if (found.standing < CHECKED || found.entry == NO_ENTRY || !is_listed(&shared, found.entry))
+    if (found.kind < CHECKED || found.entry == NO_ENTRY || !is_listed(&shared, found.entry))
         return compare_answer(&found, &status), stream;
     uint64_t members = LOAD(directory_of(&shared, found.entry)->members);
     /* A descriptor given to fdopendir may have been read from already. */
@@ -97,8 +97,8 @@ static struct dirent *see_if_new(DIR *stream, struct dirent *shown) {
     uint64_t hash = hash_name(shared.entries[cursor->directory].hash, shown->d_name, length);
     uint32_t id = find_hashed_child(&shared, cursor->directory, shown->d_name, length, hash);
     if (id != NO_ENTRY) return see_if_late(id), shown;
-    Sighting sighting = {hash, 0, TIMELESS};
-    if (is_own_change(&shared.session->trust, &sighting) || was_dealt_with(&sighting)) return shown;
+    Observation observation = {hash, 0, TIMELESS};
+    if (is_own_change(&shared.session->trust, &observation) || was_dealt_with(&observation)) return shown;
     if (++cursor->new_names > MOST_NEW_NAMES)
         raise_doubt_about(cursor->directory, SCOPE_FLAGGED);
     else

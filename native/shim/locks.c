@@ -22,7 +22,7 @@ void before_locking(int fd, bool is_posix) {
     give_back_source(fd);
     BUFFER(path);
     struct stat status;
-    if (!is_posix || raw_fstat(fd, &status) < 0 || !spell_real_path(fd, path) || !is_near_a_dataset(path)) return;
+    if (!is_posix || raw_fstat(fd, &status) < 0 || !read_real_path(fd, path) || !is_near_a_dataset(path)) return;
     map_source_before_locking(status.st_ino);
     note_as_locked(hash_inode(status.st_ino));
     uint32_t id = has_catalog() ? find_tag(&shared, hash_path(path)) : NO_ENTRY;
@@ -40,7 +40,7 @@ void after_locking(int fd, bool is_exclusive) {
     struct stat status;
     if (shared.session->setup.is_immutable || raw_fstat(fd, &status) < 0) return;
     if (!is_exclusive && S_ISREG(status.st_mode) && status.st_size) return;
-    if (!spell_real_path(fd, path) || !is_near_a_dataset(path)) return;
+    if (!read_real_path(fd, path) || !is_near_a_dataset(path)) return;
     uint64_t hash = S_ISDIR(status.st_mode) ? hash_path(path) : hash_of_directory(path);
     uint32_t id = has_catalog() ? find_tag(&shared, hash) : NO_ENTRY;
     bool is_elsewhere = id != NO_ENTRY && is_known_as(&shared.entries[id], S_IFDIR) && !root_of(path) &&

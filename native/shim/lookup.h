@@ -6,8 +6,8 @@
 
 typedef enum { UNKNOWN_MOUNTS, SAME_MOUNTS, OTHER_MOUNTS } Mounts; /* They are compared with the agent's. */
 
-Mounts check_mounts(void);    /* does not keep errno */
-bool is_covered(uint32_t id); /* after OTHER_MOUNTS; does not keep errno */
+Mounts check_mounts(void);           /* does not keep errno */
+bool is_on_other_mount(uint32_t id); /* after OTHER_MOUNTS; does not keep errno */
 void after_own_mounts_may_have_changed(void);
 void after_mounting(void);
 
@@ -33,10 +33,10 @@ typedef struct {
 void add_doubt(Doubts *doubts, uint64_t hash, int scope);
 void raise_doubts(const Doubt *doubts, int count); /* returns once no node believes what they cover */
 void raise_doubt_about(uint32_t id, int scope);
-bool was_dealt_with(const Sighting *sighting); /* See note_as_dealt_with. */
+bool was_dealt_with(const Observation *observation); /* See note_as_dealt_with. */
 void note_presence(uint64_t hash, bool is_there);
 bool was_there(uint64_t hash); /* Says whether the name existed when it was last seen or changed here. */
-void note_as_dealt_with(const Sighting *sighting);
+void note_as_dealt_with(const Observation *observation);
 
 /* ---- trust.c: which entries need not be checked against the source. None of these keeps errno. ---- */
 
@@ -65,13 +65,13 @@ bool resolve(int directory, const char *path, int how, char *resolved_path, Reso
 typedef struct {
     enum {
         OUTSIDE,
-        NEARBY,   /* in a directory above a dataset, where it may be a flag */
-        LEFT_OUT, /* by the filters */
-        COVERED,  /* by a mount that the agent lacks */
-        CHECKED,  /* the source must be asked; `entry` is what it may turn out to be */
+        NEARBY,      /* in a directory above a dataset, where it may be a flag */
+        LEFT_OUT,    /* by the filters */
+        OTHER_MOUNT, /* by a mount that the agent lacks */
+        CHECKED,     /* the source must be asked; `entry` is what it may turn out to be */
         TRUSTED,
         ABSENT, /* under OR_ABSENT: the source would surely say ENOENT */
-    } standing;
+    } kind;
     uint32_t entry, parent; /* either can be NO_ENTRY */
     uint32_t link;          /* the last on the way, or 0 */
     uint64_t hash;          /* of the real path, if there is a `parent` */
@@ -79,11 +79,11 @@ typedef struct {
 
 Found look_up(int directory, const char *path, int how); /* does not keep errno */
 bool is_in_a_bytecode_cache(const char *path);
-bool spell_absolute(int directory, const char *path, char *absolute);
-bool spell_real_path(int fd, char *buffer);
-bool is_spelled_in_a_dataset(int directory, const char *path);
+bool make_absolute(int directory, const char *path, char *absolute);
+bool read_real_path(int fd, char *buffer);
+bool is_literally_in_a_dataset(int directory, const char *path);
 
-/* ---- sightings.c: what the source's answers say of changes from outside. None of these keeps errno. ---- */
+/* ---- observations.c: what the source's answers say of changes from outside. None of these keeps errno. ---- */
 
 bool compare_answer(const Found *found, const struct stat *status); /* NULL for ENOENT. True if it is the entry. */
 void see_name(uint32_t directory, uint64_t hash, int64_t ctime);    /* It is newer than the listings. */

@@ -25,7 +25,7 @@ typedef struct {
     char *start, *end;
     size_t left; /* of its bytes, since there may be holes */
     Watch watch;
-    char *token; /* or MAP_FAILED for none; set last, and taken first */
+    char *interest; /* or MAP_FAILED for none; set last, and taken first */
     bool is_to_be_locked;
 } Followed;
 
@@ -35,12 +35,12 @@ int followed_mappings;
 
 #define EACH_FOLLOWED(each)                                         \
     for (Followed *each = table; each < table + LOAD(rows); each++) \
-        if (LOAD(each->token))
+        if (LOAD(each->interest))
 
 static void forget(Followed *followed) {
-    char *token = __atomic_exchange_n(&followed->token, NULL, __ATOMIC_ACQ_REL);
-    if (!token) return;
-    if (token != MAP_FAILED) syscall(SYS_munmap, token, 1);
+    char *interest = __atomic_exchange_n(&followed->interest, NULL, __ATOMIC_ACQ_REL);
+    if (!interest) return;
+    if (interest != MAP_FAILED) syscall(SYS_munmap, interest, 1);
     ADD(followed_mappings, -1);
     __atomic_clear(&followed->is_taken, __ATOMIC_RELEASE);
 }
@@ -61,21 +61,21 @@ static Followed *take_row(void *start, size_t size, int fd, uint32_t id) {
     return NULL;
 }
 
-void follow_mapping(void *start, size_t size, int fd, int token) {
+void follow_mapping(void *start, size_t size, int fd, int interest) {
     KEEP_ERRNO;
     Followed *followed = take_row(start, size, fd, streams[fd].entry);
-    char *page = followed ? (char *)syscall(SYS_mmap, NULL, 1, PROT_NONE, MAP_SHARED, token, 0) : MAP_FAILED;
+    char *page = followed ? (char *)syscall(SYS_mmap, NULL, 1, PROT_NONE, MAP_SHARED, interest, 0) : MAP_FAILED;
     if (page != MAP_FAILED)
-        ADD(followed_mappings, 1), STORE(followed->token, page);
+        ADD(followed_mappings, 1), STORE(followed->interest, page);
     else if (followed)
         __atomic_clear(&followed->is_taken, __ATOMIC_RELEASE);
-    raw_close(token);
+    raw_close(interest);
 }
 
 void follow_mapped_copy(void *start, size_t size, int copy, uint32_t id) {
     KEEP_ERRNO;
     Followed *followed = has_fallback(id) ? take_row(start, size, copy, id) : NULL;
-    if (followed) ADD(followed_mappings, 1), STORE(followed->token, MAP_FAILED);
+    if (followed) ADD(followed_mappings, 1), STORE(followed->interest, MAP_FAILED);
 }
 
 bool stop_following(void *start) {
@@ -95,9 +95,10 @@ void after_unmapping(void *address, size_t size) {
         if (start <= each->start && each->start < end) each->start = end;
         if (start < each->end && each->end <= end) each->end = start;
         /* It may lie in a hole that the program took for its own. */
-        char *token = LOAD(each->token);
-        if (start <= token && token < end)
-            __atomic_compare_exchange_n(&each->token, &token, MAP_FAILED, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE);
+        char *interest = LOAD(each->interest);
+        if (start <= interest && interest < end)
+            __atomic_compare_exchange_n(&each->interest, &interest, MAP_FAILED, false, __ATOMIC_ACQ_REL,
+                                        __ATOMIC_ACQUIRE);
         if (each->start >= each->end || !each->left) forget(each);
     }
 }
@@ -154,11 +155,12 @@ static void after_move(Followed *followed, const Move *move) {
     if (move->is_left && ++followed->tries < MOST_TRIES) return;
     if (move->is_left || followed->is_a_copy || followed->left == 1 || raw_fstat(move->fd, &status) < 0)
         return forget(followed);
-    char *token = LOAD(followed->token);
+    char *interest = LOAD(followed->interest);
     followed->is_a_copy = true, followed->device = status.st_dev, followed->ino = status.st_ino, followed->tries = 0;
-    if (token && token != MAP_FAILED &&
-        __atomic_compare_exchange_n(&followed->token, &token, MAP_FAILED, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE))
-        syscall(SYS_munmap, token, 1);
+    if (interest && interest != MAP_FAILED &&
+        __atomic_compare_exchange_n(&followed->interest, &interest, MAP_FAILED, false, __ATOMIC_ACQ_REL,
+                                    __ATOMIC_ACQUIRE))
+        syscall(SYS_munmap, interest, 1);
 }
 
 static void move_what_is_due(void) {

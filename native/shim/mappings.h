@@ -24,7 +24,7 @@ void end_moving(void);
 
 extern int followed_mappings __attribute__((visibility("hidden")));
 
-void follow_mapping(void *start, size_t size, int fd, int token); /* closes the token */
+void follow_mapping(void *start, size_t size, int fd, int interest); /* closes the interest file */
 void follow_mapped_copy(void *start, size_t size, int copy, uint32_t id);
 bool stop_following(void *start); /* returns whether it was followed */
 void after_unmapping(void *start, size_t size);

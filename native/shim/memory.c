@@ -25,8 +25,8 @@ static void *map_as_given(Mapper *next, void *address, size_t size, int protecti
 static bool is_beside_a_lock(uint32_t id) {
     if (!has_fallback(id) || !was_locked(shared.entries[shared.entries[id].parent].hash)) return false;
     BUFFER(buffer);
-    if (is_first_sight(shared.entries[id].hash))
-        count_bypass(BYPASS_JOURNALED, buffer ? spell_entry(&shared, id, buffer) : NULL, shared.entries[id].size);
+    if (is_first_on_node(shared.entries[id].hash))
+        count_bypass(BYPASS_JOURNALED, buffer ? format_entry_path(&shared, id, buffer) : NULL, shared.entries[id].size);
     return true;
 }
 
@@ -41,9 +41,9 @@ static uint32_t copy_to_be_mapped(int fd) {
 }
 
 /* Returns a stream's copy to map, if memory allows. A whole copy lies on a tier, but a shard may be in the window. */
-static int copy_of_stream(int fd, uint32_t id, int *token) {
+static int copy_of_stream(int fd, uint32_t id, int *interest) {
     bool asks_first = shared.session->places.has_tier_in_memory;
-    int copy = !asks_first || take_memory_to_map(id) ? open_copy_to_map(fd, token) : NO_COPY;
+    int copy = !asks_first || take_memory_to_map(id) ? open_copy_to_map(fd, interest) : NO_COPY;
     if (asks_first || copy < 0 || !is_in_memory(copy) || take_memory_to_map(id)) return copy;
     return raw_close(copy), NO_COPY;
 }
@@ -53,14 +53,15 @@ static void *map(Mapper *next, void *address, size_t size, int protection, int f
     attend_to_mappings();
     uint32_t id = copy_to_be_mapped(fd), streamed = may_be_streamed(fd) ? streams[fd].entry : 0;
     /* Python keeps a duplicate of what it maps, which would hold the copy in memory just as well. */
-    if (id && !keep_charge(fd, id) && is_in_memory(fd) && !take_memory_to_map(id))
+    if (id && !keep_counted(fd, id) && is_in_memory(fd) && !take_memory_to_map(id))
         give_back_source_with_twin(fd), id = 0;
-    int token = -1, copy = streamed && !is_beside_a_lock(streamed) ? copy_of_stream(fd, streamed, &token) : NO_COPY;
+    int interest = -1,
+        copy = streamed && !is_beside_a_lock(streamed) ? copy_of_stream(fd, streamed, &interest) : NO_COPY;
     if (copy == FAILED) return MAP_FAILED;
     void *mapping = map_as_given(next, address, size, protection, flags, copy >= 0 ? copy : fd, at);
     if (id || copy >= 0) follow_mapped_copy(mapping, size, id ? fd : copy, id ?: streamed);
     if (copy >= 0) raw_close(copy);
-    if (token >= 0) follow_mapping(mapping, size, fd, token);
+    if (interest >= 0) follow_mapping(mapping, size, fd, interest);
     if (mapping != MAP_FAILED || errno != EPERM || !(protection & PROT_EXEC)) return mapping;
     /* The tier may be mounted noexec. */
     int source = copy >= 0 ? fd : open_source_of(fd);

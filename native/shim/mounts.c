@@ -10,8 +10,8 @@
 #include "lookup.h"
 #include "session.h"
 
-#define MOST_DIFFERENT 64 /* with more, everything is covered */
-#define VERDICTS 4096     /* A process remembers this many directories that lead where the agent's do. */
+#define MOST_DIFFERENT 64        /* with more, everything is covered */
+#define CHECKED_DIRECTORIES 4096 /* A process remembers this many directories that lead where the agent's do. */
 enum { DEVICE_FIELD = 2, MOUNT_POINT_FIELD = 4 };
 
 static uint64_t different[MOST_DIFFERENT]; /* the hashes of their paths, each with its lowest bit set */
@@ -155,7 +155,7 @@ Mounts check_mounts(void) {
 static bool leads_to(uint32_t id) {
     const Entry *entry = &shared.entries[id];
     BUFFER(buffer);
-    const char *path = buffer ? spell_entry(&shared, id, buffer) : NULL;
+    const char *path = buffer ? format_entry_path(&shared, id, buffer) : NULL;
     struct stat status;
     if (!path || raw_stat(AT_FDCWD, path, &status, AT_SYMLINK_NOFOLLOW) < 0) return false;
     uint64_t device = LOAD(shared.session->findings.devices[entry->device]);
@@ -164,15 +164,15 @@ static bool leads_to(uint32_t id) {
            (shared.session->findings.inodes_differ && as_ns(status.st_ctim) == entry->ctime);
 }
 
-bool is_covered(uint32_t id) {
-    static uint64_t verdicts[VERDICTS]; /* These are directories that lead where the agent's do. */
+bool is_on_other_mount(uint32_t id) {
+    static uint64_t remembered[CHECKED_DIRECTORIES]; /* These are directories that lead where the agent's do. */
     for (; shared.entries[id].device == VIRTUAL_DEVICE; id = shared.entries[id].parent)
         if (is_different(shared.entries[id].hash)) return true;
     if (!S_ISDIR(shared.entries[id].mode) && !is_different(shared.entries[id].hash)) id = shared.entries[id].parent;
     uint64_t key = mix(mix(LOAD(checked_table), id), shared.entries[id].ino) | 1;
-    if (LOAD(verdicts[id % VERDICTS]) == key) return false;
+    if (LOAD(remembered[id % CHECKED_DIRECTORIES]) == key) return false;
     if (id && !leads_to(id)) return true;
-    STORE(verdicts[id % VERDICTS], key);
+    STORE(remembered[id % CHECKED_DIRECTORIES], key);
     return false;
 }
 

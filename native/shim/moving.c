@@ -29,9 +29,9 @@ __attribute__((constructor)) static void allow_moving(void) {
 void begin_remapping(void) {
     __atomic_add_fetch(&remapping, 1, __ATOMIC_SEQ_CST);
     KEEP_ERRNO;
-    static const struct timespec moment = {0, 50000};
+    static const struct timespec pause = {0, 50000};
     while (__atomic_load_n(&mover, __ATOMIC_SEQ_CST) && LOAD(mover) == syscall(SYS_getpid))
-        syscall(SYS_nanosleep, &moment, NULL);
+        syscall(SYS_nanosleep, &pause, NULL);
 }
 
 void end_remapping(void) { __atomic_sub_fetch(&remapping, 1, __ATOMIC_SEQ_CST); }
@@ -73,7 +73,7 @@ typedef struct {
 /* Only the mover uses these, and its stack may be a signal handler's. */
 static Range ranges[MOST_RANGES];
 static int range_count;
-static char text[4 * PATH_SIZE], spelled[PATH_SIZE];
+static char text[4 * PATH_SIZE], entry_path[PATH_SIZE];
 
 /* Parses a number, and passes over the one character that follows. */
 static uint64_t take_number(const char **rest, unsigned base) {
@@ -86,7 +86,7 @@ static uint64_t take_number(const char **rest, unsigned base) {
 /* Returns whether a range is of the move's file. Its device may not be stat's, nor its path the catalog's. */
 static bool is_file_of(const Move *move, uint64_t device, uint64_t ino, const char *path) {
     if (move->ino != ino) return false;
-    const char *catalogued = spell_entry(&shared, move->entry, spelled);
+    const char *catalogued = format_entry_path(&shared, move->entry, entry_path);
     return move->device == device || (catalogued && !strcmp(path, catalogued));
 }
 

@@ -88,13 +88,12 @@ static Opening find_and_open(int directory, const char *path, int flags, int *er
     int maps = open_own_maps(path, flags);
     if (maps >= 0) return answer(maps);
     Found found = look_up(directory, path, OR_ABSENT | (flags & O_PATH ? 0 : TO_OPEN) | follows);
-    if (found.standing == TRUSTED && !has_fallback(found.entry) && S_ISDIR(shared.entries[found.entry].mode))
+    if (found.kind == TRUSTED && !has_fallback(found.entry) && S_ISDIR(shared.entries[found.entry].mode))
         return open_directory(directory, path, flags, error);
-    if (found.standing == ABSENT) return *error = ENOENT, answer(-1);
-    if (found.standing == OUTSIDE || (found.standing == TRUSTED && !S_ISREG(shared.entries[found.entry].mode)))
-        return source;
-    if (found.standing != TRUSTED || !may_skip_the_source(found.entry, flags)) {
-        if (found.standing == TRUSTED) found.standing = CHECKED;
+    if (found.kind == ABSENT) return *error = ENOENT, answer(-1);
+    if (found.kind == OUTSIDE || (found.kind == TRUSTED && !S_ISREG(shared.entries[found.entry].mode))) return source;
+    if (found.kind != TRUSTED || !may_skip_the_source(found.entry, flags)) {
+        if (found.kind == TRUSTED) found.kind = CHECKED;
         return flags & O_PATH ? source : (Opening){.way = CHECK_SOURCE, .found = found};
     }
     Opening opening = open_entry(owner_of(found.entry), -1, path, flags, error);

@@ -11,7 +11,7 @@
 
 #define MAX_NESTING 8
 #define HINTS 1024
-#define BY_HEARSAY 256 /* for `resolve`: a directory that was no link before is taken to be none now */
+#define BY_HINTS 256 /* for `resolve`: a directory that was no link before is taken to be none now */
 
 static bool is_directory(uint32_t id) { return S_ISDIR(shared.entries[id].mode); }
 static bool is_known(uint32_t id) { return id != NO_ENTRY && shared.entries[id].flags & FLAG_KNOWN; }
@@ -56,7 +56,7 @@ static uint32_t walk(uint32_t at, const char *path, bool follow, int nesting, bo
         bool ends_here = is_last && !(*path && path[strspn(path, "/")]);
         if (!is_known(child)) {
             if (ends_here) trail->found.parent = at, trail->found.hash = hash;
-            if (child != NO_ENTRY && shared.entries[child].flags & FLAG_UNCACHED) trail->found.standing = LEFT_OUT;
+            if (child != NO_ENTRY && shared.entries[child].flags & FLAG_UNCACHED) trail->found.kind = LEFT_OUT;
             /* Listings hide some names that are there, such as .snapshot and .zfs. */
             trail->is_unlisted = child == NO_ENTRY && length <= LONGEST_NAME && *name != '.';
             return NO_ENTRY;
@@ -74,11 +74,11 @@ static uint32_t walk(uint32_t at, const char *path, bool follow, int nesting, bo
 }
 
 /* Writes a directory's path. Returns its length, which is 0 for the root, or -1. */
-static long spell_directory(int directory, char *buffer) {
+static long read_directory_path(int directory, char *buffer) {
     char link[FD_PATH_SIZE];
     long length = directory == AT_FDCWD
                       ? syscall(SYS_getcwd, buffer, PATH_SIZE) - 1
-                      : syscall(SYS_readlinkat, AT_FDCWD, spell_descriptor(link, directory), buffer, PATH_SIZE);
+                      : syscall(SYS_readlinkat, AT_FDCWD, format_descriptor_path(link, directory), buffer, PATH_SIZE);
     static const char deleted[] = " (deleted)";
     const long suffix = sizeof deleted - 1;
     if (length <= 0 || length >= PATH_SIZE - 1 || buffer[0] != '/') return -1;
@@ -91,7 +91,7 @@ static long spell_directory(int directory, char *buffer) {
     return length;
 }
 
-bool spell_real_path(int fd, char *buffer) { return buffer && spell_directory(fd, buffer) > 0; }
+bool read_real_path(int fd, char *buffer) { return buffer && read_directory_path(fd, buffer) > 0; }
 
 /* The state of `resolve`: a path without links, and how much of it the catalog has. */
 typedef struct {
@@ -148,7 +148,7 @@ bool resolve(int directory, const char *path, int how, char *resolved_path, Reso
     *rest = '\0';
     if (!prepend(buffer, &rest, path, strlen(path))) return false;
     if (*path != '/') {
-        long length = spell_directory(directory, resolved_path);
+        long length = read_directory_path(directory, resolved_path);
         if (length < 0 || (*path && !prepend(buffer, &rest, "/", 1))) return false;
         if (!prepend(buffer, &rest, resolved_path, length)) return false;
     }
@@ -190,7 +190,7 @@ bool resolve(int directory, const char *path, int how, char *resolved_path, Reso
             }
             target_length = strlen(target = target_of(entry));
         } else {
-            uint64_t hash = how & BY_HEARSAY && !last ? hash_name(1, at.path, at.length) : 0;
+            uint64_t hash = how & BY_HINTS && !last ? hash_name(1, at.path, at.length) : 0;
             if (hash && LOAD(plain_directories[hash % HINTS]) == hash) continue;
             target_length = syscall(SYS_readlinkat, AT_FDCWD, at.path, buffer, rest - buffer);
             if (hash && target_length < 0 && errno == EINVAL) STORE(plain_directories[hash % HINTS], hash);
@@ -244,7 +244,7 @@ static bool look_through_links(const char *path, uint64_t directory, int how, ch
     *resolved_path = '\0';
     /* A hint may show that a path stays outside, but never that it leads to a certain file. */
     if (hint != &unused && !hint->leads_in) {
-        resolve(AT_FDCWD, path, how | BY_HEARSAY, resolved_path, &found);
+        resolve(AT_FDCWD, path, how | BY_HINTS, resolved_path, &found);
         if (!root_of(resolved_path) && !(found.through_a_link && found.parent != NO_ENTRY)) return false;
     }
     bool is_resolved = resolve(AT_FDCWD, path, how | IF_ALLOWED, resolved_path, &found);
@@ -318,22 +318,22 @@ static Found judge(const char *path, int how, Trail *trail) {
     if (id == NO_ENTRY && is_inside && !shared.session->setup.has_datasets) is_inside = !is_on_a_local_mount(path);
     if (!is_inside) {
         if (found.parent != NO_ENTRY && LOAD(directory_of(&shared, found.parent)->traits) & TRAIT_ABOVE_DATA)
-            found.standing = NEARBY;
+            found.kind = NEARBY;
         return found;
     }
-    if (found.standing != LEFT_OUT) found.standing = CHECKED;
+    if (found.kind != LEFT_OUT) found.kind = CHECKED;
     if (!has_catalog()) return found;
     /* Only now, so that a program that never comes to a dataset never reads its mounts. */
     Mounts mounts = check_mounts();
     uint32_t reached = id != NO_ENTRY ? id : trail->deepest;
-    if (mounts == OTHER_MOUNTS && (id != NO_ENTRY || is_listed(&shared, reached)) && is_covered(reached))
-        found.standing = COVERED;
+    if (mounts == OTHER_MOUNTS && (id != NO_ENTRY || is_listed(&shared, reached)) && is_on_other_mount(reached))
+        found.kind = OTHER_MOUNT;
     else if (id != NO_ENTRY && has_earned_trust(id, trail, mounts))
-        found.standing = TRUSTED;
+        found.kind = TRUSTED;
     else if (id == NO_ENTRY && how & OR_ABSENT && mounts != UNKNOWN_MOUNTS && is_surely_absent(path, trail))
-        found.standing = ABSENT;
-    if (found.standing == TRUSTED) count_hit(id);
-    if (found.standing == TRUSTED && found.link) count_hit(found.link);
+        found.kind = ABSENT;
+    if (found.kind == TRUSTED) count_hit(id);
+    if (found.kind == TRUSTED && found.link) count_hit(found.link);
     return found;
 }
 
@@ -346,22 +346,21 @@ static Found look_up_absolute(const char *path, int how) {
     if (LOAD(outside[directory % HINTS]) != if_outside || root_of(path)) {
         found = judge(path, how, &trail);
         /* A virtual file cannot be checked, so a link on the way to it that is in doubt is read now. */
-        bool needs_links =
-            found.standing == CHECKED && !all_have_fallbacks() && (trail.unsure || found.entry == NO_ENTRY);
-        if (!needs_links && (found.standing > NEARBY || found.entry != NO_ENTRY)) return found;
-        if (found.standing == OUTSIDE && trail.left_early) STORE(outside[directory % HINTS], if_outside);
+        bool needs_links = found.kind == CHECKED && !all_have_fallbacks() && (trail.unsure || found.entry == NO_ENTRY);
+        if (!needs_links && (found.kind > NEARBY || found.entry != NO_ENTRY)) return found;
+        if (found.kind == OUTSIDE && trail.left_early) STORE(outside[directory % HINTS], if_outside);
     }
     BUFFER(real_path);
     if (!look_through_links(path, directory, how, real_path)) return found;
     if (LOAD(shared.session->status.phase) == PHASE_STARTING && root_of(real_path)) await_agent(root_of(real_path));
     if (path[strlen(path) - 1] == '/' && strlen(real_path) + 1 < PATH_SIZE) strcat(real_path, "/");
     Found behind = judge(real_path, how, &trail);
-    return behind.standing > NEARBY ? behind : found;
+    return behind.kind > NEARBY ? behind : found;
 }
 
-bool spell_absolute(int directory, const char *path, char *absolute) {
+bool make_absolute(int directory, const char *path, char *absolute) {
     if (*path == '/') return absolute && strlen(path) < PATH_SIZE && strcpy(absolute, path);
-    long base = absolute ? spell_directory(directory, absolute) : -1;
+    long base = absolute ? read_directory_path(directory, absolute) : -1;
     if (!strncmp(path, "./", 2)) path += 2;
     if (base < 0 || base + strlen(path) + 2 > PATH_SIZE) return false;
     absolute[base] = '/';
@@ -375,7 +374,7 @@ __attribute__((cold)) static bool gets_a_session(int directory, const char *path
     KEEP_ERRNO;
     if (*path == '/') return await_session_to_read(lines, path);
     BUFFER(absolute);
-    return spell_absolute(directory, path, absolute) && await_session_to_read(lines, absolute);
+    return make_absolute(directory, path, absolute) && await_session_to_read(lines, absolute);
 }
 
 Found look_up(int directory, const char *path, int how) {
@@ -387,7 +386,7 @@ Found look_up(int directory, const char *path, int how) {
     if (*path == '/') return look_up_absolute(path, how);
     /* The working directory is asked for each time: libc changes it in ways that we cannot see. */
     BUFFER(absolute);
-    long base = absolute ? spell_directory(directory, absolute) : -1;
+    long base = absolute ? read_directory_path(directory, absolute) : -1;
     if (base < 0 || base + length + 2 > PATH_SIZE) return nothing;
     absolute[base] = '/';
     memcpy(absolute + base + 1, path, length + 1);
@@ -395,9 +394,9 @@ Found look_up(int directory, const char *path, int how) {
 }
 
 /* Judges by the path's text alone, with no call on the source. Does not keep errno. */
-bool is_spelled_in_a_dataset(int directory, const char *path) {
+bool is_literally_in_a_dataset(int directory, const char *path) {
     if (!path || !*path || !has_session()) return false;
     if (*path == '/') return root_of(path);
     BUFFER(absolute);
-    return spell_absolute(directory, path, absolute) && root_of(absolute);
+    return make_absolute(directory, path, absolute) && root_of(absolute);
 }

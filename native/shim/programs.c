@@ -19,7 +19,7 @@ EXPORT __attribute__((no_sanitize_address)) const char *__asan_default_options(v
 static bool names_a_dataset(int directory, Words words) {
     for (int i = 1; words && words[0] && i < MOST_WORDS && words[i]; i++) {
         const char *option_value = strchr(words[i], '=');
-        if (is_spelled_in_a_dataset(directory, option_value ? option_value + 1 : words[i])) return true;
+        if (is_literally_in_a_dataset(directory, option_value ? option_value + 1 : words[i])) return true;
     }
     return false;
 }
@@ -28,7 +28,7 @@ static int open_program(Program program) {
     BUFFER(buffer);
     char link[FD_PATH_SIZE];
     const char *path = program.path;
-    if (!*path) path = spell_descriptor(link, program.at);
+    if (!*path) path = format_descriptor_path(link, program.at);
     if (program.is_searched && !strchr(path, '/')) path = search_for(program, buffer);
     return path ? syscall(SYS_openat, program.at, path, O_RDONLY | O_NONBLOCK | O_CLOEXEC) : -1;
 }

@@ -144,7 +144,7 @@ PREAD_FAMILY(64, 64v2)
 static int twin_of(int fd, int twin) {
     if (twin < 0 || twin >= MAX_FD || twin == fd) return twin;
     if (may_be_streamed(fd)) streams[twin] = streams[fd];
-    if (may_be_held(fd)) held[fd].is_shared = true, held[fd].twin = twin, keep_charge(fd, held[fd].entry);
+    if (may_be_held(fd)) held[fd].is_shared = true, held[fd].twin = twin, keep_counted(fd, held[fd].entry);
     if (may_be_held(fd) || may_be_held(twin)) held[twin] = may_be_held(fd) ? held[fd] : (Held){0};
     return twin;
 }

@@ -75,21 +75,23 @@ Rights own_rights(void) {
     return known.rights;
 }
 
-static uint64_t grant_for(Rights rights, uint64_t subject, int wanted) { return mix(rights + wanted * 4, subject) | 1; }
-static uint64_t *cell_for(uint64_t grant, int nth) {
-    return &shared.session->findings.grants[((grant >> 32) + nth) % GRANTS];
+static uint64_t key_of_access(Rights rights, uint64_t subject, int wanted) {
+    return mix(rights + wanted * 4, subject) | 1;
+}
+static uint64_t *cell_for(uint64_t access_key, int nth) {
+    return &shared.session->findings.allowed[((access_key >> 32) + nth) % ALLOWED_CELLS];
 }
 
-static bool is_kept(uint64_t grant) {
+static bool is_kept(uint64_t access_key) {
     for (int nth = 0; nth < NEARBY_CELLS; nth++)
-        if (LOAD(*cell_for(grant, nth)) == grant) return true;
+        if (LOAD(*cell_for(access_key, nth)) == access_key) return true;
     return false;
 }
 
-static void keep(uint64_t grant) {
+static void keep(uint64_t access_key) {
     int nth = 0;
-    while (nth < NEARBY_CELLS && LOAD(*cell_for(grant, nth))) nth++;
-    STORE(*cell_for(grant, nth < NEARBY_CELLS ? nth : now_ms() % NEARBY_CELLS), grant);
+    while (nth < NEARBY_CELLS && LOAD(*cell_for(access_key, nth))) nth++;
+    STORE(*cell_for(access_key, nth < NEARBY_CELLS ? nth : now_ms() % NEARBY_CELLS), access_key);
 }
 
 /* Asks the source. Before Linux 5.8, `access` can only judge by the real ids, so then the file is opened. */
@@ -104,7 +106,7 @@ static bool may_read(Rights rights, const char *path) {
 __attribute__((noinline)) static bool ask_source(uint32_t id, int wanted) {
     const Entry *entry = &shared.entries[id];
     BUFFER(buffer);
-    const char *path = buffer ? spell_entry(&shared, id, buffer) : NULL;
+    const char *path = buffer ? format_entry_path(&shared, id, buffer) : NULL;
     if (!path || path - buffer < 2) return false;
     Rights rights = read_rights(); /* afresh: a child of vfork may have left its own in `known` */
     /* To find "." in a directory takes the right to search it. */
@@ -113,12 +115,12 @@ __attribute__((noinline)) static bool ask_source(uint32_t id, int wanted) {
     if ((wanted == R_OK && !may_read(rights, path)) || raw_stat(AT_FDCWD, path, &status, 0) < 0) return false;
     /* The survey left out the ACLs of its own user's files, which matter to any other. */
     bool is_typical = !(rights & OF_ANOTHER_USER) && is_unchanged(entry, expected_ino(&shared, entry), &status);
-    keep(grant_for(rights, is_typical ? entry->permissions : mix(entry->hash, entry->ctime), wanted));
+    keep(key_of_access(rights, is_typical ? entry->permissions : mix(entry->hash, entry->ctime), wanted));
     return true;
 }
 
 bool is_allowed(Rights rights, uint32_t id, int wanted) {
     const Entry *entry = &shared.entries[id];
-    return !entry->permissions || is_kept(grant_for(rights, entry->permissions, wanted)) ||
-           is_kept(grant_for(rights, mix(entry->hash, entry->ctime), wanted)) || ask_source(id, wanted);
+    return !entry->permissions || is_kept(key_of_access(rights, entry->permissions, wanted)) ||
+           is_kept(key_of_access(rights, mix(entry->hash, entry->ctime), wanted)) || ask_source(id, wanted);
 }

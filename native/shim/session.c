@@ -98,7 +98,7 @@ static void look_for_session(void) {
             return;
         }
         if (!session && (errno == EMFILE || errno == ENFILE || errno == ENOMEM)) return;
-        if (!session && *awaited && !time_of_sign(directory, "over")) {
+        if (!session && *awaited && !time_of_marker(directory, "over")) {
             STORE(next_look, now_ms() + LOOK_AGAIN_MS);
             return;
         }
@@ -122,7 +122,7 @@ const char *awaited_listener(void) {
     if (!LOAD(shared.session)) return awaited_session(true);
     if (!*awaited || LOAD(shared.session->status.phase) != PHASE_OVER) return NULL;
     KEEP_ERRNO;
-    return time_of_sign(directory, "over") ? NULL : awaited;
+    return time_of_marker(directory, "over") ? NULL : awaited;
 }
 
 static bool map_table(void **table, int fd, uint64_t offset, uint64_t size, bool writable) {
@@ -147,7 +147,7 @@ const View *wider_view(void) {
 #define MAP_TABLE(table, items)                                                                                  \
     is_mapped =                                                                                                  \
         is_mapped && map_table((void **)&view->table, fd, offset, (uint64_t)reach * items * sizeof *view->table, \
-                               offsetof(View, table) >= offsetof(View, moments) ||                               \
+                               offsetof(View, table) >= offsetof(View, generations) ||                           \
                                    offsetof(View, table) == offsetof(View, directories));                        \
     offset += (uint64_t)views->catalog->capacity * items * sizeof *view->table;
     SHARED_TABLES(MAP_TABLE)
@@ -287,20 +287,20 @@ void count_source_range(int reason, uint64_t bytes) {
     tell_tracer(ORIGIN_SOURCE);
 }
 
-bool is_first_sight(uint64_t hash) {
+bool is_first_on_node(uint64_t hash) {
     hash |= 1;
-    for (unsigned step = 0; step < SIGHTS; step++) {
-        uint64_t found = 0, *cell = &shared.session->findings.sights[(hash / 2 + step) % SIGHTS];
+    for (unsigned step = 0; step < NOTED_CELLS; step++) {
+        uint64_t found = 0, *cell = &shared.session->findings.noted[(hash / 2 + step) % NOTED_CELLS];
         if (__atomic_compare_exchange_n(cell, &found, hash, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE)) return true;
         if (found == hash) return false;
     }
     return true;
 }
 
-bool has_been_sighted(uint64_t hash) {
+bool was_noted_on_node(uint64_t hash) {
     hash |= 1;
-    for (unsigned step = 0; step < SIGHTS; step++) {
-        uint64_t found = LOAD(shared.session->findings.sights[(hash / 2 + step) % SIGHTS]);
+    for (unsigned step = 0; step < NOTED_CELLS; step++) {
+        uint64_t found = LOAD(shared.session->findings.noted[(hash / 2 + step) % NOTED_CELLS]);
         if (!found || found == hash) return found;
     }
     return false;

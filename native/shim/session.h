@@ -2,10 +2,10 @@
 #pragma once
 #include "base.h"
 
-/* ---- signs.c: times, left beside a session that need not exist. Each gives 0 for none. Neither keeps errno. ---- */
+/* ---- markers.c: times, left beside a session that need not exist. Each gives 0 for none. Neither keeps errno. ---- */
 
-int64_t time_of_sign(const char *session, const char *name);
-int64_t leave_sign(const char *session, const char *name); /* the first to be left stays */
+int64_t time_of_marker(const char *session, const char *name);
+int64_t leave_marker(const char *session, const char *name); /* the first to be left stays */
 
 static inline int64_t leading_number(const char *text) {
     uint64_t number = 0;
@@ -45,8 +45,8 @@ void count_bypass(int reason, const char *path, uint64_t most_bytes); /* That mu
 int bypass_for(const Reply *refusal);
 void count_source_file(int reason, const char *path, uint64_t size);
 void count_source_range(int reason, uint64_t bytes);
-bool is_first_sight(uint64_t hash); /* A node's processes share pages, so a file counts once. */
-bool has_been_sighted(uint64_t hash);
+bool is_first_on_node(uint64_t hash); /* A node's processes share pages, so a file counts once. */
+bool was_noted_on_node(uint64_t hash);
 void notice_unseen(int way, const char *example);
 void tell_tracer(int origin);
 

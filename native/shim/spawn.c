@@ -100,7 +100,8 @@ static int spawn_real(const void *context, const char *path, Words words) {
         char link[FD_PATH_SIZE];
         int done = spawn->actions ? spawn->actions->__used : 0;
         bool by_descriptor = locate(spawn->actions, done, path, buffer, &place) && !*place.path && place.at >= 0;
-        Program program = {spawn->directory, by_descriptor ? spell_descriptor(link, place.at) : path, spawn->searches};
+        Program program = {spawn->directory, by_descriptor ? format_descriptor_path(link, place.at) : path,
+                           spawn->searches};
         before_running(program, spawn->directory, words, spawn->environment, &doubts);
     }
     begin_unseen_run(&doubts, 0);
@@ -139,7 +140,8 @@ static int announce_and_spawn(const Spawn *spawn, const Actions *actions, int fi
         Place place;
         if (!locate(actions, i, list[i].open.path, located, &place)) return ENAMETOOLONG;
         char link[FD_PATH_SIZE];
-        const char *meant = *place.path || place.at < 0 ? place.path : spell_descriptor(link, place.at), *path = meant;
+        const char *meant = *place.path || place.at < 0 ? place.path : format_descriptor_path(link, place.at),
+                   *path = meant;
         if (!before_open_to_write(place.at, &path, list[i].open.flags, buffer)) return errno;
         if (path == meant) continue;
         /* It leads to a copy. The list is the program's, so another is pointed at the source. */

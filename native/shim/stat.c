@@ -63,27 +63,27 @@ static void as_statx(const struct stat *status, Statx *out) {
 static Found find_to_describe(int directory, const char *path, int flags) {
     KEEP_ERRNO;
     Found found = look_up(directory, path, OR_ABSENT | (flags & AT_SYMLINK_NOFOLLOW ? 0 : FOLLOW));
-    if (found.standing != TRUSTED) return found;
+    if (found.kind != TRUSTED) return found;
     /* Programs compare these with fstat of a real descriptor. */
     bool is_a_directory = S_ISDIR(shared.entries[found.entry].mode);
     if (!has_fallback(found.entry))
-        found.standing = is_a_directory ? OUTSIDE : TRUSTED;
+        found.kind = is_a_directory ? OUTSIDE : TRUSTED;
     else if (LOAD(shared.session->findings.inodes_differ))
-        found.standing = CHECKED;
+        found.kind = CHECKED;
     return found;
 }
 
 /* Compares the source's answer with the catalog. `status` is NULL if the call gives no attributes. */
 static void after_asking_source(Found found, int result, int directory, const char *path, int flags,
                                 const struct stat *status) {
-    if (found.standing == OUTSIDE || found.standing >= TRUSTED || (result < 0 && errno != ENOENT)) return;
+    if (found.kind == OUTSIDE || found.kind >= TRUSTED || (result < 0 && errno != ENOENT)) return;
     KEEP_ERRNO;
     struct stat now;
     if (result >= 0 && !status && raw_stat(directory, path, &now, flags & AT_SYMLINK_NOFOLLOW) < 0) return;
     status = result < 0 ? NULL : status ?: &now;
     /* While the datasets are being listed, a moment's wait spares the source the calls that would follow. */
     bool is_early =
-        status && found.standing == CHECKED && found.entry == NO_ENTRY && !LOAD(shared.session->status.is_listed);
+        status && found.kind == CHECKED && found.entry == NO_ENTRY && !LOAD(shared.session->status.is_listed);
     if (is_early && await_listing(directory, path, NEED_TO_OPEN_A_FILE))
         found = look_up(directory, path, flags & AT_SYMLINK_NOFOLLOW ? 0 : FOLLOW);
     compare_answer(&found, status);
@@ -104,8 +104,8 @@ static bool is_usual(const void *status, int flags) {
 }
 
 static int stat_from_catalog(Found found, struct stat *status) {
-    if (found.standing == ABSENT) return absent();
-    if (found.standing != TRUSTED) return UNANSWERED;
+    if (found.kind == ABSENT) return absent();
+    if (found.kind != TRUSTED) return UNANSWERED;
     describe(found.entry, status);
     return answered(), 0;
 }
@@ -206,7 +206,7 @@ static int answer_statx(StatxCall *next, int directory, const char *path, int fl
     struct stat status;
     Found found =
         is_usual(out, flags & ~(DONT_SYNC | FORCE_SYNC)) ? find_to_describe(directory, path, flags) : (Found){0};
-    bool is_virtual = found.standing == TRUSTED && !has_fallback(found.entry);
+    bool is_virtual = found.kind == TRUSTED && !has_fallback(found.entry);
     bool suffices = is_virtual || (catalog_suffices(mask) && !(flags & FORCE_SYNC));
     int result = suffices ? stat_from_catalog(found, &status) : UNANSWERED;
     if (result == 0) as_statx(&status, out);
@@ -240,17 +240,17 @@ int statx_without_libc(int directory, const char *path, int flags, unsigned mask
 
 /* Answers `access`, or returns UNANSWERED. Where there is a source, only that ever refuses. */
 static int access_from_catalog(Found found, int mode, int flags) {
-    if (found.standing != COVERED && found.entry != NO_ENTRY && !has_fallback(found.entry) &&
+    if (found.kind != OTHER_MOUNT && found.entry != NO_ENTRY && !has_fallback(found.entry) &&
         !(mode & ~(R_OK | X_OK))) {
         bool may = !(mode & X_OK) || shared.entries[found.entry].mode & S_IXUSR;
         return answered(), may ? 0 : (errno = EACCES, -1);
     }
-    if (found.standing < TRUSTED || mode & ~R_OK || flags & ~(AT_EACCESS | AT_SYMLINK_NOFOLLOW)) return UNANSWERED;
+    if (found.kind < TRUSTED || mode & ~R_OK || flags & ~(AT_EACCESS | AT_SYMLINK_NOFOLLOW)) return UNANSWERED;
     uint32_t id = found.entry;
     int before = errno;
     Rights rights = own_rights();
     bool by_other_ids = rights & REAL_IDS_DIFFER && !(flags & AT_EACCESS);
-    if (found.standing == ABSENT) return errno = before, by_other_ids ? UNANSWERED : absent();
+    if (found.kind == ABSENT) return errno = before, by_other_ids ? UNANSWERED : absent();
     bool is_sure = !S_ISLNK(shared.entries[id].mode) && !(by_other_ids && has_fallback(id)) &&
                    (mode == F_OK || is_allowed(rights, id, R_OK));
     errno = before;
@@ -280,7 +280,7 @@ static ssize_t read_link(int directory, const char *path, char *out, size_t size
     const char *target = names_a_descriptor(path) ? source_behind(directory, path, buffer) : path;
     if (target == path || !strstr(path, "/fd/")) {
         uint32_t id = (*found = find_to_describe(directory, path, AT_SYMLINK_NOFOLLOW)).entry;
-        if (found->standing != TRUSTED || !S_ISLNK(shared.entries[id].mode) || !answered()) return 0;
+        if (found->kind != TRUSTED || !S_ISLNK(shared.entries[id].mode) || !answered()) return 0;
         target = shared.names + shared.entries[id].name_at + shared.entries[id].name_length + 1;
     }
     size = strnlen(target, size);

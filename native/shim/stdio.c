@@ -33,14 +33,14 @@ static bool make_readable_by_stdio(int fresh) {
 /* Follows an open FILE like a mapping, at its own address, so that the copy is made while it lasts. stdio's reads are
  * as unseen as page faults, and may be few: py-lmdb reads only a header so. */
 static void follow_file(FILE *stream) {
-    int fd = fileno(stream), token = -1;
+    int fd = fileno(stream), interest = -1;
     if (may_be_streamed(fd) && was_locked(hash_inode(streams[fd].ino))) return;
-    int copy = open_copy_to_map(fd, &token);
+    int copy = open_copy_to_map(fd, &interest);
     uint32_t id = may_be_streamed(fd) ? streams[fd].entry : 0;
     if (copy >= 0 && is_in_memory(copy) && !take_memory_to_hold(fd, id))
         return raw_close(copy), count_as_lacking_memory(id);
     if (copy >= 0) put_in_place_of(fd, copy), hold(fd, id);
-    if (token >= 0) follow_mapping(stream, 1, fd, token);
+    if (interest >= 0) follow_mapping(stream, 1, fd, interest);
 }
 
 /* Has the copy finished if the file has been read far into, since it will most likely be read again. */
@@ -145,7 +145,7 @@ static FILE *reopen_stream(FILE *(*next)(const char *, const char *, FILE *), co
     before_closing(stream);
     if (opens_to_write(flags)) {
         BUFFER(buffer);
-        const char *given = path ?: spell_descriptor(name, fileno(stream));
+        const char *given = path ?: format_descriptor_path(name, fileno(stream));
         const char *source = given;
         if (!before_open_to_write(AT_FDCWD, &source, flags, buffer)) return NULL;
         return next(source == given ? path : source, mode, stream);
@@ -156,11 +156,11 @@ static FILE *reopen_stream(FILE *(*next)(const char *, const char *, FILE *), co
     int fd = opening.fd;
     if (fd < 0) return NULL;
     /* With the stream's descriptor closed already, ours has taken the number that it will get. */
-    if (fd == fileno(stream) || !can_reopen(spell_descriptor(name, fd))) {
+    if (fd == fileno(stream) || !can_reopen(format_descriptor_path(name, fd))) {
         raw_close(fd);
         return next(path, mode, stream);
     }
-    stream = next(spell_descriptor(name, fd), mode, stream);
+    stream = next(format_descriptor_path(name, fd), mode, stream);
     if (stream && may_be_held(fd)) hold(fileno(stream), held[fd].entry);
     raw_close(fd);
     return stream;

@@ -15,8 +15,9 @@ Held held[MAX_FD];
 
 Watch start_watching(uint32_t id) {
     Watch watch = {LOAD(shared.session->trust.doubt_count), false, now_ms()};
-    uint32_t doubted_at = LOAD(shared.moments[id].doubted_at);
-    watch.looks_always = (doubted_at && doubted_at >= LOAD(shared.moments[id].seen_at)) || is_displaced(&shared, id);
+    uint32_t doubted_at = LOAD(shared.generations[id].doubted_at);
+    watch.looks_always =
+        (doubted_at && doubted_at >= LOAD(shared.generations[id].seen_at)) || is_displaced(&shared, id);
     return watch;
 }
 
@@ -34,7 +35,7 @@ static bool reads_asynchronously;
 static void keep_path_of(uint32_t id, Example *example) {
     if (LOAD(example->taken)) return;
     BUFFER(buffer);
-    keep_example(example, buffer ? spell_entry(&shared, id, buffer) : NULL);
+    keep_example(example, buffer ? format_entry_path(&shared, id, buffer) : NULL);
 }
 
 void notice_asynchronous_reads(void) {
@@ -97,8 +98,8 @@ static void count_as_not_by_read(const Stream *stream, int status) {
     const Entry *entry = &shared.entries[stream->entry];
     if (status == STATUS_FULL) STORE(shared.session->stats.lacked_room_for, entry->size);
     count_bypass(status == STATUS_SLOWER ? BYPASS_PEERS_SLOWER : BYPASS_NOT_BY_READ,
-                 buffer ? spell_entry(&shared, stream->entry, buffer) : NULL,
-                 is_first_sight(entry->hash) ? entry->size : 0);
+                 buffer ? format_entry_path(&shared, stream->entry, buffer) : NULL,
+                 is_first_on_node(entry->hash) ? entry->size : 0);
 }
 
 static void give_up_on_a_copy(Stream *stream, int status) {
@@ -115,7 +116,7 @@ static int ask_for_whole(const Stream *stream, Request request, Reply *reply) {
 
 /* Returns a whole copy; or NO_COPY if the descriptor itself is to be read, as when the copy has only been begun. With
  * nothing to fall back on, it returns FAILED instead, and sets errno. */
-static int open_whole(int fd, int op, int *token) {
+static int open_whole(int fd, int op, int *interest) {
     if (!may_be_streamed(fd)) return NO_COPY;
     int error = errno;
     Stream *stream = stream_of(fd);
@@ -124,7 +125,7 @@ static int open_whole(int fd, int op, int *token) {
     int copy = ask_for_whole(stream, (Request){.op = op}, &reply);
     if (copy >= 0 && reply.status == STATUS_COMING) {
         count_as_not_by_read(stream, reply.status);
-        *token = copy, copy = NO_COPY;
+        *interest = copy, copy = NO_COPY;
     } else if (copy >= 0) {
         if (!stream->counted_whole)
             count_read(reply.origin, shared.entries[stream->entry].size);
@@ -142,7 +143,7 @@ static int open_whole(int fd, int op, int *token) {
 }
 
 int open_whole_copy(int fd) { return open_whole(fd, OP_COPY_WHOLE, &(int){0}); }
-int open_copy_to_map(int fd, int *token) { return open_whole(fd, OP_MAP, token); }
+int open_copy_to_map(int fd, int *interest) { return open_whole(fd, OP_MAP, interest); }
 
 void want_whole_copy_later(int fd) {
     KEEP_ERRNO;

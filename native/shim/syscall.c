@@ -132,7 +132,7 @@ static bool before_open(int directory, const char **path, int flags, char *buffe
     if (opens_to_write(flags)) return before_open_to_write(directory, path, flags, buffer);
     if ((flags & O_TMPFILE) == O_TMPFILE) return may_write(directory, *path, FOLLOW);
     KEEP_ERRNO;
-    if (!(flags & (O_PATH | O_DIRECTORY)) && is_spelled_in_a_dataset(directory, *path))
+    if (!(flags & (O_PATH | O_DIRECTORY)) && is_literally_in_a_dataset(directory, *path))
         notice_unseen(UNSEEN_RAW_CALL, *path);
     return true;
 }

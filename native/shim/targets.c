@@ -80,13 +80,13 @@ void find_real_path(Target *target) {
     const char *name = find_parent(target, buffer);
     const struct stat *parent = &target->parent_status;
     uint64_t hash = name ? hash_name(mix(mix(1, parent->st_dev), parent->st_ino), buffer, name - buffer) : 0;
-    uint64_t verdict = hash + LOAD(shared.catalog->directory_count);
+    uint64_t remembered = hash + LOAD(shared.catalog->directory_count);
     bool has_hash = parent->st_ino && !shared.session->findings.inodes_differ;
-    if (has_hash && LOAD(elsewhere[hash % ELSEWHERE]) == verdict) return (void)strcpy(target->path, name);
+    if (has_hash && LOAD(elsewhere[hash % ELSEWHERE]) == remembered) return (void)strcpy(target->path, name);
     int how = EXACTLY | (target->is_a_followed_link ? FOLLOW : 0);
     bool is_resolved = resolve(target->directory, target->given, how, target->path, &(Resolved){0}) &&
                        (!name || !strcmp(name, last_name(target->path)));
     if (is_resolved && is_near_a_dataset(target->path)) return;
     strcpy(target->path, name ?: "");
-    if (is_resolved && has_hash) STORE(elsewhere[hash % ELSEWHERE], verdict);
+    if (is_resolved && has_hash) STORE(elsewhere[hash % ELSEWHERE], remembered);
 }

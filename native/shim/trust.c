@@ -10,10 +10,10 @@ static void look_at_packages(uint32_t id) {
     static uint32_t looked_at[KNOWN_PACKAGES];
     if (LOAD(looked_at[id % KNOWN_PACKAGES]) == id || is_promised(&shared, id)) return;
     BUFFER(buffer);
-    const char *path = buffer ? spell_entry(&shared, id, buffer) : NULL;
+    const char *path = buffer ? format_entry_path(&shared, id, buffer) : NULL;
     struct stat status = {0};
     if (!path || raw_stat(AT_FDCWD, path, &status, 0) < 0 || !matches_source(id, &status)) {
-        Sighting change = {shared.entries[id].hash, 0, as_ns(status.st_ctim)};
+        Observation change = {shared.entries[id].hash, 0, as_ns(status.st_ctim)};
         if (!was_dealt_with(&change)) raise_doubt_about(id, SCOPE_ENTRY), note_as_dealt_with(&change);
     }
     STORE(looked_at[id % KNOWN_PACKAGES], id);

@@ -16,7 +16,7 @@ def missing_extra(needer: str, extra: str) -> str:
 
 
 class Warn(Protocol):
-    def __call__(self, text: str, topic: Hashable = None, fallback: str | None = None) -> None:
+    def __call__(self, text: str, subject: Hashable = None, fallback: str | None = None) -> None:
         """Tells the user, once for each subject. A `fallback` says how the job goes on without a part
         of its cache, and makes this a failure under --strict."""
 

@@ -10,8 +10,8 @@ from testbed import wait_until
 from milkweed.abi.layout import AgentStatus, Session
 from milkweed.abi.settings import Dataset, Settings
 from milkweed.agent.listings import Publisher, Surveyor, publisher
-from milkweed.pool import Address, Job, Member, Stage, job
-from milkweed.pool.messages import End, Replies, SurveyPart, Verdict, Want
+from milkweed.pool import Address, Job, Member, Milestone, job
+from milkweed.pool.messages import End, Replies, SurveyOutcome, SurveyPart, Want
 from milkweed.sources.combined import Sources
 from milkweed.sources.directory import scan
 
@@ -44,16 +44,18 @@ def test_each_directory_is_listed_once_and_no_node_sends_it_more_than_twice(tmp_
     monkeypatch.setattr(publisher, "PART_SIZE", 16 << 10)  # as a million names would take many
     monkeypatch.setattr(Publisher, "helpers", lambda _: [])
     members = [
-        Member(token, 1, token, Address("", 0), job=1, stage=Stage.READY, cut_for=1 << 30)
-        for token in range(1, NODES + 1)
+        Member(
+            node_id, 1, node_id, Address("", 0), job=1, milestone=Milestone.READY, cut_for=1 << 30
+        )
+        for node_id in range(1, NODES + 1)
     ]
 
-    def hearing(token):
+    def hearing(node_id):
         def hear(word):
-            received[token] += len(word.content) if isinstance(word, SurveyPart) else 0
-            if token == 1 and isinstance(word, Verdict):
+            received[node_id] += len(word.content) if isinstance(word, SurveyPart) else 0
+            if node_id == 1 and isinstance(word, SurveyOutcome):
                 verdicts.update(listings)
-            if token == 1 and isinstance(word, End):
+            if node_id == 1 and isinstance(word, End):
                 ends.append(word)
             return Replies()
 
@@ -61,15 +63,17 @@ def test_each_directory_is_listed_once_and_no_node_sends_it_more_than_twice(tmp_
 
     def node(me):
         def call(other, spread):
-            sent[me.token] += len(spread.word.content) if isinstance(spread.word, SurveyPart) else 0
+            sent[me.node_id] += (
+                len(spread.word.content) if isinstance(spread.word, SurveyPart) else 0
+            )
             return nodes[other][0].relay(spread, hearing(other))
 
         membership = SimpleNamespace(
             me=me, all=lambda: members, is_reachable=lambda _: True, merge=lambda _: None
         )
-        return Job(membership, SimpleNamespace(me=me.token, call=call)), membership
+        return Job(membership, SimpleNamespace(me=me.node_id, call=call)), membership
 
-    nodes = {member.token: node(member) for member in members}
+    nodes = {member.node_id: node(member) for member in members}
     settings = Settings(datasets=(Dataset(tmp_path / "data"),), tiers=(), memory=0)
     session = SimpleNamespace(
         settings=settings,

@@ -16,7 +16,7 @@ from milkweed.abi.layout import CATALOG_FORMAT
 from milkweed.abi.settings import Dataset, Settings
 from milkweed.base.files import make_private
 from milkweed.catalog import KeptCatalog, Survey
-from milkweed.sources import KEPT_TOPIC
+from milkweed.sources import KEPT_ENDING
 
 
 def has_listed_afresh(cluster, node):
@@ -115,7 +115,7 @@ def test_every_format_opens(tmp_path, version):
 
 def test_what_an_earlier_release_kept_is_found_with_its_code(tmp_path):
     """The name is the one that commit 29c2036 gives, and a catalog's id is its first word."""
-    kept = make_private(tmp_path, KEPT_TOPIC) / "catalog1-3993ccf3358a019c"
+    kept = make_private(tmp_path, KEPT_ENDING) / "catalog1-3993ccf3358a019c"
     kept.write_bytes(stored(1))
     kept.with_suffix(".used1").write_bytes(stored(1)[:8] + struct.pack("<Q", 4))
     settings = Settings((Dataset(Path("/data")),), (), 0, kept_catalogs=tmp_path)

@@ -15,7 +15,7 @@ EDITS = {
     "a listing beyond the entries": ("sub", "link", 1 << 30),
     "another directory's listing": ("sub", "link", 1),
     "a file with a listing": ("sub/file", "flags", Flag.KNOWN | Flag.LISTED),
-    "a directory that is a hard link": ("sub", "flags", Flag.KNOWN | Flag.ALIAS),
+    "a directory that is a hard link": ("sub", "flags", Flag.KNOWN | Flag.HARD_LINK),
     "a directory with no files that is a link": ("sub", "mode", stat.S_IFLNK),
 }
 

@@ -11,7 +11,7 @@ from catalogs import empty_catalog, survey_of
 from milkweed.abi import pump
 from milkweed.abi.layout import LEASE_MS, Scope
 from milkweed.coherence import Coherence
-from milkweed.pool import Address, Member, Stage
+from milkweed.pool import Address, Member, Milestone
 from milkweed.pool.messages import Replies
 
 STEP_MS = 500
@@ -21,9 +21,9 @@ NO_WRITERS = SimpleNamespace(among=lambda *_: [], now=lambda: SimpleNamespace(pa
 class Node:
     """It is its own `Job`."""
 
-    def __init__(self, world, token, folder):
-        self.world, self.me = world, token
-        self.catalog = empty_catalog(folder / f"catalog-{token}")
+    def __init__(self, world, node_id, folder):
+        self.world, self.me = world, node_id
+        self.catalog = empty_catalog(folder / f"catalog-{node_id}")
         self.coherence = Coherence(
             self.catalog, self, NO_WRITERS, world.expected, lambda: world.now, self._sleep
         )
@@ -34,7 +34,7 @@ class Node:
         self.world.pass_time(1000 * seconds)
         self.is_asleep = False
 
-    def mates(self):
+    def job_nodes(self):
         return list(self.world.members.values())
 
     def is_reachable(self, node):
@@ -65,9 +65,9 @@ class World:
         self.files = [os.fsencode(self.data / str(number)) for number in range(40)]
         for path in self.files:
             open(path, "w").close()
-        tokens = range(1, nodes + 1)
-        self.members = {t: Member(t, 1, t, Address("", 0), machine=t, job=1) for t in tokens}
-        self.nodes = {token: Node(self, token, folder) for token in tokens}
+        node_ids = range(1, nodes + 1)
+        self.members = {t: Member(t, 1, t, Address("", 0), machine=t, job=1) for t in node_ids}
+        self.nodes = {node_id: Node(self, node_id, folder) for node_id in node_ids}
         for node in self.nodes.values():
             node.coherence.start(is_restart=False)
         self.list_all(is_first=True)
@@ -77,32 +77,32 @@ class World:
         began = {t: node.coherence.begin_scan(is_first) for t, node in self.nodes.items()}
         survey, replies, ids = survey_of(self.data), Replies(), {}
         meanwhile()
-        for token, node in self.nodes.items():
-            ids[token] = node.catalog.add(survey, survey.scanned_at)
-            replies |= node.coherence.vet(ids[token], began[token])
-        for token, node in self.nodes.items():
+        for node_id, node in self.nodes.items():
+            ids[node_id] = node.catalog.add(survey, survey.scanned_at)
+            replies |= node.coherence.check_survey(ids[node_id], began[node_id])
+        for node_id, node in self.nodes.items():
             flags = survey.entries["flags"].copy()
-            node.coherence.believe(ids[token], flags, began[token], replies.doubts)
+            node.coherence.believe(ids[node_id], flags, began[node_id], replies.doubts)
 
     def pass_time(self, milliseconds):
         end = self.now + milliseconds
         while self.now < end:
             self.now = min(self.now + STEP_MS, int(end + 0.999))
-            for token, node in self.nodes.items():
-                if self.members[token].is_live and not node.is_asleep:
+            for node_id, node in self.nodes.items():
+                if self.members[node_id].is_live and not node.is_asleep:
                     node.coherence.step()
 
-    def change(self, token, path):
-        self.nodes[token].coherence.announce([(pump.hash_of_path(path), Scope.ENTRY)])
+    def change(self, node_id, path):
+        self.nodes[node_id].coherence.announce([(pump.hash_of_path(path), Scope.ENTRY)])
 
-    def isolate(self, token):
-        self.cut |= {frozenset([token, other]) for other in self.nodes if other != token}
+    def isolate(self, node_id):
+        self.cut |= {frozenset([node_id, other]) for other in self.nodes if other != node_id}
 
-    def describe(self, token, **fields):
-        self.members[token] = msgspec.structs.replace(self.members[token], **fields)
+    def describe(self, node_id, **fields):
+        self.members[node_id] = msgspec.structs.replace(self.members[node_id], **fields)
 
     def believers(self, path):
-        return [token for token, node in self.nodes.items() if node.believes(path)]
+        return [node_id for node_id, node in self.nodes.items() if node.believes(path)]
 
 
 @pytest.fixture
@@ -152,15 +152,15 @@ def test_no_lease_while_a_dead_nodes_programs_may_live_on(world):
     world.describe(3, is_dead=True)
     world.pass_time(2 * LEASE_MS)
     assert not any(node.coherence.has_lease for node in world.nodes.values())
-    for token in (1, 2):
-        world.nodes[token].coherence.hear_launcher([3], has_unseen_writer=False)
+    for node_id in (1, 2):
+        world.nodes[node_id].coherence.hear_launcher([3], has_unseen_writer=False)
     world.pass_time(LEASE_MS)
     assert world.nodes[1].coherence.has_lease and not world.believers(world.files[0])
 
 
 def test_a_node_that_has_left_in_good_order_costs_nothing(world):
     assert not world.nodes[3].coherence.leave()
-    world.describe(3, stage=Stage.LEFT)
+    world.describe(3, milestone=Milestone.LEFT)
     world.pass_time(2 * LEASE_MS)
     assert world.believers(world.files[0]) == [1, 2]
 

@@ -48,7 +48,7 @@ def test_a_disk_that_fills_up_hands_its_units_to_a_peer(cluster, shards, unshare
 
 
 @pytest.mark.parametrize(
-    ("limit", "warning"), [(MIB // 2, "leaves no room for a catalog"), (47 * MIB, "File too large")]
+    ("limit", "warning"), [(MIB // 2, "leaves no room to list files"), (47 * MIB, "File too large")]
 )
 def test_a_limit_on_file_size(cluster, limit, warning):
     data = make_dataset(cluster.folder / "data", 1, 48 * MIB)

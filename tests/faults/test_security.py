@@ -44,8 +44,8 @@ def test_nothing_of_ours_is_open_to_others(cluster, pool):
         assert tops and all(stat.S_IMODE(top.stat().st_mode) == 0o700 for top in tops)
     contacts = list(cluster.folder.glob("pool/*/*/contact.*"))
     assert [stat.S_IMODE(contact.stat().st_mode) for contact in contacts] == [0o600] * 2
-    key = json.loads(contacts[0].read_text())["key"]
-    assert key not in (cluster.folder / "log-0").read_text()
+    pool_key = json.loads(contacts[0].read_text())["key"]
+    assert pool_key not in (cluster.folder / "log-0").read_text()
 
 
 @pytest.mark.parametrize("says", [b"", b"GET / HTTP/1.1\r\n\r\n", bytes(CALL_SIZE), b"x" * 100_000])
@@ -73,7 +73,7 @@ def test_a_crowd_of_silent_strangers_does_not_stop_the_job(pool):
     ],
 )
 def test_a_malformed_request_ends_the_connection(pool, frame):
-    with socket.socket(fileno=dial(pool[1].address, pool[1].key)) as peer:
+    with socket.socket(fileno=dial(pool[1].address, pool[1].pool_key)) as peer:
         peer.sendall(bytes(frame))
         assert is_dropped(peer)
 
@@ -96,7 +96,7 @@ def status_of_reply(peer):
     ],
 )
 def test_a_peer_that_has_no_such_piece_says_so(pool, frame):
-    with socket.socket(fileno=dial(pool[1].address, pool[1].key)) as peer:
+    with socket.socket(fileno=dial(pool[1].address, pool[1].pool_key)) as peer:
         peer.sendall(bytes(frame))
         assert status_of_reply(peer) == Status.STRANGER
 
@@ -105,7 +105,7 @@ def test_a_peer_that_has_no_such_piece_says_so(pool, frame):
     "payload", [b"", random.Random(0).randbytes(99), b"\x91" * 100_000, b"\xdd\xff\xff\xff\xff"]
 )
 def test_a_malformed_message_is_refused(pool, payload):
-    with socket.socket(fileno=dial(pool[1].address, pool[1].key)) as peer:
+    with socket.socket(fileno=dial(pool[1].address, pool[1].pool_key)) as peer:
         peer.sendall(bytes(Request(op=Op.MESSAGE, length=len(payload))) + payload)
         assert status_of_reply(peer) == Status.REFUSED
 

@@ -117,11 +117,11 @@ def without_a_mount():
 
 
 def put_tasks_first():
-    """A late node's keeper is launched only once a task there has called what this returns."""
+    """A late node's agent host is launched only once a task there has called what this returns."""
     launch, folder = Relay._launch, Path(dataset).parent
 
     def launch_late(relay, node):
-        wait_until(lambda: node.is_founder or (folder / node.name).exists())
+        wait_until(lambda: node.is_initial or (folder / node.name).exists())
         return launch(relay, node)
 
     Relay._launch = launch_late
@@ -195,21 +195,23 @@ def write_across_a_join():
             print(*ray.get(on(node, look, cache=cache)))
 
 
-def lose_a_keeper():
+def lose_an_agent_host():
     file = next(Path(dataset).glob("*/*"))
 
-    def write_without_a_keeper():
+    def write_without_an_agent_host():
         session = SessionDirectory(Path(os.environ["MILKWEED_SESSION"]))
         for process in psutil.process_iter(["cmdline"]):
-            is_keeper = "milkweed.ray.keeper" in " ".join(process.info["cmdline"] or ())
-            if is_keeper and os.path.samefile(f"/proc/{process.pid}/ns/net", "/proc/self/ns/net"):
+            is_agent_host = "milkweed.ray.agent_host" in " ".join(process.info["cmdline"] or ())
+            if is_agent_host and os.path.samefile(
+                f"/proc/{process.pid}/ns/net", "/proc/self/ns/net"
+            ):
                 process.kill()
         wait_until(lambda: session.status.closed)
         file.write_text("new")
 
     with milkweed.ray.Cache(dataset, strict=True) as cache:
         ray.get(on("node1", read_when_leased, cache=cache))
-        ray.get(on("node2", write_without_a_keeper, cache=cache))
+        ray.get(on("node2", write_without_an_agent_host, cache=cache))
         print(ray.get(on("node1", file.read_bytes, cache=cache))[:10])
 
 

@@ -38,7 +38,7 @@ def start_ray(nodes, numbers=(1, 2), wrapper=(), variables=FOREIGN):
 
 
 def ours_on(nodes):
-    return nodes.processes("milkweed.agent") or nodes.processes("milkweed.ray.keeper")
+    return nodes.processes("milkweed.agent") or nodes.processes("milkweed.ray.agent_host")
 
 
 def drive(nodes, job, files):
@@ -81,7 +81,7 @@ def test_tasks_and_actors_of_a_running_cluster(running, files, read_once):
     assert driver.stdout.split() == expected
     [summary] = [line for line in driver.stderr.splitlines() if "spared the source" in line]
     assert "on 2 nodes" in summary
-    wait_until(lambda: not ours_on(running), "the agents and keepers to end")
+    wait_until(lambda: not ours_on(running), "the agents and their hosts to end")
     assert running.run("sh", "-c", "find ~ -name '*milkweed*'").stdout == ""
 
 
@@ -109,8 +109,8 @@ def test_a_node_without_the_mount_is_left_out(running, files, read_once, hidden)
     assert f"milkweed: node2: dataset {files}: " in driver.stderr
 
 
-def test_a_node_that_lives_on_without_its_keeper_ends_all_leases(running, files):
-    driver = drive(running, "lose_a_keeper", files)
+def test_a_node_that_lives_on_without_its_agent_host_ends_all_leases(running, files):
+    driver = drive(running, "lose_an_agent_host", files)
     assert driver.stdout == "b'new'\n"
     assert "node2 has lost its agent" in driver.stderr
 
@@ -123,7 +123,7 @@ def test_a_cluster_that_grows_to_three_nodes_and_loses_one(nodes, files, loss):
     assert driver.stdout.split()[-2:] == expected  # after what Ray says of a crash
     print(f"{reads.total()} reads of {len(reads)} files")
     assert reads.total() <= 1.5 * len(reads)
-    wait_until(lambda: not ours_on(nodes), "the agents and keepers to end")
+    wait_until(lambda: not ours_on(nodes), "the agents and their hosts to end")
 
 
 def test_writes_before_a_join_and_in_the_middle_of_it(nodes, files):

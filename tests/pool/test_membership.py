@@ -6,7 +6,7 @@ import random
 import pytest
 from churn import UNIT, ChurningPool, run_with_churn
 
-from milkweed.pool import Address, Member, Stage, choose_job, roster
+from milkweed.pool import Address, Member, Milestone, choose_job, roster
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -14,24 +14,24 @@ def test_rosters_agree_after_any_comings_goings_and_false_alarms(tmp_path, monke
     monkeypatch.setattr(roster, "REMEMBERED", 2)  # so that logs get shortened
     chance, pool = random.Random(seed), ChurningPool(tmp_path, units=1)
     for _ in range(150):
-        tokens, luck = list(pool.rosters), chance.random()
-        if luck < 0.3 or len(tokens) < 2:
+        node_ids, luck = list(pool.rosters), chance.random()
+        if luck < 0.3 or len(node_ids) < 2:
             pool.join(UNIT)
         elif luck < 0.45:
-            pool.kill(chance.choice(tokens))
+            pool.kill(chance.choice(node_ids))
         elif luck < 0.55:
-            accuser, accused = chance.sample(tokens, 2)
+            accuser, accused = chance.sample(node_ids, 2)
             pool.rosters[accuser].declare_dead(accused)
         elif luck < 0.7:
-            pool.rosters[chance.choice(tokens)].change(capacity=chance.randrange(99))
+            pool.rosters[chance.choice(node_ids)].change(capacity=chance.randrange(99))
         else:
             pool.play_round(is_poll=luck > 0.95)
     pool.gossip()
     for _ in range(20):
         pool.play_round(is_poll=False)
-    truth = {token: its.me for token, its in pool.rosters.items()}
+    truth = {node_id: its.me for node_id, its in pool.rosters.items()}
     for its in pool.rosters.values():
-        assert {token: its.members[token] for token in its.live} == truth
+        assert {node_id: its.members[node_id] for node_id in its.live} == truth
 
 
 def test_churn_costs_what_left_and_a_node_s_work_grows_with_the_logarithm(tmp_path):
@@ -43,8 +43,10 @@ def test_churn_costs_what_left_and_a_node_s_work_grows_with_the_logarithm(tmp_pa
     assert large.directory_calls.mean() <= growth * small.directory_calls.mean()
 
 
-def member(token, **fields):
-    return Member(token, 1, token, Address("", 0), **{"machine": token, "topic": 7} | fields)
+def member(node_id, **fields):
+    return Member(
+        node_id, 1, node_id, Address("", 0), **{"machine": node_id, "name_digest": 7} | fields
+    )
 
 
 ME = member(5)
@@ -56,9 +58,9 @@ ME = member(5)
         ([], None, 5),
         ([member(1, job=1)], None, 1),
         ([member(9, job=9)], None, 9),
-        ([member(1, job=1, topic=8)], None, 5),
+        ([member(1, job=1, name_digest=8)], None, 5),
         ([member(1, job=1, is_dead=True)], None, 5),
-        ([member(1, job=1, stage=Stage.LEFT), member(2, job=1)], None, 1),
+        ([member(1, job=1, milestone=Milestone.LEFT), member(2, job=1)], None, 1),
         # An older node has yet to choose.
         ([member(1)], None, 0),
         ([member(9)], None, 5),

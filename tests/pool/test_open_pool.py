@@ -14,7 +14,7 @@ from testbed import (
     wait_until,
 )
 
-from milkweed.reading.requests import GUEST_READS
+from milkweed.reading.requests import READS_FOR_OTHER_JOBS
 
 
 def job(cluster, dataset, node, size="1G", share="sweep", options=(), **more):
@@ -150,7 +150,7 @@ def test_other_jobs_do_not_take_all_of_a_node_s_turns_at_the_source(cluster):
     """)
     wait_until(lambda: list(cluster.folder.glob("go on.*")), "the guest's reads")
     time.sleep(1)
-    assert len(list(cluster.folder.glob("go on.*"))) <= GUEST_READS
+    assert len(list(cluster.folder.glob("go on.*"))) <= READS_FOR_OTHER_JOBS
     assert host("epoch(slice(100, 101)), counters()['bytes_from_source']") == [1, MIB]
     flag.touch()
     assert guest.result() == 100

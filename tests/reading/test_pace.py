@@ -5,7 +5,7 @@ import itertools
 import pytest
 from testbed import MIB, close_all, patching_the_agent, wait_until
 
-from milkweed.reading.policy.pace import LONGEST_SPELL, Pace, Totals
+from milkweed.reading.policy.pace import LONGEST_BYPASS, Pace, Totals
 
 
 class Node:
@@ -14,13 +14,13 @@ class Node:
     def __init__(self):
         self.pace, self.now, self._totals = Pace(), 1.0, [Totals(), Totals()]
 
-    def look(self, peers=None, source=None, times=1, is_crowded=False):
+    def look(self, peers=None, source=None, times=1, is_contended=False):
         for _, (side, speed) in itertools.product(range(times), enumerate([peers, source])):
             files, size, seconds = self._totals[side]
             if speed:
                 self._totals[side] = Totals(files + 1, size + 4 * MIB, seconds + 4 / speed)
             self.now += 0.1
-            self.pace.look(self.now, *self._totals, is_crowded)
+            self.pace.look(self.now, *self._totals, is_contended)
         return self.pace.peers_are_slower
 
 
@@ -43,18 +43,20 @@ def test_nor_is_a_moment_in_which_many_transfers_are_slow():
 
 
 def test_nor_is_a_lack_of_processors():
-    assert not Node().look(10, 400, times=20, is_crowded=True)
+    assert not Node().look(10, 400, times=20, is_contended=True)
 
 
 def test_but_a_busy_moment_now_and_then_hides_no_slow_network():
     node = Node()
-    assert any(node.look(10, 400, times=2) or node.look(10, 400, is_crowded=True) for _ in range(5))
+    assert any(
+        node.look(10, 400, times=2) or node.look(10, 400, is_contended=True) for _ in range(5)
+    )
 
 
 def test_peers_are_tried_again_after_a_spell():
     node = Node()
     assert node.look(10, 400, times=8) and node.look(None, 400, times=20)
-    node.now += LONGEST_SPELL
+    node.now += LONGEST_BYPASS
     assert not node.look(None, 400)
 
 

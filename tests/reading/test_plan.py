@@ -33,8 +33,8 @@ WORDS = {
     "slower": {"peers_are_slower": True},
     "resident": {"source_is_in_memory": True},
     "untimed": {"wants_source_timed": True},
-    "edge": {"is_an_early_edge": True},
-    "tiny": {"has_tiny_neighbours": True},
+    "edge": {"is_an_early_end": True},
+    "tiny": {"unit_has_tiny_files": True},
     "fault": {"fault": Fault.CACHE},
     "source-failed": {"fault": Fault.SOURCE},
 }
@@ -68,10 +68,10 @@ FILE vast weights room unverified    : AWAIT_WHOLE_COPY START_WHOLE_COPY STREAM
 FILE huge unverified                 : OPEN_COPY START_WHOLE_COPY STREAM
 FILE vast unverified                 : START_WHOLE_COPY STREAM
 FILE huge copy changed               : CHANGED
-FILE shard peer slower               : STEP_ASIDE
-FILE shard peer room slower          : SOURCE_TO_TIER STEP_ASIDE
-FILE shard peer slower untimed       : SOURCE_TO_WINDOW STEP_ASIDE
-FILE small peer slower untimed       : SOURCE_TO_NAMELESS STEP_ASIDE
+FILE shard peer slower               : SOURCE_IS_QUICKER
+FILE shard peer room slower          : SOURCE_TO_TIER SOURCE_IS_QUICKER
+FILE shard peer slower untimed       : SOURCE_TO_WINDOW SOURCE_IS_QUICKER
+FILE small peer slower untimed       : SOURCE_TO_NAMELESS SOURCE_IS_QUICKER
 FILE shard nobody slower             : POOL_FULL
 FILE shard here room slower          : SOURCE_TO_TIER POOL_FULL
 FILE small virtual peer slower       : SOURCE_TO_NAMELESS PASS_THROUGH
@@ -82,9 +82,9 @@ FILE small resident virtual          : FIND_HOLDER
 FILE shard resident                  : FIND_HOLDER
 AS_HOLDER small resident here room   : SOURCE_TO_TIER POOL_FULL
 KEEP shard peer room slower          : SOURCE_TO_TIER PASS_THROUGH
-RANGE shard here room edge           : OPEN_EDGES SOURCE_TO_TIER POOL_FULL
+RANGE shard here room edge           : OPEN_ENDS SOURCE_TO_TIER POOL_FULL
 RANGE shard peer room edge           : PEER_TO_NAMELESS PEER_TO_TIER PEER_TO_WINDOW POOL_FULL
-AS_HOLDER shard here room edge       : OPEN_EDGES SOURCE_TO_TIER POOL_FULL
+AS_HOLDER shard here room edge       : OPEN_ENDS SOURCE_TO_TIER POOL_FULL
 RANGE shard peer                     : PEER_TO_NAMELESS POOL_FULL
 RANGE shard peer room                : PEER_TO_TIER PEER_TO_WINDOW PEER_TO_NAMELESS POOL_FULL
 RANGE shard nobody                   : POOL_FULL
@@ -159,7 +159,7 @@ def test_the_plan(row):
     [
         ("FILE small peer room copy changed", Shortcut.PEER_TO_TIER),
         ("FILE small peer room tiny", Shortcut.UNIT_TO_TIER),
-        ("FILE small peer slower untimed", Shortcut.STEP_ASIDE),
+        ("FILE small peer slower untimed", Shortcut.SOURCE_IS_QUICKER),
         ("FILE small peer", Shortcut.PEER_TO_NAMELESS),
         ("FILE small nobody sample", Shortcut.POOL_FULL),
         ("FILE small nobody pays", None),

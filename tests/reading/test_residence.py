@@ -27,7 +27,7 @@ def test_a_short_job_keeps_caching():
 
 
 @pytest.mark.parametrize(
-    ("in_memory", "waited", "interrupted", "is_aside"),
+    ("in_memory", "waited", "interrupted", "prefers_source"),
     [
         (790, 10, 200, True),
         (950, 50, 0, False),
@@ -36,8 +36,10 @@ def test_a_short_job_keeps_caching():
         (0, 0, 0, False),
     ],
 )
-def test_nearly_all_of_enough_reads_must_be_from_memory(in_memory, waited, interrupted, is_aside):
-    assert Node().look(in_memory, waited, interrupted, from_peers=PATIENCE) == is_aside
+def test_nearly_all_of_enough_reads_must_be_from_memory(
+    in_memory, waited, interrupted, prefers_source
+):
+    assert Node().look(in_memory, waited, interrupted, from_peers=PATIENCE) == prefers_source
 
 
 def test_a_node_that_is_alone_goes_on():

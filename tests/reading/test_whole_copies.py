@@ -32,8 +32,8 @@ SourceReader.read_file = gated
 """
 SLOW_TO_VERIFY = """
 from milkweed.reading import plan
-from milkweed.store.assemblies import Assemblies
-plan.QUICKLY_VERIFIED, Assemblies.verify_whole = 0, lambda *_: time.sleep(10)
+from milkweed.store.whole_drafts import WholeDrafts
+plan.QUICKLY_VERIFIED, WholeDrafts.verify_whole = 0, lambda *_: time.sleep(10)
 """
 LIBC = "import ctypes; libc = ctypes.CDLL(None); Pointer = type('Pointer', (ctypes.c_void_p,), {})"
 MAP = "m = mmap.mmap((f := open(f'{{D}}/{}', 'rb')).fileno(), 0, prot=mmap.PROT_READ); f.close()"

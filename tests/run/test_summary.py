@@ -20,7 +20,7 @@ from testbed import (
 )
 
 from milkweed.abi.layout import Bypass, Counter, Unseen
-from milkweed.abi.tally import Outcome, Tally
+from milkweed.abi.node_stats import NodeStats, Outcome
 from milkweed.base.mounts import Mount
 from milkweed.base.sizes import parse_size
 from milkweed.config.host import shared_directory
@@ -137,7 +137,7 @@ def test_it_says_if_no_read_was_seen(cluster, shards):
 def test_the_share_is_called_a_bound_only_if_all_was_counted(lost):
     counters = {each.name.lower(): 0 for each in Counter}
     counters |= {"bytes_read": 8, "bytes_from_source": 1, "bytes_bypassed": 2}
-    tally = Tally(1, "a", counters, {}, {}, {}, 0, None, surely_needed=8)
+    tally = NodeStats(1, "a", counters, {}, {}, {}, 0, None, surely_needed=8)
     headline = summary(Outcome([tally], lost_nodes=lost), False)[0]
     assert "70%" in headline and ("at least 70%" in headline) == (not lost)
 
@@ -146,7 +146,7 @@ def test_whatever_went_wrong_fits_four_lines():
     counters = {each.name.lower(): 1 for each in Counter}
     sizes = {why.name: MIB << why for why in Bypass}
     unseen = {way.name: f"program-{way}" for way in Unseen}
-    lines = summary(Outcome([Tally(1, "a", counters, sizes, {}, unseen, 0, None)]), True)
+    lines = summary(Outcome([NodeStats(1, "a", counters, sizes, {}, unseen, 0, None)]), True)
     assert len(lines) == 4 and "replaced LD_PRELOAD" in lines[2]
     names = [*unseen.values(), *(what for what, _ in BYPASSES.values()), "too small"]
     assert [name for name in names if name not in "".join(lines)] == []

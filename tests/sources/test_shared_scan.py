@@ -71,19 +71,19 @@ ONLY_WITH_HELP = """
 """
 
 
-@pytest.mark.parametrize("is_covered", [False, True])
-def test_only_a_node_that_sees_the_same_files_helps(cluster, data, unshared, is_covered):
+@pytest.mark.parametrize("is_on_other_mount", [False, True])
+def test_only_a_node_that_sees_the_same_files_helps(cluster, data, unshared, is_on_other_mount):
     env = patching_the_agent(cluster, ONLY_WITH_HELP)
     first = cluster.puppet(data, 0, 2, env=env)
     first.process.session()
     script = f'mount -t tmpfs none {data}/class-002 && touch {data}/class-002/x && exec "$@"'
     second = cluster.puppet(
-        data, 1, 2, env=env, before=[*unshared, "sh", "-c", script, "-"] * is_covered
+        data, 1, 2, env=env, before=[*unshared, "sh", "-c", script, "-"] * is_on_other_mount
     )
     first("await_cache()"), second("await_cache()")
     listing = "sorted(os.listdir(D + '/class-002'))"
     assert first(listing) == sorted(os.listdir(data / "class-002"))
-    assert (second(listing) == ["x"]) == is_covered
+    assert (second(listing) == ["x"]) == is_on_other_mount
     assert first("os.stat(D + '/class-002').st_ino") == (data / "class-002").stat().st_ino
     close_all([first, second])
 

@@ -22,7 +22,7 @@ def test_they_add_up(acts):
         before = list(room.table)
         if act == "cover":
             could = room.tier_for_whole(number, CHUNKS[number]) is not None
-            assert room.cover(number, CHUNKS[number]) == could
+            assert room.reserve_whole(number, CHUNKS[number]) == could
         elif act == "resize":
             for unit in room.resize(0, number):
                 room.drop(unit)

@@ -10,7 +10,7 @@ static uint32_t find_directory(int directory, const char *path, int how) {
     KEEP_ERRNO;
     if (!has_session() || all_have_fallbacks()) return NO_ENTRY;
     Found found = look_up(directory, path && *path ? path : ".", how);
-    bool is_one = found.standing >= CHECKED && found.entry != NO_ENTRY && !has_fallback(found.entry) &&
+    bool is_one = found.kind >= CHECKED && found.entry != NO_ENTRY && !has_fallback(found.entry) &&
                   S_ISDIR(shared.entries[found.entry].mode);
     return is_one ? found.entry : NO_ENTRY;
 }

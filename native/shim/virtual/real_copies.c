@@ -24,7 +24,7 @@ int open_virtual_file(uint32_t id) {
     return fd >= 0 ? fd : ask_agent((Request){.op = OP_MAP, .piece = piece}, &(Reply){0}, O_CLOEXEC);
 }
 
-static void spell_beside(char *out, const char *path, uint64_t number) {
+static void format_name_beside(char *out, const char *path, uint64_t number) {
     out = stpcpy(mempcpy(out, path, last_name(path) - path), PREFIX);
     for (int digit = 0; digit < DIGITS; digit++, number >>= 4) *out++ = "0123456789abcdef"[number & 15];
     *out = '\0';
@@ -36,7 +36,7 @@ static bool link_to(const char *from, const char *to) {
 
 static void write_copy(uint32_t id, const char *path) {
     char draft[strlen(path) + 1];
-    spell_beside(draft, path, mix(syscall(SYS_gettid), kernel_time_ns(CLOCK_REALTIME)));
+    format_name_beside(draft, path, mix(syscall(SYS_gettid), kernel_time_ns(CLOCK_REALTIME)));
     int from = open_virtual_file(id), to = from < 0 ? -1 : raw_open(draft, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC);
     off_t done = 0, size = shared.entries[id].size;
     while (to >= 0 && done < size && syscall(SYS_sendfile, to, from, &done, size - done) > 0) {}
@@ -52,7 +52,7 @@ bool make_real(uint32_t id, char *path) {
     const Entry *entry = &shared.entries[id];
     char versioned[strlen(path) + sizeof PREFIX + DIGITS];
     struct stat ours, named;
-    spell_beside(versioned, path, mix(mix(entry->ino, entry->ctime), entry->size));
+    format_name_beside(versioned, path, mix(mix(entry->ino, entry->ctime), entry->size));
     if (raw_stat(AT_FDCWD, versioned, &ours, 0) < 0) write_copy(id, versioned);
     if (raw_stat(AT_FDCWD, versioned, &ours, 0) < 0 || (uint64_t)ours.st_size != entry->size) return false;
     link_to(versioned, path);

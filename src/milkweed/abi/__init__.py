@@ -4,9 +4,9 @@ __all__ = [
     "control",
     "layout",
     "libraries",
+    "node_stats",
     "pump",
     "session",
     "settings",
-    "tally",
     "transfer_errors",
 ]

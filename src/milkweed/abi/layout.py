@@ -23,8 +23,8 @@ PATH_SIZE = 4096
 LONGEST_NAME = 255
 ROOTS_SIZE = 1 << 16
 MOST_NAMES = 32  # One inode is found by at most this many names: its hard links, on each mount.
-GRANTS = 4096
-SIGHTS = 4096  # libraries and mapped files that a node can tell apart, to count each once
+ALLOWED_CELLS = 4096
+NOTED_CELLS = 4096  # libraries and mapped files that a node can tell apart, to count each once
 COUNTER_STRIPES = 32  # so that loaders on different cores do not share a cache line
 
 SMALL_FILE = 1 << 20  # below this, files are grouped into units; from here on they are shards
@@ -91,8 +91,8 @@ class Flag(IntEnum):
 
     KNOWN = 1  # has attributes; without this an entry is only a name in a listing
     LISTED = 2  # in a survey: a directory whose children are complete and in the source's order
-    BRIDGE = 4  # in a survey: a directory of which only some names are known
-    ALIAS = 8  # a hard link; `link` is the entry that owns the pieces
+    PARTLY_LISTED = 4  # in a survey: a directory of which only some names are known
+    HARD_LINK = 8  # a hard link; `link` is the entry that owns the pieces
     HUGE = 16  # its pieces are its chunks, followed by one for a whole copy
     FRESH = 32  # it had changed within a clock tick of its survey
     DOT = 64  # "." or ".."
@@ -142,7 +142,7 @@ class Shortcut(IntEnum):
     PEER_TO_TIER = 1
     PEER_TO_NAMELESS = 2
     POOL_FULL = 3  # This and the next two send the program to the source.
-    STEP_ASIDE = 4
+    SOURCE_IS_QUICKER = 4
     LEAVE_IN_MEMORY = 5
     UNIT_TO_TIER = 6  # as PEER_TO_TIER, and then once for all else that the peer has ready
     SOURCE_TO_TIER = 7  # while the unit is pinned here; for the job's other nodes too
@@ -155,7 +155,7 @@ class Op(IntEnum):
     COPY_WHOLE = 3  # shim to agent: this streamed file is read in ways that we cannot serve
     MAP = 4  # shim to agent: this streamed file is being mapped
     DOUBT = 5  # shim to agent, followed by Doubts that every node must have
-    SIGHT = 6  # shim to agent, followed by a Sighting
+    OBSERVE = 6  # shim to agent, followed by a Observation
     LIST = 7  # shim to agent, followed by a Need and the path of a directory that has no listing
     LEARN = 8  # shim to agent, followed by a Version and the path of a file that has no entry
     FETCH = 9  # agent to agent: a piece, or a range of it
@@ -361,7 +361,7 @@ class Directory(c.Structure):
     )
 
 
-class Moments(c.Structure):
+class Generations(c.Structure):
     """When an entry was last seen and last doubted. It is believed while the first is the later."""
 
     _fields_ = (("seen_at", c.c_uint32), ("doubted_at", c.c_uint32))
@@ -372,7 +372,7 @@ class Doubt(c.Structure):
     _fields_ = (("hash", c.c_uint64), ("scope", c.c_uint64))
 
 
-class Sighting(c.Structure):
+class Observation(c.Structure):
     """A name that a program has been shown, and that is newer than the listings."""
 
     _fields_ = (
@@ -402,7 +402,7 @@ class Trust(c.Structure):
 
     _fields_ = (
         # A clock that ticks whenever a survey begins. It orders doubts and surveys on this node.
-        ("moment", c.c_uint32),
+        ("generation", c.c_uint32),
         ("doubt_count", c.c_uint32),  # It tells a descriptor or a mapping when to look again.
         ("has_other_nodes", c.c_uint32),
         # Python's bytecode raises no doubt, even in an immutable dataset.
@@ -419,7 +419,7 @@ class Trust(c.Structure):
         # Each cell has a part of a hash, and in its low half the second when that was last noted.
         ("raised", c.c_uint64 * RECENT_CELLS),  # doubts, also of names that the catalog lacks
         ("own_names", c.c_uint64 * RECENT_CELLS),  # that this node's programs have changed
-        ("sighted", c.c_uint64 * RECENT_CELLS),  # the observed changes that have been dealt with
+        ("dealt_with", c.c_uint64 * RECENT_CELLS),  # the observed changes that have been dealt with
         ("unseen_runs", UnseenRun * UNSEEN_RUNS),
     )
 
@@ -443,7 +443,7 @@ class Setup(c.Structure):
         ("has_virtual_datasets", c.c_uint32),
         ("is_immutable", c.c_uint32),  # All datasets are.
         ("immutable_roots", c.c_uint64 * MOST_IMMUTABLE),  # If not, these are: hashes, and then 0.
-        ("token", c.c_uint64),  # This is the node's name in the pool.
+        ("node_id", c.c_uint64),  # This is the node's name in the pool.
         ("seal_ns", c.c_int64),  # See `is_sealed` in native/include/catalog.h.
         ("roots", c.c_uint8 * ROOTS_SIZE),  # Each is a Root and a NUL-terminated path; 0 ends them.
     )
@@ -503,8 +503,11 @@ class Findings(c.Structure):
         # By `Entry.device`, this has its number on this node, once one of its files has matched.
         ("devices", c.c_uint64 * MAX_DEVICES),
         ("renumbers", c.c_uint8 * MAX_DEVICES),  # That mount may give an inode a new number.
-        ("grants", c.c_uint64 * GRANTS),  # The source has allowed these: see native/shim/rights.c.
-        ("sights", c.c_uint64 * SIGHTS),  # These are hashes of what has been counted once.
+        (
+            "allowed",
+            c.c_uint64 * ALLOWED_CELLS,
+        ),  # The source has allowed these: see native/shim/rights.c.
+        ("noted", c.c_uint64 * NOTED_CELLS),  # These are hashes of what has been counted once.
     )
 
 
@@ -616,7 +619,7 @@ class View(c.Structure):
         ("members", c.POINTER(c.c_uint32)),  # entries, in the order of their listings
         ("units", c.POINTER(Unit)),
         ("pieces", c.POINTER(Piece)),
-        ("moments", c.POINTER(Moments)),  # This and the next four are by entry.
+        ("generations", c.POINTER(Generations)),  # This and the next four are by entry.
         ("marks", c.POINTER(c.c_uint8)),
         ("uses", c.POINTER(c.c_uint8)),
         ("hits", c.POINTER(c.c_uint8)),  # answers that no call checked, since the sweep last looked
@@ -651,8 +654,8 @@ class Store(c.Structure):
         ("tiers", c.POINTER(TierState) * MAX_TIERS),
         ("locked", c.POINTER(c.c_uint8)),  # by piece
         ("reserved", c.POINTER(c.c_uint8)),  # by unit: 0, or the tier with room for it, from 1
-        ("neighbours", c.POINTER(c.c_uint8)),  # by piece: not 0 if another job on the node has it
-        ("neighbours_known_until", c.c_int64),
+        ("other_stores", c.POINTER(c.c_uint8)),  # by piece: not 0 if another job on the node has it
+        ("other_stores_known_until", c.c_int64),
     )
 
 
@@ -687,7 +690,7 @@ class ShortcutState(c.Structure):
     _fields_ = (
         ("store", c.POINTER(Store)),
         ("window", c.POINTER(WindowState)),
-        ("foreseen", c.POINTER(c.c_uint8)),  # by unit: see native/pump/look_ahead.c
+        ("queued_ahead", c.POINTER(c.c_uint8)),  # by unit: see native/pump/look_ahead.c
         ("shard_allowance", c.c_int64),  # bytes of shards that may still be loaded unchecked
     )
 

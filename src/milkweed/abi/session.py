@@ -60,17 +60,17 @@ def data_digest(settings: Settings) -> str:
     return digest(names, settings.include, settings.exclude)
 
 
-def job_topic(settings: Settings) -> str:
+def job_meeting_name(settings: Settings) -> str:
     """Names the directory where a job's nodes meet, whichever datasets each has."""
     return "-" + digest("job", settings.job)
 
 
-def meeting_topics(settings: Settings) -> list[str]:
+def meeting_names(settings: Settings) -> list[str]:
     """Returns the names of the directories where this node meets others, the widest pool's first."""
-    topics = ["-" + digest("share", settings.share)] if settings.share else []
+    endings = ["-" + digest("share", settings.share)] if settings.share else []
     if settings.spans_nodes:
-        topics.append(job_topic(settings))
-    return topics or ["-" + digest("data", data_digest(settings))]
+        endings.append(job_meeting_name(settings))
+    return endings or ["-" + digest("data", data_digest(settings))]
 
 
 def _name_for(settings: Settings) -> str:
@@ -82,7 +82,7 @@ def _name_for(settings: Settings) -> str:
         settings.pool,
         [tier.path for tier in settings.tiers[:1]],
     )
-    return digest(LAYOUT_VERSION, job_topic(settings), settings.share, *where)
+    return digest(LAYOUT_VERSION, job_meeting_name(settings), settings.share, *where)
 
 
 class SessionDirectory:
@@ -273,9 +273,9 @@ def running_sessions() -> Iterator[SessionDirectory]:
 
 
 def _initial_state(settings: Settings) -> Session:
-    token = int.from_bytes(os.urandom(8)) >> 1 | 1
-    state = Session(setup=Setup(version=LAYOUT_VERSION, token=token))
-    state.trust.moment, state.trust.has_other_nodes = 1, settings.spans_nodes
+    node_id = int.from_bytes(os.urandom(8)) >> 1 | 1
+    state = Session(setup=Setup(version=LAYOUT_VERSION, node_id=node_id))
+    state.trust.generation, state.trust.has_other_nodes = 1, settings.spans_nodes
     state.trust.inherited_until = now_ms() + LEASE_MS if settings.spans_nodes else 0
     state.setup.has_datasets, state.setup.is_immutable = bool(settings.datasets), settings.immutable
     state.setup.has_virtual_datasets = settings.has_virtual_datasets

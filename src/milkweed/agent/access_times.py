@@ -30,7 +30,7 @@ AT_ONCE, BATCH, BATCHES_IN_HAND = 8, 32, 128
 MOST_MISSES = 3  # After so many reads in a row that move no access time, a mount is left alone.
 log = logging.getLogger(__name__)
 
-Batch = tuple[int, Hashable, list[bytes]]  # a keeper, a mount, and paths on it
+Batch = tuple[int, Hashable, list[bytes]]  # a refresher, a mount, and paths on it
 
 
 class Uses(Protocol):
@@ -85,22 +85,24 @@ class AccessTimes:
             self._is_busy = False
 
     def _batches(self, files: list[tuple[Hashable, bytes]]) -> list[Batch]:
-        keepers = sorted(each.token for each in self._membership.of_our_job()) or [self._peers.me]
+        refreshers = sorted(each.node_id for each in self._membership.of_our_job()) or [
+            self._peers.me
+        ]
         groups = defaultdict(list)
         for mount, path in files:
-            groups[keepers[zlib.crc32(path) % len(keepers)], mount].append(path)
+            groups[refreshers[zlib.crc32(path) % len(refreshers)], mount].append(path)
         batches = [
-            (keeper, mount, paths[start : start + BATCH])
-            for (keeper, mount), paths in groups.items()
+            (refresher, mount, paths[start : start + BATCH])
+            for (refresher, mount), paths in groups.items()
             for start in range(0, len(paths), BATCH)
         ]
         random.shuffle(batches)  # Otherwise all nodes would call on the same one at once.
         return batches
 
     def _hand_over(self, batch: Batch) -> None:
-        keeper, mount, paths = batch
+        refresher, mount, paths = batch
         message = WasRead(paths)
-        moves = None if keeper == self._peers.me else self._peers.ask_once(keeper, message)
+        moves = None if refresher == self._peers.me else self._peers.ask_once(refresher, message)
         if not (self.answer(message) if moves is None else moves):
             self._uses.pass_over(mount)
 

@@ -29,8 +29,8 @@ def busiest_directories(catalog: Catalog) -> dict[str, int]:
     named, settled = large[:1] and [0], set()
     while (top := next((each for each in named if each not in settled), None)) is not None:
         parts = [each for each in large if each and entries["parent"][each] == top]
-        is_covered = sum(below[each] for each in parts) >= (1 - LEAST_SHARE) * below[top]
-        if parts and (is_covered or not top) and len(named) + len(parts) <= MOST_NAMED + 1:
+        is_explained = sum(below[each] for each in parts) >= (1 - LEAST_SHARE) * below[top]
+        if parts and (is_explained or not top) and len(named) + len(parts) <= MOST_NAMED + 1:
             named = [each for each in named if each != top] + parts
         settled.add(top)
     return {printable(os.fsdecode(catalog.path_of(each))): int(below[each]) for each in named}

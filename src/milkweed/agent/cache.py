@@ -16,7 +16,7 @@ from milkweed.agent.used_files import UsedFiles
 from milkweed.base.threads import start_thread
 from milkweed.catalog import Catalog, Growth
 from milkweed.errors import Warn
-from milkweed.pool import BATCH, Membership, Peers, Placer, Stage
+from milkweed.pool import BATCH, Membership, Milestone, Peers, Placer
 from milkweed.pool.messages import Answer, Placing, ReadGroup, TakeFromGroup, TakeOver, WasRead
 from milkweed.reading import Executor, Requests, SourceReader, keep_timing
 from milkweed.sources.combined import Sources
@@ -155,5 +155,5 @@ class Cache:
 
     def hand_over(self) -> None:
         # The job's other nodes must be leaving too, or they would be offered what they cannot keep.
-        self._membership.await_stage(Stage.LEAVING, None)
+        self._membership.await_milestone(Milestone.LEAVING, None)
         hand_over(self.catalog, self.placer, self.copies, self._peers)

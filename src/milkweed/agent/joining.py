@@ -10,21 +10,30 @@ from pathlib import Path
 import msgspec
 
 from milkweed.abi import pump
+from milkweed.abi.node_stats import NodeStats, Outcome
 from milkweed.abi.session import SessionDirectory, data_digest, digest
 from milkweed.abi.settings import Endpoint, Settings
-from milkweed.abi.tally import Outcome, Tally
 from milkweed.agent.meetings import AtEndpoint, InDirectory
-from milkweed.agent.tallies import Tallies
+from milkweed.agent.stats_collector import StatsCollector
 from milkweed.base.files import publish
 from milkweed.base.threads import start_thread
 from milkweed.errors import CannotCacheError, Warn
-from milkweed.pool import Address, Gossip, Listener, Member, Membership, Peers, Stage, choose_job
+from milkweed.pool import (
+    Address,
+    Gossip,
+    Listener,
+    Member,
+    Membership,
+    Milestone,
+    Peers,
+    choose_job,
+)
 from milkweed.store import OpenTier
 
 # Nodes that are launched together come within moments of each other. Going on without them would cost
 # reads of the source, since they may have room or copies.
 QUIET_SECONDS, MOST_GATHERING_SECONDS = 1.5, 5.0
-ELDERS_SECONDS = 5.0  # A new node waits this long for older ones to choose their job.
+CHOOSING_SECONDS = 5.0  # A new node waits this long for older ones to choose their job.
 LONELY_SECONDS = 60.0  # The user is warned if no other node has come by then.
 KEPT_MEMBERS = 16  # A restarted agent knows this many others to call on.
 # A restart raises the member's version by this, to get above all earlier ones.
@@ -32,11 +41,11 @@ RESTART_STEP = 1 << 32
 log = logging.getLogger(__name__)
 
 
-class _Standing(msgspec.Struct):
+class _SavedMembership(msgspec.Struct):
     """What a restarted agent needs to rejoin its pool."""
 
     me: Member
-    key: bytes
+    pool_key: bytes
     others: list[Member]
 
 
@@ -52,19 +61,19 @@ class Joining:
         self._status, self._settings, self._warn = session.status, settings, warn
         self._path = session.path / "standing"
         if self._path.exists():
-            standing = msgspec.msgpack.decode(self._path.read_bytes(), type=_Standing)
+            saved = msgspec.msgpack.decode(self._path.read_bytes(), type=_SavedMembership)
         else:
-            standing = _Standing(_describe(settings, session.setup.token, tiers), b"", [])
-        self._listener = self._listen(standing, most_waiting) if settings.pool else None
-        address = self._listener.address if self._listener else standing.me.address
-        version = standing.me.version + RESTART_STEP
+            saved = _SavedMembership(_describe(settings, session.setup.node_id, tiers), b"", [])
+        self._listener = self._listen(saved, most_waiting) if settings.pool else None
+        address = self._listener.address if self._listener else saved.me.address
+        version = saved.me.version + RESTART_STEP
         self.membership = Membership(
-            msgspec.structs.replace(standing.me, address=address, version=version)
+            msgspec.structs.replace(saved.me, address=address, version=version)
         )
-        self.membership.merge(standing.others)
+        self.membership.merge(saved.others)
         self.peers = Peers(self.membership, self._listener)
         self.gossip = Gossip(self.membership, self.peers)
-        self.tallies = Tallies(self.membership, self.peers, settings.stats_file)
+        self.stats_collector = StatsCollector(self.membership, self.peers, settings.stats_file)
         self._meetings = self._choose_meetings(self._listener) if self._listener else None
         self._keep()
 
@@ -76,8 +85,8 @@ class Joining:
         assert pool
         return InDirectory(pool, *parts)
 
-    def _listen(self, standing: _Standing, most_waiting: int) -> Listener | None:
-        address = standing.me.address
+    def _listen(self, saved: _SavedMembership, most_waiting: int) -> Listener | None:
+        address = saved.me.address
         ports = [address.port] if address.port else self._settings.ports
         try:
             listener = Listener.on_any(address.host, ports, most_waiting, pump.admit_peer)
@@ -88,7 +97,7 @@ class Joining:
                 raise CannotCacheError(cause) from None
             self._warn(cause, fallback="this node caches alone")
             return None
-        listener.key = standing.key or listener.key
+        listener.pool_key = saved.pool_key or listener.pool_key
         return listener
 
     def start_placing(self) -> None:
@@ -104,18 +113,18 @@ class Joining:
         self._keep()
         self.gossip.flush()
 
-    def reach(self, stage: Stage) -> None:
+    def reach(self, milestone: Milestone) -> None:
         with self.membership.roster() as roster:
-            roster.change(stage=max(stage, roster.me.stage))
-        if stage >= Stage.LEAVING:
+            roster.change(milestone=max(milestone, roster.me.milestone))
+        if milestone >= Milestone.LEAVING:
             self.gossip.flush()
 
     def _keep(self) -> None:
         me = self.membership.me
-        others = [each for each in self.membership.reachable() if each.token != me.token]
+        others = [each for each in self.membership.reachable() if each.node_id != me.node_id]
         with suppress(OSError):  # the session may have been wiped for a moment
-            standing = _Standing(me, self.peers.key, others[:KEPT_MEMBERS])
-            publish(self._path, msgspec.msgpack.encode(standing))
+            saved = _SavedMembership(me, self.peers.pool_key, others[:KEPT_MEMBERS])
+            publish(self._path, msgspec.msgpack.encode(saved))
 
     # Coming
 
@@ -137,7 +146,7 @@ class Joining:
                 membership.change(job=job)  # before any other node can be greeted
             return job
 
-        self._status.job = membership.wait_for(decide, ELDERS_SECONDS) or decide(may_wait=False)
+        self._status.job = membership.wait_for(decide, CHOOSING_SECONDS) or decide(may_wait=False)
         self._keep()
         if settings.nodes > 1:
             start_thread(self._warn_if_left_alone)
@@ -158,7 +167,7 @@ class Joining:
         if came < expected:
             why = f". {self._meetings.why_nodes_are_missing()}" if self._meetings else ""
             text = f"only {came} of the {expected} nodes that were expected have come{why}"
-            self._warn(text, topic="missing nodes")
+            self._warn(text, subject="missing nodes")
 
     def nodes_that_came(self) -> int:
         job = self.membership.me.job
@@ -177,26 +186,28 @@ class Joining:
 
     # Going
 
-    def settle_stats(self, own: Tally) -> Outcome:
-        return self.tallies.settle(own)
+    def settle_stats(self, own: NodeStats) -> Outcome:
+        return self.stats_collector.settle(own)
 
     def tidy(self) -> None:
         if self._meetings:
             self._meetings.leave()
 
 
-def _describe(settings: Settings, token: int, tiers: Sequence[OpenTier]) -> Member:
+def _describe(settings: Settings, node_id: int, tiers: Sequence[OpenTier]) -> Member:
     limits = [tier.limit for tier in tiers]
     real_roots = [each.path for each in settings.datasets if not each.is_virtual]
     return Member(
-        token,
+        node_id,
         version=1,
         joined=time.time_ns(),
         address=Address(settings.listen, 0),
         capacity=sum(limits),
         largest_tier=max(limits, default=0),
         machine=_number(os.uname().nodename, [tier.path for tier in settings.tiers[:1]]),
-        topic=_number(settings.job or data_digest(settings) if settings.spans_nodes else token),
+        name_digest=_number(
+            settings.job or data_digest(settings) if settings.spans_nodes else node_id
+        ),
         data=_number(data_digest(settings)),
         paths=_number(sorted(map(repr, settings.datasets)), settings.include, settings.exclude),
         may_write=not (

@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING
 from milkweed.abi import control, pump
 from milkweed.abi.control import BEAT_SECONDS
 from milkweed.abi.layout import LEASE_MS, Phase
+from milkweed.abi.node_stats import NodeStats, Outcome
 from milkweed.abi.session import SessionDirectory, now_ms
-from milkweed.abi.tally import Outcome, Tally
 from milkweed.agent.busiest import busiest_directories
 from milkweed.agent.node import Node
 from milkweed.agent.wrappers import Wrappers
 from milkweed.base.threads import Workers, start_thread
 from milkweed.errors import UNCACHED, CannotCacheError
-from milkweed.pool import Member, Stage
+from milkweed.pool import Member, Milestone
 
 if TYPE_CHECKING:
     from milkweed.agent.staging import Progress
@@ -60,7 +60,7 @@ class Life:
             self._leave(node)
         else:
             pump.enter_phase(self._session.state, Phase.OVER)
-            self._keep_outcome(Outcome([self._own_tally()]))
+            self._keep_outcome(Outcome([self._own_stats()]))
         log.info("done: %s", self._session.counters())
         self._wrappers.say_goodbye()
         self._session.leave()
@@ -72,7 +72,7 @@ class Life:
             self._has_met.set()
             node.start()
             node.intake.wait_for(lambda: self._status.is_listed, None)
-            node.joining.reach(Stage.LISTED)
+            node.joining.reach(Milestone.LISTED)
             self._is_ready.set()
             self._wrappers.tell_ready()
             node.cache.fetch_files(node.keeping.code_last_used(_cut_for(node)))
@@ -83,7 +83,7 @@ class Life:
                 pump.enter_phase(self._session.state, Phase.BROKEN)
                 self._wrappers.warn(str(error), fallback=UNCACHED)
                 if self._node:
-                    self._node.joining.reach(Stage.LEAVING)
+                    self._node.joining.reach(Milestone.LEAVING)
         finally:
             self._has_met.set()
 
@@ -171,11 +171,11 @@ class Life:
         has_broken_off = self._status.phase == Phase.BROKEN
         pump.enter_phase(self._session.state, Phase.OVER)
         node.keeping.finish(_cut_for(node))
-        self._settle_tallies(node, has_broken_off)
-        joining.reach(Stage.LEAVING)
+        self._settle_stats(node, has_broken_off)
+        joining.reach(Milestone.LEAVING)
         self._hand_over(node)
         node.membership.change(left_untold=left_untold)
-        joining.reach(Stage.LEFT)
+        joining.reach(Milestone.LEFT)
         node.cache.finish()
         for tier in node.tiers:
             tier.remove_if_empty()
@@ -183,19 +183,19 @@ class Life:
             if self._settings.pool:
                 Workers(1).submit(joining.tidy).result(TIDYING_SECONDS)
 
-    def _own_tally(self) -> Tally:
-        own = Tally.of(self._session)
+    def _own_stats(self) -> NodeStats:
+        own = NodeStats.of(self._session)
         own.has_trouble = self._wrappers.has_trouble
         return own
 
-    def _settle_tallies(self, node: Node, has_broken_off: bool) -> None:
-        own = self._own_tally()
+    def _settle_stats(self, node: Node, has_broken_off: bool) -> None:
+        own = self._own_stats()
         own.has_broken_off, own.kept_ended_by = has_broken_off, node.keeping.ended_by
         own.directories = busiest_directories(node.catalog)
         own.capacity = sum(tier.limit for tier in node.tiers)
         own.shortage = node.cache.shortage()
         outcome = node.joining.settle_stats(own)
-        if outcome.tallies and self._has_met.is_set() and self._wrappers.lingering:
+        if outcome.all_stats and self._has_met.is_set() and self._wrappers.lingering:
             node.joining.warn_of_missing_nodes()
         self._keep_outcome(outcome)
 
@@ -210,8 +210,8 @@ class Life:
             return
 
         def is_starting(other: Member) -> bool:
-            is_heir = other.is_working and other.data == membership.me.data
-            return is_heir and other.stage < Stage.LISTED
+            is_successor = other.is_working and other.data == membership.me.data
+            return is_successor and other.milestone < Milestone.LISTED
 
         def hand_over() -> None:
             membership.wait_for(

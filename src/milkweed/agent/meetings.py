@@ -4,7 +4,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from milkweed.abi.session import meeting_topics
+from milkweed.abi.session import meeting_names
 from milkweed.abi.settings import SECRET_VARIABLE, Endpoint, Settings
 from milkweed.base.files import make_private
 from milkweed.base.threads import start_thread
@@ -14,7 +14,7 @@ from milkweed.pool import (
     Listener,
     Meeting,
     Membership,
-    Stage,
+    Milestone,
     TcpMeeting,
     is_an_agent,
     key_from_secret,
@@ -51,11 +51,13 @@ class InDirectory:
 
     def attend(self, is_new: bool) -> None:
         """Meets the others. A node that is not new has met others, and must keep its key."""
-        settings, listener, token = self._settings, self._listener, self._membership.me.token
+        settings, listener, node_id = self._settings, self._listener, self._membership.me.node_id
         try:
-            for topic in meeting_topics(settings):
-                directory = make_private(self._directory, topic)
-                meeting = Meeting(directory, token, listener.address, listener, self._gossip.greet)
+            for name in meeting_names(settings):
+                directory = make_private(self._directory, name)
+                meeting = Meeting(
+                    directory, node_id, listener.address, listener, self._gossip.greet
+                )
                 self._meetings.append(meeting)
                 meeting.attend(may_take_key=is_new and len(self._meetings) == 1)
                 self._look_for_other_releases(meeting)
@@ -77,13 +79,13 @@ class InDirectory:
     def _look_after(self, meeting: Meeting) -> None:
         """Tidies the pool's directory and joins up a split pool, while this node is the oldest."""
         has_swept = False
-        while self._membership.me.stage < Stage.LEAVING:
+        while self._membership.me.milestone < Milestone.LEAVING:
             is_oldest = _is_oldest(self._membership)
             if is_oldest and not has_swept:
                 has_swept = True
                 sweep_dead_meetings(meeting.directory.parent)
             time.sleep(REVISIT_SECONDS)
-            if is_oldest and self._membership.me.stage < Stage.LEAVING:
+            if is_oldest and self._membership.me.milestone < Milestone.LEAVING:
                 with suppress(OSError):
                     meeting.revisit()
                     self._look_for_other_releases(meeting)
@@ -104,8 +106,8 @@ class InDirectory:
     def leave(self) -> None:
         membership = self._membership
 
-        def is_gone(token: int) -> bool:
-            member = membership.get(token)
+        def is_gone(node_id: int) -> bool:
+            member = membership.get(node_id)
             return bool(member and not member.is_live)
 
         is_last = not membership.reachable()
@@ -126,8 +128,8 @@ class AtEndpoint:
         warn: Warn,
     ) -> None:
         self._endpoint, self._membership, self._warn = endpoint, membership, warn
-        listener.key = key_from_secret()
-        self._meeting = TcpMeeting(endpoint, listener.key, gossip.greet_whoever_is_at)
+        listener.pool_key = key_from_secret()
+        self._meeting = TcpMeeting(endpoint, listener.pool_key, gossip.greet_whoever_is_at)
         self._has_met = False
 
     def attend(self, is_new: bool) -> None:
@@ -136,7 +138,7 @@ class AtEndpoint:
             if time.monotonic() > deadline:
                 self._warn(
                     f"cannot meet the other nodes at {self._endpoint}: {self._meeting.trouble}",
-                    topic=self._endpoint,
+                    subject=self._endpoint,
                     fallback="this node caches alone until it can",
                 )
                 break
@@ -153,7 +155,7 @@ class AtEndpoint:
         split."""
         while True:
             time.sleep(CALL_SECONDS if self._has_met else 5 * RETRY_SECONDS)
-            if self._membership.me.stage >= Stage.LEAVING:
+            if self._membership.me.milestone >= Milestone.LEAVING:
                 return
             if not self._has_met or _is_oldest(self._membership):
                 self._visit()

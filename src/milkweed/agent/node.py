@@ -20,19 +20,19 @@ from milkweed.base.threads import start_thread
 from milkweed.catalog import Catalog, LocalView
 from milkweed.coherence import Coherence, Sweep, Writers
 from milkweed.errors import CannotCacheError, Warn
-from milkweed.pool import Job, News, Served, Server, Stage, require_encryption
+from milkweed.pool import Job, Milestone, News, Served, Server, require_encryption
 from milkweed.pool.messages import (
     Answer,
     CoherenceWord,
     Describe,
     GetSnapshot,
     Message,
+    Observed,
     Ping,
     ScannedPart,
     ScanPart,
-    Sighted,
     Spread,
-    TakeTallies,
+    TakeStats,
     Want,
 )
 from milkweed.sources import Surroundings
@@ -114,14 +114,14 @@ class Node:
         joining.start_placing()
         self.cache.start(self._session_file)
         if not self._is_restart:
-            self.membership.await_stage(Stage.PLACING, START_BARRIER_SECONDS)
-            if elders := self._elders():
+            self.membership.await_milestone(Milestone.PLACING, START_BARRIER_SECONDS)
+            if older_nodes := self._nodes_with_catalogs():
                 self._wants.ask_leader()  # so that no later survey leaves this node out
-                self.intake.catch_up(elders)
+                self.intake.catch_up(older_nodes)
         self.intake.open()
         self.coherence.start(self._is_restart)
         self._may_serve.set()
-        joining.reach(Stage.READY)
+        joining.reach(Milestone.READY)
         self._publisher.is_ready.set()
         start_thread(self._keep_lease)
         start_thread(self._keep_listings)
@@ -135,15 +135,19 @@ class Node:
         pump.enter_phase(self._state, Phase.LIVE)
         log.info("serving")
 
-    def _elders(self) -> list[int]:
+    def _nodes_with_catalogs(self) -> list[int]:
         """Returns the nodes that may have a catalog to copy, this one's parent in a tree first."""
         me, job = self.membership.me, self._job
-        mates = [m for m in job.mates() if m.paths == me.paths and job.is_reachable(m.token)]
-        place = next((at for at, mate in enumerate(mates) if mate.token == me.token), 0)
-        able = [
-            mate.token for mate in mates if mate.stage >= Stage.READY and mate.token != me.token
+        job_nodes = [
+            m for m in job.job_nodes() if m.paths == me.paths and job.is_reachable(m.node_id)
         ]
-        return sorted(able, key=lambda node: node != mates[(place - 1) // 2].token)
+        place = next((at for at, member in enumerate(job_nodes) if member.node_id == me.node_id), 0)
+        able = [
+            member.node_id
+            for member in job_nodes
+            if member.milestone >= Milestone.READY and member.node_id != me.node_id
+        ]
+        return sorted(able, key=lambda node: node != job_nodes[(place - 1) // 2].node_id)
 
     def _keep_lease(self) -> None:
         pause, leased_at = FIRST_STEP_SECONDS, time.monotonic()
@@ -167,7 +171,7 @@ class Node:
     def _look_after_listings(self, seconds: float) -> None:
         if not self._status.is_listed:
             self._wants.remind_leader()
-        nodes = max(sum(mate.is_working for mate in self._job.mates()), 1)
+        nodes = max(sum(member.is_working for member in self._job.job_nodes()), 1)
         if self.coherence.has_lease:
             self._wants.renew_what_has_paid(nodes)
         if not self.catalog.setup.is_immutable:
@@ -187,9 +191,9 @@ class Node:
                     layout.Doubt * (len(content) // ctypes.sizeof(layout.Doubt))
                 ).from_buffer_copy(content)
                 self.coherence.announce([(doubt.hash, Scope(doubt.scope)) for doubt in doubts])
-            case Op.SIGHT:
-                sighting = layout.Sighting.from_buffer_copy(content)
-                self.coherence.see((sighting.hash, sighting.directory, sighting.ctime))
+            case Op.OBSERVE:
+                observation = layout.Observation.from_buffer_copy(content)
+                self.coherence.see((observation.hash, observation.directory, observation.ctime))
             case Op.LIST:
                 return self._wants.await_listing(content[1:], Need(content[0]))
             case Op.LEARN:
@@ -205,8 +209,8 @@ class Node:
                 return None
             case News():
                 return self.joining.gossip.answer(message)
-            case TakeTallies():
-                return self.joining.tallies.take(message)
+            case TakeStats():
+                return self.joining.stats_collector.take(message)
             case Describe():
                 membership = self.membership
                 members = membership.reachable() if message.with_members else []
@@ -214,8 +218,8 @@ class Node:
             case Spread(word):
                 hears = self.coherence if isinstance(word, CoherenceWord) else self.intake
                 return self._job.relay(message, hears.hear)
-            case Sighted(sighting):
-                self.coherence.see(sighting, asks_leader=False)
+            case Observed(observation):
+                self.coherence.see(observation, asks_leader=False)
                 return True
             case ScanPart(order):
                 self._status.asked_at = now_ms()

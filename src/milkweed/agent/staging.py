@@ -10,7 +10,7 @@ import numpy as np
 from milkweed.abi.transfer_errors import TransferError
 from milkweed.agent.cache import Cache
 from milkweed.agent.joining import Joining
-from milkweed.pool import BATCH, NOBODY, Stage
+from milkweed.pool import BATCH, NOBODY, Milestone
 from milkweed.reading import Backlog
 
 PLACING_SECONDS = 30.0  # Staging waits this long for a batch of units to be placed.
@@ -30,7 +30,7 @@ class Progress:
 
 def stage(cache: Cache, joining: Joining, progress: Progress) -> None:
     joining.await_nodes(patiently=True)  # their room is what staging is about
-    joining.membership.await_stage(Stage.LISTED, None)
+    joining.membership.await_milestone(Milestone.LISTED, None)
     catalog = cache.catalog
     wholes = _worth_keeping_whole(cache)
     # Where no choice has to be made, chunks need not be moved inside later.
@@ -42,8 +42,8 @@ def stage(cache: Cache, joining: Joining, progress: Progress) -> None:
         for unit, holder in zip(units, cache.placer.locate(units, PLACING_SECONDS), strict=True):
             if holder in (None, NOBODY):
                 progress.without_room += sum(map(catalog.size_of, catalog.pieces_of(unit)))
-    joining.reach(Stage.STAGED)
-    joining.membership.await_stage(Stage.STAGED, None)
+    joining.reach(Milestone.STAGED)
+    joining.membership.await_milestone(Milestone.STAGED, None)
 
     wholes = list(filter(cache.placer.keep_whole, wholes))  # in the room that the pool has left
     _fill_pinned(cache, progress)
@@ -60,9 +60,11 @@ def stage(cache: Cache, joining: Joining, progress: Progress) -> None:
 
 def _worth_keeping_whole(cache: Cache) -> list[int]:
     """Returns the huge files to keep whole: weights first, and no format that is only streamed."""
-    verdicts = {piece: cache.weights.by_name(piece) for piece in cache.catalog.huge_files}
-    wanted = [piece for piece, verdict in verdicts.items() if verdict is not False]
-    return sorted(filter(cache.catalog.is_cacheable, wanted), key=lambda piece: not verdicts[piece])
+    are_weights = {piece: cache.weights.by_name(piece) for piece in cache.catalog.huge_files}
+    wanted = [piece for piece, is_weights in are_weights.items() if is_weights is not False]
+    return sorted(
+        filter(cache.catalog.is_cacheable, wanted), key=lambda piece: not are_weights[piece]
+    )
 
 
 def _fill_pinned(cache: Cache, progress: Progress) -> None:

@@ -27,7 +27,7 @@ class Wrappers:
         self.working: list[Channel] = []
         self.lingering: Channel | None = None  # the last to finish, if its command succeeded
         self._leaving: Channel | None = None
-        self._topics: set[Hashable] = set()
+        self._subjects: set[Hashable] = set()
         self._ready = self._closed = self.has_trouble = False
         self._admit(listener.accept()[0])  # whoever starts an agent has connected already
         start_thread(self._accept)
@@ -96,11 +96,11 @@ class Wrappers:
             self._ready = True
             self.tell_all(control.Ready())
 
-    def warn(self, text: str, topic: Hashable = None, fallback: str | None = None) -> None:
+    def warn(self, text: str, subject: Hashable = None, fallback: str | None = None) -> None:
         with self.changed:
-            if (topic or text) in self._topics:
+            if (subject or text) in self._subjects:
                 return
-            self._topics.add(topic or text)
+            self._subjects.add(subject or text)
             self.has_trouble |= bool(fallback)
         log.warning("%s", f"{text}; {fallback}" if fallback else text)
         (self.tell_all if fallback else self.tell_one)(control.Problem(text, fallback))

@@ -72,8 +72,8 @@ def matching_files(pattern: str) -> list[str]:
     return sorted({str(base / name) for name in found if not os.path.isdir(base / name)})
 
 
-def private_paths(parent: Path, topic: str = "") -> list[Path]:
-    return [parent / f"milkweed-{user_number()}{topic}{suffix}" for suffix in _SUFFIXES]
+def private_paths(parent: Path, ending: str = "") -> list[Path]:
+    return [parent / f"milkweed-{user_number()}{ending}{suffix}" for suffix in _SUFFIXES]
 
 
 def open_if_private(path: Path, is_remote: bool = False) -> int | None:
@@ -94,8 +94,8 @@ def open_if_private(path: Path, is_remote: bool = False) -> int | None:
     return None
 
 
-def existing_private(parent: Path, topic: str) -> Iterator[Path]:
-    for path in private_paths(parent, topic):
+def existing_private(parent: Path, ending: str) -> Iterator[Path]:
+    for path in private_paths(parent, ending):
         with suppress(OSError):
             if (descriptor := open_if_private(path, is_remote=True)) is not None:
                 os.close(descriptor)
@@ -113,22 +113,22 @@ def _our_owner_in(directory: int) -> int | None:
     return owner
 
 
-def make_private(parent: Path, topic: str = "") -> Path:
-    path, descriptor = open_private(parent, topic)
+def make_private(parent: Path, ending: str = "") -> Path:
+    path, descriptor = open_private(parent, ending)
     os.close(descriptor)
     return path
 
 
-def open_private(parent: Path, topic: str = "") -> tuple[Path, int]:
+def open_private(parent: Path, ending: str = "") -> tuple[Path, int]:
     """Makes a private directory. Returns it, with a descriptor that stays true if somebody moves it.
 
-    One with a `topic` is where nodes meet, and so may be remote.
+    One with a `ending` is where nodes meet, and so may be remote.
     """
     _make_like_its_parent(parent)
-    for path in private_paths(parent, topic):
+    for path in private_paths(parent, ending):
         with suppress(FileExistsError):
             path.mkdir(mode=0o700)
-        if (descriptor := open_if_private(path, is_remote=bool(topic))) is not None:
+        if (descriptor := open_if_private(path, is_remote=bool(ending))) is not None:
             return path, descriptor
     raise PermissionError(errno.EPERM, "no directory there can be made private", str(parent))
 

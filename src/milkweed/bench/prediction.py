@@ -24,7 +24,7 @@ from milkweed.bench.timers import (
     virtual_reads,
 )
 from milkweed.errors import MilkweedError
-from milkweed.pool import PeerLostError, Stage
+from milkweed.pool import Milestone, PeerLostError
 from milkweed.sources import Filter, Surroundings, prepared
 from milkweed.sources.combined import Sources
 from milkweed.sources.folder import known_as
@@ -101,7 +101,7 @@ def _survey(settings: Settings, stack: ExitStack) -> Survey | None:
     if settings.datasets:
         timers = {SOURCE: _source_timer(settings, found, me), **timers}
     if ring:
-        ring.wait_for_all(Stage.STAGED)
+        ring.wait_for_all(Milestone.STAGED)
     for origin, timer in timers.items():
         times = found.seconds[origin] = {}
         for size in sorted({found.typical, *SIZES} if found.files else SIZES):
@@ -111,7 +111,7 @@ def _survey(settings: Settings, stack: ExitStack) -> Survey | None:
     for size in [size for size in found.seconds.get(SOURCE, ()) if size > found.largest]:
         del found.seconds[SOURCE][size]
     if ring:
-        ring.wait_for_all(Stage.LEAVING)
+        ring.wait_for_all(Milestone.LEAVING)
     return found if me == 0 else None
 
 

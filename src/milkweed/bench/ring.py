@@ -12,7 +12,7 @@ from typing import IO
 
 from milkweed.abi import pump
 from milkweed.abi.layout import Flag, Request, Session, Status
-from milkweed.abi.session import job_topic
+from milkweed.abi.session import job_meeting_name
 from milkweed.abi.settings import Endpoint, Settings
 from milkweed.base.console import say
 from milkweed.base.files import make_private
@@ -25,11 +25,11 @@ from milkweed.pool import (
     Meeting,
     Member,
     Membership,
+    Milestone,
     News,
     Peers,
     Served,
     Server,
-    Stage,
     TcpMeeting,
     key_from_secret,
     require_encryption,
@@ -64,9 +64,9 @@ class Ring:
             None, self._catalog, on_read=self._serve, on_message=self._answer, warn=_print_warning
         )
         self._listener = Listener.on_any(settings.listen, settings.ports, 1024, pump.admit_peer)
-        token, limits = int.from_bytes(os.urandom(7)) + 1, [tier.size for tier in settings.tiers]
+        node_id, limits = int.from_bytes(os.urandom(7)) + 1, [tier.size for tier in settings.tiers]
         address = self._listener.address
-        self._membership = Membership(Member(token, 1, time.time_ns(), address, sum(limits)))
+        self._membership = Membership(Member(node_id, 1, time.time_ns(), address, sum(limits)))
         self._peers = Peers(self._membership, self._listener)
         self._gossip = Gossip(self._membership, self._peers)
         self._meeting: Meeting | None = None
@@ -75,15 +75,15 @@ class Ring:
     def _attend(self, deadline: float) -> None:
         pool, listener, gossip = self._settings.pool, self._listener, self._gossip
         if isinstance(pool, Endpoint):
-            listener.key = key_from_secret(b"bench")
-            meeting = TcpMeeting(pool, listener.key, gossip.greet_whoever_is_at)
+            listener.pool_key = key_from_secret(b"bench")
+            meeting = TcpMeeting(pool, listener.pool_key, gossip.greet_whoever_is_at)
             while not meeting.attend():
                 if time.monotonic() > deadline:
                     raise MilkweedError(f"cannot meet the other nodes at {pool}: {meeting.trouble}")
                 time.sleep(0.2)
         elif pool:
             missing = [path for path in (pool, *pool.parents) if not path.exists()]
-            directory = make_private(pool, job_topic(self._settings) + "-bench")
+            directory = make_private(pool, job_meeting_name(self._settings) + "-bench")
             self._made = [directory, *missing]
             self._meeting = Meeting(
                 directory, self._peers.me, listener.address, listener, gossip.greet
@@ -96,22 +96,24 @@ class Ring:
         self._listener.open()
         self._gossip.start()
         self._attend(time.monotonic() + settings.join_timeout)
-        if any(member.stage >= Stage.READY for member in membership.reachable()):
+        if any(member.milestone >= Milestone.READY for member in membership.reachable()):
             raise MilkweedError("the other nodes went on without this one: raise --join-timeout")
 
         def have_come() -> bool:
             members = membership.reachable()
-            return len(members) >= settings.nodes or any(m.stage > Stage.JOINED for m in members)
+            return len(members) >= settings.nodes or any(
+                m.milestone > Milestone.JOINED for m in members
+            )
 
         membership.wait_for(have_come, settings.join_timeout)
-        self.wait_for_all(Stage.PLACING)
-        membership.change(stage=Stage.READY)
-        self._members = sorted(membership.reachable(), key=lambda member: member.token)
-        self.me = [member.token for member in self._members].index(self._peers.me)
+        self.wait_for_all(Milestone.PLACING)
+        membership.change(milestone=Milestone.READY)
+        self._members = sorted(membership.reachable(), key=lambda member: member.node_id)
+        self.me = [member.node_id for member in self._members].index(self._peers.me)
         return self._members
 
     def timer(self, kind: str) -> Timer:
-        next_node = self._members[(self.me + 1) % len(self._members)].token
+        next_node = self._members[(self.me + 1) % len(self._members)].node_id
 
         def timer(size: int) -> float:
             piece = self._piece(kind, min(each for each in self._sizes if each >= size))
@@ -123,12 +125,12 @@ class Ring:
 
         return timer
 
-    def wait_for_all(self, stage: Stage) -> None:
-        self._membership.change(stage=stage)
-        self._membership.await_stage(stage, None)
+    def wait_for_all(self, milestone: Milestone) -> None:
+        self._membership.change(milestone=milestone)
+        self._membership.await_milestone(milestone, None)
 
     def tidy(self) -> None:
-        self._membership.change(stage=Stage.LEFT)
+        self._membership.change(milestone=Milestone.LEFT)
         self._gossip.flush()
         if self._meeting:
             self._meeting.leave(None)
@@ -166,5 +168,5 @@ def _made_up_catalog(sizes: Mapping[str, int]) -> Catalog:
     return catalog
 
 
-def _print_warning(text: str, topic: object = None, fallback: str | None = None) -> None:
+def _print_warning(text: str, subject: object = None, fallback: str | None = None) -> None:
     say(text)

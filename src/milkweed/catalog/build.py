@@ -61,7 +61,7 @@ def _write_entries(
 ) -> tuple[bytearray, list[tuple[int, int, Flag]], Orders]:
     """Writes the entries breadth first, so that each level of any subtree is one run of them."""
     root = np.zeros(1, ENTRY)
-    root["mode"], root["flags"] = stat.S_IFDIR, Flag.KNOWN | Flag.BRIDGE
+    root["mode"], root["flags"] = stat.S_IFDIR, Flag.KNOWN | Flag.PARTLY_LISTED
     file.write(root.data)
     names, count, directories = bytearray(1), 1, []
     orders: Orders = {}
@@ -113,7 +113,7 @@ def _cut_into_units(
     ticks = np.where(ctimes % SECOND == 0, COARSE_TICK_MS, FINE_TICK_MS) * MILLISECOND
     flags[ctimes > scanned_ns - ticks] |= Flag.FRESH.value
 
-    owners = known_as(entries, stat.S_IFREG) & (flags & Flag.ALIAS == 0)
+    owners = known_as(entries, stat.S_IFREG) & (flags & Flag.HARD_LINK == 0)
     files = np.flatnonzero(owners).astype(np.uint32)
     pump.sort_by_name(entries.ctypes.data, text, files.ctypes.data, len(files))
     groups = entries["parent"].astype(np.int64)
@@ -169,4 +169,4 @@ def _join_hard_links(entries: Entries) -> None:
         is_first[1:] |= np.diff(column[order]) != 0
     owners = linked[is_first][np.cumsum(is_first) - 1]
     entries["link"][linked[~is_first]] = owners[~is_first]
-    entries["flags"][linked[~is_first]] |= Flag.ALIAS.value
+    entries["flags"][linked[~is_first]] |= Flag.HARD_LINK.value

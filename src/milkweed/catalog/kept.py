@@ -19,7 +19,7 @@ from milkweed.catalog.environments import package_directories
 from milkweed.catalog.survey import Survey
 from milkweed.catalog.units import TIER_THAT_CUTS_NO_OTHER_WAY
 from milkweed.errors import CannotCacheError
-from milkweed.sources import KEPT_TOPIC, keep_within_budget, note_use
+from milkweed.sources import KEPT_ENDING, keep_within_budget, note_use
 from milkweed.sources.combined import Sources
 
 USED = ".used1"  # format 1: the catalog's id and then entries' numbers, of 64 bits each
@@ -66,7 +66,7 @@ class KeptCatalog:
         entries, is_mount_point = survey.entries, self._sources.is_mount_point
         flags = np.ascontiguousarray(entries["flags"])
         listed = np.flatnonzero(flags & Flag.LISTED)
-        known = np.flatnonzero(flags & (Flag.KNOWN | Flag.BRIDGE) == Flag.KNOWN)
+        known = np.flatnonzero(flags & (Flag.KNOWN | Flag.PARTLY_LISTED) == Flag.KNOWN)
         # The sample differs each time, so that a broken promise comes out in the end.
         samples = np.frombuffer(os.urandom(4 * SAMPLED_NAMES), np.uint32) % max(len(known), 1)
         chosen = {*listed[:TOP_DIRECTORIES].tolist(), *known[: TOP_DIRECTORIES // 4].tolist()}
@@ -98,11 +98,11 @@ class KeptCatalog:
         OSError."""
         self.forget()
         flags = survey.entries["flags"]
-        fresh = flags & (Flag.FRESH | Flag.BRIDGE | Flag.KNOWN) == Flag.FRESH | Flag.KNOWN
+        fresh = flags & (Flag.FRESH | Flag.PARTLY_LISTED | Flag.KNOWN) == Flag.FRESH | Flag.KNOWN
         fresh &= survey.entries["device"] != VIRTUAL_DEVICE  # these have versions to go by
         paths = map(survey.path_of, np.flatnonzero(fresh).tolist())
         if all(map(self._sources.is_mount_point, paths)):
-            directory, name = make_private(self._home, KEPT_TOPIC), self._names[0]
+            directory, name = make_private(self._home, KEPT_ENDING), self._names[0]
             publish(directory / f"{name}.json", json.dumps(self._datasets).encode())
             publish(directory / name, survey.content)
             keep_within_budget(directory)
@@ -177,4 +177,4 @@ def _delete(catalog: Path) -> None:
 
 def _directories(homes: Homes) -> Iterator[Path]:
     for home in dict.fromkeys(filter(None, homes)):
-        yield from existing_private(home, KEPT_TOPIC)
+        yield from existing_private(home, KEPT_ENDING)

@@ -49,7 +49,7 @@ class _InUse:
 class Catalog(EntryTable):
     """One thread at a time may make it grow; any may read it meanwhile."""
 
-    entries, directories, moments, marks = _InUse(), _InUse(), _InUse(), _InUse()
+    entries, directories, generations, marks = _InUse(), _InUse(), _InUse(), _InUse()
     uses, hits = _InUse(), _InUse()
     pieces, copy_tiers, checksums = _InUse(), _InUse(), _InUse()
     units, shortcuts, pins = _InUse(), _InUse(), _InUse()
@@ -179,11 +179,11 @@ class Catalog(EntryTable):
     def owner_of(self, entry: int) -> int:
         """Returns the one of a file's hard links that has its pieces."""
         it = self.view.entries[entry]
-        return int(it.link) if it.flags & Flag.ALIAS else entry
+        return int(it.link) if it.flags & Flag.HARD_LINK else entry
 
     def owns_pieces(self, entry: int) -> bool:
         it = self.view.entries[entry]
-        return stat.S_ISREG(it.mode) and it.flags & (Flag.KNOWN | Flag.ALIAS) == Flag.KNOWN
+        return stat.S_ISREG(it.mode) and it.flags & (Flag.KNOWN | Flag.HARD_LINK) == Flag.KNOWN
 
     def are_promised(self, ids: NDArray[Any]) -> NDArray[np.bool_]:
         """Returns which entries lie in immutable datasets, or are their top directories."""

@@ -12,7 +12,7 @@ from milkweed.catalog.tables import COUNTED_BY
 
 GROWING = ("entries", "names", "members", "units", "pieces")
 # These are copied at once, so that they agree with each other.
-CHANGING = ("directories", "moments", "marks")
+CHANGING = ("directories", "generations", "marks")
 LASTING_MARKS = Mark.SETTLED | Mark.OUTDATED | Mark.DISPLACED | Mark.LATE
 HEAD = ctypes.sizeof(Extent) + 4
 
@@ -26,7 +26,7 @@ class Snapshot:
             *(tables.in_use(name).view(np.uint8).data for name in GROWING),
             *(memoryview(tables.in_use(name).tobytes()) for name in CHANGING),
         ]
-        head = bytes(tables.extent) + int(catalog.trust.moment).to_bytes(4, "little")
+        head = bytes(tables.extent) + int(catalog.trust.generation).to_bytes(4, "little")
         self._parts.insert(0, memoryview(head))
 
     def read(self, offset: int, most: int) -> bytes:
@@ -54,13 +54,13 @@ def load_snapshot(catalog: Catalog, read: Callable[[int], bytes]) -> None:
                 table[: len(content)] = content
                 table, offset = table[len(content) :], offset + len(content)
     except BaseException:
-        tables.whole("moments")[1 : theirs.entry_count] = 0
+        tables.whole("generations")[1 : theirs.entry_count] = 0
         tables.whole("marks")[: theirs.entry_count] = 0
         raise
     tables.whole("marks")[: theirs.entry_count] &= LASTING_MARKS
     for field in ("checks", "files_used", "subdirectories_used"):
         tables.whole("directories")[field][: theirs.directory_count] = 0
-    catalog.trust.moment = int.from_bytes(head[-4:], "little") + 1
+    catalog.trust.generation = int.from_bytes(head[-4:], "little") + 1
     for field in {*COUNTED_BY.values(), "device_count", "first_scanned_at"}:
         setattr(tables.extent, field, getattr(theirs, field))
     pump.rebuild_cells(catalog.view, theirs.cell_count)

@@ -18,7 +18,7 @@ from milkweed.abi.layout import (
 from milkweed.sources.folder import FILE_TYPE, Entries, known_as
 
 Array = NDArray[Any]
-STRETCH = 1 << 16  # This many entries stay in the processor's cache.
+ENTRIES_AT_ONCE = 1 << 16  # This many entries stay in the processor's cache.
 
 
 def is_sound(entries: Entries, units: Array, pieces: Array, names: Array) -> bool:
@@ -27,8 +27,8 @@ def is_sound(entries: Entries, units: Array, pieces: Array, names: Array) -> boo
     if not stat.S_ISDIR(int(entries["mode"][0])):
         return False
     covered = 0
-    for start in range(0, len(entries), STRETCH):
-        some = entries[start : start + STRETCH]
+    for start in range(0, len(entries), ENTRIES_AT_ONCE):
+        some = entries[start : start + ENTRIES_AT_ONCE]
         if not (_are_in_a_tree(entries, some, start) and _have_names(some, names)):
             return False
         if not (_lead_to_their_children(entries, some, start) and _have_targets(some, names)):
@@ -44,15 +44,15 @@ def _are_in_a_tree(entries: Entries, some: Entries, start: int) -> bool:
         return False
     if not known_as(entries[np.unique(some["parent"])], stat.S_IFDIR).all():
         return False
-    is_alias = some["flags"] & Flag.ALIAS != 0
-    if (is_alias & ~known_as(some, stat.S_IFREG)).any():
+    is_hard_link = some["flags"] & Flag.HARD_LINK != 0
+    if (is_hard_link & ~known_as(some, stat.S_IFREG)).any():
         return False
-    aliases = some["link"][is_alias]
-    if (aliases >= len(entries)).any() or (some["device"] >= MAX_DEVICES).any():
+    links = some["link"][is_hard_link]
+    if (links >= len(entries)).any() or (some["device"] >= MAX_DEVICES).any():
         return False
-    owners = entries[aliases]
+    owners = entries[links]
     return bool((owners["mode"] & FILE_TYPE == stat.S_IFREG).all()) and bool(
-        (owners["flags"] & (Flag.ALIAS | Flag.KNOWN) == Flag.KNOWN).all()
+        (owners["flags"] & (Flag.HARD_LINK | Flag.KNOWN) == Flag.KNOWN).all()
     )
 
 
@@ -88,7 +88,7 @@ def _have_names(some: Entries, names: Array) -> bool:
 
 
 def _pieces_owned(some: Entries, start: int, pieces: Array) -> int | None:
-    owns = known_as(some, stat.S_IFREG) & (some["flags"] & Flag.ALIAS == 0)
+    owns = known_as(some, stat.S_IFREG) & (some["flags"] & Flag.HARD_LINK == 0)
     is_chunked = some["flags"] & Flag.HUGE != 0
     sizes, firsts = some["size"][owns], some["link"][owns].astype(np.int64)
     if (is_chunked & ~owns).any() or (sizes >> 62).any():

@@ -30,7 +30,7 @@ SHARE_OF_ADDRESS_SPACE = 4  # Under `ulimit -v`, the mapping takes a quarter of 
 ROWS_AT_ONCE = 4096  # Tables are allocated this many rows ahead.
 # Each table, and the field of `Extent` that says how much of it is in use
 COUNTED_BY = {
-    **dict.fromkeys(("entries", "moments", "marks", "uses", "hits", "earlier"), "entry_count"),
+    **dict.fromkeys(("entries", "generations", "marks", "uses", "hits", "earlier"), "entry_count"),
     **dict.fromkeys(("pieces", "copy_tiers", "checksums", "waypoints"), "piece_count"),
     **dict.fromkeys(("units", "shortcuts", "pins"), "unit_count"),
     "directories": "directory_count",

@@ -59,8 +59,8 @@ class Weights:
         self._entries_seen, self._lock = 0, threading.Lock()
 
     def by_name(self, piece: int) -> bool | None:
-        verdict = is_weights_by_name(self._catalog.name_of(self._catalog.entry_of(piece)))
-        return True if verdict is None and piece in self._shards else verdict
+        is_weights = is_weights_by_name(self._catalog.name_of(self._catalog.entry_of(piece)))
+        return True if is_weights is None and piece in self._shards else is_weights
 
     def later_shards(self, piece: int) -> list[int]:
         """Returns the model's other shards, from the next one round to the one before."""

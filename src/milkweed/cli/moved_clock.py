@@ -8,18 +8,18 @@ import sys
 import time
 from contextlib import suppress
 
-SET_ASIDE = "MILKWEED_PRELOAD_OF_THE_JOB"
+SAVED_PRELOAD = "MILKWEED_PRELOAD_OF_THE_JOB"
 NOTICEABLE_NS = 100_000_000
 
 
 def start_again_if_moved() -> None:
-    if preload := os.environ.pop(SET_ASIDE, None):
+    if preload := os.environ.pop(SAVED_PRELOAD, None):
         os.environ["LD_PRELOAD"] = preload
     elif os.environ.get("LD_PRELOAD") and _is_moved():
         from milkweed.run.command import original_environment
 
         environment = original_environment()
-        environment[SET_ASIDE] = environment.pop("LD_PRELOAD")
+        environment[SAVED_PRELOAD] = environment.pop("LD_PRELOAD")
         with suppress(OSError):
             os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
 

@@ -101,7 +101,7 @@ def _choices(settings: Settings) -> list[tuple[str, str, list[str]]]:
     for field, value in vars(settings).items():
         if field in ("job", *OPTIONS) and field != "memory":
             values = value if isinstance(value, tuple) else [] if value is None else [value]
-            choices.append((field, field, [_spelled(item) for item in values]))
+            choices.append((field, field, [_formatted(item) for item in values]))
     return choices
 
 
@@ -110,7 +110,7 @@ def _datasets_of(settings: Settings) -> list[str]:
     return named or list(map(str, settings.shared_mounts))
 
 
-def _spelled(value: object) -> str:
+def _formatted(value: object) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     return f"{value:g}" if isinstance(value, float) else str(value)

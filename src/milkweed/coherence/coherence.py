@@ -24,33 +24,33 @@ from milkweed.abi import layout, pump
 from milkweed.abi.layout import DOUBTS_A_RUN, GONE, LEASE_MS, TIMELESS, Scope
 from milkweed.base.threads import KeyedLock
 from milkweed.catalog import Catalog
-from milkweed.coherence.lease import Circle, Lease, circle_of
+from milkweed.coherence.lease import JobView, Lease, view_of_job
 from milkweed.coherence.writers import Writers
 from milkweed.pool import Job
 from milkweed.pool.messages import (
     CoherenceWord,
     Doubt,
     Doubted,
+    Observation,
+    Observed,
     Replies,
     Round,
-    Sighted,
-    Sighting,
     WhoChanged,
 )
 
 EVERYTHING = 0, Scope.ENTRY
 # A doubt comes before its change, so a survey that begins within this time may still miss that.
 QUIET_SECONDS = 3
-MOST_SIGHTINGS = 1 << 16  # The leader remembers this many observed changes.
+MOST_OBSERVATIONS = 1 << 16  # The leader remembers this many observed changes.
 TIMELESS_MS = 200  # A change with no time of its own counts as a new one after this long.
 MOST_OBJECTIONS = 10_000  # With more objections than this, everything is doubted.
 Ids = NDArray[np.uint32]
 
 
-class Vetting(NamedTuple):
+class ScanStart(NamedTuple):
     """When a scan began, as this node counts."""
 
-    moment: int  # 0 if this node was not there, and so cannot believe what it finds
+    generation: int  # 0 if this node was not there, and so cannot believe what it finds
     second: int
 
 
@@ -74,11 +74,11 @@ class Coherence:
         self._round, self._was_complete = 0, False
         self._up_to_date: frozenset[int] | None = None  # None until this node announces anything
         self._announcing: list[frozenset[int]] = []  # to whom, for each that is under way
-        self._vettings = 0
+        self._survey_checks = 0
         self._ended: set[int] = set()
-        self._mourned: frozenset[int] = frozenset()
-        self._sightings: OrderedDict[Sighting, int] = OrderedDict()
-        self._one_sighting = KeyedLock()
+        self._known_gone: frozenset[int] = frozenset()
+        self._observations: OrderedDict[Observation, int] = OrderedDict()
+        self._one_observation = KeyedLock()
 
     def start(self, is_restart: bool) -> None:
         """Begins to take part. The catalog must have what the job knew before this node came."""
@@ -91,8 +91,8 @@ class Coherence:
             self.announce(self._objections(entries, since=1))
         self._has_started = True
 
-    def _circle(self) -> Circle:
-        return circle_of(self._job.mates(), self._expected, self._ended)
+    def _job_view(self) -> JobView:
+        return view_of_job(self._job.job_nodes(), self._expected, self._ended)
 
     # Doubts
 
@@ -105,7 +105,7 @@ class Coherence:
         if not (news := self._raise_here(doubts)):
             return
         with self._lock:
-            vettings, audience = self._vettings, frozenset(self._circle().live)
+            survey_checks, audience = self._survey_checks, frozenset(self._job_view().live)
             self._announcing.append(audience)
         silent = audience
         try:
@@ -118,7 +118,7 @@ class Coherence:
         if silent:
             self._sleep(max(self._trust.promised_until - self._now(), 0) / 1000)
         with self._lock:
-            for doubt in news if vettings == self._vettings else ():
+            for doubt in news if survey_checks == self._survey_checks else ():
                 pump.mark_as_told(self._catalog.view, *doubt)
 
     def hear(self, word: CoherenceWord) -> Replies:
@@ -127,41 +127,44 @@ class Coherence:
                 self._raise_here(doubts)
             case Round() if not self._take_part(word):
                 return Replies(silent=frozenset([self._job.me]))
-            case WhoChanged(sighting):
-                is_ours = pump.claims_change(self._session, layout.Sighting(*sighting))
-                return Replies(yes=is_ours or sighting[0] in self._writers.now().paths)
+            case WhoChanged(observation):
+                is_ours = pump.claims_change(self._session, layout.Observation(*observation))
+                return Replies(yes=is_ours or observation[0] in self._writers.now().paths)
         return Replies()
 
-    def see(self, sighting: Sighting, asks_leader: bool = True) -> None:
+    def see(self, observation: Observation, asks_leader: bool = True) -> None:
         """Doubts all below a changed name that a program has seen, unless the job made the change."""
         leader = self._job.leader()
-        if asks_leader and leader != self._job.me and self._job.ask(leader, Sighted(sighting)):
+        if asks_leader and leader != self._job.me and self._job.ask(leader, Observed(observation)):
             return
-        with self._one_sighting(sighting):
+        with self._one_observation(observation):
             # With no time of its own, the same observation may be of another change a moment later.
-            is_timeless, known_at = sighting[2] in (GONE, TIMELESS), self._sightings.get(sighting)
+            is_timeless, known_at = (
+                observation[2] in (GONE, TIMELESS),
+                self._observations.get(observation),
+            )
             if known_at and not (is_timeless and self._now() > known_at + TIMELESS_MS):
                 return
-            if not self._job.spread(WhoChanged(sighting), self._circle().live, self.hear).yes:
-                self.announce([(sighting[1], Scope.FLAGGED)])
-            self._sightings[sighting] = self._now()
-            if len(self._sightings) > MOST_SIGHTINGS:
-                self._sightings.popitem(last=False)
+            if not self._job.spread(WhoChanged(observation), self._job_view().live, self.hear).yes:
+                self.announce([(observation[1], Scope.FLAGGED)])
+            self._observations[observation] = self._now()
+            if len(self._observations) > MOST_OBSERVATIONS:
+                self._observations.popitem(last=False)
 
     # Surveys
 
-    def begin_scan(self, is_first: bool) -> Vetting:
+    def begin_scan(self, is_first: bool) -> ScanStart:
         if is_first:
-            return Vetting(moment=1, second=1)
+            return ScanStart(generation=1, second=1)
         second = max(pump.current_second() - QUIET_SECONDS, 1)
-        return Vetting(pump.take_moment(self._session), second)
+        return ScanStart(pump.take_generation(self._session), second)
 
-    def vet(self, ids: Ids, began: Vetting) -> Replies:
+    def check_survey(self, ids: Ids, began: ScanStart) -> Replies:
         """Returns this node's objections to a survey that the catalog has just taken in."""
         for _, doubts in self._unseen_runs():
             self._raise_here(doubts)
         with self._lock:
-            self._vettings += 1
+            self._survey_checks += 1
         doubts = self._objections(ids, began.second)
         written = frozenset(self._writers.among(self._catalog.entries, ids))
         return Replies(
@@ -181,13 +184,13 @@ class Coherence:
         return [(each, scope) for each, bits in pairs for scope in Scope if bits >> scope & 1]
 
     def believe(
-        self, ids: Ids, flags: NDArray[np.uint8], began: Vetting, objections: Iterable[Doubt]
+        self, ids: Ids, flags: NDArray[np.uint8], began: ScanStart, objections: Iterable[Doubt]
     ) -> None:
         """Believes a survey's entries, but for the objections. `flags` are the survey's own."""
         view = self._catalog.view
         for doubt in objections:
             pump.stamp_objection(view, *doubt)
-        pump.believe_entries(view, ids.ctypes.data, flags.ctypes.data, len(ids), began.moment)
+        pump.believe_entries(view, ids.ctypes.data, flags.ctypes.data, len(ids), began.generation)
 
     # The lease
 
@@ -201,24 +204,24 @@ class Coherence:
             if pump.has_process_ended(pid):
                 self.announce(doubts)
                 pump.free_unseen_run(run, pid)
-        circle = self._circle()
-        self._bring_up_to_date(circle)
-        if next(filter(self._job.is_reachable, circle.live), None) == self._job.me:
+        job_view = self._job_view()
+        self._bring_up_to_date(job_view)
+        if next(filter(self._job.is_reachable, job_view.live), None) == self._job.me:
             self._round += 1
-            round_ = Round(self._job.me, self._round, circle.digest, self._was_complete)
-            silent = self._job.spread(round_, circle.live, self.hear).silent
-            self._was_complete = not silent & circle.writers
+            round_ = Round(self._job.me, self._round, job_view.digest, self._was_complete)
+            silent = self._job.spread(round_, job_view.live, self.hear).silent
+            self._was_complete = not silent & job_view.writers
 
-    def _behind(self, circle: Circle) -> frozenset[int]:
-        others = frozenset(circle.live) - {self._job.me}
+    def _behind(self, job_view: JobView) -> frozenset[int]:
+        others = frozenset(job_view.live) - {self._job.me}
         return frozenset() if self._up_to_date is None else others - self._up_to_date
 
-    def _bring_up_to_date(self, circle: Circle) -> None:
+    def _bring_up_to_date(self, job_view: JobView) -> None:
         with self._lock:
             if self._trust.is_untold:
                 self._trust.is_untold, self._up_to_date = False, frozenset()
                 self._raise_here([EVERYTHING])
-            behind, before = self._behind(circle), self._up_to_date
+            behind, before = self._behind(job_view), self._up_to_date
         if behind:
             silent = self._job.spread(Doubted([EVERYTHING]), behind, self.hear).silent
             with self._lock:
@@ -229,31 +232,33 @@ class Coherence:
         """Takes the lease that the round grants. Returns whether this node gives its promise."""
         now = self._now()
         with self._lock:
-            circle = self._circle()
-            if circle.gone_untold - self._mourned:
+            job_view = self._job_view()
+            if job_view.gone_untold - self._known_gone:
                 self._raise_here([EVERYTHING])
-                self._mourned = circle.gone_untold
-            if not (self._has_started and circle.is_whole and circle.digest == round_.mates):
+                self._known_gone = job_view.gone_untold
+            if not (
+                self._has_started and job_view.is_whole and job_view.digest == round_.job_nodes
+            ):
                 self._lease.break_off()
                 return False
             until = self._lease.hear(round_, now)
             if not (self._trust.is_untold or self._has_unseen_writer):
                 self._trust.lease_until = max(self._trust.lease_until, until)
-            has_told_all = not self._behind(circle) and all(
-                audience.issuperset(circle.live) for audience in self._announcing
+            has_told_all = not self._behind(job_view) and all(
+                audience.issuperset(job_view.live) for audience in self._announcing
             )
-            if len(circle.live) == 1:
+            if len(job_view.live) == 1:
                 return True  # no other node's lease rests on this one
             return has_told_all and bool(pump.extend_promise(self._session, now + LEASE_MS))
 
     def why_no_lease(self) -> str | None:
         """Returns words for the user, if a node is to blame."""
-        mates, circle = self._job.mates(), self._circle()
+        job_nodes, job_view = self._job.job_nodes(), self._job_view()
         if self._has_unseen_writer:
             return "a task has changed a dataset on a node that has no agent"
-        if len(mates) < self._expected and not circle.is_whole:
+        if len(job_nodes) < self._expected and not job_view.is_whole:
             return "a node of the job has yet to come"
-        if not circle.is_whole or not all(map(self._job.is_reachable, circle.writers)):
+        if not job_view.is_whole or not all(map(self._job.is_reachable, job_view.writers)):
             return "a node of the job is out of touch"
         return None
 
@@ -271,7 +276,7 @@ class Coherence:
             self.announce(doubts)
         if not self._has_started:
             return any(self._trust.raised)
-        return bool(self._trust.is_untold or self._behind(self._circle()))
+        return bool(self._trust.is_untold or self._behind(self._job_view()))
 
     def _unseen_runs(self) -> list[tuple[tuple[layout.UnseenRun, int], list[Doubt]]]:
         runs = self._trust.unseen_runs[: self._trust.unseen_run_count]

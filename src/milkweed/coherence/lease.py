@@ -12,11 +12,11 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from milkweed.abi.layout import LEASE_MS
-from milkweed.pool import Member, Stage
+from milkweed.pool import Member, Milestone
 from milkweed.pool.messages import Round
 
 
-class Circle(NamedTuple):
+class JobView(NamedTuple):
     """The job's nodes, as one of them sees them."""
 
     live: list[int]
@@ -29,21 +29,29 @@ class Circle(NamedTuple):
         return zlib.crc32(ascii(sorted(self.live)).encode())
 
 
-def circle_of(mates: Sequence[Member], expected: int, ended: Collection[int] = ()) -> Circle:
+def view_of_job(job_nodes: Sequence[Member], expected: int, ended: Collection[int] = ()) -> JobView:
     """Takes the job's nodes, oldest first. `ended` are those whose machines are known to be gone."""
-    live = [mate for mate in mates if mate.is_live]
+    live = [member for member in job_nodes if member.is_live]
     # A node's programs have ended if it has come again, as a restarted pod does.
-    latest = {mate.machine: mate.token for mate in mates}
-    dead = [mate for mate in mates if mate.is_dead and mate.stage < Stage.LEFT and mate.may_write]
+    latest = {member.machine: member.node_id for member in job_nodes}
+    dead = [
+        member
+        for member in job_nodes
+        if member.is_dead and member.milestone < Milestone.LEFT and member.may_write
+    ]
     over = {
-        each.token for each in dead if latest[each.machine] != each.token or each.token in ended
+        each.node_id
+        for each in dead
+        if latest[each.machine] != each.node_id or each.node_id in ended
     }
-    is_short = len(mates) < expected and any(mate.may_write for mate in mates)
-    return Circle(
-        live=[mate.token for mate in live],
-        writers=frozenset(mate.token for mate in live if mate.may_write),
+    is_short = len(job_nodes) < expected and any(member.may_write for member in job_nodes)
+    return JobView(
+        live=[member.node_id for member in live],
+        writers=frozenset(member.node_id for member in live if member.may_write),
         is_whole=not is_short and len(over) == len(dead),
-        gone_untold=frozenset(over | {mate.token for mate in mates if mate.left_untold}),
+        gone_untold=frozenset(
+            over | {member.node_id for member in job_nodes if member.left_untold}
+        ),
     )
 
 

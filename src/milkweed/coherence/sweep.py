@@ -19,7 +19,7 @@ LOOKS_A_SECOND = 60  # a client may add lookups of its own, up to about a hundre
 # A look at a package counts as so many, since installers raise a doubt of their own.
 PACKAGE_LOOK = 8
 POLLED_SCORE = 4  # A name with this many recent hits is taken to be polled.
-STRETCH = 1 << 16  # This many entries are searched at a time for the next in use.
+ENTRIES_AT_ONCE = 1 << 16  # This many entries are searched at a time for the next in use.
 
 
 class Sweep:
@@ -67,14 +67,17 @@ class Sweep:
 
     def _next_entries(self, scores: NDArray[np.uint8], count: int) -> list[int]:
         chosen: list[int] = []
-        for _ in range(len(scores) // STRETCH + 2):
+        for _ in range(len(scores) // ENTRIES_AT_ONCE + 2):
             start = self._next_entry if self._next_entry < len(scores) else 0
-            found = start + np.flatnonzero(scores[start : start + STRETCH])[: count - len(chosen)]
+            found = (
+                start
+                + np.flatnonzero(scores[start : start + ENTRIES_AT_ONCE])[: count - len(chosen)]
+            )
             chosen += found.tolist()
             if len(chosen) >= count:
                 self._next_entry = chosen[-1] + 1 if chosen else start
                 break
-            self._next_entry = start + STRETCH
+            self._next_entry = start + ENTRIES_AT_ONCE
         return chosen
 
     def _look_at(self, entry: int) -> list[Doubt]:

@@ -93,5 +93,5 @@ def _files(named: Path | None) -> list[Path]:
     monarch = os.environ.get("MONARCH_CONFIGS_PATH")
     chosen = named or (Path(monarch) if monarch else None)
     config_home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
-    standing = [Path(config_home, "milkweed", "config.toml"), SITE_FILE]
-    return ([chosen] if chosen else []) + [file for file in standing if os.path.exists(file)]
+    usual = [Path(config_home, "milkweed", "config.toml"), SITE_FILE]
+    return ([chosen] if chosen else []) + [file for file in usual if os.path.exists(file)]

@@ -10,7 +10,7 @@ from milkweed.pool.membership import Membership
 from milkweed.pool.peers import PeerLostError, Peers
 from milkweed.pool.placement import NOBODY
 from milkweed.pool.placer import BATCH, Placer
-from milkweed.pool.roster import Address, Member, News, Stage
+from milkweed.pool.roster import Address, Member, Milestone, News
 from milkweed.pool.server import Served, Server
 from milkweed.pool.tcp_meeting import TcpMeeting, key_from_secret
 from milkweed.pool.wire import SILENCE, Listener, is_an_agent
@@ -31,13 +31,13 @@ __all__ = [
     "Meeting",
     "Member",
     "Membership",
+    "Milestone",
     "News",
     "PeerLostError",
     "Peers",
     "Placer",
     "Served",
     "Server",
-    "Stage",
     "TcpMeeting",
     "choose_job",
     "halves",

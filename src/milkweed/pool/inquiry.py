@@ -46,9 +46,9 @@ class Inquiry:
                 pools.append(self._ask_all(addresses, ways[0][1]))
         return pools
 
-    def _ask_all(self, addresses: list[Address], key: bytes) -> RunningPool:
+    def _ask_all(self, addresses: list[Address], pool_key: bytes) -> RunningPool:
         pool = RunningPool()
-        answers = self._workers.map(lambda address: _ask(address, key, False), addresses)
+        answers = self._workers.map(lambda address: _ask(address, pool_key, False), addresses)
         for address, answer in zip(addresses, answers, strict=True):
             if isinstance(answer, Description):
                 pool.nodes.append(answer)
@@ -60,19 +60,19 @@ class Inquiry:
 
 def _ways_in(place: Path | Endpoint) -> Iterator[list[Way]]:
     if isinstance(place, Endpoint):
-        key = key_from_secret()
-        yield [(address, key) for address in addresses_of(place)]
+        pool_key = key_from_secret()
+        yield [(address, pool_key) for address in addresses_of(place)]
         return
     with suppress(FileNotFoundError):
         for directory in meetings_in(place):
-            yield [(contact.address, contact.key) for contact in contacts_of(directory)]
+            yield [(contact.address, contact.pool_key) for contact in contacts_of(directory)]
 
 
 def _ask_any(ways: list[Way]) -> Description | Status:
     """Returns the first answer. It gives up after a few silences, since each is slow to tell."""
     silences = 0
-    for address, key in ways:
-        if isinstance(answer := _ask(address, key, True), Description):
+    for address, pool_key in ways:
+        if isinstance(answer := _ask(address, pool_key, True), Description):
             return answer
         silences += answer == Status.SILENT
         if silences == ENOUGH_CONTACTS:
@@ -80,9 +80,9 @@ def _ask_any(ways: list[Way]) -> Description | Status:
     return Status.SILENT if silences else Status.CLOSED
 
 
-def _ask(address: Address, key: bytes, with_members: bool) -> Description | Status:
+def _ask(address: Address, pool_key: bytes, with_members: bool) -> Description | Status:
     try:
-        connection = dial(address, key, PATIENCE_SECONDS, is_visitor=True)
+        connection = dial(address, pool_key, PATIENCE_SECONDS, is_visitor=True)
         try:
             answer = exchange(connection, Describe(with_members))
         finally:

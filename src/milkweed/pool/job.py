@@ -13,7 +13,7 @@ from milkweed.base.threads import Workers
 from milkweed.pool.membership import Membership
 from milkweed.pool.messages import Answer, Message, Replies, Spread
 from milkweed.pool.peers import PeerLostError, Peers
-from milkweed.pool.roster import Member, Stage
+from milkweed.pool.roster import Member, Milestone
 
 # There must be no queue: a message could wait for a thread whose own message waits for it.
 MOST_AT_ONCE = 4096
@@ -33,13 +33,13 @@ class Job:
         self._senders = Workers(MOST_AT_ONCE)
         self.me = peers.me
 
-    def mates(self) -> list[Member]:
+    def job_nodes(self) -> list[Member]:
         """Returns the job's nodes, with this one and those that are gone, the oldest first."""
         me = self._membership.me
         members = (
             [each for each in self._membership.all() if each.job == me.job] if me.job else [me]
         )
-        return sorted(members, key=lambda member: (member.token != me.job, member.age))
+        return sorted(members, key=lambda member: (member.node_id != me.job, member.age))
 
     def is_reachable(self, node: int) -> bool:
         return self._membership.is_reachable(node)
@@ -48,9 +48,11 @@ class Job:
         """Returns the node that lists for this one. Two that disagree on it only do work twice."""
         paths = self._membership.me.paths
         able = (
-            mate.token
-            for mate in self.mates()
-            if mate.paths == paths and mate.stage < Stage.LEAVING and self.is_reachable(mate.token)
+            member.node_id
+            for member in self.job_nodes()
+            if member.paths == paths
+            and member.milestone < Milestone.LEAVING
+            and self.is_reachable(member.node_id)
         )
         return next(able, self.me)
 

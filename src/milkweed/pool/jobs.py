@@ -13,13 +13,19 @@ def choose_job(
     Jobs can follow each other under one name. Where no launcher names them, they can also run at once,
     and are told apart only by having at `most` so many nodes.
     """
-    namesakes = [each for each in members if each.topic == me.topic and each.token != me.token]
-    present = [each for each in namesakes if each.is_live and each.token not in lost]
+    namesakes = [
+        each
+        for each in members
+        if each.name_digest == me.name_digest and each.node_id != me.node_id
+    ]
+    present = [each for each in namesakes if each.is_live and each.node_id not in lost]
     for job in dict.fromkeys(each.job for each in sorted(present, key=lambda each: each.age)):
         nodes = [each for each in namesakes if each.job == job and not each.is_dead]
         has_ended_here = any(each.machine == me.machine and each.is_finished for each in nodes)
         if job and not has_ended_here and (most is None or len(nodes) < most):
             return job
     return (
-        0 if may_wait and any(not each.job and each.age < me.age for each in present) else me.token
+        0
+        if may_wait and any(not each.job and each.age < me.age for each in present)
+        else me.node_id
     )

@@ -1,6 +1,6 @@
 """How an agent finds its first contact: in a directory, where each member has a file with its address.
 
-The files make a binary tree. A node follows the bits of its token down from `contact.` until it finds a
+The files make a binary tree. A node follows the bits of its id down from `contact.` until it finds a
 free name, and greets the owner of the last file that it passed. So it reads about log N files, and is
 greeted by about two nodes. Only a node that finds nobody on its way lists the directory.
 
@@ -22,7 +22,7 @@ import msgspec
 
 from milkweed.abi.layout import LAYOUT_VERSION
 from milkweed.base.files import publish
-from milkweed.pool.roster import Address, Token
+from milkweed.pool.roster import Address, NodeId
 
 CONTACT, SILENT, RELEASE = "contact.", "silent.", "release."
 # A node that looks around stops after so many answers, or so long.
@@ -30,29 +30,34 @@ ENOUGH_CONTACTS, LOOKING_SECONDS = 4, 3.0
 ATTEMPTS = 5  # the last members may be tidying up
 
 
-class Contact(msgspec.Struct, frozen=True):
-    token: Token
+class Contact(msgspec.Struct, frozen=True, rename={"node_id": "token", "pool_key": "key"}):
+    node_id: NodeId
     address: Address
-    key: bytes
+    pool_key: bytes
 
 
-class HasKey(Protocol):
-    key: bytes
+class HasPoolKey(Protocol):
+    pool_key: bytes
 
 
 class Meeting:
     def __init__(
         self,
         directory: Path,
-        token: int,
+        node_id: int,
         address: Address,
-        keeper: HasKey,
+        key_owner: HasPoolKey,
         greet: Callable[[Contact, bool], bool],
     ) -> None:
         """`greet` is told whether the contact is to be this node's parent. It returns whether that
         lives, or raises TimeoutError."""
         self.directory = directory / f"{RELEASE}{LAYOUT_VERSION}"
-        self._token, self._address, self._keeper, self._greet = token, address, keeper, greet
+        self._node_id, self._address, self._key_owner, self._greet = (
+            node_id,
+            address,
+            key_owner,
+            greet,
+        )
         self._ours: Path | None = None
         self.unanswered: Address | None = None  # the last contact that did not
 
@@ -68,7 +73,7 @@ class Meeting:
     def revisit(self) -> None:
         """Joins up a pool that has split in two. The oldest member calls it now and then."""
         ours = self._ours and _read(self._ours)
-        if not ours or ours.token != self._token:
+        if not ours or ours.node_id != self._node_id:
             self._claim_a_name(may_take_key=False)
         os.utime(self.directory.parent)  # or it would be taken for a dead pool's
         self._look_around()
@@ -84,11 +89,11 @@ class Meeting:
     def leave(self, is_gone: Callable[[int], bool] | None) -> None:
         """Removes our file. The last member also removes the files of those that are gone."""
         with suppress(OSError):
-            if self._ours and (ours := _read(self._ours)) and ours.token == self._token:
+            if self._ours and (ours := _read(self._ours)) and ours.node_id == self._node_id:
                 self._ours.unlink()
-            (self.directory / f"{SILENT}{self._token}").unlink(missing_ok=True)
+            (self.directory / f"{SILENT}{self._node_id}").unlink(missing_ok=True)
             for path, contact in _contacts_in(self.directory) if is_gone else ():
-                if is_gone and is_gone(contact.token):
+                if is_gone and is_gone(contact.node_id):
                     path.unlink(missing_ok=True)
             self.directory.rmdir()
 
@@ -104,25 +109,27 @@ class Meeting:
                     raise
                 continue
             # If the top has changed hands meanwhile, its new owner may have made a new key.
-            top = _read(self.directory / CONTACT) if passed and may_take_key else self._keeper
-            if (top and top.key == self._keeper.key) or not attempts_left:
+            top = _read(self.directory / CONTACT) if passed and may_take_key else self._key_owner
+            if (top and top.pool_key == self._key_owner.pool_key) or not attempts_left:
                 break
             self.leave(None)
         return passed
 
     def _descend(self, may_take_key: bool) -> list[tuple[Path, Contact]]:
         passed: list[tuple[Path, Contact]] = []
-        bits = f"{self._token:063b}"
+        bits = f"{self._node_id:063b}"
         while True:
             self._ours = path = self.directory / f"{CONTACT}{bits[: len(passed)]}"
             contact = _read(path)
             if may_take_key and not passed:
                 listed = (each for _, each in _contacts_in(self.directory, (CONTACT, SILENT)))
-                self._keeper.key = (contact or next(listed, self._keeper)).key
-            if contact and contact.token != self._token and len(passed) < len(bits):
+                self._key_owner.pool_key = (contact or next(listed, self._key_owner)).pool_key
+            if contact and contact.node_id != self._node_id and len(passed) < len(bits):
                 passed.append((path, contact))
                 continue
-            ours = msgspec.json.encode(Contact(self._token, self._address, self._keeper.key))
+            ours = msgspec.json.encode(
+                Contact(self._node_id, self._address, self._key_owner.pool_key)
+            )
             if publish(path, ours, replace=bool(contact)):
                 return passed
 
@@ -133,14 +140,14 @@ class Meeting:
             path.unlink(missing_ok=True)
         except TimeoutError:
             with suppress(FileNotFoundError):
-                path.rename(self.directory / f"{SILENT}{contact.token}")
+                path.rename(self.directory / f"{SILENT}{contact.node_id}")
         self.unanswered = contact.address
         return False
 
     def _look_around(self) -> None:
         met, deadline = 0, time.monotonic() + LOOKING_SECONDS
         for path, contact in _contacts_in(self.directory):
-            if contact.token == self._token:
+            if contact.node_id == self._node_id:
                 continue
             met += self._meet(path, contact, as_parent=False)
             if met >= ENOUGH_CONTACTS or time.monotonic() > deadline:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from milkweed.pool.roster import Member, Roster, Stage
+from milkweed.pool.roster import Member, Milestone, Roster
 
 Result = TypeVar("Result")
 
@@ -21,11 +21,11 @@ class Membership:
     def me(self) -> Member:
         return self._roster.me
 
-    def get(self, token: int) -> Member | None:
-        return self._roster.members.get(token)
+    def get(self, node_id: int) -> Member | None:
+        return self._roster.members.get(node_id)
 
-    def is_reachable(self, token: int) -> bool:
-        return token in self._roster.live and token not in self.lost
+    def is_reachable(self, node_id: int) -> bool:
+        return node_id in self._roster.live and node_id not in self.lost
 
     def all(self) -> list[Member]:
         """Returns all members, with this node and those that are gone."""
@@ -33,27 +33,27 @@ class Membership:
             return list(self._roster.members.values())
 
     def reachable(self) -> list[Member]:
-        return [member for member in self.all() if self.is_reachable(member.token)]
+        return [member for member in self.all() if self.is_reachable(member.node_id)]
 
     def of_our_job(self) -> list[Member]:
         """Returns the job's reachable nodes, this one too: the job's first node, and then by age."""
         job = self.me.job
         members = [member for member in self.reachable() if member.job == job]
-        return sorted(members, key=lambda member: (member.token != job, member.age))
+        return sorted(members, key=lambda member: (member.node_id != job, member.age))
 
     def wait_for(self, condition: Callable[[], Result], seconds: float | None) -> Result:
         """Waits for the condition. Nothing changes while that is being called."""
         with self._changed:
             return self._changed.wait_for(condition, seconds)
 
-    def await_stage(self, stage: Stage, seconds: float | None) -> None:
+    def await_milestone(self, milestone: Milestone, seconds: float | None) -> None:
         """Waits until the job's nodes that are here now have reached it, or are lost."""
         members = self._roster.members
-        behind = [member.token for member in self.of_our_job()]
+        behind = [member.node_id for member in self.of_our_job()]
 
         def are_all_there() -> bool:
             while behind and (
-                not self.is_reachable(behind[-1]) or members[behind[-1]].stage >= stage
+                not self.is_reachable(behind[-1]) or members[behind[-1]].milestone >= milestone
             ):
                 behind.pop()
             return not behind
@@ -84,9 +84,9 @@ class Membership:
             with self.roster() as roster:
                 roster.merge(news)
 
-    def set_lost(self, token: int, is_lost: bool) -> bool:
+    def set_lost(self, node_id: int, is_lost: bool) -> bool:
         """Records whether the node can be reached. Returns whether that is news."""
         with self.roster():
-            was_lost = token in self.lost
-            self.lost = self.lost | {token} if is_lost else self.lost - {token}
+            was_lost = node_id in self.lost
+            self.lost = self.lost | {node_id} if is_lost else self.lost - {node_id}
         return was_lost != is_lost

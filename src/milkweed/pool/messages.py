@@ -6,9 +6,9 @@ import msgspec
 from msgspec import Meta, Struct
 
 from milkweed.abi.layout import Scope
-from milkweed.abi.tally import Tally
+from milkweed.abi.node_stats import NodeStats
 from milkweed.pool.placement import Message as PlacementMessage
-from milkweed.pool.roster import Count, Member, News, Token
+from milkweed.pool.roster import Count, Member, News, NodeId
 
 
 class Ping(Struct, tag=True, frozen=True):
@@ -19,16 +19,16 @@ class Ping(Struct, tag=True, frozen=True):
 
 
 class Placing(Struct, tag=True, frozen=True):
-    sender: Token
+    sender: NodeId
     members: list[Member]  # the sender, and all whom the messages name
-    lost: list[Token]
+    lost: list[NodeId]
     messages: list[PlacementMessage]
 
 
 class TakeOver(Struct, tag=True, frozen=True):
     """A leaving node tells a holder to fetch these units. It is answered when that is done."""
 
-    sender: Token
+    sender: NodeId
     keys: list[Count]
 
 
@@ -42,7 +42,7 @@ class ReadGroup(Struct, tag=True, frozen=True):
 class TakeFromGroup(Struct, tag=True, frozen=True):
     """A group's reader tells a holder to fetch these units. It is answered when that is done."""
 
-    sender: Token
+    sender: NodeId
     keys: list[Count]
 
 
@@ -51,7 +51,7 @@ class TakeFromGroup(Struct, tag=True, frozen=True):
 
 Hash = Annotated[int, Meta(ge=0)]  # of a real path
 Doubt = tuple[Hash, Scope]
-Sighting = tuple[Hash, Hash, int]  # as in abi/layout.py
+Observation = tuple[Hash, Hash, int]  # as in abi/layout.py
 
 
 class Doubted(Struct, tag=True, frozen=True):
@@ -61,16 +61,16 @@ class Doubted(Struct, tag=True, frozen=True):
 class Round(Struct, tag=True, frozen=True):
     """Asks each node for its promise, and says whether all gave theirs in the round before."""
 
-    leader: Token
+    leader: NodeId
     number: Count
-    mates: Count  # a digest of the job's nodes, as the leader knows them
+    job_nodes: Count  # a digest of the job's nodes, as the leader knows them
     was_complete: bool
 
 
 class WhoChanged(Struct, tag=True, frozen=True):
     """Asks who made a change. The node that did says `yes`."""
 
-    sighting: Sighting
+    observation: Observation
 
 
 class Begin(Struct, tag=True, frozen=True):
@@ -98,7 +98,7 @@ class ClaimRest(Struct, tag=True, frozen=True):
     survey: Hash
 
 
-class Verdict(Struct, tag=True, frozen=True):
+class SurveyOutcome(Struct, tag=True, frozen=True):
     survey: Hash
     doubts: list[Doubt]
     being_written: list[Hash]
@@ -114,18 +114,18 @@ class End(Struct, tag=True, frozen=True):
 
 
 CoherenceWord = Doubted | Round | WhoChanged
-SurveyWord = Begin | SurveyPart | ClaimRest | Verdict | End
+SurveyWord = Begin | SurveyPart | ClaimRest | SurveyOutcome | End
 
 
 class Spread(Struct, tag=True, frozen=True):
     """Carries a word for the receiver and those `onward`. The answer has the Replies of them all."""
 
     word: CoherenceWord | SurveyWord
-    onward: list[Token]
+    onward: list[NodeId]
 
 
 class Replies(Struct, tag=True, frozen=True):
-    silent: frozenset[Token] = frozenset()  # that were not reached, or could not do as asked
+    silent: frozenset[NodeId] = frozenset()  # that were not reached, or could not do as asked
     doubts: frozenset[Doubt] = frozenset()
     being_written: frozenset[Hash] = frozenset()
     yes: bool = False
@@ -150,16 +150,16 @@ class Want(Struct, tag=True, frozen=True):
     renewals: list[bytes] = []  # directories, or files met alone, that are in doubt
 
 
-class Sighted(Struct, tag=True, frozen=True):
+class Observed(Struct, tag=True, frozen=True):
     """Tells the leader of a change. It is answered once every node has any doubt that it calls for."""
 
-    sighting: Sighting
+    observation: Observation
 
 
 class GetSnapshot(Struct, tag=True, frozen=True):
     """Asks for a part of the catalog. The answer is a SnapshotPart, which is empty at the end."""
 
-    asker: Token
+    asker: NodeId
     offset: Count
 
 
@@ -177,13 +177,13 @@ class ScannedPart(Struct, tag=True, frozen=True):
     result: bytes
 
 
-class TakeTallies(Struct, tag=True, frozen=True):
+class TakeStats(Struct, tag=True, frozen=True):
     """A leaving node hands statistics on. The answer is None if the receiver is leaving too."""
 
-    tallies: list[Tally]
+    all_stats: list[NodeStats]
 
 
-class TalliesTaken(Struct, tag=True, frozen=True):
+class StatsTaken(Struct, tag=True, frozen=True):
     stats_file: str | None
 
 
@@ -226,16 +226,14 @@ Message = (
     | TakeFromGroup
     | Spread
     | Want
-    | Sighted
+    | Observed
     | GetSnapshot
     | ScanPart
-    | TakeTallies
+    | TakeStats
     | WasRead
     | Describe
 )
-Answer = (
-    News | Replies | SnapshotPart | ScannedPart | TalliesTaken | Description | bool | int | None
-)
+Answer = News | Replies | SnapshotPart | ScannedPart | StatsTaken | Description | bool | int | None
 
 encode = msgspec.msgpack.encode
 decode_message = msgspec.msgpack.Decoder(Message).decode

@@ -13,7 +13,7 @@ from milkweed.abi import pump
 from milkweed.abi.layout import MAX_PEERS, SMALL_FILE, Reply, Request, Status, View, Want
 from milkweed.abi.transfer_errors import TransferError
 from milkweed.base.threads import KeyedLock, Workers, start_thread
-from milkweed.pool.meeting import HasKey
+from milkweed.pool.meeting import HasPoolKey
 from milkweed.pool.membership import Membership
 from milkweed.pool.messages import Answer, Message, Ping, Placing
 from milkweed.pool.wire import SILENCE, dial, exchange, set_patience
@@ -35,11 +35,11 @@ class PeerLostError(Exception):
 class Peers:
     """Calls other nodes by their ids. The pump knows them by small numbers."""
 
-    def __init__(self, membership: Membership, keeper: HasKey | None) -> None:
-        """With no `keeper`, this node meets nobody."""
-        self._membership, self._keeper = membership, keeper
-        self.me = membership.me.token
-        self.on_window_verdict: Callable[[bool], None] = lambda pays: None
+    def __init__(self, membership: Membership, key_owner: HasPoolKey | None) -> None:
+        """With no `key_owner`, this node meets nobody."""
+        self._membership, self._key_owner = membership, key_owner
+        self.me = membership.me.node_id
+        self.on_window_result: Callable[[bool], None] = lambda pays: None
         self._workers = Workers(32)
         self._awaited: list[int] = []  # pieces that we are fetching, once for each thread
         self._heard_at: dict[int, float] = {}
@@ -48,12 +48,12 @@ class Peers:
         self._numbers: dict[int, int] = {}
         self._next_number = itertools.cycle(range(MAX_PEERS))
         self._lock, self._probing = threading.Lock(), KeyedLock()
-        if keeper:
+        if key_owner:
             start_thread(self._watch_over_the_lost)
 
     @property
-    def key(self) -> bytes:
-        return self._keeper.key if self._keeper else b""
+    def pool_key(self) -> bytes:
+        return self._key_owner.pool_key if self._key_owner else b""
 
     @property
     def job(self) -> int:
@@ -111,7 +111,7 @@ class Peers:
         finally:
             self._awaited.remove(request.piece)
         if request.flags & Want.AS_ARBITER and request.length < SMALL_FILE:
-            self.on_window_verdict(bool(reply.window_pays))
+            self.on_window_result(bool(reply.window_pays))
         return int(reply.checksum)
 
     def is_fetching(self, piece: int) -> bool:
@@ -123,7 +123,7 @@ class Peers:
     def _dial(self, node: int, seconds: float = SILENCE) -> int:
         if not (member := self._membership.get(node)):
             raise TransferError(Status.CLOSED)
-        return dial(member.address, self.key, seconds)
+        return dial(member.address, self.pool_key, seconds)
 
     def _use(self, node: int, action: Callable[[int], Result]) -> Result:
         give_up_at = None

@@ -21,10 +21,10 @@ from milkweed.pool.messages import Placing
 from milkweed.pool.peers import PeerLostError, Peers
 from milkweed.pool.placement import (
     HasSpare,
-    Lineup,
     Message,
     Offer,
     Outbox,
+    Participants,
     Placement,
     Released,
     Units,
@@ -73,7 +73,7 @@ class Placer:
         start_thread(self._announce_room)
 
     def _settle(self) -> None:
-        time.sleep(SETTLING_SECONDS * (2 + len(self._placement.lineup.tokens).bit_length()))
+        time.sleep(SETTLING_SECONDS * (2 + len(self._placement.participants.node_ids).bit_length()))
         self._placement.is_new = False
 
     # Questions
@@ -106,8 +106,8 @@ class Placer:
 
     def divide(self, keys: Iterable[int]) -> list[int]:
         """Returns one of the job's nodes for each key."""
-        lineup = Lineup(self._membership.of_our_job())
-        return [lineup.first(key, slice(None)) or self._peers.me for key in keys]
+        participants = Participants(self._membership.of_our_job())
+        return [participants.first(key, slice(None)) or self._peers.me for key in keys]
 
     def nodes_with_spares(self, unit: int) -> Sequence[int]:
         """Returns the nodes to try before the source, for a unit that is pinned here."""
@@ -125,7 +125,11 @@ class Placer:
                 unknown.pop()
             return not unknown
 
-        while unknown and placement.lineup.tokens and (left := deadline - time.monotonic()) > 0:
+        while (
+            unknown
+            and placement.participants.node_ids
+            and (left := deadline - time.monotonic()) > 0
+        ):
             with self._deciding() as outbox:
                 outbox += [message for unit in unknown for message in placement.ask(unit)]
             with self._news:
@@ -153,7 +157,7 @@ class Placer:
             if others := list(map(self._catalog.unit_of, instead_of)):
                 for unit in self._reservations.in_the_way_of(*self._units_of(whole), others):
                     outbox += self._placement.drop(unit)
-            return self._reservations.cover(*self._units_of(whole))
+            return self._reservations.reserve_whole(*self._units_of(whole))
 
     def _units_of(self, whole: int) -> tuple[int, range]:
         unit = self._catalog.unit_of(whole)
@@ -212,7 +216,10 @@ class Placer:
         if suspects := list(filter(self._membership.is_reachable, heard.lost)):
             self._peers.at_once(self._peers.check, suspects)
         # Another thread may have merged those members first, and not yet have got this far.
-        if any((each.token in self._placement.lineup) != each.is_placing for each in heard.members):
+        if any(
+            (each.node_id in self._placement.participants) != each.is_placing
+            for each in heard.members
+        ):
             self._follow_members()
         with self._deciding() as outbox:
             for message in heard.messages:
@@ -232,11 +239,13 @@ class Placer:
 
     def _follow_members(self) -> None:
         with self._deciding() as outbox:
-            lineup = Lineup(each for each in self._membership.reachable() if each.is_placing)
-            if lineup.digest == self._placement.lineup.digest:
+            participants = Participants(
+                each for each in self._membership.reachable() if each.is_placing
+            )
+            if participants.digest == self._placement.participants.digest:
                 return
-            outbox += self._placement.set_lineup(lineup)
-            self.has_peers = int((lineup.data == self._membership.me.data).sum()) > 1
+            outbox += self._placement.set_participants(participants)
+            self.has_peers = int((participants.data == self._membership.me.data).sum()) > 1
         self._catalog.withdraw_shortcuts()
 
     @contextmanager
@@ -272,7 +281,7 @@ class Placer:
                     self._news.notify_all()
                     return
                 batch = [waiting.popleft() for _ in range(min(len(waiting), BATCH))]
-            named = {me, *(token for message in batch for token in nodes_named_in(message))}
+            named = {me, *(node_id for message in batch for node_id in nodes_named_in(message))}
             members = list(filter(None, map(membership.get, named)))
             with suppress(PeerLostError, OSError):
                 self._peers.call(node, Placing(me, members, sorted(membership.lost), batch))

@@ -3,7 +3,7 @@
 Each member describes itself, and the highest version of a description wins, so news may come in any
 order and by any way. Others can only add that a member is dead, which it denies with a new version.
 
-Each node passes news to its *neighbours*. In a small pool those are all the others. In a large one they
+Each node passes news to its *partners*. In a small pool those are all the others. In a large one they
 make a tree, in which each node's parent is an older member; the oldest has none.
 """
 
@@ -18,7 +18,7 @@ SMALL_POOL = 8  # Up to this size, each node trades news with all the others.
 REMEMBERED = 1024  # This many members of other jobs are remembered after they have gone.
 
 Count = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
-Token = Count  # a node's random name, which it keeps when its agent is restarted
+NodeId = Count  # a node's random name, which it keeps when its agent is restarted
 Text = Annotated[str, Meta(max_length=256)]
 
 
@@ -27,20 +27,20 @@ class Address(Struct, frozen=True, array_like=True):
     port: Annotated[int, Meta(ge=0, le=65535)]
 
 
-class Stage(IntEnum):
+class Milestone(IntEnum):
     """How far a member has come. It only ever moves down this list."""
 
     JOINED = 0
     PLACING = 1  # it takes part in placement
     READY = 2  # it takes in surveys, and serves its programs
     LISTED = 3  # its catalog has all of the named datasets
-    STAGED = 4  # `milkweed stage` has had this node's share placed
+    STAGED = 4  # `milkweed milestone` has had this node's share placed
     LEAVING = 5  # it still serves what it has, but pins nothing
     LEFT = 6  # and its programs no longer use the cache
 
 
 class Member(Struct, frozen=True, array_like=True, gc=False):
-    token: Token
+    node_id: NodeId
     version: Count
     joined: Count  # about when; later than the member that it joined through
     address: Address
@@ -48,22 +48,22 @@ class Member(Struct, frozen=True, array_like=True, gc=False):
     largest_tier: Count = 0
     # Digests, of which nothing but equality is asked
     machine: Count = 0  # the same for the node's next job
-    topic: Count = 0  # its job's name; or if that has none, its datasets
+    name_digest: Count = 0  # its job's name; or if that has none, its datasets
     data: Count = 0  # its datasets
     paths: Count = 0  # where it shows them
     may_write: bool = True  # False if all its datasets are read-only to it
     # What it fills in as it starts
-    job: Token = 0  # the job's first node
+    job: NodeId = 0  # the job's first node
     cut_for: Count = 0  # the size of tier that its units are cut for
     placing_since: Count = 0  # later than every member that it knew to be placing
-    stage: Stage = Stage.JOINED
+    milestone: Milestone = Milestone.JOINED
     is_finished: bool = False  # its commands have ended
     is_dead: bool = False
     left_untold: bool = False  # some node may not have heard of all that it changed
 
     @property
     def is_live(self) -> bool:
-        return not self.is_dead and self.stage < Stage.LEFT
+        return not self.is_dead and self.milestone < Milestone.LEFT
 
     @property
     def is_working(self) -> bool:
@@ -71,18 +71,18 @@ class Member(Struct, frozen=True, array_like=True, gc=False):
 
     @property
     def is_placing(self) -> bool:
-        return not self.is_dead and Stage.PLACING <= self.stage < Stage.LEAVING
+        return not self.is_dead and Milestone.PLACING <= self.milestone < Milestone.LEAVING
 
     @property
     def age(self) -> tuple[int, int]:
         """Returns a key that sorts the oldest first."""
-        return self.joined, self.token
+        return self.joined, self.node_id
 
 
 class News(Struct, tag=True, frozen=True):
     """A part of the sender's log. The answer is a part of the receiver's."""
 
-    sender: Token
+    sender: NodeId
     members: list[Member]
     start: Count  # 0 if this is all that the sender knows
     end: Count
@@ -94,8 +94,8 @@ class Roster:
     def __init__(self, me: Member) -> None:
         """A restarted agent must give a version far above its last: its log is numbered from there."""
         self.me = me
-        self.members = {me.token: me}
-        self.live = {me.token}
+        self.members = {me.node_id: me}
+        self.live = {me.node_id}
         self._log, self._log_start = [me], me.version
         self._heard: dict[int, int] = {}  # of each node's log
         self._told: dict[int, int] = {}  # of ours
@@ -114,19 +114,19 @@ class Roster:
 
     def start_placing(self, now: int) -> None:
         since = max(now, *(member.placing_since + 1 for member in self.members.values()))
-        self.change(placing_since=since, stage=max(self.me.stage, Stage.PLACING))
+        self.change(placing_since=since, milestone=max(self.me.milestone, Milestone.PLACING))
 
-    def declare_dead(self, token: int) -> None:
-        if token in self.live:
-            self._record(replace(self.members[token], is_dead=True))
+    def declare_dead(self, node_id: int) -> None:
+        if node_id in self.live:
+            self._record(replace(self.members[node_id], is_dead=True))
 
     def is_news(self, member: Member) -> bool:
-        known = self.members.get(member.token)
+        known = self.members.get(member.node_id)
         return not known or (member.version, member.is_dead) > (known.version, known.is_dead)
 
     def merge(self, members: Iterable[Member]) -> None:
         for member in filter(self.is_news, members):
-            if member.token == self.me.token:
+            if member.node_id == self.me.node_id:
                 self.change(version=member.version + 1)
             else:
                 self._record(member)
@@ -134,60 +134,62 @@ class Roster:
             self._shorten_log()
 
     def _record(self, member: Member) -> None:
-        self.members[member.token] = member
+        self.members[member.node_id] = member
         self._log.append(member)
-        (self.live.add if member.is_live else self.live.discard)(member.token)
+        (self.live.add if member.is_live else self.live.discard)(member.node_id)
 
     def _shorten_log(self) -> None:
         """Drops old descriptions. Each partner then gets all of the log once more."""
-        latest = [member for member in self._log if self.members.get(member.token) is member]
-        gone = [each for each in latest if not each.is_live and each.topic != self.me.topic]
+        latest = [member for member in self._log if self.members.get(member.node_id) is member]
+        gone = [
+            each for each in latest if not each.is_live and each.name_digest != self.me.name_digest
+        ]
         for member in gone[:-REMEMBERED]:
             for table in (self.members, self._heard, self._told):
-                table.pop(member.token, None)
+                table.pop(member.node_id, None)
         self._log_start = self.end + 1
-        self._log = [member for member in latest if member.token in self.members]
+        self._log = [member for member in latest if member.node_id in self.members]
 
     # Passing it on
 
     def parent(self, lost: Collection[int] = ()) -> int | None:
-        def fits(token: int) -> bool:
-            is_there = token in self.live and token not in lost
-            return is_there and self.members[token].age < self.me.age
+        def fits(node_id: int) -> bool:
+            is_there = node_id in self.live and node_id not in lost
+            return is_there and self.members[node_id].age < self.me.age
 
         if not (self._parent and fits(self._parent)):
             # Any will do, but each node must have its own favourite, or one would get them all.
-            elders, me = filter(fits, self.live), self.me.token
-            self._parent = min(elders, key=lambda token: hash((token, me)), default=None)
+            older, me = filter(fits, self.live), self.me.node_id
+            self._parent = min(older, key=lambda node_id: hash((node_id, me)), default=None)
         return self._parent
 
-    def prefer_as_parent(self, token: int) -> None:
-        if self.members[token].age > self.me.age:
-            self.change(joined=self.members[token].joined + 1)
-        self._parent = token
+    def prefer_as_parent(self, node_id: int) -> None:
+        if self.members[node_id].age > self.me.age:
+            self.change(joined=self.members[node_id].joined + 1)
+        self._parent = node_id
 
-    def neighbours(self, lost: Collection[int] = ()) -> set[int]:
+    def partners(self, lost: Collection[int] = ()) -> set[int]:
         self._children &= self.live
         parent = self.parent(lost)
         near = self.live if len(self.live) <= SMALL_POOL else self._children
-        return {*near, parent or self.me.token}.difference(lost, [self.me.token])
+        return {*near, parent or self.me.node_id}.difference(lost, [self.me.node_id])
 
     def watched(self, lost: Collection[int] = ()) -> int | None:
         """Returns the next member round a ring, so that one which died with its partners is missed
         too."""
-        others = self.live.difference(lost, [self.me.token])
-        return min(filter(self.me.token.__lt__, others), default=min(others, default=None))
+        others = self.live.difference(lost, [self.me.node_id])
+        return min(filter(self.me.node_id.__lt__, others), default=min(others, default=None))
 
-    def has_heard(self, token: int, end: int) -> bool:
-        return self._told.get(token, 0) >= end
+    def has_heard(self, node_id: int, end: int) -> bool:
+        return self._told.get(node_id, 0) >= end
 
-    def news_for(self, token: int) -> News:
-        start = self._told.get(token, 0)
+    def news_for(self, node_id: int) -> News:
+        start = self._told.get(node_id, 0)
         start = start if start > self._log_start else 0
-        stretch = self._log[max(start - self._log_start, 0) :]
-        members = [member for member in stretch if self.members.get(member.token) is member]
-        heard = self._heard.get(token, 0)
-        return News(self.me.token, members, start, self.end, heard, token == self._parent)
+        part = self._log[max(start - self._log_start, 0) :]
+        members = [member for member in part if self.members.get(member.node_id) is member]
+        heard = self._heard.get(node_id, 0)
+        return News(self.me.node_id, members, start, self.end, heard, node_id == self._parent)
 
     def hear(self, news: News) -> None:
         sender = news.sender

@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Sequence
 
 from milkweed.abi.layout import KEY_SHIFT
-from milkweed.pool.placement import Lineup, Message, Outbox, Placement, Units
-from milkweed.pool.roster import Address, Member, Stage
+from milkweed.pool.placement import Message, Outbox, Participants, Placement, Units
+from milkweed.pool.roster import Address, Member, Milestone
 from milkweed.store.room.reservations import Reservations
 
 
@@ -19,18 +19,20 @@ class SimulatedPool:
         self.nodes: dict[int, Placement] = {}
         self.messages: dict[int, int] = {}  # sent to other nodes, by node
         self._random = random.Random(0)
-        lineup = Lineup([self.new_node(capacity) for capacity in capacities])
+        participants = Participants([self.new_node(capacity) for capacity in capacities])
         for node in self.nodes.values():
             node.is_new = False
-            node.set_lineup(lineup)
+            node.set_participants(participants)
 
     def new_node(self, capacity: int) -> Member:
         """Returns a new node, of which the others know nothing yet."""
-        token, costs = self._random.getrandbits(63) | 1, self.units.costs
+        node_id, costs = self._random.getrandbits(63) | 1, self.units.costs
         pins = memoryview(bytearray(len(costs)))
-        self.nodes[token] = Placement(token, self.units, Reservations([capacity], costs), pins)
-        self.messages[token] = 0
-        return Member(token, 1, len(self.messages), Address("", 0), capacity, stage=Stage.PLACING)
+        self.nodes[node_id] = Placement(node_id, self.units, Reservations([capacity], costs), pins)
+        self.messages[node_id] = 0
+        return Member(
+            node_id, 1, len(self.messages), Address("", 0), capacity, milestone=Milestone.PLACING
+        )
 
     def deliver(self, sender: int, outbox: Outbox) -> None:
         post = deque((sender, *letter) for letter in outbox)

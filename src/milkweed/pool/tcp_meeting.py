@@ -34,8 +34,10 @@ def addresses_of(endpoint: Endpoint) -> list[Address]:
 
 
 class TcpMeeting:
-    def __init__(self, endpoint: Endpoint, key: bytes, greet: Callable[[Address], bool]) -> None:
-        self._endpoint, self._key, self._greet = endpoint, key, greet
+    def __init__(
+        self, endpoint: Endpoint, pool_key: bytes, greet: Callable[[Address], bool]
+    ) -> None:
+        self._endpoint, self._pool_key, self._greet = endpoint, pool_key, greet
         self.is_here = False
         self.trouble = ""  # why the last visit failed
 
@@ -66,7 +68,7 @@ class TcpMeeting:
             is_ours = error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
             cause = os.strerror(error.errno or 0)
             return f"this node cannot listen there ({cause})" if is_ours else None
-        listener.key, self.is_here = self._key, True
+        listener.pool_key, self.is_here = self._pool_key, True
         listener.open()
         return None
 

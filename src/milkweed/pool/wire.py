@@ -47,8 +47,8 @@ GREETING_SIZE, CALL_SIZE = len(GREETING) + 1 + NONCE, 1 + PUBLIC_SIZE + PROOF
 HANDSHAKE_SECONDS = 2.0
 
 
-def _proof(key: bytes, role: bytes, said: bytes) -> bytes:
-    return hmac.digest(key, role + said, "sha256")
+def _proof(pool_key: bytes, role: bytes, said: bytes) -> bytes:
+    return hmac.digest(pool_key, role + said, "sha256")
 
 
 def _own_mode() -> bytes:
@@ -95,7 +95,9 @@ def _family(host: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in host else socket.AF_INET
 
 
-def dial(address: Address, key: bytes, seconds: float = SILENCE, is_visitor: bool = False) -> int:
+def dial(
+    address: Address, pool_key: bytes, seconds: float = SILENCE, is_visitor: bool = False
+) -> int:
     """Returns a connection. Raises TransferError: SILENT after a timeout, CLOSED for no agent of ours.
 
     A node that meets one which encrypts does so from then on. A visitor passes nothing on, and may
@@ -121,9 +123,9 @@ def dial(address: Address, key: bytes, seconds: float = SILENCE, is_visitor: boo
             said += (mode := receive(1)) + receive(NONCE)
             pair = None if mode == _own_mode() == CLEAR else KeyPair.new()
             said += (call := (ENCRYPTED if pair else CLEAR) + _share(pair))
-            connection.sendall(call + _proof(key, b"caller", said))
+            connection.sendall(call + _proof(pool_key, b"caller", said))
             theirs = receive(PUBLIC_SIZE)
-            if not hmac.compare_digest(receive(PROOF), _proof(key, b"callee", said + theirs)):
+            if not hmac.compare_digest(receive(PROOF), _proof(pool_key, b"callee", said + theirs)):
                 raise ConnectionError
             if pair and not is_visitor:
                 require_encryption()
@@ -173,7 +175,7 @@ class Listener:
     def __init__(
         self, host: str, port: int, most_waiting: int, admit: Callable[[int], None]
     ) -> None:
-        self.key = os.urandom(PROOF)
+        self.pool_key = os.urandom(PROOF)
         self._listener = socket.create_server((host, port), family=_family(host), backlog=4096)
         self._listener.setblocking(False)
         self.address = Address(host, self._listener.getsockname()[1])
@@ -237,7 +239,7 @@ class Listener:
             return
         call, proof = caller.received[:-PROOF], caller.received[-PROOF:]
         with self._stop_waiting_for(connection), suppress(OSError):
-            if hmac.compare_digest(proof, _proof(self.key, b"caller", caller.greeting + call)):
+            if hmac.compare_digest(proof, _proof(self.pool_key, b"caller", caller.greeting + call)):
                 self._welcome(connection, caller.greeting + call, call[:1], call[1:])
 
     def _welcome(self, connection: socket.socket, said: bytes, mode: bytes, theirs: bytes) -> None:
@@ -246,7 +248,7 @@ class Listener:
         elif is_encryption_required():
             return  # that has begun since the greeting, and the caller tries again
         share = _share(pair := None if mode == CLEAR else KeyPair.new())
-        connection.send(share + _proof(self.key, b"callee", said + share))
+        connection.send(share + _proof(self.pool_key, b"callee", said + share))
         self._admit(_hand_over(connection, pair and pair.keys_with(theirs, is_caller=False)))
 
     def _stop_waiting_for(self, connection: socket.socket) -> socket.socket:

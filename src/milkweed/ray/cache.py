@@ -1,4 +1,4 @@
-"""The `with` block. Ray is imported late, since the keepers load this package and do not need it."""
+"""The `with` block. Ray is imported late, since agent hosts load this package without needing it."""
 
 import os
 from collections.abc import Sequence
@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 from milkweed.config import OPTIONS, Flags, Given, made_absolute, split_dataset
 from milkweed.errors import UsageError, missing_extra
+from milkweed.ray.markers import worker_variables
 from milkweed.ray.node import Plan
-from milkweed.ray.signs import worker_variables
 
 if TYPE_CHECKING:
     from milkweed.ray.relay import Relay

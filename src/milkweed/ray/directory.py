@@ -16,10 +16,13 @@ class RelayedDirectory:
     def __init__(self, path: Path) -> None:
         self._contacts = path / f"{RELEASE}{LAYOUT_VERSION}"
 
-    def own_contact(self, token: int) -> bytes | None:
+    def own_contact(self, node_id: int) -> bytes | None:
         with suppress(OSError, msgspec.DecodeError):
             for path in self._contacts.glob(f"{CONTACT}*"):
-                if msgspec.json.decode(content := path.read_bytes(), type=Contact).token == token:
+                if (
+                    msgspec.json.decode(content := path.read_bytes(), type=Contact).node_id
+                    == node_id
+                ):
                     return content
         return None
 

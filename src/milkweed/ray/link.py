@@ -1,4 +1,4 @@
-"""The connection between the driver and a node's keeper: orders go one way, and a report answers each.
+"""The driver's connection to a node's agent host: orders go one way, and a report answers each.
 
 Each message has its sender's whole state, so neither side keeps track of what the other has heard.
 It is always encrypted, since it carries the pool's key. Only the two ends' public keys go through Ray.
@@ -26,13 +26,13 @@ FOR_THE_JOB = "all nodes: "  # starts a line that the driver must not put down t
 class Orders(msgspec.Struct, frozen=True):
     contacts: list[bytes] = []  # some agents' files, as pool/meeting.py makes them
     nodes: int = 0  # how many agents start together; 0 until this one may
-    ended: frozenset[int] = frozenset()  # the tokens of agents whose nodes Ray has declared dead
+    ended: frozenset[int] = frozenset()  # the ids of agents whose nodes Ray has declared dead
     has_unseen_writer: bool = False  # some node's tasks may change a dataset, and no agent hears
-    succeeded: bool | None = None  # None until the keeper is to end
+    succeeded: bool | None = None  # None until the agent host is to end
 
 
 class Report(msgspec.Struct, frozen=True):
-    token: int = 0  # its agent's
+    node_id: int = 0  # its agent's
     has_unseen_writer: bool = False
     contact: bytes | None = None
     lines: list[str] = []  # printed since the last report

@@ -1,4 +1,4 @@
-"""The short Ray task that finds out whether a node can cache, and starts its keeper (keeper.py)."""
+"""The short Ray task that finds out whether a node can cache, and starts its agent host."""
 
 import dataclasses
 import os
@@ -16,8 +16,8 @@ from milkweed.abi.settings import Settings
 from milkweed.config import Flags, directory_for_catalogs, resolve, split_dataset
 from milkweed.errors import CannotCacheError, MilkweedError
 from milkweed.pool import KeyPair
-from milkweed.ray.keeper import Charge
-from milkweed.ray.signs import Signs, worker_variables
+from milkweed.ray.agent_host import HostArguments
+from milkweed.ray.markers import Markers, worker_variables
 
 
 class Plan(NamedTuple):
@@ -44,12 +44,12 @@ class Launched(NamedTuple):
     problem: MilkweedError | None  # why the node is left out
 
 
-def launch_keeper(plan: Plan, host: str, is_founder: bool, drivers_key: bytes) -> Launched:
+def launch_agent_host(plan: Plan, host: str, is_initial: bool, drivers_key: bytes) -> Launched:
     """Starts this node's process. An initial node is one that is there before any has scanned."""
     session = Path(plan.variables["MILKWEED_SESSION"])
-    if is_founder:
+    if is_initial:
         # Tasks that ran before the block have left these, and the listings will show their changes.
-        Signs(session).clear()
+        Markers(session).clear()
     settings, notes, problem = None, list[str](), None
     try:
         settings, notes = _settings(plan)
@@ -58,7 +58,7 @@ def launch_keeper(plan: Plan, host: str, is_founder: bool, drivers_key: bytes) -
     pair, family = KeyPair.new(), socket.AF_INET6 if ":" in host else socket.AF_INET
     with socket.create_server((host, 0), family=family) as listener:
         keys = pair.keys_with(drivers_key, is_caller=False)
-        _detach(Charge(listener.fileno(), keys, session, settings))
+        _detach(HostArguments(listener.fileno(), keys, session, settings))
         return Launched(listener.getsockname()[1], pair.public, notes, problem)
 
 
@@ -66,7 +66,7 @@ def _settings(plan: Plan) -> tuple[Settings, list[str]]:
     for path, url in map(split_dataset, plan.datasets):
         if path.startswith("/") and not url:
             _check_mount(path)
-    # The keeper fills in these two. Giving them sets aside whatever launcher started Ray.
+    # The agent host fills in these two. Giving them sets aside whatever launcher started Ray.
     resolution = resolve({**plan.flags, "nodes": "1", "pool": tempfile.gettempdir()}, plan.datasets)
     if worker_variables(plan.name, plan.datasets) != plan.variables:
         raise CannotCacheError(
@@ -93,14 +93,14 @@ def _check_mount(path: str) -> None:
             raise NotMountedError(f"dataset {path}: an empty directory")
 
 
-def _detach(charge: Charge) -> None:
+def _detach(arguments: HostArguments) -> None:
     with tempfile.TemporaryFile("a+b") as output:
         ended = subprocess.run(
-            [sys.executable, "-Pc", "import milkweed.ray.keeper as keeper; keeper.main()"],
-            input=pickle.dumps(tuple(charge)),
+            [sys.executable, "-Pc", "import milkweed.ray.agent_host as host; host.main()"],
+            input=pickle.dumps(tuple(arguments)),
             stdout=subprocess.DEVNULL,
             stderr=output,
-            pass_fds=[charge.listener],
+            pass_fds=[arguments.listener],
             start_new_session=True,
         )
         if ended.returncode:

@@ -37,7 +37,7 @@ from milkweed.reading.plan import (
     Need,
     Step,
     plan_read,
-    reason_to_step_aside,
+    reason_to_prefer_source,
 )
 from milkweed.reading.policy.trials import WindowTrial
 from milkweed.reading.prefetch import Prefetch
@@ -45,7 +45,7 @@ from milkweed.reading.shortcuts import Shortcuts
 from milkweed.reading.source_reader import SourceReader
 from milkweed.reading.trials import Trials
 from milkweed.reading.whole_copies import WholeCopies
-from milkweed.sources import EDGE
+from milkweed.sources import END_SIZE
 from milkweed.store import Copies, Copy, TierFailedError, Window, Writer, nameless_copy, stand_in
 
 # A read spends this long in all on lost nodes. Waiting for the source does not count.
@@ -53,7 +53,7 @@ PATIENCE_SECONDS = 4.5
 MOST_SEARCHES = 4
 CHUNKS_AHEAD = 4
 ENDINGS = {
-    Step.STEP_ASIDE: Status.SLOWER,
+    Step.SOURCE_IS_QUICKER: Status.SLOWER,
     Step.LEAVE_IN_MEMORY: Status.IN_MEMORY,
     Step.STREAM: Status.STREAM,
     Step.POOL_FULL: Status.FULL,
@@ -92,9 +92,16 @@ class Executor:
         self._copies, self._window, self._source = copies, window, source
         self.shortcuts = Shortcuts(catalog, copies, window, source, peers)
         self.trials, self.weights = Trials(self.shortcuts), Weights(catalog)
-        peers.on_window_verdict = self.trials.follow_verdict
+        peers.on_window_result = self.trials.follow_result
         self.prefetch = Prefetch(
-            catalog, source, placer, copies, peers, window, self.read_piece, self.shortcuts.foreseen
+            catalog,
+            source,
+            placer,
+            copies,
+            peers,
+            window,
+            self.read_piece,
+            self.shortcuts.queued_ahead,
         )
         self._recognised: dict[int, bool] = {}  # by whole piece: whether it is weights
         keep = partial(self.read_piece, Need.KEEP)
@@ -121,8 +128,11 @@ class Executor:
             is_sample=WindowTrial.samples(piece),
         )
         if facts.size >= SLOW_TO_LOAD and need in (Need.RANGE, Need.SCAN, Need.AS_HOLDER):
-            is_edge = request.offset + request.length <= EDGE or request.offset >= facts.size - EDGE
-            facts.is_an_early_edge = is_edge and self._copies.is_locked(piece)
+            is_an_end = (
+                request.offset + request.length <= END_SIZE
+                or request.offset >= facts.size - END_SIZE
+            )
+            facts.is_an_early_end = is_an_end and self._copies.is_locked(piece)
         if facts.is_whole_huge_file:
             facts.is_weights = self._recognised.get(piece)
             facts.may_duplicate = self._placer.may_duplicate(piece)
@@ -133,7 +143,7 @@ class Executor:
             read.facts.tried.add(step)
             try:
                 if served := self._do(step, read):
-                    self._count_if_aside(read, served)
+                    self._count_if_bypassed(read, served)
                     return served
             except (PeerLostError, TransferError, TierFailedError, OSError) as failure:
                 self._learn_from(failure, step, read)
@@ -143,13 +153,16 @@ class Executor:
             self._placer.disown(read.unit)
         return Served(ENDINGS[step])
 
-    def _count_if_aside(self, read: Read, served: Served) -> None:
+    def _count_if_bypassed(self, read: Read, served: Served) -> None:
         """Counts a read that we chose to make at the source. The shim counts only the program's own."""
         facts = read.facts
-        if served.origin == Origin.SOURCE and (reason := reason_to_step_aside(facts)) is not None:
+        if (
+            served.origin == Origin.SOURCE
+            and (reason := reason_to_prefer_source(facts)) is not None
+        ):
             is_a_range = Step.SOURCE_TO_NAMELESS in facts.tried and read.request.op == Op.READ
             size = read.request.length if is_a_range else facts.size
-            pump.count_as_aside(self._catalog.session, reason, size)
+            pump.count_chosen_bypass(self._catalog.session, reason, size)
 
     def _look_again(self, read: Read) -> Facts:
         """Refreshes the facts that other threads can change."""
@@ -177,7 +190,7 @@ class Executor:
                 return _served(self._copies.open(piece, bool(read.request.flags & Want.RECHECKED)))
             case Step.OPEN_WINDOW:
                 return _served(self._window.open(piece))
-            case Step.OPEN_EDGES if (descriptor := self._source.open_edges(piece)) is not None:
+            case Step.OPEN_ENDS if (descriptor := self._source.open_ends(piece)) is not None:
                 return Served(Status.OK, descriptor, Origin.SOURCE)
             case Step.SOURCE_TO_TIER:
                 if read.facts.need != Need.AHEAD and self._source.is_packed(piece):
@@ -209,8 +222,8 @@ class Executor:
                 read.facts.is_weights = self._recognise(piece)
             case Step.COPY_WHILE_MAPPED:
                 has_room = self._placer.could_keep_whole(piece)
-                if has_room and (token := self._mappings.token_for(piece)) is not None:
-                    return Served(Status.COMING, token)
+                if has_room and (interest := self._mappings.interest_file_for(piece)) is not None:
+                    return Served(Status.COMING, interest)
             case Step.START_WHOLE_COPY:
                 self.whole_copies.start(piece)
             case Step.AWAIT_WHOLE_COPY:

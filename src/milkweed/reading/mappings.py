@@ -14,7 +14,7 @@ from milkweed.base.threads import start_thread
 from milkweed.catalog import Catalog
 from milkweed.reading.whole_copies import WholeCopies
 
-GLANCE_SECONDS = 0.5  # A mapping that ends sooner than this starts no copy.
+BRIEF_SECONDS = 0.5  # A mapping that ends sooner than this starts no copy.
 LOOK_SECONDS = 0.1
 # Some loaders map the file afresh for each batch. After so many maps, gaps this long are bridged.
 HABIT_MAPS, HABIT_SECONDS = 4, 5.0
@@ -22,7 +22,7 @@ HABIT_MAPS, HABIT_SECONDS = 4, 5.0
 
 @dataclass
 class _Mapped:
-    token: int
+    interest: int
     first_at: float
     last_at: float = 0.0
     maps: int = 0
@@ -40,21 +40,21 @@ class Mappings:
         self._lock = threading.Lock()
         self._is_watching = False
 
-    def token_for(self, piece: int) -> int | None:
+    def interest_file_for(self, piece: int) -> int | None:
         """Returns a descriptor of the interest file, to close; or None if too many files are mapped."""
         with self._lock:
             if piece not in self._files:
                 if len(self._files) >= self._most:
                     return None
                 with open(pump.checked(pump.create_nameless()), "rb", buffering=0) as file:
-                    token = pump.checked(pump.reopen(file.fileno()))
-                self._files[piece] = _Mapped(token, time.monotonic())
+                    interest = pump.checked(pump.reopen(file.fileno()))
+                self._files[piece] = _Mapped(interest, time.monotonic())
             if not self._is_watching:
                 start_thread(self._watch)
                 self._is_watching = True
             mapped = self._files[piece]
             mapped.last_at, mapped.maps = time.monotonic(), mapped.maps + 1
-            return pump.checked(pump.reopen(mapped.token))
+            return pump.checked(pump.reopen(mapped.interest))
 
     def _watch(self) -> None:
         while True:
@@ -63,7 +63,7 @@ class Mappings:
                 if not self._look_at(piece, mapped):
                     with self._lock:
                         mapped.is_wanted = False
-                        os.close(self._files.pop(piece).token)
+                        os.close(self._files.pop(piece).interest)
             with self._lock:
                 if not self._files:
                     self._is_watching = False
@@ -73,12 +73,12 @@ class Mappings:
         """Starts the whole copy if it is wanted. Returns whether to look again."""
         with self._lock:
             now = time.monotonic()
-            mapped.is_wanted = mapped.is_a_habit(now) or pump.is_open_elsewhere(mapped.token)
+            mapped.is_wanted = mapped.is_a_habit(now) or pump.is_open_elsewhere(mapped.interest)
         if self._whole_copies.is_done_with(piece):
             return False
         if not mapped.is_wanted:
             return now < mapped.last_at + HABIT_SECONDS
-        if now < mapped.first_at + GLANCE_SECONDS:
+        if now < mapped.first_at + BRIEF_SECONDS:
             return True
         if not (has_room := self._whole_copies.start(piece, lambda: mapped.is_wanted)):
             self._catalog.stats.lacked_room_for = self._catalog.size_of(piece)

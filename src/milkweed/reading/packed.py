@@ -140,11 +140,11 @@ class PackedUnits:
                 file, chunk_start = self._start_of(other)
                 return self._sources.packed(file.path) is source and is_in_it(file, chunk_start)
 
-            def neighbours(side: range) -> Iterator[int]:
+            def adjacent(side: range) -> Iterator[int]:
                 return takewhile(belongs, filter(self._catalog.pooled.__getitem__, side))
 
-            before = list(neighbours(range(unit - 1, -1, -1)))
-            after = neighbours(range(unit + 1, len(self._catalog.pooled)))
+            before = list(adjacent(range(unit - 1, -1, -1)))
+            after = adjacent(range(unit + 1, len(self._catalog.pooled)))
             group = _Group([*reversed(before), unit, *after])
             group = self._groups.setdefault(group.units[0], (group, 0))[0]  # threads may race here
             self._groups.update({each: (group, index) for index, each in enumerate(group.units)})

@@ -63,7 +63,7 @@ class Step(IntEnum):
     # These give a descriptor, if they work.
     OPEN_COPY = auto()
     OPEN_WINDOW = auto()
-    OPEN_EDGES = auto()  # It gives the head and tail of a shard that is coming from the source.
+    OPEN_ENDS = auto()  # It gives the head and tail of a shard that is coming from the source.
     SOURCE_TO_TIER = auto()
     PEER_TO_TIER = auto()
     SOURCE_TO_WINDOW = auto()
@@ -79,7 +79,7 @@ class Step(IntEnum):
     # These end the read without one.
     STREAM = auto()  # the program opens the source, and asks us for ranges
     POOL_FULL = auto()  # it reads the source, for lack of room
-    STEP_ASIDE = auto()  # it reads the source, which is quicker than the peer
+    SOURCE_IS_QUICKER = auto()  # it reads the source, which is quicker than the peer
     LEAVE_IN_MEMORY = auto()  # it reads the source, which has the file in this node's memory
     PASS_THROUGH = auto()  # it reads the source, for any other reason
     CHANGED = auto()
@@ -104,8 +104,8 @@ class Facts:
     is_arbiter: bool = False
     has_peers: bool = False
     is_fetching: bool = False  # this node is waiting for the same piece from a peer
-    is_an_early_edge: bool = False  # the range is at an end of a shard that is on its way here
-    has_tiny_neighbours: bool = False  # The files of its unit are tiny, on average.
+    is_an_early_end: bool = False  # the range is at an end of a shard that is on its way here
+    unit_has_tiny_files: bool = False  # The files of its unit are tiny, on average.
     # What has been timed
     peers_are_slower: bool = False
     source_is_in_memory: bool = False  # The source's small files are in this node's page cache.
@@ -122,7 +122,7 @@ class Facts:
 
 
 NEEDS = {Access.OPEN: Need.FILE, Access.RANGE: Need.RANGE, Access.SCAN: Need.SCAN}
-_TO_THE_SOURCE = (Step.STREAM, Step.POOL_FULL, Step.STEP_ASIDE, Step.PASS_THROUGH)
+_TO_THE_SOURCE = (Step.STREAM, Step.POOL_FULL, Step.SOURCE_IS_QUICKER, Step.PASS_THROUGH)
 _SHORTCUTS = {Step[each.name]: each for each in Shortcut if each.name in Step.__members__}
 
 
@@ -147,14 +147,14 @@ def plan_shortcut(facts: Facts, access: Access) -> Shortcut | None:
         has_changed=False,
         has_copy=False,
         is_in_window=False,
-        is_an_early_edge=False,
+        is_an_early_end=False,
         is_sample=False,
         wants_source_timed=False,
         tried=set(),
     )
     shortcut = _SHORTCUTS.get(plan_read(typical))
     if access == Access.OPEN and facts.size < SMALL_FILE:
-        is_batched = shortcut == Shortcut.PEER_TO_TIER and facts.has_tiny_neighbours
+        is_batched = shortcut == Shortcut.PEER_TO_TIER and facts.unit_has_tiny_files
         return Shortcut.UNIT_TO_TIER if is_batched else shortcut
     # A large piece is a unit by itself, so with room it is never asked for again. And the source
     # must be timed by some of its reads while the peers are slower.
@@ -168,7 +168,7 @@ def may_answer_early(facts: Facts) -> bool:
     return facts.need == Need.FILE and is_a_large_shard and not facts.is_virtual
 
 
-def reason_to_step_aside(facts: Facts) -> Bypass | None:
+def reason_to_prefer_source(facts: Facts) -> Bypass | None:
     """Returns why a read that went to the source did not go to the pool, if that was by choice."""
     if _is_left_in_memory(facts):
         return Bypass.IN_MEMORY
@@ -215,9 +215,9 @@ def _through_the_cache(facts: Facts) -> Step:
     if facts.holder == Holder.UNKNOWN:
         return Step.FIND_HOLDER
     if facts.peers_are_slower and facts.holder != Holder.HERE:
-        return _aside(facts)
-    early = Step.PEER_TO_NAMELESS if facts.holder == Holder.PEER else Step.OPEN_EDGES
-    if facts.is_an_early_edge and early not in facts.tried:
+        return _while_peers_are_slower(facts)
+    early = Step.PEER_TO_NAMELESS if facts.holder == Holder.PEER else Step.OPEN_ENDS
+    if facts.is_an_early_end and early not in facts.tried:
         return early
     if _is_worth_loading(facts):
         step = _load(facts)
@@ -229,7 +229,7 @@ def _through_the_cache(facts: Facts) -> Step:
     return _first(facts, facts.is_in_window and Step.OPEN_WINDOW, otherwise=Step.STREAM)
 
 
-def _aside(facts: Facts) -> Step:
+def _while_peers_are_slower(facts: Facts) -> Step:
     fits_the_window = (
         facts.size >= SMALL_FILE and facts.need == Need.FILE and facts.reads_shards_whole
     )
@@ -239,7 +239,7 @@ def _aside(facts: Facts) -> Step:
         facts.has_room and Step.SOURCE_TO_TIER,
         facts.wants_source_timed and fits_the_window and Step.SOURCE_TO_WINDOW,
         facts.wants_source_timed and is_brief and Step.SOURCE_TO_NAMELESS,
-        otherwise=Step.STEP_ASIDE if facts.holder == Holder.PEER else Step.POOL_FULL,
+        otherwise=Step.SOURCE_IS_QUICKER if facts.holder == Holder.PEER else Step.POOL_FULL,
     )
 
 
@@ -346,7 +346,7 @@ def _for_a_peer(facts: Facts) -> Step:
     if is_holder:
         return _first(
             facts,
-            facts.is_an_early_edge and Step.OPEN_EDGES,
+            facts.is_an_early_end and Step.OPEN_ENDS,
             Step.SOURCE_TO_TIER,
             otherwise=Step.POOL_FULL,
         )

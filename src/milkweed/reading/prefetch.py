@@ -35,11 +35,15 @@ class Prefetch:
         self._catalog, self._source, self._placer, self._copies = catalog, source, placer, copies
         self._me, self._window, self._read, self._queued = peers.me, window, read, queued
         self.packed = PackedUnits(catalog, source.sources, placer, copies, peers, self._fill_each)
-        self._backlog = Backlog(source.throttle, self._fill_unless_aside)
+        self._backlog = Backlog(source.throttle, self._fill_unless_in_memory)
 
     def rest_of_unit(self, piece: int) -> None:
         unit = self._catalog.unit_of(piece)
-        if not self._queued[unit] and self._placer.is_holder(unit) and not self._is_aside(piece):
+        if (
+            not self._queued[unit]
+            and self._placer.is_holder(unit)
+            and not self._is_left_in_memory(piece)
+        ):
             self._queued[unit] = True
             pieces = self._catalog.pieces_of(unit)
             if self._source.is_packed(piece) and not self._catalog.flags_of(piece) & Flag.HUGE:
@@ -50,11 +54,11 @@ class Prefetch:
             self._backlog.add(range(piece + 1, pieces.stop))
             self._backlog.add(range(pieces.start, piece))
 
-    def _is_aside(self, piece: int) -> bool:
+    def _is_left_in_memory(self, piece: int) -> bool:
         return self._source.residence.is_in_memory and self._source.is_plain(piece)
 
-    def _fill_unless_aside(self, pieces: range) -> None:
-        if self._is_aside(pieces.start):
+    def _fill_unless_in_memory(self, pieces: range) -> None:
+        if self._is_left_in_memory(pieces.start):
             self._queued[self._catalog.unit_of(pieces.start)] = False
         else:
             self._fetch(pieces)

@@ -23,9 +23,11 @@ class Shortcuts:
         self, catalog: Catalog, copies: Copies, window: Window, source: SourceReader, peers: Peers
     ) -> None:
         self._catalog, self._source, self._peers = catalog, source, peers
-        self.foreseen = catalog.tables.take_scratch().data
+        self.queued_ahead = catalog.tables.take_scratch().data
         self.state = ShortcutState(
-            ctypes.pointer(copies.store), ctypes.pointer(window.state), pump.as_bytes(self.foreseen)
+            ctypes.pointer(copies.store),
+            ctypes.pointer(window.state),
+            pump.as_bytes(self.queued_ahead),
         )
 
     def start(self) -> None:
@@ -35,7 +37,7 @@ class Shortcuts:
         """Publishes a unit's shortcuts, from the facts of a read of one of its pieces."""
         catalog = self._catalog
         files = catalog.view.units[unit := catalog.unit_of(piece)]
-        facts.has_tiny_neighbours = files.cost <= files.count * TINY_FILE
+        facts.unit_has_tiny_files = files.cost <= files.count * TINY_FILE
         cell = 0
         for access in self._ways_to_read(piece, facts.size):
             shortcut = plan_shortcut(facts, access)

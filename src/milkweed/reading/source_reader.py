@@ -20,7 +20,7 @@ from milkweed.store import Copies
 
 
 @dataclass
-class _Edges:
+class _Ends:
     """The head and tail of a shard that is being written, which come before the rest."""
 
     descriptor: int
@@ -45,8 +45,8 @@ class SourceReader:
         self._catalog, self.sources, self._placer, self._peers = catalog, sources, placer, peers
         self._copies = copies
         self.throttle, self.pace, self.residence = Throttle(most_at_once), Pace(), Residence()
-        self._edges: dict[int, _Edges] = {}
-        self._edges_lock = threading.Lock()
+        self._ends: dict[int, _Ends] = {}
+        self._ends_lock = threading.Lock()
         self._has_packed = bool(sources.all_packed())
 
     @property
@@ -74,23 +74,23 @@ class SourceReader:
                 return self.read_spare(node, piece, to, at)
         if size < SLOW_TO_LOAD:
             return self.read_range(piece, 0, size, to, at)
-        self._edges[piece] = edges = _Edges(to)
+        self._ends[piece] = ends = _Ends(to)
         try:
             file = self._catalog.identity_of(self._catalog.entry_of(piece))
-            return self.read_file(file, 0, size, to, at, edges.arrive)
+            return self.read_file(file, 0, size, to, at, ends.arrive)
         finally:
-            with self._edges_lock:
-                self._edges.pop(piece, None)
-            edges.is_settled.set()
+            with self._ends_lock:
+                self._ends.pop(piece, None)
+            ends.is_settled.set()
 
-    def open_edges(self, piece: int) -> int | None:
+    def open_ends(self, piece: int) -> int | None:
         """If the shard is being read, waits for its ends, and gives a descriptor that has those."""
-        if not (edges := self._edges.get(piece)):
+        if not (ends := self._ends.get(piece)):
             return None
-        edges.is_settled.wait()
-        with self._edges_lock:
-            is_open = edges.are_there and self._edges.get(piece) is edges
-            return pump.checked(pump.reopen(edges.descriptor)) if is_open else None
+        ends.is_settled.wait()
+        with self._ends_lock:
+            is_open = ends.are_there and self._ends.get(piece) is ends
+            return pump.checked(pump.reopen(ends.descriptor)) if is_open else None
 
     def read_spare(self, node: int, piece: int, to: int, at: int) -> int:
         wanted = Request(flags=Want.AS_SPARE, piece=piece, length=self._catalog.size_of(piece))
@@ -107,10 +107,10 @@ class SourceReader:
         size: int,
         to: int,
         at: int,
-        on_edges: Callable[[], None] | None = None,
+        on_ends: Callable[[], None] | None = None,
     ) -> int:
         with self.throttle.reading(Work(files=1, bytes=size)):
-            checksum = self.sources.of(file.path).read(file, start, size, to, at, on_edges)
+            checksum = self.sources.of(file.path).read(file, start, size, to, at, on_ends)
         if not (self._has_packed and self.sources.packed(file.path)):
             self._catalog.count(Counter.BYTES_FROM_SOURCE, size)
         return checksum

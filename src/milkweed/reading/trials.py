@@ -30,9 +30,9 @@ class Trials:
 
     def count_window_read(self, facts: Facts, hit: bool) -> None:
         if self.window.observe(facts, hit):
-            self.follow_verdict(self.window.pays)
+            self.follow_result(self.window.pays)
 
-    def follow_verdict(self, pays: bool) -> None:
+    def follow_result(self, pays: bool) -> None:
         paid, self._window_pays = self._window_pays, pays
         if pays and not paid:
             self._shortcuts.withdraw(Shortcut.POOL_FULL)

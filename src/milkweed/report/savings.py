@@ -131,9 +131,9 @@ class _Model:
         )
         renumbered = (kept.cum_sum().gather(sample["unit"]) - 1).alias("unit")
         rows = sample.select("node", renumbered, "piece", "size", "wanted").iter_rows()
-        tokens = list(pool.nodes)
+        node_ids = list(pool.nodes)
         for node, *read in rows:
-            simulation.read(tokens[node], *read)
+            simulation.read(node_ids[node], *read)
         cacheable = float(reads["wanted"].sum()) / float(self._visits["wanted"].sum())
         return cacheable * (1 - simulation.bytes_from_source / float(sample["wanted"].sum()))
 

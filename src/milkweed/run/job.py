@@ -6,9 +6,9 @@ from contextlib import ExitStack, nullcontext
 from typing import TYPE_CHECKING
 
 from milkweed.abi.control import Event
+from milkweed.abi.node_stats import NodeStats, Outcome
 from milkweed.abi.session import SessionDirectory
 from milkweed.abi.settings import Settings
-from milkweed.abi.tally import Outcome, Tally
 from milkweed.base.console import say
 from milkweed.errors import UNCACHED, CannotCacheError
 from milkweed.run.command import (
@@ -72,7 +72,7 @@ def _recording(settings: Settings) -> "Recording | None":
 
 def _record_agent_reads(session: SessionDirectory, recording: "Recording") -> None:
     left = session.stats.bytes_left_to_programs  # first, since it is counted last
-    recording.add_agent_reads(session.setup.token, session.counters()["bytes_from_source"] - left)
+    recording.add_agent_reads(session.setup.node_id, session.counters()["bytes_from_source"] - left)
 
 
 def _start_supervisor(settings: Settings, stack: ExitStack) -> Supervisor | None:
@@ -103,7 +103,7 @@ def refresh_stats(supervisor: Supervisor) -> None:
         nonlocal written_at
         if not supervisor.is_finishing and time.monotonic() - written_at >= STATS_SECONDS:
             written_at = time.monotonic()
-            refresh_file(supervisor.settings, Tally.of(supervisor.session))
+            refresh_file(supervisor.settings, NodeStats.of(supervisor.session))
 
     if is_prometheus(supervisor.settings):
         supervisor.listeners.append(refresh)
@@ -112,15 +112,17 @@ def refresh_stats(supervisor: Supervisor) -> None:
 def finish(supervisor: Supervisor, succeeded: bool) -> Outcome:
     """Ends this rank, and writes --stats. Only the job's last rank to leave gets any statistics."""
     settings, session = supervisor.settings, supervisor.session
-    refresh_file(settings, Tally.of(session))  # in case the job is killed while this node lingers
+    refresh_file(
+        settings, NodeStats.of(session)
+    )  # in case the job is killed while this node lingers
     supervisor.finish(succeeded)
     if not supervisor.was_last:
         return Outcome()
-    outcome, own = Outcome.found_in(session), Tally.of(session)
-    for tally in outcome.tallies:
-        if tally.token == own.token:
-            tally.counters = own.counters  # the agent may have read on since it counted
-            tally.left_to_programs = own.left_to_programs
+    outcome, own = Outcome.found_in(session), NodeStats.of(session)
+    for stats in outcome.all_stats:
+        if stats.node_id == own.node_id:
+            stats.counters = own.counters  # the agent may have read on since it counted
+            stats.left_to_programs = own.left_to_programs
     try:
         write_stats(settings, own, outcome)
     except OSError as error:

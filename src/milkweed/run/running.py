@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from milkweed.abi.node_stats import reads_in
 from milkweed.abi.session import SessionDirectory, running_sessions
-from milkweed.abi.tally import reads_in
 
 
 @dataclass(frozen=True)

@@ -11,37 +11,39 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from milkweed.abi.node_stats import NodeStats, Outcome, total_of
 from milkweed.abi.settings import Settings
-from milkweed.abi.tally import Outcome, Tally, total_of
 from milkweed.base.files import publish
 from milkweed.run.outputs import own_output
 
 STREAM_SECONDS = 5.0  # A pipe's reader has this long to come, and to take the text.
 
 
-def refresh_file(settings: Settings, own: Tally) -> None:
+def refresh_file(settings: Settings, own: NodeStats) -> None:
     """Writes counters that are not yet final. A pipe or a device gets only the final ones."""
     if settings.stats and not _is_stream(settings.stats):
         with suppress(OSError):
-            _replace(settings.stats, _spelled(settings, [own]))
+            _replace(settings.stats, _formatted(settings, [own]))
 
 
-def write_stats(settings: Settings, own: Tally, outcome: Outcome) -> None:
+def write_stats(settings: Settings, own: NodeStats, outcome: Outcome) -> None:
     if not settings.stats:
         return
     if _is_stream(settings.stats):
-        _send(settings.stats, _spelled(settings, [own]))
-    elif outcome.heirs_stats_file != own.stats_file:
-        alike = [tally for tally in outcome.tallies if tally.stats_file == own.stats_file]
-        tallies = [own, *(tally for tally in alike if tally.token != own.token)]
-        _replace(settings.stats, _spelled(settings, sorted(tallies, key=lambda each: each.host)))
+        _send(settings.stats, _formatted(settings, [own]))
+    elif outcome.successors_stats_file != own.stats_file:
+        alike = [stats for stats in outcome.all_stats if stats.stats_file == own.stats_file]
+        all_stats = [own, *(stats for stats in alike if stats.node_id != own.node_id)]
+        _replace(
+            settings.stats, _formatted(settings, sorted(all_stats, key=lambda each: each.host))
+        )
 
 
-def _spelled(settings: Settings, tallies: list[Tally]) -> str:
+def _formatted(settings: Settings, all_stats: list[NodeStats]) -> str:
     if is_prometheus(settings):
-        return _as_prometheus(settings, tallies)
-    nodes = [{"host": tally.host, "counters": tally.counters} for tally in tallies]
-    return json.dumps(total_of(tallies) | ({"nodes": nodes} if len(nodes) > 1 else {})) + "\n"
+        return _as_prometheus(settings, all_stats)
+    nodes = [{"host": stats.host, "counters": stats.counters} for stats in all_stats]
+    return json.dumps(total_of(all_stats) | ({"nodes": nodes} if len(nodes) > 1 else {})) + "\n"
 
 
 def _is_stream(path: Path) -> bool:
@@ -85,13 +87,13 @@ def is_prometheus(settings: Settings) -> bool:
     return Path(settings.stats or "").suffix == ".prom"
 
 
-def _as_prometheus(settings: Settings, tallies: list[Tally]) -> str:
-    dataset, by_labels = _escaped(_label_of(settings)), dict[str, list[Tally]]()
-    for tally in tallies:
-        by_labels.setdefault(f'node="{_escaped(tally.host)}",dataset="{dataset}"', []).append(tally)
+def _as_prometheus(settings: Settings, all_stats: list[NodeStats]) -> str:
+    dataset, by_labels = _escaped(_label_of(settings)), dict[str, list[NodeStats]]()
+    for stats in all_stats:
+        by_labels.setdefault(f'node="{_escaped(stats.host)}",dataset="{dataset}"', []).append(stats)
     totals = {labels: total_of(group) for labels, group in by_labels.items()}
     lines = []
-    for name in tallies[0].counters:
+    for name in all_stats[0].counters:
         lines.append(f"# TYPE milkweed_{name}_total counter\n")
         lines += (
             f"milkweed_{name}_total{{{labels}}} {of[name]}\n" for labels, of in totals.items()

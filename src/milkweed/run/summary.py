@@ -4,7 +4,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from milkweed.abi.layout import Bypass, Unseen
-from milkweed.abi.tally import Outcome, Tally, reads_in, total_of
+from milkweed.abi.node_stats import NodeStats, Outcome, reads_in, total_of
 from milkweed.base.sizes import format_size
 
 MOST_LINES = 4
@@ -93,15 +93,15 @@ class Miss(NamedTuple):
 
 def summary(outcome: Outcome, expects_reads: bool) -> list[str]:
     """Returns the lines, or none if another node prints them."""
-    if not (tallies := outcome.tallies):
+    if not (all_stats := outcome.all_stats):
         return []
-    unseen = _unseen(tallies)
-    sized = sorted([*_bypasses(tallies), *_shortage(outcome)], key=lambda miss: -miss.size)
-    misses = [*_endings(tallies), *unseen, *sized]
-    has_trouble = any(tally.has_trouble for tally in tallies)
-    if expects_reads and not has_trouble and not reads_in(total_of(tallies)):
+    unseen = _unseen(all_stats)
+    sized = sorted([*_bypasses(all_stats), *_shortage(outcome)], key=lambda miss: -miss.size)
+    misses = [*_endings(all_stats), *unseen, *sized]
+    has_trouble = any(stats.has_trouble for stats in all_stats)
+    if expects_reads and not has_trouble and not reads_in(total_of(all_stats)):
         misses.append(Miss("no read was seen", NOTHING_SEEN))
-    lines = [_headline(outcome), *_details(tallies)]
+    lines = [_headline(outcome), *_details(all_stats)]
     room = MOST_LINES - len(lines)
     if len(misses) <= room:
         return lines + [miss.line for miss in misses]
@@ -113,14 +113,14 @@ def summary(outcome: Outcome, expects_reads: bool) -> list[str]:
 def _headline(outcome: Outcome) -> str:
     """Returns the first line. Its share is a lower bound: only what was surely read counts as
     spared."""
-    total = total_of(outcome.tallies)
+    total = total_of(outcome.all_stats)
     source, bypassed = total["bytes_from_source"], total["bytes_bypassed"]
-    nodes = len(outcome.tallies) + outcome.lost_nodes
+    nodes = len(outcome.all_stats) + outcome.lost_nodes
     where = _several(nodes, "node")
     if outcome.other_nodes:
         where += f", in a pool of {nodes + outcome.other_nodes}"
-    needed = sum(tally.surely_needed for tally in outcome.tallies)
-    left = sum(tally.left_to_programs for tally in outcome.tallies)
+    needed = sum(stats.surely_needed for stats in outcome.all_stats)
+    left = sum(stats.left_to_programs for stats in outcome.all_stats)
     spared = needed - max(source - left, 0)
     uncounted = _uncounted(outcome)  # which may move the share either way
     read = total["bytes_read"] + bypassed
@@ -138,10 +138,10 @@ def _headline(outcome: Outcome) -> str:
     return line
 
 
-def _details(tallies: list[Tally]) -> list[str]:
-    total, directories = total_of(tallies), Counter[str]()
-    for tally in tallies:
-        directories |= Counter(tally.directories)  # nodes mostly read the same files
+def _details(all_stats: list[NodeStats]) -> list[str]:
+    total, directories = total_of(all_stats), Counter[str]()
+    for stats in all_stats:
+        directories |= Counter(stats.directories)  # nodes mostly read the same files
     answered = sum(total[f"{calls}_from_catalog"] for calls in ("opens", "stats", "listings"))
     line = (
         f"answered {answered:,} metadata calls without the source, and made "
@@ -151,20 +151,20 @@ def _details(tallies: list[Tally]) -> list[str]:
     return [f"{line}; most was read under {', '.join(places)}"] if directories else [line]
 
 
-def _endings(tallies: list[Tally]) -> list[Miss]:
+def _endings(all_stats: list[NodeStats]) -> list[Miss]:
     misses = []
-    if count := sum(tally.has_broken_off for tally in tallies):
+    if count := sum(stats.has_broken_off for stats in all_stats):
         name = f"caching ended early on {_several(count, 'node')}"
         misses.append(Miss(name, f"{name}; what was opened after that counts as not cached"))
-    if cause := next(filter(None, (tally.kept_ended_by for tally in tallies)), None):
+    if cause := next(filter(None, (stats.kept_ended_by for stats in all_stats)), None):
         name = f"the kept listing has ended, since {cause}"
         misses.append(Miss(name, f"{name}: the next job lists its immutable datasets again"))
     return misses
 
 
 def _uncounted(outcome: Outcome) -> list[str]:
-    unsized = sum(tally.unsized_bypasses for tally in outcome.tallies)
-    ways = {way for tally in outcome.tallies for way in tally.unseen}
+    unsized = sum(stats.unsized_bypasses for stats in outcome.all_stats)
+    ways = {way for stats in outcome.all_stats for way in stats.unseen}
     parts = {
         _several(outcome.lost_nodes, "lost node"): outcome.lost_nodes,
         _several(unsized, "uncached open"): unsized,
@@ -173,26 +173,26 @@ def _uncounted(outcome: Outcome) -> list[str]:
     return [words for words, is_so in parts.items() if is_so]
 
 
-def _unseen(tallies: list[Tally]) -> list[Miss]:
-    found = {way: f"'{name}'" for tally in tallies for way, name in tally.unseen.items()}
+def _unseen(all_stats: list[NodeStats]) -> list[Miss]:
+    found = {way: f"'{name}'" for stats in all_stats for way, name in stats.unseen.items()}
     named = ((found[way.name], text) for way, text in UNSEEN.items() if way.name in found)
     return [Miss(name, text.format(name)) for name, text in named]
 
 
-def _bypasses(tallies: list[Tally]) -> list[Miss]:
+def _bypasses(all_stats: list[NodeStats]) -> list[Miss]:
     misses = []
-    examples = {why: path for tally in tallies for why, path in tally.examples.items()}
-    cramped = [tally.lacked_room_for for tally in tallies if tally.lacked_room_for]
+    examples = {why: path for stats in all_stats for why, path in stats.examples.items()}
+    cramped = [stats.lacked_room_for for stats in all_stats if stats.lacked_room_for]
     for reason, (what, cure) in BYPASSES.items():
         if cramped and reason == Bypass.NOT_BY_READ:
             cure = (
                 f"{_several(len(cramped), 'node')} had no room for a whole copy of "
                 f"{format_size(max(cramped))}, so give --cache more"
             )
-        elif reason == Bypass.NOT_BY_READ and any(each.lacked_memory_to_map for each in tallies):
+        elif reason == Bypass.NOT_BY_READ and any(each.lacked_memory_to_map for each in all_stats):
             cure = "copies in memory may be mapped only up to a tenth of the job's: give --cache a disk"
-        size = sum(tally.bypassed_bytes.get(reason.name, 0) for tally in tallies)
-        is_trifling = reason == Bypass.SMALL and size * 10 < total_of(tallies)["bytes_read"]
+        size = sum(stats.bypassed_bytes.get(reason.name, 0) for stats in all_stats)
+        is_trifling = reason == Bypass.SMALL and size * 10 < total_of(all_stats)["bytes_read"]
         if (size or reason.name in examples) and not is_trifling:
             name = f"{what} ({format_size(size)})" if size else what
             example = f", such as '{examples[reason.name]}'" if reason.name in examples else ""
@@ -201,11 +201,11 @@ def _bypasses(tallies: list[Tally]) -> list[Miss]:
 
 
 def _shortage(outcome: Outcome) -> list[Miss]:
-    tallies = outcome.tallies
+    all_stats = outcome.all_stats
     # Each node knows only of the units that it is the arbiter of.
-    nodes = len(tallies) + outcome.lost_nodes + outcome.other_nodes
-    lacking = sum(tally.shortage for tally in tallies) * nodes // len(tallies)
-    reread = sum(tally.bypassed_bytes.get(Bypass.POOL_FULL.name, 0) for tally in tallies)
+    nodes = len(all_stats) + outcome.lost_nodes + outcome.other_nodes
+    lacking = sum(stats.shortage for stats in all_stats) * nodes // len(all_stats)
+    reread = sum(stats.bypassed_bytes.get(Bypass.POOL_FULL.name, 0) for stats in all_stats)
     if not lacking and not reread:
         return []
     name = (
@@ -213,7 +213,7 @@ def _shortage(outcome: Outcome) -> list[Miss]:
         if lacking
         else "the pool is too small"
     )
-    room = format_size(sum(tally.capacity for tally in tallies))
+    room = format_size(sum(stats.capacity for stats in all_stats))
     line = (
         f"uncached: {name}, with {room} on this job's nodes: add nodes, or give --cache more room"
     )

@@ -134,8 +134,8 @@ class Supervisor:
         self._channel.send(event)
 
     @property
-    def token(self) -> int:
-        return int(self.session.setup.token)
+    def node_id(self) -> int:
+        return int(self.session.setup.node_id)
 
     def has_ended(self) -> bool:
         return self._ended.is_set()

@@ -5,8 +5,8 @@ The modules that need numpy, which `run` does without, are imported by their own
 
 from milkweed.sources.filters import Filter
 from milkweed.sources.interface import (
-    EDGE,
-    KEPT_TOPIC,
+    END_SIZE,
+    KEPT_ENDING,
     Identity,
     PackedSource,
     Source,
@@ -16,8 +16,8 @@ from milkweed.sources.kept_files import keep_within_budget, note_use
 from milkweed.sources.kinds import KINDS, prepared
 
 __all__ = [
-    "EDGE",
-    "KEPT_TOPIC",
+    "END_SIZE",
+    "KEPT_ENDING",
     "KINDS",
     "Filter",
     "Identity",

@@ -11,8 +11,8 @@ from milkweed.sources.filters import Filter
 if TYPE_CHECKING:
     from milkweed.sources.tree import Tree
 
-KEPT_TOPIC = "-catalogs"  # names the directory of what is kept for later jobs
-EDGE = 1 << 20  # at each end of a file, where formats keep their headers and indexes
+KEPT_ENDING = "-catalogs"  # names the directory of what is kept for later jobs
+END_SIZE = 1 << 20  # at each end of a file, where formats keep their headers and indexes
 
 
 class Identity(NamedTuple):
@@ -53,11 +53,11 @@ class Source(Protocol):
         size: int,
         to: int,
         at: int = 0,
-        on_edges: Callable[[], None] | None = None,
+        on_ends: Callable[[], None] | None = None,
     ) -> int:
         """Writes a range of that version into a descriptor at an offset, and returns its checksum.
 
-        It may write the first and the last EDGE bytes before the rest, and then call `on_edges`.
+        It may write the first and the last END_SIZE bytes before the rest, and then call `on_ends`.
         Raises TransferError if the source fails or has changed, and OSError if the writing does.
         """
 

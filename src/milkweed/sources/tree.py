@@ -134,7 +134,7 @@ class Tree:
         if folder := self.listed.pop(path, None):
             return folder, Flag.LISTED
         if folder := self._partly_listed.pop(path, None):
-            return folder, Flag.BRIDGE
+            return folder, Flag.PARTLY_LISTED
         return None
 
 

@@ -6,7 +6,7 @@ Invariants, which native/pump/store.c and fill.c keep too:
 - Only the thread that has a piece's lock makes or verifies its copy.
 - A copy lies on the tier where placement has reserved room for its unit. Placement may take that
   room back at any time, so whoever makes a copy looks again afterwards.
-- Where a huge file has room as a whole, its chunks are written inside that: see assemblies.py.
+- Where a huge file has room as a whole, its chunks are written inside that: see whole_drafts.py.
 """
 
 import ctypes
@@ -25,11 +25,11 @@ from milkweed.abi.layout import COPY_NAME_SIZE, STORE_FORMAT, UNVERIFIED, Reques
 from milkweed.abi.transfer_errors import TransferError
 from milkweed.catalog import Catalog
 from milkweed.errors import OUT_OF_DESCRIPTORS, OUT_OF_ROOM, Warn
-from milkweed.store.assemblies import SOUND, Assemblies, name_of_draft
-from milkweed.store.neighbours import Neighbours
+from milkweed.store.other_stores import OtherStores
 from milkweed.store.public import PublicTier, are_readable_by_all, open_to_all
 from milkweed.store.tier import OpenTier
 from milkweed.store.waypoints import Waypoints
+from milkweed.store.whole_drafts import SOUND, WholeDrafts, name_of_draft
 
 # It writes into a descriptor at an offset, and returns the checksum.
 Writer = Callable[[int, int], int]
@@ -76,9 +76,9 @@ class Copies:
             catalog.show_tier_to_shims(len(tiers), public.directory.path)
             catalog.places.public_tier, catalog.places.public_owner = len(tiers) + 1, public.owner
         self._waypoints = Waypoints(tiers, catalog)
-        self._assemblies = Assemblies(tiers, catalog, self.store, self._waypoints)
-        self._inside = self._assemblies.inside.data
-        self.neighbours = Neighbours(tiers, catalog, self.store)
+        self._whole_drafts = WholeDrafts(tiers, catalog, self.store, self._waypoints)
+        self._inside = self._whole_drafts.inside.data
+        self.other_stores = OtherStores(tiers, catalog, self.store)
         catalog.copy_tiers[:] = 0  # a dead agent's are found again by their records
 
     # Pieces that are new to the catalog
@@ -90,12 +90,12 @@ class Copies:
             self._claim_public(self._public, pieces)
         for index in range(len(self._tiers)):
             self._claim_leftovers(index, pieces)
-        self.neighbours.look_for(pieces)
+        self.other_stores.look_for(pieces)
         ours = self._catalog.copy_tiers[pieces.start : pieces.stop] % UNVERIFIED
         for whole in filter(pieces.__contains__, self._catalog.huge_files):
             if (tier := self._tier_of(whole)) is not None:
                 ours[whole - pieces.start] = tier + 1
-        return np.where(ours, ours, self.neighbours.tiers_of(pieces))
+        return np.where(ours, ours, self.other_stores.tiers_of(pieces))
 
     def _claim_public(self, public: PublicTier, pieces: range) -> None:
         catalog, (found, checksums, have_files) = self._catalog, public.claim(self._catalog, pieces)
@@ -135,14 +135,14 @@ class Copies:
         inside = found[~have_files]
         for whole in drafts:
             first, end = inside.searchsorted([catalog.chunks_from(whole).start, whole])
-            self._assemblies.resume(whole, index, inside[first:end].tolist())
+            self._whole_drafts.resume(whole, index, inside[first:end].tolist())
         for whole in wholes:
             if self._copy_tiers[whole]:
-                self._assemblies.start_over(whole)
+                self._whole_drafts.start_over(whole)
 
     def chunks_inside(self, pieces: range) -> NDArray[np.intp]:
         """Returns the chunks that lie inside whole copies, finished or not."""
-        return pieces.start + np.flatnonzero(self._assemblies.inside[pieces.start : pieces.stop])
+        return pieces.start + np.flatnonzero(self._whole_drafts.inside[pieces.start : pieces.stop])
 
     def fit_reservations(self, pieces: range) -> None:
         """Deletes what has no room, and links what ended jobs have before their copies give way."""
@@ -155,7 +155,7 @@ class Copies:
         for whole in filter(pieces.__contains__, self._catalog.huge_files):
             self._delete_if_evicted(whole)
         # Backwards, so that a whole copy comes before its chunks.
-        for piece in reversed(self.neighbours.of_ended_jobs(pieces)):
+        for piece in reversed(self.other_stores.of_ended_jobs(pieces)):
             if (tier := self._reserved_tier(piece)) is not None and not self.has(piece):
                 self._link(piece, tier, is_of_an_ended_job=True)
 
@@ -163,7 +163,7 @@ class Copies:
         """Vouches for each ledger that names just the copies that are there, at the job's end."""
         catalog, tiers = self._catalog, self._catalog.copy_tiers
         is_half_made = any(
-            self._assemblies.tier_of_draft(whole) is not None
+            self._whole_drafts.tier_of_draft(whole) is not None
             or (tiers[whole] and tiers[catalog.chunks_from(whole).start : whole].any())
             for whole in catalog.huge_files
         )
@@ -198,7 +198,7 @@ class Copies:
 
     def _tier_of(self, piece: int) -> int | None:
         number = self._copy_tiers[piece] % UNVERIFIED
-        return number - 1 if number else self._assemblies.tier_of_draft(piece)
+        return number - 1 if number else self._whole_drafts.tier_of_draft(piece)
 
     def _reserved_tier(self, piece: int) -> int | None:
         number = self._reserved[self._catalog.unit_of(piece)]
@@ -241,7 +241,7 @@ class Copies:
         whole = self._catalog.chunks_from(chunk).stop
         tier, was_ready = self._tier_of(whole), self.is_ready(whole)
         try:
-            descriptor = self._assemblies.open(whole)
+            descriptor = self._whole_drafts.open(whole)
         except OSError as error:
             if error.errno in OUT_OF_DESCRIPTORS:
                 raise
@@ -250,7 +250,7 @@ class Copies:
                 self._tell_of_loss(tier, "deleted or damaged")
             return None
         is_sound = self._inside[chunk] == SOUND and not recheck
-        if not is_sound and not self._assemblies.verify_chunk(chunk, descriptor):
+        if not is_sound and not self._whole_drafts.verify_chunk(chunk, descriptor):
             os.close(descriptor)
             if not (copy := self.open(whole, recheck=was_ready)):
                 return None
@@ -265,7 +265,7 @@ class Copies:
 
     def _verify(self, piece: int, descriptor: int) -> bool:
         if self._catalog.is_whole_huge_file(piece):
-            is_sound = self._assemblies.verify_whole(piece, descriptor)
+            is_sound = self._whole_drafts.verify_whole(piece, descriptor)
         else:
             try:
                 with self._waypoints.taking(piece, self._tier_of(piece)):
@@ -290,15 +290,15 @@ class Copies:
                 return copy
             self._make(piece, write)
             if not is_for_a_peer and (tier := self._tier_for_a_turn(piece)) is not None:
-                self.neighbours.look(afresh=True)
-                if self.neighbours.has(piece, tier) and self.delete(piece):
+                self.other_stores.look(afresh=True)
+                if self.other_stores.has(piece, tier) and self.delete(piece):
                     self._link(piece, tier)  # the peer that sent it is on this very node
             return self._open(piece, is_new=True)
 
     def turn_to_make(self, piece: int) -> AbstractContextManager[None]:
         """Returns a context in which none of the user's other jobs begins a copy of a large piece."""
         tier = self._tier_for_a_turn(piece)
-        return nullcontext() if tier is None else self.neighbours.turn_to_make(piece, tier)
+        return nullcontext() if tier is None else self.other_stores.turn_to_make(piece, tier)
 
     def _tier_for_a_turn(self, piece: int) -> int | None:
         tier = self._reserved_tier(piece) if self._catalog.size_of(piece) >= WORTH_A_TURN else None
@@ -311,7 +311,7 @@ class Copies:
     def _open_or_link(self, piece: int) -> Copy | None:
         if copy := self._open(piece):
             return copy
-        self.neighbours.look()
+        self.other_stores.look()
         tier = self._reserved_tier(piece)
         return self._open(piece) if tier is not None and self._link(piece, tier) else None
 
@@ -353,7 +353,7 @@ class Copies:
             with self._waypoints.taking(piece, index):
                 return write(to, at)
 
-        way = self._write if host == piece else self._assemblies.write
+        way = self._write if host == piece else self._whole_drafts.write
         attempt = partial(way, piece, index, write_with_waypoints)
         tier, cost = self._tiers[index], pump.cost_of_copy(self._catalog.view, piece)
         if not tier.reserve(cost):
@@ -408,7 +408,7 @@ class Copies:
 
     def _link(self, piece: int, index: int, is_of_an_ended_job: bool = False) -> bool:
         """Links another job's copy, which costs the disk nothing. Returns whether that worked."""
-        if not (found := self.neighbours.take(piece, index)):
+        if not (found := self.other_stores.take(piece, index)):
             return False
         (theirs, checksum), tier, view = found, self._tiers[index], self._catalog.view
         buffer = ctypes.create_string_buffer(COPY_NAME_SIZE)
@@ -429,7 +429,7 @@ class Copies:
             return False
         if self._catalog.is_whole_huge_file(piece):  # so that a chunk can be verified by itself
             for chunk in self._catalog.chunks_from(piece):
-                if known := self.neighbours.take(chunk, index):
+                if known := self.other_stores.take(chunk, index):
                     pump.record_checksum(self.store, chunk, known[1], index)
         pump.record_copy(self.store, piece, checksum, index, False)
         self._follow_whole(piece)
@@ -446,7 +446,7 @@ class Copies:
 
     def _follow_whole(self, piece: int) -> None:
         if self._catalog.is_whole_huge_file(piece):
-            self._assemblies.start_over(piece)
+            self._whole_drafts.start_over(piece)
 
     def evict(self, units: list[int]) -> None:
         """Deletes the copies of units that have lost their room, unless they have been given

@@ -24,7 +24,7 @@ COPY_NAME = re.compile(r"[0-9a-f]{32}(\.part)?")
 SUBDIRECTORIES = "0123456789abcdef"
 AS_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 LEDGER, LABEL, LOCK, VOUCHER = "ledger", "label.json", "lock", "voucher"
-PUBLIC_HOME, PUBLIC_KEY, PUBLIC_LEDGER = "milkweed-public", "0" * 16, "public-ledger"
+PUBLIC_HOME, PUBLIC_DIGEST, PUBLIC_LEDGER = "milkweed-public", "0" * 16, "public-ledger"
 WAYPOINTS = "waypoints1"  # the digit is the version of its format
 # A job that has not rewritten its lock file for this long is taken to be suspended.
 SUSPENDED_SECONDS = 2.0
@@ -51,16 +51,16 @@ class StoreDirectory:
         self._home = home
         named = DIRECTORY_NAME.fullmatch(path.name)
         assert named
-        self.format, self.key = int(named[1]), named[2]
+        self.format, self.datasets_digest = int(named[1]), named[2]
         self.descriptor = os.open(path.name, AS_DIRECTORY, dir_fd=home)
         self._lock: int | None = None
 
     @classmethod
     def claim(
-        cls, home: int, home_path: Path, key: str, datasets: Sequence[str]
+        cls, home: int, home_path: Path, datasets_digest: str, datasets: Sequence[str]
     ) -> "StoreDirectory":
         """Takes a free directory that an earlier job used for the same datasets, or else makes one."""
-        prefix = f"store{STORE_FORMAT}-{key}-"
+        prefix = f"store{STORE_FORMAT}-{datasets_digest}-"
         earlier = [name for name in directory_names(home) if name.startswith(prefix)]
         for name in itertools.chain(earlier, (f"{prefix}{n}" for n in range(1 << 16))):
             with suppress(FileExistsError):

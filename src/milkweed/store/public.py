@@ -21,8 +21,8 @@ from milkweed.catalog import Catalog
 from milkweed.errors import CannotCacheError, Warn
 from milkweed.store.directory import (
     AS_DIRECTORY,
+    PUBLIC_DIGEST,
     PUBLIC_HOME,
-    PUBLIC_KEY,
     PUBLIC_LEDGER,
     SUBDIRECTORIES,
     StoreDirectory,
@@ -39,7 +39,7 @@ class PublicTier:
 
     def __init__(self, place: Path) -> None:
         """Raises OSError, or CannotCacheError if a user could have written there."""
-        path = place / PUBLIC_HOME / f"store{STORE_FORMAT}-{PUBLIC_KEY}-0"
+        path = place / PUBLIC_HOME / f"store{STORE_FORMAT}-{PUBLIC_DIGEST}-0"
         self.name, self.owner = str(place), place.stat().st_uid
         for each in (place, path.parent, path, *(path / name for name in SUBDIRECTORIES)):
             status = each.stat() if each == place else each.lstat()

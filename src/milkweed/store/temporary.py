@@ -15,14 +15,14 @@ from milkweed.base.files import DRAFT_PREFIX, make_private
 # Data loaders pass batches through /dev/shm, and die if it is full. They keep this, or half.
 LEFT_TO_LOADERS = 1 << 30
 SLACK = 16 << 20  # This much more is for the ledger.
-SIGN = f"{DRAFT_PREFIX}temporary"
+TEMPORARY_FILE = f"{DRAFT_PREFIX}temporary"
 # One copy that the job has open keeps a whole tmpfs alive, so somebody must outlive a killed agent
 # to empty it. Its input ends when the agent does.
 JANITOR = "import os, shutil, sys; os.read(0, 1); shutil.rmtree(sys.argv[1], ignore_errors=True)"
 
 
 def is_temporary(place: Path) -> bool:
-    return os.path.exists(place / SIGN)
+    return os.path.exists(place / TEMPORARY_FILE)
 
 
 class TemporaryPlace:
@@ -42,7 +42,7 @@ class TemporaryPlace:
             self.room = min(tier.size, _room_to_spare(tier))
             self._make_directory(tier.path)
             doomed = str(self.path)
-        (self.path / SIGN).touch()
+        (self.path / TEMPORARY_FILE).touch()
         self._janitor = subprocess.Popen(
             [sys.executable, "-ISc", JANITOR, doomed],
             stdin=subprocess.PIPE,

@@ -21,8 +21,8 @@ from milkweed.store.directory import (
     AS_DIRECTORY,
     DIRECTORY_NAME,
     LABEL,
+    PUBLIC_DIGEST,
     PUBLIC_HOME,
-    PUBLIC_KEY,
     StoreDirectory,
     directories_in,
 )
@@ -48,9 +48,14 @@ class _Idle:
 
 class OpenTier:
     def __init__(
-        self, tier: Tier, key: str, datasets: Sequence[str], site: Site | None = None
+        self, tier: Tier, datasets_digest: str, datasets: Sequence[str], site: Site | None = None
     ) -> None:
-        self.name, self._wanted, self._key, self._datasets = tier.name, tier, key, datasets
+        self.name, self._wanted, self._datasets_digest, self._datasets = (
+            tier.name,
+            tier,
+            datasets_digest,
+            datasets,
+        )
         self.in_memory, self.state = tier.in_memory, TierState(ledger=-1)
         self.is_public = tier.is_public
         self._temporary: TemporaryPlace | None = None
@@ -85,7 +90,7 @@ class OpenTier:
             self._temporary = TemporaryPlace(self._wanted)
             place = self._temporary.path
         if self.is_public:
-            self._home_path, self._key = place / PUBLIC_HOME, PUBLIC_KEY
+            self._home_path, self._datasets_digest = place / PUBLIC_HOME, PUBLIC_DIGEST
             for each in (place, self._home_path):
                 with suppress(FileExistsError):
                     each.mkdir()
@@ -94,7 +99,7 @@ class OpenTier:
         else:
             self._home_path, self._home = open_private(place)
         self.directory = StoreDirectory.claim(
-            self._home, self._home_path, self._key, self._datasets
+            self._home, self._home_path, self._datasets_digest, self._datasets
         )
         self.state.directory = self.directory.descriptor
         if self.is_public and not self.directory.path.name.endswith("-0"):
@@ -137,7 +142,7 @@ class OpenTier:
     def _count_all(self) -> int:
         """Returns what ended jobs have left, without reading a ledger."""
         held = self.directory.size()
-        for directory in self.neighbours():
+        for directory in self.other_stores():
             with suppress(OSError), directory.if_idle() as idle:
                 held += directory.size() if idle else 0
             directory.close()
@@ -182,7 +187,7 @@ class OpenTier:
                 leftovers.delete_unused(time.time() - self._site.kept_seconds, seconds=0.5)
 
     def remove_expired(self) -> None:
-        for directory in self.neighbours():
+        for directory in self.other_stores():
             with suppress(OSError), closing(directory), directory.if_idle() as idle:
                 if idle and directory.last_used() < time.time() - self._site.kept_seconds:
                     directory.remove()
@@ -196,7 +201,7 @@ class OpenTier:
                 return self.directory.open(".", os.O_TMPFILE | os.O_RDWR), room
         return None
 
-    def neighbours(self, known: Sequence[str] = ()) -> list[StoreDirectory]:
+    def other_stores(self, known: Sequence[str] = ()) -> list[StoreDirectory]:
         try:
             return list(
                 directories_in(self._home, self._home_path, but=[self.directory.path.name, *known])
@@ -235,9 +240,12 @@ class OpenTier:
     def _count_idle_directories(self, drops_outdated: bool = False) -> None:
         while self._idle:
             self._idle.pop().directory.close()
-        for directory in sorted(self.neighbours(), key=StoreDirectory.last_used):
+        for directory in sorted(self.other_stores(), key=StoreDirectory.last_used):
             with suppress(OSError), directory.if_idle() as idle:
-                is_outdated = directory.key == self._key and directory.format < STORE_FORMAT
+                is_outdated = (
+                    directory.datasets_digest == self._datasets_digest
+                    and directory.format < STORE_FORMAT
+                )
                 if idle and ((drops_outdated and is_outdated) or directory.is_empty()):
                     directory.remove()
                 elif idle:
@@ -313,11 +321,15 @@ class OpenTier:
 def open_tiers(settings: Settings, warn: Warn) -> list[OpenTier]:
     """Returns the tiers that can be used, and warns of the others."""
     datasets, tiers = [dataset.name for dataset in settings.datasets], []
-    key = digest(sorted(datasets), settings.include, settings.exclude)
+    datasets_digest = digest(sorted(datasets), settings.include, settings.exclude)
     fallback = "going on without " + ("it" if len(settings.tiers) > 1 else "a disk on this node")
     for wanted in settings.tiers:
         try:
-            tiers.append(tier := OpenTier(wanted, key, datasets or [NOTHING_NAMED], settings.site))
+            tiers.append(
+                tier := OpenTier(
+                    wanted, datasets_digest, datasets or [NOTHING_NAMED], settings.site
+                )
+            )
         except (OSError, CannotCacheError) as error:
             cause = error.strerror if isinstance(error, OSError) and error.strerror else error
             warn(f"cannot cache in {wanted.name}: {cause}", fallback=fallback)

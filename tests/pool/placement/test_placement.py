@@ -9,7 +9,7 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from milkweed.pool.placement import NOBODY, Lineup, Message
+from milkweed.pool.placement import NOBODY, Message, Participants
 from milkweed.pool.simulation import SimulatedPool
 from milkweed.reading.simulation import Simulation
 
@@ -28,20 +28,22 @@ class OpenPool(SimulatedPool):
     def new_node(self, capacity):
         member = super().new_node(capacity)
         member = msgspec.structs.replace(member, placing_since=member.joined)
-        self.members[member.token] = member
+        self.members[member.node_id] = member
         return member
 
-    def kill(self, token):
-        del self.nodes[token], self.members[token]
+    def kill(self, node_id):
+        del self.nodes[node_id], self.members[node_id]
 
     def agree(self):
-        lineup = Lineup(self.members.values())
-        outboxes = [(token, node.set_lineup(lineup)) for token, node in self.nodes.items()]
-        for token, outbox in outboxes:
-            self.deliver(token, outbox)
+        participants = Participants(self.members.values())
+        outboxes = [
+            (node_id, node.set_participants(participants)) for node_id, node in self.nodes.items()
+        ]
+        for node_id, outbox in outboxes:
+            self.deliver(node_id, outbox)
 
     def holders(self, unit):
-        return [token for token, node in self.nodes.items() if unit in node.pinned]
+        return [node_id for node_id, node in self.nodes.items() if unit in node.pinned]
 
 
 class Pool(RuleBasedStateMachine):
@@ -116,7 +118,7 @@ class Pool(RuleBasedStateMachine):
     def at_most_one_pinned_copy(self):
         """Once a unit has been given up, a late offer may have it pinned again for a while."""
         nodes = self.pool.nodes
-        pinned = {(token, unit) for token, node in nodes.items() for unit in node.pinned}
+        pinned = {(node_id, unit) for node_id, node in nodes.items() for unit in node.pinned}
         self.given_up |= {unit for _, unit in self.ever_pinned - pinned}
         self.ever_pinned |= pinned
         kept = set(range(len(self.costs))) - self.given_up
@@ -150,7 +152,7 @@ class PoolWithChurn(Pool):
     @rule(node=ANY)
     def notice(self, node):
         node = self.any_node(node)
-        self.send(node, node.set_lineup(Lineup(self.pool.members.values())))
+        self.send(node, node.set_participants(Participants(self.pool.members.values())))
 
     @rule(node=ANY)
     def have_waited_for_reports(self, node):
@@ -158,7 +160,7 @@ class PoolWithChurn(Pool):
 
     def before_hearing(self, node, sender):
         """A message comes with its sender's description."""
-        if sender in self.pool.nodes and sender not in node.lineup:
+        if sender in self.pool.nodes and sender not in node.participants:
             self.notice(list(self.pool.nodes).index(node.me))
 
     def at_most_one_pinned_copy(self):
@@ -180,10 +182,12 @@ TestPool.settings = TestPoolWithChurn.settings = settings(
 def test_arbiters_are_spread_evenly_and_stay_when_a_node_is_added():
     pool = OpenPool([1] * 8000, [1] * 9)
     *eight, ninth = pool.members.values()
-    fewer, more = Lineup(eight), Lineup([*eight, ninth])
+    fewer, more = Participants(eight), Participants([*eight, ninth])
     firsts = {key: next(iter(fewer.arbiters(key))) for key in pool.units.keys}
     assert all(850 < count < 1150 for count in Counter(firsts.values()).values())
-    assert all(next(iter(more.arbiters(key))) in (was, ninth.token) for key, was in firsts.items())
+    assert all(
+        next(iter(more.arbiters(key))) in (was, ninth.node_id) for key, was in firsts.items()
+    )
 
 
 def test_a_lost_arbiter_takes_no_knowledge_with_it():
@@ -199,9 +203,9 @@ def test_a_lost_arbiter_takes_no_knowledge_with_it():
 def test_a_join_moves_no_data(has_heard_from_the_holders):
     pool = OpenPool([1] * 60, [30] * 3)
     holders = [pool.locate(pick(pool.nodes, unit), unit) for unit in range(60)]
-    newcomers = [pool.new_node(60).token for _ in range(5)]
-    for token in newcomers:
-        pool.nodes[token].set_lineup(Lineup(pool.members.values()))
+    newcomers = [pool.new_node(60).node_id for _ in range(5)]
+    for node_id in newcomers:
+        pool.nodes[node_id].set_participants(Participants(pool.members.values()))
     if has_heard_from_the_holders:
         pool.agree()
     assert [pool.locate(pick(newcomers, unit), unit) for unit in range(60)] == holders
@@ -209,14 +213,14 @@ def test_a_join_moves_no_data(has_heard_from_the_holders):
 
 def test_a_spare_takes_the_place_of_a_pinned_copy_before_anybody_asks():
     pool = OpenPool([1] * 9, [9] * 4)
-    holder, keeper, *_ = pool.nodes
+    holder, with_spares, *_ = pool.nodes
     units = [unit for unit in range(9) if pool.locate(holder, unit) == holder]
     for unit in units:
-        pool.locate(keeper, unit)
-        pool.nodes[keeper].reservations.reserve_spare(unit)
+        pool.locate(with_spares, unit)
+        pool.nodes[with_spares].reservations.reserve_spare(unit)
     pool.kill(holder)
     pool.agree()
-    assert units and all(pool.holders(unit) == [keeper] for unit in units)
+    assert units and all(pool.holders(unit) == [with_spares] for unit in units)
 
 
 def test_a_node_that_shrinks_keeps_pinned_copies_before_spares_and_fills_again_as_it_grows():
@@ -243,9 +247,9 @@ def test_a_node_that_shrinks_keeps_pinned_copies_before_spares_and_fills_again_a
 
 def replay(unit_sizes, capacities, reads):
     simulation = Simulation(pool := SimulatedPool(unit_sizes, capacities))
-    tokens = list(pool.nodes)
+    node_ids = list(pool.nodes)
     for node, unit, size in reads:
-        simulation.read(tokens[node], unit, unit, size, size)
+        simulation.read(node_ids[node], unit, unit, size, size)
     return pool, simulation
 
 
@@ -278,7 +282,9 @@ def test_one_fast_reader_does_not_end_up_serving_everything():
 
 def test_a_question_from_a_lost_node_does_not_get_it_the_unit():
     pool = OpenPool([1], [1, 1])
-    arbiter, asker = (pool.nodes[token] for token in Lineup(pool.members.values()).arbiters(0))
+    arbiter, asker = (
+        pool.nodes[node_id] for node_id in Participants(pool.members.values()).arbiters(0)
+    )
     [(_, question)] = asker.ask(0)
     pool.kill(asker.me)
     pool.agree()

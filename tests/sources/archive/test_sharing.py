@@ -11,7 +11,7 @@ from sources.archive.packing import index_of, noise, noisy_dataset, pack, tar_of
 from testbed import KIB, MIB, finish_all, workloads
 
 from milkweed.base.files import make_private
-from milkweed.sources import KEPT_TOPIC
+from milkweed.sources import KEPT_ENDING
 from milkweed.sources.archive import shared_indexing
 from milkweed.sources.archive.files import LocalFiles
 from milkweed.sources.archive.index import HEADER, Index, KeptIndexes, Row
@@ -127,7 +127,7 @@ def test_an_index_that_an_earlier_release_kept_is_found_and_read(tmp_path):
     """The name and the tag are those that commit 29c2036 gives."""
     encoded = Path(__file__).with_name("index-1.bin").read_bytes()
     head = bytes.fromhex("6664656d6942796d635a6a7070447466") + len(encoded).to_bytes(8, "little")
-    (make_private(tmp_path, KEPT_TOPIC) / "catalog-index1-bcc78df59578d6b9").write_bytes(
+    (make_private(tmp_path, KEPT_ENDING) / "catalog-index1-bcc78df59578d6b9").write_bytes(
         head + encoded
     )
     rows = [Row(b"a", 0o100644, 7, 5, 512, 5), Row(b"link", 0o120777, 7, detail=b"a")]

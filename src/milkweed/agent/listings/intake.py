@@ -22,7 +22,7 @@ from milkweed.agent.cache import Cache
 from milkweed.base.console import printable
 from milkweed.base.threads import start_thread
 from milkweed.catalog import Catalog, LocalView, Snapshot, Survey, load_snapshot
-from milkweed.coherence import Coherence, Vetting
+from milkweed.coherence import Coherence, ScanStart
 from milkweed.errors import CannotCacheError, Warn
 from milkweed.pool import Job
 from milkweed.pool.messages import (
@@ -32,9 +32,9 @@ from milkweed.pool.messages import (
     GetSnapshot,
     Replies,
     SnapshotPart,
+    SurveyOutcome,
     SurveyPart,
     SurveyWord,
-    Verdict,
 )
 
 PART_SIZE = 2 << 20  # A survey travels in parts of this size.
@@ -50,7 +50,7 @@ class _Unsettled:
 
     ids: NDArray[np.uint32]
     flags: NDArray[np.uint8]
-    began: Vetting
+    began: ScanStart
     partial_units: list[int]
     merged_at: float
     is_kept: bool
@@ -70,7 +70,7 @@ class Intake:
         self._job, self._warn, self._local_view = job, warn, local_view
         self._growing, self._changed = threading.Lock(), threading.Condition()
         self._is_open = threading.Event()
-        self._scans: dict[int, Vetting] = {}
+        self._scans: dict[int, ScanStart] = {}
         self._arriving: dict[int, bytearray | memoryview] = {}
         self._unsettled: dict[int, _Unsettled] = {}
         self._being_written: set[int] = set()
@@ -90,7 +90,7 @@ class Intake:
             self._catalog.rebuild_hash_table()
             self._take_over_catalog()
 
-    def catch_up(self, elders: list[int]) -> None:
+    def catch_up(self, older_nodes: list[int]) -> None:
         """Copies the catalog of the first of these nodes that answers, if this one came late."""
 
         def read_from(node: int, offset: int) -> bytes:
@@ -99,7 +99,7 @@ class Intake:
                 raise ConnectionError
             return answer.content
 
-        for node in () if self._was_at_the_start else elders:
+        for node in () if self._was_at_the_start else older_nodes:
             with suppress(ConnectionError), self._growing:
                 load_snapshot(self._catalog, lambda offset: read_from(node, offset))  # noqa: B023
                 self._job.ask(node, GetSnapshot(self._job.me, 1 << 62))
@@ -145,8 +145,8 @@ class Intake:
                     return self._take_part(word)
                 case ClaimRest(survey):
                     self._cache.claim(self._unsettled[survey].partial_units)
-                case Verdict():
-                    self._take_verdict(word)
+                case SurveyOutcome():
+                    self._take_outcome(word)
                 case End():
                     self._end(word)
         except KeyError:  # this node has missed an earlier word
@@ -183,7 +183,7 @@ class Intake:
         del self._arriving[part.survey]
         survey = Survey(memoryview(content), is_ours=isinstance(content, memoryview))
         # The promise of --immutable holds for a listing that began before this node came, too.
-        began = self._scans.get(part.scan) or Vetting(self._catalog.setup.is_immutable, second=1)
+        began = self._scans.get(part.scan) or ScanStart(self._catalog.setup.is_immutable, second=1)
         with self._growing:
             ids = self._catalog.add(survey, time.time_ns() if part.is_kept else survey.scanned_at)
             merged = _Unsettled(
@@ -192,36 +192,36 @@ class Intake:
             self._unsettled[survey.id] = merged
             whole_units, merged.partial_units = self._follow_growth()
         self._cache.claim(whole_units)
-        return self._coherence.vet(ids, began) | Replies(yes=bool(merged.partial_units))
+        return self._coherence.check_survey(ids, began) | Replies(yes=bool(merged.partial_units))
 
     def _follow_growth(self) -> tuple[list[int], list[int]]:
         growth = self._catalog.index_growth()
         self._local_view.follow(growth.entries)
         return self._cache.adopt(growth)
 
-    def _take_verdict(self, verdict: Verdict) -> None:
-        survey, entries = self._unsettled[verdict.survey], self._catalog.entries
-        began = survey.began if verdict.is_trusted else survey.began._replace(moment=0)
+    def _take_outcome(self, outcome: SurveyOutcome) -> None:
+        survey, entries = self._unsettled[outcome.survey], self._catalog.entries
+        began = survey.began if outcome.is_trusted else survey.began._replace(generation=0)
         ids, flags = survey.ids, survey.flags
         if survey.is_kept:
-            self.kept = verdict.survey, ids
+            self.kept = outcome.survey, ids
             is_promised = self._catalog.are_promised(ids)  # what its links lead to may not be
             ids, flags = ids[is_promised], flags[is_promised]
-        self._coherence.believe(ids, flags, began, verdict.doubts)
+        self._coherence.believe(ids, flags, began, outcome.doubts)
         hashes = entries["hash"][survey.ids]
-        is_closed = ~np.isin(hashes, np.array(verdict.being_written, np.uint64))
+        is_closed = ~np.isin(hashes, np.array(outcome.being_written, np.uint64))
         with self._changed:
             reopened = np.isin(hashes, np.array(list(self._being_written), np.uint64))
             self._being_written.difference_update(hashes[reopened].tolist())
-            self._being_written.update(verdict.being_written)
+            self._being_written.update(outcome.being_written)
         is_fresh = survey.flags & (Flag.FRESH | Flag.KNOWN) == Flag.FRESH | Flag.KNOWN
         fresh = survey.ids[is_closed & is_fresh]
         fresh = fresh[entries["device"][fresh] != VIRTUAL_DEVICE]
         self._settle(np.setdiff1d(survey.ids[is_closed], fresh, assume_unique=True))
         if len(fresh):
-            start_thread(self._settle_after_a_tick, verdict.survey, fresh)
+            start_thread(self._settle_after_a_tick, outcome.survey, fresh)
         else:
-            self._forget(verdict.survey)
+            self._forget(outcome.survey)
 
     def _settle_after_a_tick(self, survey: int, ids: NDArray[np.uint32]) -> None:
         """Settles fresh files after a clock tick, when any later change would move their ctime. The
@@ -296,7 +296,7 @@ class Intake:
         )
 
     def has_listing(self, path: bytes) -> bool:
-        """Returns whether the directory has one whose verdict has come."""
+        """Returns whether the directory has one whose outcome has come."""
         if (entry := self._catalog.find(path)) is None or not self._catalog.is_listed(entry):
             return False
         directory = self._catalog.view.directories[self._catalog.view.entries[entry].link]

@@ -1,4 +1,4 @@
-"""Sends what this node has surveyed to the job's nodes, and then their objections as the verdict."""
+"""Sends what this node has surveyed to the job's nodes, and then their objections as the outcome."""
 
 import os
 import threading
@@ -16,9 +16,9 @@ from milkweed.pool.messages import (
     Replies,
     ScannedPart,
     ScanPart,
+    SurveyOutcome,
     SurveyPart,
     SurveyWord,
-    Verdict,
 )
 from milkweed.sources.combined import Sources
 from milkweed.sources.tree import Helper, Tree
@@ -86,16 +86,23 @@ class Publisher:
         audience = [node for node in audience if node not in replies.silent]
         if replies.yes:
             self._spread(ClaimRest(survey.id), audience)
-        writers = {mate.token for mate in self._job.mates() if mate.is_live and mate.may_write}
+        writers = {
+            member.node_id
+            for member in self._job.job_nodes()
+            if member.is_live and member.may_write
+        }
         objections = sorted(replies.doubts), sorted(replies.being_written)
-        self._spread(Verdict(survey.id, *objections, writers.issubset(audience)), audience)
+        self._spread(SurveyOutcome(survey.id, *objections, writers.issubset(audience)), audience)
 
     def _audience(self, alone: bool = False) -> list[int]:
         """Returns the nodes that have the same datasets at the same paths. Others have their own
         leader."""
         paths, me = self._membership.me.paths, self._job.me
-        mates = [] if alone else self._job.mates()
-        return [me, *(m.token for m in mates if m.is_live and m.paths == paths and m.token != me)]
+        job_nodes = [] if alone else self._job.job_nodes()
+        return [
+            me,
+            *(m.node_id for m in job_nodes if m.is_live and m.paths == paths and m.node_id != me),
+        ]
 
     def _spread(self, word: SurveyWord, audience: Collection[int]) -> Replies:
         return self._job.spread(word, audience, self._intake.hear)

@@ -16,7 +16,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from milkweed.abi.session import SessionDirectory, meeting_topics
+from milkweed.abi.session import SessionDirectory, meeting_names
 from milkweed.abi.settings import Dataset
 from milkweed.agent.listings.intake import Intake
 from milkweed.agent.listings.keeping import Keeping
@@ -303,5 +303,7 @@ def _our_own_files(session: SessionDirectory) -> list[Path]:
     paths = [session.path.parent, settings.stats, settings.log, settings.trace]
     paths += [path for tier in settings.tiers for path in private_paths(tier.path)]
     if pool := settings.pool_directory:
-        paths += [path for topic in meeting_topics(settings) for path in private_paths(pool, topic)]
+        paths += [
+            path for ending in meeting_names(settings) for path in private_paths(pool, ending)
+        ]
     return [path for path in paths if path]

@@ -43,7 +43,7 @@ class Suspects:
         if self._doubt_count == (count := catalog.trust.doubt_count):
             return []
         self._doubt_count, directories = count, catalog.directories
-        stamps = catalog.moments["doubted_at"]
+        stamps = catalog.generations["doubted_at"]
         doubted = np.union1d(
             np.flatnonzero((stamps != 0) & (stamps != ALWAYS)),
             directories["entry"][directories["names_doubted_at"] != 0],

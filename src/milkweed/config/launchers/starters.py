@@ -24,7 +24,7 @@ class Starter(NamedTuple):
     """A launcher that starts milkweed on each node. Its other strings are the names of variables."""
 
     launcher: str
-    signs: tuple[str, ...]  # all are set in a task
+    variables: tuple[str, ...]  # all are set in a task
     job: Callable[[], str | None]
     rank: str
     first_rank: int = 0
@@ -76,7 +76,7 @@ STARTERS = (
     # TORCHELASTIC_RESTART_COUNT is left out: it rises only on the node whose worker failed.
     Starter(
         "torchrun",
-        signs=("GROUP_WORLD_SIZE", "TORCHELASTIC_RUN_ID"),
+        variables=("GROUP_WORLD_SIZE", "TORCHELASTIC_RUN_ID"),
         job=lambda: named_by("torchrun", "TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT"),
         rank="RANK",
         nodes="GROUP_WORLD_SIZE",
@@ -84,7 +84,7 @@ STARTERS = (
     ),
     Starter(
         "DeepSpeed",
-        signs=("CROSS_SIZE", "MASTER_ADDR", "MASTER_PORT"),
+        variables=("CROSS_SIZE", "MASTER_ADDR", "MASTER_PORT"),
         job=exported_job,
         rank="RANK",
         nodes="CROSS_SIZE",
@@ -92,7 +92,7 @@ STARTERS = (
     ),
     Starter(
         "jsrun",
-        signs=("JSM_NAMESPACE_SIZE", "LSB_JOBID"),
+        variables=("JSM_NAMESPACE_SIZE", "LSB_JOBID"),
         job=lambda: named_by(lsf_job(), "PMIX_NAMESPACE"),
         rank="JSM_NAMESPACE_RANK",
         spread=("JSM_NAMESPACE_SIZE", "JSM_NAMESPACE_LOCAL_SIZE", "JSM_NAMESPACE_LOCAL_RANK"),
@@ -100,7 +100,7 @@ STARTERS = (
     # Version 4's namespace comes of a short hash, so its random transport key is added.
     Starter(
         "Open MPI",
-        signs=("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+        variables=("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
         job=lambda: named_by("ompi", "PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"),
         rank="OMPI_COMM_WORLD_RANK",
         nodes="OMPI_MCA_orte_num_nodes",
@@ -108,21 +108,21 @@ STARTERS = (
     ),
     Starter(
         "Intel MPI",
-        signs=("I_MPI_HYDRA_UUID", "PMI_SIZE", "MPI_LOCALNRANKS"),
+        variables=("I_MPI_HYDRA_UUID", "PMI_SIZE", "MPI_LOCALNRANKS"),
         job=lambda: named_by("impi", "I_MPI_HYDRA_UUID"),
         rank="PMI_RANK",
         spread=HYDRA_SPREAD,
     ),
     Starter(
         "Hydra",
-        signs=("PMI_SIZE", "MPI_LOCALNRANKS"),
+        variables=("PMI_SIZE", "MPI_LOCALNRANKS"),
         job=_hydra_job,
         rank="PMI_RANK",
         spread=HYDRA_SPREAD,
     ),
     Starter(
         "Flux",
-        signs=("FLUX_JOB_ID", "FLUX_JOB_NNODES", "FLUX_TASK_RANK"),
+        variables=("FLUX_JOB_ID", "FLUX_JOB_NNODES", "FLUX_TASK_RANK"),
         job=_flux_job,
         rank="FLUX_TASK_RANK",
         nodes="FLUX_JOB_NNODES",
@@ -130,7 +130,7 @@ STARTERS = (
     ),
     Starter(
         "Slurm",
-        signs=("SLURM_STEP_ID", "SLURM_STEP_NUM_NODES"),
+        variables=("SLURM_STEP_ID", "SLURM_STEP_NUM_NODES"),
         job=lambda: job_name(slurm_job(), number("SLURM_STEP_ID")),
         rank="SLURM_PROCID",
         nodes="SLURM_STEP_NUM_NODES",
@@ -139,7 +139,7 @@ STARTERS = (
     # On Cray's machines, Slurm and Flux set these variables too.
     Starter(
         "PALS",
-        signs=("PALS_APID", "PALS_RANKID"),
+        variables=("PALS_APID", "PALS_RANKID"),
         job=lambda: named_by("pals", "PBS_JOBID", "PALS_APID"),
         rank="PALS_RANKID",
         spread=("PMI_SIZE", "PALS_LOCAL_SIZE", "PALS_LOCAL_RANKID"),
@@ -147,14 +147,14 @@ STARTERS = (
     ),
     Starter(
         "PBS",
-        signs=("PBS_JOBID", "PBS_TASKNUM"),
+        variables=("PBS_JOBID", "PBS_TASKNUM"),
         job=pbs_job,
         rank="PBS_NODENUM",
         unless=lambda: os.environ["PBS_TASKNUM"].lstrip("0") == "1",  # the job's script
     ),
     Starter(
         "LSF",
-        signs=("LSB_JOBID", "LSF_PM_TASKID"),
+        variables=("LSB_JOBID", "LSF_PM_TASKID"),
         job=lsf_job,
         rank="LSF_PM_TASKID",
         first_rank=1,
@@ -164,7 +164,7 @@ STARTERS = (
 
 def detect() -> Launch | None:
     for starter in STARTERS:
-        if all(sign in os.environ for sign in starter.signs) and not starter.unless():
+        if all(name in os.environ for name in starter.variables) and not starter.unless():
             return _launch_by(starter)
     return None
 

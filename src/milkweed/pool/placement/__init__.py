@@ -1,6 +1,5 @@
 """Which node keeps which unit. Pure: no I/O, clock or thread."""
 
-from milkweed.pool.placement.lineup import Lineup
 from milkweed.pool.placement.machine import Placement, Units
 from milkweed.pool.placement.messages import (
     NOBODY,
@@ -11,14 +10,15 @@ from milkweed.pool.placement.messages import (
     Released,
     nodes_named_in,
 )
+from milkweed.pool.placement.participants import Participants
 
 __all__ = [
     "NOBODY",
     "HasSpare",
-    "Lineup",
     "Message",
     "Offer",
     "Outbox",
+    "Participants",
     "Placement",
     "Released",
     "Units",

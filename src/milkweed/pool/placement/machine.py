@@ -5,7 +5,7 @@ messages to another must arrive in order; any may be repeated.
 
 Invariants:
 - A node pins a unit only when an arbiter offers it, and an arbiter has one offer open at a time. A
-  second pinned copy can appear while nodes differ on the lineup; it becomes a spare once they agree.
+  second pinned copy can appear while nodes differ on who takes part; it is a spare once they agree.
 - A holder reports to the arbiter and the next in line, and again whenever those change.
 - Until those reports have had time to come, a new node refers what it does not know to the unit's
   arbiter from before it came. So a join moves no data, and has nothing read twice.
@@ -18,7 +18,6 @@ from typing import NamedTuple
 import numpy as np
 
 from milkweed.abi.layout import KEY_SHIFT
-from milkweed.pool.placement.lineup import Lineup
 from milkweed.pool.placement.messages import (
     NEVER_REFUSED,
     NOBODY,
@@ -36,6 +35,7 @@ from milkweed.pool.placement.messages import (
     Yield,
     size_class,
 )
+from milkweed.pool.placement.participants import Participants
 from milkweed.store.room.reservations import Reservations
 
 # The first reader gets a unit, but only up to this much of its share of the dataset. Otherwise the
@@ -68,7 +68,7 @@ class _Search:
 class Placement:
     def __init__(self, me: int, units: Units, reservations: Reservations, pins: memoryview) -> None:
         """`pins` is kept up to date, by unit, for whoever comes after this agent."""
-        self.me, self.reservations, self.lineup = me, reservations, Lineup()
+        self.me, self.reservations, self.participants = me, reservations, Participants()
         self.is_new = True  # its owner says when the reports have had time to come
         self._units, self._pins, self._pinned_cost = units, pins, 0
         self._departed: set[int] = set()
@@ -95,14 +95,18 @@ class Placement:
 
     def window_arbiter(self, unit: int) -> int:
         """Returns the first in line with our data, through whose window a unit with no holder goes."""
-        key, lineup = self._units.keys[unit], self.lineup
-        known = (node for node in lineup.arbiters(key) if self._has_our_data[lineup.places[node]])
-        return next(known, None) or lineup.first(key, self._has_our_data) or self.me
+        key, participants = self._units.keys[unit], self.participants
+        known = (
+            node
+            for node in participants.arbiters(key)
+            if self._has_our_data[participants.places[node]]
+        )
+        return next(known, None) or participants.first(key, self._has_our_data) or self.me
 
     def ask(self, unit: int) -> Outbox:
         """Asks who holds the unit. It may be repeated until `holder` has an answer."""
         key, cost = self._units.keys[unit], self._units.costs[unit]
-        if self._holder(key) is not None or not (arbiters := self.lineup.arbiters(key)):
+        if self._holder(key) is not None or not (arbiters := self.participants.arbiters(key)):
             return []
         question = Ask(
             key,
@@ -124,7 +128,7 @@ class Placement:
         """Makes the unit a spare, or corrects a belief that it is pinned here."""
         key = self._units.keys[unit]
         self._unpin(unit)
-        return [(node, Released(key)) for node in self.lineup.arbiters(key)]
+        return [(node, Released(key)) for node in self.participants.arbiters(key)]
 
     def resize(self, tier: int, limit: int) -> Outbox:
         """Drops what no longer fits. The others learn of the new room from this node's description."""
@@ -140,7 +144,7 @@ class Placement:
     def may_duplicate(self, cost: int) -> bool:
         """Returns whether every node could have one more whole copy, and leave the pool the room it
         needs."""
-        rooms = self.lineup.capacities[self._has_our_data]
+        rooms = self.participants.capacities[self._has_our_data]
         wholes = self.reservations.whole_cost + cost
         all_fits = self._units.total_cost + wholes * (len(rooms) - 1) <= int(rooms.sum())
         return len(rooms) < 2 or all_fits or wholes <= WHOLES_SHARE * sum(self.reservations.limits)
@@ -151,15 +155,17 @@ class Placement:
         if total_cost > GROWTH_THAT_MATTERS * self._shared_out:
             self._start_afresh()
 
-    def set_lineup(self, lineup: Lineup) -> Outbox:
-        earlier, self.lineup = self.lineup, lineup
-        if lineup.has_the_nodes_of(earlier):  # only their room differs, so no arbiter has changed
-            lineup.arbiters = earlier.arbiters
+    def set_participants(self, participants: Participants) -> Outbox:
+        earlier, self.participants = self.participants, participants
+        if participants.has_the_nodes_of(
+            earlier
+        ):  # only their room differs, so no arbiter has changed
+            participants.arbiters = earlier.arbiters
             self._start_afresh()
             return []
         self._referred.clear()
-        departed = earlier.places.keys() - lineup.places.keys()
-        returned = self._departed & lineup.places.keys()
+        departed = earlier.places.keys() - participants.places.keys()
+        returned = self._departed & participants.places.keys()
         self._departed = (self._departed | departed) - returned
         self._start_afresh()
         out: Outbox = [(node, Remind()) for node in sorted(returned)]
@@ -171,7 +177,9 @@ class Placement:
         for key, search in list(self._searches.items()):
             if search.candidate in departed:
                 out += self._offer(key)
-        for unit in list(self.reservations.spares()) if departed and self.me in lineup else ():
+        for unit in (
+            list(self.reservations.spares()) if departed and self.me in participants else ()
+        ):
             if self._holders.get(self._units.keys[unit]) in departed:
                 out += self.ask(unit)  # to take its holder's place
         return out
@@ -214,9 +222,11 @@ class Placement:
         if search:
             is_repeated, search.asks[ask.asker] = ask.asker in search.asks, ask
             return [(search.candidate, Offer(key, self._spares_of(key)))] if is_repeated else []
-        if (self.is_new or key in self._referred) and (elder := self.lineup.elder(key, self.me)):
+        if (self.is_new or key in self._referred) and (
+            earlier_arbiter := self.participants.earlier_arbiter(key, self.me)
+        ):
             self._referred.add(key)  # or this node might decide while the other still does
-            return [(elder, ask)]
+            return [(earlier_arbiter, ask)]
         self._without_room.discard(key)
         self._searches[key] = _Search({ask.asker: ask})
         return self._offer(key)
@@ -224,15 +234,19 @@ class Placement:
     def _offer(self, key: int) -> Outbox:
         """Offers a unit to a node that has a spare; or to a reader; or to any with the data and
         room."""
-        search, lineup, refusals = self._searches[key], self.lineup, None
+        search, participants, refusals = self._searches[key], self.participants, None
         asks = list(search.asks.values())
         preferred = [ask.asker for ask in asks if ask.has_spare] + self._likely_spares.get(key, [])
         preferred += [ask.asker for ask in asks if ask.is_willing]
-        candidate = next((n for n in preferred if n in lineup and n not in search.tried), None)
+        candidate = next(
+            (n for n in preferred if n in participants and n not in search.tried), None
+        )
         if not candidate:
-            may_accept = (self._refused > asks[0].size_class) & (lineup.data == asks[0].data)
-            may_accept[[lineup.places[node] for node in search.tried if node in lineup]] = False
-            candidate, refusals = lineup.first(key, may_accept), self._refusals()
+            may_accept = (self._refused > asks[0].size_class) & (participants.data == asks[0].data)
+            may_accept[
+                [participants.places[node] for node in search.tried if node in participants]
+            ] = False
+            candidate, refusals = participants.first(key, may_accept), self._refusals()
         if not candidate:
             self._without_room.add(key)
             if key not in self._holders and not any(ask.last_holder for ask in asks):
@@ -286,16 +300,16 @@ class Placement:
             for node in reversed(offer.spares):
                 if node != self.me:
                     _remember(self.spares_elsewhere, unit, node)
-            self.pinned[unit] = told = self.lineup.arbiters(key)
+            self.pinned[unit] = told = self.participants.arbiters(key)
             return [(node, Holds(key)) for node in dict.fromkeys([arbiter, *told])]
-        if unit is not None and (place := self.lineup.places.get(self.me)) is not None:
+        if unit is not None and (place := self.participants.places.get(self.me)) is not None:
             smallest = min(self._units.costs[unit], 2 * self._largest_pinnable())
             self._refused[place] = min(self._refused[place], size_class(smallest))
         return [(arbiter, Refuse(key, self._refusals()))]
 
     def _report(self, unit: int) -> Outbox:
         key = self._units.keys[unit]
-        told, now = self.pinned[unit], self.lineup.arbiters(key)
+        told, now = self.pinned[unit], self.participants.arbiters(key)
         self.pinned[unit] = now
         # The next in line takes no sides between two holders, so it must hear again when it is first.
         is_same = list(told.items()) == list(now.items())
@@ -310,7 +324,7 @@ class Placement:
 
     def _can_pin(self, unit: int) -> bool:
         has_room = self.reservations.tier_of(unit) is not None
-        return self.me in self.lineup and (
+        return self.me in self.participants and (
             has_room or self._units.costs[unit] <= self._largest_pinnable()
         )
 
@@ -335,12 +349,12 @@ class Placement:
 
     def _holder(self, key: int) -> int | None:
         node = self._holders.get(key)
-        if node == self.me or node in self.lineup.places:
+        if node == self.me or node in self.participants.places:
             return node
         return NOBODY if key in self._without_room else None
 
     def _is_arbiter(self, key: int) -> bool:
-        return next(iter(self.lineup.arbiters(key)), None) == self.me
+        return next(iter(self.participants.arbiters(key)), None) == self.me
 
     def _learn(self, key: int, holder: int) -> Outbox:
         if self._holder(key) or holder == self.me:
@@ -356,21 +370,21 @@ class Placement:
 
     def _start_afresh(self) -> None:
         """Works out this node's share again, and forgets refusals, which may no longer hold."""
-        lineup, place = self.lineup, self.lineup.places.get(self.me)
-        self._has_our_data = lineup.data == self._units.data
-        ours = 0 if place is None else float(lineup.capacities[place])
-        room = lineup.capacities[self._has_our_data].sum(dtype=np.float64)
+        participants, place = self.participants, self.participants.places.get(self.me)
+        self._has_our_data = participants.data == self._units.data
+        ours = 0 if place is None else float(participants.capacities[place])
+        room = participants.capacities[self._has_our_data].sum(dtype=np.float64)
         self._share = FAIR_SHARE * self._units.total_cost * ours / max(float(room), 1)
         self._shared_out = self._units.total_cost
-        self._refused = np.where(lineup.capacities > 0, NEVER_REFUSED, 0).astype(np.uint8)
+        self._refused = np.where(participants.capacities > 0, NEVER_REFUSED, 0).astype(np.uint8)
         self._without_room.clear()
 
     def _refusals(self) -> Refusals:
-        return Refusals(self.lineup.digest, self._refused.tobytes())
+        return Refusals(self.participants.digest, self._refused.tobytes())
 
     def _merge(self, refusals: Refusals | None) -> None:
-        ours = self.lineup.digest, len(self._refused)
-        if refusals and (refusals.lineup, len(refusals.classes)) == ours:
+        ours = self.participants.digest, len(self._refused)
+        if refusals and (refusals.participants, len(refusals.classes)) == ours:
             np.minimum(self._refused, np.frombuffer(refusals.classes, np.uint8), out=self._refused)
 
 

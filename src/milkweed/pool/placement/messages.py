@@ -1,4 +1,4 @@
-"""What the nodes' placements tell each other. Units go by their keys, and nodes by their tokens."""
+"""What the nodes' placements tell each other. Units go by their keys, and nodes by their ids."""
 
 from collections.abc import Iterator
 from typing import Annotated
@@ -30,12 +30,12 @@ class Tell(Struct, tag=2, array_like=True, frozen=True):
 
 
 class Refusals(Struct, array_like=True, frozen=True):
-    """By place in the lineup, the smallest size class that a node is known to turn down.
+    """By place in the participants, the smallest size class that a node is known to turn down.
 
     Passed along with offers, so that an arbiter need not try every full node for itself.
     """
 
-    lineup: int  # its digest: in another, the places and the shares differ
+    participants: int  # its digest: in another, the places and the shares differ
     classes: bytes
 
 

@@ -1,3 +1,3 @@
 """The heuristics that stand alone: each takes measurements, and gives the plan one fact."""
 
-__all__ = ["crowd", "pace", "patterns", "residence", "throttle", "trials"]
+__all__ = ["contention", "pace", "residence", "throttle", "trials"]

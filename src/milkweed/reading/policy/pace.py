@@ -1,4 +1,4 @@
-"""Whether peers are so much slower than the source that this node should step aside. No I/O.
+"""Decides whether peers are so much slower than the source that reads should go there. No I/O.
 
 Both are timed as a reader meets them: a transfer at a time, however many run beside it.
 """
@@ -14,7 +14,7 @@ UNTIMED_SOURCE = 1 / 50e6
 # Peers are bypassed once they have lost us this much time, over this many looks.
 LOST_SECONDS, SLOW_LOOKS = 0.5, 3
 # They are bypassed for 20 times as long as it took to find that out, up to two minutes.
-SPELL, LONGEST_SPELL = 20, 120.0
+BYPASS_FACTOR, LONGEST_BYPASS = 20, 120.0
 REMEMBERED_SECONDS = 1.0  # A rate is the average over this many seconds of transfers.
 RETIMING_SECONDS = 2.0  # While peers are bypassed, the source is timed this often.
 
@@ -46,12 +46,12 @@ class Pace:
         self.peers_are_slower = False
         self.wants_source_timed = False  # A program's own reads of the source are not timed.
         self._peers, self._source = _Rate(0), _Rate(UNTIMED_SOURCE)
-        self._lost, self._slow_looks, self._was_crowded = 0.0, 0, False
-        self._slow_since = self._aside_until = self._peers_timed_at = 0.0
+        self._lost, self._slow_looks, self._was_contended = 0.0, 0, False
+        self._slow_since = self._bypass_until = self._peers_timed_at = 0.0
         self._source_timed_at = -math.inf
 
     def look(
-        self, now: float, from_peers: Totals, from_source: Totals, is_crowded: bool = False
+        self, now: float, from_peers: Totals, from_source: Totals, is_contended: bool = False
     ) -> None:
         """Updates the decision. While threads queue for processors, slow transfers are not counted."""
         if self._source.update(from_source)[0]:
@@ -61,17 +61,17 @@ class Pace:
         if self.peers_are_slower:
             # Peers are tried again after a while, or once the source has become as slow.
             self.peers_are_slower = (
-                now < self._aside_until
+                now < self._bypass_until
                 and self._peers.seconds_a_byte > self._source.seconds_a_byte + GRACE
             )
-        elif work and is_crowded:
-            self._lost /= 2 if self._was_crowded else 1
+        elif work and is_contended:
+            self._lost /= 2 if self._was_contended else 1
         elif work:
             is_slow = seconds > work * fair
             lost = seconds - work * (self._source.seconds_a_byte + GRACE if is_slow else fair)
             # Many transfers at once lose no more than the time that passes.
             self._count(now, min(lost, now - self._peers_timed_at, LOST_SECONDS / 2))
-        self._was_crowded = is_crowded
+        self._was_contended = is_contended
         if work:
             self._peers_timed_at = now
         is_stale = now > self._source_timed_at + RETIMING_SECONDS
@@ -83,6 +83,6 @@ class Pace:
         self._lost = max(self._lost + lost, 0)
         self._slow_looks += lost > 0
         if self._lost >= LOST_SECONDS and self._slow_looks >= SLOW_LOOKS:
-            spell = SPELL * max(now - self._slow_since, self._lost)
-            self._aside_until = now + min(spell, LONGEST_SPELL)
+            duration = BYPASS_FACTOR * max(now - self._slow_since, self._lost)
+            self._bypass_until = now + min(duration, LONGEST_BYPASS)
             self.peers_are_slower, self._lost = True, 0.0

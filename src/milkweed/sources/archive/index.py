@@ -11,7 +11,7 @@ import msgspec
 from milkweed.abi.session import digest
 from milkweed.base.files import existing_private, make_private, publish
 from milkweed.sources.archive.files import ArchiveError, Format, tag_of
-from milkweed.sources.interface import KEPT_TOPIC, File
+from milkweed.sources.interface import KEPT_ENDING, File
 from milkweed.sources.kept_files import keep_within_budget, note_use
 
 MOST_MEMBERS = 50_000_000  # of one archive, whose index is made in memory
@@ -92,7 +92,7 @@ class KeptIndexes:
         return b""
 
     def _read(self, file: File, tag: bytes, version: int, wants_points: bool) -> bytes:
-        for directory in existing_private(self._home, KEPT_TOPIC) if self._home else ():
+        for directory in existing_private(self._home, KEPT_ENDING) if self._home else ():
             path = directory / _name_of(file, version)
             with suppress(OSError, struct.error), open(path, "rb") as kept:
                 its_tag, size = HEADER.unpack(kept.read(HEADER.size))
@@ -108,7 +108,7 @@ class KeptIndexes:
         if not self._home:
             return "there is no pool directory"
         try:
-            path = make_private(self._home, KEPT_TOPIC) / _name_of(file, INDEX_FORMAT)
+            path = make_private(self._home, KEPT_ENDING) / _name_of(file, INDEX_FORMAT)
             publish(path.with_suffix(".json"), json.dumps([self._url]).encode())
             publish(path, HEADER.pack(tag_of(file), len(encoded)) + encoded + points)
             keep_within_budget(path.parent)

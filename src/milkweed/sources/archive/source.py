@@ -125,7 +125,7 @@ class ArchiveSource:
         size: int,
         to: int,
         at: int = 0,
-        on_edges: Callable[[], None] | None = None,
+        on_ends: Callable[[], None] | None = None,
     ) -> int:
         place = _place(file)
 

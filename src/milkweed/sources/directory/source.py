@@ -12,7 +12,7 @@ from milkweed.abi.transfer_errors import TransferError
 from milkweed.base.threads import Workers
 from milkweed.sources.directory.scan import Scanner
 from milkweed.sources.filters import Filter
-from milkweed.sources.interface import EDGE, Identity
+from milkweed.sources.interface import END_SIZE, Identity
 from milkweed.sources.tree import Tree
 
 PARALLEL_RANGES, SMALLEST_RANGE = 16, 1 << 20
@@ -58,14 +58,14 @@ class DirectorySource:
         size: int,
         to: int,
         at: int = 0,
-        on_edges: Callable[[], None] | None = None,
+        on_ends: Callable[[], None] | None = None,
     ) -> int:
         expected = Entry(
             size=file.size, mode=file.mode, ino=file.ino, mtime=file.mtime, ctime=file.ctime
         )
         expected.uid = os.geteuid()  # it may be ours, so the pump tries to keep its access time
         if size > CHUNK_SIZE:
-            return self._read_in_parallel(file.path, expected, start, size, to, at, on_edges)
+            return self._read_in_parallel(file.path, expected, start, size, to, at, on_ends)
         checksum = ctypes.c_uint64()
         pump.raise_for(
             pump.copy_from_source(file.path, expected, start, size, to, at, ctypes.byref(checksum))
@@ -80,7 +80,7 @@ class DirectorySource:
         size: int,
         to: int,
         at: int,
-        on_edges: Callable[[], None] | None,
+        on_ends: Callable[[], None] | None,
     ) -> int:
         source = pump.open_source(path, expected, start, size)
         if source < 0:
@@ -96,13 +96,13 @@ class DirectorySource:
         try:
             patience = pump.patience_for(expected.size, os.fstat(source).st_blocks)
             rest = range(size)
-            if on_edges:
+            if on_ends:
                 # The rest stays aligned, as the source's own blocks are.
-                tail = (size - EDGE) // SMALLEST_RANGE * SMALLEST_RANGE
-                self._workers.map(copy, [rest[:EDGE], rest[tail:]], priority=-1)
+                tail = (size - END_SIZE) // SMALLEST_RANGE * SMALLEST_RANGE
+                self._workers.map(copy, [rest[:END_SIZE], rest[tail:]], priority=-1)
                 pump.raise_for(pump.check_source(expected, source))
-                on_edges()
-                rest = rest[EDGE:tail]
+                on_ends()
+                rest = rest[END_SIZE:tail]
             strides = (
                 range(max(cut, rest.start), min(cut + stride, rest.stop))
                 for cut in range(0, size, stride)

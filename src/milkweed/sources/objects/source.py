@@ -60,7 +60,7 @@ class ObjectSource:
         size: int,
         to: int,
         at: int = 0,
-        on_edges: Callable[[], None] | None = None,
+        on_ends: Callable[[], None] | None = None,
     ) -> int:
         name, etag = self._name_of(file.path), file.version.decode()
         version = Version(name, etag, file.size, file.mtime // SECOND)

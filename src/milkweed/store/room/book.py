@@ -35,7 +35,7 @@ class Book:
         costs = catalog.tables.whole("units")["cost"].data
         self.reservations = Reservations([t.limit for t in tiers], costs, copies.reserved.data)
         self._tell_placement: Callable[[int, int], object] = self.reservations.resize
-        self._disks = Disks(tiers, copies.neighbours, self.reservations, self._set_limit, warn)
+        self._disks = Disks(tiers, copies.other_stores, self.reservations, self._set_limit, warn)
         self._memory = Memory(tiers, window, catalog.session, self._set_limit, warn)
         if disks := [tier for tier in tiers if not tier.in_memory]:
             pump.use_as_spare_disk(disks[0].directory.descriptor)

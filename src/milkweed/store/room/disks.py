@@ -8,7 +8,7 @@ from contextlib import suppress
 from milkweed.base.sizes import format_size
 from milkweed.base.threads import start_thread
 from milkweed.errors import Warn
-from milkweed.store.neighbours import Neighbours
+from milkweed.store.other_stores import OtherStores
 from milkweed.store.room.reservations import Reservations
 from milkweed.store.tier import OpenTier
 
@@ -22,13 +22,13 @@ class Disks:
     def __init__(
         self,
         tiers: Sequence[OpenTier],
-        neighbours: Neighbours,
+        other_stores: OtherStores,
         reservations: Reservations,
         set_limit: Callable[[int, int], None],
         warn: Warn,
     ) -> None:
         self._tiers = dict(enumerate(tiers))
-        self._neighbours, self._reservations = neighbours, reservations
+        self._other_stores, self._reservations = other_stores, reservations
         self._set_limit, self._warn, self._lock = set_limit, warn, threading.Lock()
         self._short_at = dict.fromkeys(self._tiers, 0.0)
         self._other_jobs = dict.fromkeys(self._tiers, 0)
@@ -48,7 +48,7 @@ class Disks:
     def look(self, may_grow_at_once: bool = False) -> None:
         with self._lock, suppress(OSError):
             for index, tier in () if self._has_ended else self._tiers.items():
-                others = self._neighbours.exchange_holdings(index)
+                others = self._other_stores.exchange_holdings(index)
                 if tier.in_memory:  # Its limit is memory.py's to set.
                     continue
                 if others.jobs < self._other_jobs[index]:

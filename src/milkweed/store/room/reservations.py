@@ -22,7 +22,7 @@ class Reservations:
         self._pinned = [0] * (len(limits) + 1)
         self._spare = [0] * (len(limits) + 1)
         self._spares: list[dict[int, None]] = [{} for _ in self._spare]  # oldest first
-        self._covers: dict[int, range] = {}  # by any of them: a file's chunks, and then its whole
+        self._wholes: dict[int, range] = {}  # by any of them: a file's chunks, and then its whole
         self.whole_cost = 0
 
     def tier_of(self, unit: int) -> int | None:
@@ -52,7 +52,7 @@ class Reservations:
 
     def bound_to(self, unit: int) -> Sequence[int]:
         """Returns the units that are dropped with this one, itself included."""
-        return self._covers.get(unit, [unit])
+        return self._wholes.get(unit, [unit])
 
     def tier_for_whole(self, whole: int, chunks: range) -> int | None:
         """Returns a tier with free room, or else one where spares can give way."""
@@ -83,23 +83,23 @@ class Reservations:
                 gaps[self.table[chunk] - 1] += self._costs[chunk]
         return free, gaps
 
-    def cover(self, whole: int, chunks: range) -> bool:
+    def reserve_whole(self, whole: int, chunks: range) -> bool:
         """Sets room aside for a whole copy, whose unit must follow its chunks'. Returns whether it
         could."""
-        if whole in self._covers:
+        if whole in self._wholes:
             return True
         if (tier := self.tier_for_whole(whole, chunks)) is None:
             return False
         units = range(chunks.start, whole + 1)
         for unit in units:
             self._stop_counting(unit)
-            self.table[unit], self._covers[unit] = tier + 1, units
+            self.table[unit], self._wholes[unit] = tier + 1, units
         self._end = max(self._end, units.stop)
-        self._set_aside(tier, self._costs[whole])
+        self._add_pinned_cost(tier, self._costs[whole])
         self.whole_cost += self._costs[whole]
         return True
 
-    def _set_aside(self, tier: int, cost: int) -> None:
+    def _add_pinned_cost(self, tier: int, cost: int) -> None:
         self._pinned[tier] += cost
         self._evict_excess_spares(tier)
 
@@ -135,7 +135,7 @@ class Reservations:
 
     def unpin(self, unit: int) -> None:
         """Makes the unit a spare."""
-        if unit in self._covers:
+        if unit in self._wholes:
             return
         tier = self.table[unit] - 1
         self._pinned[tier] -= self._costs[unit]
@@ -155,11 +155,11 @@ class Reservations:
             return
         units = self.bound_to(unit)
         self._stop_counting(units[-1])
-        if unit in self._covers:
+        if unit in self._wholes:
             self.whole_cost -= self._costs[units[-1]]
         for each in units:
             self.table[each] = 0
-            self._covers.pop(each, None)
+            self._wholes.pop(each, None)
         self._evicted += units
 
     def _stop_counting(self, unit: int) -> None:

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from milkweed.reading.policy.crowd import Crowd
+from milkweed.reading.policy.contention import CpuContention
 
 NODE, TICKS = range(8), os.sysconf("SC_CLK_TCK")
 
@@ -16,7 +16,7 @@ def write_load(proc, look, idle, runnable):
 
 
 @pytest.mark.parametrize(
-    ("ours", "idle", "runnable", "is_crowded"),
+    ("ours", "idle", "runnable", "is_contended"),
     [
         (NODE, [], [13, 8], True),
         (NODE, [], [8, 8], False),
@@ -27,16 +27,16 @@ def write_load(proc, look, idle, runnable):
     ],
 )
 def test_a_crowd_is_a_queue_and_no_idle_time(
-    tmp_path, monkeypatch, ours, idle, runnable, is_crowded
+    tmp_path, monkeypatch, ours, idle, runnable, is_contended
 ):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(ours))
-    assert not Crowd(1, tmp_path).look()
+    assert not CpuContention(1, tmp_path).look()
     write_load(tmp_path, 0, idle, 0)
-    crowd = Crowd(1, tmp_path)
+    contention = CpuContention(1, tmp_path)
     for look, threads in enumerate(runnable, 1):
         write_load(tmp_path, look, idle, threads)
-        verdict = crowd.look()
-    assert verdict == is_crowded
+        verdict = contention.look()
+    assert verdict == is_contended
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def test_a_quota_that_has_run_out_is_a_crowd(tmp_path, membership, limited):
         (tmp_path / directory).mkdir(parents=True)
     (tmp_path / "self/cgroup").write_text(f"{membership}\n")
     (figures := tmp_path / limited / "cpu.stat").write_text("nr_periods 50\nnr_throttled 7\n")
-    crowd = Crowd(1, tmp_path, tmp_path)
-    assert not crowd.look()
+    contention = CpuContention(1, tmp_path, tmp_path)
+    assert not contention.look()
     figures.write_text("nr_periods 52\nnr_throttled 8\n")
-    assert crowd.look() and not crowd.look()
+    assert contention.look() and not contention.look()

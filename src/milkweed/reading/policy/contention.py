@@ -9,7 +9,7 @@ IDLE_PROCESSORS = 0.3
 IDLE_FIELDS = slice(4, 6)  # of a line of /proc/stat: idle, and waiting for a disk
 
 
-class Crowd:
+class CpuContention:
     """Watches the run queue and idle time together. Timers wake many threads at once, so the queue
     alone says too little; and one busy thread a core delays nobody, so idle time does too."""
 

@@ -1,10 +1,10 @@
 """How a Ray worker finds its node's session, and what it does until there is one.
 
-On a new node, tasks start before the keeper has made the session. Their shims wait for it when they
-come to a dataset (native/shim/arrival.c). Meanwhile the two talk by *signs*, which lie beside it.
+On a new node, tasks start before the agent host has made the session. Their shims wait for it when they
+come to a dataset (native/shim/arrival.c). Meanwhile the two talk by *markers*, which lie beside it.
 
 A change waits for ARRIVAL_MS. If there is still no session, the shim leaves CHANGED and pauses for
-the length of a lease. The keeper reports that sign, and from then on no node has a lease.
+the length of a lease. The agent host reports that marker, and from then on no node has a lease.
 """
 
 import os
@@ -25,10 +25,10 @@ ARRIVAL_MS = 60_000  # Ray may have to install the job's packages on a new node 
 KEPT_SECONDS = 24 * 3600
 
 
-class Sign(StrEnum):
+class Marker(StrEnum):
     WANTED = "wanted"  # a shim began to wait
     CHANGED = "changed"  # a shim has changed a dataset, with nobody to tell
-    NONE = "none"  # the keeper will make no session, but still reports
+    NONE = "none"  # the agent host will make no session, but still reports
     OVER = "over"  # the `with` block has ended
 
 
@@ -48,30 +48,30 @@ def worker_variables(name: str, datasets: Sequence[str]) -> dict[str, str]:
     }
 
 
-class Signs:
-    """A session's markers. Each is a link whose text is a time: see native/shim/signs.c."""
+class Markers:
+    """A session's markers. Each is a link whose text is a time: see native/shim/markers.c."""
 
     def __init__(self, session: Path) -> None:
         self._session = session
 
-    def has(self, sign: Sign) -> bool:
-        return os.path.lexists(self._path(sign))
+    def has(self, marker: Marker) -> bool:
+        return os.path.lexists(self._path(marker))
 
-    def leave(self, sign: Sign) -> None:
+    def leave(self, marker: Marker) -> None:
         with suppress(OSError):  # a shim then waits for as long as it may
             self._session.parent.mkdir(mode=0o700, exist_ok=True)
-            self._path(sign).symlink_to(str(now_ms()))
+            self._path(marker).symlink_to(str(now_ms()))
 
     def clear(self) -> None:
-        for sign in Sign:
+        for marker in Marker:
             with suppress(OSError):
-                self._path(sign).unlink()
+                self._path(marker).unlink()
 
     def sweep_old_blocks(self) -> None:
         with suppress(OSError):
-            for path in self._session.parent.glob(f"{Sign.OVER}.*"):
+            for path in self._session.parent.glob(f"{Marker.OVER}.*"):
                 if path.lstat().st_mtime < time.time() - KEPT_SECONDS:
-                    Signs(path.with_name(path.name.partition(".")[2])).clear()
+                    Markers(path.with_name(path.name.partition(".")[2])).clear()
 
-    def _path(self, sign: Sign) -> Path:
-        return self._session.with_name(f"{sign}.{self._session.name}")
+    def _path(self, marker: Marker) -> Path:
+        return self._session.with_name(f"{marker}.{self._session.name}")

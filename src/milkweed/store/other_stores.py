@@ -24,13 +24,13 @@ from milkweed.store.ledger import LedgerReader, Records, find_in, last_of_each, 
 from milkweed.store.tier import OpenTier
 
 # Ledgers are read again this often; with no other job here, more rarely.
-LOOK_AGAIN_MS, LOOK_FOR_NEIGHBOURS_MS = 20, 250
-MOST_NEIGHBOURS = 255  # A piece's byte in `Store.neighbours` can number this many.
+LOOK_AGAIN_MS, LOOK_FOR_STORES_MS = 20, 250
+MOST_OTHER_STORES = 255  # A piece's byte in `Store.other_stores` can number this many.
 # Another job that is making a copy is waited for at most this long.
 TURN_SECONDS, TURN_SECONDS_A_BYTE = 2.0, 1 / 50e6
 
 
-class _Neighbour:
+class _OtherStore:
     """Another job's directory, and the copies that its ledger has named so far."""
 
     def __init__(self, tier: int, directory: StoreDirectory) -> None:
@@ -64,25 +64,25 @@ class _Neighbour:
         return 0
 
 
-class Neighbours:
+class OtherStores:
     def __init__(self, tiers: Sequence[OpenTier], catalog: Catalog, store: Store) -> None:
         self._tiers, self._catalog, self._store = tiers, catalog, store
-        self._known: list[_Neighbour] = []
+        self._known: list[_OtherStore] = []
         self._by_piece = catalog.tables.take_scratch()  # in `_known`, counted from 1
         self._lock = threading.Lock()
-        store.neighbours = pump.as_bytes(self._by_piece)
+        store.other_stores = pump.as_bytes(self._by_piece)
 
     def look_for(self, pieces: range) -> None:
         """Finds other jobs' copies of pieces that are new to the catalog."""
         with self._lock:
-            for number, neighbour in enumerate(self._known, 1):
-                self._note(neighbour.has(self._catalog, pieces), number)
+            for number, other in enumerate(self._known, 1):
+                self._note(other.has(self._catalog, pieces), number)
         self.look()
 
     def _note(self, pieces: NDArray[Any], number: int) -> None:
-        neighbour = self._known[number - 1]
-        directory, found = neighbour.directory, np.ascontiguousarray(pieces, np.uint32)
-        neighbour.common_cost += self._cost_of(found)
+        other = self._known[number - 1]
+        directory, found = other.directory, np.ascontiguousarray(pieces, np.uint32)
+        other.common_cost += self._cost_of(found)
         if directory.format == 1 and len(pieces):
             pieces = pieces[~may_be_swapped(self._catalog, pieces, directory.last_used())]
         self._by_piece[pieces] = number
@@ -140,22 +140,22 @@ class Neighbours:
 
     def look(self, afresh: bool = False) -> None:
         if afresh:
-            self._store.neighbours_known_until = 0
-        if now_ms() < self._store.neighbours_known_until:
+            self._store.other_stores_known_until = 0
+        if now_ms() < self._store.other_stores_known_until:
             return
         with self._lock:
-            if now_ms() < self._store.neighbours_known_until:
+            if now_ms() < self._store.other_stores_known_until:
                 return
             self._look_for_new_ones()
-            for number, neighbour in enumerate(self._known, 1):
-                records, view = neighbour.read_on(), self._catalog.view
-                pieces, format_ = np.empty(len(records), np.uint32), neighbour.directory.format
+            for number, other in enumerate(self._known, 1):
+                records, view = other.read_on(), self._catalog.view
+                pieces, format_ = np.empty(len(records), np.uint32), other.directory.format
                 pump.match_records(
                     view, format_, records.ctypes.data, len(pieces), pieces.ctypes.data
                 )
                 self._note(pieces[pieces != NO_ENTRY], number)
-            pause = LOOK_AGAIN_MS if self._known else LOOK_FOR_NEIGHBOURS_MS
-            self._store.neighbours_known_until = now_ms() + pause
+            pause = LOOK_AGAIN_MS if self._known else LOOK_FOR_STORES_MS
+            self._store.other_stores_known_until = now_ms() + pause
 
     def _look_for_new_ones(self) -> None:
         """Opens new directories. Each may take the place of a deleted one, whose name it may have."""
@@ -163,14 +163,14 @@ class Neighbours:
         for index, tier in enumerate(self._tiers):
             kept = (each for n, each in enumerate(self._known) if n not in places)
             names = [each.directory.path.name for each in kept if each.tier == index]
-            for directory in tier.neighbours(names):
+            for directory in tier.other_stores(names):
                 if places:
                     numbers = self._by_piece[: len(self._catalog.pieces)]
                     numbers[numbers == (place := places.pop()) + 1] = 0
                     self._known[place].directory.close()
-                    self._known[place] = _Neighbour(index, directory)
-                elif len(self._known) < MOST_NEIGHBOURS:
-                    self._known.append(_Neighbour(index, directory))
+                    self._known[place] = _OtherStore(index, directory)
+                elif len(self._known) < MOST_OTHER_STORES:
+                    self._known.append(_OtherStore(index, directory))
                 else:
                     directory.close()
 
@@ -184,8 +184,8 @@ class Neighbours:
         idle, numbers = [], self._by_piece[pieces.start : pieces.stop]
         if not numbers.any():
             return []
-        for number, neighbour in enumerate(self._known, 1):
-            with self._lock, suppress(OSError), neighbour.directory.if_idle() as is_idle:
+        for number, other in enumerate(self._known, 1):
+            with self._lock, suppress(OSError), other.directory.if_idle() as is_idle:
                 if is_idle:
                     idle.append(number)
         return list((pieces.start + np.flatnonzero(np.isin(numbers, idle))).tolist())
@@ -196,5 +196,5 @@ class Neighbours:
             return None
         number, self._by_piece[piece] = self._by_piece[piece], 0
         with self._lock:
-            neighbour = self._known[number - 1]
-            return neighbour.directory, neighbour.checksum_of(self._catalog, piece)
+            other = self._known[number - 1]
+            return other.directory, other.checksum_of(self._catalog, piece)

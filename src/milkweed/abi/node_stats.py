@@ -12,8 +12,8 @@ from milkweed.base.memory_limits import physical_memory
 
 
 @dataclass
-class Tally:
-    token: int
+class NodeStats:
+    node_id: int
     host: str
     counters: dict[str, int]
     # These three are by the name of a Bypass or an Unseen that has occurred. Paths are printable.
@@ -34,7 +34,7 @@ class Tally:
     kept_ended_by: str | None = None  # why the kept catalog is gone
 
     @classmethod
-    def of(cls, session: SessionDirectory) -> "Tally":
+    def of(cls, session: SessionDirectory) -> "NodeStats":
         state = session.state
         examples = {why.name: state.stats.examples[why].path for why in Bypass}
         unseen = {
@@ -47,7 +47,7 @@ class Tally:
         ):  # by no way that we know of
             unseen.setdefault(Unseen.ASYNCHRONOUS_READ.name, state.stats.first_stream.path)
         return cls(
-            state.setup.token,
+            state.setup.node_id,
             printable(os.uname().nodename),
             session.counters(),
             {why.name: size for why in Bypass if (size := state.stats.bypassed_bytes[why])},
@@ -80,17 +80,17 @@ def reads_in(counters: dict[str, int]) -> int:
     )
 
 
-def total_of(tallies: list[Tally]) -> dict[str, int]:
-    names = tallies[0].counters
-    return {name: sum(tally.counters.get(name, 0) for tally in tallies) for name in names}
+def total_of(all_stats: list[NodeStats]) -> dict[str, int]:
+    names = all_stats[0].counters
+    return {name: sum(stats.counters.get(name, 0) for stats in all_stats) for name in names}
 
 
 @dataclass
 class Outcome:
     """What an agent leaves in the session for its node's last `run`."""
 
-    tallies: list[Tally] = field(default_factory=list)  # none if another node has taken them
-    heirs_stats_file: str | None = None  # the --stats file of the node that took them
+    all_stats: list[NodeStats] = field(default_factory=list)  # none if another node has taken them
+    successors_stats_file: str | None = None  # the --stats file of the node that took them
     lost_nodes: int = 0
     other_nodes: int = 0  # in the pool, of other jobs
 
@@ -103,5 +103,5 @@ class Outcome:
         try:
             fields = json.loads((session.path / "outcome").read_bytes())
         except OSError:
-            return cls([Tally.of(session)])
-        return cls(**fields | {"tallies": [Tally(**each) for each in fields["tallies"]]})
+            return cls([NodeStats.of(session)])
+        return cls(**fields | {"all_stats": [NodeStats(**each) for each in fields["all_stats"]]})

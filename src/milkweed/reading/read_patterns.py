@@ -7,14 +7,14 @@ from milkweed.reading.plan import NEEDS, Need
 from milkweed.reading.trials import Trials
 
 
-class Foresight:
+class ReadPatterns:
     def __init__(self, catalog: Catalog, weights: Weights, trials: Trials) -> None:
         self._catalog, self._weights, self._trials = catalog, weights, trials
         self._answers_early = True
 
     def take_in(self, request: Request) -> Need:
         need = self._need_of(request)
-        self._foresee(need, request)
+        self._learn_from(need, request)
         if need == Need.SCAN and self._was_loaded_for_this_scan(request):
             return Need.RANGE  # streams that crowd the window would each reload at every read
         return need
@@ -32,7 +32,7 @@ class Foresight:
         so_far = Run(max(run.calls - 1, 0), max(run.bytes - request.length - run.bytes_to_come, 0))
         return self._need_of(Request(Op.READ, piece=request.piece, run=so_far)) == Need.SCAN
 
-    def _foresee(self, need: Need, request: Request) -> None:
+    def _learn_from(self, need: Need, request: Request) -> None:
         """Learns how the job reads shards."""
         piece = request.piece
         reads_it_all = need in (Need.SCAN, Need.MAP, Need.WHOLE_NOW, Need.WHOLE_LATER)

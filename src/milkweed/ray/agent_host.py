@@ -1,7 +1,7 @@
 """The process that holds one Ray node's agent, as `milkweed run` does, and obeys the driver.
 
 It is no actor, since Ray never counts a node with an actor as idle, and so never scales it down.
-A node that cannot cache has a keeper too, which reports if its tasks change a dataset.
+A node that cannot cache has a agent host too, which reports if its tasks change a dataset.
 """
 
 import dataclasses
@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from milkweed.abi import control
 from milkweed.abi.control import Event
-from milkweed.abi.session import job_topic
+from milkweed.abi.session import job_meeting_name
 from milkweed.abi.settings import Settings
 from milkweed.base.console import STDERR, say
 from milkweed.base.files import make_private
@@ -27,13 +27,13 @@ from milkweed.errors import UNCACHED, CannotCacheError, MilkweedError, UsageErro
 from milkweed.pool import Keys
 from milkweed.ray.directory import RelayedDirectory
 from milkweed.ray.link import FOR_THE_JOB, Link, Orders, Report
-from milkweed.ray.signs import Sign, Signs
+from milkweed.ray.markers import Marker, Markers
 from milkweed.run.job import finish, refresh_stats
 from milkweed.run.summary import summary
 from milkweed.run.supervisor import Supervisor
 
 
-class Charge(NamedTuple):
+class HostArguments(NamedTuple):
     """What this process is started with. Its stderr must be a file, which it passes on to the
     driver."""
 
@@ -43,9 +43,9 @@ class Charge(NamedTuple):
     settings: Settings | None  # None if the node is left out
 
 
-class Keeper:
-    def __init__(self, charge: Charge) -> None:
-        self._charge, self._signs = charge, Signs(charge.session)
+class AgentHost:
+    def __init__(self, arguments: HostArguments) -> None:
+        self._arguments, self._markers = arguments, Markers(arguments.session)
         self._orders = Orders()
         self._ordered = threading.Condition()
         self._running: tuple[Supervisor, RelayedDirectory] | None = None
@@ -54,11 +54,11 @@ class Keeper:
         self._printed = 0
 
     def live(self) -> None:
-        self._signs.sweep_old_blocks()
+        self._markers.sweep_old_blocks()
         try:
-            link = Link.accept(socket.socket(fileno=self._charge.listener), self._charge.keys)
+            link = Link.accept(socket.socket(fileno=self._arguments.listener), self._arguments.keys)
         except OSError:
-            return self._signs.leave(Sign.OVER)
+            return self._markers.leave(Marker.OVER)
         start_thread(self._keep)
         # In this thread, so that a start or an end that takes long does not look like a lost node.
         with suppress(OSError):
@@ -79,14 +79,14 @@ class Keeper:
             with ExitStack() as stack:
                 with self._ordered:
                     self._ordered.wait_for(lambda: self._orders.nodes or self._is_to_end())
-                if self._charge.settings and not self._is_to_end():
-                    self._try_to_start(self._charge.settings, stack)
+                if self._arguments.settings and not self._is_to_end():
+                    self._try_to_start(self._arguments.settings, stack)
                 if not self._running:
-                    self._signs.leave(Sign.NONE)
+                    self._markers.leave(Marker.NONE)
                 with self._ordered:
                     self._has_started = True
                     self._ordered.wait_for(self._is_to_end)
-                self._signs.leave(Sign.OVER)
+                self._markers.leave(Marker.OVER)
                 if self._running:
                     _finish(self._running[0], bool(self._orders.succeeded))
         finally:
@@ -115,8 +115,8 @@ class Keeper:
         supervisor.listeners.append(self._note)
         refresh_stats(supervisor)
         stack.enter_context(supervisor)
-        if supervisor.session.path != self._charge.session:
-            raise CannotCacheError(f"cannot make {self._charge.session}, where the tasks look")
+        if supervisor.session.path != self._arguments.session:
+            raise CannotCacheError(f"cannot make {self._arguments.session}, where the tasks look")
         # Ray nodes on one host have one session, whose settings are the first one's.
         self._running = supervisor, _meeting_directory(supervisor.session.settings)
 
@@ -130,19 +130,19 @@ class Keeper:
             self._orders = orders
             self._ordered.notify_all()
             has_started, has_ended = self._has_started, self._has_ended
-        token, contact, is_settled = 0, None, has_started
+        node_id, contact, is_settled = 0, None, has_started
         trouble = str(self._failure) if self._failure else None
         if self._running:
             supervisor, directory = self._running
-            token, trouble = supervisor.token, supervisor.trouble
+            node_id, trouble = supervisor.node_id, supervisor.trouble
             is_settled = self._is_ready or bool(trouble) or supervisor.has_ended()
             if not self._is_to_end():
                 self._pass_on(supervisor, orders)
                 directory.add_contacts(orders.contacts)
-                contact = directory.own_contact(token)
+                contact = directory.own_contact(node_id)
         return Report(
-            token=token,
-            has_unseen_writer=self._signs.has(Sign.CHANGED),
+            node_id=node_id,
+            has_unseen_writer=self._markers.has(Marker.CHANGED),
             contact=contact,
             lines=self._new_lines(),
             has_started=has_started,
@@ -167,7 +167,7 @@ class Keeper:
 
 def _meeting_directory(settings: Settings) -> RelayedDirectory:
     assert isinstance(settings.pool, Path)
-    return RelayedDirectory(make_private(settings.pool, job_topic(settings)))
+    return RelayedDirectory(make_private(settings.pool, job_meeting_name(settings)))
 
 
 def _finish(supervisor: Supervisor, succeeded: bool) -> None:
@@ -178,9 +178,9 @@ def _finish(supervisor: Supervisor, succeeded: bool) -> None:
 
 
 def main() -> None:
-    charge = pickle.load(sys.stdin.buffer)
+    arguments = pickle.load(sys.stdin.buffer)
     if os.fork():  # Ray kills a worker's children when the worker ends
         os._exit(0)
-    # When a node shuts down, the driver must hear that from Ray, not take it for a lost keeper.
+    # When a node shuts down, the driver must hear that from Ray, not take it for a lost agent host.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    Keeper(Charge(*charge)).live()
+    AgentHost(HostArguments(*arguments)).live()

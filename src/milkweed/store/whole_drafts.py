@@ -40,7 +40,7 @@ class _Draft:
     mtime: int = 0  # when it last had no writer
 
 
-class Assemblies:
+class WholeDrafts:
     def __init__(
         self, tiers: Sequence[OpenTier], catalog: Catalog, store: Store, waypoints: Waypoints
     ) -> None:

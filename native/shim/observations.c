@@ -6,17 +6,18 @@
 #include "session.h"
 
 void see_name(uint32_t directory, uint64_t hash, int64_t ctime) {
-    Sighting sighting = {hash, shared.entries[directory].hash, ctime};
+    Observation observation = {hash, shared.entries[directory].hash, ctime};
     uint8_t traits = LOAD(directory_of(&shared, directory)->traits);
     if (traits & (TRAIT_IMMUTABLE | TRAIT_VIRTUAL) || !(traits & (TRAIT_LISTED | TRAIT_ABOVE_DATA))) return;
     note_presence(hash, ctime != GONE);
-    if (is_own_change(&shared.session->trust, &sighting) || was_dealt_with(&sighting)) return;
+    if (is_own_change(&shared.session->trust, &observation) || was_dealt_with(&observation)) return;
     /* Asking the other nodes whether it was theirs pays only if there is trust to be lost. */
     bool has_trust = traits & TRAIT_ABOVE_DATA || ancestry_of(&shared, directory).is_bulk;
     bool is_worth_asking = has_trust && !(LOAD(shared.marks[directory]) & 1 << SCOPE_FLAGGED);
-    if (!is_worth_asking || !is_serving() || tell_agent(OP_SIGHT, &sighting, sizeof sighting, NULL) != STATUS_OK)
+    if (!is_worth_asking || !is_serving() ||
+        tell_agent(OP_OBSERVE, &observation, sizeof observation, NULL) != STATUS_OK)
         raise_doubt_about(directory, SCOPE_FLAGGED);
-    note_as_dealt_with(&sighting);
+    note_as_dealt_with(&observation);
 }
 
 void see_if_late(uint32_t id) {
@@ -42,7 +43,7 @@ static bool is_the_same_directory(uint32_t id, const struct stat *status) {
 /* Returns whether a link on the way has changed, in which case it is doubted, and not what it used to lead to. */
 static bool has_link_turned(uint32_t id) {
     BUFFER(buffer);
-    const char *path = id && has_fallback(id) && buffer ? spell_entry(&shared, id, buffer) : NULL;
+    const char *path = id && has_fallback(id) && buffer ? format_entry_path(&shared, id, buffer) : NULL;
     struct stat status = {0};
     if (!path || (raw_stat(AT_FDCWD, path, &status, AT_SYMLINK_NOFOLLOW) == 0 && matches_source(id, &status)))
         return false;
@@ -53,14 +54,14 @@ static bool has_link_turned(uint32_t id) {
 
 static bool is_newer_than_the_listings(const Found *found, const struct stat *status) {
     if (found->entry != NO_ENTRY || !status) return found->entry != NO_ENTRY || was_there(found->hash);
-    if (found->standing != LEFT_OUT && is_listed(&shared, found->parent)) return true;
+    if (found->kind != LEFT_OUT && is_listed(&shared, found->parent)) return true;
     int64_t began = LOAD(shared.catalog->first_scanned_at);
     return !S_ISDIR(status->st_mode) && as_ns(status->st_ctim) + (status->st_ctim.tv_nsec ? 0 : NS_PER_S) > began;
 }
 
 bool compare_answer(const Found *found, const struct stat *status) {
     uint32_t id = found->entry;
-    if (found->parent == NO_ENTRY || found->standing == OUTSIDE || found->standing == COVERED) return false;
+    if (found->parent == NO_ENTRY || found->kind == OUTSIDE || found->kind == OTHER_MOUNT) return false;
     if (!has_fallback(id != NO_ENTRY ? id : found->parent)) return false;
     if (status && id != NO_ENTRY && matches_source(id, status)) {
         count_check(id), see_if_late(id);
