@@ -257,7 +257,7 @@ EXPORT unsigned la_objopen(struct link_map *map, Lmid_t space, uintptr_t *cookie
             strcpy(map->l_name, pending.given);
             *strrchr(strcpy(origin_of(map), pending.absolute), '/') = '\0';
         }
-        is_first_on_node(hash_name(1, map->l_name, strlen(map->l_name))); /* so libraries.c passes it over */
+        is_first_on_node(hash_name(1, map->l_name, strlen(map->l_name))); /* libraries.c then passes it over. */
         STORE(shared.session->findings.has_loaded_copies, true);
         count_read(pending.origin, pending.size);
         drop_pending();

@@ -25,7 +25,7 @@ __asm__(".symver dladdr,dladdr@" OLDEST);
 
 static bool has_started;
 
-/* The first time that all is loaded, nothing of the program has run yet. */
+/* Notes when all is first loaded. Until then, nothing of the program has run. */
 EXPORT void la_activity(uintptr_t *cookie, unsigned kind) { (void)cookie, has_started |= kind == LA_ACT_CONSISTENT; }
 
 /* Returns a library's thread-local storage. Any of it may be made static, and on aarch64 no flag says so. */

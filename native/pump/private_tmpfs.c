@@ -33,7 +33,7 @@ static bool mount_tmpfs(const char *options) {
 /* Runs in the child. The mount reaches no other process: a new user namespace can only receive mounts. */
 static int mount_in_child(void *argument) {
     Order *order = argument;
-    write_setting("/proc/self/setgroups", "deny"); /* which old kernels lack */
+    write_setting("/proc/self/setgroups", "deny"); /* Old kernels lack this file. */
     if (write_setting("/proc/self/uid_map", order->users) && write_setting("/proc/self/gid_map", order->groups) &&
         mount_tmpfs(order->options))
         order->root = open(POINT, O_RDONLY | O_DIRECTORY | O_CLOEXEC);

@@ -81,7 +81,7 @@ static int take_out_oldest(WindowState *window) {
 
 /* Returns whether there is room, which is then taken. */
 BLOCKING bool reserve_in_window(WindowState *window, int64_t cost) {
-    close_later(-1); /* or its file could not be evicted */
+    close_later(-1); /* A file that is still open cannot be evicted. */
     for (;;) {
         pthread_mutex_lock(&lock);
         bool fits = window->used + cost <= window->limit && (!cost || window->count < window->most_copies);
@@ -89,7 +89,7 @@ BLOCKING bool reserve_in_window(WindowState *window, int64_t cost) {
         if (fits) ADD(window->used, cost);
         pthread_mutex_unlock(&lock);
         if (evicted < 0) return fits;
-        close(evicted); /* which frees its pages, and so takes long */
+        close(evicted); /* This frees its pages, and so takes long. */
     }
 }
 

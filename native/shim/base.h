@@ -41,4 +41,4 @@ void return_buffer(char *const *buffer);
 /* Writes "/proc/self/fd/N". */
 #define FD_PATH_SIZE 32
 const char *format_descriptor_path(char *buffer, int fd);
-bool names_a_descriptor(const char *path); /* or anything else in /proc */
+bool names_a_descriptor(const char *path); /* It is true of all else in /proc too. */

@@ -27,7 +27,7 @@ enum {
     CHANGE_OVERWRITE, /* as the last, but something else takes the name */
 };
 
-/* If *path is a link to a copy's descriptor, it is pointed at the source's path, in `buffer`. */
+/* Announces the open. If *path is a link to a copy's descriptor, it is pointed at the source's path, in `buffer`. */
 bool before_open_to_write(int directory, const char **path, int flags, char *buffer);
 bool before_losing(int change, int directory, const char *path);
 bool before_rename(int from_at, const char *from, int to_at, const char *to, unsigned flags);
@@ -49,4 +49,4 @@ int change_for_key(const char *key, int directory, const char *path);
 
 void before_locking(int fd, bool is_posix);
 void after_locking(int fd, bool is_exclusive);
-int lock_by_fcntl(Controller *next, int fd, int command, void *argument); /* or any other command */
+int lock_by_fcntl(Controller *next, int fd, int command, void *argument); /* It passes other commands on. */

@@ -29,7 +29,7 @@ typedef struct {
     int64_t asked_at;
     Watch watch;
     bool counted_whole;     /* a whole copy of it has been counted as read */
-    bool gave_up_on_a_copy; /* so what needs a whole copy goes to the source */
+    bool gave_up_on_a_copy; /* What needs a whole copy then goes to the source. */
 } Stream;
 
 extern Stream streams[MAX_FD] __attribute__((visibility("hidden")));

@@ -12,7 +12,7 @@
 typedef struct {
     DIR *stream;
     uint32_t directory;
-    bool is_served;            /* or else the source lists it, and we look for names that are new */
+    bool is_served;            /* If not, the source lists it, and we look for names that are new. */
     uint32_t first, next, end; /* in the table of members */
     uint32_t new_names;
     struct dirent current;

@@ -30,7 +30,7 @@ typedef struct {
 } Followed;
 
 static Followed table[MOST_FOLLOWED];
-static uint32_t rows; /* that have ever been taken */
+static uint32_t rows; /* This many have ever been taken. */
 int followed_mappings;
 
 #define EACH_FOLLOWED(each)                                         \
@@ -199,7 +199,7 @@ void look_at_mappings(void) {
 void map_source_before_locking(uint64_t ino) {
     EACH_FOLLOWED(each)
     if (each->is_a_copy && shared.entries[each->entry].ino == ino && !was_locked(hash_inode(ino)))
-        each->is_to_be_locked = true, ADD(shared.session->trust.doubt_count, 1); /* so that a look is due */
+        each->is_to_be_locked = true, ADD(shared.session->trust.doubt_count, 1); /* This makes a look due. */
     attend_to_mappings();
     EACH_FOLLOWED(each) each->is_to_be_locked = false;
 }

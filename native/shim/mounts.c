@@ -1,5 +1,5 @@
 /* A path may lead this process elsewhere than it leads the agent: it is in a container or a chroot, or the job has
- * mounted or unmounted something. The entries where it does are *covered*.
+ * mounted or unmounted something. No entry is trusted where it does.
  *
  * Most processes have the agent's table of mounts, and need no more. Any other asks the kernel once about each
  * directory that it uses.
@@ -10,7 +10,7 @@
 #include "lookup.h"
 #include "session.h"
 
-#define MOST_DIFFERENT 64        /* with more, everything is covered */
+#define MOST_DIFFERENT 64        /* With more, no entry is trusted. */
 #define CHECKED_DIRECTORIES 4096 /* A process remembers this many directories that lead where the agent's do. */
 enum { DEVICE_FIELD = 2, MOUNT_POINT_FIELD = 4 };
 

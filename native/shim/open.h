@@ -18,7 +18,7 @@ typedef struct {
 
 Opening open_cached(int directory, const char *path, int flags);
 
-/* `fd` is what the source's open gave, or -1. A copy may take its place. Returns whether it is now a stream. */
+/* Takes what the source's open gave, or -1, and may put a copy in its place. Returns whether it is now a stream. */
 bool after_opening_source(int fd, Opening opening, int directory, const char *path, int flags);
 
 /* ---- stat.c ---- */

@@ -161,7 +161,7 @@ __attribute__((noinline)) static void notice_deep_binding(const char *path) {
     if (has_session()) notice_unseen(UNSEEN_DEEP_BINDING, path);
 }
 
-/* dlopen searches the RUNPATH of whoever it is to return to. */
+/* This leaves no frame, since dlopen searches the RUNPATH of whoever it is to return to. */
 EXPORT FRAMELESS void *hook_dlopen(const char *path, int flags) __asm__("dlopen");
 
 HOOK(void *, dlopen, (const char *path, int flags)) {

@@ -22,6 +22,6 @@ typedef struct {
     bool is_searched; /* for in PATH, unless it has a slash */
 } Program;
 
-/* If it will run without us, `doubts` gets what it may change, for begin_unseen_run. */
+/* Prepares a program. If it will run without us, `doubts` gets what it may change, for begin_unseen_run. */
 void before_running(Program program, int working_directory, Words words, Words environment, Doubts *doubts);
 bool before_exec(Program program, Words words, Words environment); /* false, with errno set, if it has failed */

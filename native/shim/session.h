@@ -30,7 +30,7 @@ bool is_serving(void); /* the agent is there to be asked */
 bool has_lease(void);  /* no node can have changed a dataset without this one hearing of it */
 void await_agent(int root);
 int root_of(const char *path);              /* a Root, or 0 */
-bool is_on_a_local_mount(const char *path); /* that lies inside a root */
+bool is_on_a_local_mount(const char *path); /* The mount lies inside a root. */
 int open_in_session(const char *name, int flags);
 const char *session_directory(void);
 const char *door_to_tier(void);   /* see run/tier_door.py; empty if there is none */

@@ -220,7 +220,7 @@ __attribute__((noinline)) static long attend(long number, long a, long b, long c
     return result;
 }
 
-/* A child of clone or vfork returns through here too. */
+/* This leaves no frame, since a child of clone or vfork returns through here too. */
 EXPORT FRAMELESS long hook_syscall(long number, long a, long b, long c, long d, long e, long f) __asm__("syscall");
 
 HOOK(long, syscall, (long number, long a, long b, long c, long d, long e, long f)) {

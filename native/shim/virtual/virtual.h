@@ -12,7 +12,7 @@ int error_for(const Reply *reply);
 bool has_virtual_listing(void);
 bool is_above_a_virtual_dataset(const char *real_path);
 void await_directories(int directory, const char *path);
-bool may_list(int directory, const char *path);           /* or else sets errno */
+bool may_list(int directory, const char *path);           /* If not, it sets errno. */
 bool may_write(int directory, const char *path, int how); /* likewise */
 long explained(long result, int directory, const char *path, int error_for_a_file);
 

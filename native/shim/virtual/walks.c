@@ -171,7 +171,7 @@ typedef struct {
     FTS fts;
     Visitor *visitor;
     int flags;
-    bool is_ftw; /* which has no words for links */
+    bool is_ftw; /* ftw has no words for links. */
     void *seen;  /* the directories so far, if links are followed */
 } Walk;
 

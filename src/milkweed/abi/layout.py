@@ -18,21 +18,21 @@ TAG_SHIFT = 19  # an entry's tag is its hash without these low bits; no two know
 KEY_SHIFT = 24  # a unit's key has its name above this many bits, and its version in them
 MAX_TIERS = 8
 MAX_DEVICES = 1024
-VIRTUAL_DEVICE = MAX_DEVICES - 1  # of entries that are on no file system, such as a bucket's
+VIRTUAL_DEVICE = MAX_DEVICES - 1  # Entries on no file system, such as a bucket's, have this.
 PATH_SIZE = 4096
 LONGEST_NAME = 255
 ROOTS_SIZE = 1 << 16
 MOST_NAMES = 32  # One inode is found by at most this many names: its hard links, on each mount.
 ALLOWED_CELLS = 4096
 NOTED_CELLS = 4096  # libraries and mapped files that a node can tell apart, to count each once
-COUNTER_STRIPES = 32  # so that loaders on different cores do not share a cache line
+COUNTER_STRIPES = 32  # Loaders on different cores then share no cache line.
 
 SMALL_FILE = 1 << 20  # below this, files are grouped into units; from here on they are shards
 HUGE_FILE = 256 << 20  # a larger one is held in chunks, however large the tiers are
 CHUNK_SIZE = 4 << 20
 LEAST_ALWAYS_CHECKED = 16 << 20  # for a file of this size, asking the source costs next to nothing
 LARGEST_SECRET = 64 << 10  # a smaller file that only its owner may read is copied only in bulk
-TINY_FILE = 4 << 10  # and so is any file below this size, if no dataset is named
+TINY_FILE = 4 << 10  # So is any file below this size, if no dataset is named.
 MOST_IMMUTABLE = 64  # This many datasets can be immutable singly.
 BULK_USES = 32  # a directory is bulk once a node has used this many of its files or subdirectories
 CHECKED_BLOCK = 64 << 10  # a range is tested in whole blocks of this size
@@ -155,7 +155,7 @@ class Op(IntEnum):
     COPY_WHOLE = 3  # shim to agent: this streamed file is read in ways that we cannot serve
     MAP = 4  # shim to agent: this streamed file is being mapped
     DOUBT = 5  # shim to agent, followed by Doubts that every node must have
-    OBSERVE = 6  # shim to agent, followed by a Observation
+    OBSERVE = 6  # shim to agent, followed by an Observation
     LIST = 7  # shim to agent, followed by a Need and the path of a directory that has no listing
     LEARN = 8  # shim to agent, followed by a Version and the path of a file that has no entry
     FETCH = 9  # agent to agent: a piece, or a range of it
@@ -410,7 +410,7 @@ class Trust(c.Structure):
         ("may_map_to_write", c.c_uint32),  # A writer may then have closed its descriptor.
         ("is_untold", c.c_uint32),  # a change here has reached no agent
         ("lease_until", c.c_int64),  # these four are milliseconds on the monotonic clock
-        ("last_write_open", c.c_int64),  # so that the agent can tell when to look for writers
+        ("last_write_open", c.c_int64),  # It tells the agent when to look for writers.
         ("promised_until", c.c_int64),  # other nodes' leases may rest on this node until then
         # Leases may rest on an earlier node here, such as a killed pod, until then.
         ("inherited_until", c.c_int64),
@@ -418,7 +418,8 @@ class Trust(c.Structure):
         ("unseen_run_count", c.c_uint32),  # rows that have ever been taken
         # Each cell has a part of a hash, and in its low half the second when that was last noted.
         ("raised", c.c_uint64 * RECENT_CELLS),  # doubts, also of names that the catalog lacks
-        ("own_names", c.c_uint64 * RECENT_CELLS),  # that this node's programs have changed
+        # the names that this node's programs have changed
+        ("own_names", c.c_uint64 * RECENT_CELLS),
         ("dealt_with", c.c_uint64 * RECENT_CELLS),  # the observed changes that have been dealt with
         ("unseen_runs", UnseenRun * UNSEEN_RUNS),
     )
@@ -512,8 +513,7 @@ class Findings(c.Structure):
 
 
 class Statistics(c.Structure):
-    """What the summary reports. The shims and the agent add to it, and nothing depends on it
-    but the timing of peers."""
+    """What the summary reports. The shims and the agent add to it."""
 
     _fields_ = (
         ("counters", (c.c_uint64 * 16) * COUNTER_STRIPES),
@@ -642,7 +642,7 @@ class TierState(c.Structure):
         ("ledger", c.c_int32),  # or -1
         ("used", c.c_int64),  # Copies and drafts take this much.
         ("vacant", c.c_int64),  # how much can be used before an earlier job's copies must give way
-        ("has_deleted", c.c_uint32),  # so the ledger names copies that are gone
+        ("has_deleted", c.c_uint32),  # The ledger then names copies that are gone.
     )
 
 

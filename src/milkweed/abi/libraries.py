@@ -31,8 +31,7 @@ def preloaded(environment: Mapping[str, str]) -> list[str]:
 
 
 def preloadable(path: Path, place_for_a_link: Path) -> Path:
-    """Returns a path that LD_PRELOAD can hold. LD_PRELOAD has no quoting, so a path that holds one of
-    its separators goes by a link."""
+    """Returns the path, or a link if it has a separator that LD_PRELOAD cannot quote."""
     if not _SEPARATOR.search(str(path)):
         return path
     link = place_for_a_link / path.name

@@ -181,8 +181,7 @@ class SessionDirectory:
             return False
 
     def hold_files(self) -> None:
-        """Keeps the session's files alive for `restore`, since systemd may wipe /dev/shm at a
-        logout."""
+        """Keeps the files alive for `restore`, since systemd may wipe /dev/shm at a logout."""
         if resource.getrlimit(resource.RLIMIT_NOFILE)[0] < PLENTY_OF_DESCRIPTORS:
             return
         with suppress(OSError):
@@ -200,8 +199,7 @@ class SessionDirectory:
             os.close(descriptor)
 
     def restore(self) -> bool:
-        """Puts wiped files back as links to our descriptors. Returns whether the session is in
-        place."""
+        """Puts wiped files back as links to our descriptors. Returns whether that worked."""
         if self.is_in_place() and all((self.path / name).exists() for name in self._held):
             return True
         with suppress(OSError), _locked(base := make_private(self.path.parent.parent)):

@@ -37,8 +37,7 @@ class Uses(Protocol):
     def has_news(self) -> bool: ...
 
     def news(self, accessed_before: float) -> Iterator[tuple[Hashable, bytes]]:
-        """Yields the mount and path of each newly used file, but for those known to be accessed
-        since."""
+        """Yields each newly used file's mount and path, unless it was accessed since then."""
 
     def pass_over(self, mount: Hashable) -> None:
         """Leaves that mount's files out from now on."""
@@ -60,8 +59,7 @@ class AccessTimes:
         start_thread(self._keep_up)
 
     def is_finished(self) -> bool:
-        """Returns whether the work is done or out of time. Poll it once the node's commands have
-        ended."""
+        """Returns whether it is done or out of time. Poll it once the commands have ended."""
         self._deadline = self._deadline or time.monotonic() + FINISHING_SECONDS
         if (self._uses.has_news() or self._is_busy) and time.monotonic() < self._deadline:
             self._hurry.set()

@@ -101,8 +101,7 @@ class Joining:
         return listener
 
     def start_placing(self) -> None:
-        """Joins placement. Jobs share only the units that they cut alike, so the pool's first choice
-        of size stands."""
+        """Joins placement, with the pool's first size of units, so that all jobs cut alike."""
         members = sorted(self.membership.reachable(), key=lambda member: member.age)
         chosen = next((member.cut_for for member in members if member.cut_for), None)
         largest = max((member.largest_tier for member in members), default=0)

@@ -142,8 +142,7 @@ class Life:
             wrappers.close()
 
     def _linger(self) -> None:
-        """Serves the job's other nodes. Ends early if another rank comes, or if the lingering one
-        goes."""
+        """Serves the job's other nodes, until another rank comes or the last one goes."""
         began = now_ms()
         while self._wrappers.lingering:
             self._say_if_finished(True)

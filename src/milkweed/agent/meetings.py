@@ -151,8 +151,7 @@ class AtEndpoint:
         return has_met
 
     def _keep_visiting(self) -> None:
-        """Visits until it has met the pool. The oldest member goes on, to join up a pool that has
-        split."""
+        """Visits until it meets the pool. The oldest member goes on, to join up a split one."""
         while True:
             time.sleep(CALL_SECONDS if self._has_met else 5 * RETRY_SECONDS)
             if self._membership.me.milestone >= Milestone.LEAVING:

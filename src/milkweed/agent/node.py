@@ -116,7 +116,7 @@ class Node:
         if not self._is_restart:
             self.membership.await_milestone(Milestone.PLACING, START_BARRIER_SECONDS)
             if older_nodes := self._nodes_with_catalogs():
-                self._wants.ask_leader()  # so that no later survey leaves this node out
+                self._wants.ask_leader()  # No later survey then leaves this node out.
                 self.intake.catch_up(older_nodes)
         self.intake.open()
         self.coherence.start(self._is_restart)

@@ -36,7 +36,7 @@ def publish(
         if replace:
             os.rename(draft, path, src_dir_fd=at, dst_dir_fd=at)
             return True
-        with suppress(FileExistsError):  # which NFS can also say of a link that it did make
+        with suppress(FileExistsError):  # NFS can also say that of a link that it did make.
             os.link(draft, path, src_dir_fd=at, dst_dir_fd=at)
         return os.path.samestat(os.stat(draft, dir_fd=at), os.stat(path, dir_fd=at))
     finally:

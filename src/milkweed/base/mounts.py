@@ -33,7 +33,7 @@ class Mount(NamedTuple):
 
     @property
     def is_shared(self) -> bool:
-        """Whether other nodes can work in it too, as far as its kind tells."""
+        """Says whether other nodes can work in it too, as far as its kind tells."""
         return self.kind not in UNSHARED_TYPES
 
 

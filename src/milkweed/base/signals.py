@@ -7,8 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def signals_blocked() -> Iterator[None]:
-    """Blocks all signals meanwhile. A thread that starts inside leaves them to the main one for
-    good."""
+    """Blocks all signals meanwhile, and for good in a thread that starts inside."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
         yield

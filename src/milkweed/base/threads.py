@@ -46,8 +46,7 @@ class Workers:
     def map(
         self, work: Callable[[Item], Result], items: Iterable[Item], priority: int = 0
     ) -> list[Result]:
-        """Returns the results. It waits for all even if one fails, since they may share a
-        descriptor."""
+        """Returns the results, after all have ended: they may share a descriptor."""
         futures = [self.submit(work, item, priority=priority) for item in items]
         for future in futures:
             future.exception()

@@ -149,8 +149,7 @@ def _cut_into_units(
 
 
 def _forget_shared_tags(entries: Entries) -> None:
-    """Leaves out files that share a tag, by which copies are known. At 50 million files, one scan in
-    200 has such a pair."""
+    """Leaves out files that share a tag. At 50 million files, one scan in 200 has a pair."""
     tags = entries["hash"] >> TAG_SHIFT
     in_order = np.sort(tags)
     for tag in in_order[1:][in_order[1:] == in_order[:-1]]:

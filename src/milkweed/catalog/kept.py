@@ -61,8 +61,7 @@ class KeptCatalog:
         return None
 
     def _seems_true(self, survey: Survey) -> bool:
-        """Compares a sample with the source: the top directories, whose times show names that come or
-        go, and a few names."""
+        """Compares the top directories and a few other names with the source."""
         entries, is_mount_point = survey.entries, self._sources.is_mount_point
         flags = np.ascontiguousarray(entries["flags"])
         listed = np.flatnonzero(flags & Flag.LISTED)
@@ -94,8 +93,7 @@ class KeptCatalog:
             workers.close()
 
     def save(self, survey: Survey) -> None:
-        """Keeps the survey, unless it has fresh entries, which may have changed unseen. Raises
-        OSError."""
+        """Keeps the survey, unless fresh entries may have changed unseen. Raises OSError."""
         self.forget()
         flags = survey.entries["flags"]
         fresh = flags & (Flag.FRESH | Flag.PARTLY_LISTED | Flag.KNOWN) == Flag.FRESH | Flag.KNOWN

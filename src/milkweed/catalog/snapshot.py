@@ -44,7 +44,7 @@ def load_snapshot(catalog: Catalog, read: Callable[[int], bytes]) -> None:
     theirs = Extent.from_buffer_copy(head)
     if theirs.entry_count <= 1:
         return
-    catalog.make_room(theirs, spare_cells=tables.extent.cell_count)  # so not in the table in use
+    catalog.make_room(theirs, spare_cells=tables.extent.cell_count)  # Shims read the old cells.
     offset = HEAD
     try:
         for name in (*GROWING, *CHANGING):

@@ -36,8 +36,7 @@ class Cut(NamedTuple):
 def cut(
     sizes: NDArray[Any], directories: NDArray[Any], hashes: NDArray[Any], largest_tier: int
 ) -> Cut:
-    """Cuts files, given by directory and name, into units. An archive's section counts as a
-    directory."""
+    """Cuts files, sorted by directory and name. An archive's section counts as a directory."""
     sizes = sizes.astype(np.int64)
     chunked = sizes > min(HUGE_FILE, max(largest_tier, CHUNK_SIZE))
     counts = np.where(chunked, (sizes + CHUNK_SIZE - 1) // CHUNK_SIZE + 1, 1)
@@ -64,8 +63,7 @@ def cut(
 def _usual_unit_sizes(
     sizes: NDArray[np.int64], is_first: NDArray[np.bool_], largest_tier: int
 ) -> NDArray[np.int32]:
-    """Returns each file's usual unit size: large enough to keep messages few, and small enough to
-    pack a tier well."""
+    """Returns each file's unit size: large, for few messages, but small enough to pack well."""
     firsts = np.flatnonzero(is_first)
     totals = np.add.reduceat(np.where(sizes < SMALL_FILE, sizes, 0), firsts)
     usual = np.clip(totals >> 4, 1 << 20, 16 << 20).clip(max=max(largest_tier >> 5, DISK_BLOCK))

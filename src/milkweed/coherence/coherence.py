@@ -225,7 +225,7 @@ class Coherence:
         if behind:
             silent = self._job.spread(Doubted([EVERYTHING]), behind, self.hear).silent
             with self._lock:
-                if before is not None and self._up_to_date is before:  # or another doubt was missed
+                if before is not None and self._up_to_date is before:  # If not, it missed another.
                     self._up_to_date = before | (behind - silent)
 
     def _take_part(self, round_: Round) -> bool:

@@ -70,8 +70,7 @@ class Writers:
         return found
 
     def _look_at(self, process: str, is_ours: bool | None, found: OpenFiles) -> bool:
-        """Adds what a process writes. Returns whether it is the job's, which it is if it maps the
-        session."""
+        """Adds what a process writes. Returns whether it maps the session, and so is the job's."""
         if not is_ours or self._trust.may_map_to_write:
             maps = Path(process, "maps").read_bytes()
             if not is_ours and self._mark not in maps:

@@ -201,8 +201,7 @@ class _Resolver:
         return pool
 
     def _near_the_rendezvous(self) -> Endpoint | None:
-        """Returns a port on the job's first node. Jobs whose launchers' ports differ get different
-        ones."""
+        """Returns an endpoint on the job's first node, at a port derived from the launcher's."""
         host, _, port = (self.launch.rendezvous or "").rpartition(":")
         if not host or not port.isdecimal():
             return None

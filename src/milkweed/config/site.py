@@ -12,7 +12,7 @@ from milkweed.config.options import parse_age, parse_amount, parse_path
 from milkweed.errors import UsageError
 
 LIMIT_KEYS = ("cache", "memory", "keep")
-KUBELET_SHARE = 0.2  # of a disk: by default, pods are evicted with less than 15% of it free
+KUBELET_SHARE = 0.2  # By default, pods are evicted when less than 15% of a disk is free.
 
 
 def site_of(limits: Mapping[str, str], file: str) -> Site:

@@ -75,7 +75,7 @@ class Meeting:
         ours = self._ours and _read(self._ours)
         if not ours or ours.node_id != self._node_id:
             self._claim_a_name(may_take_key=False)
-        os.utime(self.directory.parent)  # or it would be taken for a dead pool's
+        os.utime(self.directory.parent)  # An old directory is taken for a dead pool's.
         self._look_around()
 
     def other_releases(self) -> Iterator[Address]:

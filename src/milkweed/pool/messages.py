@@ -108,7 +108,7 @@ class SurveyOutcome(Struct, tag=True, frozen=True):
 class End(Struct, tag=True, frozen=True):
     scan: Count
     has_listed_ahead: bool = False  # it was the scan of the named datasets
-    is_complete: bool = False  # and has left nothing of them for later
+    is_complete: bool = False  # It has left nothing of them for later.
     failure: str | None = None  # why a virtual dataset cannot be listed
     too_large: tuple[bytes, ...] = ()  # directories for whose listings there is no memory
 
@@ -125,7 +125,7 @@ class Spread(Struct, tag=True, frozen=True):
 
 
 class Replies(Struct, tag=True, frozen=True):
-    silent: frozenset[NodeId] = frozenset()  # that were not reached, or could not do as asked
+    silent: frozenset[NodeId] = frozenset()  # the nodes that were not reached, or failed
     doubts: frozenset[Doubt] = frozenset()
     being_written: frozenset[Hash] = frozenset()
     yes: bool = False
@@ -144,7 +144,7 @@ class Want(Struct, tag=True, frozen=True):
 
     asker: Member
     files: list[bytes] = []
-    directories: list[bytes] = []  # that have no listing
+    directories: list[bytes] = []  # These have no listing.
     changed: list[bytes] = []  # directories whose listings the asker lacks, or that lack files
     trees: list[bytes] = []  # directories of which many subdirectories are in use
     renewals: list[bytes] = []  # directories, or files met alone, that are in doubt

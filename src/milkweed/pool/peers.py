@@ -222,8 +222,7 @@ class Peers:
                     self._declare_dead(node)
 
     def _is_silent_for_good(self, node: int) -> bool:
-        """Returns whether it has long been silent while others answer. One whose mount hangs
-        refuses."""
+        """Returns whether it has long been silent while others answer. A refusal is no silence."""
         now = time.monotonic()
         since = max(self._silent_since.setdefault(node, now), self._heard_at.get(node, 0))
         last_heard = max(list(self._heard_at.values()), default=0)

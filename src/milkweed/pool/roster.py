@@ -36,7 +36,7 @@ class Milestone(IntEnum):
     LISTED = 3  # its catalog has all of the named datasets
     STAGED = 4  # `milkweed milestone` has had this node's share placed
     LEAVING = 5  # it still serves what it has, but pins nothing
-    LEFT = 6  # and its programs no longer use the cache
+    LEFT = 6  # its programs no longer use the cache
 
 
 class Member(Struct, frozen=True, array_like=True, gc=False):
@@ -175,8 +175,7 @@ class Roster:
         return {*near, parent or self.me.node_id}.difference(lost, [self.me.node_id])
 
     def watched(self, lost: Collection[int] = ()) -> int | None:
-        """Returns the next member round a ring, so that one which died with its partners is missed
-        too."""
+        """Returns the next member round a ring, to notice one that died with its partners."""
         others = self.live.difference(lost, [self.me.node_id])
         return min(filter(self.me.node_id.__lt__, others), default=min(others, default=None))
 

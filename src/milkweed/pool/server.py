@@ -28,7 +28,7 @@ class Served(NamedTuple):
     """The answer to a request for content."""
 
     status: int
-    descriptor: int = -1  # which whoever gets it must close
+    descriptor: int = -1  # Whoever gets it must close it.
     origin: int = 0
     checksum: int = 0
     starts_at: int = 0  # where in the piece the descriptor's first byte lies, or how far before it
@@ -59,7 +59,7 @@ class Server:
         `on_call` gets a shim's requests that are not for content, and returns a Status.
         """
         self._catalog = catalog  # the pump keeps a pointer into it
-        self._shims, self._warn = shims, warn
+        self._shims, self._warn = shims, warn  # The socket must outlive this call.
         self._on_read, self._on_message, self._on_call = on_read, on_message, on_call
         pump.serve_from(catalog.view)
         if shims:
@@ -99,7 +99,7 @@ class Server:
                 log.exception("failed to answer a request")
                 self._warn(f"some reads go to the source after a fault of ours: {error!r}", "bug")
             finally:
-                pump.finish_request(exchange)  # which refuses whatever is still unanswered
+                pump.finish_request(exchange)  # This refuses whatever is still unanswered.
 
     def _handle(self, exchange: Any) -> None:
         incoming = exchange.contents

@@ -29,7 +29,7 @@ def key_from_secret(purpose: bytes = b"pool") -> bytes:
 def addresses_of(endpoint: Endpoint) -> list[Address]:
     """Looks the name up afresh, since a pod's may come late, and move. Raises OSError."""
     found = socket.getaddrinfo(endpoint.host, endpoint.port, type=socket.SOCK_STREAM)
-    found.sort(key=lambda each: (each[0], each[4]))  # so that all nodes try the same one first
+    found.sort(key=lambda each: (each[0], each[4]))  # All nodes try the same one first.
     return [Address(str(each[4][0]), endpoint.port) for each in found]
 
 
@@ -42,7 +42,7 @@ class TcpMeeting:
         self.trouble = ""  # why the last visit failed
 
     def attend(self) -> bool:
-        """May be repeated. Returns whether this node listens there, or has met the one that does."""
+        """Tries once. Returns whether this node listens there, or has met the one that does."""
         if self.is_here:
             return True
         try:

@@ -246,7 +246,7 @@ class Listener:
         if mode != CLEAR:
             require_encryption()
         elif is_encryption_required():
-            return  # that has begun since the greeting, and the caller tries again
+            return  # Encryption has begun since the greeting. The caller tries again.
         share = _share(pair := None if mode == CLEAR else KeyPair.new())
         connection.send(share + _proof(self.pool_key, b"callee", said + share))
         self._admit(_hand_over(connection, pair and pair.keys_with(theirs, is_caller=False)))

@@ -34,8 +34,7 @@ from milkweed.run.supervisor import Supervisor
 
 
 class HostArguments(NamedTuple):
-    """What this process is started with. Its stderr must be a file, which it passes on to the
-    driver."""
+    """What this process is started with. Its stderr must be a file, for the driver to get."""
 
     listener: int
     keys: Keys

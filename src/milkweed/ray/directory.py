@@ -27,7 +27,7 @@ class RelayedDirectory:
         return None
 
     def add_contacts(self, contacts: Iterable[bytes]) -> None:
-        """The agent removes those that do not answer. Putting them back lets a split pool heal."""
+        """Writes contacts, again if the agent has removed them, so that a split pool can heal."""
         with suppress(OSError):
             self._contacts.mkdir(mode=0o700, exist_ok=True)
             for content in contacts:

@@ -40,7 +40,7 @@ class Report(msgspec.Struct, frozen=True):
     is_settled: bool = False  # the cache is in use, or will not be
     has_ended: bool = False
     trouble: str | None = None  # why the node runs uncached, wholly or in part
-    is_mistake: bool = False  # that trouble is the user's
+    is_mistake: bool = False  # The trouble is the user's mistake.
 
 
 Message = TypeVar("Message", Orders, Report)

@@ -33,8 +33,7 @@ class Marker(StrEnum):
 
 
 def worker_variables(name: str, datasets: Sequence[str]) -> dict[str, str]:
-    """Returns variables that fit all nodes. Ray puts each node's own preloads in place of the
-    braces."""
+    """Returns variables for all nodes. Ray puts a node's own values in place of the braces."""
     parts = [split_dataset(word) for word in datasets]
     ours = [str(library(each)) for each in preloads_for(any(url for _, url in parts))]
     roots = [("v" if url else "r") + path for path, url in parts if path.startswith("/")]

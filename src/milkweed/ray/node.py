@@ -26,7 +26,7 @@ class Plan(NamedTuple):
     name: str
     datasets: Sequence[str]
     flags: Flags
-    variables: Mapping[str, str]  # that the driver gives to its workers
+    variables: Mapping[str, str]  # The driver gives these to its workers.
 
 
 class NotMountedError(CannotCacheError):

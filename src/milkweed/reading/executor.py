@@ -250,7 +250,8 @@ class Executor:
                 log.info("%r has changed since its survey", self._catalog.path_of(entry))
                 self._catalog.mark_as_outdated(entry)
             case TransferError(status=Status.FULL):
-                facts.holder_is_full = facts.holder == Holder.PEER  # or the arbiter's window is
+                # If not, the arbiter's window is.
+                facts.holder_is_full = facts.holder == Holder.PEER
             case TierFailedError(tier=tier):
                 self._placer.drop(read.unit, failed_tier=tier)
                 self._search_again(read)

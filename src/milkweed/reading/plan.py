@@ -285,8 +285,7 @@ def _keep(facts: Facts) -> Step:
 
 
 def _huge_file(facts: Facts) -> Step:
-    """Plans a huge file. A program waits for a copy of weights, which it will read whole, and no
-    other."""
+    """Plans a huge file. A program waits for a copy only of weights, which it reads whole."""
     need = facts.need
     if facts.has_changed:
         return Step.CHANGED
@@ -305,7 +304,7 @@ def _huge_file(facts: Facts) -> Step:
         is_wanted and facts.is_weights is None and Step.RECOGNISE,
         is_wanted and is_weights and Step.AWAIT_WHOLE_COPY,
         need == Need.MAP and not is_weights and Step.COPY_WHILE_MAPPED,
-        need == Need.FILE and facts.has_copy and Step.START_WHOLE_COPY,  # which verifies it
+        need == Need.FILE and facts.has_copy and Step.START_WHOLE_COPY,  # This verifies it.
         otherwise=Step.STREAM if need == Need.FILE else Step.POOL_FULL,
     )
 

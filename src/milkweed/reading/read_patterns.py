@@ -42,8 +42,7 @@ class ReadPatterns:
             self._answers_early &= need != Need.WHOLE_LATER  # such a reader could not use a stream
 
     def is_read_by_calls(self, piece: int) -> bool:
-        """Returns whether the file will probably be read by `read`, which is all that a stream
-        serves."""
+        """Returns whether the file is likely to be read by `read`, which a stream serves."""
         if not self._answers_early or self._weights.by_name(piece):
             return False
         return not self._catalog.name_of(self._catalog.entry_of(piece)).endswith(b".npy")

@@ -46,8 +46,7 @@ class Simulation:
         self.bytes_from_source = 0
 
     def read(self, node: int, unit: int, piece: int, size: int, wanted: int) -> None:
-        """Plays one read. `size` is the piece's, or 0 if the program reads only `wanted` bytes of
-        it."""
+        """Plays one read. `size` is the piece's, or 0 if only `wanted` bytes of it are read."""
         holder, placement = self._pool.locate(node, unit), self._pool.nodes[node]
         if holder == node:
             self._fill_pinned(node, unit, piece)
@@ -116,8 +115,7 @@ class Simulation:
         self.bytes_served[holder] += size
 
     def _fill_pinned(self, holder: int, unit: int, piece: int) -> None:
-        """Fills all of a unit at its first read, as prefetch does. A spare of that piece stands for
-        all."""
+        """Fills a unit at its first read, as prefetch does. A spare of the piece stands for all."""
         self._forget_evicted(holder)
         if unit not in self._filled_units[holder]:
             self._filled_units[holder].add(unit)

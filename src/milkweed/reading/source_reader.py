@@ -84,7 +84,7 @@ class SourceReader:
             ends.is_settled.set()
 
     def open_ends(self, piece: int) -> int | None:
-        """If the shard is being read, waits for its ends, and gives a descriptor that has those."""
+        """Returns a descriptor with the ends of a shard that is being read, once they are there."""
         if not (ends := self._ends.get(piece)):
             return None
         ends.is_settled.wait()

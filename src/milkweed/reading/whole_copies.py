@@ -100,8 +100,7 @@ class WholeCopies:
             self._in_hand.remove(piece)
 
     def _make_room(self, piece: int) -> bool:
-        """Returns whether there is room. Unused whole copies give way, or the first model would
-        stay."""
+        """Returns whether there is room, once unused whole copies have given way."""
         if self._placer.keep_whole(piece):
             return True
         shards = {piece, *self._weights.later_shards(piece)}

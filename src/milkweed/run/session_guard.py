@@ -42,8 +42,7 @@ class SessionGuard:
             return self._is_stopped or self._session.restore()
 
     def _listen(self) -> None:
-        """Listens for the shim's have_session_restored. One of a node's ranks at a time gets the
-        name."""
+        """Listens for the shim's have_session_restored, if no other rank does."""
         with suppress(OSError), socket.socket(socket.AF_UNIX) as listener:
             listener.bind(b"\0" + bytes(self._session.path))
             listener.listen(4096)
@@ -76,8 +75,7 @@ class SessionGuard:
             return True
 
     def _answer(self) -> None:
-        """Answers by hanging up. A caller that missed a session which was there has another
-        /dev/shm."""
+        """Hangs up. A caller that has missed a session which was there has another /dev/shm."""
         assert self._listener
         with suppress(OSError), self._listener.accept()[0] as call:
             peer = call.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, CREDENTIALS.size)

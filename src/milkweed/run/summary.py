@@ -111,8 +111,7 @@ def summary(outcome: Outcome, expects_reads: bool) -> list[str]:
 
 
 def _headline(outcome: Outcome) -> str:
-    """Returns the first line. Its share is a lower bound: only what was surely read counts as
-    spared."""
+    """Returns the first line. Only what was surely read counts as spared."""
     total = total_of(outcome.all_stats)
     source, bypassed = total["bytes_from_source"], total["bytes_bypassed"]
     nodes = len(outcome.all_stats) + outcome.lost_nodes
@@ -122,7 +121,7 @@ def _headline(outcome: Outcome) -> str:
     needed = sum(stats.surely_needed for stats in outcome.all_stats)
     left = sum(stats.left_to_programs for stats in outcome.all_stats)
     spared = needed - max(source - left, 0)
-    uncounted = _uncounted(outcome)  # which may move the share either way
+    uncounted = _uncounted(outcome)  # These may move the share either way.
     read = total["bytes_read"] + bypassed
     if spared < 0 or (not needed and total["bytes_read"]):
         line = f"cannot tell whether the source was spared on {where}"

@@ -61,8 +61,7 @@ class Supervisor:
         self._index_progress = Progress("indexing the archives", "bytes")
 
     def __enter__(self) -> Self:
-        """Starts or joins the agent. Raises CannotCacheError, or MilkweedError for an unusable
-        source."""
+        """Starts or joins the agent. Raises CannotCacheError, or MilkweedError for a bad source."""
         library("pump")
         with ExitStack() as stack:
             datasets = stack.enter_context(prepared(self.settings.datasets))
@@ -115,8 +114,7 @@ class Supervisor:
         }
 
     def wait_until_ready(self) -> None:
-        """Waits for the agent. Raises CannotCacheError if the job would run uncached, wholly or in
-        part."""
+        """Waits for the agent. Raises CannotCacheError if any of the job would run uncached."""
         self._settled.wait()
         if self.trouble:
             raise CannotCacheError(self.trouble)
@@ -168,8 +166,7 @@ class Supervisor:
                     self._start_agent(connection)
 
     def _start_agent(self, connection: socket.socket) -> None:
-        """Starts the agent on sockets that we bind, so that the command need not wait for its
-        imports."""
+        """Starts the agent on sockets that we bind, so that nobody waits for its imports."""
         directory = self.session.path
         with ExitStack() as stack:
             descriptors = []

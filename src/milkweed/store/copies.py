@@ -37,7 +37,7 @@ WORTH_A_TURN = 16 << 20  # Jobs that want a file of this size at once make only 
 
 
 class Copy(NamedTuple):
-    descriptor: int  # which whoever gets it must close
+    descriptor: int  # Whoever gets it must close it.
     checksum: int
     is_new: bool = False  # written just now, rather than found on this node
     offset: int = 0  # of the piece, in the descriptor
@@ -105,7 +105,7 @@ class Copies:
             self._follow_whole(whole)
 
     def open_to_all(self) -> int:
-        """After the site has staged into the public tier. Returns how many copies were not for all."""
+        """Opens what the site has staged to all users. Returns how many copies were not for all."""
         private = 0
         for index, tier in enumerate(self._tiers):
             if tier.is_public:
@@ -316,8 +316,7 @@ class Copies:
         return self._open(piece) if tier is not None and self._link(piece, tier) else None
 
     def move_inside(self, chunk: int) -> None:
-        """Moves a chunk's own file into the whole copy. It goes first, as there may be no room for
-        both."""
+        """Moves a chunk into the whole copy. Its file goes first, as both may not fit."""
         with self.locked(chunk):
             if self._inside[chunk]:
                 self.delete(chunk)
@@ -338,8 +337,7 @@ class Copies:
                 os.close(own.descriptor)
 
     def fill_from_source(self, pieces: range, work: Work) -> int:
-        """Has the pump copy small files of a directory. Returns the first piece that it left to
-        `fill`."""
+        """Has the pump copy small files. Returns the first piece that it left to `fill`."""
         return int(pump.fill_from_source(self.store, pieces.start, pieces.stop, work))
 
     def _make(self, piece: int, write: Writer) -> None:
@@ -427,7 +425,7 @@ class Copies:
         except OSError:
             tier.release(cost)
             return False
-        if self._catalog.is_whole_huge_file(piece):  # so that a chunk can be verified by itself
+        if self._catalog.is_whole_huge_file(piece):  # A chunk can then be verified by itself.
             for chunk in self._catalog.chunks_from(piece):
                 if known := self.other_stores.take(chunk, index):
                     pump.record_checksum(self.store, chunk, known[1], index)
@@ -449,8 +447,7 @@ class Copies:
             self._whole_drafts.start_over(piece)
 
     def evict(self, units: list[int]) -> None:
-        """Deletes the copies of units that have lost their room, unless they have been given
-        another."""
+        """Deletes the copies of units that have lost their room, unless they have got another."""
         for unit in np.array(units)[~self._catalog.pooled[units]].tolist():
             self._delete_if_evicted(self._catalog.pieces_of(unit).start)
         pump.evict_units(self.store, (ctypes.c_uint32 * len(units))(*units), len(units))

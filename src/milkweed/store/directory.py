@@ -252,8 +252,7 @@ class StoreDirectory:
         return sum(size for _, size in self.copies())
 
     def _empty(self, subdirectory: str) -> None:
-        """Deletes the copies by a descriptor, since the owner could put a link in its place
-        meanwhile."""
+        """Deletes the copies by a descriptor, since the owner could swap in a link meanwhile."""
         directory = self.open(subdirectory, AS_DIRECTORY)
         try:
             for name in filter(COPY_NAME.fullmatch, os.listdir(directory)):

@@ -21,12 +21,11 @@ class OtherJobs(NamedTuple):
 
     jobs: int = 0
     held: int = 0  # in copies that this job has no link to
-    largest_size: int = 0  # that one of them was given
+    largest_size: int = 0  # the largest size that one of them was given
 
 
 class DiskShare:
-    """Works out a tier's limit, as a cost: that takes a block to be DISK_BLOCK, and inodes to be
-    free."""
+    """Works out a tier's limit as a cost, in which a block is DISK_BLOCK and inodes are free."""
 
     def __init__(self, wanted: Tier, site: Site, home: int, block: int) -> None:
         self._wanted, self._site, self._home = wanted, site, home
@@ -48,8 +47,7 @@ class DiskShare:
     def limit(
         self, size: int, ours: int, held: Callable[[], int], ceiling: int | None, others: OtherJobs
     ) -> int:
-        """Returns the limit. `ours` is what this job's copies cost; `held`, which is slow, adds ended
-        jobs'."""
+        """Returns the limit. `ours` is this job's cost; `held`, which is slow, adds ended jobs'."""
         disk = os.statvfs(self._home)
         if not disk.f_blocks:  # it is in memory, and has no size of its own
             return size
@@ -91,6 +89,6 @@ class DiskShare:
             disk = os.statvfs(self._home)
             free = disk.f_bavail * disk.f_frsize
             limits.append(int(LASTING_SHARE * (free + held())) if disk.f_blocks else None)
-            if ceiling is not None:  # or the next user would find none of it left
+            if ceiling is not None:  # Some must be left for the next user.
                 limits.append(int(LASTING_SHARE * ceiling))
         return min((limit for limit in limits if limit is not None), default=None)

@@ -20,7 +20,7 @@ from milkweed.catalog import Catalog
 from milkweed.store.directory import LEDGER, StoreDirectory
 
 RECORD = np.dtype(Record)
-OPAQUE = np.dtype((np.void, RECORD.itemsize))  # which numpy moves far faster
+OPAQUE = np.dtype((np.void, RECORD.itemsize))  # NumPy moves these far faster.
 BLOCK_RECORDS, FEWEST_TO_SORT = 1 << 15, 1 << 17
 # Records are sorted again at this ratio, so that repeats take little memory.
 UNSORTED_TO_SORTED = 8
@@ -51,9 +51,8 @@ class LedgerReader:
         return last_of_each(records)
 
     def _unread(self) -> Iterator[Records]:
-        """Yields the records a block at a time and without holes: a damaged ledger may have any
-        size."""
-        with suppress(OSError):  # which is also how SEEK_DATA says that there is no more
+        """Yields records by the block, without holes, since a damaged ledger may have any size."""
+        with suppress(OSError):  # That is also how SEEK_DATA says that there is no more.
             flags = os.O_RDONLY | os.O_NONBLOCK
             with open(self._directory.open(self._name, flags), "rb", buffering=0) as file:
                 if (inode := os.fstat(file.fileno()).st_ino) != self._inode:

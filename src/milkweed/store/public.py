@@ -48,7 +48,7 @@ class PublicTier:
                     f"{each} could be written by others than the owner of {place}"
                 )
         self.directory = StoreDirectory(os.open(path.parent, AS_DIRECTORY), path)
-        self.state = TierState(directory=-1, ledger=-1)  # so that the pump can change nothing
+        self.state = TierState(directory=-1, ledger=-1)  # The pump can change nothing.
         self._records = LedgerReader(self.directory, PUBLIC_LEDGER).news()
         self._versions = np.ascontiguousarray(self._records["name"]["version"])
 

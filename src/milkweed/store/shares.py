@@ -19,8 +19,7 @@ _CONTENT = re.compile(rb"(\d{1,19}) (/.*)", re.DOTALL)
 
 
 class Share:
-    """What one job's directory holds. Jobs may have a /tmp or a tier of their own, so it lies in
-    both."""
+    """What one job's directory holds. It is said in the tier and in /tmp: either may be private."""
 
     def __init__(self, directory: Path) -> None:
         self._directory, self._name = directory, f"{PREFIX}{digest(str(directory))}"

@@ -8,8 +8,7 @@ from milkweed.catalog import Catalog
 
 
 def stand_in(catalog: Catalog, piece: int) -> int:
-    """Returns a descriptor that is write-only and sealed, so that a read which the shim misses
-    fails."""
+    """Returns a write-only, sealed descriptor, so that a read which the shim misses fails."""
     with open(pump.checked(pump.create_unchangeable(catalog.size_of(piece))), "rb") as file:
         descriptor = os.open(f"/proc/self/fd/{file.fileno()}", os.O_WRONLY)
     pump.stamp_copy(catalog.view, piece, descriptor)

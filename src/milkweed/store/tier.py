@@ -180,8 +180,7 @@ class OpenTier:
                 self._share.say(int(self.state.used) + leftovers.size)
 
     def delete_unused(self) -> None:
-        """Deletes expired copies singly, since the directory of jobs with no dataset never expires
-        whole."""
+        """Deletes expired copies singly: jobs with no dataset keep their directory in use."""
         if self._leftovers and not self.is_public:
             with self.leftovers() as leftovers:
                 leftovers.delete_unused(time.time() - self._site.kept_seconds, seconds=0.5)
@@ -211,8 +210,7 @@ class OpenTier:
 
     @contextmanager
     def leftovers(self) -> Iterator[Leftovers]:
-        """Yields an earlier job's copies, under the lock. The first call reads the ledger, which is
-        slow."""
+        """Yields an earlier job's copies, under the lock. The first call reads the ledger."""
         with self._lock:
             if not self._leftovers:
                 self._leftovers = Leftovers(self.directory)
@@ -224,7 +222,7 @@ class OpenTier:
 
     def drop_outdated(self) -> None:
         """Deletes what earlier jobs had of the datasets and the finished listing has not claimed."""
-        if self.is_public:  # which also has the datasets that were staged before
+        if self.is_public:  # It also has the datasets that were staged before.
             return
         with self.leftovers() as leftovers:
             leftovers.give_way(math.inf)

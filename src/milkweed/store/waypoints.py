@@ -40,8 +40,7 @@ class Waypoints:
             pump.end_waypoints(self._catalog.view, piece, log)
 
     def fit(self, wanted: Request, tier: int, descriptor: int, base: int) -> bool:
-        """Returns whether they show the range to be sound. Its piece starts at `base` in the
-        descriptor."""
+        """Returns whether the range is sound. Its piece starts at `base` in the descriptor."""
         self._log_of(tier)
         view = self._catalog.view
         return bool(pump.is_range_sound(view, wanted, descriptor, base, byref(c_uint64())))

@@ -23,7 +23,7 @@ from milkweed.store.tier import OpenTier
 from milkweed.store.waypoints import Waypoints
 
 ABSENT, DOUBTFUL, SOUND = 0, 1, 2
-UNREADABLE = 1  # as a checksum; 0 is one that is not known
+UNREADABLE = 1  # This stands for a checksum, as 0 does for one that is not known.
 VERIFIERS = 8
 
 
@@ -89,8 +89,7 @@ class WholeDrafts:
     # Growing
 
     def write(self, chunk: int, tier: int, write: Callable[[int, int], int]) -> bool:
-        """Writes a chunk. Returns whether it is now inside, and so the caller's space is the
-        draft's."""
+        """Writes a chunk. Returns whether it is inside, and so has taken the caller's space."""
         whole = self._catalog.chunks_from(chunk).stop
         with self._lock:
             if self._catalog.copy_tiers[whole]:
@@ -162,8 +161,7 @@ class WholeDrafts:
         return is_sound
 
     def verify_whole(self, whole: int, descriptor: int) -> bool:
-        """Returns whether the copy is sound, and records its chunks' checksums for peers and later
-        jobs."""
+        """Returns whether the copy is sound, and records its chunks' checksums."""
         catalog, chunks = self._catalog, self._catalog.chunks_from(whole)
         found = self._verifiers.map(lambda chunk: self._checksum_of(descriptor, chunk), chunks)
         expected = int(catalog.checksums[whole])

@@ -79,7 +79,7 @@ class Intake:
         self._unclaimed: tuple[list[int], ...] = ()  # the units that this node had before it placed
         self.heard_at = 0.0
         self.too_large: set[bytes] = set()  # directories that the leader has no memory to list
-        self.kept: tuple[int, NDArray[np.uint32]] | None = None  # that survey's id, and its entries
+        self.kept: tuple[int, NDArray[np.uint32]] | None = None  # the kept survey's id and entries
         self.failure: str | None = None  # why a virtual dataset cannot be shown
 
     # Starting

@@ -105,8 +105,7 @@ class Keeping:
 
 
 def _datasets_to_keep(settings: Settings) -> tuple[Dataset, ...]:
-    """Returns the immutable datasets. Buckets and archives are listed together, so either all of them
-    are kept or none."""
+    """Returns the immutable ones. Virtual ones are listed together, so all or none are kept."""
     keeps_virtual = all(each.is_immutable for each in settings.datasets if each.is_virtual)
     kept = (e for e in settings.datasets if e.is_immutable and (keeps_virtual or not e.is_virtual))
     return tuple(kept) if settings.kept_catalogs else ()

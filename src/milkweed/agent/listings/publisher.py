@@ -95,8 +95,7 @@ class Publisher:
         self._spread(SurveyOutcome(survey.id, *objections, writers.issubset(audience)), audience)
 
     def _audience(self, alone: bool = False) -> list[int]:
-        """Returns the nodes that have the same datasets at the same paths. Others have their own
-        leader."""
+        """Returns the nodes with the same datasets and paths. Others have their own leader."""
         paths, me = self._membership.me.paths, self._job.me
         job_nodes = [] if alone else self._job.job_nodes()
         return [

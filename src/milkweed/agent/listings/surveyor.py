@@ -121,8 +121,7 @@ class Surveyor:
             return any(scan.hurry(path) for scan in self._tree_scans)
 
     def _is_due_a_renewal(self, path: bytes) -> bool:
-        """Returns whether to list it again now. A directory that keeps changing is listed ever more
-        rarely."""
+        """Returns whether to list it again. One that keeps changing is listed ever more rarely."""
         now = time.monotonic()
         due_at, pause = self._renewed.get(path, (0.0, FIRST_RENEWAL_SECONDS))
         if now < due_at:
@@ -192,8 +191,7 @@ class Surveyor:
     # The named datasets
 
     def list_ahead(self, is_first: bool) -> None:
-        """Starts listing the datasets, unless that has begun. `is_first` says that the job begins
-        so."""
+        """Starts listing the datasets, once. `is_first` says that the job begins with this."""
         with self._lock:
             if self._is_listing_ahead or self._status.is_listed or self._intake.failure:
                 return

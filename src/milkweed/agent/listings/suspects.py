@@ -25,8 +25,7 @@ class Suspects:
         self._doubt_count = 0
 
     def first_changed(self, is_the_end: bool) -> bytes | None:
-        """Returns a path that has changed, if any. It tests the new suspects and a few old ones; at
-        the end, all."""
+        """Returns a changed path, of the new suspects and a few old ones; at the end, of all."""
         new = [entry for entry in self._doubted() if entry not in self._is_unchanged]
         if len(new) + len(self._is_unchanged) > MOST_SUSPECTS:
             return self._catalog.path_of(new[0])

@@ -196,8 +196,7 @@ class Wants:
     # In the background
 
     def remind_leader(self) -> None:
-        """Asks again for the listing, since its node may be lost, or this one may have missed its
-        end."""
+        """Asks again for the listing, in case its node was lost or its end was missed."""
         now = time.monotonic()
         if now - max(self._reminded_at, self._intake.heard_at) < REMINDING_SECONDS:
             return

@@ -22,8 +22,7 @@ class Disk(NamedTuple):
 
 
 def local_disks() -> list[Disk]:
-    """Returns a writable directory on each disk, fastest first. The system's disk is the last
-    resort."""
+    """Returns a writable directory on each disk, fastest first; the system's as a last resort."""
     mounts = read_mounts()
     system = mount_of(Path("/"), mounts)
     disks: dict[str, Disk] = {}
@@ -58,8 +57,7 @@ def _space_in(directory: Path) -> os.statvfs_result | None:
 
 
 def _speed(device: Path) -> str | None:
-    """Returns one of SPEEDS, or None for what is no local disk. A RAID is as slow as its slowest
-    member."""
+    """Returns one of SPEEDS, or None for no local disk. A RAID has its slowest member's."""
     device = Path(os.path.realpath(device))
     if (device / "partition").exists():
         device = device.parent

@@ -19,7 +19,7 @@ NEVER_CACHED_TYPES = {
 }
 KERNEL_PLACES = ("/proc", "/sys", "/dev")
 FS_IOC_FIEMAP = 0xC020660B
-FIRST_BYTE = struct.pack("QQ16x", 0, 1)  # as that call's question
+FIRST_BYTE = struct.pack("QQ16x", 0, 1)  # It asks that call about a file's first byte.
 
 
 def mount_of(path: Path, mounts: Sequence[Mount]) -> Mount | None:

@@ -56,8 +56,7 @@ def protected_devices(mounts: Sequence[Mount]) -> frozenset[int]:
 
 
 def _has_a_lustre_flavour(name: str) -> bool:
-    """Asks one Lustre target whether it is encrypted. The servers choose that, so no option shows
-    it."""
+    """Asks a Lustre target whether it encrypts, since no mount option shows that."""
     for directory in LUSTRE_STATES:
         with suppress(OSError):
             if state := next(directory.glob(f"{name}-OST*/srpc_info"), None):

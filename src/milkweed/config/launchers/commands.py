@@ -119,8 +119,7 @@ class Script:
 
 
 def script_in(command: Sequence[str]) -> Script | None:
-    """Returns the shell script that the command runs. No other argument is opened, as it may be
-    data."""
+    """Returns the command's shell script. No other argument is opened, as it may be data."""
     shell_options: list[str] | None = None
     for index in _local_places(command):
         word, program = command[index], os.path.basename(command[index])

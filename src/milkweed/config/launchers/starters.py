@@ -43,8 +43,7 @@ def _hydra_job() -> str | None:
 
 
 def _flux_job() -> str | None:
-    """Returns the job's name. An id is the time since its instance began, so it needs the instance's
-    own id."""
+    """Returns the job's name. An id is unique only within its Flux instance."""
     is_system = os.environ.get("FLUX_URI", FLUX_SYSTEM_INSTANCE) == FLUX_SYSTEM_INSTANCE
     if not is_system and not os.environ.get("FLUX_ENCLOSING_ID"):
         return None

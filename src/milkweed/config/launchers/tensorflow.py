@@ -8,8 +8,7 @@ READING_ROLES = ("chief", "master", "worker")
 
 
 def task() -> Launch | None:
-    """Returns the launch. Hosts with only parameter servers or evaluators may not run us, so stay
-    out."""
+    """Returns the launch, without hosts that have only parameter servers or evaluators."""
     if "TF_CONFIG" not in os.environ:
         return None
     import json

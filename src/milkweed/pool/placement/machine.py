@@ -73,10 +73,10 @@ class Placement:
         self._units, self._pins, self._pinned_cost = units, pins, 0
         self._departed: set[int] = set()
         # By unit
-        self.pinned: dict[int, dict[int, int]] = {}  # and the arbiters that have been told
+        self.pinned: dict[int, dict[int, int]] = {}  # each with the arbiters that have been told
         self.spares_elsewhere: dict[int, list[int]] = {}  # of those that are pinned here
         # By key
-        self._unplaced: set[int] = set()  # that have never found room
+        self._unplaced: set[int] = set()  # These have never found room.
         self._holders: dict[int, int] = {}
         self._without_room: set[int] = set()
         self._searches: dict[int, _Search] = {}
@@ -142,8 +142,7 @@ class Placement:
         return out
 
     def may_duplicate(self, cost: int) -> bool:
-        """Returns whether every node could have one more whole copy, and leave the pool the room it
-        needs."""
+        """Returns whether all nodes could keep one more whole copy without starving the pool."""
         rooms = self.participants.capacities[self._has_our_data]
         wholes = self.reservations.whole_cost + cost
         all_fits = self._units.total_cost + wholes * (len(rooms) - 1) <= int(rooms.sum())
@@ -225,15 +224,14 @@ class Placement:
         if (self.is_new or key in self._referred) and (
             earlier_arbiter := self.participants.earlier_arbiter(key, self.me)
         ):
-            self._referred.add(key)  # or this node might decide while the other still does
+            self._referred.add(key)  # This node must not decide while the other may.
             return [(earlier_arbiter, ask)]
         self._without_room.discard(key)
         self._searches[key] = _Search({ask.asker: ask})
         return self._offer(key)
 
     def _offer(self, key: int) -> Outbox:
-        """Offers a unit to a node that has a spare; or to a reader; or to any with the data and
-        room."""
+        """Offers a unit to a node with a spare; or to a reader; or to any with the data and room."""
         search, participants, refusals = self._searches[key], self.participants, None
         asks = list(search.asks.values())
         preferred = [ask.asker for ask in asks if ask.has_spare] + self._likely_spares.get(key, [])

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-NOBODY = 0  # as a holder: the pool has no room for the unit
+NOBODY = 0  # This holder means that the pool has no room for the unit.
 NEVER_REFUSED = 255
 
 Number = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]

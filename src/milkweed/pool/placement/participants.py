@@ -57,8 +57,7 @@ class Participants:
 
 
 def _weights(key: int, node_ids: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """Returns a weight for each node, by the unit's name alone, so that its versions share an
-    arbiter."""
+    """Returns each node's weight, by the unit's name, so that its versions share an arbiter."""
     weights = node_ids ^ np.uint64((key >> KEY_SHIFT) * 0x9E3779B97F4A7C15 % (1 << 64))
     for factor in (0xD6E8FEB86659FD93, 0x9E3779B97F4A7C15):
         weights *= np.uint64(factor)

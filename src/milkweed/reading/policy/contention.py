@@ -6,7 +6,7 @@ from pathlib import Path
 
 # With less than this much of a processor idle, the job's threads may be queueing.
 IDLE_PROCESSORS = 0.3
-IDLE_FIELDS = slice(4, 6)  # of a line of /proc/stat: idle, and waiting for a disk
+IDLE_FIELDS = slice(4, 6)  # In /proc/stat, these count idling, and waiting for a disk.
 
 
 class CpuContention:

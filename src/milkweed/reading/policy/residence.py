@@ -35,8 +35,7 @@ class Residence:
         self._sure_until = 0.0
 
     def look(self, now: float, totals: Reads, from_peers: int, has_peers: bool) -> None:
-        """Updates the decision from totals. A node that is alone pays once for each file, and goes
-        on."""
+        """Updates the decision from totals. A lone node pays once for each file, and goes on."""
         new = Reads(*(count - was for count, was in zip(totals, self._totals, strict=True)))
         if new.all:
             kept = min(max(REMEMBERED - new.all, 0) / max(self._lately.all, 1), 1)

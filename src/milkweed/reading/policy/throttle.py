@@ -24,8 +24,7 @@ class Throttle:
 
     @contextmanager
     def reading(self, work: Work) -> Iterator[None]:
-        """Counts a read while it lasts. `work` is counted at the end, so it may be filled in
-        meanwhile."""
+        """Counts a read while it lasts. `work` may be filled in meanwhile."""
         with self._lock:
             self._active += 1
         began = time.monotonic()

@@ -55,7 +55,7 @@ class Place(NamedTuple):
 
 
 class _Span:
-    """OtherStores that are being read one after the other. The first read brings them all."""
+    """Adjacent members that are being read one after the other. The first read brings them all."""
 
     def __init__(self) -> None:
         self.users, self.lock = 0, threading.Lock()

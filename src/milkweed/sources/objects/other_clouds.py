@@ -170,7 +170,7 @@ class CloudClient:
         if code := re.search(r"<Code>(\w+)</Code>", text):
             return f"{CAUSES.get(code[1], 'the listing failed')} ({code[1]})"
         if status := re.search(r"status code: (\d{3})", text):
-            advice = f": {login}" * (status[1] in ("401", "403"))
+            advice = f": {login}" if status[1] in ("401", "403") else ""
             return f"the listing failed (HTTP {status[1]}){advice}"
         if re.search("error sending request|timed out", text):
             return "no answer from the server"

@@ -141,7 +141,7 @@ class S3Client:
         token: str | None = None,
         size: int = PAGE_SIZE,
     ) -> Page:
-        optional = {"Delimiter": "/" * (not recursive), "StartAfter": after * (not token)}
+        optional = {"Delimiter": "" if recursive else "/", "StartAfter": "" if token else after}
         optional["ContinuationToken"] = token or ""
         try:
             reply = self._s3.list_objects_v2(

@@ -84,8 +84,7 @@ class Reservations:
         return free, gaps
 
     def reserve_whole(self, whole: int, chunks: range) -> bool:
-        """Sets room aside for a whole copy, whose unit must follow its chunks'. Returns whether it
-        could."""
+        """Returns whether it could reserve room for a whole copy, whose unit follows its chunks'."""
         if whole in self._wholes:
             return True
         if (tier := self.tier_for_whole(whole, chunks)) is None:
