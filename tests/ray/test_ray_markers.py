@@ -49,7 +49,7 @@ def test_a_process_that_came_before_the_session_reports_its_changes(node):
     with node.supervisor:
         node.supervisor.wait_until_ready()
         assert node.start(["cat", node.data / "file"]).finish() == "old"
-        puppet(f"open('{node.data}/file', 'w').write('new')")
+        puppet(f"file = open('{node.data}/file', 'wb', 0); file.write(b'new')")
         assert node.start(["cat", node.data / "file"]).finish() == "new"
         assert node.supervisor.session.counters()["bypassed_changed"] == 1
     assert not node.markers.has(Marker.CHANGED)

@@ -84,7 +84,9 @@ def test_seek_points_bound_a_later_miss(cluster, shown, loose, kind):
 def test_a_later_job_on_empty_disks_unpacks_it_once(cluster, shown, loose, kind):
     archive = pack(kind, loose, cluster.folder / "set")
     shown.output(archive, "true", 7)
-    assert sum(read_all(cluster, shown, archive)) < 1.1 * archive.stat().st_size
+    # Where two of gzip's groups meet, both readers may unpack what lies between two seek points.
+    overlap = 6 * MIB if kind == "gzip" else 0
+    assert sum(read_all(cluster, shown, archive)) < 1.05 * archive.stat().st_size + overlap
 
 
 def test_a_zip_s_huge_member_is_read_once_by_nodes_that_share_its_chunks(cluster, shown):
