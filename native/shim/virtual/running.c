@@ -1,6 +1,8 @@
 /* Runs the programs and the scripts of virtual datasets, and the scripts whose interpreters lie there.
  *
  * A successful exec after vfork would never give a BUFFER back, so the paths here are on the stack. */
+#include <elf.h>
+
 #include "../copies.h"
 #include "../lookup.h"
 #include "../programs.h"
@@ -87,6 +89,39 @@ static char *split_first_line(char *head, char **option) {
     return *interpreter ? interpreter : NULL;
 }
 
+/* Writes a virtual file under this very name. Returns false if it is virtual, and that fails. */
+static bool make_real_as(const char *name) {
+    BUFFER(path);
+    uint32_t id = path ? find_virtual_file(AT_FDCWD, name, path) : NO_ENTRY;
+    return id == NO_ENTRY || (strlen(name) < PATH_SIZE / 2 && make_real(id, strcpy(path, name)) && !strcmp(path, name));
+}
+
+/* The kernel opens a program's loader by itself, and a packed environment may bring its own. */
+static bool make_loader_real(int program) {
+    Elf64_Ehdr file;
+    Elf64_Phdr part;
+    char loader[PATH_SIZE] = "";
+    if (syscall(SYS_pread64, program, &file, sizeof file, 0) != sizeof file || memcmp(file.e_ident, ELFMAG, SELFMAG))
+        return true;
+    for (int i = 0; i < file.e_phnum && !*loader; i++) {
+        if (syscall(SYS_pread64, program, &part, sizeof part, file.e_phoff + i * sizeof part) != sizeof part) break;
+        if (part.p_type == PT_INTERP && part.p_filesz < sizeof loader)
+            syscall(SYS_pread64, program, loader, part.p_filesz, part.p_offset);
+    }
+    if (*loader) await_directories(AT_FDCWD, loader);
+    return !*loader || make_real_as(loader);
+}
+
+/* A loader that is started by its name opens the program among its words before any of our code runs. */
+static bool make_loaded_program_real(const char *path, Words words) {
+    if (strncmp(last_name(path), "ld-", 3) && strcmp(last_name(path), "ld.so")) return true;
+    for (size_t i = 1; words && words[0] && words[i]; i++) {
+        await_directories(AT_FDCWD, words[i]);
+        if (may_be_a_program(AT_FDCWD, words[i])) return make_real_as(words[i]);
+    }
+    return true;
+}
+
 /* Starts a file. `is_ours` says that the kernel could not have come this far by itself. */
 static int start_file(Program program, Words words, Starter starter, int depth, bool is_ours) {
     char real_path[PATH_SIZE], head[SCRIPT_HEAD] = "", *option;
@@ -100,7 +135,9 @@ static int start_file(Program program, Words words, Starter starter, int depth, 
              : is_a_real_program(program.at, program.path) ? raw_open(real_path, O_RDONLY | O_CLOEXEC)
                                                            : -1;
     if (fd < 0 && is_virtual) return refuse(starter, program.path, "it cannot be read");
+    bool is_loadable = (fd < 0 || make_loader_real(fd)) && make_loaded_program_real(program.path, words);
     if (fd >= 0) syscall(SYS_pread64, fd, head, sizeof head - 1, 0), raw_close(fd);
+    if (!is_loadable) return refuse(starter, program.path, "a file that its loader needs cannot be written");
     const char *script = program.at == AT_FDCWD ? program.path : real_path,
                *interpreter = split_first_line(head, &option);
     if (interpreter)
@@ -111,6 +148,7 @@ static int start_file(Program program, Words words, Starter starter, int depth, 
     if (!is_a_real_program(AT_FDCWD, real_path))
         return refuse(starter, program.path, "its directory is on a file system that is mounted noexec");
     int error = starter.start(starter.context, real_path, words);
+    if (error == ENOENT) return refuse(starter, program.path, "its loader is missing");
     if (error != ENOEXEC || !program.is_searched) return error;
     return start_script((Program){AT_FDCWD, "/bin/sh", false}, "", script, words, starter, depth, true);
 }

@@ -34,7 +34,7 @@ class Milestone(IntEnum):
     PLACING = 1  # it takes part in placement
     READY = 2  # it takes in surveys, and serves its programs
     LISTED = 3  # its catalog has all of the named datasets
-    STAGED = 4  # `milkweed milestone` has had this node's share placed
+    STAGED = 4  # `milkweed stage` has had this node's share placed
     LEAVING = 5  # it still serves what it has, but pins nothing
     LEFT = 6  # its programs no longer use the cache
 

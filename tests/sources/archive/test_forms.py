@@ -267,6 +267,12 @@ def test_several_split_archives_and_counters_that_grow(folder):
     assert Opened(folder / "a*").look() == look_at(folder / "tree")
 
 
+def test_parts_with_hexadecimal_counters(folder):
+    shell("cd tree; tar -c . | split -xb 300 - ../set.", folder)
+    assert (folder / "set.f000").exists()
+    assert Opened(folder / "set.*").look() == look_at(folder / "tree")
+
+
 def test_parts_that_are_named_as_archives(folder):
     shell("cd tree; tar -cz . | split -db 9k --additional-suffix=.tar.gz - ../part-", folder)
     assert Opened(folder / "part-*").look() == look_at(folder / "tree")

@@ -174,3 +174,21 @@ def test_a_very_deep_tree(cluster, shown):
     )
     assert shown.output(archive, f'cat "$1/{deep}up/d/a"', before=AS_A_USER) == "alpha"
     assert not shown.path.exists()
+
+
+def test_a_program_runs_with_a_loader_that_is_packed_or_named(cluster, shown):
+    build = """
+        mkdir -p tree/bin tree/lib; cd tree
+        echo 'int puts(const char *); int main(void) { return puts("packed") < 0; }' >../main.c
+        cc ../main.c -o bin/plain; loader=$(ldd bin/plain | grep -o '/[^ ]*/ld-[^ ]*' | tail -n 1)
+        cp "$loader" lib/ld-1.so; ln -s ld-1.so lib/ld.so
+        cc ../main.c -Wl,--dynamic-linker="$1/lib/ld.so" -o bin/id
+        cc ../main.c -Wl,--dynamic-linker="$1/lib/none" -o bin/uname
+        tar -cf ../set.tar .; printf %s "$loader"
+    """
+    loader = subprocess.check_output(
+        ["sh", "-ec", build, "-", shown.path], cwd=cluster.folder, text=True
+    )
+    script = f'PATH="$1/bin:$PATH"; id; {loader} "$1/bin/plain"; uname 2>/dev/null || echo $?'
+    assert shown.output(cluster.folder / "set.tar", script).split() == ["packed", "packed", "126"]
+    assert not shown.path.exists()

@@ -13,6 +13,7 @@ from milkweed.sources.interface import File, Files
 
 JOINED = "joined "  # begins the version of an archive that is in parts
 COUNTER = re.compile(r"(?:\d+|[a-z]+)(?=[^/]*\Z)")
+HEX_COUNTER = re.compile(r"[0-9a-f]{2,}\Z")  # of `split -x`
 ZIP_PART = re.compile(r"(?<=\.z)\d\d+\Z")
 WHOLE_NAME = re.compile(r"\.(tar|tgz|tbz2?|txz|tzst|gz|bz2|xz|zst|zip|sqsh|sqfs|squashfs)\Z", re.I)
 
@@ -92,6 +93,9 @@ class JoinedFiles:
 
 def _next_names(name: str, counter: int) -> Iterator[str]:
     """Yields the names that the following part could have, if that run of letters or digits counts."""
+    if in_hex := HEX_COUNTER.search(name):
+        following = f"{name[: in_hex.start()]}{int(in_hex[0], 16) + 1:0{len(in_hex[0])}x}"
+        yield from (following, following + "00")
     for found in list(COUNTER.finditer(name))[counter:][:1]:
         first, last = "09" if found[0].isdigit() else "az"
         kept = found[0].rstrip(last)
