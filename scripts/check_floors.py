@@ -18,7 +18,7 @@ TESTS = [
     "tests/config/test_limits.py",
     "tests/config/test_monarch.py",
     "tests/pool/test_encryption.py::test_a_flipped_bit_costs_one_more_transfer",
-    "tests/run/test_ray_link.py",
+    "tests/ray/test_ray_link.py",
     "tests/run/test_wrapping.py::test_long_work_shows_progress",
     "tests/sources/objects/test_credentials.py::test_another_region_behind_a_private_authority",
     "tests/sources/objects/test_credentials.py::test_expiring_credentials_are_renewed",
