@@ -24,7 +24,9 @@ static bool add_name(Doubts *doubts, int directory, const char *path, int how) {
     if (*real_path && is_near_a_dataset(real_path)) {
         if (exists) add_doubt(doubts, hash_path(real_path), SCOPE_ENTRY);
         *strrchr(real_path, '/') = '\0';
-        if (!(exists && S_ISDIR(status.st_mode)) && root_of(real_path))
+        /* Removing the name changes its directory, which may lie outside, at the end of a dataset's link. */
+        uint32_t parent = has_catalog() ? find_tag(&shared, hash_path(real_path)) : NO_ENTRY;
+        if (root_of(real_path) || (parent != NO_ENTRY && is_listed(&shared, parent)))
             add_doubt(doubts, hash_path(real_path), SCOPE_NAMES);
     }
     return exists && S_ISLNK(status.st_mode);

@@ -137,6 +137,19 @@ def test_a_write_by_a_raw_call_is_seen(cluster, data):
     assert puppet("os.write(openat(os.O_WRONLY), b'A'), read('a')") == [1, "Alpha"]
 
 
+@pytest.mark.parametrize("name", ["file", "folder"])
+def test_an_unseen_removal_shows_in_a_directory_that_a_link_leads_to(cluster, data, name):
+    ((outside := cluster.folder / "outside") / "folder").mkdir(parents=True)
+    for each in ["file", *range(40)]:
+        (outside / str(each)).touch()
+    (data / "link").symlink_to(outside)
+    puppet = cluster.puppet(data)
+    using = "use_padding(); [read(f'link/{n}') for n in range(40)]; is_believed('link')"
+    wait_until(lambda: puppet(using), "the listing")
+    puppet(f"os.system('env -i /bin/rm -r {outside / name}')")
+    assert puppet("os.stat(D + '/link').st_mtime_ns") == outside.stat().st_mtime_ns
+
+
 def test_a_helper_that_is_given_no_dataset_is_not_named(cluster, data):
     node = cluster.node(data, ["sh", "-c", f"cat {data}/a; env -i /bin/true"])
     assert node.finish() == "alpha" and len(node.stderr.splitlines()) == 2
