@@ -15,7 +15,7 @@ LEAST_SHARE = 0.1  # A directory is named only if it has this share of all bytes
 
 def busiest_directories(catalog: Catalog) -> dict[str, int]:
     """Returns their bytes by their paths. None lies within another."""
-    entries, used = catalog.entries, np.flatnonzero(catalog.uses)
+    entries, used = catalog.entries, np.flatnonzero(catalog.uses != 0)
     parents, places = np.unique(entries["parent"][used], return_inverse=True)
     sizes = np.bincount(places, entries["size"][used].astype(float), len(parents))
     below: Counter[int] = Counter()

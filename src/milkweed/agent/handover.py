@@ -21,7 +21,7 @@ UNITS_A_CALL = 8
 def hand_over(catalog: Catalog, placer: Placer, copies: Copies, peers: Peers) -> None:
     """Gives this node's units to other nodes. It is leaving, so asking for one places it elsewhere."""
     pieces = np.union1d(
-        np.flatnonzero(catalog.copy_tiers), copies.chunks_inside(range(len(catalog.pieces)))
+        np.flatnonzero(catalog.copy_tiers != 0), copies.chunks_inside(range(len(catalog.pieces)))
     )
     units = np.unique(catalog.pieces["unit"][pieces])
     units = units[catalog.pooled[units]]

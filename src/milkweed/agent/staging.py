@@ -36,7 +36,7 @@ def stage(cache: Cache, joining: Joining, progress: Progress) -> None:
     # Where no choice has to be made, chunks need not be moved inside later.
     if catalog.pooled_cost <= joining.membership.me.capacity:
         wholes = list(filter(cache.placer.keep_whole, wholes))
-    mine = cache.placer.our_part_of(np.flatnonzero(catalog.pooled).tolist())
+    mine = cache.placer.our_part_of(np.flatnonzero(catalog.pooled != 0).tolist())
     for start in range(0, len(mine), BATCH):
         units = mine[start : start + BATCH]
         for unit, holder in zip(units, cache.placer.locate(units, PLACING_SECONDS), strict=True):

@@ -40,7 +40,7 @@ def package_directories(survey: Survey, listed: Indices) -> list[int]:
 
 def code_in_use(catalog: Catalog) -> list[int]:
     """Returns the entries that this node's programs have opened or loaded."""
-    used = np.flatnonzero(catalog.uses)
+    used = np.flatnonzero(catalog.uses != 0)
     used = used[catalog.entries["flags"][used] & Flag.UNCACHED == 0]
     parents = catalog.entries["parent"][used]
     directories = np.unique(parents)[:MOST_DIRECTORIES].tolist()

@@ -1,6 +1,8 @@
 """The catalog's file: tables at fixed places in it, which take room only as they grow.
 
 The agent maps all of it once, so no array ever moves. Shims map only the rows within `Extent.reach`.
+Shims write some tables at any time, and `np.flatnonzero` fails on an array that changes under it. So
+give it a comparison, such as `table != 0`, which is a copy.
 """
 
 import ctypes

@@ -50,7 +50,7 @@ class Sweep:
         hits = self._catalog.hits
         scores = self._scores[: len(hits)]
         np.right_shift(scores, scores > 1, out=scores)
-        used = np.flatnonzero(hits)
+        used = np.flatnonzero(hits != 0)
         hits[used[self._catalog.are_promised(used)]] = 0
         used = used[hits[used] != 0]
         parents = self._catalog.entries["parent"][used[scores[used] == 0]]
@@ -71,7 +71,9 @@ class Sweep:
             start = self._next_entry if self._next_entry < len(scores) else 0
             found = (
                 start
-                + np.flatnonzero(scores[start : start + ENTRIES_AT_ONCE])[: count - len(chosen)]
+                + np.flatnonzero(scores[start : start + ENTRIES_AT_ONCE] != 0)[
+                    : count - len(chosen)
+                ]
             )
             chosen += found.tolist()
             if len(chosen) >= count:

@@ -142,7 +142,9 @@ class Copies:
 
     def chunks_inside(self, pieces: range) -> NDArray[np.intp]:
         """Returns the chunks that lie inside whole copies, finished or not."""
-        return pieces.start + np.flatnonzero(self._whole_drafts.inside[pieces.start : pieces.stop])
+        return pieces.start + np.flatnonzero(
+            self._whole_drafts.inside[pieces.start : pieces.stop] != 0
+        )
 
     def fit_reservations(self, pieces: range) -> None:
         """Deletes what has no room, and links what ended jobs have before their copies give way."""

@@ -209,7 +209,7 @@ class Wants:
     def renew_what_has_paid(self, nodes: int) -> None:
         """Asks for a new listing of each directory where checks have cost half as much as that will."""
         directories, now = self._catalog.directories, time.monotonic()
-        rows = np.flatnonzero(directories["checks"])
+        rows = np.flatnonzero(directories["checks"] != 0)
         names = directories["members"][rows] & 0xFFFF_FFFF
         rows = rows[2 * nodes * directories["checks"][rows].astype(np.int64) >= names].tolist()
         self._due_since = {row: self._due_since.get(row, now) for row in rows}
