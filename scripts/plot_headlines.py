@@ -1,4 +1,4 @@
-"""Draws the README's plot from the tables in the docs. Needs Chromium and the `test` extra."""
+"""Draws the README's plot from docs/performance.md. Needs Chromium and the `test` extra."""
 
 import re
 import sys
@@ -8,28 +8,21 @@ from pathlib import Path
 import plotly.graph_objects as graphs
 
 DOCS = Path(__file__).parent.parent / "docs"
-LATER_EPOCH = r"[\d.]+, ([\d.]+) s; \d+% \| "
-MODEL = rf"\| {LATER_EPOCH}.* \| {LATER_EPOCH}[\d.]+ \|$"
-BARS = {  # the page, and what finds the seconds without milkweed and with it
-    "A later epoch of AlexNet": ("evaluations", rf"^\| AlexNet {MODEL}"),
-    "of ResNet-18": ("evaluations", rf"^\| ResNet-18 {MODEL}"),
-    "of VGG19, which never waits": ("evaluations", rf"^\| VGG19 {MODEL}"),
-    "Loading GPT-2, cold": (
-        "performance",
-        r"^\| no cache \| ([\d.]+)[\s\S]*milkweed, cold \| ([\d.]+)",
-    ),
+MODEL = r"\| [\d.]+, ([\d.]+) \| [\d.]+, ([\d.]+) \|$"
+BARS = {  # what finds the seconds without milkweed and with it
+    "A later epoch of AlexNet": rf"^\| AlexNet {MODEL}",
+    "of ResNet-18": rf"^\| ResNet-18 {MODEL}",
+    "of VGG19, which never waits": rf"^\| VGG19 {MODEL}",
+    "Loading GPT-2, cold": r"## Weights[\s\S]*?no cache \| ([\d.]+)[\s\S]*?cold \| ([\d.]+)",
     "Importing PyTorch, in a later job": (
-        "environments",
-        r"^\| no cache \| ([\d.]+)[\s\S]*empty disks \| ([\d.]+)",
+        r"## Environments[\s\S]*?no cache \| ([\d.]+)[\s\S]*?empty disks \| ([\d.]+)"
     ),
 }
 
 
 def figure():
-    pairs = [
-        [*map(float, re.search(pattern, (DOCS / f"{page}.md").read_text(), re.M).groups())]
-        for page, pattern in BARS.values()
-    ]
+    page = (DOCS / "performance.md").read_text()
+    pairs = [[*map(float, re.search(each, page, re.M).groups())] for each in BARS.values()]
     plot = graphs.Figure(layout={"template": "plotly_white", "font_size": 14})
     for index, (name, colour) in enumerate([("no cache", "#a9b1ad"), ("milkweed", "#009e73")]):
         plot.add_bar(
