@@ -44,7 +44,7 @@ def bytes_read_by(pid):
 
 def seal_of(puppet):
     session = puppet("Path(os.environ['MILKWEED_SESSION'], 'session').read_bytes().hex()")
-    return Session.from_buffer_copy(bytes.fromhex(session)).seal_ns
+    return Session.from_buffer_copy(bytes.fromhex(session)).setup.seal_ns
 
 
 def test_no_copy_is_listed_and_none_that_is_sealed_is_checked(cluster, warm):
