@@ -2,7 +2,7 @@
 
 import pytest
 from sources.archive.packing import noisy_dataset, pack, tar_of
-from testbed import KIB, finish_all, workloads
+from testbed import KIB, MIB, finish_all, workloads
 
 from milkweed.abi.transfer_errors import SourceError
 from milkweed.sources.archive.index import KeptIndexes
@@ -18,7 +18,9 @@ def test_two_nodes_download_it_once_in_few_requests(bucket, proxy, cluster, kind
     bucket.put({"all": (content := pack(kind, loose, cluster.folder / "set").read_bytes())})
     commands = workloads(bucket.path, 2, "--epochs", 2)
     finish_all([cluster.node(f"{bucket.word}/all", commands[n], n, 2) for n in range(2)])
-    assert sum(cluster.stats(n)["bytes_from_source"] for n in range(2)) < 1.1 * len(content)
+    # Now and then a unit is read again, which for gzip costs all between two seek points.
+    most = 1.1 * len(content) + (6 * MIB if kind == "gzip" else 0)
+    assert sum(cluster.stats(n)["bytes_from_source"] for n in range(2)) < most
     assert len(proxy.downloads()) < 40
 
 
