@@ -158,11 +158,14 @@ def test_datasets_may_nest_and_hold_an_archive(cluster, shards):
 
 
 def test_nodes_of_a_job_pool_though_they_name_different_datasets(cluster, shards):
+    step = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_NODES": "2"}
+    command = workload(shards, "--epochs", 2)
     nodes = [
-        cluster.node(dataset, workload(shards, "--epochs", 2), node, 2)
+        cluster.node(dataset, command, node, 2, options=["--strict"], env=step)
         for node, dataset in enumerate([shards, shards / "class-000"])
     ]
     finish_all(nodes)
+    assert not any("were expected" in node.stderr for node in nodes)
     assert sum(cluster.stats(node)["bytes_from_source"] for node in range(2)) < 30 * MIB
 
 

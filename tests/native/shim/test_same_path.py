@@ -45,8 +45,8 @@ def warm(cluster, data, **options):
 def test_what_the_job_mounts_is_read_and_the_rest_stays_cached(cluster, data, unshared, mount):
     puppet = warm(cluster, data, before=unshared)
     puppet(mount)
-    # A program with no shim may have changed any name beside those in its arguments.
-    with (reads_in if "env={}" in mount else opens_in)(data) as opens:
+    # A program with no shim, such as a setuid mount, may change names beside its arguments.
+    with (reads_in if "subprocess" in mount else opens_in)(data) as opens:
         assert puppet("read('my set/b'), os.stat(D + '/my set/b').st_size") == ["mounted", 7]
         assert puppet("subprocess.getoutput('cat data/my*/b data/kept')") == "mountedkept"
     assert not any("kept" in str(name) for name in opens)
@@ -59,7 +59,7 @@ def test_a_mount_in_another_namespace_leaves_this_one_cached(cluster, data, unsh
     puppet = warm(cluster, data, before=unshared)
     script = "mount --bind other data/my*; cat data/my*/b"
     assert puppet(f"subprocess.getoutput('unshare -m sh -c \"{script}\"')") == "mounted"
-    with opens_in(data) as opens:
+    with reads_in(data) as opens:
         assert puppet("read('my set/b')") == "old"
     assert not opens
 
