@@ -36,7 +36,7 @@ void doubt_names_of(Doubts *doubts, const struct stat *status, int scope) {
 /* Adds the doubts for one name. Making or removing a file doubts its directory's names, which covers any number. */
 static void doubt_name(Doubts *doubts, const Target *target, int change, uint64_t directory, const char *name) {
     uint64_t hash = hash_name(directory, name, strlen(name));
-    uint32_t parent = has_catalog() ? find_tag(&shared, directory) : NO_ENTRY;
+    uint32_t parent = find_by_hash(directory);
     bool is_in_a_listing = parent != NO_ENTRY && is_listed(&shared, parent);
     bool is_a_file = !target->exists || S_ISREG(target->status.st_mode);
     note_recent(shared.session->trust.own_names, hash, NULL);
@@ -86,7 +86,7 @@ static bool doubt_if_bytecode(const Target *target) {
     if (target->exists && !S_ISREG(target->status.st_mode)) return false;
     Trust *trust = &shared.session->trust;
     uint64_t hash = hash_path(target->path);
-    uint32_t id = has_catalog() ? find_tag(&shared, hash) : NO_ENTRY;
+    uint32_t id = find_by_hash(hash);
     if (id != NO_ENTRY) stamp_doubt(&shared, id, SCOPE_ENTRY);
     note_recent(trust->own_names, hash, NULL);
     if (!LOAD(trust->has_written_bytecode) && lies_in_an_immutable_root(target->path)) {

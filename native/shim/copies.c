@@ -59,7 +59,7 @@ int open_shown_in_window(uint32_t piece) {
 uint32_t entry_of_copy(mode_t mode, int64_t mtime_s, int64_t mtime_ns) {
     if (!is_a_copys(mode)) return NO_ENTRY;
     KEEP_ERRNO;
-    return has_catalog() ? find_tag(&shared, time_as_tag(mtime_s, mtime_ns)) : NO_ENTRY;
+    return find_by_hash(time_as_tag(mtime_s, mtime_ns));
 }
 
 /* Returns the entry of a copy's very version. All versions share its tag, but a name on a tier has the version. */

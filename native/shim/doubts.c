@@ -65,7 +65,7 @@ static bool stamp_all(const Doubt *doubts, int count) {
     bool is_news = false;
     for (const Doubt *doubt = doubts; doubt < doubts + count; doubt++) {
         note_doubt(&shared.session->trust, *doubt);
-        uint32_t id = has_catalog() ? find_tag(&shared, doubt->hash) : NO_ENTRY;
+        uint32_t id = find_by_hash(doubt->hash);
         if (id != NO_ENTRY && !is_displaced(&shared, id)) is_news |= !stamp_doubt(&shared, id, doubt->scope);
     }
     return is_news;

@@ -25,7 +25,7 @@ void before_locking(int fd, bool is_posix) {
     if (!is_posix || raw_fstat(fd, &status) < 0 || !read_real_path(fd, path) || !is_near_a_dataset(path)) return;
     map_source_before_locking(status.st_ino);
     note_as_locked(hash_inode(status.st_ino));
-    uint32_t id = has_catalog() ? find_tag(&shared, hash_path(path)) : NO_ENTRY;
+    uint32_t id = find_by_hash(hash_path(path));
     if (id != NO_ENTRY) note_as_locked(hash_inode(shared.entries[id].ino)); /* this node may number it otherwise */
     note_as_locked(hash_of_directory(path));
 }
@@ -42,7 +42,7 @@ void after_locking(int fd, bool is_exclusive) {
     if (!is_exclusive && S_ISREG(status.st_mode) && status.st_size) return;
     if (!read_real_path(fd, path) || !is_near_a_dataset(path)) return;
     uint64_t hash = S_ISDIR(status.st_mode) ? hash_path(path) : hash_of_directory(path);
-    uint32_t id = has_catalog() ? find_tag(&shared, hash) : NO_ENTRY;
+    uint32_t id = find_by_hash(hash);
     bool is_elsewhere = id != NO_ENTRY && is_known_as(&shared.entries[id], S_IFDIR) && !root_of(path) &&
                         LOAD(shared.session->status.is_listed) &&
                         !(LOAD(directory_of(&shared, id)->traits) & (TRAIT_LISTED | TRAIT_ABOVE_DATA));

@@ -90,3 +90,6 @@ static inline bool lies_within(const char *path, const char *root) {
 /* Returns the descriptor that came with the reply, or -1. Neither of these keeps errno. */
 int ask_agent(Request request, Reply *reply, int cloexec);
 int tell_agent(int op, const void *fields, size_t size, const char *path); /* a Status; the path may be NULL */
+
+/* Returns the entry of a path's hash, or NO_ENTRY. This process may have no catalog yet. */
+static inline uint32_t find_by_hash(uint64_t hash) { return has_catalog() ? find_tag(&shared, hash) : NO_ENTRY; }

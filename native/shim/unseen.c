@@ -25,7 +25,7 @@ static bool add_name(Doubts *doubts, int directory, const char *path, int how) {
         if (exists) add_doubt(doubts, hash_path(real_path), SCOPE_ENTRY);
         *strrchr(real_path, '/') = '\0';
         /* Removing the name changes its directory, which may lie outside, at the end of a dataset's link. */
-        uint32_t parent = has_catalog() ? find_tag(&shared, hash_path(real_path)) : NO_ENTRY;
+        uint32_t parent = find_by_hash(hash_path(real_path));
         if (root_of(real_path) || (parent != NO_ENTRY && is_listed(&shared, parent)))
             add_doubt(doubts, hash_path(real_path), SCOPE_NAMES);
     }

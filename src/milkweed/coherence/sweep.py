@@ -69,12 +69,8 @@ class Sweep:
         chosen: list[int] = []
         for _ in range(len(scores) // ENTRIES_AT_ONCE + 2):
             start = self._next_entry if self._next_entry < len(scores) else 0
-            found = (
-                start
-                + np.flatnonzero(scores[start : start + ENTRIES_AT_ONCE] != 0)[
-                    : count - len(chosen)
-                ]
-            )
+            in_use = np.flatnonzero(scores[start : start + ENTRIES_AT_ONCE])
+            found = start + in_use[: count - len(chosen)]
             chosen += found.tolist()
             if len(chosen) >= count:
                 self._next_entry = chosen[-1] + 1 if chosen else start
