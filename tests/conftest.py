@@ -30,6 +30,15 @@ def pytest_collection_modifyitems(items):
             item.add_marker("long")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """Shows what a failed test's nodes have said, since a rare failure may not come again."""
+    report = yield
+    if report.failed and (cluster := getattr(item, "funcargs", {}).get("cluster")):
+        report.sections += cluster.last_words()
+    return report
+
+
 @pytest.fixture
 def cluster(tmp_path):
     cluster = Cluster(tmp_path)

@@ -332,6 +332,12 @@ class Cluster:
             puppet("await_cache()")
         return puppets
 
+    def last_words(self):
+        """A title and a text for each log, and for what each of the latest processes has printed."""
+        texts = {log.name: log.read_text(errors="replace") for log in self.folder.glob("log-?")}
+        texts |= {f"stderr of {each.popen.pid}": each.stderr for each in self.processes[-8:]}
+        return [(title, text[-2500:]) for title, text in sorted(texts.items()) if text]
+
     def close(self):
         for process in self.processes:
             process.signal_all()
