@@ -74,7 +74,9 @@ BLOCKING void believe_entries(const View *view, const uint32_t ids[], const uint
 BLOCKING void settle_entries(const View *view, const uint32_t ids[], size_t id_count) {
     for (const uint32_t *id = ids; id < ids + id_count; id++) {
         if (LOAD(view->marks[*id]) & MARK_OUTDATED) remove_mark(view, *id, MARK_OUTDATED);
+        uint32_t owner = owner_in(view, *id); /* it has the copy, and may not have been surveyed with its link */
         if (!(LOAD(view->marks[*id]) & MARK_SETTLED)) add_mark(view, *id, MARK_SETTLED);
+        if (!(LOAD(view->marks[owner]) & MARK_SETTLED)) add_mark(view, owner, MARK_SETTLED);
     }
 }
 

@@ -38,6 +38,8 @@ static uint32_t find_again(const View *view, const View *survey, const Entry *en
 static bool may_stay(const View *view, const View *survey, const Piece *piece, uint32_t id) {
     if (id == NEW) return false;
     const Entry *entry = &survey->entries[piece->entry], *old = &view->entries[id];
+    /* A hard link is read by its owner's path, which may lead to it no longer. */
+    if (old->flags & FLAG_HARD_LINK && LOAD(view->marks[old->link]) & MARK_OUTDATED) return false;
     if (!(survey->entries[entry->parent].flags & FLAG_LISTED)) return true;
     if ((old->flags ^ entry->flags) & (FLAG_HARD_LINK | FLAG_HUGE)) return false;
     return old->flags & FLAG_HUGE || view->units[view->pieces[old->link].unit].key == survey->units[piece->unit].key;

@@ -3,7 +3,18 @@
 import time
 
 import pytest
-from testbed import KIB, MIB, close_all, copies_in, make_dataset, pad_tree, wait_until
+from testbed import (
+    KIB,
+    MIB,
+    close_all,
+    copies_in,
+    make_dataset,
+    pad_tree,
+    patching_the_agent,
+    wait_until,
+)
+
+from milkweed.abi import pump
 
 SIZE = 18 * MIB + 5
 SAVE = """
@@ -162,3 +173,36 @@ def test_a_hidden_secret_gets_no_copy_though_all_around_it_is_bulk(cluster, data
     [puppet] = cluster.puppets(data, 1)
     puppet("use_in_bulk(); use_in_bulk()")
     assert not any(copy.read_bytes() == b"a secret" for copy in copies_in(cluster.cache()))
+
+
+@pytest.fixture
+def linked(data):
+    """One file with two names: the one whose path has the lower hash, which owns it, and its link."""
+    paths = [data / "a/file", data / "b/file"]
+    for path in paths:
+        path.parent.mkdir()
+    paths[0].write_bytes(bytes(2 * MIB))
+    paths[1].hardlink_to(paths[0])
+    return sorted(paths, key=lambda path: pump.hash_of_path(bytes(path.resolve())))
+
+
+def test_a_node_that_missed_a_listing_s_outcome_caches_a_hard_link(cluster, data, linked):
+    missing = """
+        from milkweed.agent.listings.intake import Intake
+        take = Intake._take_outcome
+        def miss_the_first(self, outcome):
+            take(self, outcome) if self._catalog.status.is_listed else self._forget(outcome.survey)
+        Intake._take_outcome = miss_the_first
+    """
+    [puppet] = cluster.puppets(data, 1, env=patching_the_agent(cluster, missing))
+    puppet(LOADS["read"].format(linked[1].relative_to(data)))
+    assert total([puppet], "bytes_from_source") == 2 * MIB
+    assert not total([puppet], "bytes_bypassed")
+
+
+def test_a_hard_link_is_cached_when_its_owner_has_moved_away(cluster, data, linked):
+    [puppet] = cluster.puppets(data, 1)
+    linked[0].parent.rename(cluster.folder / "away")
+    for _ in range(4):
+        puppet(LOADS["read"].format(linked[1].relative_to(data)))
+    assert total([puppet], "reads_from_node") >= 2
