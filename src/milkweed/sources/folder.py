@@ -1,5 +1,7 @@
 """A folder holds some or all of one directory's entries, as arrays."""
 
+import stat
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,8 +39,22 @@ class Folder:
         entries["name_length"] = ends - entries["name_at"]
         return cls(names, entries)
 
+    @classmethod
+    def of_rows(cls, names: Iterable[bytes], entries: Entries) -> "Folder":
+        """Takes over entries that other folders had."""
+        folder = cls.of_names(b"".join(name + b"\0" for name in names))
+        entries["name_at"] = folder.entries["name_at"]
+        return cls(folder.names, entries)
+
     def copy(self) -> "Folder":
         return Folder(self.names, self.entries.copy(), dict(self.targets), self.order)
+
+    def without_files(self) -> "Folder":
+        """Returns the entries through which a scan may yet go on, and those that it has left out."""
+        rows = np.flatnonzero(~known_as(self.entries, stat.S_IFREG)).tolist()
+        rest = Folder.of_rows([self.name(row) for row in rows], self.entries[rows])
+        rest.targets = {at: self.targets[row] for at, row in enumerate(rows) if row in self.targets}
+        return rest
 
     def name(self, index: int) -> bytes:
         start = int(self.entries["name_at"][index])

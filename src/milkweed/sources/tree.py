@@ -7,6 +7,7 @@ import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,12 @@ SECOND = 1_000_000_000  # an entry's times are in nanoseconds
 
 # A helper gives an order to another node's `Sources.scan_part`, and returns the result or None.
 Helper = Callable[[bytes], bytes | None]
+
+
+class _Finished(NamedTuple):
+    path: bytes
+    folder: Folder
+    is_loose: bool
 
 
 class Tree:
@@ -37,7 +44,8 @@ class Tree:
         self.most_names = math.inf  # of real directories, for which there is memory
         self.is_cut_short = False  # for that reason
         self.too_large: list[bytes] = []  # directories that would not fit even alone
-        self._finished: deque[tuple[bytes, Folder | None]] = deque()  # None stands for a listing
+        self._finished: deque[_Finished] = deque()
+        self.names_finished = 0  # that have yet to be taken
         self._directories: dict[bytes, bytes] = {}  # the entry of each, for the way to its files
         self._devices: dict[int, int] = {}
         self._lock = threading.Lock()
@@ -80,23 +88,30 @@ class Tree:
         if loose:
             for index in np.flatnonzero(known_as(loose.entries, stat.S_IFDIR)).tolist():
                 self.add_directory(os.path.join(path, loose.name(index)), loose.entries[index])
-        self._finished.append((path, loose))
+        finished = _Finished(path, loose or self.listed[path], is_loose=bool(loose))
+        with self._lock:
+            self._finished.append(finished)
+            self.names_finished += len(finished.folder.entries)
 
     def has_just_finished(self, paths: Collection[bytes]) -> bool:
-        return any(path in paths and not loose for path, loose in list(self._finished))
+        return any(each.path in paths and not each.is_loose for each in list(self._finished))
 
-    def take_finished(self, leaves_them: bool = True) -> "Tree | None":
-        """Returns a tree of what has been finished since the last call, while the scan goes on."""
-        part = Tree()
+    def take_finished(self, leaves_them: bool = True, enough: float = math.inf) -> "Tree | None":
+        """Returns a tree of what has been finished since the last call, while the scan goes on. It
+        takes no further folder once it has `enough` names."""
+        part, names, enough = Tree(), 0, min(enough, self.names_finished)
         part.started_ns = self.started_ns
-        for _ in range(len(self._finished)):
-            path, loose = self._finished.popleft()
-            if loose:
-                part.loose[path].append(loose.copy())
+        while names < enough:
+            path, folder, is_loose = self._finished.popleft()
+            names += len(folder.entries)
+            if is_loose:
+                part.loose[path].append(folder.copy())
+            elif leaves_them:
+                part.listed[path] = folder.copy() if self.listed[path] is folder else folder
             else:
-                part.listed[path] = (
-                    self.listed[path].copy() if leaves_them else self.listed.pop(path)
-                )
+                part.listed[path] = self.listed.pop(path)
+        with self._lock:
+            self.names_finished -= names
         ways: defaultdict[bytes, dict[bytes, bytes]] = defaultdict(dict)
         for path in {*part.listed, *part.loose}:
             parent, name = os.path.split(path)
@@ -105,11 +120,8 @@ class Tree:
                 parent, name = os.path.split(path := parent)
         for path, rows in ways.items():
             if rows and path not in part.listed:
-                folder = Folder.of_names(b"".join(name + b"\0" for name in rows))
-                places = folder.entries["name_at"].copy()
-                folder.entries = np.frombuffer(b"".join(rows.values()), ENTRY).copy()
-                folder.entries["name_at"] = places
-                part.loose[path].append(folder)
+                entries = np.frombuffer(b"".join(rows.values()), ENTRY).copy()
+                part.loose[path].append(Folder.of_rows(rows, entries))
         return part if part.listed or part.loose else None
 
     def gather_loose(self) -> None:

@@ -21,7 +21,7 @@ from milkweed.abi.settings import Dataset
 from milkweed.agent.listings.intake import Intake
 from milkweed.agent.listings.keeping import Keeping
 from milkweed.agent.listings.publisher import Publisher
-from milkweed.agent.listings.tree_scan import TreeScan
+from milkweed.agent.listings.tree_scan import NAMES_IN_A_PART, TreeScan
 from milkweed.base.console import printable
 from milkweed.base.files import private_paths
 from milkweed.base.memory_limits import memory_limit
@@ -164,6 +164,7 @@ class Surveyor:
         tree.await_helpers = self._publisher.is_ready.wait
         scanner = self._sources.scanner(tree, self._filter, self._off_limits)
         scanner.skips_seldom_read, scanner.passes_over = not lists_all, passes_over
+        scanner.keeps_files = False
         scan = TreeScan(tree, scanner, roots, self._intake.has_listing)
         with self._lock:
             self._tree_scans.append(scan)
@@ -176,6 +177,9 @@ class Surveyor:
                 self._publisher.end(End(self._publisher.begin(), too_large=tuple(tree.too_large)))
             if missed := scan.still_awaited():
                 self._directories.add(missed)
+            if tree.found > NAMES_IN_A_PART:
+                with suppress(AttributeError):  # only glibc has it
+                    ctypes.CDLL(None).malloc_trim(0)
 
     def _list_trees(self, roots: set[bytes]) -> None:
         def has_listing(path: bytes) -> bool:
@@ -221,8 +225,6 @@ class Surveyor:
         log.info("scanned in %.2f s", time.monotonic() - started)
         self._publisher.end(End(beginning.result(), True, is_complete, failure))
         self._is_listing_ahead = False
-        with suppress(AttributeError):
-            ctypes.CDLL(None).malloc_trim(0)
 
     def _list_datasets(self, beginning: Future[int], may_start_early: bool) -> bool:
         """Returns whether nothing has been left for later."""
@@ -262,6 +264,7 @@ class Surveyor:
             scan.tree.most_names += scan.tree.found  # a job cannot do without these
             if part := scan.tree.take_finished(leaves_them=is_to_keep):
                 publish(part)
+        scan.scanner.keeps_files = is_to_keep
         scan.run(publish)
         if is_to_keep and not scan.tree.is_cut_short:
             self._sources.prune(scan.tree)

@@ -13,6 +13,8 @@ from milkweed.sources.tree import Tree
 
 # Parts that nobody waits for go out ever more rarely.
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.1, 2.0
+# A part takes several times its size while it is merged, so a quick scan sends more of them.
+NAMES_IN_A_PART = 50_000
 
 
 class TreeScan:
@@ -50,16 +52,19 @@ class TreeScan:
             pause, is_done = FIRST_PAUSE_SECONDS, False
             while not is_done:
                 self._await_news(scan, pause)
-                is_done, pause = scan.done(), min(2 * pause, LONGEST_PAUSE_SECONDS)
-                if part := self.tree.take_finished():
+                is_done = scan.done() and self.tree.names_finished <= NAMES_IN_A_PART
+                pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
+                if part := self.tree.take_finished(enough=NAMES_IN_A_PART):
                     publish(part)
             scan.result()
 
     def _await_news(self, scan: Future[None], pause: float) -> None:
-        """Returns after the pause, or as soon as a directory that is waited for has been finished."""
+        """Returns after the pause, or once there is a full part or a directory that is waited for."""
         deadline = time.monotonic() + pause
         while not scan.done() and (left := deadline - time.monotonic()) > 0:
             self._is_awaited.clear()
             if (awaited := self.still_awaited()) and self.tree.has_just_finished(awaited):
                 return
-            self._is_awaited.wait(min(left, 0.005) if awaited else left)
+            if self.tree.names_finished >= NAMES_IN_A_PART:
+                return
+            self._is_awaited.wait(min(left, 0.005 if awaited else FIRST_PAUSE_SECONDS))

@@ -76,6 +76,7 @@ class Scanner:
         self._entered: dict[bytes, object] = dict.fromkeys(self._mount_points)
         self.passes_over: Callable[[bytes], bool] = lambda _: False  # a directory
         self.skips_seldom_read = False
+        self.keeps_files = True  # in the tree, once they are there for `take_finished`
         self.passed_over: set[bytes] = set()
         self._environments: set[bytes] = set()
         self._only: Collection[bytes] | None = None
@@ -192,10 +193,11 @@ class Scanner:
         if any((path + b"/").startswith(point + b"/") for point in self._mount_points):
             return None
         missing = set(names) - self._off_limits.get(path, set())
-        for folder in self._folders_at(path):
-            tried = folder is not self._tree.listed.get(path)
-            known = (folder.entries["flags"] & Flag.KNOWN).tolist()
-            missing -= {n for n, k in zip(folder.all_names(), known, strict=True) if k or tried}
+        if listed := self._tree.listed.get(path):
+            left_out = np.flatnonzero(listed.entries["flags"] & Flag.KNOWN == 0)
+            missing &= set(map(listed.name, left_out.tolist()))
+        for folder in self._tree.loose.get(path, ()):
+            missing -= set(folder.all_names())
         if not missing:
             return None
         folder = Folder.of_names(b"".join(name + b"\0" for name in sorted(missing)))
@@ -276,7 +278,7 @@ class Scanner:
                 self._describe_here(
                     descriptor, directory, folder, range(len(folder.entries)), parts
                 )
-                self._tree.finish(directory.path)
+                self._finish(directory.path)
         except OSError:
             return
         finally:
@@ -299,8 +301,14 @@ class Scanner:
             self._tree.listed[directory.path] = folder
             self._tree.count_described(int(np.count_nonzero(entries["flags"] != Flag.DOT)))
             self._go_deeper(directory, folder, range(len(entries)), directory.device, parts)
-            self._tree.finish(directory.path)
+            self._finish(directory.path)
         return True
+
+    def _finish(self, path: bytes) -> None:
+        rest = self._tree.listed[path]
+        rest = rest if self.keeps_files else rest.without_files()
+        self._tree.finish(path)
+        self._tree.listed[path] = rest
 
     def _is_choosy(self, path: bytes) -> bool:
         return bool(self._filter) or path in self._off_limits
@@ -349,7 +357,7 @@ class Scanner:
         with work.lock:
             work.unfinished -= 1
             if not work.unfinished and work.parts is not None:
-                self._tree.finish(work.directory.path)
+                self._finish(work.directory.path)
                 del self._describing[work.directory.path]
 
     def _describe_some(
