@@ -103,6 +103,10 @@ static inline uint32_t find_hashed_child(const View *view, uint32_t parent, cons
     uint32_t id = find_tag(view, hash);
     if (id == NO_ENTRY || !(view = in_step(view))) return NO_ENTRY;
     const Entry *entry = &view->entries[id];
+    /* A hit needs these rows too, which would otherwise miss the processor's cache one after another. */
+    __builtin_prefetch(&view->generations[id]), __builtin_prefetch(&view->hits[id]);
+    __builtin_prefetch(&view->uses[id]), __builtin_prefetch(&view->marks[id]);
+    __builtin_prefetch(&view->pieces[entry->link]), __builtin_prefetch(&view->copy_tiers[entry->link]);
     bool is_it =
         entry->parent == parent && entry->name_length == length && !memcmp(view->names + entry->name_at, name, length);
     return is_it && !is_displaced(view, id) ? id : NO_ENTRY;
