@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 
 from milkweed.abi import layout, pump
-from milkweed.abi.layout import Counter, Need, Op, Phase, Request, Scope, Status
+from milkweed.abi.layout import Counter, Mark, Need, Op, Phase, Request, Scope, Status
 from milkweed.abi.session import SessionDirectory, now_ms
 from milkweed.abi.transfer_errors import TransferError
 from milkweed.agent.cache import Cache, descriptors_allowed
@@ -45,6 +45,7 @@ STEP_SECONDS, FIRST_STEP_SECONDS = 0.5, 0.002  # the first steps come quickly, f
 NO_LEASE_SECONDS = 15.0  # The user is told after this long without a lease.
 LEAST_DESCRIPTORS = 32  # with fewer, listings fail and every open waits for one
 CATALOG_ROOM = 256 << 20  # with much less free in /dev/shm, the catalog lies on a disk
+WAS_JUDGED = Mark.SETTLED | Mark.OUTDATED | Mark.DISPLACED
 log = logging.getLogger(__name__)
 
 
@@ -181,6 +182,10 @@ class Node:
 
     def _read(self, request: Request, silent_peer: int | None) -> Served:
         self._may_serve.wait()
+        if request.op == Op.FETCH:  # The asker may have had a survey's outcome before this node.
+            entry = self.catalog.entry_of(request.piece)
+            if not self.intake.await_outcome(entry) and not self.catalog.marks[entry] & WAS_JUDGED:
+                return Served(Status.STRANGER)
         return self.cache.requests.serve(request, silent_peer)
 
     def _call(self, op: int, content: bytes) -> int:

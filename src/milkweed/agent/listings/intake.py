@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -39,6 +40,7 @@ from milkweed.pool.messages import (
 
 PART_SIZE = 2 << 20  # A survey travels in parts of this size.
 OPENING_SECONDS = 5.0  # A survey waits this long for a node that is still starting.
+SETTLING_SECONDS = 5.0  # A read waits this long for a surveyed file to be settled.
 SECOND = 10**9
 Result = TypeVar("Result")
 log = logging.getLogger(__name__)
@@ -306,6 +308,12 @@ class Intake:
         if int(self._catalog.view.entries[entry].hash) in self._being_written:
             return False
         return any(entry in survey.ids for survey in list(self._unsettled.values()))
+
+    def await_outcome(self, entry: int) -> bool:
+        """Returns whether the entry may be copied, once an outcome that is on its way has come."""
+        may_copy = partial(self._catalog.may_copy, entry)
+        self.wait_for(lambda: may_copy() or not self.will_settle(entry), SETTLING_SECONDS)
+        return may_copy()
 
     def await_settling(self) -> None:
         self.wait_for(lambda: not self._unsettled, 2 * COARSE_TICK_MS / 1000)

@@ -77,10 +77,16 @@ class Publisher:
         self, scan: int, survey: Survey, is_kept: bool = False, alone: bool = False
     ) -> None:
         self._intake.expect_own(survey)
-        audience, replies, size = self._audience(alone), Replies(), len(survey.content)
-        step = PART_SIZE if len(audience) > 1 else size
+        self._send(scan, survey, is_kept, audience := self._audience(alone))
+        # A node that came meanwhile may have copied a catalog that had the survey but no outcome.
+        if newcomers := sorted(set(self._audience(alone)).difference(audience)):
+            self._send(scan, survey, is_kept, newcomers)
+
+    def _send(self, scan: int, survey: Survey, is_kept: bool, audience: list[int]) -> None:
+        replies, size, travels = Replies(), len(survey.content), audience != [self._job.me]
+        step = PART_SIZE if travels else size
         for at in range(0, size, step):
-            content = bytes(survey.content[at : at + step]) if len(audience) > 1 else b""
+            content = bytes(survey.content[at : at + step]) if travels else b""
             part = SurveyPart(scan, survey.id, at, content, at + step >= size, is_kept)
             replies |= self._spread(part, [n for n in audience if n not in replies.silent])
         audience = [node for node in audience if node not in replies.silent]

@@ -32,7 +32,6 @@ from milkweed.sources import Filter
 from milkweed.sources.combined import Sources
 
 LISTING_SECONDS = 1.0  # A call waits this long for its own directory's listing.
-SETTLING_SECONDS = 5.0  # An open waits this long for a surveyed file to be settled.
 # A small file that keeps changing is copied ever more rarely.
 FREE_VERSIONS, FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 3, 0.1, 10.0
 QUIET_SECONDS = 3.5  # A new listing could be believed this long after a doubt.
@@ -153,18 +152,13 @@ class Wants:
         return self._catalog.owner_of(entry) if is_it else None
 
     def _await_entry(self, path: bytes, version: Version) -> bool:
-        def is_decided() -> bool:
-            entry = self._entry_of(path, version)
-            return (
-                entry is None
-                or self._catalog.may_copy(entry)
-                or not self._intake.will_settle(entry)
-            )
-
-        self._intake.wait_for(is_decided, SETTLING_SECONDS)
-        return (entry := self._entry_of(path, version)) is not None and self._catalog.may_copy(
-            entry
-        )
+        if (entry := self._entry_of(path, version)) is None:
+            return False
+        if self._intake.await_outcome(entry):
+            return True
+        # A new listing may have entered the same version again meanwhile.
+        again = self._entry_of(path, version)
+        return again is not None and again != entry and self._intake.await_outcome(again)
 
     def _may_try(self, path: bytes, version: Version) -> bool:
         now = time.monotonic()
