@@ -42,6 +42,11 @@ def compute(seconds):
     spent["compute"] += time.perf_counter() - began
 
 
+def seconds_without_a_core():
+    waits = (path.read_text().split()[1] for path in Path("/proc/self/task").glob("*/schedstat"))
+    return sum(map(int, waits)) / 1e9
+
+
 def train(rank):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{timelines}/meeting", rank=rank, world_size=2)
@@ -49,6 +54,7 @@ def train(rank):
     for _ in range(2):  # DDP lays out its buckets during the first steps
         model(torch.ones(1, 64)).sum().backward()
     with torch.profiler.profile() as profiler:
+        before = seconds_without_a_core()
         dist.barrier()
         for batch in torch.utils.data.DataLoader(Samples()):
             loss = model(batch).sum()
@@ -56,6 +62,7 @@ def train(rank):
             began = time.perf_counter()
             loss.backward()
             spent["communication"] += time.perf_counter() - began
+        spent["without a core"] = seconds_without_a_core() - before
     profiler.export_chrome_trace(str(timelines / f"rank{rank}.json"))
     (timelines / f"rank{rank}.clock").write_text(json.dumps(spent))
     dist.destroy_process_group()
