@@ -391,6 +391,14 @@ sys.addaudithook(patch)
 """
 
 
+LATE_OUTCOMES = """
+    from milkweed.agent.listings.intake import Intake
+    from milkweed.base.threads import start_thread
+    take = Intake._take_outcome
+    Intake._take_outcome = lambda *them: start_thread(lambda: (time.sleep(2), take(*them)))
+"""
+
+
 def patching_the_agent(cluster, code):
     """An environment in which the agent, and no other process, first runs this.
 

@@ -1,6 +1,6 @@
 """A survey's outcome reaches the nodes at different times, and a node may join while it is due."""
 
-from testbed import MIB, close_all, make_dataset, patching_the_agent, wait_until
+from testbed import LATE_OUTCOMES, MIB, close_all, make_dataset, patching_the_agent, wait_until
 
 HOLDING_BACK = """
     from pathlib import Path
@@ -38,14 +38,8 @@ def test_a_node_that_has_copied_a_catalog_before_the_outcome_gets_that_too(clust
 
 def test_a_holder_waits_for_the_outcome_that_its_asker_has_had(cluster):
     (data := cluster.folder / "data").mkdir()
-    slow = """
-        from milkweed.agent.listings.intake import Intake
-        from milkweed.base.threads import start_thread
-        take = Intake._take_outcome
-        Intake._take_outcome = lambda *them: start_thread(lambda: (time.sleep(0.3), take(*them)))
-    """
     first = cluster.puppet(data, 0, 2, "1M")
-    second = cluster.puppet(data, 1, 2, env=patching_the_agent(cluster, slow))
+    second = cluster.puppet(data, 1, 2, env=patching_the_agent(cluster, LATE_OUTCOMES))
     for puppet in (first, second):
         puppet("await_lease()")
     make_dataset(data, 2, 2 * MIB)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from sources.archive.packing import index_of, noise, noisy_dataset, pack, tar_of
-from testbed import KIB, MIB, finish_all, workloads
+from testbed import KIB, LATE_OUTCOMES, MIB, finish_all, patching_the_agent, wait_until, workloads
 
 from milkweed.base.files import make_private
 from milkweed.sources import KEPT_ENDING
@@ -46,6 +46,16 @@ def test_the_first_job_reads_it_once_index_included(cluster, shown, loose, kind)
     archive = pack(kind, loose, cluster.folder / "set")
     assert sum(read_all(cluster, shown, archive)) <= 1.1 * archive.stat().st_size
     assert HEADER.unpack_from(kept(cluster)[0].read_bytes())[1] < 150 * FILES
+
+
+def test_it_is_read_once_though_a_holder_has_the_listing_s_outcome_late(cluster, shown, loose):
+    archive, commands = pack("gzip", loose, cluster.folder / "set"), workloads(shown.path, 2)
+    word, late = f"{shown.path}={archive}", patching_the_agent(cluster, LATE_OUTCOMES)
+    first = cluster.node(word, commands[0], 0, 2)
+    wait_until(lambda: (cluster.folder / "log-0").exists(), "the leader")
+    finish_all([first, cluster.node(word, commands[1], 1, 2, env=late)])
+    taken = sum(cluster.stats(node)["bytes_from_source"] for node in range(2))
+    assert taken < 1.05 * archive.stat().st_size
 
 
 def test_a_later_job_reads_neighbours_together_and_needs_no_pass(cluster, shown, loose):
