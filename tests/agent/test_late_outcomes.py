@@ -24,16 +24,28 @@ def assert_read_once(puppets, size):
     close_all(puppets)
 
 
-def test_a_node_that_has_copied_a_catalog_before_the_outcome_gets_that_too(cluster, shards):
+def join_while_it_is_due(cluster, data, **more):
     env = patching_the_agent(cluster, HOLDING_BACK.format(folder=cluster.folder))
-    first = cluster.puppet(shards, 0, 2, "16M", env=env)
+    first = cluster.puppet(data, 0, 2, "16M", env=env, **more)
     wait_until((cluster.folder / "due").exists, "the outcome")
-    second = cluster.puppet(shards, 1, 2, "16M")
+    second = cluster.puppet(data, 1, 2, "16M")
     wait_until(lambda: "serving" in (cluster.folder / "log-1").read_text(), "the second node")
     (cluster.folder / "go").touch()
     for puppet in (first, second):
         puppet("await_cache()")
-    assert_read_once([first, second], 24 * MIB)
+    return first, second
+
+
+def test_a_node_that_has_copied_a_catalog_before_the_outcome_gets_that_too(cluster, shards):
+    assert_read_once(join_while_it_is_due(cluster, shards), 24 * MIB)
+
+
+def test_such_a_node_makes_no_copy_of_what_another_is_writing(cluster, shards):
+    (written := shards / "written").write_bytes(bytes(2 * MIB))
+    with open(written, "r+b") as file:
+        _, second = join_while_it_is_due(cluster, shards, pass_fds=[file.fileno()])
+    second("len(read('written'))")
+    assert second("counters()['bytes_bypassed']") == 2 * MIB
 
 
 def test_a_holder_waits_for_the_outcome_that_its_asker_has_had(cluster):

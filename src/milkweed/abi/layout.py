@@ -190,7 +190,7 @@ class Status(IntEnum):
     MOVED = 4  # not pinned here
     CHANGED = 5
     FULL = 6
-    STRANGER = 7  # this agent's catalog lacks that piece
+    STRANGER = 7  # this agent's catalog lacks that piece, or has not settled it
     COMING = 8  # Map the source and this descriptor. A whole copy is made while they stay mapped.
     SLOWER = 9  # a peer has it, but the source is quicker
     IN_MEMORY = 10  # the source has it in this node's memory

@@ -107,7 +107,7 @@ class Tree:
             if is_loose:
                 part.loose[path].append(folder.copy())
             elif leaves_them:
-                part.listed[path] = folder.copy() if self.listed[path] is folder else folder
+                part.listed[path] = folder.copy()
             else:
                 part.listed[path] = self.listed.pop(path)
         with self._lock:

@@ -41,6 +41,7 @@ from milkweed.pool.messages import (
 PART_SIZE = 2 << 20  # A survey travels in parts of this size.
 OPENING_SECONDS = 5.0  # A survey waits this long for a node that is still starting.
 SETTLING_SECONDS = 5.0  # A read waits this long for a surveyed file to be settled.
+LOST_OUTCOME_SECONDS = 10.0  # Nobody waits for an outcome that has been due for this long.
 SECOND = 10**9
 Result = TypeVar("Result")
 log = logging.getLogger(__name__)
@@ -56,6 +57,7 @@ class _Unsettled:
     partial_units: list[int]
     merged_at: float
     is_kept: bool
+    awaits_a_tick: bool = False  # its outcome has come, and only fresh files are left
 
 
 class Intake:
@@ -124,6 +126,8 @@ class Intake:
 
     def give_snapshot(self, asked: GetSnapshot) -> SnapshotPart:
         if not asked.offset:
+            ticking = {key for key, each in self._unsettled.copy().items() if each.awaits_a_tick}
+            self.wait_for(lambda: ticking.isdisjoint(self._unsettled.copy()), SETTLING_SECONDS)
             with self._growing:
                 self._snapshots[asked.asker] = Snapshot(self._catalog)
         snapshot = self._snapshots.get(asked.asker)
@@ -221,6 +225,7 @@ class Intake:
         fresh = fresh[entries["device"][fresh] != VIRTUAL_DEVICE]
         self._settle(np.setdiff1d(survey.ids[is_closed], fresh, assume_unique=True))
         if len(fresh):
+            survey.awaits_a_tick = True
             start_thread(self._settle_after_a_tick, outcome.survey, fresh)
         else:
             self._forget(outcome.survey)
@@ -307,7 +312,8 @@ class Intake:
     def will_settle(self, entry: int) -> bool:
         if int(self._catalog.view.entries[entry].hash) in self._being_written:
             return False
-        return any(entry in survey.ids for survey in list(self._unsettled.values()))
+        since, surveys = time.monotonic() - LOST_OUTCOME_SECONDS, list(self._unsettled.values())
+        return any(survey.merged_at > since and entry in survey.ids for survey in surveys)
 
     def await_outcome(self, entry: int) -> bool:
         """Returns whether the entry may be copied, once an outcome that is on its way has come."""

@@ -77,28 +77,27 @@ class Publisher:
         self, scan: int, survey: Survey, is_kept: bool = False, alone: bool = False
     ) -> None:
         self._intake.expect_own(survey)
-        self._send(scan, survey, is_kept, audience := self._audience(alone))
-        # A node that came meanwhile may have copied a catalog that had the survey but no outcome.
-        if newcomers := sorted(set(self._audience(alone)).difference(audience)):
-            self._send(scan, survey, is_kept, newcomers)
+        told, replies = set[int](), Replies()
+        # A node that comes meanwhile may copy a catalog that has the survey but not its outcome.
+        while audience := [node for node in self._audience(alone) if node not in told]:
+            told.update(audience)
+            replies |= self._send_parts(scan, survey, is_kept, audience)
+            audience = [node for node in audience if node not in replies.silent]
+            if replies.yes:
+                self._spread(ClaimRest(survey.id), audience)
+            writers = {m.node_id for m in self._job.job_nodes() if m.is_live and m.may_write}
+            objections = sorted(replies.doubts), sorted(replies.being_written)
+            is_trusted = writers <= told - replies.silent
+            self._spread(SurveyOutcome(survey.id, *objections, is_trusted), audience)
 
-    def _send(self, scan: int, survey: Survey, is_kept: bool, audience: list[int]) -> None:
+    def _send_parts(self, scan: int, survey: Survey, is_kept: bool, audience: list[int]) -> Replies:
         replies, size, travels = Replies(), len(survey.content), audience != [self._job.me]
         step = PART_SIZE if travels else size
         for at in range(0, size, step):
             content = bytes(survey.content[at : at + step]) if travels else b""
             part = SurveyPart(scan, survey.id, at, content, at + step >= size, is_kept)
             replies |= self._spread(part, [n for n in audience if n not in replies.silent])
-        audience = [node for node in audience if node not in replies.silent]
-        if replies.yes:
-            self._spread(ClaimRest(survey.id), audience)
-        writers = {
-            member.node_id
-            for member in self._job.job_nodes()
-            if member.is_live and member.may_write
-        }
-        objections = sorted(replies.doubts), sorted(replies.being_written)
-        self._spread(SurveyOutcome(survey.id, *objections, writers.issubset(audience)), audience)
+        return replies
 
     def _audience(self, alone: bool = False) -> list[int]:
         """Returns the nodes with the same datasets and paths. Others have their own leader."""

@@ -21,7 +21,7 @@ from milkweed.abi.settings import Dataset
 from milkweed.agent.listings.intake import Intake
 from milkweed.agent.listings.keeping import Keeping
 from milkweed.agent.listings.publisher import Publisher
-from milkweed.agent.listings.tree_scan import NAMES_IN_A_PART, TreeScan
+from milkweed.agent.listings.tree_scan import TreeScan
 from milkweed.base.console import printable
 from milkweed.base.files import private_paths
 from milkweed.base.memory_limits import memory_limit
@@ -177,9 +177,6 @@ class Surveyor:
                 self._publisher.end(End(self._publisher.begin(), too_large=tuple(tree.too_large)))
             if missed := scan.still_awaited():
                 self._directories.add(missed)
-            if tree.found > NAMES_IN_A_PART:
-                with suppress(AttributeError):  # only glibc has it
-                    ctypes.CDLL(None).malloc_trim(0)
 
     def _list_trees(self, roots: set[bytes]) -> None:
         def has_listing(path: bytes) -> bool:
@@ -191,6 +188,7 @@ class Surveyor:
                 tree_scan.run(partial(self._publisher.publish, scan))
             finally:
                 self._publisher.end(End(scan))
+        _return_free_memory()
 
     # The named datasets
 
@@ -222,6 +220,7 @@ class Surveyor:
                 failure = str(error)
                 if not self._intake.lacks_virtual_datasets:
                     self._warn(f"cannot list the datasets ahead: {error}")
+        _return_free_memory()
         log.info("scanned in %.2f s", time.monotonic() - started)
         self._publisher.end(End(beginning.result(), True, is_complete, failure))
         self._is_listing_ahead = False
@@ -292,6 +291,11 @@ class Surveyor:
 
 def _roots_of(datasets: Iterable[Dataset]) -> list[bytes]:
     return [os.fsencode(each.path) for each in datasets if not each.is_virtual]
+
+
+def _return_free_memory() -> None:
+    with suppress(AttributeError):  # only glibc has it
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _never(_: bytes) -> bool:
