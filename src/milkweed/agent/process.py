@@ -1,5 +1,6 @@
 """Sets up the agent's process: signals, limits and the log."""
 
+import ctypes
 import logging
 import os
 import resource
@@ -17,6 +18,7 @@ from milkweed.pool import require_encryption
 
 # A scheduler sends these to every process of a job. They are for the command: we end when it does.
 IGNORED = ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "XCPU", "IO", "TSTP", "PWR")
+M_ARENA_MAX = -8  # as in malloc.h
 
 
 def _settle_in() -> None:
@@ -26,6 +28,9 @@ def _settle_in() -> None:
     os.chdir("/")
     os.umask(0o077)
     threading.stack_size(1 << 20)
+    # glibc would give our threads up to eight heaps a core, each of which keeps what it has freed.
+    with suppress(AttributeError):
+        ctypes.CDLL(None).mallopt(M_ARENA_MAX, 2)
     with suppress(ValueError, OSError):
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
