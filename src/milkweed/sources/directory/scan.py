@@ -1,7 +1,6 @@
 """Walks directory datasets, many directories at a time, following links wherever they lead."""
 
 import os
-import re
 import stat
 import threading
 from collections import defaultdict, deque
@@ -30,7 +29,7 @@ HURRIED = -1  # as a task's priority
 MAY_HOLD_FILES = (0, stat.S_IFDIR >> 12, stat.S_IFLNK >> 12)  # as d_type
 # These are large and mostly unused, so they are listed when a program comes to them, and not ahead.
 SELDOM_READ = {b"site-packages", b"dist-packages", b"conda-meta", b"node_modules", b".git"}
-ENVIRONMENT = re.compile(rb"(^|\0)(pyvenv\.cfg|conda-meta)\0")  # among the names at its top
+ENVIRONMENT = (b"pyvenv.cfg", b"conda-meta")  # One of these lies at its top.
 NOT_FILES = (Path("/proc"), Path("/sys"))
 
 
@@ -298,7 +297,7 @@ class Scanner:
             self._describe_all(directory, self._add(directory, folder, chosen), parts)
         else:
             self._tree.count_found(-int(np.count_nonzero(entries["flags"] == Flag.DOT)))
-            self._tree.listed[directory.path] = folder
+            self._note_listing(directory.path, folder)
             self._tree.count_described(int(np.count_nonzero(entries["flags"] != Flag.DOT)))
             self._go_deeper(directory, folder, range(len(entries)), directory.device, parts)
             self._finish(directory.path)
@@ -328,8 +327,14 @@ class Scanner:
         self._tree.count_found(-int(np.count_nonzero(chosen & (flags == Flag.DOT))))
         flags[~chosen & (flags == 0)] = Flag.UNCACHED
         flags[flags == 0] = Flag.KNOWN
-        self._tree.listed[directory.path] = folder
+        self._note_listing(directory.path, folder)
         return folder
+
+    def _note_listing(self, path: bytes, folder: Folder) -> None:
+        self._tree.listed[path] = folder
+        names = b"\0" + folder.names if len(folder.entries) < MOST_IN_A_TASK else b""
+        if any(b"\0%s\0" % name in names for name in ENVIRONMENT):
+            self._environments.add(path)
 
     def _describe_all(self, directory: Directory, folder: Folder, parts: Parts | None) -> None:
         """Queues the batches. Directories take turns, since some serve one lookup at a time."""
@@ -339,10 +344,11 @@ class Scanner:
         describing = _Describing(directory, folder, parts, batches, len(batches))
         if parts is not None:
             self._describing[directory.path] = describing
+        # Subdirectories come first: once many are known, each can be left to one thread.
+        is_a_fork = 2 * np.count_nonzero(folder.entries["type"] == stat.S_IFDIR >> 12) > len(every)
         for turn in range(describing.unfinished):
-            self._threads.submit(
-                self._priority(directory.path, 1 + turn), self._describe, describing
-            )
+            priority = self._priority(directory.path, 0 if is_a_fork else 1 + turn)
+            self._threads.submit(priority, self._describe, describing)
 
     def _describe(self, helper: Helper | None, work: _Describing) -> None:
         try:
@@ -414,8 +420,6 @@ class Scanner:
         entries["permissions"] ^= entries["device"].astype(np.uint64) << np.uint64(1)
         if parts is None:
             return
-        if len(folder.entries) < MOST_IN_A_TASK and ENVIRONMENT.search(folder.names):
-            self._environments.add(path)
         for index in (some.start + np.flatnonzero(known_as(entries, stat.S_IFDIR))).tolist():
             name = folder.name(index)
             self._enter(os.path.join(path, name), folder.entries[index], self._below(parts, name))
